@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.22)
+project(shardline VERSION 0.1.0 LANGUAGES C)
+
+option(SHARDLINE_TESTS "Build the C tests" OFF)
+option(SHARDLINE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Contraction is off so that a result never depends on which loop the compiler chose to fuse.
+add_compile_options(-Wall -Wextra -Wconversion -Wshadow -Wstrict-prototypes -Wmissing-prototypes
+                    -Wvla -ffp-contract=off $<$<BOOL:${SHARDLINE_WERROR}>:-Werror>)
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(MPI REQUIRED COMPONENTS C)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
+                  jansson libcurl libpcre2-8 libutf8proc libxxhash)
+find_path(RANDOM123_INCLUDE Random123/philox.h REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c)
+list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+add_library(shardline_core STATIC ${core_sources})
+target_include_directories(shardline_core PUBLIC src)
+target_include_directories(shardline_core SYSTEM PUBLIC ${RANDOM123_INCLUDE})
+target_compile_definitions(shardline_core PUBLIC SHARDLINE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(shardline_core
+                      PUBLIC PkgConfig::LIBRARIES MPI::MPI_C OpenMP::OpenMP_C Threads::Threads m)
+
+if(SHARDLINE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,204 @@
+// File access over POSIX calls.
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static Status copy_path(char out[PATH_MAX], const char *path, Error *error) {
+    if (snprintf(out, PATH_MAX, "%s", path) >= PATH_MAX)
+        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", path);
+    return STATUS_OK;
+}
+
+static void folder_of(char out[PATH_MAX], const char *path) {
+    const char *slash = strrchr(path, '/');
+    if (slash)
+        snprintf(out, PATH_MAX, "%.*s", (int)(slash - path) + (slash == path), path);
+    else
+        snprintf(out, PATH_MAX, ".");
+}
+
+Status file_open(File *file, const char *path, Error *error) {
+    *file = (File){0};
+    TRY(copy_path(file->path, path, error));
+    file->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (file->descriptor < 0)
+        return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot open %s", path);
+    file->open = true;
+    struct stat facts;
+    if (fstat(file->descriptor, &facts) != 0 || !S_ISREG(facts.st_mode)) {
+        file_close(file);
+        return FAIL(error, STATUS_BAD_INPUT, "%s is not a regular file", path);
+    }
+    file->size = facts.st_size;
+    return STATUS_OK;
+}
+
+// Not mkstemp, whose mode 0600 would outlive the rename.
+static Status open_temporary(File *file, const char *folder, mode_t mode, Error *error) {
+    uint64_t unique = 0;
+    if (getrandom(&unique, sizeof unique, 0) < 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot name a file in %s", folder);
+    char name[64];
+    snprintf(name, sizeof name, ".shardline-%016" PRIx64 ".tmp", unique);
+    TRY(path_join(file->temporary_path, folder, name, error));
+    file->descriptor = open(file->temporary_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (file->descriptor < 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a file in %s", folder);
+    file->open = true;
+    file->temporary = true;
+    return STATUS_OK;
+}
+
+Status file_create(File *file, const char *path, Error *error) {
+    *file = (File){0};
+    TRY(copy_path(file->path, path, error));
+    char folder[PATH_MAX];
+    folder_of(folder, path);
+    return open_temporary(file, folder, 0666, error);
+}
+
+Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error) {
+    *file = (File){.size = size};
+    snprintf(file->path, sizeof file->path, "a scratch file in %s", folder);
+    TRY(open_temporary(file, folder, 0600, error));
+    file->temporary = unlink(file->temporary_path) != 0;
+    if (!file->temporary)
+        errno = size > 0 ? posix_fallocate(file->descriptor, 0, size) : 0;
+    if (errno == 0)
+        return STATUS_OK;
+    error_write_errno(error, "cannot reserve %" PRId64 " bytes in %s", size, folder);
+    file_close(file);
+    return STATUS_FAILED;
+}
+
+Status file_read(const File *file, int64_t offset, void *data, int64_t size, Error *error) {
+    for (int64_t done = 0; done < size;) {
+        ssize_t got =
+            pread(file->descriptor, (char *)data + done, (size_t)(size - done), offset + done);
+        if (got == 0)
+            return FAIL(error, STATUS_BAD_INPUT, "%s is cut off: it ends before byte %" PRId64,
+                        file->path, offset + size);
+        if (got < 0 && errno != EINTR)
+            return FAIL_ERRNO(error, STATUS_FAILED, "cannot read %s", file->path);
+        done += got < 0 ? 0 : got;
+    }
+    return STATUS_OK;
+}
+
+Status file_write(const File *file, int64_t offset, const void *data, int64_t size, Error *error) {
+    for (int64_t done = 0; done < size;) {
+        ssize_t put = pwrite(file->descriptor, (const char *)data + done, (size_t)(size - done),
+                             offset + done);
+        if (put < 0 && errno != EINTR)
+            return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
+        done += put < 0 ? 0 : put;
+    }
+    return STATUS_OK;
+}
+
+Status file_commit(File *file, Error *error) {
+    if (fsync(file->descriptor) != 0 || rename(file->temporary_path, file->path) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
+    file->temporary = false;
+    char folder[PATH_MAX];
+    folder_of(folder, file->path);
+    return folder_sync(folder, error);
+}
+
+void file_close(File *file) {
+    if (file->open)
+        close(file->descriptor);
+    if (file->temporary)
+        unlink(file->temporary_path);
+    file->open = false;
+    file->temporary = false;
+}
+
+static Status read_opened(Pool *pool, const File *file, int64_t limit, char **data, Error *error) {
+    if (file->size > limit)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s has %" PRId64 " bytes, more than the limit of %" PRId64 " for such a file",
+                    file->path, file->size, limit);
+    *data = pool_allocate(pool, file->size + 1, 1);
+    return *data ? file_read(file, 0, *data, file->size, error) : FAIL_NO_MEMORY(error);
+}
+
+Status file_read_whole(Pool *pool, const char *path, int64_t limit, char **data, int64_t *size,
+                       Error *error) {
+    File file;
+    TRY(file_open(&file, path, error));
+    *size = file.size;
+    Status status = read_opened(pool, &file, limit, data, error);
+    file_close(&file);
+    return status;
+}
+
+Status file_write_whole(const char *path, const void *data, int64_t size, Error *error) {
+    File file;
+    TRY(file_create(&file, path, error));
+    Status status = file_write(&file, 0, data, size, error);
+    if (status == STATUS_OK)
+        status = file_commit(&file, error);
+    file_close(&file);
+    return status;
+}
+
+bool path_exists(const char *path) {
+    struct stat facts;
+    return lstat(path, &facts) == 0;
+}
+
+bool path_is_folder(const char *path) {
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+bool path_is_component(const char *name) {
+    return *name && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
+}
+
+Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error) {
+    size_t length = strlen(folder);
+    const char *slash = length == 0 || folder[length - 1] == '/' ? "" : "/";
+    if (snprintf(out, PATH_MAX, "%s%s%s", folder, slash, name) >= PATH_MAX)
+        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", folder);
+    return STATUS_OK;
+}
+
+Status folder_create(const char *path, Error *error) {
+    char part[PATH_MAX];
+    TRY(copy_path(part, path, error));
+    size_t length = strlen(path);
+    for (size_t end = 1; end <= length; end++) {
+        if (end < length && path[end] != '/')
+            continue;
+        part[end] = '\0';
+        int cause = mkdir(part, 0777) == 0 ? 0 : errno;
+        if (cause != 0 && !path_is_folder(part)) {
+            errno = cause == EEXIST ? ENOTDIR : cause;
+            return FAIL_ERRNO(error, STATUS_FAILED, "cannot create the folder %s", part);
+        }
+        part[end] = path[end];
+    }
+    return STATUS_OK;
+}
+
+Status folder_sync(const char *path, Error *error) {
+    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot open the folder %s", path);
+    // Some network file systems cannot sync a folder, and say so with EINVAL.
+    Status status = fsync(descriptor) == 0 || errno == EINVAL
+                        ? STATUS_OK
+                        : FAIL_ERRNO(error, STATUS_FAILED, "cannot sync the folder %s", path);
+    close(descriptor);
+    return status;
+}

@@ -1,0 +1,48 @@
+// Reading regular files, and writing files that appear whole or not at all.
+#pragma once
+
+#include "base/pool.h"
+
+#include <limits.h>
+
+// Closed when zeroed.
+typedef struct {
+    bool open;
+    bool temporary; // created, and not yet committed
+    int descriptor;
+    int64_t size; // when it was opened
+    char path[PATH_MAX];
+    char temporary_path[PATH_MAX];
+} File;
+
+// Refuses anything but a regular file, without blocking on a pipe. Failures are STATUS_BAD_INPUT.
+Status file_open(File *file, const char *path, Error *error);
+
+// Starts a file under a hidden temporary name beside `path`. Only file_commit gives it that name.
+Status file_create(File *file, const char *path, Error *error);
+
+// A private file in `folder` with `size` bytes of zeros reserved on disk, and no name.
+Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error);
+
+// All the bytes or an error. Safe from several threads.
+Status file_read(const File *file, int64_t offset, void *data, int64_t size, Error *error);
+Status file_write(const File *file, int64_t offset, const void *data, int64_t size, Error *error);
+
+// Syncs, renames and syncs the folder. The file stays open.
+Status file_commit(File *file, Error *error);
+
+// Removes a file that was created and not committed.
+void file_close(File *file);
+
+// The whole of a file of at most `limit` bytes, with a NUL after it.
+Status file_read_whole(Pool *pool, const char *path, int64_t limit, char **data, int64_t *size,
+                       Error *error);
+Status file_write_whole(const char *path, const void *data, int64_t size, Error *error);
+
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+bool path_is_component(const char *name); // not empty, "." or "..", and without a slash
+Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error);
+
+Status folder_create(const char *path, Error *error); // and its parents; may exist already
+Status folder_sync(const char *path, Error *error);

@@ -1,0 +1,98 @@
+// A pool is a list of separate heap blocks, so sanitizers still see each one's bounds.
+#include "base/pool.h"
+
+#include <stdalign.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+struct PoolBlock {
+    alignas(max_align_t) PoolBlock *older;
+    PoolBlock *newer;
+};
+
+static bool block_size(int64_t count, size_t size, size_t *bytes) {
+    return count >= 0 && !__builtin_mul_overflow((size_t)count, size, bytes) &&
+           !__builtin_add_overflow(*bytes, sizeof(PoolBlock), bytes);
+}
+
+// Points a block's neighbours at it.
+static void *link_block(Pool *pool, PoolBlock *block) {
+    if (block->older)
+        block->older->newer = block;
+    *(block->newer ? &block->newer->older : &pool->newest) = block;
+    return block + 1;
+}
+
+void *pool_allocate(Pool *pool, int64_t count, size_t size) {
+    size_t bytes = 0;
+    PoolBlock *block = block_size(count, size, &bytes) ? calloc(1, bytes) : NULL;
+    if (!block) {
+        pool->failed = true;
+        return NULL;
+    }
+    block->older = pool->newest;
+    return link_block(pool, block);
+}
+
+void *pool_resize(Pool *pool, void *old, int64_t count, size_t size) {
+    if (!old)
+        return pool_allocate(pool, count, size);
+    size_t bytes = 0;
+    PoolBlock *block =
+        block_size(count, size, &bytes) ? realloc((PoolBlock *)old - 1, bytes) : NULL;
+    if (!block) {
+        pool->failed = true;
+        return NULL;
+    }
+    return link_block(pool, block);
+}
+
+char *pool_copy_text(Pool *pool, const char *text) {
+    return pool_format(pool, "%s", text);
+}
+
+char *pool_format(Pool *pool, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    char *text = pool_allocate(pool, length < 0 ? -1 : (int64_t)length + 1, 1);
+    if (text) {
+        va_start(arguments, format);
+        vsnprintf(text, (size_t)length + 1, format, arguments);
+        va_end(arguments);
+    }
+    return text;
+}
+
+void pool_release(Pool *pool, void *allocation) {
+    if (!allocation)
+        return;
+    PoolBlock *block = (PoolBlock *)allocation - 1;
+    if (block->older)
+        block->older->newer = block->newer;
+    *(block->newer ? &block->newer->older : &pool->newest) = block->older;
+    free(block);
+}
+
+void pool_free(Pool *pool) {
+    PoolBlock *block = pool->newest;
+    *pool = (Pool){0}; // first, as the pool may lie in one of its own blocks
+    while (block) {
+        PoolBlock *older = block->older;
+        free(block);
+        block = older;
+    }
+}
+
+void *array_grow(Pool *pool, void *items, int32_t count, int32_t *capacity, size_t size) {
+    if (count < *capacity)
+        return items;
+    int64_t wanted = count < 2 ? 4 : 2 * (int64_t)count;
+    void *grown = pool_resize(pool, items, wanted > INT32_MAX ? -1 : wanted, size);
+    if (!grown)
+        return items;
+    *capacity = (int32_t)wanted;
+    return grown;
+}

@@ -1,0 +1,45 @@
+// An owner for allocations that share one lifetime, and arrays that grow inside one.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct PoolBlock PoolBlock;
+
+// Ready for use when zeroed, and may be moved. One thread at a time.
+typedef struct {
+    PoolBlock *newest;
+    bool failed; // some allocation has failed; lets a run of pushes be checked once
+} Pool;
+
+// All return NULL when memory runs out or the size overflows.
+void *pool_allocate(Pool *pool, int64_t count, size_t size);          // zeroed
+void *pool_resize(Pool *pool, void *old, int64_t count, size_t size); // keeps `old` on failure
+char *pool_copy_text(Pool *pool, const char *text);
+char *pool_format(Pool *pool, const char *format, ...) PRINTF_LIKE(2);
+
+void pool_release(Pool *pool, void *allocation); // one allocation, early; NULL is allowed
+void pool_free(Pool *pool);                      // all of them; the pool is then as new
+
+#define POOL_NEW(pool, Type, count) ((Type *)pool_allocate(pool, count, sizeof(Type)))
+#define POOL_STATUS(pool, error) ((pool)->failed ? FAIL_NO_MEMORY(error) : STATUS_OK)
+
+#define ARRAY(Type)                                                                                \
+    struct {                                                                                       \
+        Type *items;                                                                               \
+        int32_t count, capacity;                                                                   \
+    }
+
+// Returns the items with room for one more, or unchanged (capacity too) on failure.
+void *array_grow(Pool *pool, void *items, int32_t count, int32_t *capacity, size_t size);
+
+// Appends a value. On failure it yields false and leaves the array as it was.
+#define ARRAY_PUSH(pool, array, ...)                                                               \
+    ((array)->items = array_grow(pool, (array)->items, (array)->count, &(array)->capacity,         \
+                                 sizeof(__typeof__(*(array)->items))),                             \
+     (array)->count < (array)->capacity                                                            \
+         ? ((array)->items[(array)->count] = (__VA_ARGS__), (array)->count++, true)                \
+         : false)

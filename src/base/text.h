@@ -1,0 +1,19 @@
+// Small helpers for text that people read.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// Copies text, cut to fit, with control characters (C0, DEL, C1) and broken UTF-8 as \xNN.
+void text_escape(char *out, size_t capacity, const char *text);
+
+bool text_starts_with(const char *text, const char *prefix);
+bool text_ends_with(const char *text, const char *suffix);
+
+// Returned by value, for use in an argument list: printf("%s", text_bytes(n).text).
+typedef struct {
+    char text[32];
+} ShortText;
+
+ShortText text_bytes(int64_t bytes); // "1.50 GiB"

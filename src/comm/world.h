@@ -1,0 +1,34 @@
+// The job's processes, and small messages between them in host memory. Calls are collective unless
+// they say otherwise, must not overlap a running program, and sleep rather than spin while waiting.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct WorldLink WorldLink;
+
+typedef struct {
+    int32_t rank, size;
+    int32_t local_rank, local_size; // on this host
+    WorldLink *link;                // NULL for a lone process, which never starts MPI
+} World;
+
+World world_alone(void);
+Status world_join(World *world, Error *error); // the job of the launcher that started us
+void world_leave(World *world);
+void world_abort(const World *world, int exit_status); // ends every rank; not collective
+
+// Gives every rank the status and message of the lowest rank that failed, or STATUS_OK.
+Status world_agree(const World *world, Status status, Error *error);
+
+Status world_broadcast(const World *world, int32_t root, void *data, int64_t bytes, Error *error);
+
+typedef enum { COMBINE_SUM, COMBINE_MIN, COMBINE_MAX } Combine;
+
+Status world_combine(const World *world, Combine how, int64_t *values, int32_t count, Error *error);
+
+// Between two ranks.
+Status world_send(const World *world, int32_t to, const void *data, int64_t bytes, Error *error);
+Status world_receive(const World *world, int32_t from, void *data, int64_t bytes, Error *error);

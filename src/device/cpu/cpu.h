@@ -1,0 +1,9 @@
+// The CPU device. Its compute stream is the calling thread and its OpenMP team; the other streams
+// are threads that sleep when idle.
+#pragma once
+
+#include "device/device.h"
+
+Target cpu_target(int32_t threads);
+
+Status cpu_device_create(int32_t threads, Device **device, Error *error);

@@ -1,0 +1,79 @@
+// A device: memory, streams, events and kernels behind one table of functions.
+//
+// Functions that take no Error queue work on a stream, and may return before it has run. After a
+// failure a device drops all later work, and `finish` reports the first one.
+#pragma once
+
+#include "base/error.h"
+#include "base/exact_sum.h"
+#include "graph/step.h"
+#include "graph/target.h"
+
+#include <stddef.h>
+
+// One op of graph/op.h. Absent operands are NULL.
+typedef struct {
+    OpKind kind;
+    OpAttributes attributes;
+    DataType type;
+    int32_t rows, length;
+    const Slot *slots;
+    const StepSettings *settings;
+    const void *inputs[OP_MAX_INPUTS];
+    void *outputs[OP_MAX_OUTPUTS];
+    bool accumulate[OP_MAX_OUTPUTS]; // add to this weight gradient; otherwise overwrite all of it
+    void *workspace;                 // Target.workspace_bytes of it, holding anything
+} OpLaunch;
+
+// AdamW as in PyTorch, or plain SGD where there are no moments, on gradient · Clipping.factor.
+// An element's result does not depend on its place in the launch.
+typedef struct {
+    int64_t count;
+    const StepSettings *settings;
+    const Clipping *clipping;
+    const float *gradient;
+    float *master;
+    float *first_moment, *second_moment;
+    bool decays;
+    DataType type;
+    void *weights; // a 16-bit copy of `master`, written on a skipped step too; or NULL
+} UpdateLaunch;
+
+typedef Status (*HostFunction)(void *argument, Error *error);
+
+enum { HOST_ARGUMENT_BYTES = 128 };
+
+typedef struct Device Device;
+struct Device {
+    void (*destroy)(Device *device); // waits for running work; frees memory and events
+
+    // Zeroed, aligned, and owned by the device.
+    Status (*allocate)(Device *device, int64_t bytes, void **memory, Error *error);
+
+    // Makes events 0 to count - 1. An event may be recorded again and again; a wait is for the
+    // latest record queued before it.
+    Status (*create_events)(Device *device, int32_t count, Error *error);
+    void (*record)(Device *device, Stream stream, int32_t event);
+    void (*wait)(Device *device, Stream stream, int32_t event);
+    Status (*finish)(Device *device, Error *error); // waits for all streams
+
+    // Runs a function on the host in stream order, on its own copy of the argument.
+    void (*call)(Device *device, Stream stream, HostFunction function, const void *argument,
+                 size_t size);
+
+    // The rest run on the compute stream. `host` may be reused once upload returns, and is filled
+    // once download returns.
+    void (*upload)(Device *device, void *memory, const void *host, int64_t bytes);
+    void (*download)(Device *device, void *host, const void *memory, int64_t bytes);
+    void (*fill)(Device *device, void *memory, uint8_t byte, int64_t bytes);
+
+    void (*launch)(Device *device, const OpLaunch *launch);
+
+    // Adds the squares of gradient · inverse_loss_scale to `sum`. Each block of 128 elements (the
+    // last may be short) is summed in one fixed order and then added exactly.
+    void (*add_squares)(Device *device, const float *gradient, int64_t count,
+                        const StepSettings *settings, ExactSum *sum);
+    void (*decide_clipping)(Device *device, const ExactSum *squares, const ExactSum *loss,
+                            const StepSettings *settings, Clipping *clipping);
+    void (*update)(Device *device, const UpdateLaunch *launch);
+};

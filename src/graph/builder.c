@@ -1,0 +1,133 @@
+// Appends modules, parameters and ops to a graph, and keeps their sizes within bounds.
+#include "graph/builder.h"
+
+#include "base/size.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+// Far above any real model, and low enough that the planner's products fit in 64 bits.
+static const int64_t MAX_ELEMENTS = (int64_t)1 << 46;
+static const int64_t MAX_WIDTH = (int64_t)1 << 24;
+
+static bool has_failed(Builder *builder) {
+    if (builder->status == STATUS_OK)
+        builder->status = POOL_STATUS(&builder->graph->pool, builder->error);
+    return builder->status != STATUS_OK;
+}
+
+static const char *full_name(Builder *builder, const char *name) {
+    const char *module = builder->graph->modules.items[builder->module].name;
+    return pool_format(&builder->graph->pool, "%s%s%s", module, *module ? "." : "", name);
+}
+
+static int32_t add_tensor(Builder *builder, Tensor tensor) {
+    Graph *graph = builder->graph;
+    return ARRAY_PUSH(&graph->pool, &graph->tensors, tensor) ? graph->tensors.count - 1 : NONE;
+}
+
+Builder builder_start(Graph *graph, Error *error) {
+    *graph = (Graph){0};
+    ARRAY_PUSH(&graph->pool, &graph->modules, (Module){.name = "", .parent = NONE});
+    return (Builder){.graph = graph, .error = error};
+}
+
+Status builder_finish(Builder *builder) {
+    Graph *graph = builder->graph;
+    if (has_failed(builder)) {
+        graph_free(graph);
+        return builder->status;
+    }
+    graph->forward_count = graph->ops.count;
+    graph->modules.items[0].end_op = graph->ops.count;
+    return STATUS_OK;
+}
+
+void builder_enter(Builder *builder, ModuleKind kind, const char *format, ...) {
+    if (has_failed(builder))
+        return;
+    char name[128];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name, sizeof name, format, arguments);
+    va_end(arguments);
+    Graph *graph = builder->graph;
+    Module module = {full_name(builder, name), kind, builder->module, graph->ops.count, 0};
+    if (ARRAY_PUSH(&graph->pool, &graph->modules, module))
+        builder->module = graph->modules.count - 1;
+}
+
+void builder_leave(Builder *builder) {
+    if (has_failed(builder))
+        return;
+    Module *module = &builder->graph->modules.items[builder->module];
+    module->end_op = builder->graph->ops.count;
+    builder->module = module->parent;
+}
+
+int32_t builder_parameter(Builder *builder, WeightSpec weight) {
+    return builder_joined_parameter(builder, weight.name, &weight, 1);
+}
+
+int32_t builder_joined_parameter(Builder *builder, const char *name, const WeightSpec *weights,
+                                 int32_t count) {
+    if (has_failed(builder))
+        return NONE;
+    Graph *graph = builder->graph;
+    int32_t index = graph->parameters.count;
+    Parameter parameter = {.name = full_name(builder, name), .module = builder->module};
+    for (const WeightSpec *spec = weights; spec < weights + count; spec++) {
+        Weight weight = {full_name(builder, spec->name),
+                         spec->rows,
+                         spec->columns,
+                         spec->initial,
+                         index,
+                         parameter.elements};
+        if (has_failed(builder))
+            return NONE;
+        if (size_max(weight.rows, weight.columns) > MAX_WIDTH ||
+            weight_elements(&weight) > MAX_ELEMENTS - builder->elements) {
+            builder->status =
+                FAIL(builder->error, STATUS_BAD_INPUT,
+                     "%s is too large: a model may have 2^24 rows or columns in a weight, and 2^46 "
+                     "parameters in all",
+                     weight.name);
+            return NONE;
+        }
+        builder->elements += weight_elements(&weight);
+        parameter.elements += weight_elements(&weight);
+        parameter.decays = weight.rows > 0;
+        ARRAY_PUSH(&graph->pool, &graph->weights, weight);
+    }
+    Tensor tensor = {.name = parameter.name, .role = TENSOR_PARAMETER, .parameter = index};
+    parameter.tensor = add_tensor(builder, tensor);
+    ARRAY_PUSH(&graph->pool, &graph->parameters, parameter);
+    return has_failed(builder) ? NONE : parameter.tensor;
+}
+
+Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
+                   int32_t input_count) {
+    Outputs outputs = {{NONE, NONE, NONE, NONE}};
+    if (has_failed(builder))
+        return outputs;
+    Graph *graph = builder->graph;
+    const OpDescription *description = op_describe(kind);
+    if (kind == OP_NORM || kind == OP_ATTENTION)
+        attributes.dropout_site = builder->dropout_sites++;
+    Op op = {kind, attributes, builder->module, graph->ops.count, {0}, {0}};
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
+        op.inputs[slot] = slot < input_count ? inputs[slot] : NONE;
+    for (int32_t slot = 0; slot < description->output_count; slot++) {
+        Tensor tensor = {full_name(builder, description->output_names[slot]),
+                         description->ends_graph ? TENSOR_LOSS : TENSOR_ACTIVATION,
+                         description->output_shape(&attributes, slot), NONE};
+        outputs.tensors[slot] = add_tensor(builder, tensor);
+    }
+    memcpy(op.outputs, outputs.tensors, sizeof op.outputs);
+    ARRAY_PUSH(&graph->pool, &graph->ops, op);
+    return outputs;
+}
+
+int64_t builder_width(const Builder *builder, int32_t tensor) {
+    return tensor == NONE ? 0 : builder->graph->tensors.items[tensor].shape.width;
+}

@@ -1,0 +1,49 @@
+// Builds a model's forward graph. Functions return tensors. After a failure they do nothing and
+// return NONE, and builder_finish reports it, so a model file needs no checks between its lines.
+#pragma once
+
+#include "graph/graph.h"
+
+typedef struct {
+    Graph *graph;
+    int32_t module;
+    uint32_t dropout_sites;
+    int64_t elements; // in all weights so far
+    Status status;
+    Error *error;
+} Builder;
+
+Builder builder_start(Graph *graph, Error *error);
+Status builder_finish(Builder *builder); // frees the graph on failure
+
+// Opens a child of the current module. The name is relative, and may hold dots: "transformer.h.3".
+void builder_enter(Builder *builder, ModuleKind kind, const char *format, ...) PRINTF_LIKE(3);
+void builder_leave(Builder *builder);
+
+typedef struct {
+    const char *name; // relative to the current module: "weight", "q_proj.weight"
+    int64_t rows;     // 0 for a vector
+    int64_t columns;
+    Initial initial;
+} WeightSpec;
+
+int32_t builder_parameter(Builder *builder, WeightSpec weight);
+
+// One parameter, under a name of our own, from several weights end to end.
+int32_t builder_joined_parameter(Builder *builder, const char *name, const WeightSpec *weights,
+                                 int32_t count);
+
+// Appends any forward op (see graph/op.h) and checks nothing but its sizes. Absent inputs are
+// NONE. Sets `dropout_site`. The result holds the op's outputs.
+typedef struct {
+    int32_t tensors[OP_MAX_OUTPUTS];
+} Outputs;
+
+Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
+                   int32_t input_count);
+
+#define BUILD_OP(builder, kind, attributes, ...)                                                   \
+    builder_op(builder, kind, attributes, (const int32_t[]){__VA_ARGS__},                          \
+               (int32_t)(sizeof((const int32_t[]){__VA_ARGS__}) / sizeof(int32_t)))
+
+int64_t builder_width(const Builder *builder, int32_t tensor); // 0 for NONE

@@ -1,0 +1,91 @@
+// A model as ops on named tensors. Tensors are written once, and ops are listed in running order.
+#pragma once
+
+#include "base/pool.h"
+#include "graph/op.h"
+
+enum { NONE = -1 }; // in place of an index
+
+typedef enum {
+    TENSOR_ACTIVATION, // or the gradient of one
+    TENSOR_PARAMETER,
+    TENSOR_PARAMETER_GRADIENT, // the one kind with several writers, whose results add up
+    TENSOR_LOSS,
+} TensorRole;
+
+typedef struct {
+    const char *name;
+    TensorRole role;
+    TensorShape shape; // of an activation, for each token
+    int32_t parameter; // or NONE
+} Tensor;
+
+typedef struct {
+    enum { INITIAL_CONSTANT, INITIAL_NORMAL } kind;
+    float value; // the constant, or the standard deviation
+} Initial;
+
+// One tensor of a model's files.
+typedef struct {
+    const char *name; // as transformers saves it
+    int64_t rows;     // 0 for a vector
+    int64_t columns;
+    Initial initial;
+    int32_t parameter;
+    int64_t offset; // of its first element within the parameter
+} Weight;
+
+// What an op reads: one weight, or several end to end (q, k and v).
+typedef struct {
+    const char *name;
+    int32_t tensor;
+    int32_t module;
+    int64_t elements;
+    bool decays; // matrices do; biases and norms do not
+    bool frozen;
+} Parameter;
+
+typedef enum {
+    MODULE_PLAIN,
+    MODULE_BLOCK, // one of the repeated layers
+    MODULE_TABLE, // a token embedding or a head
+} ModuleKind;
+
+// Module 0 is the root, named "". A module comes after its parent.
+typedef struct {
+    const char *name; // "transformer.h.3"
+    ModuleKind kind;
+    int32_t parent;
+    int32_t first_op, end_op; // its forward ops, those of its children included
+} Module;
+
+typedef struct {
+    OpKind kind;
+    OpAttributes attributes;
+    int32_t module;
+    int32_t origin;                  // the forward op that it is, or that it differentiates
+    int32_t inputs[OP_MAX_INPUTS];   // tensors, or NONE
+    int32_t outputs[OP_MAX_OUTPUTS]; // likewise
+} Op;
+
+typedef struct {
+    Pool pool;
+    ARRAY(Tensor) tensors;
+    ARRAY(Op) ops; // the forward ops, then any backward ops
+    ARRAY(Module) modules;
+    ARRAY(Parameter) parameters;
+    ARRAY(Weight) weights;
+    int32_t forward_count;
+} Graph;
+
+void graph_free(Graph *graph);
+
+int64_t graph_parameter_count(const Graph *graph, bool trainable_only);
+int32_t graph_block_count(const Graph *graph);
+
+// A token's FLOPs in one op, for rows of `length`.
+double graph_op_flops(const Op *op, int64_t length);
+
+static inline int64_t weight_elements(const Weight *weight) {
+    return (weight->rows ? weight->rows : 1) * weight->columns;
+}

@@ -1,0 +1,43 @@
+// What a step reads besides tensors: its batch and a few numbers. All live in device memory.
+#pragma once
+
+#include <stdint.h>
+
+enum { NO_TARGET = -1 };
+
+// One input position. A pass is rows × length of these. An example is a run of slots whose
+// positions count up from 0; it never crosses a row, and attends only to itself. Padding is
+// {0, NO_TARGET, 0, 0}.
+typedef struct {
+    int32_t token;
+    int32_t target;   // the token to predict here, or NO_TARGET
+    int32_t position; // within the example
+    int32_t example;  // its place in the step's global batch, which keys its dropout masks
+} Slot;
+
+typedef struct {
+    int32_t rows, length; // both at least 1
+    const Slot *slots;    // in host memory
+} Batch;
+
+// Set by the host before each step.
+typedef struct {
+    uint64_t dropout_key;     // random_key(seed, RANDOM_DROPOUT, step)
+    float gradient_scale;     // loss scale / the step's target count over all ranks
+    float inverse_loss_scale; // 1 without loss scaling
+    float clip;               // greatest gradient norm; 0 for none
+    float learning_rate;
+    float decay_factor; // 1 - learning_rate · weight_decay
+    float beta1, beta2;
+    float one_minus_beta1, one_minus_beta2; // rounded from double, as PyTorch does
+    float epsilon;
+    float step_size;        // learning_rate / (1 - beta1^t)
+    float correction2_root; // sqrt(1 - beta2^t)
+} StepSettings;
+
+// Computed on the device between the last pass and the update.
+typedef struct {
+    double gradient_norm; // unscaled, before clipping
+    float factor;         // inverse_loss_scale · min(1, clip / (gradient_norm + 1e-6))
+    int32_t skip;         // the norm or the loss is not finite: change nothing
+} Clipping;

@@ -1,0 +1,30 @@
+// All that the planner knows of a device: a plain description, available without the hardware.
+#pragma once
+
+#include "graph/op.h"
+
+// Each stream runs its work in order. Only waits order one stream against another.
+typedef enum { STREAM_COMPUTE, STREAM_COMMUNICATE, STREAM_COPY, STREAM_COUNT } Stream;
+
+enum { BUFFER_ALIGNMENT = 256 }; // bytes; holds for every tensor, weight and workspace
+
+typedef struct Target Target;
+struct Target {
+    const char *name;
+    int32_t threads;
+    int64_t overhead_bytes; // a rank's memory outside the arena: code, libraries, file buffers
+    int64_t slice_elements; // of offloaded state, updated at a time; a multiple of 128
+
+    // Scratch memory for one op, enough for any pass of at most this many rows and this length.
+    int64_t (*workspace_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
+                               DataType type, int64_t rows, int64_t length);
+
+    // Typical rates for the cost model. They are constants, so that planning is repeatable.
+    double flops_per_second[3]; // by DataType
+    double memory_bytes_per_second;
+    double link_bytes_per_second;    // between ranks
+    double offload_bytes_per_second; // to and from host memory or files
+    double instruction_seconds;      // least cost of a kernel
+    double collective_seconds;       // least cost of a collective
+    double overlap; // the share of communication and copying that can hide behind computation
+};

@@ -1,0 +1,17 @@
+// A plan in words.
+#pragma once
+
+#include "plan/plan.h"
+
+#include <stdio.h>
+
+const char *memory_kind_name(MemoryKind kind); // "activations": a key of `plan --json`
+const char *program_name(ProgramKind kind);
+const char *stream_name(Stream stream);
+
+// "replay linear transformer.h.3.mlp.c_fc"
+void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *instruction,
+                       char *out, size_t capacity);
+
+// The units, then every instruction of every program.
+void plan_explain(const Plan *plan, FILE *out);

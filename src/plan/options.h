@@ -1,0 +1,54 @@
+// What a plan is asked to do.
+#pragma once
+
+#include "base/floats.h"
+
+#include <stdbool.h>
+
+enum { AUTO = -1 }; // leaves a choice to plan_search
+
+typedef enum { SHARDING_NONE, SHARDING_OPTIMIZER, SHARDING_GRADIENTS, SHARDING_FULL } Sharding;
+typedef enum { WRAP_BLOCK, WRAP_ROOT, WRAP_SIZE, WRAP_GLOB } WrapPolicy;
+typedef enum { PREFETCH_OFF, PREFETCH_POST, PREFETCH_PRE } BackwardPrefetch;
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD } Optimizer;
+
+typedef enum {
+    RECOMPUTE_NONE,
+    RECOMPUTE_REENTRANT,     // replay the whole region
+    RECOMPUTE_NON_REENTRANT, // replay what the backward pass reads
+    RECOMPUTE_SELECTIVE,     // likewise, but keep the results of matrix products and attention
+} Recompute;
+
+typedef enum {
+    OFFLOAD_OPTIMIZER = 1, // master weights, moments and gradients
+    OFFLOAD_PARAMETERS = 2,
+    OFFLOAD_ACTIVATIONS = 4,
+    OFFLOAD_ALL = 7,
+} OffloadFlag;
+
+// Texts are borrowed, and must outlive the plan.
+typedef struct {
+    bool training;      // false: the evaluation program alone, and no state but the weights
+    int32_t length;     // most positions in a row
+    int64_t batch_rows; // most rows in a step, over all ranks
+    int32_t ranks;
+    int32_t shard_group; // divides `ranks`
+    Sharding sharding;
+    WrapPolicy wrap;
+    int64_t wrap_size;
+    const char *wrap_glob;
+    DataType precision, reduce_precision;
+    Optimizer optimizer;
+    int32_t recompute_group;    // blocks in an outer region; 0 for none
+    const char *recompute_glob; // selects the regions in place of `recompute_blocks`; or NULL
+    bool offload_takes_memory;  // offloaded bytes count as the rank's own, as on tmpfs
+
+    // Each of these may be AUTO for plan_search.
+    int32_t micro_batch;
+    int32_t recompute;         // a Recompute
+    int32_t recompute_blocks;  // the first so many; more than there are means all
+    int32_t reshard;           // after the forward pass: 0 or 1
+    int32_t forward_prefetch;  // units ahead
+    int32_t backward_prefetch; // a BackwardPrefetch
+    int32_t offload;           // OffloadFlags
+} PlanOptions;

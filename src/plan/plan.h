@@ -1,0 +1,183 @@
+// A compiled training step: a few straight-line programs over buffers at fixed offsets. Every rank
+// runs the same plan.
+#pragma once
+
+#include "base/size.h"
+#include "graph/graph.h"
+#include "graph/groups.h"
+#include "graph/target.h"
+#include "plan/options.h"
+
+typedef enum { SPACE_DEVICE, SPACE_OFFLOAD, SPACE_COUNT } Space;
+
+typedef enum {
+    MEMORY_WEIGHTS, // as the kernels read them, between steps
+    MEMORY_MASTER,  // their fp32 originals, in 16-bit precisions
+    MEMORY_GRADIENTS,
+    MEMORY_OPTIMIZER,
+    MEMORY_GATHERED,  // whole units, for a while
+    MEMORY_UNREDUCED, // their gradients, likewise
+    MEMORY_ACTIVATIONS,
+    MEMORY_WORKSPACE,
+    MEMORY_UNUSED,    // gaps in the arena at its fullest
+    MEMORY_OFFLOADED, // only with PlanOptions.offload_takes_memory
+    MEMORY_OVERHEAD,  // Target.overhead_bytes
+    MEMORY_KIND_COUNT
+} MemoryKind;
+
+typedef struct {
+    const char *name; // of its tensor or unit
+    MemoryKind kind;
+    Space space;
+    bool persistent; // otherwise it lives within one program
+    int64_t bytes;
+    int64_t offset;
+} Buffer;
+
+// Some bytes of a buffer. Absent when `bytes` is 0.
+typedef struct {
+    int32_t buffer;
+    int64_t offset, bytes;
+    int64_t share_stride; // added to the offset once for each rank before ours in the shard group
+} Operand;
+
+typedef enum {
+    STATE_WEIGHTS, // in the run's precision
+    STATE_MASTER,  // in fp32 runs, the rank's share of STATE_WEIGHTS itself
+    STATE_GRADIENT,
+    STATE_FIRST_MOMENT,
+    STATE_SECOND_MOMENT,
+    STATE_KIND_COUNT
+} StateKind;
+
+enum { UNIT_ALIGNMENT = 128 }; // elements
+
+// Parameters that are gathered and reduced together, end to end in one flat buffer.
+typedef struct {
+    const char *name;
+    int32_t module;
+    bool frozen;
+    int64_t elements; // padded to a multiple of UNIT_ALIGNMENT × the number of shares
+    int64_t share_elements;
+    ARRAY(int32_t) parameters;
+    // Where each kind of state stays between programs: all of the unit, or this rank's share.
+    Operand homes[STATE_KIND_COUNT];
+    bool whole[STATE_KIND_COUNT];
+} Unit;
+
+typedef struct {
+    int32_t unit;
+    int64_t offset; // in elements
+} ParameterPlace;
+
+// Each lists what it reads → what it writes.
+typedef enum {
+    DO_OP,              // the op's inputs → its outputs
+    DO_RELEASE,         // → a buffer whose life ends; only --paranoid really writes it
+    DO_GATHER,          // share → whole
+    DO_REDUCE,          // whole → share, whole (spoilt)
+    DO_REDUCE_REPLICAS, // → share
+    DO_LOAD,            // offloaded → on the device
+    DO_STORE,           // on the device → offloaded
+    DO_ADD_SQUARES,     // gradient → squares
+    DO_JOIN_SUMS,       // → loss or squares
+    DO_DECIDE_CLIPPING, // squares, loss → clipping
+    DO_UPDATE,          // gradient, clipping → master, moments, 16-bit weights
+    OPCODE_COUNT
+} Opcode;
+
+enum { UPDATE_MASTER, UPDATE_FIRST_MOMENT, UPDATE_SECOND_MOMENT, UPDATE_WEIGHTS }; // writes
+
+typedef struct {
+    Opcode opcode;
+    Stream stream;
+    int32_t waits[STREAM_COUNT]; // an earlier instruction on each other stream, or NONE
+    int32_t op;                  // DO_OP: its index in the program's graph
+    uint32_t dropout_site;
+    bool replay;
+    bool accumulate[OP_MAX_OUTPUTS]; // adds to this write's old value
+    int32_t unit;                    // or NONE
+    Range slice;                     // squares and update: elements within the rank's share
+    Group group;
+    Operand reads[OP_MAX_INPUTS];
+    Operand writes[OP_MAX_OUTPUTS];
+    Operand workspace;
+
+    // Notes from one pass to another, which neither the verifier nor the executor reads.
+    int32_t phase;  // 0 forward; 1 backward with its replays; above, one replay of an outer region
+    int32_t linger; // compute instructions to let by before this one's buffers are released
+} Instruction;
+
+typedef enum {
+    PROGRAM_ONLY, // a step's one pass
+    PROGRAM_FIRST,
+    PROGRAM_MIDDLE,
+    PROGRAM_LAST,
+    PROGRAM_UPDATE,
+    PROGRAM_EVALUATE,
+    PROGRAM_KIND_COUNT
+} ProgramKind;
+
+// All streams are joined between programs. A program that the plan cannot need is empty.
+typedef ARRAY(Instruction) Program;
+
+typedef struct {
+    int64_t memory_bytes;              // a rank's total on its device
+    int64_t memory[MEMORY_KIND_COUNT]; // adds up to that
+    int64_t gathered_bytes;            // a rank, a step: the sizes of the whole buffers
+    int64_t reduced_bytes;
+    int64_t copied_bytes; // to and from offload
+    double flops;         // all ranks, a step, recomputation included
+    double seconds;       // a step, by the cost model
+} PlanTotals;
+
+typedef struct {
+    Pool pool;
+    PlanOptions options;
+    Target target;
+    int32_t shares; // how many ways state is divided: the shard group, or 1 without sharding
+    int32_t passes; // most in a step
+
+    // The model's graph with its backward pass, and without dropout. Both borrow its names.
+    Graph training, evaluation;
+
+    ARRAY(Unit) units;
+    ParameterPlace *places; // by parameter
+    ARRAY(Buffer) buffers;
+    // Ops and the update read `batch` (Slots) and `settings` (StepSettings) without listing them.
+    // `loss` and `squares` are ExactSums, and `scratch` is the collectives'.
+    Operand batch, settings, loss, squares, clipping, scratch;
+    Program programs[PROGRAM_KIND_COUNT];
+
+    int64_t persistent_bytes[SPACE_COUNT]; // these come first in each space
+    int64_t space_bytes[SPACE_COUNT];
+    PlanTotals totals;
+} Plan;
+
+// Compiles and verifies exactly these options, none of them AUTO. The graph must outlive the plan.
+Status plan_compile(const Graph *graph, const PlanOptions *options, const Target *target,
+                    Plan *plan, Error *error);
+
+// Fills in each AUTO for the fastest plan within `memory_limit`, and compiles that. If none fits,
+// the status is STATUS_BAD_INPUT, and the message gives the least that would and what would help.
+// An AUTO `offload` is searched only if `may_offload`.
+Status plan_search(const Graph *graph, const PlanOptions *options, const Target *target,
+                   int64_t memory_limit, bool may_offload, Plan *plan, Error *error);
+
+void plan_free(Plan *plan); // a zeroed plan too
+
+// Equal for plans that run alike.
+uint64_t plan_hash(const Plan *plan);
+
+// The program for a step's pass, counted from 0.
+ProgramKind plan_pass_program(int32_t pass, int32_t passes);
+
+static inline const Graph *plan_graph(const Plan *plan, ProgramKind kind) {
+    return kind == PROGRAM_EVALUATE ? &plan->evaluation : &plan->training;
+}
+
+// A parameter's elements within its unit.
+static inline Range plan_parameter_range(const Plan *plan, int32_t parameter) {
+    int64_t offset = plan->places[parameter].offset;
+    return (Range){offset, offset + plan->evaluation.parameters.items[parameter].elements};
+}

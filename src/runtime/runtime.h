@@ -1,0 +1,64 @@
+// Runs a plan on one rank's device and communicator. Steps and evaluation are collective.
+#pragma once
+
+#include "comm/communicator.h"
+#include "plan/plan.h"
+
+typedef struct Runtime Runtime;
+
+typedef struct {
+    const Plan *plan; // these three must outlive the runtime
+    Device *device;
+    Communicator *communicator; // made for groups of plan->shares; NULL on one rank
+    int32_t rank;
+    const char *offload_folder; // must exist if the plan offloads
+    bool paranoid;              // fill released memory with NaN, and delay streams at random
+    bool traced;                // time every instruction, for runtime_trace
+} RuntimeSetup;
+
+// Reserves all the memory that the plan will ever use. State starts as zeros.
+Status runtime_create(const RuntimeSetup *setup, Runtime **runtime, Error *error);
+void runtime_destroy(Runtime *runtime); // NULL is allowed
+
+// A step is begin, a pass for each of 0 … passes - 1, and end. All ranks run the same number of
+// passes, at most plan->passes; one without rows passes a single slot of padding.
+void runtime_begin_step(Runtime *runtime, const StepSettings *settings);
+Status runtime_pass(Runtime *runtime, int32_t pass, int32_t passes, const Batch *batch,
+                    Error *error);
+
+typedef struct {
+    double loss_sum; // over all ranks' targets
+    double gradient_norm;
+    bool skipped;
+} StepResult;
+
+Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error);
+
+// One forward pass without dropout, between steps. The sum is over all ranks' targets.
+Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error);
+
+// State between steps, as fp32, by parameter and elements within it. Not collective.
+
+// The elements in a share (0 to plan->shares - 1), which ranks `share`, `share + shares`, … hold.
+Range runtime_share_range(const Runtime *runtime, int32_t parameter, int32_t share);
+
+// The elements that this rank must be given: its share, or all where weights are not sharded.
+Range runtime_held_range(const Runtime *runtime, int32_t parameter);
+
+// Sets master and working weights, for elements within the held range.
+Status runtime_write_weights(Runtime *runtime, int32_t parameter, Range elements,
+                             const float *values, Error *error);
+
+// For elements within this rank's share. STATE_MASTER of a frozen parameter gives its weights.
+Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter, Range elements,
+                          float *values, Error *error);
+
+// When each instruction ran, in clock_seconds.
+typedef struct {
+    ProgramKind program;
+    int32_t instruction;
+    double begin, end;
+} TraceSpan;
+
+// The spans of the latest step or evaluation pass; valid until the next begins.
+const TraceSpan *runtime_trace(const Runtime *runtime, int64_t *count);

@@ -1,0 +1,18 @@
+# Each unit/test_*.c is one cmocka program. Each tools/*.c is a program that the Python tests call.
+# Both may use the code in support/.
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC shardline_core PkgConfig::CMOCKA)
+
+file(GLOB programs CONFIGURE_DEPENDS unit/test_*.c tools/*.c)
+foreach(source ${programs})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE test_support)
+  if(name MATCHES "^test_")
+    add_test(NAME ${name} COMMAND ${name})
+  endif()
+endforeach()
