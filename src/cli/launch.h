@@ -1,0 +1,21 @@
+// How a command becomes a job: it runs alone, starts its own ranks, or joins a launcher's.
+#pragma once
+
+#include "comm/world.h"
+
+// Call once, after the options are parsed and before any thread or output. `ranks` is the value of
+// --ranks, or 0 if it was not given; `argv` is main's.
+//
+// With several ranks and no launcher, this process starts them with the same arguments, waits, and
+// exits with their status: the call then returns only if they could not be started. The ranks write
+// straight to its standard output and error, so isatty and the terminal's width work as usual.
+//
+// Call launch_end whether this fails or not.
+Status launch_begin(int32_t ranks, char **argv, World *world, Error *error);
+
+// Collective. Call after the last output, and return the result from main.
+int launch_end(World *world, int exit_status);
+
+// Whether this process prints what every rank would, such as help, a bad option or a failure of
+// launch_begin. It needs no world.
+bool launch_is_first(void);
