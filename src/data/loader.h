@@ -1,0 +1,44 @@
+// Divides each step's rows among ranks and passes, and fills this rank's batches. Every rank works
+// out the same division alone.
+//
+//     StepData step = loader_begin_step(loader, position);
+//     for (int32_t pass = 0; pass < step.passes; pass++)
+//         loader_fill(loader, pass, &batch, error), then run the pass;
+//     position = step.next;
+//
+// Evaluation takes loader_steps_per_epoch steps from {0, 0}, unshuffled.
+#pragma once
+
+#include "data/dataset.h"
+#include "data/sampler.h"
+
+typedef struct {
+    int32_t batch_size;  // rows a step, over all ranks
+    int32_t micro_batch; // most rows a pass
+    int32_t rank, ranks;
+    bool shuffle;
+    uint64_t seed;
+    int64_t row_limit; // use only the dataset's first rows; 0 for all
+} LoaderOptions;
+
+typedef struct Loader Loader;
+
+// Borrows the dataset. Nothing is allocated after this.
+Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *options, Error *error);
+void loader_free(Loader *loader); // NULL is allowed
+
+int64_t loader_steps_per_epoch(const Loader *loader);
+
+// The same on every rank.
+typedef struct {
+    int32_t rows;    // over all ranks; less than the batch size only at the end of an epoch
+    int32_t passes;  // from 1 to ceil(ceil(batch_size / ranks) / micro_batch)
+    int64_t targets; // over all ranks
+    DataPosition next;
+} StepData;
+
+StepData loader_begin_step(Loader *loader, DataPosition position);
+
+// A pass of the step last begun; a single padding slot if this rank has no rows left for it. The
+// slots last until the next call.
+Status loader_fill(Loader *loader, int32_t pass, Batch *batch, Error *error);

@@ -1,0 +1,36 @@
+// Text to token ids: Hugging Face's tokenizer.json with byte-level BPE, or plain bytes.
+#pragma once
+
+#include "base/pool.h"
+
+typedef struct {
+    const char *path;           // a folder, a tokenizer.json, or "bytes" (0-255, end token 256)
+    const char *end_token;      // its text; NULL for tokenizer_config.json's eos_token
+    int32_t fallback_end_token; // the model's id, used if neither names one; -1 for none
+} TokenizerOptions;
+
+// Never changes once loaded, so threads may share it.
+typedef struct Tokenizer Tokenizer;
+
+Status tokenizer_load(Tokenizer **tokenizer, const TokenizerOptions *options, Error *error);
+void tokenizer_free(Tokenizer *tokenizer); // NULL is allowed
+
+int32_t tokenizer_end_token(const Tokenizer *tokenizer);
+
+// A hash of all that decides the ids, got without loading the tokenizer.
+Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerprint, Error *error);
+
+// One thread's scratch memory and cache of words.
+typedef struct Encoder Encoder;
+
+Status encoder_create(Encoder **encoder, const Tokenizer *tokenizer, Error *error);
+void encoder_free(Encoder *encoder); // NULL is allowed
+
+typedef struct {
+    const int32_t *ids;
+    int64_t count;
+} Tokens;
+
+// The ids of valid UTF-8, with no BOS or end token added. They last until the next call.
+Status encoder_encode(Encoder *encoder, const char *text, int64_t size, Tokens *tokens,
+                      Error *error);
