@@ -1,0 +1,42 @@
+// Reading and writing JSON with Jansson, and reading an object's fields with checks.
+#pragma once
+
+#include "base/error.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { JSON_MAX_NESTING = 100 };
+
+// Parses any JSON value, with further Jansson decoding `flags`. A UTF-8 byte-order mark is skipped,
+// and an integer beyond 64 bits (tokenizer_config.json has them) becomes a real. Messages start
+// with `name`. The caller releases the value with json_decref.
+Status json_parse(const char *text, int64_t size, const char *name, size_t flags, json_t **value,
+                  Error *error);
+
+// A file of at most `limit` bytes that holds one object.
+Status json_read_object(const char *path, int64_t limit, json_t **object, Error *error);
+
+// Indented, with each real in the fewest digits that keep them all exact. Appears whole.
+Status json_write_file(const char *path, const json_t *value, Error *error);
+
+// Reads one object's fields. After a failure, `status` keeps the first one and the functions still
+// return something in range, so a run of reads is checked once. Null counts as absent.
+typedef struct {
+    const json_t *object;
+    const char *file;   // for messages
+    const char *parent; // likewise: the field that holds this object, or NULL
+    Status status;
+    Error *error;
+} Fields;
+
+const json_t *field_find(const Fields *fields, const char *name); // NULL if absent
+int64_t field_integer(Fields *fields, const char *name, int64_t fallback, int64_t low,
+                      int64_t high);
+double field_real(Fields *fields, const char *name, double fallback, double low, double high);
+bool field_flag(Fields *fields, const char *name, bool fallback);
+const char *field_text(Fields *fields, const char *name, const char *fallback);
+
+// Fails with `<file>: "<name>" is <its value>, but <the rest>`.
+void field_refuse(Fields *fields, const char *name, const char *format, ...) PRINTF_LIKE(3);

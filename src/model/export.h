@@ -1,0 +1,33 @@
+// Writes a model as a Hugging Face folder, in memory that does not grow with the model.
+#pragma once
+
+#include "base/size.h"
+#include "graph/graph.h"
+#include "model/source.h"
+
+enum { EXPORT_CHUNK = 1 << 20 }; // the most elements that `read` is asked for at once
+
+typedef struct {
+    const char *folder;
+    const Source *source; // its config and generation_config.json
+    const Graph *graph;
+    // A folder with a tokenizer's files, or a tokenizer's JSON file. NULL for the source's, if it
+    // has one; "" for none.
+    const char *tokenizer;
+    DataType type;
+    int64_t file_limit; // bytes of weights in one file; 0 for 5 GB
+    // Called for each of the graph's weights in turn, with consecutive ranges of its elements.
+    Status (*read)(void *context, int32_t weight, Range elements, float *out, Error *error);
+    void *context;
+    const Progress *progress;
+} Export;
+
+// Refuses a place that holds anything but an earlier export. Call it before training, too.
+Status export_check(const char *folder, Error *error);
+
+// The folder appears whole. It may replace an earlier export, even the one that the source is.
+Status export_model(const Export *request, Error *error);
+
+// Writes all but the weights into a folder that exists, which source_open can then read. With it a
+// checkpoint can be exported later. Uses `folder`, `source`, `tokenizer` and `type`.
+Status export_description(const Export *request, Error *error);

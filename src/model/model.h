@@ -1,0 +1,20 @@
+// Builds the graph that a model's config describes.
+#pragma once
+
+#include "graph/graph.h"
+#include "model/source.h"
+
+typedef struct {
+    const char *family; // the config's model_type: "gpt2", "llama"; static text
+    int64_t vocabulary;
+    int64_t max_positions;
+    int32_t bos_token, eos_token; // NONE if absent or beyond the vocabulary; the first of several
+    bool tied;                    // the head is the token embedding
+} ModelFacts;
+
+#define DROPOUT_FROM_CONFIG (-1.0F)
+
+// `dropout`, unless negative, replaces every rate that the family has. The graph does not refer to
+// the source; free it with graph_free.
+Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts *facts,
+                   Error *error);

@@ -1,0 +1,30 @@
+// Turns what the user gave as --model into a config and a folder of files, fetching from the Hub
+// only what is asked for.
+#pragma once
+
+#include "base/pool.h"
+#include "base/progress.h"
+#include "format/json.h"
+
+typedef struct {
+    const char *name; // a folder, a config.json, a Hub name ("org/name[@revision]") or "gpt2"
+    bool tokenizer;   // fetch the tokenizer's files, if the model has any
+    bool weights;     // fetch the weights; a folder or Hub model without any is refused
+    bool cache_only;  // never use the network: for the other ranks, once one has fetched
+    const Progress *progress;
+} SourceRequest;
+
+typedef struct {
+    Pool pool;
+    json_t *config;
+    const char *config_name; // for messages: its path, or the name of a built-in shape
+    // Holds tokenizer.json and the rest, if they exist and were asked for. NULL for a built-in
+    // shape with nothing asked for, and for a config that is not named config.json.
+    const char *folder;
+    bool has_weights; // they were asked for, and `name` is not a lone config
+} Source;
+
+// The message contains "cannot reach" if the Hub is out of reach and the cache lacks the files.
+// Several processes may do this at once: they share one download.
+Status source_open(Source *source, const SourceRequest *request, Error *error);
+void source_close(Source *source); // also of a zeroed one, or after a failure
