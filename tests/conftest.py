@@ -26,7 +26,6 @@ def made_once(make, new_path):
 def models():
     """harness.models, imported on demand because PyTorch takes seconds to load."""
     import torch
-
     from harness import models
 
     torch.set_num_threads(1)
@@ -50,3 +49,41 @@ def train(tmp_path):
     """train(**options): runs `shardline train` into a new folder, and returns its Run."""
     numbers = itertools.count(1)
     return lambda **options: programs.train(tmp_path / f"run-{next(numbers)}", **options)
+
+
+@pytest.fixture
+def check_parity(train):
+    """check_parity(maths, **layout): trains, and compares metrics and weights with PyTorch's.
+
+    `maths` holds the options that decide the answer, and `layout` those that must not.
+    """
+    from harness import compare, reference
+
+    def check(maths, **layout):
+        run = train(shuffle="off", **maths, **layout)
+        compare.assert_matches(run, reference.train(**maths))
+        return run
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def sgd_case(model_folder, token_file):
+    """sgd_case(family, **config_fields): options for five SGD steps of six rows.
+
+    SGD without clipping shows a gradient's scale, which Adam and clipping would hide.
+    """
+
+    def case(family="gpt2", **fields):
+        return {
+            "model": model_folder(family, **fields),
+            "data": token_file(60 * 19 + 1, 211),
+            "seq_len": 19,
+            "batch_size": 6,
+            "steps": 5,
+            "optimizer": "sgd",
+            "lr": 0.1,
+            "clip": 0,
+        }
+
+    return case
