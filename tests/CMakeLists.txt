@@ -16,3 +16,8 @@ foreach(source ${programs})
     add_test(NAME ${name} COMMAND ${name})
   endif()
 endforeach()
+
+# These start their ranks as the command does.
+file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch*.c)
+target_sources(collectives PRIVATE ${launch_sources})
+target_sources(launch_probe PRIVATE ${launch_sources})

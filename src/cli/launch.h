@@ -7,8 +7,9 @@
 // --ranks, or 0 if it was not given; `argv` is main's.
 //
 // With several ranks and no launcher, this process starts them with the same arguments, waits, and
-// exits with their status: the call then returns only if they could not be started. The ranks write
-// straight to its standard output and error, so isatty and the terminal's width work as usual.
+// exits with their status: the call then returns only if they crashed or could not start. They
+// write straight to its standard output and error, so isatty and the terminal's width work as
+// usual.
 //
 // Call launch_end whether this fails or not.
 Status launch_begin(int32_t ranks, char **argv, World *world, Error *error);

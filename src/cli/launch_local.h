@@ -1,0 +1,16 @@
+// Ranks that this command starts on its own host. mpiexec starts them, but each then connects to
+// the command, its parent. Through that socket it gets the parent's standard output and error, so
+// mpiexec's banners can be kept apart; the parent learns its process id, so signals reach it
+// without mpiexec's deadline; and it gets a lifeline, so that it cannot outlive the parent.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdint.h>
+
+// In the parent. Exits as the ranks did, and returns only with a failure that they could not tell.
+Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error);
+
+// In a rank. `parent` is -1 if another launcher started it.
+Status local_rank_attach(int *parent, Error *error);
+void local_rank_report_joined(int parent);

@@ -1,0 +1,146 @@
+// The communicator over MPI: each collective is a host function on the communication stream.
+#include "comm/communicator.h"
+#include "comm/team.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+typedef struct {
+    Communicator table;
+    Device *device;
+    Team teams[GROUP_WORLD + 1];
+} MpiCommunicator;
+
+typedef struct {
+    const Team *team;
+    union {
+        struct {
+            char *whole;
+            const char *share;
+            int64_t share_bytes;
+        } gather;
+        Reduction reduction;
+        ExactSum *sum;
+    };
+} Call;
+
+static_assert(sizeof(Call) <= HOST_ARGUMENT_BYTES, "a call must fit a stream's queue");
+
+static void queue(Communicator *communicator, Group group, HostFunction function, Call call) {
+    MpiCommunicator *self = (MpiCommunicator *)communicator;
+    call.team = &self->teams[group];
+    self->device->call(self->device, STREAM_COMMUNICATE, function, &call, sizeof call);
+}
+
+static Status run_gather(void *argument, Error *error) {
+    const Call *call = argument;
+    int64_t bytes = call->gather.share_bytes;
+    char *own = call->gather.whole + call->team->rank * bytes;
+    if (own != call->gather.share)
+        memcpy(own, call->gather.share, (size_t)bytes);
+    return team_gather(call->team, call->gather.whole, call->team->size * bytes, 1, error);
+}
+
+static void gather(Communicator *communicator, void *whole, const void *share,
+                   int64_t share_bytes) {
+    queue(communicator, GROUP_SHARD, run_gather, (Call){.gather = {whole, share, share_bytes}});
+}
+
+static Status run_reduce_scatter(void *argument, Error *error) {
+    const Call *call = argument;
+    return team_reduce(call->team, &call->reduction, error);
+}
+
+static void reduce_scatter(Communicator *communicator, float *share, float *whole,
+                           int64_t share_count, bool accumulate, DataType wire, Scratch scratch) {
+    int64_t count = share_count * ((MpiCommunicator *)communicator)->teams[GROUP_SHARD].size;
+    Reduction reduction = {share, whole, count, accumulate, wire, scratch};
+    queue(communicator, GROUP_SHARD, run_reduce_scatter, (Call){.reduction = reduction});
+}
+
+// Each rank sums one part, and then they trade parts, so all hold the same bits.
+static Status run_reduce_replicas(void *argument, Error *error) {
+    const Call *call = argument;
+    Reduction reduction = call->reduction;
+    float *values = reduction.share;
+    Range own = team_part(call->team, call->team->rank, reduction.count);
+    reduction.share += size_min(own.begin, reduction.count);
+    TRY(team_reduce(call->team, &reduction, error));
+    return team_gather(call->team, values, reduction.count, sizeof *values, error);
+}
+
+static void reduce_replicas(Communicator *communicator, float *values, int64_t count, DataType wire,
+                            Scratch scratch) {
+    Reduction reduction = {values, values, count, false, wire, scratch};
+    queue(communicator, GROUP_REPLICAS, run_reduce_replicas, (Call){.reduction = reduction});
+}
+
+static Status run_join_sums(void *argument, Error *error) {
+    const Call *call = argument;
+    if (call->team->size == 1)
+        return STATUS_OK;
+    MPI_Request request;
+    int result = MPI_Iallreduce(MPI_IN_PLACE, call->sum->words, EXACT_SUM_WORDS, MPI_INT64_T,
+                                MPI_SUM, call->team->ranks, &request);
+    return link_finish(result, &request, "join the ranks' sums", error);
+}
+
+static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
+    queue(communicator, group, run_join_sums, (Call){.sum = sum});
+}
+
+static void destroy(Communicator *communicator) {
+    MpiCommunicator *self = (MpiCommunicator *)communicator;
+    for (int32_t group = 0; group < COUNT_OF(self->teams); group++)
+        if (self->teams[group].size > 1)
+            MPI_Comm_free(&self->teams[group].ranks);
+    free(self);
+}
+
+// Ranks of one colour form a team. Every team has `size` of them.
+static Status form_team(const World *world, int32_t colour, int32_t rank, int32_t size, Team *team,
+                        Error *error) {
+    MPI_Comm ranks = MPI_COMM_NULL;
+    if (size == world->size && size > 1) {
+        MPI_Request request;
+        int result = MPI_Comm_idup(world->link->ranks, &ranks, &request);
+        TRY(link_finish(result, &request, "group the ranks", error));
+    } else if (size > 1) {
+        TRY(link_meet(world->link->ranks, error));
+        int result = MPI_Comm_split(world->link->ranks, colour, rank, &ranks);
+        TRY(link_check(result, "group the ranks", error));
+    }
+    *team = (Team){rank, size, ranks};
+    return STATUS_OK;
+}
+
+static Status form_teams(const World *world, int32_t shard_group, Team *teams, Error *error) {
+    int32_t share = world->rank % shard_group;
+    int32_t replica = world->rank / shard_group;
+    int32_t replicas = world->size / shard_group;
+    TRY(form_team(world, replica, share, shard_group, &teams[GROUP_SHARD], error));
+    TRY(form_team(world, share, replica, replicas, &teams[GROUP_REPLICAS], error));
+    return form_team(world, 0, world->rank, world->size, &teams[GROUP_WORLD], error);
+}
+
+Status mpi_communicator_create(const World *world, int32_t shard_group, Device *device,
+                               Communicator **communicator, Error *error) {
+    *communicator = NULL;
+    if (shard_group < 1 || world->size % shard_group != 0)
+        return FAIL(error, STATUS_BAD_INPUT, "--shard-group %d does not divide the %d ranks",
+                    shard_group, world->size);
+
+    MpiCommunicator *self = calloc(1, sizeof *self);
+    Status status = world_agree(world, self ? STATUS_OK : FAIL_NO_MEMORY(error), error);
+    if (!self)
+        return status;
+    self->table = (Communicator){destroy, gather, reduce_scatter, reduce_replicas, join_sums};
+    self->device = device;
+    if (status == STATUS_OK)
+        status = form_teams(world, shard_group, self->teams, error);
+    if (status == STATUS_OK)
+        *communicator = &self->table;
+    else
+        destroy(&self->table);
+    return status;
+}

@@ -1,0 +1,33 @@
+// Collectives over one group of ranks, in host memory. They are made of messages between pairs,
+// because MPI's own reductions choose their order of summation by size and rank count.
+#pragma once
+
+#include "base/size.h"
+#include "comm/communicator.h"
+#include "comm/link.h"
+
+typedef struct {
+    int32_t rank, size;
+    MPI_Comm ranks; // only if size is above 1
+} Team;
+
+// Both divide an array into one part for each rank: divide_up(count, size) elements, or what is
+// left of them.
+
+// Fills the other ranks' parts of `whole`, and gives them this rank's.
+Status team_gather(const Team *team, void *whole, int64_t count, int64_t element_bytes,
+                   Error *error);
+
+// Sums this rank's part of every rank's `whole`, in rank order. `share` may be that part.
+typedef struct {
+    float *share;
+    const float *whole;
+    int64_t count;
+    bool accumulate;
+    DataType wire;
+    Scratch scratch;
+} Reduction;
+
+Status team_reduce(const Team *team, const Reduction *reduction, Error *error);
+
+Range team_part(const Team *team, int32_t rank, int64_t count);
