@@ -18,7 +18,7 @@ typedef struct {
     int32_t threads;             // that tokenise; at least 1
 } DatasetOptions;
 
-// Whether any file is text. Reads only the first four options.
+// Whether any file is text. Reads only the options down to the cache folder.
 Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Error *error);
 
 // Tokenises text into the cache folder and checks every id, unless that was done before for the

@@ -34,3 +34,7 @@ typedef struct {
 // The ids of valid UTF-8, with no BOS or end token added. They last until the next call.
 Status encoder_encode(Encoder *encoder, const char *text, int64_t size, Tokens *tokens,
                       Error *error);
+
+// A place from the character at `from` on where any text that starts like this one can be cut in
+// two, and the halves encoded separately, without changing its ids; 0 if none is known.
+int64_t encoder_find_cut(Encoder *encoder, const char *text, int64_t size, int64_t from);

@@ -1,0 +1,32 @@
+// Byte-pair encoding: the "model" of a tokenizer.json, which turns one word's bytes into ids.
+#pragma once
+
+#include "data/buffer.h"
+#include "format/json.h"
+
+typedef struct Merge Merge;
+typedef struct WholeWord WholeWord;
+typedef struct Symbol Symbol;
+typedef struct CachedWord CachedWord;
+
+typedef struct {
+    int32_t byte_ids[256]; // -1 where the vocabulary lacks the byte
+    int32_t unknown;       // stands for such bytes; -1 drops them
+    bool fuse_unknown;
+    Merge *merges;          // a hash table
+    WholeWord *whole_words; // a hash table, if a word of the vocabulary skips merging; else NULL
+    uint64_t merge_mask, whole_word_mask;
+} Bpe;
+
+Status bpe_load(Pool *pool, Bpe *bpe, Fields *model);
+
+// One thread's memory. Ready when zeroed.
+typedef struct {
+    ARRAY(Symbol) symbols;
+    ARRAY(uint64_t) heap;
+    CachedWord *cache;
+} BpeScratch;
+
+// Appends the word's ids. False if memory ran out.
+bool bpe_encode(const Bpe *bpe, Pool *pool, BpeScratch *scratch, const char *word, int32_t size,
+                Ids *ids);

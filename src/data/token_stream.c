@@ -1,0 +1,63 @@
+// Finds the file that holds an offset of the stream, and reads from it.
+#include "data/token_stream.h"
+
+#include "base/size.h"
+
+#include <inttypes.h>
+
+Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
+                           int64_t count, Error *error) {
+    stream->count += count;
+    if (!ARRAY_PUSH(pool, &stream->parts, (StreamPart){path, first, stream->count}))
+        return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
+}
+
+static int32_t find_part(const TokenStream *stream, int64_t offset) {
+    int32_t low = 0;
+    for (int32_t high = stream->parts.count - 1; low < high;) {
+        int32_t middle = low + (high - low) / 2;
+        if (stream->parts.items[middle].end <= offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static Status read_file(TokenStream *stream, const char *path, int64_t first, int64_t count,
+                        int64_t *ids, Error *error) {
+    if (stream->open_path != path) {
+        token_stream_close(stream);
+        TRY(npy_open(&stream->open, path, error));
+        stream->open_path = path;
+    }
+    TRY(npy_read(&stream->open, first, count, ids, error));
+    for (int64_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= stream->vocabulary)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s: the token at offset %" PRId64 " is %" PRId64 ", but the model's "
+                        "vocabulary has %d tokens; write the file with the model's own tokenizer",
+                        path, first + i, ids[i], stream->vocabulary);
+    return STATUS_OK;
+}
+
+Status token_stream_read(TokenStream *stream, int64_t first, int64_t count, int64_t *ids,
+                         Error *error) {
+    int64_t end = first + count;
+    for (int64_t at = first; at < end;) {
+        int32_t index = find_part(stream, at);
+        const StreamPart *part = &stream->parts.items[index];
+        int64_t begin = index > 0 ? stream->parts.items[index - 1].end : 0;
+        int64_t taken = size_min(end, part->end) - at;
+        TRY(read_file(stream, part->path, part->first + at - begin, taken, ids + (at - first),
+                      error));
+        at += taken;
+    }
+    return STATUS_OK;
+}
+
+void token_stream_close(TokenStream *stream) {
+    file_close(&stream->open.file);
+    stream->open_path = NULL;
+}

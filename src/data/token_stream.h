@@ -1,0 +1,29 @@
+// Token files, or stretches of them, joined end to end and read at any offset.
+#pragma once
+
+#include "format/npy.h"
+
+typedef struct {
+    const char *path;
+    int64_t first; // in the file
+    int64_t end;   // in the stream; the part begins where the one before it ends
+} StreamPart;
+
+// Empty when zeroed but for the vocabulary. Keeps one file open, however many it joins.
+typedef struct {
+    int32_t vocabulary;
+    int64_t count; // of tokens
+    ARRAY(StreamPart) parts;
+    const char *open_path;
+    NpyFile open;
+} TokenStream;
+
+// Keeps the pointer to the path.
+Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
+                           int64_t count, Error *error);
+
+// Refuses an id outside the vocabulary. Allocates nothing.
+Status token_stream_read(TokenStream *stream, int64_t first, int64_t count, int64_t *ids,
+                         Error *error);
+
+void token_stream_close(TokenStream *stream);

@@ -1,0 +1,190 @@
+// Finds a tokenizer's files, loads its parts, and settles on its end token.
+#include "data/tokenizer_parts.h"
+
+#include "base/file.h"
+
+#include <string.h>
+#include <strings.h>
+#include <xxhash.h>
+
+enum { FILE_LIMIT = 256 * MIB, BYTES_END_TOKEN = 256 };
+
+typedef struct {
+    char tokenizer[PATH_MAX];
+    char config[PATH_MAX]; // empty if there is none
+} Paths;
+
+static bool is_plain_bytes(const TokenizerOptions *options) {
+    return options->path && strcasecmp(options->path, "bytes") == 0;
+}
+
+static Status find_paths(const char *path, Paths *paths, Error *error) {
+    const char *advice = "give --tokenizer a tokenizer.json, a folder that holds one, or bytes";
+    if (!path)
+        return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and the model has none; %s",
+                    advice);
+    bool is_folder = path_is_folder(path);
+    TRY(path_join(paths->tokenizer, is_folder ? path : "", is_folder ? "tokenizer.json" : path,
+                  error));
+    if (!path_exists(paths->tokenizer))
+        return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and there is no %s; %s",
+                    paths->tokenizer, advice);
+    const char *slash = strrchr(paths->tokenizer, '/');
+    char folder[PATH_MAX] = "";
+    if (slash)
+        memcpy(folder, paths->tokenizer, (size_t)(slash + 1 - paths->tokenizer));
+    TRY(path_join(paths->config, folder, "tokenizer_config.json", error));
+    if (!path_exists(paths->config))
+        paths->config[0] = '\0';
+    return STATUS_OK;
+}
+
+static Status read_normalizer(Tokenizer *tokenizer, const json_t *step, const Fields *root) {
+    Fields fields = {step, root->file, "normalizer", .error = root->error};
+    const char *type = field_text(&fields, "type", "");
+    if (strcmp(type, "Sequence") == 0) {
+        const json_t *steps = field_find(&fields, "normalizers");
+        for (size_t i = 0; i < json_array_size(steps); i++)
+            TRY(read_normalizer(tokenizer, json_array_get(steps, i), root));
+    } else if (strcmp(type, "NFC") == 0) {
+        tokenizer->nfc = true;
+    } else {
+        field_refuse(&fields, "type", "only the NFC normalizer is supported");
+    }
+    return fields.status;
+}
+
+// Accepts a token as the file spells it, or text that encodes to one token. Gives -1 otherwise.
+static Status find_token(const Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
+                         int32_t *id, Error *error) {
+    const json_t *known = json_object_get(vocabulary, text);
+    *id = known ? (int32_t)json_integer_value(known) : added_tokens_id(&tokenizer->added, text);
+    json_t *valid_utf8 = *id < 0 ? json_string(text) : NULL;
+    if (!valid_utf8)
+        return STATUS_OK;
+    json_decref(valid_utf8);
+
+    Encoder *encoder = NULL;
+    TRY(encoder_create(&encoder, tokenizer, error));
+    Tokens tokens;
+    Status status = encoder_encode(encoder, text, (int64_t)strlen(text), &tokens, error);
+    if (status == STATUS_OK && tokens.count == 1 && tokens.ids[0] != tokenizer->bpe.unknown)
+        *id = tokens.ids[0];
+    encoder_free(encoder);
+    return status;
+}
+
+static Status set_end_token(Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
+                            const char *source, Error *error) {
+    TRY(find_token(tokenizer, vocabulary, text, &tokenizer->end_token, error));
+    if (tokenizer->end_token < 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s: the end token \"%s\" is not one token of the tokenizer; give --end-token "
+                    "the text of one that is",
+                    source, text);
+    return STATUS_OK;
+}
+
+static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *options,
+                               const Paths *paths, const json_t *vocabulary, Error *error) {
+    if (options->end_token)
+        return set_end_token(tokenizer, vocabulary, options->end_token, "--end-token", error);
+    json_t *config = NULL;
+    if (*paths->config)
+        TRY(json_read_object(paths->config, FILE_LIMIT, &config, error));
+    const json_t *eos = json_object_get(config, "eos_token");
+    const char *text =
+        json_string_value(json_is_object(eos) ? json_object_get(eos, "content") : eos);
+
+    Status status = STATUS_OK;
+    tokenizer->end_token = options->fallback_end_token;
+    if (text)
+        status = set_end_token(tokenizer, vocabulary, text, paths->config, error);
+    else if (tokenizer->end_token < 0)
+        status = FAIL(error, STATUS_BAD_INPUT,
+                      "neither the model nor a tokenizer_config.json beside %s names an end token; "
+                      "give its text with --end-token",
+                      paths->tokenizer);
+    json_decref(config);
+    return status;
+}
+
+// The post-processor, truncation and padding are left out: none applies to a stream of text.
+static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options, const Paths *paths,
+                         const json_t *tree, Error *error) {
+    Fields root = {tree, paths->tokenizer, .error = error};
+    Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
+    const json_t *vocabulary = json_object_get(model.object, "vocab");
+    const json_t *normalizer = field_find(&root, "normalizer");
+    TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model));
+    if (normalizer)
+        TRY(read_normalizer(tokenizer, normalizer, &root));
+    TRY(pre_tokenizer_load(&tokenizer->pre, &root));
+    TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, &root, vocabulary, tokenizer->nfc));
+    return choose_end_token(tokenizer, options, paths, vocabulary, error);
+}
+
+static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error *error) {
+    if (is_plain_bytes(options)) {
+        tokenizer->plain_bytes = true;
+        tokenizer->end_token = BYTES_END_TOKEN;
+        tokenizer->bpe.unknown = -1;
+        return options->end_token
+                   ? set_end_token(tokenizer, NULL, options->end_token, "--end-token", error)
+                   : STATUS_OK;
+    }
+    Paths paths;
+    json_t *tree = NULL;
+    TRY(find_paths(options->path, &paths, error));
+    TRY(json_read_object(paths.tokenizer, FILE_LIMIT, &tree, error));
+    Status status = load_parts(tokenizer, options, &paths, tree, error);
+    json_decref(tree);
+    return status;
+}
+
+Status tokenizer_load(Tokenizer **tokenizer, const TokenizerOptions *options, Error *error) {
+    Pool pool = {0};
+    *tokenizer = POOL_NEW(&pool, Tokenizer, 1);
+    if (!*tokenizer)
+        return FAIL_NO_MEMORY(error);
+    (*tokenizer)->pool = pool;
+    Status status = load(*tokenizer, options, error);
+    if (status != STATUS_OK) {
+        tokenizer_free(*tokenizer);
+        *tokenizer = NULL;
+    }
+    return status;
+}
+
+void tokenizer_free(Tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    pre_tokenizer_free(&tokenizer->pre);
+    pool_free(&tokenizer->pool);
+}
+
+int32_t tokenizer_end_token(const Tokenizer *tokenizer) {
+    return tokenizer->end_token;
+}
+
+static Status hash_file(const char *path, uint64_t *hash, Error *error) {
+    Pool pool = {0};
+    char *bytes = NULL;
+    int64_t size = 0;
+    Status status = file_read_whole(&pool, path, FILE_LIMIT, &bytes, &size, error);
+    if (status == STATUS_OK)
+        *hash = XXH3_64bits_withSeed(bytes, (size_t)size, *hash);
+    pool_free(&pool);
+    return status;
+}
+
+Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerprint, Error *error) {
+    const char *end = options->end_token;
+    *fingerprint = end ? XXH3_64bits(end, strlen(end)) : (uint64_t)options->fallback_end_token;
+    if (is_plain_bytes(options))
+        return STATUS_OK;
+    Paths paths;
+    TRY(find_paths(options->path, &paths, error));
+    TRY(hash_file(paths.tokenizer, fingerprint, error));
+    return *paths.config ? hash_file(paths.config, fingerprint, error) : STATUS_OK;
+}

@@ -1,0 +1,17 @@
+// What a loaded tokenizer is made of, in the order in which text passes through.
+#pragma once
+
+#include "data/added_tokens.h"
+#include "data/bpe.h"
+#include "data/pre_tokenizer.h"
+#include "data/tokenizer.h"
+
+struct Tokenizer {
+    Pool pool;
+    int32_t end_token;
+    bool plain_bytes; // each byte is its own id, and the parts below are unused
+    AddedTokens added;
+    bool nfc;
+    PreTokenizer pre;
+    Bpe bpe;
+};
