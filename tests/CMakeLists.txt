@@ -21,3 +21,11 @@ endforeach()
 file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch*.c)
 target_sources(collectives PRIVATE ${launch_sources})
 target_sources(launch_probe PRIVATE ${launch_sources})
+foreach(ranks 1 2 3 4 6)
+  add_test(NAME collectives_on_${ranks}_ranks COMMAND collectives ${ranks})
+  if(ranks GREATER 1)
+    # MPI leaks from plug-ins that are unloaded before a suppression could name them.
+    set_tests_properties(collectives_on_${ranks}_ranks
+                         PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+  endif()
+endforeach()

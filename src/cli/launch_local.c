@@ -254,6 +254,8 @@ static Status conclude(const Job *job, int32_t joined, Error *error) {
         exit(code);
 
     show_log(job->log);
+    if (WIFSIGNALED(job->outcome))
+        return FAIL(error, STATUS_FAILED, "mpiexec died of signal %d", WTERMSIG(job->outcome));
     if (!started)
         return FAIL(error, STATUS_FAILED,
                     "mpiexec could not start %d ranks; check that MPI's programs are installed, "

@@ -1,0 +1,106 @@
+# shellcheck shell=bash
+# Installs what is missing, and builds. Sourced by ./run, ./test and .ci/run, which set $root.
+# Everything here prints to standard error.
+
+: "${root:?}"
+reference=$root/.reference
+
+note() {
+    printf '%s\n' "$*" >&2
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Installs those of the named Debian packages that are missing.
+install_packages() {
+    command -v dpkg-query >/dev/null || return 0 # elsewhere, CMake names what it cannot find
+    local installed package missing=()
+    installed=$(dpkg-query -W -f '${Package} ${db:Status-Status}\n' "$@" 2>/dev/null || true)
+    for package; do
+        grep -qxF "$package installed" <<<"$installed" || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    if ((EUID != 0)) && ! command -v sudo >/dev/null; then
+        note "Going on without these packages, which only root can install: ${missing[*]}"
+        return 0
+    fi
+    note "Installing ${missing[*]}"
+    as_root apt-get update -qq >&2 || true # one stale source need not stop us
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        -o DPkg::Lock::Timeout=120 "${missing[@]}" >&2 </dev/null
+}
+
+# Installs what the build needs, and any packages named. A tool or library that came some other
+# way, such as a cluster's MPI, is left in charge.
+install_build_packages() {
+    local packages=(ca-certificates libc6-dev libdnnl-dev libjansson-dev libpcre2-dev
+        librandom123-dev libsleef-dev libutf8proc-dev libxxhash-dev)
+    command -v cc >/dev/null || packages+=(gcc)
+    command -v cmake >/dev/null || packages+=(cmake)
+    command -v ninja >/dev/null || packages+=(ninja-build)
+    command -v pkg-config >/dev/null || packages+=(pkg-config)
+    pkg-config --exists libcurl 2>/dev/null || packages+=(libcurl4-openssl-dev)
+    mpicc -E -include mpi.h -x c /dev/null &>/dev/null || packages+=(libopenmpi-dev openmpi-bin)
+    install_packages "${packages[@]}" "$@"
+}
+
+# build PRESET FOLDER [TARGET]: silent when there is nothing to do.
+build() {
+    local preset=$1 folder=$root/$2 target=${3:-all} log
+    mkdir -p "$folder"
+    (
+        flock 9 # several copies of ./run may start at once, as under mpirun
+        if [[ $preset != release || ! -f $folder/build.ninja ]]; then
+            local options=(--preset "$preset")
+            [[ ! -f $folder/Makefile ]] || options+=(-G "Unix Makefiles") # configured by hand
+            if ! log=$(cd "$root" && cmake "${options[@]}" 2>&1); then
+                note "$log"
+                exit 1
+            fi
+        fi
+        if [[ -t 2 ]]; then
+            cmake --build "$folder" --parallel "$(nproc)" --target "$target" >&2
+        elif ! log=$(cmake --build "$folder" --parallel "$(nproc)" --target "$target" 2>&1); then
+            note "$log"
+            exit 1
+        fi
+    ) 9>"$folder/.lock" </dev/null
+}
+
+reference_is_current() {
+    [[ -x $reference/bin/python ]] &&
+        "$reference/bin/python" - "$root/scripts/reference.txt" 2>/dev/null <<'PYTHON'
+import sys
+from importlib.metadata import version
+
+for line in open(sys.argv[1]):
+    name, _, wanted = line.strip().partition("==")
+    if not name.startswith("#") and wanted not in (version(name).split("+")[0], ""):
+        sys.exit(1)
+PYTHON
+}
+
+# conda-forge's PyTorch comes without the gigabytes of CUDA libraries that pip's brings.
+reference_from_conda() {
+    command -v micromamba >/dev/null || return
+    local packages
+    mapfile -t packages < <(sed '/^#/d; s/^torch=/pytorch-cpu=/' "$root/scripts/reference.txt")
+    rm -rf "$reference"
+    micromamba create -y -q -p "$reference" --override-channels -c conda-forge python=3.12 \
+        "${packages[@]}"
+}
+
+reference_from_pip() {
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv || return
+    rm -rf "$reference"
+    python3 -m venv "$reference" &&
+        "$reference/bin/python" -m pip install -q -r "$root/scripts/reference.txt"
+}
+
+install_reference() {
+    reference_is_current && return
+    note "Installing PyTorch and transformers, the tests' reference, in $reference"
+    { reference_from_conda || reference_from_pip; } >&2
+}
