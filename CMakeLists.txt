@@ -38,6 +38,10 @@ target_compile_definitions(shardline_core PUBLIC SHARDLINE_VERSION="${PROJECT_VE
 target_link_libraries(shardline_core
                       PUBLIC PkgConfig::LIBRARIES MPI::MPI_C OpenMP::OpenMP_C Threads::Threads m)
 
+file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(shardline EXCLUDE_FROM_ALL ${command_sources})
+target_link_libraries(shardline PRIVATE shardline_core)
+
 if(SHARDLINE_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,89 @@
+// Splits the command line into options and their values.
+#include "cli/arguments.h"
+
+#include "base/text.h"
+#include "train/option_table.h"
+
+#include <stdio.h>
+#include <string.h>
+
+// An option with the values that follow it.
+typedef struct {
+    const Option *option;
+    const char *attached; // after "=", or NULL
+    char *const *values;
+    int32_t value_count;
+} Flag;
+
+// "-1" is a value, so that it is refused for its range.
+static bool is_value(const char *argument) {
+    return argument && !text_starts_with(argument, "--");
+}
+
+static Status read_flag(char *const **cursor, Command command, Flag *flag, Error *error) {
+    const char *argument = *(*cursor)++;
+    if (is_value(argument))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "unexpected argument '%s'; options start with --, and a value with spaces or a "
+                    "pattern needs quotes",
+                    argument);
+    const char *equals = strchr(argument, '=');
+    char name[128];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(argument + 2, "="), argument + 2);
+    *flag = (Flag){.attached = equals ? equals + 1 : NULL, .values = *cursor};
+    TRY(option_find(name, command, &flag->option, error));
+
+    ValueKind kind = flag->option->kind;
+    int32_t most = kind == VALUE_LIST ? INT32_MAX : equals ? 0 : 1;
+    for (; flag->value_count < most && is_value(**cursor); ++*cursor)
+        flag->value_count++;
+    if (equals || flag->value_count > 0)
+        return STATUS_OK;
+    if (kind != VALUE_FLAG)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs a value", flag->option->name);
+    flag->attached = "on";
+    return STATUS_OK;
+}
+
+static Status apply(const Flag *flag, Options *options, Error *error) {
+    if (flag->attached)
+        TRY(option_parse(flag->option, options, flag->attached, error));
+    for (int32_t index = 0; index < flag->value_count; index++)
+        TRY(option_parse(flag->option, options, flag->values[index], error));
+    return STATUS_OK;
+}
+
+static Status read_config(const Flag *flag, Options *options, Error *error) {
+    if (flag->option->offset != offsetof(Options, config))
+        return STATUS_OK;
+    TRY(apply(flag, options, error));
+    return options_read_config(options, options->config, error);
+}
+
+// A flag replaces a config's list rather than adding to it, and either way of giving the run's
+// length replaces the other.
+static Status forget_overridden(const Flag *flag, Options *options, Error *error) {
+    size_t offset = flag->option->offset;
+    if (offset == offsetof(Options, steps) || offset == offsetof(Options, epochs)) {
+        options->steps = AUTO;
+        options->epochs = AUTO;
+    }
+    return option_reset(flag->option, options, error);
+}
+
+static Status for_each_flag(Options *options, char *const *arguments,
+                            Status (*visit)(const Flag *flag, Options *options, Error *error),
+                            Error *error) {
+    while (*arguments) {
+        Flag flag;
+        TRY(read_flag(&arguments, options->command, &flag, error));
+        TRY(visit(&flag, options, error));
+    }
+    return STATUS_OK;
+}
+
+Status arguments_parse(Options *options, char *const *arguments, Error *error) {
+    TRY(for_each_flag(options, arguments, read_config, error));
+    TRY(for_each_flag(options, arguments, forget_overridden, error));
+    return for_each_flag(options, arguments, apply, error);
+}

@@ -1,0 +1,8 @@
+// A command's arguments as options.
+#pragma once
+
+#include "train/options.h"
+
+// `arguments` follow the command's name and end with NULL. Any --config is read first, wherever it
+// stands, so that flags override it.
+Status arguments_parse(Options *options, char *const *arguments, Error *error);

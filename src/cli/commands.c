@@ -1,0 +1,134 @@
+// Each command is a set-up, whose failure blames the input, and then its work.
+#include "cli/commands.h"
+
+#include "cli/display.h"
+#include "cli/report.h"
+#include "cli/words.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <unistd.h>
+
+static Status set_up(Run *run, Options *options, const World *world, Display *display,
+                     Error *error) {
+    TRY(run_plan(run, options, world, &display->progress, error));
+    if (options->command == COMMAND_PLAN)
+        return run_measure_data(run, error);
+    if (options->command == COMMAND_TRAIN && world->rank == 0) {
+        display_clear(display);
+        report_plan_summary(run);
+    }
+    return run_prepare(run, error);
+}
+
+static void show_data(const Run *run, Display *display) {
+    DatasetFacts facts = dataset_facts(run->inputs.data);
+    int64_t steps = run->schedule.steps;
+    if (facts.endless)
+        display_line(display, "Data     random tokens; %s step%s", words_count(steps).text,
+                     words_plural(steps));
+    else
+        display_line(display, "Data     %s tokens in %s row%s; %s step%s, %.2f of an epoch",
+                     words_count(facts.targets).text, words_count(facts.rows).text,
+                     words_plural(facts.rows), words_count(steps).text, words_plural(steps),
+                     (double)steps / (double)loader_steps_per_epoch(run->loader));
+}
+
+static void show_held_out_loss(Display *display, double loss, int64_t step, int64_t steps) {
+    char when[48];
+    if (step == 0 || step == steps)
+        snprintf(when, sizeof when, "%s training", step == 0 ? "before" : "after");
+    else
+        snprintf(when, sizeof when, "after step %" PRId64, step);
+    display_line(display, "Held-out loss %s: %.4f (perplexity %.5g)", when, loss, exp(loss));
+}
+
+static Status train(Run *run, Display *display, Error *error) {
+    int64_t steps = run->schedule.steps;
+    double start = clock_seconds();
+    show_data(run, display);
+    if (run->eval_loader) {
+        Evaluation before;
+        TRY(run_evaluate(run, &before, error));
+        show_held_out_loss(display, before.loss, 0, steps);
+    }
+    while (!run_is_over(run)) {
+        StepMetrics metrics;
+        TRY(run_step(run, &metrics, error));
+        display_step(display, &metrics, steps);
+        if (metrics.evaluated)
+            show_held_out_loss(display, metrics.eval_loss, metrics.step, steps);
+    }
+    TRY(run_export(run, error));
+    display_line(display, "Done in %s. The model is in %s",
+                 words_duration(clock_seconds() - start).text, run->folder.model);
+    return STATUS_OK;
+}
+
+static Status evaluate(Run *run, Error *error) {
+    Evaluation evaluation;
+    TRY(run_evaluate(run, &evaluation, error));
+    if (run->world->rank != 0)
+        return STATUS_OK;
+    if (run->options->json)
+        return report_evaluation_json(&evaluation, error);
+    report_evaluation(&evaluation);
+    return STATUS_OK;
+}
+
+static Status show_plan(const Run *run, Error *error) {
+    const Planning *planning = &run->planning;
+    if (run->options->json)
+        return report_plan_json(run, error);
+    report_plan_table(run);
+    if (planning->exceeds_limit)
+        printf("\nThis plan exceeds a rank's share of this machine, %s, though it saves memory "
+               "before time.\nWith --memory-limit, the planner also tries offloading, and can plan "
+               "for larger machines.\n",
+               text_bytes(planning->memory_limit).text);
+    return STATUS_OK;
+}
+
+static Status work(Run *run, Display *display, Error *error) {
+    if (run->options->command == COMMAND_TRAIN)
+        return train(run, display, error);
+    TRY(run->options->command == COMMAND_PLAN ? show_plan(run, error) : evaluate(run, error));
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result");
+    return STATUS_OK;
+}
+
+void command_print_error(const Error *error) {
+    fflush(stdout);
+    fprintf(stderr, "shardline: %s\n", error->message);
+}
+
+// If several ranks failed alike, the first has ended the job before the others wake to repeat it.
+static void end_job(const World *world, const Error *error) {
+    sleep((unsigned)size_min(world->rank, 3));
+    command_print_error(error);
+    world_abort(world, EXIT_FAILED);
+}
+
+int command_run(Options *options, const World *world) {
+    // Only `train` has no result to keep standard output clear for.
+    FILE *messages = options->command == COMMAND_TRAIN ? stdout : stderr;
+    Display display;
+    display_open(&display, world->rank == 0 ? messages : NULL);
+
+    Run run;
+    Error error;
+    int exit_status = EXIT_DONE;
+    if (set_up(&run, options, world, &display, &error) != STATUS_OK)
+        exit_status = EXIT_BAD_INPUT;
+    else if (work(&run, &display, &error) != STATUS_OK)
+        exit_status = EXIT_FAILED;
+
+    display_clear(&display);
+    if (run.stranded)
+        end_job(world, &error);
+    else if (exit_status != EXIT_DONE && world->rank == 0)
+        command_print_error(&error);
+    run_close(&run);
+    return exit_status;
+}

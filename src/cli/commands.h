@@ -1,0 +1,12 @@
+// Carries out train, plan and eval, with all their output.
+#pragma once
+
+#include "comm/world.h"
+#include "train/options.h"
+
+enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2 };
+
+// Collective. Returns the exit status, having printed any error once.
+int command_run(Options *options, const World *world);
+
+void command_print_error(const Error *error);

@@ -1,0 +1,27 @@
+// What a person sees while a command works: a bar that redraws itself on a terminal, and plain
+// lines elsewhere.
+#pragma once
+
+#include "base/progress.h"
+#include "train/metrics.h"
+
+#include <stdio.h>
+
+typedef struct {
+    Progress progress; // for library code
+    FILE *out;         // NULL shows nothing, as on every rank but the first
+    bool terminal, unicode;
+    bool bar_visible;
+    double drawn_at; // the latest bar or progress line, in clock_seconds
+
+    char task[128];
+    double task_began;
+
+    double step_seconds, tokens_per_second; // running means
+} Display;
+
+void display_open(Display *display, FILE *out); // it must not move afterwards
+void display_clear(Display *display);           // removes the bar, before other output
+
+void display_line(Display *display, const char *format, ...) PRINTF_LIKE(2);
+void display_step(Display *display, const StepMetrics *metrics, int64_t steps);

@@ -1,0 +1,103 @@
+// The shardline command: picks a command, reads its options, and starts its ranks.
+#include "base/size.h"
+#include "base/spelling.h"
+#include "cli/arguments.h"
+#include "cli/commands.h"
+#include "cli/help.h"
+#include "cli/launch.h"
+#include "train/option_table.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static const char *const unbuilt_commands[] = {"generate", "tokenize", "export"};
+
+static bool is(const char *argument, const char *word) {
+    return argument && strcmp(argument, word) == 0;
+}
+
+static bool is_help(const char *argument) {
+    return is(argument, "--help") || is(argument, "-h");
+}
+
+static int refuse(const Error *error) {
+    if (launch_is_first())
+        command_print_error(error);
+    return EXIT_BAD_INPUT;
+}
+
+static Status find_command(const char *name, Command *command, Error *error) {
+    if (!name)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "give a command: train, plan or eval; see shardline --help");
+    Hint hint = {.typed = name};
+    for (int bit = COMMAND_TRAIN; bit <= COMMAND_EVAL; bit *= 2) {
+        *command = (Command)bit;
+        if (is(name, command_name(*command)))
+            return STATUS_OK;
+        hint_offer(&hint, command_name(*command));
+    }
+    for (int32_t index = 0; index < COUNT_OF(unbuilt_commands); index++)
+        if (is(name, unbuilt_commands[index]))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "the %s command is not built yet; this version has train, plan and eval",
+                        name);
+    return FAIL(error, STATUS_BAD_INPUT,
+                "unknown command '%s'; did you mean %s? See shardline --help", name, hint.nearest);
+}
+
+static int launch(Options *options, char **argv) {
+    World world = world_alone();
+    if (options->command == COMMAND_PLAN)
+        return launch_is_first() ? command_run(options, &world) : EXIT_DONE;
+    Error error;
+    int32_t ranks = options->ranks == AUTO ? 0 : (int32_t)options->ranks;
+    Status status = launch_begin(ranks, argv, &world, &error);
+    return launch_end(&world, status == STATUS_OK ? command_run(options, &world) : refuse(&error));
+}
+
+static int run_command(Command command, char **argv) {
+    Options options;
+    Error error;
+    Status status = options_init(&options, command, &error);
+    if (status == STATUS_OK)
+        status = arguments_parse(&options, argv + 2, &error);
+    int exit_status = status == STATUS_OK ? launch(&options, argv) : refuse(&error);
+    options_free(&options);
+    return exit_status;
+}
+
+// Answers --version, and a request for help that names no command.
+static bool answer_question(int argc, char **argv) {
+    bool help = is_help(argv[1]) || is(argv[1], "help");
+    bool reference = help && is(argv[2], "--markdown");
+    if (!is(argv[1], "--version") && !reference && !(help && argc == 2))
+        return false;
+    if (!launch_is_first())
+        return true;
+    if (reference)
+        help_reference();
+    else if (help)
+        help_overview();
+    else
+        puts("shardline " SHARDLINE_VERSION);
+    return true;
+}
+
+int main(int argc, char **argv) {
+    if (answer_question(argc, argv))
+        return EXIT_DONE;
+    bool help_first = is_help(argv[1]) || is(argv[1], "help");
+    Command command;
+    Error error;
+    if (find_command(argv[1 + help_first], &command, &error) != STATUS_OK)
+        return refuse(&error);
+    bool help = help_first;
+    for (int index = 2; index < argc; index++)
+        help = help || is_help(argv[index]);
+    if (!help)
+        return run_command(command, argv);
+    if (launch_is_first())
+        help_command(command);
+    return EXIT_DONE;
+}

@@ -1,0 +1,11 @@
+// Results on standard output: a plan or an evaluation, for people or as JSON.
+#pragma once
+
+#include "train/run.h"
+
+void report_plan_summary(const Run *run); // a few lines, before training
+void report_plan_table(const Run *run);
+Status report_plan_json(const Run *run, Error *error);
+
+void report_evaluation(const Evaluation *evaluation);
+Status report_evaluation_json(const Evaluation *evaluation, Error *error);

@@ -1,0 +1,30 @@
+// The files that a command reads: the model, its tokenizer and its data. Each stage fetches no more
+// than it needs, so that a mistake is refused before a long download. All are collective, and all
+// ranks get the same status.
+#pragma once
+
+#include "comm/world.h"
+#include "data/dataset.h"
+#include "model/model.h"
+#include "model/weights.h"
+#include "train/options.h"
+
+// Set the first three, and zero the rest.
+typedef struct {
+    const World *world;
+    const Options *options;
+    const Progress *progress;
+
+    Source source;
+    Graph graph;
+    ModelFacts facts;
+    Dataset *data, *eval_data; // NULL if not given
+    WeightReader *weights;
+} Inputs;
+
+Status inputs_open_config(Inputs *inputs, Error *error); // and builds the graph
+Status inputs_open_data(Inputs *inputs, Error *error);   // once --seq-len and --threads are known
+Status inputs_open_weights(Inputs *inputs, Error *error);
+void inputs_close(Inputs *inputs);
+
+const char *inputs_exported_tokenizer(const Inputs *inputs); // for Export.tokenizer

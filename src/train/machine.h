@@ -1,0 +1,22 @@
+// What this host offers the process: cores, memory and a place for caches.
+#pragma once
+
+#include "base/file.h"
+
+// A rank's share of the cores that affinity and the cgroup's quota allow; at least 1. Ranks that a
+// launcher has `bound_apart` do not divide their affinity again.
+int32_t machine_thread_share(int32_t local_ranks, bool bound_apart);
+int32_t machine_first_core(void); // of those that this process may use
+
+// A rank's share of the machine's or cgroup's total memory, less a margin for everything else.
+int64_t machine_memory_share(int32_t local_ranks);
+
+int64_t machine_peak_memory(void); // this process's resident bytes; 0 if unknown
+
+// Whether files there are held in memory. The folder need not exist yet.
+bool machine_folder_is_memory(const char *path);
+
+// Names a folder `name` in the user's cache folder. Where that cannot be written, it is in
+// `fallback`, or if that is NULL, in a private part of the temporary folder.
+Status machine_cache_folder(const char *name, const char *fallback, char out[PATH_MAX],
+                            Error *error);

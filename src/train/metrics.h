@@ -1,0 +1,23 @@
+// metrics.jsonl: one JSON object for each step.
+#pragma once
+
+#include "base/file.h"
+#include "train/trainer.h"
+
+typedef struct {
+    int64_t step; // from 1
+    StepOutcome outcome;
+    double learning_rate;
+    int64_t tokens; // targets, over all ranks
+    double seconds;
+    int64_t peak_memory; // the largest rank's
+    bool scaled, evaluated;
+    double eval_loss; // after the update
+} StepMetrics;
+
+// Replaces an earlier file. The new one has its name at once, and grows a line at a time.
+Status metrics_create(File *file, const char *path, Error *error);
+Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
+
+// A real number that keeps every digit, or null if it is not finite.
+json_t *metrics_number(double value);

@@ -1,0 +1,238 @@
+// Every option's name, type, range, default and help.
+#include "train/option_table.h"
+
+#include "base/size.h"
+
+#include <float.h>
+#include <math.h>
+
+enum { TRAINING = COMMAND_TRAIN | COMMAND_PLAN, ALL = TRAINING | COMMAND_EVAL };
+
+#define FIELD(member) .offset = offsetof(Options, member)
+#define RANGE(low, high) .least = (low), .most = (high)
+
+// clang-format off
+static const Choice switches[] = {{"on", 1}, {"off", 0}, {"true", 1}, {"false", 0}, {0}};
+static const Choice optimizers[] = {{"adamw", OPTIMIZER_ADAMW}, {"sgd", OPTIMIZER_SGD}, {0}};
+static const Choice devices[] = {{"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {0}};
+static const Choice reduce_precisions[] = {{"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {0}};
+static const Choice precisions[] = {
+    {"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {"fp16", TYPE_FP16}, {0}};
+static const Choice schedules[] = {
+    {"constant", SCHEDULE_CONSTANT}, {"linear", SCHEDULE_LINEAR}, {"cosine", SCHEDULE_COSINE}, {0}};
+static const Choice prefetches[] = {
+    {"pre", PREFETCH_PRE}, {"post", PREFETCH_POST}, {"off", PREFETCH_OFF}, {0}};
+static const Choice recomputes[] = {
+    {"none", RECOMPUTE_NONE}, {"reentrant", RECOMPUTE_REENTRANT},
+    {"non-reentrant", RECOMPUTE_NON_REENTRANT}, {"selective", RECOMPUTE_SELECTIVE}, {0}};
+static const Choice offloads[] = {
+    {"none", 0}, {"all", OFFLOAD_ALL}, {"optimizer", OFFLOAD_OPTIMIZER},
+    {"params", OFFLOAD_PARAMETERS}, {"activations", OFFLOAD_ACTIVATIONS}, {0}};
+static const Choice shardings[] = {
+    {"none", SHARDING_NONE}, {"optimizer", SHARDING_OPTIMIZER},
+    {"gradients", SHARDING_GRADIENTS}, {"full", SHARDING_FULL},
+    {"0", SHARDING_NONE}, {"1", SHARDING_OPTIMIZER},
+    {"2", SHARDING_GRADIENTS}, {"3", SHARDING_FULL},
+    {"ddp", SHARDING_NONE}, {"zero1", SHARDING_OPTIMIZER},
+    {"zero2", SHARDING_GRADIENTS}, {"zero3", SHARDING_FULL},
+    {"no_shard", SHARDING_NONE}, {"shard_grad_op", SHARDING_GRADIENTS},
+    {"full_shard", SHARDING_FULL}, {0}};
+
+const Option option_table[] = {
+    {.section = "Model", .name = "model", .kind = VALUE_TEXT, FIELD(model), .commands = ALL,
+     .placeholder = "MODEL",
+     .help = "A Hugging Face folder, a Hub name, or a config.json for random weights. The shapes "
+             "of gpt2, gpt2-medium, gpt2-large, gpt2-xl and distilgpt2 are known offline."},
+    {.name = "from-scratch", .kind = VALUE_FLAG, FIELD(from_scratch), .commands = ALL,
+     .initial = "off",
+     .help = "Take only the model's shape, with random weights."},
+    {.name = "tokenizer", .kind = VALUE_TEXT, FIELD(tokenizer), .commands = ALL,
+     .placeholder = "TOKENIZER",
+     .help = "A folder, a tokenizer.json, or bytes (ids 0 to 255, end token 256). Needed only "
+             "for text.",
+     .automatic = "the model's"},
+    {.name = "end-token", .kind = VALUE_TEXT, FIELD(end_token), .commands = ALL,
+     .placeholder = "TOKEN",
+     .help = "The token that follows each text file.",
+     .automatic = "the tokenizer's eos_token"},
+
+    {.section = "Data", .name = "data", .kind = VALUE_LIST, FIELD(data), .commands = ALL,
+     .placeholder = "PATH...",
+     .help = "Files, folders or globs of text or tokens, or random for uniform tokens."},
+    {.name = "eval-data", .kind = VALUE_LIST, FIELD(eval_data), .commands = TRAINING,
+     .placeholder = "PATH...",
+     .help = "Held-out data, whose loss is measured during the run."},
+    {.name = "seq-len", .kind = VALUE_INTEGER, FIELD(seq_len), .commands = ALL, .placeholder = "N",
+     RANGE(1, 1 << 24),
+     .help = "Input positions in a row.",
+     .automatic = "the model's, at most 1024"},
+    {.name = "batch-size", .kind = VALUE_INTEGER, FIELD(batch_size), .commands = ALL,
+     .placeholder = "N", .initial = "8", RANGE(1, 1 << 30),
+     .help = "Rows in an optimizer step, over all ranks. It need not divide evenly."},
+    {.name = "shuffle", .kind = VALUE_SWITCH, FIELD(shuffle), .commands = TRAINING, .initial = "on",
+     .help = "Take the rows in a new random order each epoch."},
+    {.name = "seed", .kind = VALUE_INTEGER, FIELD(seed), .commands = ALL, .placeholder = "N",
+     .initial = "0", RANGE(0, INFINITY),
+     .help = "Decides random weights, random tokens, shuffling and dropout."},
+
+    {.section = "Optimization", .name = "steps", .kind = VALUE_INTEGER, FIELD(steps),
+     .commands = TRAINING, .placeholder = "N", RANGE(0, INT32_MAX),
+     .help = "The run's length, which the schedule spans. Steps wrap into further epochs.",
+     .automatic = "one epoch"},
+    {.name = "epochs", .kind = VALUE_REAL, FIELD(epochs), .commands = TRAINING, .placeholder = "X",
+     RANGE(0, INT32_MAX),
+     .help = "The run's length in passes over the data, in place of --steps."},
+    {.name = "optimizer", .kind = VALUE_CHOICE, FIELD(optimizer), .commands = TRAINING,
+     .initial = "adamw", .choices = optimizers,
+     .help = "SGD has no momentum."},
+    {.name = "lr", .kind = VALUE_REAL, FIELD(lr), .commands = TRAINING, .placeholder = "X",
+     RANGE(0, FLT_MAX),
+     .help = "The peak learning rate.",
+     .automatic = "5e-5, or 6e-4 from random weights"},
+    {.name = "beta1", .kind = VALUE_REAL, FIELD(beta1), .commands = TRAINING, .placeholder = "X",
+     .initial = "0.9", RANGE(0, 1),
+     .help = "AdamW's decay of the first moment; below 1."},
+    {.name = "beta2", .kind = VALUE_REAL, FIELD(beta2), .commands = TRAINING, .placeholder = "X",
+     .initial = "0.999", RANGE(0, 1),
+     .help = "AdamW's decay of the second moment; below 1."},
+    {.name = "adam-eps", .kind = VALUE_REAL, FIELD(adam_eps), .commands = TRAINING,
+     .placeholder = "X", .initial = "1e-8", RANGE(FLT_MIN, FLT_MAX),
+     .help = "Added to AdamW's denominator."},
+    {.name = "weight-decay", .kind = VALUE_REAL, FIELD(weight_decay), .commands = TRAINING,
+     .placeholder = "X", .initial = "0", RANGE(0, FLT_MAX),
+     .help = "Decoupled weight decay, never applied to biases or norms."},
+    {.name = "schedule", .kind = VALUE_CHOICE, FIELD(schedule), .commands = TRAINING,
+     .initial = "linear", .choices = schedules,
+     .help = "The learning rate's course after warm-up. A skipped step does not advance it."},
+    {.name = "warmup-steps", .kind = VALUE_INTEGER, FIELD(warmup_steps), .commands = TRAINING,
+     .placeholder = "N", .initial = "0", RANGE(0, INT32_MAX),
+     .help = "Steps over which the learning rate rises from 0."},
+    {.name = "min-lr-ratio", .kind = VALUE_REAL, FIELD(min_lr_ratio), .commands = TRAINING,
+     .placeholder = "X", .initial = "0", RANGE(0, 1),
+     .help = "The fraction of --lr that the schedule falls to."},
+    {.name = "clip", .kind = VALUE_REAL, FIELD(clip), .commands = TRAINING, .placeholder = "X",
+     .initial = "1", RANGE(0, FLT_MAX),
+     .help = "The greatest global gradient norm; 0 turns clipping off."},
+    {.name = "dropout", .kind = VALUE_REAL, FIELD(dropout), .commands = TRAINING,
+     .placeholder = "X", RANGE(0, 1),
+     .help = "Overrides every dropout rate; below 1.",
+     .automatic = "the config's"},
+
+    {.section = "Processes and sharding", .name = "device", .kind = VALUE_CHOICE, FIELD(device),
+     .commands = ALL, .choices = devices,
+     .help = "Where to compute. Only cpu is built.",
+     .automatic = "cpu"},
+    {.name = "ranks", .kind = VALUE_INTEGER, FIELD(ranks), .commands = ALL, .placeholder = "N",
+     RANGE(1, 1 << 24),
+     .help = "Processes to start on this host. For plan, the ranks on all hosts.",
+     .automatic = "1, or those of mpirun or srun"},
+    {.name = "threads", .kind = VALUE_INTEGER, FIELD(threads), .commands = ALL, .placeholder = "N",
+     RANGE(1, 1024),
+     .help = "Threads in each rank.",
+     .automatic = "a rank's share of the cores"},
+    {.name = "sharding", .kind = VALUE_CHOICE, FIELD(sharding), .commands = ALL, .initial = "full",
+     .choices = shardings,
+     .help = "What is divided among ranks: nothing, optimizer state, gradients too, or weights "
+             "too."},
+    {.name = "shard-group", .kind = VALUE_INTEGER, FIELD(shard_group), .commands = ALL,
+     .placeholder = "N", RANGE(1, 1 << 24),
+     .help = "Shard within groups of this many ranks, and replicate across groups.",
+     .automatic = "all ranks"},
+    {.name = "wrap", .kind = VALUE_TEXT, FIELD(wrap), .commands = ALL, .placeholder = "POLICY",
+     .initial = "block",
+     .help = "What is gathered as one unit: block, root, size:N for at least N parameters, or a "
+             "glob of module names."},
+    {.name = "reshard-after-forward", .kind = VALUE_CHOICE, FIELD(reshard_after_forward),
+     .commands = ALL, .choices = switches,
+     .help = "Release a unit's weights after its forward pass, and gather them again for its "
+             "backward pass.",
+     .automatic = "the planner's choice"},
+    {.name = "forward-prefetch", .kind = VALUE_INTEGER, FIELD(forward_prefetch), .commands = ALL,
+     .placeholder = "N", RANGE(0, 1 << 16),
+     .help = "Units to gather ahead in the forward pass.",
+     .automatic = "the planner's choice"},
+    {.name = "backward-prefetch", .kind = VALUE_CHOICE, FIELD(backward_prefetch),
+     .commands = TRAINING, .choices = prefetches,
+     .help = "Gather the next unit before or after this one's backward pass, or only when it is "
+             "needed.",
+     .automatic = "the planner's choice"},
+
+    {.section = "Memory", .name = "memory-limit", .kind = VALUE_BYTES, FIELD(memory_limit),
+     .commands = ALL, .placeholder = "SIZE", RANGE(1, INFINITY),
+     .help = "A rank's memory. The planner picks the fastest plan that fits.",
+     .automatic = "a rank's share of the machine's or cgroup's total, less a margin"},
+    {.name = "micro-batch", .kind = VALUE_INTEGER, FIELD(micro_batch), .commands = ALL,
+     .placeholder = "N", RANGE(1, 1 << 30),
+     .help = "Rows that a rank computes at once. Gradient accumulation follows from it.",
+     .automatic = "the planner's choice"},
+    {.name = "recompute", .kind = VALUE_CHOICE, FIELD(recompute), .commands = TRAINING,
+     .choices = recomputes,
+     .help = "How a region's activations are made again for the backward pass: reentrant replays "
+             "all of it, non-reentrant only what that pass reads, and selective keeps matrix "
+             "products and attention.",
+     .automatic = "the planner's choice"},
+    {.name = "recompute-modules", .kind = VALUE_TEXT, FIELD(recompute_modules),
+     .commands = TRAINING, .placeholder = "GLOB|N",
+     .help = "The regions: a glob of module names, or N for the first N blocks.",
+     .automatic = "every block if --recompute is set, else the planner's choice"},
+    {.name = "recompute-group", .kind = VALUE_INTEGER, FIELD(recompute_group), .commands = TRAINING,
+     .placeholder = "N", .initial = "0", RANGE(0, INT32_MAX),
+     .help = "Also nest every N blocks in an outer region; 0 is off."},
+    {.name = "offload", .kind = VALUE_SET, FIELD(offload), .commands = ALL, .choices = offloads,
+     .help = "What to keep in files between uses; several may be joined with commas.",
+     .automatic = "the planner's choice under --memory-limit, else none"},
+    {.name = "offload-dir", .kind = VALUE_TEXT, FIELD(offload_dir), .commands = ALL,
+     .placeholder = "FOLDER",
+     .help = "The folder for those files. On tmpfs they count as memory.",
+     .automatic = "a folder in --out; for eval, in the cache folder"},
+
+    {.section = "Precision", .name = "precision", .kind = VALUE_CHOICE, FIELD(precision),
+     .commands = ALL, .choices = precisions,
+     .help = "The type of gathered weights and activations. Master weights and optimizer state "
+             "stay fp32.",
+     .automatic = "fp32 on CPU"},
+    {.name = "reduce-precision", .kind = VALUE_CHOICE, FIELD(reduce_precision),
+     .commands = TRAINING, .initial = "fp32", .choices = reduce_precisions,
+     .help = "The type in which gradients travel between ranks."},
+    {.name = "loss-scale", .kind = VALUE_REAL, FIELD(loss_scale), .commands = TRAINING,
+     .placeholder = "X", RANGE(0, 0x1p100),
+     .help = "The first scale of dynamic loss scaling; 0 is off.",
+     .automatic = "65536 in fp16, otherwise off"},
+
+    {.section = "Output", .name = "out", .kind = VALUE_TEXT, FIELD(out), .commands = TRAINING,
+     .placeholder = "FOLDER",
+     .help = "The run's folder, for model/ and metrics.jsonl."},
+    {.name = "overwrite", .kind = VALUE_FLAG, FIELD(overwrite), .commands = TRAINING,
+     .initial = "off",
+     .help = "Replace the run that --out holds. Other files there are kept."},
+    {.name = "export-precision", .kind = VALUE_CHOICE, FIELD(export_precision),
+     .commands = TRAINING, .choices = precisions,
+     .help = "The type of the exported weights.",
+     .automatic = "the source file's"},
+    {.name = "eval-every", .kind = VALUE_INTEGER, FIELD(eval_every), .commands = TRAINING,
+     .placeholder = "N", .initial = "0", RANGE(0, INT32_MAX),
+     .help = "Also evaluate --eval-data every N steps, not only before training and at the end; "
+             "0 is off."},
+    {.name = "eval-rows", .kind = VALUE_INTEGER, FIELD(eval_rows), .commands = ALL,
+     .placeholder = "N", RANGE(1, INFINITY),
+     .help = "Evaluate only the first N rows.",
+     .automatic = "all"},
+    {.name = "json", .kind = VALUE_FLAG, FIELD(json), .commands = COMMAND_PLAN | COMMAND_EVAL,
+     .initial = "off", .command_line_only = true,
+     .help = "Print one JSON object, and nothing else."},
+    {.name = "explain", .kind = VALUE_FLAG, FIELD(explain), .commands = COMMAND_PLAN,
+     .initial = "off", .command_line_only = true,
+     .help = "Also list the units and every instruction."},
+
+    {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = ALL,
+     .placeholder = "FILE", .command_line_only = true,
+     .help = "A JSON object of options, such as the one in plan --json. Flags override it."},
+    {.name = "paranoid", .kind = VALUE_FLAG, FIELD(paranoid), .commands = ALL, .initial = "off",
+     .help = "Check the plan while it runs: fill released memory with NaN, and delay streams at "
+             "random."},
+    {.name = "trace", .kind = VALUE_TEXT, FIELD(trace), .commands = ALL, .placeholder = "FILE",
+     .help = "Write a Chrome trace of every instruction on every rank."},
+};
+// clang-format on
+
+const int32_t option_count = COUNT_OF(option_table);

@@ -1,0 +1,154 @@
+// Finding options by name, and the rules between them.
+#include "train/option_table.h"
+
+#include "base/size.h"
+#include "base/spelling.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <strings.h>
+
+// Names that are reserved for these features, so that asking for one is never taken for a typo.
+static const struct {
+    const char *feature;
+    const char *names[7];
+} unbuilt[] = {
+    {"checkpoints", {"save-every", "keep", "resume", "stop-after", "checkpoint"}},
+    {"watchdog", {"timeout"}},
+    {"frozen parameters", {"freeze"}},
+    {"LoRA", {"lora-rank", "lora-alpha", "lora-dropout", "lora-targets", "merge"}},
+    {"data made of examples",
+     {"overlong", "packing", "text-field", "prompt-field", "completion-field"}},
+    {"reader for .bin files", {"token-type"}},
+    {"HTML reports", {"html"}},
+};
+
+const char *command_name(Command command) {
+    return command == COMMAND_TRAIN ? "train" : command == COMMAND_PLAN ? "plan" : "eval";
+}
+
+Status option_find(const char *name, Command command, const Option **option, Error *error) {
+    Hint hint = {.typed = name};
+    for (int32_t index = 0; index < option_count; index++) {
+        *option = &option_table[index];
+        bool taken = ((*option)->commands & (int)command) != 0;
+        if (taken)
+            hint_offer(&hint, (*option)->name);
+        if (!spelling_matches(name, (*option)->name, false))
+            continue;
+        return taken ? STATUS_OK
+                     : FAIL(error, STATUS_BAD_INPUT,
+                            "--%s does not apply to %s; see shardline %s --help", (*option)->name,
+                            command_name(command), command_name(command));
+    }
+    for (int32_t index = 0; index < COUNT_OF(unbuilt); index++)
+        for (const char *const *known = unbuilt[index].names; *known; known++)
+            if (spelling_matches(name, *known, false))
+                return FAIL(error, STATUS_BAD_INPUT,
+                            "--%s is not built yet: this version has no %s; leave it out", *known,
+                            unbuilt[index].feature);
+    return FAIL(error, STATUS_BAD_INPUT, "unknown option --%s; did you mean --%s?", name,
+                hint.nearest);
+}
+
+Status options_init(Options *options, Command command, Error *error) {
+    *options = (Options){.command = command};
+    for (int32_t index = 0; index < option_count; index++)
+        TRY(option_reset(&option_table[index], options, error));
+    return STATUS_OK;
+}
+
+void options_free(Options *options) {
+    pool_free(&options->pool);
+}
+
+Status options_set(Options *options, const char *name, const char *value, Error *error) {
+    const Option *option = NULL;
+    TRY(option_find(name, options->command, &option, error));
+    return option_parse(option, options, value, error);
+}
+
+bool options_read_count(const char *text, int64_t *count) {
+    if (!*text || text[strspn(text, "0123456789")])
+        return false;
+    *count = strtoll(text, NULL, 10); // saturates
+    return true;
+}
+
+Status options_read_wrap(const char *wrap, PlanOptions *plan, Error *error) {
+    if (strcasecmp(wrap, "block") == 0) {
+        plan->wrap = WRAP_BLOCK;
+    } else if (strcasecmp(wrap, "root") == 0) {
+        plan->wrap = WRAP_ROOT;
+    } else if (strncasecmp(wrap, "size:", 5) == 0) {
+        plan->wrap = WRAP_SIZE;
+        char *end = NULL;
+        double size = strtod(wrap + 5, &end);
+        if (*end || !(size >= 1 && size < 0x1p62))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--wrap %s needs a positive number of parameters, as in size:1000000",
+                        wrap);
+        plan->wrap_size = (int64_t)size;
+    } else {
+        plan->wrap = WRAP_GLOB;
+        plan->wrap_glob = wrap;
+    }
+    return STATUS_OK;
+}
+
+static Status require(bool given, const Options *options, const char *what, Error *error) {
+    return given
+               ? STATUS_OK
+               : FAIL(error, STATUS_BAD_INPUT, "%s needs %s", command_name(options->command), what);
+}
+
+static Status check_below_one(const char *name, double value, Error *error) {
+    return (float)value < 1 ? STATUS_OK
+                            : FAIL(error, STATUS_BAD_INPUT, "--%s must be below 1", name);
+}
+
+static bool is_random(const TextList *data) {
+    return data->count == 1 && strcmp(data->items[0], "random") == 0;
+}
+
+static Status check_data(const Options *options, Error *error) {
+    bool training = options->command == COMMAND_TRAIN;
+    if (training && is_random(&options->data) && options->steps == AUTO)
+        return FAIL(error, STATUS_BAD_INPUT, "--data random has no end; give --steps");
+    const TextList *held_out =
+        options->command == COMMAND_EVAL ? &options->data : &options->eval_data;
+    if (is_random(held_out) && options->eval_rows == AUTO)
+        return FAIL(error, STATUS_BAD_INPUT, "random data has no end; give --eval-rows");
+    if (training && held_out->count == 0 && (options->eval_every > 0 || options->eval_rows != AUTO))
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs --eval-data",
+                    options->eval_every > 0 ? "eval-every" : "eval-rows");
+    return STATUS_OK;
+}
+
+Status options_check(const Options *options, Error *error) {
+    if (options->device == DEVICE_CUDA)
+        return FAIL(error, STATUS_BAD_INPUT, "--device cuda is not built yet; use --device cpu");
+    TRY(require(options->model, options, "--model: a folder, a Hub name or a config.json", error));
+    TRY(require(options->data.count > 0 || options->command == COMMAND_PLAN, options,
+                "--data: files of text or tokens, or random", error));
+    TRY(require(options->out || options->command != COMMAND_TRAIN, options,
+                "--out: a folder for the model and its metrics", error));
+    if (options->steps != AUTO && options->epochs != AUTO)
+        return FAIL(error, STATUS_BAD_INPUT, "give --steps or --epochs, not both");
+    if (options->json && options->explain)
+        return FAIL(error, STATUS_BAD_INPUT, "give --json or --explain, not both");
+    TRY(check_below_one("beta1", options->beta1, error));
+    TRY(check_below_one("beta2", options->beta2, error));
+    TRY(check_below_one("dropout", options->dropout, error));
+    if (options->loss_scale > 0 && options->loss_scale < 0x1p-14)
+        return FAIL(error, STATUS_BAD_INPUT, "--loss-scale %g is too small; 0 turns scaling off",
+                    options->loss_scale);
+    int64_t ranks = options->ranks == AUTO ? 1 : options->ranks;
+    if (options->shard_group != AUTO && ranks % options->shard_group != 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--shard-group %" PRId64 " must divide the number of ranks, %" PRId64,
+                    options->shard_group, ranks);
+    PlanOptions plan;
+    TRY(options_read_wrap(options->wrap, &plan, error));
+    return check_data(options, error);
+}

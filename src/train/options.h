@@ -1,0 +1,71 @@
+// Everything that a user can ask for, set by name. option_table.c lists the names and defaults.
+#pragma once
+
+#include "base/pool.h"
+#include "plan/options.h"
+
+#include <jansson.h>
+
+typedef enum { COMMAND_TRAIN = 1, COMMAND_PLAN = 2, COMMAND_EVAL = 4 } Command;
+typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
+typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
+
+typedef ARRAY(const char *) TextList;
+
+// A number that is left to be worked out holds AUTO, and a text that was not given is NULL.
+// Set-up replaces each with the value it chose.
+typedef struct {
+    Pool pool;
+    Command command;
+
+    const char *model, *tokenizer, *end_token;
+    bool from_scratch;
+
+    TextList data, eval_data;
+    int64_t seq_len, batch_size, seed;
+    bool shuffle;
+
+    int64_t steps, warmup_steps;
+    int64_t optimizer; // an Optimizer
+    int64_t schedule;  // a ScheduleKind
+    double epochs, lr, beta1, beta2, adam_eps, weight_decay, min_lr_ratio, clip, dropout;
+
+    int64_t device; // a DeviceKind
+    int64_t ranks, threads;
+
+    // As in PlanOptions.
+    int64_t sharding, shard_group, reshard_after_forward, forward_prefetch, backward_prefetch;
+    int64_t micro_batch, recompute, recompute_group, precision, reduce_precision, offload;
+    const char *wrap, *recompute_modules, *offload_dir;
+    int64_t memory_limit;
+    double loss_scale; // 0 for none
+
+    const char *out, *trace;
+    int64_t export_precision; // a DataType
+    int64_t eval_every, eval_rows;
+    bool overwrite, paranoid;
+
+    // For the command line alone.
+    const char *config;
+    bool json, explain;
+} Options;
+
+// Sets every default. Call options_free afterwards, even on failure.
+Status options_init(Options *options, Command command, Error *error);
+void options_free(Options *options);
+
+// `name` is without dashes in front. A list gains the value; any other option is replaced.
+Status options_set(Options *options, const char *name, const char *value, Error *error);
+
+// Sets each member of the JSON object in a file. A null restores the default.
+Status options_read_config(Options *options, const char *path, Error *error);
+
+// Refuses what is missing or contradictory, without touching a file.
+Status options_check(const Options *options, Error *error);
+
+// Every value, in the form that options_read_config takes. NULL when memory runs out.
+json_t *options_to_json(const Options *options);
+
+// Parts of `wrap` and `recompute_modules`, whose values are a number or a pattern.
+Status options_read_wrap(const char *wrap, PlanOptions *plan, Error *error);
+bool options_read_count(const char *text, int64_t *count); // digits only

@@ -1,0 +1,164 @@
+// Works out the defaults that depend on the model and the machine, and calls the planner.
+#include "train/planning.h"
+
+#include "device/cpu/cpu.h"
+#include "train/machine.h"
+#include "train/ranks.h"
+
+#include <inttypes.h>
+
+bool planning_starts_at_random(const Options *options) {
+    return options->from_scratch ||
+           (path_exists(options->model) && !path_is_folder(options->model));
+}
+
+static void default_to(int64_t *option, int64_t value) {
+    if (*option == AUTO)
+        *option = value;
+}
+
+static Status share_machine(Planning *planning, Options *options, const World *world,
+                            Error *error) {
+    int32_t local_ranks =
+        options->command == COMMAND_PLAN ? (int32_t)options->ranks : world->local_size;
+    int64_t first_cores[] = {machine_first_core(), -machine_first_core()};
+    TRY(world_combine(world, COMBINE_MIN, first_cores, COUNT_OF(first_cores), error));
+    bool bound_apart = first_cores[0] != -first_cores[1];
+
+    // The least over all ranks, so that all make the same plan.
+    int64_t shares[] = {machine_thread_share(local_ranks, bound_apart),
+                        machine_memory_share(local_ranks)};
+    TRY(world_combine(world, COMBINE_MIN, shares, COUNT_OF(shares), error));
+    default_to(&options->threads, shares[0]);
+    planning->memory_limit = options->memory_limit == AUTO ? shares[1] : options->memory_limit;
+    return STATUS_OK;
+}
+
+static Status fill_defaults(Options *options, const ModelFacts *facts, Error *error) {
+    default_to(&options->device, DEVICE_CPU);
+    default_to(&options->precision, TYPE_FP32);
+    default_to(&options->shard_group, options->ranks);
+    default_to(&options->seq_len, size_min(facts->max_positions, 1024));
+    if (options->lr == AUTO)
+        options->lr = planning_starts_at_random(options) ? 6e-4 : 5e-5;
+    if (options->loss_scale == AUTO)
+        options->loss_scale = options->precision == TYPE_FP16 ? 65536 : 0;
+    if (options->seq_len > facts->max_positions)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--seq-len %" PRId64 " is longer than the %" PRId64
+                    " positions that %s allows; lower it",
+                    options->seq_len, facts->max_positions, options->model);
+    return STATUS_OK;
+}
+
+static Status name_offload_folder(const Options *options, char out[PATH_MAX], Error *error) {
+    if (options->offload_dir)
+        return path_join(out, "", options->offload_dir, error);
+    if (options->out || options->command == COMMAND_PLAN)
+        return path_join(out, options->out ? options->out : ".", "offload", error);
+    bool may_offload = options->offload > 0 || options->memory_limit != AUTO;
+    return may_offload ? machine_cache_folder("offload", NULL, out, error) : STATUS_OK;
+}
+
+static void describe_recomputation(const Options *options, const Graph *graph, PlanOptions *plan) {
+    int64_t blocks = graph_block_count(graph);
+    int64_t count = 0;
+    plan->recompute = plan->training ? (int32_t)options->recompute : RECOMPUTE_NONE;
+    plan->recompute_group = (int32_t)options->recompute_group;
+    if (!options->recompute_modules)
+        count = plan->recompute == AUTO ? AUTO : plan->recompute == RECOMPUTE_NONE ? 0 : blocks;
+    else if (!options_read_count(options->recompute_modules, &count))
+        plan->recompute_glob = options->recompute_modules;
+    plan->recompute_blocks = (int32_t)size_min(count, blocks);
+}
+
+static Status describe(const Options *options, const Graph *graph, PlanOptions *plan,
+                       Error *error) {
+    bool training = options->command != COMMAND_EVAL;
+    int64_t rank_rows = divide_up(options->batch_size, options->ranks);
+    *plan = (PlanOptions){
+        .training = training,
+        .length = (int32_t)options->seq_len,
+        .batch_rows = options->batch_size,
+        .ranks = (int32_t)options->ranks,
+        .shard_group = (int32_t)options->shard_group,
+        .sharding = (Sharding)options->sharding,
+        .precision = (DataType)options->precision,
+        .reduce_precision = (DataType)options->reduce_precision,
+        .optimizer = (Optimizer)options->optimizer,
+        .micro_batch = (int32_t)size_min(options->micro_batch, rank_rows),
+        .reshard = (int32_t)options->reshard_after_forward,
+        .forward_prefetch = (int32_t)options->forward_prefetch,
+        .backward_prefetch = training ? (int32_t)options->backward_prefetch : PREFETCH_OFF,
+        .offload = (int32_t)options->offload,
+    };
+    describe_recomputation(options, graph, plan);
+    return options_read_wrap(options->wrap, plan, error);
+}
+
+// For a model too large for this machine: the choices that save most memory, without files.
+static PlanOptions leanest(PlanOptions plan, const Graph *graph) {
+    if (plan.micro_batch == AUTO)
+        plan.micro_batch = 1;
+    if (plan.recompute == AUTO)
+        plan.recompute = RECOMPUTE_NON_REENTRANT;
+    if (plan.recompute_blocks == AUTO)
+        plan.recompute_blocks = graph_block_count(graph);
+    if (plan.reshard == AUTO && plan.sharding == SHARDING_FULL)
+        plan.reshard = 1;
+    return plan;
+}
+
+static Status search(Planning *planning, const Options *options, const Graph *graph,
+                     const PlanOptions *asked, Error *error) {
+    Target target = cpu_target((int32_t)options->threads);
+    bool limited = options->memory_limit != AUTO;
+    Status status =
+        plan_search(graph, asked, &target, planning->memory_limit, limited, &planning->plan, error);
+    if (status != STATUS_BAD_INPUT || limited || options->command != COMMAND_PLAN)
+        return status;
+    plan_free(&planning->plan);
+    PlanOptions lean = leanest(*asked, graph);
+    planning->exceeds_limit = true;
+    return plan_search(graph, &lean, &target, INT64_MAX, false, &planning->plan, error);
+}
+
+static Status record_choices(const Planning *planning, Options *options, Error *error) {
+    const PlanOptions *chosen = &planning->plan.options;
+    default_to(&options->micro_batch, chosen->micro_batch);
+    default_to(&options->recompute, chosen->recompute);
+    default_to(&options->reshard_after_forward, chosen->reshard);
+    default_to(&options->forward_prefetch, chosen->forward_prefetch);
+    default_to(&options->backward_prefetch, chosen->backward_prefetch);
+    default_to(&options->offload, chosen->offload);
+    if (!planning->exceeds_limit)
+        options->memory_limit = planning->memory_limit;
+    if (!options->recompute_modules && chosen->recompute != RECOMPUTE_NONE)
+        options->recompute_modules = pool_format(&options->pool, "%d", chosen->recompute_blocks);
+    return POOL_STATUS(&options->pool, error);
+}
+
+static Status ask(Planning *planning, Options *options, const Graph *graph, const ModelFacts *facts,
+                  PlanOptions *asked, Error *error) {
+    TRY(fill_defaults(options, facts, error));
+    TRY(name_offload_folder(options, planning->offload_folder, error));
+    return describe(options, graph, asked, error);
+}
+
+Status planning_choose(Planning *planning, Options *options, const World *world, const Graph *graph,
+                       const ModelFacts *facts, Error *error) {
+    *planning = (Planning){0};
+    TRY(share_machine(planning, options, world, error));
+    PlanOptions asked = {0};
+    TRY(world_agree(world, ask(planning, options, graph, facts, &asked, error), error));
+
+    int64_t in_memory = machine_folder_is_memory(planning->offload_folder);
+    TRY(world_combine(world, COMBINE_MAX, &in_memory, 1, error));
+    asked.offload_takes_memory = in_memory != 0;
+
+    Status status = search(planning, options, graph, &asked, error);
+    if (status == STATUS_OK)
+        status = record_choices(planning, options, error);
+    TRY(world_agree(world, status, error));
+    return ranks_compare(world, plan_hash(&planning->plan), "plans", error);
+}

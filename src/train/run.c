@@ -1,0 +1,139 @@
+// A prepared run's steps, evaluations and export.
+#include "train/run.h"
+
+#include "train/machine.h"
+#include "train/transfer.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+// For work between which ranks do not compare their statuses.
+static Status alone(Run *run, Status status, Error *error) {
+    if (status != STATUS_OK && run->world->size > 1) {
+        run->stranded = true;
+        error_prefix(error, "rank %d", run->world->rank);
+    }
+    return status;
+}
+
+static Status evaluate_pass(Run *run, int32_t pass, double *loss_sum, Error *error) {
+    Batch batch;
+    TRY(loader_fill(run->eval_loader, pass, &batch, error));
+    return runtime_evaluate(run->trainer.runtime, &batch, loss_sum, error);
+}
+
+Status run_evaluate(Run *run, Evaluation *evaluation, Error *error) {
+    int64_t steps = loader_steps_per_epoch(run->eval_loader);
+    DataPosition position = {0, 0};
+    double loss_sum = 0;
+    int64_t tokens = 0;
+    for (int64_t step = 0; step < steps; step++) {
+        progress_advance(run->progress, "Evaluating", PROGRESS_ITEMS, step, steps);
+        StepData data = loader_begin_step(run->eval_loader, position);
+        for (int32_t pass = 0; pass < data.passes; pass++) {
+            double pass_sum = 0;
+            TRY(alone(run, evaluate_pass(run, pass, &pass_sum, error), error));
+            TRY(trace_append(&run->trace, &run->trainer, error));
+            loss_sum += pass_sum;
+        }
+        tokens += data.targets;
+        position = data.next;
+    }
+    progress_advance(run->progress, "Evaluating", PROGRESS_ITEMS, steps, steps);
+    *evaluation = (Evaluation){loss_sum / (double)tokens, tokens};
+    return STATUS_OK;
+}
+
+static Status fill_from_loader(void *loader, int32_t pass, Batch *batch, Error *error) {
+    return loader_fill(loader, pass, batch, error);
+}
+
+static Status train(Run *run, StepMetrics *metrics, Error *error) {
+    const TrainerState *state = &run->trainer.state;
+    double start = clock_seconds();
+    StepData data = loader_begin_step(run->loader, run->position);
+    *metrics = (StepMetrics){
+        .step = state->steps + 1,
+        .learning_rate = schedule_rate(&run->schedule, state->updates),
+        .tokens = data.targets,
+        .scaled = state->scaler.dynamic,
+    };
+    Passes passes = {data.passes, data.targets, fill_from_loader, run->loader};
+    Status status =
+        trainer_step(&run->trainer, &passes, metrics->learning_rate, &metrics->outcome, error);
+    if (status != STATUS_OK)
+        error_prefix(error, "step %" PRId64, metrics->step);
+    metrics->seconds = clock_seconds() - start;
+    run->position = data.next;
+    return alone(run, status, error);
+}
+
+static Status evaluate_if_due(Run *run, StepMetrics *metrics, Error *error) {
+    int64_t every = run->options->eval_every;
+    metrics->evaluated =
+        run->eval_loader && (run_is_over(run) || (every > 0 && metrics->step % every == 0));
+    Evaluation evaluation = {0};
+    if (metrics->evaluated)
+        TRY(run_evaluate(run, &evaluation, error));
+    metrics->eval_loss = evaluation.loss;
+    return STATUS_OK;
+}
+
+static Status record(Run *run, StepMetrics *metrics, Error *error) {
+    metrics->peak_memory = machine_peak_memory();
+    TRY(alone(run, world_combine(run->world, COMBINE_MAX, &metrics->peak_memory, 1, error), error));
+    Status status = run->metrics.open ? metrics_append(&run->metrics, metrics, error) : STATUS_OK;
+    return world_agree(run->world, status, error);
+}
+
+static void note_skip(const Run *run, const StepMetrics *metrics) {
+    const char *reason = metrics->tokens == 0              ? "it has no targets"
+                         : isfinite(metrics->outcome.loss) ? "its gradient is not finite"
+                                                           : "its loss is not finite";
+    if (metrics->scaled)
+        progress_note(run->progress, "Step %" PRId64 " skipped: %s; the loss scale is now %.10g",
+                      metrics->step, reason, run->trainer.state.scaler.scale);
+    else
+        progress_note(run->progress, "Step %" PRId64 " skipped: %s", metrics->step, reason);
+}
+
+// A run too short to exhaust the scaler's patience is judged at its end.
+static Status check_health(const Run *run, Error *error) {
+    const TrainerState *state = &run->trainer.state;
+    int64_t hopeless = state->scaler.hopeless_steps;
+    if (loss_scaler_gave_up(&state->scaler) || (run_is_over(run) && hopeless > state->updates))
+        return FAIL(error, STATUS_FAILED,
+                    "training diverged: by step %" PRId64 ", %" PRId64
+                    " steps in a row were skipped as not finite, so no model was written; lower "
+                    "--lr%s",
+                    state->steps, hopeless,
+                    run->options->precision == TYPE_FP16 ? ", or use --precision bf16" : "");
+    if (run_is_over(run) && state->updates == 0)
+        return FAIL(error, STATUS_FAILED, "every step was skipped, so no model was written; %s",
+                    state->scaler.dynamic ? "lower --loss-scale, or give more --steps"
+                                          : "check that the data has targets");
+    return STATUS_OK;
+}
+
+Status run_step(Run *run, StepMetrics *metrics, Error *error) {
+    TRY(train(run, metrics, error));
+    if (metrics->tokens > 0)
+        TRY(trace_append(&run->trace, &run->trainer, error));
+    if (metrics->outcome.skipped)
+        note_skip(run, metrics);
+    TRY(evaluate_if_due(run, metrics, error));
+    TRY(record(run, metrics, error));
+    return check_health(run, error);
+}
+
+Status run_export(Run *run, Error *error) {
+    Export request = {
+        .folder = run->folder.model,
+        .source = &run->inputs.source,
+        .graph = &run->inputs.graph,
+        .tokenizer = inputs_exported_tokenizer(&run->inputs),
+        .type = (DataType)run->options->export_precision,
+        .progress = run->progress,
+    };
+    return transfer_out(&run->trainer, request, error);
+}

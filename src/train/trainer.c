@@ -1,0 +1,108 @@
+// Sets up a rank's device, communicator and runtime, and takes optimizer steps on them.
+#include "train/trainer.h"
+
+#include "base/file.h"
+#include "base/random.h"
+#include "device/cpu/cpu.h"
+
+#include <math.h>
+#include <unistd.h>
+
+// Offload files have no names once they are open, so a folder made for them can go at once, and
+// even a killed job leaves nothing behind.
+static Status start_runtime(Trainer *trainer, const char *offload_folder, Error *error) {
+    const World *world = trainer->world;
+    bool makes_folder = trainer->plan->space_bytes[SPACE_OFFLOAD] > 0 && world->local_rank == 0 &&
+                        !path_is_folder(offload_folder);
+    Status status = makes_folder ? folder_create(offload_folder, error) : STATUS_OK;
+    status = world_agree(world, status, error);
+    RuntimeSetup setup = {
+        .plan = trainer->plan,
+        .device = trainer->device,
+        .communicator = trainer->communicator,
+        .rank = world->rank,
+        .offload_folder = offload_folder,
+        .paranoid = trainer->options->paranoid,
+        .traced = trainer->options->trace != NULL,
+    };
+    if (status == STATUS_OK)
+        status = world_agree(world, runtime_create(&setup, &trainer->runtime, error), error);
+    if (makes_folder)
+        rmdir(offload_folder);
+    return status;
+}
+
+Status trainer_open(Trainer *trainer, const World *world, const Options *options, const Plan *plan,
+                    const char *offload_folder, Error *error) {
+    *trainer = (Trainer){.world = world, .options = options, .plan = plan};
+    trainer->state.scaler = loss_scaler_start(options->loss_scale);
+    Status status = cpu_device_create(plan->target.threads, &trainer->device, error);
+    TRY(world_agree(world, status, error));
+    if (world->size > 1) {
+        status = mpi_communicator_create(world, plan->shares, trainer->device,
+                                         &trainer->communicator, error);
+        TRY(world_agree(world, status, error));
+    }
+    return start_runtime(trainer, offload_folder, error);
+}
+
+void trainer_close(Trainer *trainer) {
+    runtime_destroy(trainer->runtime);
+    if (trainer->communicator)
+        trainer->communicator->destroy(trainer->communicator);
+    if (trainer->device)
+        trainer->device->destroy(trainer->device);
+    *trainer = (Trainer){0};
+}
+
+StepSettings trainer_settings(const Options *options, const TrainerState *state, int64_t targets,
+                              double learning_rate) {
+    double t = (double)(state->updates + 1);
+    return (StepSettings){
+        .dropout_key =
+            random_key((uint64_t)options->seed, RANDOM_DROPOUT, (uint64_t)state->steps + 1),
+        .gradient_scale = (float)(state->scaler.scale / (double)targets),
+        .inverse_loss_scale = (float)(1 / state->scaler.scale),
+        .clip = (float)options->clip,
+        .learning_rate = (float)learning_rate,
+        .decay_factor = (float)(1 - learning_rate * options->weight_decay),
+        .beta1 = (float)options->beta1,
+        .beta2 = (float)options->beta2,
+        .one_minus_beta1 = (float)(1 - options->beta1),
+        .one_minus_beta2 = (float)(1 - options->beta2),
+        .epsilon = (float)options->adam_eps,
+        .step_size = (float)(learning_rate / (1 - pow(options->beta1, t))),
+        .correction2_root = (float)sqrt(1 - pow(options->beta2, t)),
+    };
+}
+
+static Status run_step(Runtime *runtime, const StepSettings *settings, const Passes *passes,
+                       StepResult *result, Error *error) {
+    runtime_begin_step(runtime, settings);
+    for (int32_t pass = 0; pass < passes->passes; pass++) {
+        Batch batch;
+        TRY(passes->fill(passes->context, pass, &batch, error));
+        TRY(runtime_pass(runtime, pass, passes->passes, &batch, error));
+    }
+    return runtime_end_step(runtime, result, error);
+}
+
+Status trainer_step(Trainer *trainer, const Passes *passes, double learning_rate,
+                    StepOutcome *outcome, Error *error) {
+    TrainerState *state = &trainer->state;
+    *outcome = (StepOutcome){
+        .loss = NAN, .gradient_norm = NAN, .loss_scale = state->scaler.scale, .skipped = true};
+    if (passes->targets > 0) {
+        StepSettings settings =
+            trainer_settings(trainer->options, state, passes->targets, learning_rate);
+        StepResult result;
+        TRY(run_step(trainer->runtime, &settings, passes, &result, error));
+        outcome->loss = result.loss_sum / (double)passes->targets;
+        outcome->gradient_norm = result.gradient_norm;
+        outcome->skipped = result.skipped;
+        loss_scaler_record(&state->scaler, result.skipped, isfinite(outcome->loss));
+    }
+    state->steps++;
+    state->updates += !outcome->skipped;
+    return STATUS_OK;
+}

@@ -1,0 +1,51 @@
+// A model in training on this rank: a plan, what runs it, and the optimizer's counters. It knows
+// nothing of where batches and learning rates come from. Every function is collective.
+#pragma once
+
+#include "runtime/runtime.h"
+#include "train/loss_scaler.h"
+#include "train/options.h"
+
+// With the runtime's state, all that a later step depends on.
+typedef struct {
+    int64_t steps;   // taken, skipped ones included
+    int64_t updates; // applied: Adam's t, and the place in a schedule
+    LossScaler scaler;
+} TrainerState;
+
+typedef struct {
+    const World *world; // these three are borrowed
+    const Options *options;
+    const Plan *plan;
+    Device *device;
+    Communicator *communicator;
+    Runtime *runtime;
+    TrainerState state;
+} Trainer;
+
+// The weights start as zeros. All ranks get the same status; call trainer_close whatever it is.
+Status trainer_open(Trainer *trainer, const World *world, const Options *options, const Plan *plan,
+                    const char *offload_folder, Error *error);
+void trainer_close(Trainer *trainer); // also of a zeroed one
+
+// A step's rows, a pass at a time. The counts are the same on every rank.
+typedef struct {
+    int32_t passes;
+    int64_t targets; // over all ranks
+    Status (*fill)(void *context, int32_t pass, Batch *batch, Error *error);
+    void *context;
+} Passes;
+
+typedef struct {
+    double loss, gradient_norm; // before clipping and the update; NaN without targets
+    double loss_scale;          // that this step used
+    bool skipped;               // nothing changed: it was not finite, or had no targets
+} StepOutcome;
+
+// A failure may be this rank's alone, and leaves the others waiting.
+Status trainer_step(Trainer *trainer, const Passes *passes, double learning_rate,
+                    StepOutcome *outcome, Error *error);
+
+// What the device needs to know for the step that follows `state`.
+StepSettings trainer_settings(const Options *options, const TrainerState *state, int64_t targets,
+                              double learning_rate);
