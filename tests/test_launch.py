@@ -59,12 +59,16 @@ def sizes(result):
     return [place["size"] for place in places(result)]
 
 
+def state_and_parent(process):
+    state, parent = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[:2]
+    return state, int(parent)
+
+
 def is_running(process):
     try:
-        state = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+        return state_and_parent(process)[0] != "Z"
     except OSError:
         return False
-    return state != "Z"
 
 
 class Job:
@@ -75,6 +79,8 @@ class Job:
         ranks = [json.loads(command.stdout.readline()) for _ in range(2)]
         self.ranks = [rank["pid"] for rank in ranks]
         self.mpiexec = ranks[0]["parent"]
+        while (above := state_and_parent(self.mpiexec)[1]) != command.pid:
+            self.mpiexec = above  # MPICH puts a proxy in between
 
     def finish(self):
         """Waits for the command and all that it started, and returns its status and errors."""
@@ -162,7 +168,9 @@ def test_a_killed_rank_ends_the_job_and_is_reported():
     assert "a rank was killed" in errors
 
 
-def test_ranks_do_not_outlive_a_killed_mpiexec():
+def test_ranks_do_not_outlive_a_killed_mpiexec(monkeypatch, tmp_path):
+    for variable in ("TMPDIR", "OMPI_MCA_btl_vader_backing_directory"):
+        monkeypatch.setenv(variable, str(tmp_path))  # it gets no chance to remove its files
     with running("wait") as job:
         os.kill(job.mpiexec, signal.SIGKILL)
         assert job.finish()[0] == 1
