@@ -1,11 +1,11 @@
 // Writes a model as a Hugging Face folder, in memory that does not grow with the model.
 #pragma once
 
-#include "base/size.h"
+#include "format/safetensors_writer.h"
 #include "graph/graph.h"
 #include "model/source.h"
 
-enum { EXPORT_CHUNK = 1 << 20 }; // the most elements that `read` is asked for at once
+enum { EXPORT_CHUNK = TENSORS_CHUNK }; // the most elements that `read` is asked for at once
 
 typedef struct {
     const char *folder;
@@ -25,7 +25,8 @@ typedef struct {
 // Refuses a place that holds anything but an earlier export. Call it before training, too.
 Status export_check(const char *folder, Error *error);
 
-// The folder appears whole. It may replace an earlier export, even the one that the source is.
+// The folder appears whole. It may replace an earlier export; files that the user added to that one
+// stay. If that one is the source or holds the tokenizer, it is kept as <folder>.previous-N.
 Status export_model(const Export *request, Error *error);
 
 // Writes all but the weights into a folder that exists, which source_open can then read. With it a

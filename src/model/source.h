@@ -6,6 +6,13 @@
 #include "base/progress.h"
 #include "format/json.h"
 
+#define CONFIG_FILE "config.json"
+#define GENERATION_FILE "generation_config.json"
+#define TOKENIZER_FILE "tokenizer.json"
+
+// The files that a tokenizer may have, TOKENIZER_FILE first, and then NULL.
+extern const char *const tokenizer_file_names[];
+
 typedef struct {
     const char *name; // a folder, a config.json, a Hub name ("org/name[@revision]") or "gpt2"
     bool tokenizer;   // fetch the tokenizer's files, if the model has any

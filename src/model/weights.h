@@ -1,7 +1,7 @@
 // The values that a model starts from, read a range at a time so that a rank holds only its share.
 #pragma once
 
-#include "base/size.h"
+#include "format/safetensors.h"
 #include "graph/graph.h"
 #include "model/source.h"
 
@@ -23,3 +23,5 @@ Status weights_read(const WeightReader *reader, int32_t weight, Range elements, 
 DataType weights_type(const WeightReader *reader);
 
 void weights_close(WeightReader *reader); // NULL is allowed
+
+Shape weight_shape(const Weight *weight); // as files give it

@@ -1,0 +1,40 @@
+// HTTP requests to one server with libcurl, and to wherever it redirects.
+#pragma once
+
+#include "base/pool.h"
+
+// Ready for http_open when its first two fields are set and the rest are zero.
+typedef struct {
+    const char *origin; // a URL
+    const char *token;  // or NULL; sent only to the origin's scheme, host and port
+    void *curl;
+    Pool pool; // holds the latest response
+} Http;
+
+Status http_open(Http *http, Error *error);
+void http_close(Http *http);
+
+// Lasts until the next request.
+typedef struct {
+    long code;            // 0 if the connection failed, even part-way
+    const char *failure;  // why it did
+    const char *redirect; // an absolute URL, or NULL
+    ARRAY(const char *) headers;
+} HttpResponse;
+
+const char *http_header(const HttpResponse *response, const char *name); // NULL if absent
+bool http_is_origin(const Http *http, const char *url);
+
+// Follows no redirect.
+Status http_head(Http *http, const char *url, long patience_seconds, HttpResponse *response,
+                 Error *error);
+
+typedef struct {
+    int64_t from; // the first byte wanted; a server may start from 0 all the same
+    Status (*write)(void *context, int64_t offset, const void *data, int64_t size, Error *error);
+    void *context;
+} HttpBody;
+
+// Follows redirects, and passes on the body of a successful response only.
+Status http_get(Http *http, const char *url, long patience_seconds, const HttpBody *body,
+                HttpResponse *response, Error *error);

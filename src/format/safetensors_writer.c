@@ -1,0 +1,187 @@
+// Shapes fix every offset, so each header is written first and the values stream in behind it.
+#include "format/safetensors_writer.h"
+
+#include "format/json.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { HEADER_ALIGNMENT = 8 };
+
+typedef struct {
+    const TensorStream *stream;
+    Pool pool;
+    float *values; // a chunk
+    void *stored;  // the same in the file's type
+    int64_t written, total;
+    json_t *weight_map;
+} Writer;
+
+static int64_t tensor_bytes(const TensorStream *stream, int32_t tensor) {
+    const Shape *shape = &stream->tensors[tensor].shape;
+    int64_t bytes = type_size(stream->type);
+    for (int32_t axis = 0; axis < shape->rank; axis++)
+        bytes *= shape->sizes[axis];
+    return bytes;
+}
+
+static json_t *shape_to_json(const Shape *shape) {
+    json_t *sizes = json_array();
+    for (int32_t axis = 0; axis < shape->rank; axis++) {
+        if (json_array_append_new(sizes, json_integer(shape->sizes[axis])) != 0) {
+            json_decref(sizes);
+            return NULL;
+        }
+    }
+    return sizes;
+}
+
+// transformers refuses a file that does not declare the format "pt".
+static json_t *make_header(const TensorStream *stream, int32_t first, int32_t end) {
+    json_t *header = json_pack("{s{ss}}", "__metadata__", "format", "pt");
+    json_int_t offset = 0;
+    for (int32_t tensor = first; tensor < end; tensor++) {
+        json_int_t next = offset + tensor_bytes(stream, tensor);
+        json_t *entry =
+            json_pack("{sssos[II]}", "dtype", tensors_dtype(stream->type), "shape",
+                      shape_to_json(&stream->tensors[tensor].shape), "data_offsets", offset, next);
+        if (json_object_set_new(header, stream->tensors[tensor].name, entry) != 0) {
+            json_decref(header);
+            return NULL;
+        }
+        offset = next;
+    }
+    return header;
+}
+
+// Leaves `offset` after the header.
+static Status write_header(Writer *writer, const File *file, int32_t first, int32_t end,
+                           int64_t *offset, Error *error) {
+    json_t *header = make_header(writer->stream, first, end);
+    size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);
+    int64_t size = round_up((int64_t)length, HEADER_ALIGNMENT);
+    char *text = length ? pool_allocate(&writer->pool, size, 1) : NULL;
+    if (text) {
+        memset(text, ' ', (size_t)size);
+        length = json_dumpb(header, text, length, JSON_COMPACT);
+    }
+    json_decref(header);
+    if (!text || length == 0)
+        return FAIL_NO_MEMORY(error);
+    *offset = (int64_t)sizeof size + size;
+    TRY(file_write(file, 0, &size, sizeof size, error));
+    return file_write(file, sizeof size, text, size, error);
+}
+
+static Status check_values(const Writer *writer, const char *name, int64_t count, Error *error) {
+    // The least magnitudes that round to infinity.
+    static const float limits[] = {
+        [TYPE_FP32] = INFINITY, [TYPE_BF16] = 0x1.ffp127F, [TYPE_FP16] = 65520.0F};
+    DataType type = writer->stream->type;
+    for (int64_t i = 0; i < count; i++) {
+        float value = writer->values[i];
+        if (fabsf(value) < limits[type])
+            continue;
+        if (!isfinite(value))
+            return FAIL(error, STATUS_FAILED, "%s holds %g, so the model is not worth saving", name,
+                        (double)value);
+        return FAIL(error, STATUS_FAILED,
+                    "%s holds %g, which is too large for %s; use --export-precision fp32", name,
+                    (double)value, type_name(type));
+    }
+    return STATUS_OK;
+}
+
+static Status write_tensor(Writer *writer, const File *file, int32_t tensor, int64_t *offset,
+                           Error *error) {
+    const TensorStream *stream = writer->stream;
+    int64_t elements = tensor_bytes(stream, tensor) / type_size(stream->type);
+    for (int64_t begin = 0; begin < elements; begin += TENSORS_CHUNK) {
+        int64_t count = size_min(TENSORS_CHUNK, elements - begin);
+        int64_t bytes = count * type_size(stream->type);
+        Range range = {begin, begin + count};
+        TRY(stream->read(stream->context, tensor, range, writer->values, error));
+        TRY(check_values(writer, stream->tensors[tensor].name, count, error));
+        floats_to_stored(writer->stored, writer->values, stream->type, count);
+        TRY(file_write(file, *offset, writer->stored, bytes, error));
+        *offset += bytes;
+        writer->written += bytes;
+        progress_advance(stream->progress, "saving the model", PROGRESS_BYTES, writer->written,
+                         writer->total);
+    }
+    return STATUS_OK;
+}
+
+static Status write_file(Writer *writer, const char *path, int32_t first, int32_t end,
+                         Error *error) {
+    File file;
+    TRY(file_create(&file, path, error));
+    int64_t offset = 0;
+    Status status = write_header(writer, &file, first, end, &offset, error);
+    for (int32_t tensor = first; tensor < end && status == STATUS_OK; tensor++)
+        status = write_tensor(writer, &file, tensor, &offset, error);
+    if (status == STATUS_OK)
+        status = file_commit(&file, error);
+    file_close(&file);
+    return status;
+}
+
+// The tensor after the last of a file that begins with `first`.
+static int32_t file_end(const TensorStream *stream, int32_t first, int64_t limit) {
+    int32_t end = first;
+    for (int64_t bytes = 0; end < stream->count; end++) {
+        bytes += tensor_bytes(stream, end);
+        if (bytes > limit && end > first)
+            break;
+    }
+    return end;
+}
+
+static Status write_index(const Writer *writer, const char *folder, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, TENSORS_INDEX, error));
+    json_t *index = json_pack("{s{sI}sO}", "metadata", "total_size", (json_int_t)writer->total,
+                              "weight_map", writer->weight_map);
+    Status status = index ? json_write_file(path, index, error) : FAIL_NO_MEMORY(error);
+    json_decref(index);
+    return status;
+}
+
+static Status write_files(Writer *writer, const char *folder, int64_t limit, Error *error) {
+    const TensorStream *stream = writer->stream;
+    int32_t files = 0;
+    for (int32_t first = 0; first < stream->count; first = file_end(stream, first, limit))
+        files++;
+    char path[PATH_MAX];
+    if (files <= 1) {
+        TRY(path_join(path, folder, TENSORS_FILE, error));
+        return write_file(writer, path, 0, stream->count, error);
+    }
+    for (int32_t number = 1, first = 0; number <= files; number++) {
+        int32_t end = file_end(stream, first, limit);
+        char name[64];
+        snprintf(name, sizeof name, "model-%05d-of-%05d.safetensors", number, files);
+        TRY(path_join(path, folder, name, error));
+        TRY(write_file(writer, path, first, end, error));
+        for (; first < end; first++)
+            if (json_object_set_new(writer->weight_map, stream->tensors[first].name,
+                                    json_string(name)) != 0)
+                return FAIL_NO_MEMORY(error);
+    }
+    return write_index(writer, folder, error);
+}
+
+Status tensors_write_folder(const TensorStream *stream, const char *folder, int64_t file_limit,
+                            Error *error) {
+    Writer writer = {.stream = stream, .weight_map = json_object()};
+    for (int32_t tensor = 0; tensor < stream->count; tensor++)
+        writer.total += tensor_bytes(stream, tensor);
+    writer.values = POOL_NEW(&writer.pool, float, TENSORS_CHUNK);
+    writer.stored = pool_allocate(&writer.pool, TENSORS_CHUNK, (size_t)type_size(stream->type));
+    Status status = writer.values && writer.stored && writer.weight_map
+                        ? write_files(&writer, folder, file_limit, error)
+                        : FAIL_NO_MEMORY(error);
+    json_decref(writer.weight_map);
+    pool_free(&writer.pool);
+    return status;
+}

@@ -1,0 +1,27 @@
+// Writes safetensors files from values that arrive a range at a time.
+#pragma once
+
+#include "base/progress.h"
+#include "format/safetensors.h"
+
+enum { TENSORS_CHUNK = 1 << 20 }; // the most elements that `read` is asked for at once
+
+typedef struct {
+    const char *name;
+    Shape shape;
+} NamedShape;
+
+typedef struct {
+    const NamedShape *tensors;
+    int32_t count;
+    DataType type; // a value that is not finite in this type is refused
+    // Called for each tensor in turn, with consecutive ranges of its elements.
+    Status (*read)(void *context, int32_t tensor, Range elements, float *out, Error *error);
+    void *context;
+    const Progress *progress;
+} TensorStream;
+
+// One model.safetensors, or numbered files and their index if the tensors exceed `file_limit`
+// bytes. A tensor is never split.
+Status tensors_write_folder(const TensorStream *stream, const char *folder, int64_t file_limit,
+                            Error *error);

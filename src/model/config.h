@@ -1,0 +1,35 @@
+// What the families share in reading a config.json. Defaults are those of transformers.
+#pragma once
+
+#include "model/model.h"
+
+typedef struct {
+    Fields fields;
+    float dropout;     // replaces every rate, unless negative
+    ModelFacts *facts; // for the family to fill
+} Config;
+
+enum { MAX_HEADS = 65535, MAX_LAYERS = 16384, MAX_SIZE = 1 << 24, MAX_POSITIONS = INT32_MAX };
+
+// A whole number from 1 to `most`.
+int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most);
+float config_dropout(Config *config, const char *name, double fallback);
+float config_epsilon(Config *config, const char *name, double fallback);
+float config_deviation(Config *config); // of initial weights
+bool config_flag(Config *config, const char *name, bool fallback);
+ActivationKind config_activation(Config *config, const char *name, const char *fallback);
+
+// Fills the facts' tokens. Their vocabulary must be set.
+void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback);
+
+// For fields in which null means something other than absence.
+bool config_is_null(const Config *config, const char *name);
+
+// Refuses `name` unless it is absent, false or empty. `feature` says what it would turn on.
+void config_forbid(Config *config, const char *name, const char *feature);
+
+// Reads either spelling: `rope_theta` and `rope_scaling`, or transformers 5's `rope_parameters`.
+Rope config_rope(Config *config);
+
+// Rewrites RoPE in the first spelling, since transformers 4 silently ignores the second.
+Status config_respell_rope(json_t *config, Error *error);

@@ -1,0 +1,19 @@
+// The model families. Each reads its config and, if that is sound, builds its forward graph.
+#pragma once
+
+#include "graph/builder.h"
+#include "model/config.h"
+
+typedef struct {
+    const char *model_type;   // config.json's name for it
+    const char *architecture; // its class in transformers
+    void (*build)(Builder *builder, Config *config);
+} Family;
+
+Status family_find(const Source *source, const Family **family, Error *error);
+
+void gpt2_build(Builder *builder, Config *config);
+void llama_build(Builder *builder, Config *config);
+void mistral_build(Builder *builder, Config *config);
+void qwen2_build(Builder *builder, Config *config);
+void qwen3_build(Builder *builder, Config *config);

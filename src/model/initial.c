@@ -1,0 +1,41 @@
+// Normal deviates by the Box-Muller transform: block n of Philox gives elements 4n to 4n + 3.
+#include "model/initial.h"
+
+#include "base/random.h"
+
+#include <math.h>
+#include <xxhash.h>
+
+enum { BLOCK = 4, PARALLEL_ELEMENTS = 1 << 16 };
+
+// Strictly between 0 and 1, and exact in fp32.
+static float unit_interval(uint32_t bits) {
+    return ((float)(bits >> 9) + 0.5F) * 0x1p-23F;
+}
+
+static void normal_pair(const uint32_t bits[2], float deviation, float pair[2]) {
+    float radius = deviation * sqrtf(-2 * logf(unit_interval(bits[0])));
+    float angle = 2 * (float)M_PI * unit_interval(bits[1]);
+    pair[0] = radius * cosf(angle);
+    pair[1] = radius * sinf(angle);
+}
+
+void initial_values(const Weight *weight, uint64_t seed, Range elements, float *out) {
+    if (weight->initial.kind == INITIAL_CONSTANT) {
+        for (int64_t i = 0; i < range_size(elements); i++)
+            out[i] = weight->initial.value;
+        return;
+    }
+    uint64_t key = random_key(seed, RANDOM_WEIGHT, XXH3_64bits(weight->name, strlen(weight->name)));
+    int64_t end_block = divide_up(elements.end, BLOCK);
+#pragma omp parallel for if (range_size(elements) >= PARALLEL_ELEMENTS)
+    for (int64_t block = elements.begin / BLOCK; block < end_block; block++) {
+        RandomBlock bits = random_block(key, (uint32_t)block, (uint32_t)(block >> 32), 0, 0);
+        float values[BLOCK];
+        normal_pair(bits.words, weight->initial.value, values);
+        normal_pair(bits.words + 2, weight->initial.value, values + 2);
+        Range wanted = range_intersect(elements, (Range){block * BLOCK, (block + 1) * BLOCK});
+        for (int64_t element = wanted.begin; element < wanted.end; element++)
+            out[element - elements.begin] = values[element % BLOCK];
+    }
+}

@@ -1,0 +1,8 @@
+// The values that a model trained from scratch starts with.
+#pragma once
+
+#include "base/size.h"
+#include "graph/graph.h"
+
+// Each value depends on the seed, the weight's name and the element, and on nothing else.
+void initial_values(const Weight *weight, uint64_t seed, Range elements, float *out);

@@ -1,0 +1,58 @@
+// The layers that families are assembled from. Each opens a module of the given name, which holds
+// its parameters and its op.
+#pragma once
+
+#include "graph/builder.h"
+
+// What passes between layers. The residual stream is dropout(h) + residual, but that sum is left to
+// the next norm, which forms it on its way.
+typedef struct {
+    int32_t h;
+    int32_t residual; // NONE before the first norm
+} Hidden;
+
+static inline Initial initial_normal(float deviation) {
+    return (Initial){INITIAL_NORMAL, deviation};
+}
+
+static inline Initial initial_constant(float value) {
+    return (Initial){INITIAL_CONSTANT, value};
+}
+
+typedef struct {
+    int32_t table; // the parameter, for a tied head
+    int32_t h;
+} Embedding;
+
+// `shape` gives vocabulary, width and positions. `position_table` may be NONE.
+Embedding layer_embedding(Builder *builder, const char *name, OpAttributes shape, float deviation,
+                          int32_t position_table);
+
+// Returns the normalised sum, and the sum as the new residual. LayerNorm has a bias; RMSNorm none.
+Hidden layer_norm(Builder *builder, const char *name, Hidden x, NormKind kind, float epsilon,
+                  float dropout);
+
+typedef struct {
+    bool bias;
+    bool inputs_first; // the weight is [in, out]
+    float deviation;
+} Linear;
+
+int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_width,
+                     Linear linear);
+
+typedef struct {
+    const char *name;
+    int64_t out_width;
+} Projection;
+
+enum { MAX_PROJECTIONS = 3 };
+
+// Several [out, in] layers on one input, as one product. They keep their own names in files, so
+// this one stays in the current module, and `name` only names the joined parameters.
+int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
+                            int32_t count, Linear linear);
+
+// "lm_head" and the loss. `tied_table` is the embedding's parameter, or NONE.
+void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float deviation,
+                int32_t tied_table);

@@ -1,0 +1,59 @@
+// Finds a config's family, and has it build the graph.
+#include "model/model.h"
+
+#include "base/size.h"
+#include "model/family.h"
+
+#include <stdio.h>
+
+static const Family families[] = {
+    {"gpt2", "GPT2LMHeadModel", gpt2_build},          {"llama", "LlamaForCausalLM", llama_build},
+    {"mistral", "MistralForCausalLM", mistral_build}, {"qwen2", "Qwen2ForCausalLM", qwen2_build},
+    {"qwen3", "Qwen3ForCausalLM", qwen3_build},
+};
+
+static Fields fields_of(const Source *source, Error *error) {
+    return (Fields){.object = source->config, .file = source->config_name, .error = error};
+}
+
+Status family_find(const Source *source, const Family **family, Error *error) {
+    Fields fields = fields_of(source, error);
+    const char *type = field_text(&fields, "model_type", "");
+    char known[256] = "";
+    for (int32_t i = 0; i < COUNT_OF(families); i++) {
+        *family = &families[i];
+        if (strcmp(type, families[i].model_type) == 0)
+            return STATUS_OK;
+        size_t used = strlen(known);
+        snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", families[i].model_type);
+    }
+    field_refuse(&fields, "model_type", "the supported types are %s", known);
+    return STATUS_BAD_INPUT;
+}
+
+// Fields that transformers obeys in a model of any family.
+static void forbid_other_models(Config *config) {
+    config_forbid(config, "quantization_config", "quantised models are");
+    config_forbid(config, "add_cross_attention", "cross-attention is");
+    config_forbid(config, "pruned_heads", "pruned heads are");
+    config_forbid(config, "per_layer_config", "settings that differ between layers are");
+    if (!field_flag(&config->fields, "is_causal", true))
+        field_refuse(&config->fields, "is_causal", "only causal attention is supported");
+}
+
+Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts *facts,
+                   Error *error) {
+    *graph = (Graph){0};
+    const Family *family = NULL;
+    TRY(family_find(source, &family, error));
+    *facts = (ModelFacts){.family = family->model_type};
+    Config config = {fields_of(source, error), dropout, facts};
+    forbid_other_models(&config);
+    Builder builder = builder_start(graph, error);
+    family->build(&builder, &config);
+    if (config.fields.status != STATUS_OK)
+        builder.status = config.fields.status;
+    else if (builder.status == STATUS_BAD_INPUT)
+        error_prefix(error, "%s", source->config_name);
+    return builder_finish(&builder);
+}

@@ -1,0 +1,223 @@
+// Pairs each of a graph's weights with a tensor of the model's files, and reads from those.
+#include "model/weights.h"
+
+#include "base/text.h"
+#include "model/initial.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define HEAD_NAME "lm_head.weight"
+
+enum { COMPARE_CHUNK = 8192 };
+
+struct WeightReader {
+    const Graph *graph;
+    uint64_t seed;
+    TensorFiles files;
+    const StoredTensor **stored;   // for each weight; NULL for random weights
+    int32_t head;                  // the weight that the head reads
+    const StoredTensor *head_copy; // the head's own tensor, if it is tied and stored all the same
+};
+
+static int32_t find_head(const Graph *graph) {
+    for (const Op *op = graph->ops.items; op < graph->ops.items + graph->forward_count; op++)
+        for (int32_t i = 0; op->kind == OP_HEAD_LOSS && i < graph->weights.count; i++)
+            if (graph->weights.items[i].parameter == graph->tensors.items[op->inputs[1]].parameter)
+                return i;
+    return NONE;
+}
+
+// A model saved without its head, as the original GPT-2 was, lacks the first part of each name.
+// Of two tied tensors a file may hold either, or both.
+static const StoredTensor *find_stored(const WeightReader *reader, int32_t weight) {
+    const char *name = reader->graph->weights.items[weight].name;
+    const StoredTensor *tensor = tensors_find(&reader->files, name);
+    if (!tensor && strchr(name, '.'))
+        tensor = tensors_find(&reader->files, strchr(name, '.') + 1);
+    if (!tensor && weight == reader->head)
+        tensor = tensors_find(&reader->files, HEAD_NAME);
+    return tensor;
+}
+
+// Constants that older versions of transformers saved. The leading dots spare c_attn.bias.
+static bool is_buffer(const char *name) {
+    return text_ends_with(name, ".attn.bias") || text_ends_with(name, ".attn.masked_bias") ||
+           text_ends_with(name, ".rotary_emb.inv_freq");
+}
+
+static Status check_types(const TensorFiles *files, Error *error) {
+    for (int32_t i = 0; i < files->tensors.count; i++) {
+        const StoredTensor *tensor = &files->tensors.items[i];
+        if (!tensor->readable && !is_buffer(tensor->name))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s: tensor %s has type %s; only F32, BF16 and F16 can be trained, so use "
+                        "a copy of the model in one of those, not a quantised one",
+                        tensors_path(files, tensor), tensor->name, tensor->dtype);
+    }
+    return STATUS_OK;
+}
+
+typedef struct {
+    char text[SHAPE_MAX_RANK * 22 + 1];
+} ShapeText;
+
+static ShapeText shape_text(Shape shape) {
+    ShapeText out = {""};
+    for (int32_t axis = 0; axis < shape.rank; axis++) {
+        size_t used = strlen(out.text);
+        snprintf(out.text + used, sizeof out.text - used, "%s%" PRId64, axis ? ", " : "",
+                 shape.sizes[axis]);
+    }
+    return out;
+}
+
+Shape weight_shape(const Weight *weight) {
+    return weight->rows ? (Shape){2, {weight->rows, weight->columns}}
+                        : (Shape){1, {weight->columns}};
+}
+
+static Status check_shape(const WeightReader *reader, int32_t weight, const StoredTensor *tensor,
+                          Error *error) {
+    Shape wanted = weight_shape(&reader->graph->weights.items[weight]);
+    if (tensor->shape.rank == wanted.rank &&
+        memcmp(tensor->shape.sizes, wanted.sizes, (size_t)wanted.rank * sizeof(int64_t)) == 0)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "%s: tensor %s has shape [%s], but config.json calls for [%s]",
+                tensors_path(&reader->files, tensor), tensor->name, shape_text(tensor->shape).text,
+                shape_text(wanted).text);
+}
+
+// The first tensor that no weight uses, or NULL.
+static const StoredTensor *find_unknown(const WeightReader *reader, const bool *used) {
+    for (int32_t i = 0; i < reader->files.tensors.count; i++) {
+        const StoredTensor *tensor = &reader->files.tensors.items[i];
+        if (!used[i] && tensor != reader->head_copy && !is_buffer(tensor->name))
+            return tensor;
+    }
+    return NULL;
+}
+
+static Status match_tensors(WeightReader *reader, const char *folder, Error *error) {
+    TensorFiles *files = &reader->files;
+    const Graph *graph = reader->graph;
+    reader->stored = POOL_NEW(&files->pool, const StoredTensor *, graph->weights.count);
+    bool *used = POOL_NEW(&files->pool, bool, files->tensors.count + 1);
+    if (!reader->stored || !used)
+        return FAIL_NO_MEMORY(error);
+    const char *missing = NULL;
+    for (int32_t weight = 0; weight < graph->weights.count; weight++) {
+        const StoredTensor *tensor = reader->stored[weight] = find_stored(reader, weight);
+        if (tensor) {
+            TRY(check_shape(reader, weight, tensor, error));
+            used[tensor - files->tensors.items] = true;
+        } else if (!missing) {
+            missing = graph->weights.items[weight].name;
+        }
+    }
+    const StoredTensor *head = tensors_find(files, HEAD_NAME);
+    if (head && reader->head != NONE && head != reader->stored[reader->head]) {
+        TRY(check_shape(reader, reader->head, head, error));
+        reader->head_copy = head;
+    }
+    const StoredTensor *unknown = find_unknown(reader, used);
+    if (missing)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "the weights in %s lack tensor %s, which config.json calls for%s%s", folder,
+                    missing, unknown ? ", and have the unknown tensor " : "",
+                    unknown ? unknown->name : "");
+    if (unknown)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s has the unknown tensor %s: the model that config.json describes has no "
+                    "such weight",
+                    tensors_path(files, unknown), unknown->name);
+    return STATUS_OK;
+}
+
+static Status open_files(WeightReader *reader, const Source *source, Error *error) {
+    if (!source->has_weights)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s gives a model's shape but no weights; name the model's folder instead",
+                    source->config_name);
+    reader->head = find_head(reader->graph);
+    TRY(tensors_open_folder(&reader->files, source->folder, error));
+    TRY(check_types(&reader->files, error));
+    return match_tensors(reader, source->folder, error);
+}
+
+Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, Error *error) {
+    *reader = malloc(sizeof **reader);
+    if (!*reader)
+        return FAIL_NO_MEMORY(error);
+    **reader = (WeightReader){.graph = graph, .seed = seed, .head = NONE};
+    return STATUS_OK;
+}
+
+Status weights_open(const Source *source, const Graph *graph, WeightReader **reader, Error *error) {
+    TRY(weights_random(graph, 0, reader, error));
+    Status status = open_files(*reader, source, error);
+    if (status != STATUS_OK) {
+        weights_close(*reader);
+        *reader = NULL;
+    }
+    return status;
+}
+
+// Compared as they are read, so that here too a rank touches only its share.
+static Status compare_head_copy(const WeightReader *reader, Range elements, const float *values,
+                                Error *error) {
+    float copy[COMPARE_CHUNK];
+    for (int64_t begin = elements.begin; begin < elements.end; begin += COMPARE_CHUNK) {
+        Range part = {begin, size_min(begin + COMPARE_CHUNK, elements.end)};
+        TRY(tensors_read(&reader->files, reader->head_copy, part, copy, error));
+        for (int64_t i = 0; i < range_size(part); i++)
+            if (copy[i] != values[begin - elements.begin + i])
+                return FAIL(error, STATUS_BAD_INPUT,
+                            "%s: tensor " HEAD_NAME " differs from %s, though the config ties "
+                            "them; set \"tie_word_embeddings\" to false in config.json",
+                            tensors_path(&reader->files, reader->head_copy),
+                            reader->stored[reader->head]->name);
+    }
+    return STATUS_OK;
+}
+
+Status weights_read(const WeightReader *reader, int32_t weight, Range elements, float *out,
+                    Error *error) {
+    if (!reader->stored) {
+        initial_values(&reader->graph->weights.items[weight], reader->seed, elements, out);
+        return STATUS_OK;
+    }
+    const StoredTensor *tensor = reader->stored[weight];
+    TRY(tensors_read(&reader->files, tensor, elements, out, error));
+    for (int64_t i = 0; i < range_size(elements); i++)
+        if (!isfinite(out[i]))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s: tensor %s holds %s at element %" PRId64
+                        "; the file is damaged, or comes from a run that diverged",
+                        tensors_path(&reader->files, tensor), tensor->name,
+                        isnan(out[i]) ? "NaN" : "infinity", elements.begin + i);
+    if (weight == reader->head && reader->head_copy)
+        return compare_head_copy(reader, elements, out, error);
+    return STATUS_OK;
+}
+
+DataType weights_type(const WeightReader *reader) {
+    int64_t elements[TYPE_FP16 + 1] = {0};
+    DataType commonest = TYPE_FP32;
+    for (int32_t weight = 0; reader->stored && weight < reader->graph->weights.count; weight++) {
+        const StoredTensor *tensor = reader->stored[weight];
+        elements[tensor->type] += tensor->elements;
+        if (elements[tensor->type] > elements[commonest])
+            commonest = tensor->type;
+    }
+    return commonest;
+}
+
+void weights_close(WeightReader *reader) {
+    if (reader)
+        tensors_close(&reader->files);
+    free(reader);
+}
