@@ -42,6 +42,7 @@ install_build_packages() {
     command -v ninja >/dev/null || packages+=(ninja-build)
     command -v pkg-config >/dev/null || packages+=(pkg-config)
     pkg-config --exists libcurl 2>/dev/null || packages+=(libcurl4-openssl-dev)
+    pkg-config --exists libcrypto 2>/dev/null || packages+=(libssl-dev)
     mpicc -E -include mpi.h -x c /dev/null &>/dev/null || packages+=(libopenmpi-dev openmpi-bin)
     install_packages "${packages[@]}" "$@"
 }
