@@ -29,9 +29,9 @@ static Status load_token(Pool *pool, AddedTokens *added, Fields *fields, const j
     };
     bool normalized = field_flag(fields, "normalized", !field_flag(fields, "special", false));
     TRY(fields->status);
-    if (!content || token.id < 0)
-        return FAIL(fields->error, STATUS_BAD_INPUT,
-                    "%s: an added token lacks its \"content\" or its \"id\"", fields->file);
+    if (!content)
+        return FAIL(fields->error, STATUS_BAD_INPUT, "%s: an added token has no \"content\"",
+                    fields->file);
     if (!*content)
         return STATUS_OK;
 
