@@ -34,9 +34,10 @@ c_tests() {
         --no-tests=error || status=$?
     counts=$(awk '
         /^[0-9]+\/[0-9]+ Test: / { cases = 0; unfinished = 0 }
-        /^\[ RUN      \]/ { cases++; unfinished++ }
+        /^\[ RUN      \]/ { cases++; unfinished++; running = 1 }
         /^\[       OK \]/ { passed++; unfinished-- }
-        /^\[  SKIPPED \]/ && unfinished { unfinished-- }
+        /^\[  SKIPPED \]/ && running { unfinished-- }
+        /^\[ +(OK|SKIPPED|FAILED) +\]/ { running = 0 }
         /^Test Passed/ { passed += !cases }
         /^Test Failed/ { failed += unfinished ? unfinished : 1 }
         END { print passed + 0, failed + 0 }' "$log") || counts="0 1"

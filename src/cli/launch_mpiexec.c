@@ -67,8 +67,8 @@ static _Noreturn void become_mpiexec(char **command, int log, pid_t parent) {
         _exit(EXIT_FAILURE);
     prepare_environment();
 
-    char *const paths[] = {SHARDLINE_MPIEXEC MPIEXEC_SUFFIX, SHARDLINE_MPIEXEC,
-                           "mpiexec" MPIEXEC_SUFFIX, "mpiexec"};
+    char *const paths[] = {(SHARDLINE_MPIEXEC MPIEXEC_SUFFIX), SHARDLINE_MPIEXEC,
+                           ("mpiexec" MPIEXEC_SUFFIX), "mpiexec"};
     for (int32_t i = 0; i < COUNT_OF(paths); i++) {
         command[0] = paths[i];
         execvp(command[0], command);
