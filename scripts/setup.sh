@@ -36,7 +36,7 @@ install_packages() {
 # way, such as a cluster's MPI, is left in charge.
 install_build_packages() {
     local packages=(ca-certificates libc6-dev libdnnl-dev libjansson-dev libpcre2-dev
-        librandom123-dev libsleef-dev libutf8proc-dev libxxhash-dev)
+        librandom123-dev libsleef-dev libssl-dev libutf8proc-dev libxxhash-dev)
     command -v cc >/dev/null || packages+=(gcc)
     command -v cmake >/dev/null || packages+=(cmake)
     command -v ninja >/dev/null || packages+=(ninja-build)
