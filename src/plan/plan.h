@@ -75,7 +75,7 @@ typedef enum {
     DO_OP,              // the op's inputs → its outputs
     DO_RELEASE,         // → a buffer whose life ends; only --paranoid really writes it
     DO_GATHER,          // share → whole
-    DO_REDUCE,          // whole → share, whole (spoilt)
+    DO_REDUCE,          // → share, whole (summed, and then spoilt)
     DO_REDUCE_REPLICAS, // → share
     DO_LOAD,            // offloaded → on the device
     DO_STORE,           // on the device → offloaded
@@ -180,4 +180,9 @@ static inline const Graph *plan_graph(const Plan *plan, ProgramKind kind) {
 static inline Range plan_parameter_range(const Plan *plan, int32_t parameter) {
     int64_t offset = plan->places[parameter].offset;
     return (Range){offset, offset + plan->evaluation.parameters.items[parameter].elements};
+}
+
+// The bytes in one element of state.
+static inline int64_t plan_state_size(const Plan *plan, StateKind kind) {
+    return type_size(kind == STATE_WEIGHTS ? plan->options.precision : TYPE_FP32);
 }

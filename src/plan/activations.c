@@ -1,0 +1,130 @@
+// Gives activations their buffers, sends those that wait for the backward pass to offload, and lets
+// an op overwrite an input that nothing else will read.
+#include "plan/passes.h"
+
+Status bind_activations(Plan *plan, ProgramKind kind, Error *error) {
+    const Graph *graph = plan_graph(plan, kind);
+    const PlanOptions *options = &plan->options;
+    Program *program = &plan->programs[kind];
+    // Each tensor's latest copy. Those of parameters and their gradients stay absent.
+    Operand *latest = POOL_NEW(&plan->pool, Operand, graph->tensors.count);
+    TRY(POOL_STATUS(&plan->pool, error));
+    int64_t tokens = (int64_t)options->micro_batch * options->length;
+    for (int32_t at = 0; at < program->count; at++) {
+        Instruction *instruction = &program->items[at];
+        const Op *op = &graph->ops.items[instruction->op];
+        for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
+            if (op->inputs[slot] != NONE)
+                instruction->reads[slot] = latest[op->inputs[slot]];
+        }
+        for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+            if (op->outputs[slot] == NONE)
+                continue;
+            const Tensor *tensor = &graph->tensors.items[op->outputs[slot]];
+            int64_t size = type_size(tensor->shape.fp32 ? TYPE_FP32 : options->precision);
+            Buffer buffer = {.name = tensor->name,
+                             .kind = MEMORY_ACTIVATIONS,
+                             .bytes = tokens * tensor->shape.width * size};
+            if (tensor->role == TENSOR_ACTIVATION)
+                latest[op->outputs[slot]] = add_buffer(plan, buffer);
+            if (tensor->role == TENSOR_LOSS)
+                latest[op->outputs[slot]] = plan->loss;
+            instruction->writes[slot] = latest[op->outputs[slot]];
+        }
+        Buffer workspace = {.name = "workspace", .kind = MEMORY_WORKSPACE};
+        workspace.bytes =
+            plan->target.workspace_bytes(&plan->target, op->kind, &op->attributes,
+                                         options->precision, options->micro_batch, options->length);
+        if (workspace.bytes)
+            instruction->workspace = add_buffer(plan, workspace);
+    }
+    pool_release(&plan->pool, latest);
+    return STATUS_OK;
+}
+
+// Stores `operand` after instruction `from`, and returns the copy that is loaded for `to`.
+static Operand round_trip(Plan *plan, Insertions *insertions, Operand operand, int32_t from,
+                          int32_t to, int32_t window) {
+    Buffer buffer = plan->buffers.items[operand.buffer];
+    Operand loaded = add_buffer(plan, buffer);
+    buffer.space = SPACE_OFFLOAD;
+    Operand away = add_buffer(plan, buffer);
+    Instruction store = new_move(DO_STORE, NONE, operand, away);
+    store.linger = window;
+    insert_later(plan, insertions, from + 1, 0, store);
+    insert_later(plan, insertions, to - window, 1, new_move(DO_LOAD, NONE, away, loaded));
+    return loaded;
+}
+
+Status offload_activations(Plan *plan, ProgramKind kind, Error *error) {
+    if (!(plan->options.offload & OFFLOAD_ACTIVATIONS))
+        return STATUS_OK;
+    typedef struct {
+        Operand copy; // absent before its first use
+        int32_t last_use;
+    } Whereabouts;
+    Whereabouts *all = POOL_NEW(&plan->pool, Whereabouts, plan->buffers.count);
+    TRY(POOL_STATUS(&plan->pool, error));
+    Program *program = &plan->programs[kind];
+    int32_t window = block_op_count(plan_graph(plan, kind));
+    Insertions insertions = {0};
+    for (int32_t at = 0; at < program->count; at++) {
+        for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+            Operand *operand = operand_at(&program->items[at], index);
+            if (!operand->bytes || plan->buffers.items[operand->buffer].kind != MEMORY_ACTIVATIONS)
+                continue;
+            Whereabouts *known = &all[operand->buffer];
+            // Within two windows, the load would begin before the store had freed anything.
+            if (!known->copy.bytes)
+                known->copy = *operand;
+            else if (at - known->last_use > 2 * window &&
+                     program->items[known->last_use].phase != program->items[at].phase)
+                known->copy =
+                    round_trip(plan, &insertions, known->copy, known->last_use, at, window);
+            known->last_use = at;
+            *operand = known->copy;
+        }
+    }
+    pool_release(&plan->pool, all);
+    insert_all(plan, program, &insertions);
+    return STATUS_OK;
+}
+
+static bool may_overwrite(const Instruction *instruction, int32_t input, int32_t output) {
+    Operand read = instruction->reads[input];
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
+        const Operand *other = &instruction->reads[slot];
+        if (slot != input && other->bytes && other->buffer == read.buffer)
+            return false;
+    }
+    return read.bytes && read.bytes == instruction->writes[output].bytes;
+}
+
+Status run_in_place(Plan *plan, ProgramKind kind, Error *error) {
+    Program *program = &plan->programs[kind];
+    Lifetime *lifetimes = find_lifetimes(plan, program);
+    Operand *replacements = POOL_NEW(&plan->pool, Operand, plan->buffers.count);
+    TRY(POOL_STATUS(&plan->pool, error));
+    for (int32_t at = 0; at < program->count; at++) {
+        Instruction *instruction = &program->items[at];
+        if (instruction->opcode == DO_OP) {
+            const OpDescription *description =
+                op_describe(plan_graph(plan, kind)->ops.items[instruction->op].kind);
+            int32_t input = description->in_place.input;
+            int32_t output = description->in_place.output;
+            Operand read = instruction->reads[input];
+            if (description->in_place.allowed && may_overwrite(instruction, input, output) &&
+                lifetimes[read.buffer].last == at)
+                replacements[instruction->writes[output].buffer] =
+                    replacements[read.buffer].bytes ? replacements[read.buffer] : read;
+        }
+        for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+            Operand *operand = operand_at(instruction, index);
+            if (operand->bytes && replacements[operand->buffer].bytes)
+                *operand = replacements[operand->buffer];
+        }
+    }
+    pool_release(&plan->pool, lifetimes);
+    pool_release(&plan->pool, replacements);
+    return STATUS_OK;
+}

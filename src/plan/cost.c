@@ -1,0 +1,180 @@
+// Adds up what a plan costs: memory by kind, traffic, FLOPs, and time by a simple model.
+#include "plan/passes.h"
+
+#include <math.h>
+
+typedef struct {
+    int64_t bytes[MEMORY_KIND_COUNT];
+    int64_t total;
+} Usage;
+
+static void count_buffer(Usage *usage, const Buffer *buffer, int64_t sign) {
+    int64_t bytes = sign * round_up(buffer->bytes, BUFFER_ALIGNMENT);
+    usage->bytes[buffer->kind] += bytes;
+    usage->total += bytes;
+}
+
+// Raises each space's peak to the transient memory at this program's fullest moment.
+static Status find_peaks(Plan *plan, Program *program, Usage peaks[SPACE_COUNT], Error *error) {
+    Lifetime *lifetimes = find_lifetimes(plan, program);
+    TRY(POOL_STATUS(&plan->pool, error));
+    Usage live[SPACE_COUNT] = {0};
+    for (int32_t at = 0; at < program->count; at++) {
+        for (int32_t sign = 1; sign >= -1; sign -= 2) { // births, then deaths
+            for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+                const Operand *operand = operand_at(&program->items[at], index);
+                if (!operand->bytes)
+                    continue;
+                const Buffer *buffer = &plan->buffers.items[operand->buffer];
+                Lifetime *lifetime = &lifetimes[operand->buffer];
+                int32_t *moment = sign > 0 ? &lifetime->first : &lifetime->last;
+                if (buffer->persistent || *moment != at)
+                    continue;
+                *moment = NONE; // an op that runs in place lists a buffer twice
+                count_buffer(&live[buffer->space], buffer, sign);
+                if (live[buffer->space].total > peaks[buffer->space].total)
+                    peaks[buffer->space] = live[buffer->space];
+            }
+        }
+    }
+    pool_release(&plan->pool, lifetimes);
+    return STATUS_OK;
+}
+
+static Status add_up_memory(Plan *plan, Error *error) {
+    Usage peaks[SPACE_COUNT] = {0};
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
+        TRY(find_peaks(plan, &plan->programs[kind], peaks, error));
+    for (int32_t i = 0; i < plan->buffers.count; i++) {
+        const Buffer *buffer = &plan->buffers.items[i];
+        if (buffer->persistent)
+            count_buffer(&peaks[buffer->space], buffer, 1);
+    }
+    int64_t *memory = plan->totals.memory;
+    memcpy(memory, peaks[SPACE_DEVICE].bytes, sizeof plan->totals.memory);
+    memory[MEMORY_UNUSED] =
+        size_max(0, plan->space_bytes[SPACE_DEVICE] - peaks[SPACE_DEVICE].total);
+    if (plan->options.offload_takes_memory)
+        memory[MEMORY_OFFLOADED] =
+            size_max(plan->space_bytes[SPACE_OFFLOAD], peaks[SPACE_OFFLOAD].total);
+    memory[MEMORY_OVERHEAD] = plan->target.overhead_bytes;
+    for (MemoryKind kind = 0; kind < MEMORY_KIND_COUNT; kind++)
+        plan->totals.memory_bytes += memory[kind];
+    return STATUS_OK;
+}
+
+// The bytes of the whole buffer that a collective or a copy moves; otherwise 0.
+static int64_t moved_bytes(const Plan *plan, const Instruction *instruction) {
+    int64_t wire = type_size(plan->options.reduce_precision);
+    switch (instruction->opcode) {
+    case DO_GATHER:
+    case DO_LOAD:
+    case DO_STORE:
+        return instruction->writes[0].bytes;
+    case DO_REDUCE:
+        return instruction->writes[1].bytes / type_size(TYPE_FP32) * wire;
+    case DO_REDUCE_REPLICAS:
+        return instruction->writes[0].bytes / type_size(TYPE_FP32) * wire;
+    default:
+        return 0;
+    }
+}
+
+// A step's rows need not fill all its passes: `fullness` is how full they are on average.
+static double kernel_seconds(const Plan *plan, ProgramKind kind, Instruction *instruction,
+                             double fullness) {
+    const PlanOptions *options = &plan->options;
+    double bytes = 0;
+    for (int32_t index = 0; index < OP_MAX_INPUTS + OP_MAX_OUTPUTS; index++) {
+        const Operand *operand = operand_at(instruction, index);
+        bool by_token = plan->buffers.items[operand->buffer].kind == MEMORY_ACTIVATIONS;
+        bytes += (double)operand->bytes * (by_token ? fullness : 1);
+    }
+    double flops = 0;
+    if (instruction->opcode == DO_OP)
+        flops =
+            fullness * options->micro_batch * options->length *
+            graph_op_flops(&plan_graph(plan, kind)->ops.items[instruction->op], options->length);
+    return plan->target.instruction_seconds + bytes / plan->target.memory_bytes_per_second +
+           flops / plan->target.flops_per_second[options->precision];
+}
+
+static double transfer_seconds(const Plan *plan, const Instruction *instruction) {
+    const Target *target = &plan->target;
+    double bytes = (double)moved_bytes(plan, instruction);
+    if (instruction->stream == STREAM_COPY)
+        return target->instruction_seconds + bytes / target->offload_bytes_per_second;
+    // A rank already has its own part. A reduction over replicas is a scatter and a gather.
+    double sent = instruction->opcode == DO_REDUCE_REPLICAS
+                      ? 2 * bytes * (1 - (double)plan->shares / plan->options.ranks)
+                      : bytes * (1 - 1.0 / plan->shares);
+    return target->collective_seconds + sent / target->link_bytes_per_second;
+}
+
+// Adds `runs` runs of a program to the totals.
+static Status add_program(Plan *plan, ProgramKind kind, int32_t runs, Error *error) {
+    Program *program = &plan->programs[kind];
+    PlanTotals *totals = &plan->totals;
+    double *ends = POOL_NEW(&plan->pool, double, program->count);
+    TRY(POOL_STATUS(&plan->pool, error));
+    double fullness =
+        (double)rows_per_rank(&plan->options) / plan->passes / plan->options.micro_batch;
+    double clocks[STREAM_COUNT] = {0};
+    double serial = 0;
+    double overlapped = 0;
+    for (int32_t at = 0; at < program->count; at++) {
+        Instruction *instruction = &program->items[at];
+        double *clock = &clocks[instruction->stream];
+        for (int32_t stream = 0; stream < STREAM_COUNT; stream++) {
+            if (instruction->waits[stream] != NONE)
+                *clock = fmax(*clock, ends[instruction->waits[stream]]);
+        }
+        double seconds = instruction->opcode == DO_RELEASE ? 0
+                         : instruction->stream == STREAM_COMPUTE
+                             ? kernel_seconds(plan, kind, instruction, fullness)
+                             : transfer_seconds(plan, instruction);
+        serial += seconds;
+        ends[at] = *clock += seconds;
+        overlapped = fmax(overlapped, *clock);
+
+        int64_t *traffic = instruction->stream == STREAM_COPY ? &totals->copied_bytes
+                           : instruction->opcode == DO_GATHER ? &totals->gathered_bytes
+                                                              : &totals->reduced_bytes;
+        int64_t bytes = 0;
+        if (!size_multiply(moved_bytes(plan, instruction), runs, &bytes) ||
+            !size_add(*traffic, bytes, traffic))
+            *traffic = INT64_MAX;
+    }
+    totals->seconds += runs * (serial - plan->target.overlap * (serial - overlapped));
+    pool_release(&plan->pool, ends);
+    return STATUS_OK;
+}
+
+static double step_flops(const Plan *plan, ProgramKind kind) {
+    const Program *program = &plan->programs[kind];
+    double flops = 0;
+    for (int32_t at = 0; at < program->count; at++) {
+        if (program->items[at].opcode == DO_OP)
+            flops += graph_op_flops(&plan_graph(plan, kind)->ops.items[program->items[at].op],
+                                    plan->options.length);
+    }
+    return flops * (double)plan->options.batch_rows * plan->options.length;
+}
+
+Status add_up_totals(Plan *plan, Error *error) {
+    plan->totals = (PlanTotals){0};
+    TRY(add_up_memory(plan, error));
+    if (!plan->options.training) {
+        plan->totals.flops = step_flops(plan, PROGRAM_EVALUATE);
+        return add_program(plan, PROGRAM_EVALUATE, plan->passes, error);
+    }
+    ProgramKind last = plan_pass_program(plan->passes - 1, plan->passes);
+    plan->totals.flops = step_flops(plan, last);
+    if (plan->passes > 1) {
+        bool has_first = plan->programs[PROGRAM_FIRST].count > 0; // an estimate has not
+        TRY(add_program(plan, PROGRAM_FIRST, 1, error));
+        TRY(add_program(plan, PROGRAM_MIDDLE, plan->passes - 1 - has_first, error));
+    }
+    TRY(add_program(plan, last, 1, error));
+    return add_program(plan, PROGRAM_UPDATE, 1, error);
+}

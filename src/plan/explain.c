@@ -1,0 +1,118 @@
+// Prints a plan: its units, and each instruction with the tensors that it reads and writes.
+#include "plan/explain.h"
+
+#include "base/text.h"
+
+#include <inttypes.h>
+
+const char *memory_kind_name(MemoryKind kind) {
+    static const char *const names[] = {"weights",     "master_weights",   "gradients",
+                                        "optimizer",   "gathered_weights", "unreduced_gradients",
+                                        "activations", "workspace",        "unused",
+                                        "offloaded",   "overhead"};
+    _Static_assert(COUNT_OF(names) == MEMORY_KIND_COUNT, "every kind has a name");
+    return names[kind];
+}
+
+const char *program_name(ProgramKind kind) {
+    static const char *const names[] = {"only pass", "first pass", "middle pass",
+                                        "last pass", "update",     "evaluation"};
+    _Static_assert(COUNT_OF(names) == PROGRAM_KIND_COUNT, "every program has a name");
+    return names[kind];
+}
+
+const char *stream_name(Stream stream) {
+    static const char *const names[STREAM_COUNT] = {"compute", "communicate", "copy"};
+    return names[stream];
+}
+
+void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *instruction,
+                       char *out, size_t capacity) {
+    static const char *const verbs[] = {
+        "",      "release",     "gather", "reduce", "reduce_replicas", "load",
+        "store", "add_squares", "join",   "decide", "update"};
+    _Static_assert(COUNT_OF(verbs) == OPCODE_COUNT, "every opcode has a name");
+    if (instruction->opcode == DO_OP) {
+        const Graph *graph = plan_graph(plan, kind);
+        const Op *op = &graph->ops.items[instruction->op];
+        const char *module = graph->modules.items[op->module].name;
+        snprintf(out, capacity, "%s%s%s%s", instruction->replay ? "replay " : "",
+                 op_describe(op->kind)->name, *module ? " " : "", module);
+        return;
+    }
+    const Buffer *buffer = &plan->buffers.items[instruction->writes[0].buffer];
+    const char *name =
+        instruction->unit == NONE ? buffer->name : plan->units.items[instruction->unit].name;
+    bool moves = instruction->opcode == DO_RELEASE || instruction->stream == STREAM_COPY;
+    if (moves && buffer->kind != MEMORY_ACTIVATIONS)
+        snprintf(out, capacity, "%s %s of %s", verbs[instruction->opcode],
+                 memory_kind_name(buffer->kind), name);
+    else
+        snprintf(out, capacity, "%s %s", verbs[instruction->opcode], name);
+}
+
+// Names within the op's own module are given relative to it.
+static void print_tensor(const Graph *graph, const Op *op, int32_t tensor, FILE *out) {
+    const char *module = graph->modules.items[op->module].name;
+    const char *name = graph->tensors.items[tensor].name;
+    bool gradient = text_starts_with(name, "d(");
+    const char *inner = gradient ? name + 2 : name;
+    if (*module && text_starts_with(inner, module) && inner[strlen(module)] == '.')
+        inner += strlen(module);
+    fprintf(out, " %s%s", gradient ? "d(" : "", inner);
+}
+
+static void print_operands(const Graph *graph, const Instruction *instruction, FILE *out) {
+    const Op *op = &graph->ops.items[instruction->op];
+    fputc(':', out);
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
+        if (op->inputs[slot] != NONE)
+            print_tensor(graph, op, op->inputs[slot], out);
+    }
+    fputs(" ->", out);
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+        if (op->outputs[slot] == NONE)
+            continue;
+        print_tensor(graph, op, op->outputs[slot], out);
+        fputs(instruction->accumulate[slot] ? "+=" : "", out);
+    }
+}
+
+static void print_instruction(const Plan *plan, ProgramKind kind, int32_t at, FILE *out) {
+    const Instruction *instruction = &plan->programs[kind].items[at];
+    char label[256];
+    instruction_label(plan, kind, instruction, label, sizeof label);
+    fprintf(out, "%6d  %-11s  %s", at, stream_name(instruction->stream), label);
+    if (instruction->opcode == DO_OP)
+        print_operands(plan_graph(plan, kind), instruction, out);
+    else if (range_size(instruction->slice))
+        fprintf(out, " [%" PRId64 ", %" PRId64 ")", instruction->slice.begin,
+                instruction->slice.end);
+    else
+        fprintf(out, " (%s%s)",
+                text_bytes(instruction->writes[instruction->opcode == DO_REDUCE].bytes).text,
+                instruction->accumulate[0] ? ", added to earlier passes" : "");
+    const char *separator = "; after ";
+    for (int32_t stream = 0; stream < STREAM_COUNT; stream++) {
+        if (instruction->waits[stream] == NONE)
+            continue;
+        fprintf(out, "%s%d", separator, instruction->waits[stream]);
+        separator = " and ";
+    }
+    fputc('\n', out);
+}
+
+void plan_explain(const Plan *plan, FILE *out) {
+    fprintf(out, "units\n");
+    for (int32_t i = 0; i < plan->units.count; i++) {
+        const Unit *unit = &plan->units.items[i];
+        fprintf(out, "%6d  %s: %d parameters, %" PRId64 " elements, %" PRId64 " a rank\n", i,
+                unit->name, unit->parameters.count, unit->elements, unit->share_elements);
+    }
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
+        if (plan->programs[kind].count)
+            fprintf(out, "\n%s\n", program_name(kind));
+        for (int32_t at = 0; at < plan->programs[kind].count; at++)
+            print_instruction(plan, kind, at, out);
+    }
+}

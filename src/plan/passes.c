@@ -1,0 +1,167 @@
+// Tools that the planner's passes share.
+#include "plan/passes.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+
+Operand add_buffer(Plan *plan, Buffer buffer) {
+    if (buffer.persistent) {
+        buffer.offset = plan->persistent_bytes[buffer.space];
+        plan->persistent_bytes[buffer.space] += round_up(buffer.bytes, BUFFER_ALIGNMENT);
+        plan->space_bytes[buffer.space] = plan->persistent_bytes[buffer.space];
+    }
+    if (!ARRAY_PUSH(&plan->pool, &plan->buffers, buffer))
+        return (Operand){0};
+    return (Operand){.buffer = plan->buffers.count - 1, .bytes = buffer.bytes};
+}
+
+Operand operand_part(Operand whole, Range elements, int64_t element_size) {
+    whole.offset += elements.begin * element_size;
+    whole.bytes = range_size(elements) * element_size;
+    return whole;
+}
+
+Operand operand_own_share(const Plan *plan, Operand whole) {
+    whole.bytes /= plan->shares;
+    whole.share_stride = plan->shares > 1 ? whole.bytes : 0;
+    return whole;
+}
+
+bool operand_is_offloaded(const Plan *plan, Operand operand) {
+    return operand.bytes && plan->buffers.items[operand.buffer].space == SPACE_OFFLOAD;
+}
+
+Operand state_share(const Plan *plan, const Unit *unit, StateKind kind) {
+    return unit->whole[kind] ? operand_own_share(plan, unit->homes[kind]) : unit->homes[kind];
+}
+
+Instruction new_instruction(Opcode opcode, int32_t unit) {
+    Instruction instruction = {
+        .opcode = opcode, .waits = {NONE, NONE, NONE}, .op = NONE, .unit = unit};
+    if (opcode == DO_LOAD || opcode == DO_STORE)
+        instruction.stream = STREAM_COPY;
+    if (opcode == DO_GATHER || opcode == DO_REDUCE || opcode == DO_REDUCE_REPLICAS ||
+        opcode == DO_JOIN_SUMS)
+        instruction.stream = STREAM_COMMUNICATE;
+    return instruction;
+}
+
+Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to) {
+    Instruction move = new_instruction(opcode, unit);
+    move.reads[0] = from;
+    move.writes[0] = to;
+    return move;
+}
+
+Instruction new_join(Operand sum, Group group) {
+    Instruction join = new_instruction(DO_JOIN_SUMS, NONE);
+    join.writes[0] = sum;
+    join.group = group;
+    return join;
+}
+
+Operand *operand_at(Instruction *instruction, int32_t index) {
+    if (index < OP_MAX_INPUTS)
+        return &instruction->reads[index];
+    index -= OP_MAX_INPUTS;
+    return index < OP_MAX_OUTPUTS ? &instruction->writes[index] : &instruction->workspace;
+}
+
+void insert_later(Plan *plan, Insertions *insertions, int32_t position, int32_t priority,
+                  Instruction instruction) {
+    ARRAY_PUSH(&plan->pool, insertions, (Insertion){position, priority, instruction});
+}
+
+typedef const Insertion *InsertionPointer;
+
+static int compare_insertions(const void *left, const void *right) {
+    const Insertion *a = *(const InsertionPointer *)left;
+    const Insertion *b = *(const InsertionPointer *)right;
+    if (a->position != b->position)
+        return a->position < b->position ? -1 : 1;
+    if (a->priority != b->priority)
+        return a->priority < b->priority ? -1 : 1;
+    return a < b ? -1 : a > b;
+}
+
+// From the back, so that nothing moves twice.
+static void merge(Program *program, const InsertionPointer *sorted, int32_t count) {
+    int32_t unmoved = program->count;
+    program->count += count;
+    for (int32_t i = count - 1; i >= 0; i--) {
+        int32_t position = sorted[i]->position;
+        memmove(&program->items[position + i + 1], &program->items[position],
+                (size_t)(unmoved - position) * sizeof(Instruction));
+        program->items[position + i] = sorted[i]->instruction;
+        unmoved = position;
+    }
+}
+
+void insert_all(Plan *plan, Program *program, Insertions *insertions) {
+    int32_t count = insertions->count;
+    InsertionPointer *sorted = POOL_NEW(&plan->pool, InsertionPointer, count);
+    Instruction *items =
+        pool_resize(&plan->pool, program->items, program->count + count, sizeof(Instruction));
+    if (items) {
+        program->items = items;
+        program->capacity = program->count + count;
+    }
+    if (!plan->pool.failed) {
+        for (int32_t i = 0; i < count; i++)
+            sorted[i] = &insertions->items[i];
+        qsort(sorted, (size_t)count, sizeof(InsertionPointer), compare_insertions);
+        merge(program, sorted, count);
+    }
+    pool_release(&plan->pool, sorted);
+    pool_release(&plan->pool, insertions->items);
+    *insertions = (Insertions){0};
+}
+
+Lifetime *find_lifetimes(Plan *plan, const Program *program) {
+    Lifetime *lifetimes = POOL_NEW(&plan->pool, Lifetime, plan->buffers.count);
+    if (!lifetimes)
+        return NULL;
+    for (int32_t buffer = 0; buffer < plan->buffers.count; buffer++)
+        lifetimes[buffer] = (Lifetime){NONE, NONE};
+    for (int32_t at = 0; at < program->count; at++) {
+        for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+            const Operand *operand = operand_at(&program->items[at], index);
+            if (!operand->bytes)
+                continue;
+            Lifetime *lifetime = &lifetimes[operand->buffer];
+            *lifetime = (Lifetime){lifetime->first == NONE ? at : lifetime->first, at};
+        }
+    }
+    return lifetimes;
+}
+
+Status select_modules(const Graph *graph, const char *option, const char *glob, bool *selected,
+                      Error *error) {
+    const Module *modules = graph->modules.items;
+    bool any = false;
+    const char *example = "";
+    for (int32_t i = 1; i < graph->modules.count; i++) {
+        int32_t outer = modules[i].parent;
+        while (outer != NONE && !selected[outer])
+            outer = modules[outer].parent;
+        selected[i] = outer == NONE && fnmatch(glob, modules[i].name, 0) == 0;
+        any |= selected[i];
+        if (!*example && modules[modules[i].parent].kind == MODULE_BLOCK)
+            example = modules[i].name;
+    }
+    if (any)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "%s: '%s' matches no module; this model's have names like '%s'", option, glob,
+                example);
+}
+
+int32_t block_op_count(const Graph *graph) {
+    int32_t most = 1;
+    for (int32_t i = 0; i < graph->modules.count; i++) {
+        const Module *module = &graph->modules.items[i];
+        if (module->kind == MODULE_BLOCK && module->end_op - module->first_op > most)
+            most = module->end_op - module->first_op;
+    }
+    return most;
+}

@@ -1,0 +1,78 @@
+// The planner's passes, and the few tools that they share.
+//
+// A failed allocation leaves the plan incomplete but safe to touch. It is noted in the plan's pool,
+// which is checked after every pass.
+#pragma once
+
+#include "plan/plan.h"
+
+// Once for a plan.
+Status add_backward_pass(Plan *plan, const Graph *model, Error *error);
+Status form_units(Plan *plan, Error *error);
+Status house_state(Plan *plan, Error *error);
+
+// For each program.
+Status order_ops(Plan *plan, ProgramKind kind, Error *error);
+Status bind_activations(Plan *plan, ProgramKind kind, Error *error);
+Status offload_activations(Plan *plan, ProgramKind kind, Error *error);
+Status run_in_place(Plan *plan, ProgramKind kind, Error *error);
+Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *error);
+Status schedule_update(Plan *plan, ProgramKind kind, Error *error);
+Status release_buffers(Plan *plan, ProgramKind kind, Error *error);
+Status add_waits(Plan *plan, ProgramKind kind, Error *error);
+Status place_buffers(Plan *plan, ProgramKind kind, Error *error);
+
+// Fills in the totals. Before placement, memory is that of an arena without gaps.
+Status add_up_totals(Plan *plan, Error *error);
+
+// The totals of a plan, without the work of placing and verifying it.
+Status plan_estimate(const Graph *graph, const PlanOptions *options, const Target *target,
+                     PlanTotals *totals, Error *error);
+
+static inline int64_t rows_per_rank(const PlanOptions *options) {
+    return divide_up(options->batch_rows, options->ranks);
+}
+
+Operand add_buffer(Plan *plan, Buffer buffer); // all of it; absent on failure
+Operand operand_part(Operand whole, Range elements, int64_t element_size);
+Operand operand_own_share(const Plan *plan, Operand whole);
+bool operand_is_offloaded(const Plan *plan, Operand operand);
+
+// This rank's share of a unit's state, in its home.
+Operand state_share(const Plan *plan, const Unit *unit, StateKind kind);
+
+Instruction new_instruction(Opcode opcode, int32_t unit);
+Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to); // gather, load, store
+Instruction new_join(Operand sum, Group group);
+
+// Its reads, then its writes, then its workspace.
+enum { OPERAND_COUNT = OP_MAX_INPUTS + OP_MAX_OUTPUTS + 1 };
+Operand *operand_at(Instruction *instruction, int32_t index);
+
+// Instructions to insert into a program. At one position, lower priorities come first, and equal
+// ones keep their order.
+typedef struct {
+    int32_t position; // before the instruction that has this index now
+    int32_t priority;
+    Instruction instruction;
+} Insertion;
+
+typedef ARRAY(Insertion) Insertions;
+
+void insert_later(Plan *plan, Insertions *insertions, int32_t position, int32_t priority,
+                  Instruction instruction);
+void insert_all(Plan *plan, Program *program, Insertions *insertions); // and frees them
+
+// The first and last instruction that touch each buffer, or NONE. NULL on failure.
+typedef struct {
+    int32_t first, last;
+} Lifetime;
+
+Lifetime *find_lifetimes(Plan *plan, const Program *program);
+
+// Marks the outermost modules whose names match. Refuses a glob that matches none.
+Status select_modules(const Graph *graph, const char *option, const char *glob, bool *selected,
+                      Error *error);
+
+// The forward ops in the largest block: how far copies run ahead of and behind their users.
+int32_t block_op_count(const Graph *graph);

@@ -1,0 +1,210 @@
+// Gives each of a program's buffers the lowest offset that is free for all of its life.
+//
+// A segment tree over time holds the bytes already taken. Neighbouring ranges merge, so the saved
+// activations of a thousand layers are one range, and a search costs about log² of the program.
+#include "plan/passes.h"
+
+#include <stdlib.h>
+
+typedef ARRAY(Range) RangeSet; // sorted, and neither overlapping nor touching
+
+typedef struct {
+    RangeSet throughout; // taken for this node's whole span of time
+    RangeSet sometime;   // taken for any part of it, by buffers that this node or one below holds
+} Node;
+
+typedef struct {
+    int32_t buffer;
+    Range time; // counted in births of buffers, as only those can cause a clash
+    int64_t bytes;
+    int64_t offset;
+    double urgency;
+} Item;
+
+typedef struct {
+    Pool pool;
+    Node *nodes;
+    const RangeSet *obstacles[4 * 32]; // a search meets at most four nodes on a level
+    int32_t obstacle_count;
+} Tree;
+
+// The first range that ends after `offset`.
+static int32_t find_range(const RangeSet *set, int64_t offset) {
+    int32_t low = 0;
+    for (int32_t high = set->count; low < high;) {
+        int32_t middle = low + (high - low) / 2;
+        if (set->items[middle].end > offset)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
+static void add_range(Pool *pool, RangeSet *set, Range range) {
+    int32_t first = find_range(set, range.begin - 1);
+    int32_t count = set->count;
+    int32_t end = first;
+    for (; end < count && set->items[end].begin <= range.end; end++)
+        range = (Range){size_min(range.begin, set->items[end].begin),
+                        size_max(range.end, set->items[end].end)};
+    if (end == first && !ARRAY_PUSH(pool, set, range))
+        return;
+    memmove(&set->items[first + 1], &set->items[end], (size_t)(count - end) * sizeof(Range));
+    set->items[first] = range;
+    set->count = first + 1 + count - end;
+}
+
+// Collects the sets that an item must avoid or, once it has its offset, enters it.
+static void visit(Tree *tree, int64_t index, Range span, const Item *item, bool enter) {
+    Range shared = range_intersect(span, item->time);
+    if (range_size(shared) == 0)
+        return;
+    Node *node = &tree->nodes[index];
+    bool covered = range_size(shared) == range_size(span);
+    if (enter) {
+        Range bytes = {item->offset, item->offset + item->bytes};
+        add_range(&tree->pool, &node->sometime, bytes);
+        if (covered && range_size(span) > 1)
+            add_range(&tree->pool, &node->throughout, bytes);
+    } else {
+        const RangeSet *set = covered ? &node->sometime : &node->throughout;
+        if (set->count)
+            tree->obstacles[tree->obstacle_count++] = set;
+    }
+    if (covered)
+        return;
+    int64_t middle = span.begin + range_size(span) / 2;
+    visit(tree, 2 * index, (Range){span.begin, middle}, item, enter);
+    visit(tree, 2 * index + 1, (Range){middle, span.end}, item, enter);
+}
+
+static int64_t lowest_gap(const Tree *tree, int64_t bytes) {
+    int64_t offset = 0;
+    for (int32_t i = 0, passed = 0; passed < tree->obstacle_count; passed++) {
+        const RangeSet *set = tree->obstacles[i];
+        for (int32_t at = find_range(set, offset);
+             at < set->count && set->items[at].begin < offset + bytes; at++) {
+            offset = set->items[at].end;
+            passed = 0;
+        }
+        i = (i + 1) % tree->obstacle_count;
+    }
+    return offset;
+}
+
+static int compare_items(const void *left, const void *right) {
+    const Item *a = left;
+    const Item *b = right;
+    if (a->urgency != b->urgency)
+        return a->urgency > b->urgency ? -1 : 1;
+    return a->buffer - b->buffer;
+}
+
+// Places the most urgent first, and gives the bytes that they span.
+static Status place_items(Item *items, int32_t count, int64_t *extent, Error *error) {
+    qsort(items, (size_t)count, sizeof(Item), compare_items);
+    Tree tree = {0};
+    tree.nodes = POOL_NEW(&tree.pool, Node, 4 * (int64_t)count);
+    *extent = 0;
+    for (Item *item = items; item < items + count && !tree.pool.failed; item++) {
+        tree.obstacle_count = 0;
+        visit(&tree, 1, (Range){0, count}, item, false);
+        item->offset = lowest_gap(&tree, item->bytes);
+        visit(&tree, 1, (Range){0, count}, item, true);
+        *extent = size_max(*extent, item->offset + item->bytes);
+    }
+    Status status = POOL_STATUS(&tree.pool, error);
+    pool_free(&tree.pool);
+    return status;
+}
+
+// No one order is best for all programs, so several are tried.
+enum { ORDER_COUNT = 5 };
+
+static double urgency(const Item *item, int32_t order) {
+    double bytes = (double)item->bytes;
+    double life = (double)range_size(item->time);
+    switch (order) {
+    case 0:
+        return bytes * life;
+    case 1:
+        return bytes;
+    case 2:
+        return life;
+    case 3:
+        return bytes * bytes * life;
+    default:
+        return (double)item->time.end;
+    }
+}
+
+// Lists a space's transient buffers, and gives the most bytes that are live at once.
+static int32_t list_items(Plan *plan, Program *program, const Lifetime *lifetimes, Space space,
+                          Item *items, int32_t *numbers, int64_t *peak) {
+    int32_t count = 0;
+    int64_t live = 0;
+    for (int32_t at = 0; at < program->count; at++) {
+        for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+            const Operand *operand = operand_at(&program->items[at], index);
+            const Buffer *buffer = &plan->buffers.items[operand->buffer];
+            if (!operand->bytes || buffer->persistent || buffer->space != space ||
+                numbers[operand->buffer])
+                continue;
+            items[count] = (Item){.buffer = operand->buffer,
+                                  .time = {count, 0},
+                                  .bytes = round_up(buffer->bytes, BUFFER_ALIGNMENT)};
+            live += items[count].bytes;
+            numbers[operand->buffer] = ++count;
+        }
+        *peak = size_max(*peak, live);
+        for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+            const Operand *operand = operand_at(&program->items[at], index);
+            if (!operand->bytes || plan->buffers.items[operand->buffer].space != space ||
+                !numbers[operand->buffer] || lifetimes[operand->buffer].last != at)
+                continue;
+            Item *item = &items[numbers[operand->buffer] - 1];
+            live -= item->time.end ? 0 : item->bytes;
+            item->time.end = count;
+        }
+    }
+    return count;
+}
+
+static Status place_space(Plan *plan, Space space, Item *items, int32_t count, int64_t peak,
+                          Error *error) {
+    int64_t base = plan->persistent_bytes[space];
+    // Close to the least possible, or within what another program needs anyway.
+    int64_t good_enough = size_max(peak + peak / 100, plan->space_bytes[space] - base);
+    int64_t best = INT64_MAX;
+    for (int32_t order = 0; order < ORDER_COUNT && best > good_enough; order++) {
+        for (int32_t i = 0; i < count; i++)
+            items[i].urgency = urgency(&items[i], order);
+        int64_t extent = 0;
+        TRY(place_items(items, count, &extent, error));
+        if (extent >= best)
+            continue;
+        best = extent;
+        for (int32_t i = 0; i < count; i++)
+            plan->buffers.items[items[i].buffer].offset = base + items[i].offset;
+    }
+    plan->space_bytes[space] = size_max(plan->space_bytes[space], base + best);
+    return STATUS_OK;
+}
+
+Status place_buffers(Plan *plan, ProgramKind kind, Error *error) {
+    Program *program = &plan->programs[kind];
+    Lifetime *lifetimes = find_lifetimes(plan, program);
+    Item *items = POOL_NEW(&plan->pool, Item, plan->buffers.count);
+    int32_t *numbers = POOL_NEW(&plan->pool, int32_t, plan->buffers.count); // in items, from 1
+    TRY(POOL_STATUS(&plan->pool, error));
+    for (Space space = 0; space < SPACE_COUNT; space++) {
+        int64_t peak = 0;
+        int32_t count = list_items(plan, program, lifetimes, space, items, numbers, &peak);
+        TRY(place_space(plan, space, items, count, peak, error));
+    }
+    pool_release(&plan->pool, lifetimes);
+    pool_release(&plan->pool, items);
+    pool_release(&plan->pool, numbers);
+    return STATUS_OK;
+}

@@ -1,0 +1,136 @@
+// Compiles a graph into a plan: the list of passes.
+#include "plan/passes.h"
+#include "plan/verify.h"
+
+#include <inttypes.h>
+#include <xxhash.h>
+
+typedef Status (*Pass)(Plan *plan, ProgramKind kind, Error *error);
+
+static const Pass model_passes[] = {
+    order_ops,                           // forward, backward and replays
+    bind_activations,                    //
+    offload_activations,                 //
+    run_in_place,                        //
+    gather_weights_and_reduce_gradients, //
+    release_buffers,                     //
+    add_waits,                           //
+    NULL,
+};
+
+static const Pass update_passes[] = {schedule_update, release_buffers, add_waits, NULL};
+
+// Bounds that keep every size within 64 bits, and every program within a planner's memory.
+static Status check_sizes(const Graph *graph, const PlanOptions *options, const Target *target,
+                          Error *error) {
+    if (options->ranks < 1 || options->shard_group < 1 || options->ranks % options->shard_group)
+        return FAIL(error, STATUS_BAD_INPUT, "--shard-group %d does not divide the %d ranks",
+                    options->shard_group, options->ranks);
+    if (options->length < 1 || options->batch_rows < 1 || options->micro_batch < 1 ||
+        options->batch_rows > INT32_MAX)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--seq-len, --batch-size and --micro-batch must be from 1 to 2^31 - 1");
+    double width = 0;
+    for (int32_t i = 0; i < graph->tensors.count; i++)
+        width += (double)graph->tensors.items[i].shape.width;
+    int64_t tokens = (int64_t)options->micro_batch * options->length;
+    if (tokens > INT32_MAX || width * (double)tokens > 0x1p54)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "a pass of %" PRId64 " tokens is too large: lower --micro-batch or --seq-len",
+                    tokens);
+    int64_t shares = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
+    if (options->offload &&
+        graph_parameter_count(graph, true) / shares / target->slice_elements > 1 << 18)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "a rank's share of this model is too large to offload: use more --ranks");
+    return STATUS_OK;
+}
+
+static bool is_needed(const Plan *plan, ProgramKind kind, bool estimate) {
+    if (!plan->options.training)
+        return kind == PROGRAM_EVALUATE;
+    if (kind == PROGRAM_MIDDLE || kind == PROGRAM_LAST)
+        return plan->passes > 1;
+    if (kind == PROGRAM_FIRST)
+        return plan->passes > 1 && !estimate;
+    if (kind == PROGRAM_ONLY)
+        return plan->passes == 1 || !estimate; // a short step may need only one pass
+    return kind == PROGRAM_UPDATE || !estimate;
+}
+
+static Status build(const Graph *graph, bool estimate, Plan *plan, Error *error) {
+    const PlanOptions *options = &plan->options;
+    TRY(check_sizes(graph, options, &plan->target, error));
+    plan->shares = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
+    plan->passes = (int32_t)divide_up(rows_per_rank(options), options->micro_batch);
+
+    TRY(add_backward_pass(plan, graph, error));
+    TRY(form_units(plan, error));
+    TRY(house_state(plan, error));
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
+        if (!is_needed(plan, kind, estimate))
+            continue;
+        for (const Pass *pass = kind == PROGRAM_UPDATE ? update_passes : model_passes; *pass;
+             pass++) {
+            TRY((*pass)(plan, kind, error));
+            TRY(POOL_STATUS(&plan->pool, error));
+        }
+        if (!estimate)
+            TRY(place_buffers(plan, kind, error));
+    }
+    TRY(add_up_totals(plan, error));
+    return estimate ? STATUS_OK : plan_verify(plan, error);
+}
+
+Status plan_compile(const Graph *graph, const PlanOptions *options, const Target *target,
+                    Plan *plan, Error *error) {
+    *plan = (Plan){.options = *options, .target = *target};
+    Status status = build(graph, false, plan, error);
+    if (status != STATUS_OK)
+        plan_free(plan);
+    return status;
+}
+
+Status plan_estimate(const Graph *graph, const PlanOptions *options, const Target *target,
+                     PlanTotals *totals, Error *error) {
+    Plan plan = {.options = *options, .target = *target};
+    Status status = build(graph, true, &plan, error);
+    *totals = plan.totals;
+    plan_free(&plan);
+    return status;
+}
+
+void plan_free(Plan *plan) {
+    pool_free(&plan->pool);
+    *plan = (Plan){0};
+}
+
+ProgramKind plan_pass_program(int32_t pass, int32_t passes) {
+    if (pass == 0)
+        return passes == 1 ? PROGRAM_ONLY : PROGRAM_FIRST;
+    return pass == passes - 1 ? PROGRAM_LAST : PROGRAM_MIDDLE;
+}
+
+#define HASH(hash, ...)                                                                            \
+    XXH3_64bits_withSeed((const int64_t[]){__VA_ARGS__}, sizeof((const int64_t[]){__VA_ARGS__}),   \
+                         hash)
+
+// Leaves out offsets and workspaces, which are each rank's own affair: hosts may differ in threads.
+uint64_t plan_hash(const Plan *plan) {
+    const PlanOptions *options = &plan->options;
+    uint64_t hash = HASH(0, options->ranks, plan->shares, plan->passes, options->micro_batch,
+                         options->length, options->precision, options->reduce_precision);
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
+        for (int32_t at = 0; at < plan->programs[kind].count; at++) {
+            Instruction instruction = plan->programs[kind].items[at];
+            hash = HASH(hash, kind, instruction.opcode, instruction.op, instruction.unit,
+                        instruction.group, instruction.slice.begin, instruction.slice.end);
+            for (int32_t index = 0; index < OP_MAX_INPUTS + OP_MAX_OUTPUTS; index++) {
+                const Operand *operand = operand_at(&instruction, index);
+                if (operand->bytes)
+                    hash = HASH(hash, index, operand->offset, operand->bytes);
+            }
+        }
+    }
+    return hash;
+}

@@ -1,0 +1,272 @@
+// Chooses the options that were left to the planner: the fastest plan within a memory limit.
+//
+// Each choice has values from the fastest to the leanest. A branch of the search ends when even its
+// leanest plan is too large, or even its fastest is no better than the best so far.
+#include "base/text.h"
+#include "plan/passes.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+typedef enum {
+    CHOOSE_MICRO_BATCH,
+    CHOOSE_RESHARD,
+    CHOOSE_FORWARD_PREFETCH,
+    CHOOSE_BACKWARD_PREFETCH,
+    CHOOSE_RECOMPUTE,
+    CHOOSE_BLOCKS,
+    CHOICE_COUNT
+} Choice;
+
+typedef struct {
+    PlanOptions options;
+    PlanTotals totals;
+} Candidate;
+
+typedef struct {
+    const Graph *graph;
+    const Target *target;
+    int32_t block_count;
+    bool must_recompute; // the user named the modules to recompute
+    int64_t budget;      // for estimates, which know nothing of gaps in the arena
+    Candidate best, leanest;
+    ARRAY(Candidate) known; // neighbouring branches share their extremes
+    Pool pool;
+    Error *error;
+} Search;
+
+static int32_t *value_of(PlanOptions *options, Choice choice) {
+    int32_t *const values[CHOICE_COUNT] = {&options->micro_batch,      &options->reshard,
+                                           &options->forward_prefetch, &options->backward_prefetch,
+                                           &options->recompute,        &options->recompute_blocks};
+    return values[choice];
+}
+
+// A choice's fastest value after AUTO, then each leaner one, and AUTO again after the last.
+static int32_t next_value(const Search *search, const PlanOptions *options, Choice choice,
+                          int32_t value) {
+    int64_t rows = rows_per_rank(options);
+    switch (choice) {
+    case CHOOSE_MICRO_BATCH: // only sizes that divide the rows as evenly as their passes allow
+        if (value == AUTO)
+            value = (int32_t)size_min(rows, size_max(1, (1 << 24) / options->length)) + 1;
+        return value == 1 ? AUTO : (int32_t)divide_up(rows, divide_up(rows, value - 1));
+    case CHOOSE_RESHARD:
+        return value == AUTO ? 0 : value == 0 ? 1 : AUTO;
+    case CHOOSE_FORWARD_PREFETCH:
+        return value == AUTO ? 1 : value == 1 ? 0 : AUTO;
+    case CHOOSE_BACKWARD_PREFETCH:
+        return value == AUTO ? PREFETCH_PRE : value == PREFETCH_PRE ? PREFETCH_OFF : AUTO;
+    case CHOOSE_RECOMPUTE:
+        if (value == AUTO)
+            return search->must_recompute ? RECOMPUTE_SELECTIVE : RECOMPUTE_NONE;
+        if (value == RECOMPUTE_NONE)
+            return RECOMPUTE_SELECTIVE;
+        return value == RECOMPUTE_SELECTIVE ? RECOMPUTE_NON_REENTRANT : AUTO;
+    default: // the ends only: see choose_blocks
+        return value == AUTO ? 0 : value == 0 && search->block_count ? search->block_count : AUTO;
+    }
+}
+
+static bool same_choices(PlanOptions *a, PlanOptions *b) {
+    for (Choice choice = 0; choice < CHOICE_COUNT; choice++) {
+        if (*value_of(a, choice) != *value_of(b, choice))
+            return false;
+    }
+    return a->offload == b->offload;
+}
+
+// Estimates the options with every open choice at its fastest or its leanest value.
+static Status try_options(Search *search, PlanOptions options, bool lean, Candidate *candidate) {
+    for (Choice choice = 0; choice < CHOICE_COUNT; choice++) {
+        int32_t *value = value_of(&options, choice);
+        if (*value != AUTO)
+            continue;
+        int32_t next = next_value(search, &options, choice, AUTO);
+        do {
+            *value = next;
+            next = next_value(search, &options, choice, next);
+        } while (lean && next != AUTO);
+    }
+    if (!search->must_recompute && options.recompute_blocks == 0)
+        options.recompute = RECOMPUTE_NONE;
+
+    *candidate = (Candidate){.options = options};
+    int32_t at = 0;
+    while (at < search->known.count && !same_choices(&search->known.items[at].options, &options))
+        at++;
+    if (at < search->known.count) {
+        candidate->totals = search->known.items[at].totals;
+    } else {
+        TRY(plan_estimate(search->graph, &options, search->target, &candidate->totals,
+                          search->error));
+        ARRAY_PUSH(&search->pool, &search->known, *candidate);
+    }
+    const PlanTotals *totals = &candidate->totals;
+    if (totals->memory_bytes <= search->budget && totals->seconds < search->best.totals.seconds)
+        search->best = *candidate;
+    if (totals->memory_bytes < search->leanest.totals.memory_bytes)
+        search->leanest = *candidate;
+    return POOL_STATUS(&search->pool, search->error);
+}
+
+// The fewest blocks that fit, between a count that does not and one that does. Memory falls almost
+// in proportion, so most guesses interpolate; every third halves, in case it does not.
+static Status choose_blocks(Search *search, PlanOptions options, Candidate few, Candidate many) {
+    for (int32_t guesses = 1;; guesses++) {
+        int32_t low = few.options.recompute_blocks;
+        int32_t span = many.options.recompute_blocks - low;
+        if (span <= 1 || few.totals.seconds >= search->best.totals.seconds)
+            return STATUS_OK;
+        double part = guesses % 3 == 0
+                          ? 0.5
+                          : (double)(few.totals.memory_bytes - search->budget) /
+                                (double)(few.totals.memory_bytes - many.totals.memory_bytes);
+        options.recompute_blocks = low + (int32_t)fmin(ceil(part * span), span - 1);
+        Candidate middle;
+        TRY(try_options(search, options, false, &middle));
+        *(middle.totals.memory_bytes <= search->budget ? &many : &few) = middle;
+    }
+}
+
+// `hopeless` is set if nothing here could be faster than the best so far.
+static Status explore(Search *search, PlanOptions options, bool *hopeless) {
+    Candidate fastest;
+    Candidate leanest;
+    TRY(try_options(search, options, false, &fastest));
+    *hopeless = fastest.totals.seconds >= search->best.totals.seconds;
+    if (*hopeless)
+        return STATUS_OK;
+    TRY(try_options(search, options, true, &leanest));
+    if (leanest.totals.memory_bytes > search->budget)
+        return STATUS_OK;
+
+    Choice choice = 0;
+    while (choice < CHOOSE_BLOCKS && *value_of(&options, choice) != AUTO)
+        choice++;
+    if (choice == CHOOSE_BLOCKS)
+        return choose_blocks(search, options, fastest, leanest);
+    int32_t *value = value_of(&options, choice);
+    bool stop = false;
+    while (!stop && (*value = next_value(search, &options, choice, *value)) != AUTO)
+        TRY(explore(search, options, &stop));
+    return STATUS_OK;
+}
+
+static Status find_best(Search *search, PlanOptions options, bool may_offload) {
+    static const int32_t offloads[] = {0,
+                                       OFFLOAD_OPTIMIZER,
+                                       OFFLOAD_ACTIVATIONS,
+                                       OFFLOAD_OPTIMIZER | OFFLOAD_ACTIVATIONS,
+                                       OFFLOAD_OPTIMIZER | OFFLOAD_PARAMETERS,
+                                       OFFLOAD_ALL};
+    search->best.totals.seconds = INFINITY;
+    bool open = options.offload == AUTO;
+    bool hopeless = false;
+    for (int32_t i = 0; i < (open && may_offload ? COUNT_OF(offloads) : 1); i++) {
+        if (open)
+            options.offload = options.training ? offloads[i] : offloads[i] & OFFLOAD_PARAMETERS;
+        TRY(explore(search, options, &hopeless));
+    }
+    if (options.reshard != AUTO || isinf(search->best.totals.seconds))
+        return STATUS_OK;
+
+    // The cost model cannot tell one percent apart, while resharding saves a model's worth.
+    Candidate best = search->best;
+    Candidate resharded = best;
+    resharded.options.reshard = 1;
+    TRY(try_options(search, resharded.options, false, &resharded));
+    if (resharded.totals.seconds <= 1.01 * best.totals.seconds &&
+        resharded.totals.memory_bytes < best.totals.memory_bytes)
+        search->best = resharded;
+    return STATUS_OK;
+}
+
+static void suggest(char *advice, size_t capacity, bool helps, const char *change) {
+    size_t used = strlen(advice);
+    if (helps)
+        snprintf(advice + used, capacity - used, "%s%s", used ? ", " : "", change);
+}
+
+static Status refuse(const Plan *least, int64_t limit, Error *error) {
+    const PlanOptions *options = &least->options;
+    const int64_t *memory = least->totals.memory;
+    int64_t state = memory[MEMORY_WEIGHTS] + memory[MEMORY_MASTER] + memory[MEMORY_GRADIENTS] +
+                    memory[MEMORY_OPTIMIZER];
+    // Only what takes a tenth of the memory is worth a word.
+    int64_t notable = (least->totals.memory_bytes - memory[MEMORY_OVERHEAD]) / 10;
+    bool by_state = state > notable;
+    bool by_tokens = memory[MEMORY_ACTIVATIONS] + memory[MEMORY_WORKSPACE] > notable;
+    bool by_units = memory[MEMORY_GATHERED] + memory[MEMORY_UNREDUCED] > notable;
+    bool replays =
+        options->recompute == RECOMPUTE_REENTRANT || options->recompute == RECOMPUTE_NON_REENTRANT;
+    const struct {
+        bool helps;
+        const char *change;
+    } changes[] = {
+        {true, "a higher --memory-limit"},
+        {by_state && options->sharding == SHARDING_FULL, "more ranks"},
+        {by_state && options->sharding != SHARDING_FULL, "--sharding full"},
+        {by_state && options->shard_group < options->ranks, "a larger --shard-group"},
+        {(by_state || by_tokens) && options->offload != OFFLOAD_ALL &&
+             !options->offload_takes_memory,
+         "--offload all"},
+        {options->offload_takes_memory, "an --offload-dir on a disk, not in memory"},
+        {by_units && options->wrap == WRAP_ROOT, "--wrap block"},
+        {by_units && options->wrap == WRAP_BLOCK, "smaller units (--wrap size:N)"},
+        {by_units && !options->reshard, "--reshard-after-forward on"},
+        {by_tokens && options->micro_batch > 1, "a smaller --micro-batch"},
+        {by_tokens && options->training && !replays, "--recompute non-reentrant"},
+        {by_tokens && replays && !options->recompute_group, "--recompute-group N"},
+        {by_tokens, "a shorter --seq-len"},
+        {(by_tokens || by_units) && options->precision == TYPE_FP32, "--precision bf16"},
+    };
+    char advice[512] = "";
+    for (int32_t i = 0; i < COUNT_OF(changes); i++)
+        suggest(advice, sizeof advice, changes[i].helps, changes[i].change);
+    return FAIL(error, STATUS_BAD_INPUT,
+                "the plan does not fit in memory: a rank has %s, and the least that would do is "
+                "%s (--memory-limit %" PRId64 "MiB). What would help: %s",
+                text_bytes(limit).text, text_bytes(least->totals.memory_bytes).text,
+                divide_up(least->totals.memory_bytes, MIB), advice);
+}
+
+static Status compile_best(Search *search, const PlanOptions *options, bool may_offload,
+                           Plan *plan) {
+    int64_t limit = search->budget;
+    for (;;) {
+        TRY(find_best(search, *options, may_offload));
+        bool found = !isinf(search->best.totals.seconds);
+        const Candidate *chosen = found ? &search->best : &search->leanest;
+        TRY(plan_compile(search->graph, &chosen->options, search->target, plan, search->error));
+        if (plan->totals.memory_bytes <= limit)
+            return STATUS_OK;
+        // Gaps in the arena took it over the limit: leave room for as many, and search again.
+        search->budget = chosen->totals.memory_bytes - (plan->totals.memory_bytes - limit);
+        Status status = found ? STATUS_OK : refuse(plan, limit, search->error);
+        plan_free(plan);
+        TRY(status);
+    }
+}
+
+Status plan_search(const Graph *graph, const PlanOptions *options, const Target *target,
+                   int64_t memory_limit, bool may_offload, Plan *plan, Error *error) {
+    *plan = (Plan){0};
+    Search search = {.graph = graph,
+                     .target = target,
+                     .block_count = graph_block_count(graph),
+                     .budget = memory_limit,
+                     .leanest.totals.memory_bytes = INT64_MAX,
+                     .error = error};
+    PlanOptions open = *options;
+    if (!open.training && open.recompute == AUTO)
+        open.recompute = RECOMPUTE_NONE;
+    search.must_recompute =
+        open.recompute != AUTO || open.recompute_glob || open.recompute_blocks != AUTO;
+    if (search.must_recompute && open.recompute_blocks == AUTO)
+        open.recompute_blocks = search.block_count;
+    Status status = compile_best(&search, &open, may_offload, plan);
+    pool_free(&search.pool);
+    return status;
+}

@@ -1,0 +1,226 @@
+// Brings each unit's weights to the ops that read them, and takes its gradient home after the last
+// op that adds to it. It sees only the list of ops, so replays are readers like any other.
+#include "plan/passes.h"
+
+// The order of instructions that are inserted at one place.
+enum { BEFORE_REDUCING, REDUCING, AFTER_REDUCING };
+
+typedef struct {
+    Operand weights;          // where ops read them now
+    int32_t last_turn, phase; // of the latest reader
+    Operand gradient;         // where ops write it
+    int32_t first_term;       // the instruction that writes it first
+    int32_t last_term;        // or NONE
+} UnitUse;
+
+typedef struct {
+    Plan *plan;
+    Program *program;
+    bool first_pass, last_pass;
+    UnitUse *uses;
+    bool *has_term; // by parameter
+    Insertions insertions;
+
+    // A turn is a stretch of ops on one module's units. Prefetching counts in turns. A turn without
+    // a matrix product is too short to hide anything, and runs on into the next.
+    ARRAY(int32_t) turn_starts;
+    int32_t turn_module;
+    bool turn_has_product;
+} Sharder;
+
+static Operand add_transient(Plan *plan, const Unit *unit, MemoryKind kind, int64_t bytes) {
+    return add_buffer(plan, (Buffer){.name = unit->name, .kind = kind, .bytes = bytes});
+}
+
+static void note_turn(Sharder *sharder, const Unit *unit, int32_t at) {
+    if (sharder->turn_starts.count == 0 ||
+        (unit->module != sharder->turn_module && sharder->turn_has_product)) {
+        ARRAY_PUSH(&sharder->plan->pool, &sharder->turn_starts, at);
+        sharder->turn_has_product = false;
+    }
+    sharder->turn_module = unit->module;
+}
+
+static void gather_unit(Sharder *sharder, int32_t index, int32_t position, int32_t priority) {
+    Plan *plan = sharder->plan;
+    const Unit *unit = &plan->units.items[index];
+    int64_t bytes = unit->elements * plan_state_size(plan, STATE_WEIGHTS);
+    Operand whole = add_transient(plan, unit, MEMORY_GATHERED, bytes);
+    Operand share = unit->homes[STATE_WEIGHTS];
+    if (operand_is_offloaded(plan, share)) {
+        Operand loaded = operand_own_share(plan, whole);
+        insert_later(plan, &sharder->insertions, position, priority,
+                     new_move(DO_LOAD, index, share, loaded));
+        share = loaded;
+    }
+    if (plan->shares > 1)
+        insert_later(plan, &sharder->insertions, position, priority,
+                     new_move(DO_GATHER, index, share, whole));
+    sharder->uses[index].weights = whole;
+}
+
+// A unit's whole weights for the op at `at`: those of its previous reader, or gathered anew.
+static Operand find_weights(Sharder *sharder, int32_t index, int32_t at) {
+    const Plan *plan = sharder->plan;
+    const PlanOptions *options = &plan->options;
+    const Unit *unit = &plan->units.items[index];
+    if (unit->whole[STATE_WEIGHTS] && !operand_is_offloaded(plan, unit->homes[STATE_WEIGHTS]))
+        return unit->homes[STATE_WEIGHTS];
+    note_turn(sharder, unit, at);
+    if (plan->pool.failed)
+        return (Operand){0};
+
+    UnitUse *use = &sharder->uses[index];
+    int32_t phase = sharder->program->items[at].phase;
+    int32_t turn = sharder->turn_starts.count - 1;
+    int32_t ahead =
+        phase == 0 ? options->forward_prefetch : options->backward_prefetch == PREFETCH_PRE;
+    int32_t prefetch_turn = turn > ahead ? turn - ahead : 0;
+    // Releasing gains nothing if the next gather would begin at once.
+    bool needed_again_soon = prefetch_turn <= use->last_turn + (ahead > 0);
+    if (!use->weights.bytes || (options->reshard && phase != use->phase && !needed_again_soon)) {
+        bool post = phase > 0 && options->backward_prefetch == PREFETCH_POST;
+        gather_unit(sharder, index, ahead ? sharder->turn_starts.items[prefetch_turn] : at,
+                    post ? BEFORE_REDUCING : AFTER_REDUCING);
+    }
+    use->last_turn = turn;
+    use->phase = phase;
+    return use->weights;
+}
+
+static Operand find_gradient(Sharder *sharder, int32_t index, int32_t at) {
+    Plan *plan = sharder->plan;
+    const Unit *unit = &plan->units.items[index];
+    UnitUse *use = &sharder->uses[index];
+    if (use->last_term == NONE) {
+        Operand home = unit->homes[STATE_GRADIENT];
+        bool at_home = unit->whole[STATE_GRADIENT] && !operand_is_offloaded(plan, home);
+        int64_t bytes = unit->elements * plan_state_size(plan, STATE_GRADIENT);
+        use->gradient = at_home ? home : add_transient(plan, unit, MEMORY_UNREDUCED, bytes);
+        use->first_term = at;
+    }
+    use->last_term = at;
+    return use->gradient;
+}
+
+static void bind_parameters(Sharder *sharder, const Graph *graph, int32_t at) {
+    Plan *plan = sharder->plan;
+    Instruction *instruction = &sharder->program->items[at];
+    const Op *op = &graph->ops.items[instruction->op];
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
+        if (op->inputs[slot] == NONE || graph->tensors.items[op->inputs[slot]].parameter == NONE)
+            continue;
+        int32_t parameter = graph->tensors.items[op->inputs[slot]].parameter;
+        instruction->reads[slot] = operand_part(
+            find_weights(sharder, plan->places[parameter].unit, at),
+            plan_parameter_range(plan, parameter), plan_state_size(plan, STATE_WEIGHTS));
+    }
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+        if (op->outputs[slot] == NONE || graph->tensors.items[op->outputs[slot]].parameter == NONE)
+            continue;
+        int32_t parameter = graph->tensors.items[op->outputs[slot]].parameter;
+        int32_t unit = plan->places[parameter].unit;
+        instruction->writes[slot] =
+            operand_part(find_gradient(sharder, unit, at), plan_parameter_range(plan, parameter),
+                         plan_state_size(plan, STATE_GRADIENT));
+        bool holds_earlier_passes =
+            plan->units.items[unit].whole[STATE_GRADIENT] && !sharder->first_pass;
+        instruction->accumulate[slot] = sharder->has_term[parameter] || holds_earlier_passes;
+        sharder->has_term[parameter] = true;
+    }
+    sharder->turn_has_product |= op_describe(op->kind)->flops != NULL;
+}
+
+// Queues an instruction behind the unit's last term. It may run beside the next `linger` ops.
+static void after_last_term(Sharder *sharder, Instruction instruction, int32_t linger) {
+    instruction.linger = sharder->plan->options.backward_prefetch == PREFETCH_OFF ? 0 : linger;
+    if (instruction.stream == STREAM_COMMUNICATE)
+        instruction.workspace = sharder->plan->scratch;
+    insert_later(sharder->plan, &sharder->insertions, sharder->uses[instruction.unit].last_term + 1,
+                 REDUCING, instruction);
+}
+
+static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) {
+    Plan *plan = sharder->plan;
+    const Unit *unit = &plan->units.items[index];
+    const UnitUse *use = &sharder->uses[index];
+    Operand home = unit->homes[STATE_GRADIENT];
+    bool offloaded = operand_is_offloaded(plan, home);
+    bool whole = unit->whole[STATE_GRADIENT];
+
+    // What stands in for the home on the device, and this rank's share of that.
+    Operand kept = whole       ? use->gradient
+                   : offloaded ? add_transient(plan, unit, MEMORY_UNREDUCED, home.bytes)
+                               : home;
+    Operand share = whole ? operand_own_share(plan, kept) : kept;
+
+    if (offloaded && !sharder->first_pass)
+        insert_later(plan, &sharder->insertions, use->first_term, AFTER_REDUCING,
+                     new_move(DO_LOAD, index, home, kept));
+    if (plan->shares > 1 && (!whole || sharder->last_pass)) {
+        Instruction reduce = new_instruction(DO_REDUCE, index);
+        reduce.writes[0] = share;
+        reduce.writes[1] = use->gradient;
+        reduce.accumulate[0] = !whole && !sharder->first_pass;
+        after_last_term(sharder, reduce, linger);
+    }
+    if (plan->options.ranks > plan->shares && sharder->last_pass) {
+        Instruction reduce = new_instruction(DO_REDUCE_REPLICAS, index);
+        reduce.writes[0] = share;
+        reduce.group = GROUP_REPLICAS;
+        after_last_term(sharder, reduce, linger);
+    }
+    if (offloaded)
+        after_last_term(sharder,
+                        sharder->last_pass ? new_move(DO_STORE, index, share,
+                                                      state_share(plan, unit, STATE_GRADIENT))
+                                           : new_move(DO_STORE, index, kept, home),
+                        linger);
+}
+
+// Each unit's reduction has until the next one's begins, so at most two gradients are whole.
+static Status reduce_gradients(Sharder *sharder, Error *error) {
+    Plan *plan = sharder->plan;
+    int32_t count = sharder->program->count;
+    int32_t *ops_until_next = POOL_NEW(&plan->pool, int32_t, count);
+    TRY(POOL_STATUS(&plan->pool, error));
+    for (int32_t i = 0; i < plan->units.count; i++) {
+        if (sharder->uses[i].last_term != NONE)
+            ops_until_next[sharder->uses[i].last_term] = 1;
+    }
+    for (int32_t at = count - 1, ops = 0; at >= 0; at--) {
+        bool ends_unit = ops_until_next[at];
+        ops_until_next[at] = ops;
+        ops = (ends_unit ? 0 : ops) + (sharder->program->items[at].opcode == DO_OP);
+    }
+    for (int32_t i = plan->units.count - 1; i >= 0; i--) {
+        if (sharder->uses[i].last_term != NONE)
+            take_gradient_home(sharder, i, ops_until_next[sharder->uses[i].last_term]);
+    }
+    return STATUS_OK;
+}
+
+Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *error) {
+    const Graph *graph = plan_graph(plan, kind);
+    Sharder sharder = {
+        .plan = plan,
+        .program = &plan->programs[kind],
+        .first_pass = kind == PROGRAM_ONLY || kind == PROGRAM_FIRST,
+        .last_pass = kind == PROGRAM_ONLY || kind == PROGRAM_LAST,
+        .uses = POOL_NEW(&plan->pool, UnitUse, plan->units.count),
+        .has_term = POOL_NEW(&plan->pool, bool, graph->parameters.count),
+    };
+    TRY(POOL_STATUS(&plan->pool, error));
+    for (int32_t i = 0; i < plan->units.count; i++)
+        sharder.uses[i].last_term = NONE;
+    for (int32_t at = 0; at < sharder.program->count; at++) {
+        if (sharder.program->items[at].opcode == DO_OP)
+            bind_parameters(&sharder, graph, at);
+    }
+    TRY(reduce_gradients(&sharder, error));
+    if (kind == PROGRAM_EVALUATE && plan->options.ranks > 1)
+        insert_later(plan, &sharder.insertions, sharder.program->count, AFTER_REDUCING,
+                     new_join(plan->loss, GROUP_WORLD));
+    insert_all(plan, sharder.program, &sharder.insertions);
+    return STATUS_OK;
+}

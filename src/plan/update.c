@@ -1,0 +1,97 @@
+// Writes the program that ends a step: the gradient's norm, the clipping decision, and the update
+// of this rank's share. Offloaded state passes through the device in slices, loaded one ahead.
+#include "plan/passes.h"
+
+typedef struct {
+    Plan *plan;
+    Program *program;
+    Insertions copies;
+} Updater;
+
+typedef enum { READ = 1, WRITE = 2 } Access;
+
+// The slice of one kind of state, on the device, for the instruction that is appended next.
+static Operand stage(Updater *updater, const Instruction *user, StateKind kind, int access) {
+    Plan *plan = updater->plan;
+    const Unit *unit = &plan->units.items[user->unit];
+    Operand home =
+        operand_part(state_share(plan, unit, kind), user->slice, plan_state_size(plan, kind));
+    if (!operand_is_offloaded(plan, home))
+        return home;
+    Operand staged = add_buffer(plan, (Buffer){.name = unit->name,
+                                               .kind = plan->buffers.items[home.buffer].kind,
+                                               .bytes = home.bytes});
+    int32_t at = updater->program->count;
+    if (access & READ)
+        insert_later(plan, &updater->copies, at > 0 ? at - 1 : 0, 1,
+                     new_move(DO_LOAD, user->unit, home, staged));
+    if (access & WRITE) {
+        Instruction store = new_move(DO_STORE, user->unit, staged, home);
+        store.linger = 1;
+        insert_later(plan, &updater->copies, at + 1, 0, store);
+    }
+    return staged;
+}
+
+static void append(Updater *updater, Instruction instruction) {
+    ARRAY_PUSH(&updater->plan->pool, updater->program, instruction);
+}
+
+static void add_squares(Updater *updater, Instruction *squares) {
+    squares->reads[0] = stage(updater, squares, STATE_GRADIENT, READ);
+    squares->writes[0] = updater->plan->squares;
+}
+
+static void update(Updater *updater, Instruction *step) {
+    const PlanOptions *options = &updater->plan->options;
+    step->reads[0] = stage(updater, step, STATE_GRADIENT, READ);
+    step->reads[1] = updater->plan->clipping;
+    step->writes[UPDATE_MASTER] = stage(updater, step, STATE_MASTER, READ | WRITE);
+    if (options->optimizer == OPTIMIZER_ADAMW) {
+        step->writes[UPDATE_FIRST_MOMENT] = stage(updater, step, STATE_FIRST_MOMENT, READ | WRITE);
+        step->writes[UPDATE_SECOND_MOMENT] =
+            stage(updater, step, STATE_SECOND_MOMENT, READ | WRITE);
+    }
+    if (options->precision != TYPE_FP32)
+        step->writes[UPDATE_WEIGHTS] = stage(updater, step, STATE_WEIGHTS, WRITE);
+}
+
+static void for_each_slice(Updater *updater, int32_t index, Opcode opcode,
+                           void (*fill)(Updater *, Instruction *)) {
+    const Plan *plan = updater->plan;
+    const Unit *unit = &plan->units.items[index];
+    bool sliced = plan->options.offload & (OFFLOAD_OPTIMIZER | OFFLOAD_PARAMETERS);
+    int64_t size = sliced ? plan->target.slice_elements : unit->share_elements;
+    for (int64_t begin = 0; !unit->frozen && begin < unit->share_elements; begin += size) {
+        Instruction instruction = new_instruction(opcode, index);
+        instruction.slice = (Range){begin, size_min(begin + size, unit->share_elements)};
+        fill(updater, &instruction);
+        append(updater, instruction);
+    }
+}
+
+Status schedule_update(Plan *plan, ProgramKind kind, Error *error) {
+    Updater updater = {plan, &plan->programs[kind], {0}};
+    if (plan->options.ranks > 1)
+        append(&updater, new_join(plan->loss, GROUP_WORLD));
+    for (int32_t i = 0; i < plan->units.count; i++)
+        for_each_slice(&updater, i, DO_ADD_SQUARES, add_squares);
+    if (plan->shares > 1)
+        append(&updater, new_join(plan->squares, GROUP_SHARD));
+
+    Instruction decide = new_instruction(DO_DECIDE_CLIPPING, NONE);
+    decide.reads[0] = plan->squares;
+    decide.reads[1] = plan->loss;
+    decide.writes[0] = plan->clipping;
+    append(&updater, decide);
+
+    for (int32_t i = 0; i < plan->units.count; i++) {
+        for_each_slice(&updater, i, DO_UPDATE, update);
+        const Unit *unit = &plan->units.items[i];
+        if (!unit->frozen && unit->whole[STATE_WEIGHTS] && plan->shares > 1)
+            append(&updater, new_move(DO_GATHER, i, state_share(plan, unit, STATE_WEIGHTS),
+                                      unit->homes[STATE_WEIGHTS]));
+    }
+    insert_all(plan, updater.program, &updater.copies);
+    return POOL_STATUS(&plan->pool, error);
+}

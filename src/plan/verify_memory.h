@@ -1,0 +1,62 @@
+// The verifier's picture of memory: which value each byte holds, and who touched it last.
+#pragma once
+
+#include "plan/plan.h"
+
+typedef enum {
+    VALUE_NOTHING,
+    VALUE_RELEASED, // id: the instruction that released it
+    VALUE_TENSOR,   // id: the activation; version: the pass, counted over the whole walk
+    VALUE_STATE,    // id: the unit; state; version: the updates that it has had
+    VALUE_TERMS,    // id: the parameter; version: the step; terms: those in this rank's gradient
+    VALUE_REDUCED,  // id: the unit; version: the step; terms: passes; joined: over the replicas too
+    VALUE_BATCH,    // version: the pass
+    VALUE_SETTINGS, // version: the step, as for the rest
+    VALUE_LOSS,     // terms: passes; joined: over all ranks
+    VALUE_SQUARES,  // terms: elements; joined: over the shard group
+    VALUE_CLIPPING,
+} ValueKind;
+
+typedef struct {
+    ValueKind kind;
+    int32_t id;
+    StateKind state;
+    int32_t version;
+    bool joined;
+    Range terms;
+    int64_t origin; // the address of its first element (its unit's, for state and gradients)
+} Value;
+
+// For each stream, the latest instruction of some kind, numbered from 1 over the whole walk.
+typedef struct {
+    int64_t latest[STREAM_COUNT];
+} Clock;
+
+typedef struct {
+    Space space;
+    Range bytes;
+} Place;
+
+typedef struct {
+    Range bytes;
+    Value value;
+    Clock writes, reads;
+} Cell;
+
+// Cells tile each space. Empty when zeroed.
+typedef struct {
+    void *trees[SPACE_COUNT];
+} Memory;
+
+bool memory_start(Memory *memory); // false when out of memory
+void memory_free(Memory *memory);
+
+Cell *memory_cell_at(const Memory *memory, Space space, int64_t address);
+
+// The cell that begins at `address` and ends no later than `place`. NULL when out of memory.
+Cell *memory_cut(Memory *memory, Place place, int64_t address);
+
+// Makes `place` one cell, with no history. NULL when out of memory.
+Cell *memory_replace(Memory *memory, Place place, Value value);
+
+bool values_equal(const Value *a, const Value *b);

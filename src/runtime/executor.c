@@ -1,0 +1,236 @@
+// One loop over a program's instructions, which hands each to the device or the communicator.
+#include "base/progress.h"
+#include "base/random.h"
+#include "runtime/internal.h"
+
+#include <time.h>
+
+// Events 0 to STREAM_COUNT - 1 join the streams. Programs share the others, as they never overlap.
+Status executor_prepare(Runtime *runtime, Error *error) {
+    const Plan *plan = runtime->setup.plan;
+    int32_t most = STREAM_COUNT;
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
+        const Program *program = &plan->programs[kind];
+        int32_t *events = runtime->events[kind] = POOL_NEW(&runtime->pool, int32_t, program->count);
+        if (!events)
+            return FAIL_NO_MEMORY(error);
+        int32_t count = STREAM_COUNT;
+        for (int32_t at = 0; at < program->count; at++) {
+            events[at] = NONE;
+            for (int32_t stream = 0; stream < STREAM_COUNT; stream++) {
+                int32_t awaited = program->items[at].waits[stream];
+                if (awaited != NONE && events[awaited] == NONE)
+                    events[awaited] = count++;
+            }
+        }
+        most = count > most ? count : most;
+    }
+    return runtime->setup.device->create_events(runtime->setup.device, most, error);
+}
+
+static void launch_op(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
+                      const Batch *batch) {
+    const Plan *plan = runtime->setup.plan;
+    const Op *op = &plan_graph(plan, kind)->ops.items[instruction->op];
+    OpLaunch launch = {.kind = op->kind,
+                       .attributes = op->attributes,
+                       .type = plan->options.precision,
+                       .rows = batch->rows,
+                       .length = batch->length,
+                       .slots = runtime_address(runtime, plan->batch),
+                       .settings = runtime_address(runtime, plan->settings),
+                       .workspace = runtime_address(runtime, instruction->workspace)};
+    launch.attributes.dropout_site = instruction->dropout_site;
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
+        launch.inputs[slot] = runtime_address(runtime, instruction->reads[slot]);
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+        launch.outputs[slot] = runtime_address(runtime, instruction->writes[slot]);
+        launch.accumulate[slot] = instruction->accumulate[slot];
+    }
+    runtime->setup.device->launch(runtime->setup.device, &launch);
+}
+
+static void *element_address(const Runtime *runtime, Operand operand, int64_t index,
+                             DataType type) {
+    return operand.bytes ? (char *)runtime_address(runtime, operand) + index * type_size(type)
+                         : NULL;
+}
+
+// Squares or updates each parameter's part of a slice. The padding between them holds anything.
+static void launch_by_parameter(Runtime *runtime, const Instruction *instruction) {
+    const Plan *plan = runtime->setup.plan;
+    Device *device = runtime->setup.device;
+    const Unit *unit = &plan->units.items[instruction->unit];
+    const Operand *writes = instruction->writes;
+    Range slice = range_shift(instruction->slice, runtime->share * unit->share_elements);
+    for (int32_t i = 0; i < unit->parameters.count; i++) {
+        int32_t parameter = unit->parameters.items[i];
+        Range part = range_intersect(slice, plan_parameter_range(plan, parameter));
+        if (range_size(part) == 0)
+            continue;
+        int64_t first = part.begin - slice.begin;
+        const float *gradient = element_address(runtime, instruction->reads[0], first, TYPE_FP32);
+        const StepSettings *settings = runtime_address(runtime, plan->settings);
+        if (instruction->opcode == DO_ADD_SQUARES) {
+            device->add_squares(device, gradient, range_size(part), settings,
+                                runtime_address(runtime, writes[0]));
+            continue;
+        }
+        UpdateLaunch launch = {
+            .count = range_size(part),
+            .settings = settings,
+            .clipping = runtime_address(runtime, instruction->reads[1]),
+            .gradient = gradient,
+            .master = element_address(runtime, writes[UPDATE_MASTER], first, TYPE_FP32),
+            .first_moment = element_address(runtime, writes[UPDATE_FIRST_MOMENT], first, TYPE_FP32),
+            .second_moment =
+                element_address(runtime, writes[UPDATE_SECOND_MOMENT], first, TYPE_FP32),
+            .decays = plan->training.parameters.items[parameter].decays,
+            .type = plan->options.precision,
+            .weights =
+                element_address(runtime, writes[UPDATE_WEIGHTS], first, plan->options.precision),
+        };
+        device->update(device, &launch);
+    }
+}
+
+typedef struct {
+    const File *file;
+    int64_t offset, bytes;
+    void *memory;
+    bool load;
+} FileCopy;
+
+static Status copy_with_file(void *argument, Error *error) {
+    const FileCopy *copy = argument;
+    Status status = copy->load
+                        ? file_read(copy->file, copy->offset, copy->memory, copy->bytes, error)
+                        : file_write(copy->file, copy->offset, copy->memory, copy->bytes, error);
+    return status == STATUS_OK ? STATUS_OK : STATUS_FAILED;
+}
+
+static void queue_copy(Runtime *runtime, const Instruction *instruction) {
+    bool load = instruction->opcode == DO_LOAD;
+    Operand away = load ? instruction->reads[0] : instruction->writes[0];
+    Operand here = load ? instruction->writes[0] : instruction->reads[0];
+    FileCopy copy = {&runtime->offload, runtime_offset(runtime, away), away.bytes,
+                     runtime_address(runtime, here), load};
+    runtime->setup.device->call(runtime->setup.device, STREAM_COPY, copy_with_file, &copy,
+                                sizeof copy);
+}
+
+static void queue_collective(Runtime *runtime, const Instruction *instruction) {
+    Communicator *communicator = runtime->setup.communicator;
+    DataType wire = runtime->setup.plan->options.reduce_precision;
+    Scratch scratch = {runtime_address(runtime, instruction->workspace),
+                       instruction->workspace.bytes};
+    void *result = runtime_address(runtime, instruction->writes[0]);
+    int64_t count = instruction->writes[0].bytes / type_size(TYPE_FP32);
+    if (instruction->opcode == DO_GATHER)
+        communicator->gather(communicator, result, runtime_address(runtime, instruction->reads[0]),
+                             instruction->reads[0].bytes);
+    else if (instruction->opcode == DO_REDUCE)
+        communicator->reduce_scatter(communicator, result,
+                                     runtime_address(runtime, instruction->writes[1]), count,
+                                     instruction->accumulate[0], wire, scratch);
+    else if (instruction->opcode == DO_REDUCE_REPLICAS)
+        communicator->reduce_replicas(communicator, result, count, wire, scratch);
+    else
+        communicator->join_sums(communicator, instruction->group, result);
+}
+
+static void dispatch(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
+                     const Batch *batch) {
+    Device *device = runtime->setup.device;
+    switch (instruction->opcode) {
+    case DO_OP:
+        launch_op(runtime, kind, instruction, batch);
+        break;
+    case DO_RELEASE:
+        if (runtime->setup.paranoid)
+            device->fill(device, runtime_address(runtime, instruction->writes[0]), NAN_BYTE,
+                         instruction->writes[0].bytes);
+        break;
+    case DO_LOAD:
+    case DO_STORE:
+        queue_copy(runtime, instruction);
+        break;
+    case DO_ADD_SQUARES:
+    case DO_UPDATE:
+        launch_by_parameter(runtime, instruction);
+        break;
+    case DO_DECIDE_CLIPPING:
+        device->decide_clipping(device, runtime_address(runtime, instruction->reads[0]),
+                                runtime_address(runtime, instruction->reads[1]),
+                                runtime_address(runtime, runtime->setup.plan->settings),
+                                runtime_address(runtime, instruction->writes[0]));
+        break;
+    default:
+        queue_collective(runtime, instruction);
+    }
+}
+
+static Status pause_stream(void *argument, Error *error) {
+    (void)error;
+    nanosleep(argument, NULL);
+    return STATUS_OK;
+}
+
+// Holds up half of all transfers and a few kernels, for up to a millisecond.
+static void delay_at_random(Runtime *runtime, Stream stream) {
+    uint64_t key = random_key(0, RANDOM_DELAY, (uint64_t)runtime->setup.rank);
+    RandomBlock draw = random_block(key, runtime->delays_drawn++, 0, 0, 0);
+    struct timespec pause = {0, draw.words[1] % 1000000};
+    if (draw.words[0] % (stream == STREAM_COMPUTE ? 64 : 2) == 0)
+        runtime->setup.device->call(runtime->setup.device, stream, pause_stream, &pause,
+                                    sizeof pause);
+}
+
+static Status note_time(void *argument, Error *error) {
+    (void)error;
+    **(double **)argument = clock_seconds();
+    return STATUS_OK;
+}
+
+static void dispatch_traced(Runtime *runtime, ProgramKind kind, int32_t at, const Batch *batch) {
+    Device *device = runtime->setup.device;
+    const Instruction *instruction = &runtime->setup.plan->programs[kind].items[at];
+    TraceSpan *span = &runtime->spans[runtime->span_count++];
+    *span = (TraceSpan){.program = kind, .instruction = at};
+    double *begin = &span->begin;
+    double *end = &span->end;
+    device->call(device, instruction->stream, note_time, &begin, sizeof begin);
+    dispatch(runtime, kind, instruction, batch);
+    device->call(device, instruction->stream, note_time, &end, sizeof end);
+}
+
+void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
+    Device *device = runtime->setup.device;
+    const Program *program = &runtime->setup.plan->programs[kind];
+    const int32_t *events = runtime->events[kind];
+
+    device->record(device, STREAM_COMPUTE, STREAM_COMPUTE);
+    for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++)
+        device->wait(device, stream, STREAM_COMPUTE);
+
+    for (int32_t at = 0; at < program->count; at++) {
+        const Instruction *instruction = &program->items[at];
+        for (int32_t stream = 0; stream < STREAM_COUNT; stream++) {
+            if (instruction->waits[stream] != NONE)
+                device->wait(device, instruction->stream, events[instruction->waits[stream]]);
+        }
+        if (runtime->setup.paranoid)
+            delay_at_random(runtime, instruction->stream);
+        if (runtime->setup.traced)
+            dispatch_traced(runtime, kind, at, batch);
+        else
+            dispatch(runtime, kind, instruction, batch);
+        if (events[at] != NONE)
+            device->record(device, instruction->stream, events[at]);
+    }
+
+    for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++) {
+        device->record(device, stream, (int32_t)stream);
+        device->wait(device, STREAM_COMPUTE, (int32_t)stream);
+    }
+}

@@ -1,0 +1,39 @@
+// The runtime's state, shared by its files.
+#pragma once
+
+#include "base/file.h"
+#include "runtime/runtime.h"
+
+enum { STAGING_ELEMENTS = 1 << 16 };
+enum { NAN_BYTE = 0xff }; // makes a NaN in every type
+
+struct Runtime {
+    Pool pool;
+    RuntimeSetup setup;
+    int32_t share; // this rank's place in its shard group
+    char *arena;
+    File offload;
+
+    int32_t *events[PROGRAM_KIND_COUNT]; // by instruction: the event that marks its end, or NONE
+    uint32_t delays_drawn;
+    TraceSpan *spans;
+    int64_t span_count;
+    float staging[STAGING_ELEMENTS]; // for state on its way in or out
+};
+
+// Where an operand begins within its space.
+static inline int64_t runtime_offset(const Runtime *runtime, Operand operand) {
+    return runtime->setup.plan->buffers.items[operand.buffer].offset + operand.offset +
+           runtime->share * operand.share_stride;
+}
+
+// For an operand on the device. NULL if it is absent.
+static inline void *runtime_address(const Runtime *runtime, Operand operand) {
+    return operand.bytes ? runtime->arena + runtime_offset(runtime, operand) : NULL;
+}
+
+// Numbers the events that programs need, and has the device make them.
+Status executor_prepare(Runtime *runtime, Error *error);
+
+// Queues a program. `batch` gives the shape of its pass, if it is one.
+void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch);

@@ -1,0 +1,118 @@
+// Sets up a rank's memory for a plan, and runs steps and evaluations on it.
+#include "runtime/internal.h"
+
+// An upper bound on the instructions in a step or an evaluation.
+static int64_t step_length(const Plan *plan) {
+    int64_t longest = 0;
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
+        longest = size_max(longest, plan->programs[kind].count);
+    return longest * (plan->passes + 1);
+}
+
+static Status reserve(Runtime *runtime, Error *error) {
+    const RuntimeSetup *setup = &runtime->setup;
+    const Plan *plan = setup->plan;
+    void *arena = NULL;
+    TRY(setup->device->allocate(setup->device, plan->space_bytes[SPACE_DEVICE], &arena, error));
+    runtime->arena = arena;
+    int64_t persistent = plan->persistent_bytes[SPACE_DEVICE];
+    if (setup->paranoid)
+        setup->device->fill(setup->device, runtime->arena + persistent, NAN_BYTE,
+                            plan->space_bytes[SPACE_DEVICE] - persistent);
+    if (plan->space_bytes[SPACE_OFFLOAD])
+        TRY(file_create_scratch(&runtime->offload, setup->offload_folder,
+                                plan->space_bytes[SPACE_OFFLOAD], error));
+    if (setup->traced)
+        runtime->spans = POOL_NEW(&runtime->pool, TraceSpan, step_length(plan));
+    TRY(POOL_STATUS(&runtime->pool, error));
+    return executor_prepare(runtime, error);
+}
+
+Status runtime_create(const RuntimeSetup *setup, Runtime **runtime, Error *error) {
+    Pool pool = {0};
+    Runtime *made = POOL_NEW(&pool, Runtime, 1);
+    *runtime = NULL;
+    if (!made)
+        return FAIL_NO_MEMORY(error);
+    made->pool = pool;
+    made->setup = *setup;
+    made->share = setup->rank % setup->plan->shares;
+    Status status = reserve(made, error);
+    if (status == STATUS_OK)
+        *runtime = made;
+    else
+        runtime_destroy(made);
+    return status;
+}
+
+void runtime_destroy(Runtime *runtime) {
+    if (!runtime)
+        return;
+    Error ignored; // queued work may still point into the runtime
+    runtime->setup.device->finish(runtime->setup.device, &ignored);
+    file_close(&runtime->offload);
+    pool_free(&runtime->pool);
+}
+
+void runtime_begin_step(Runtime *runtime, const StepSettings *settings) {
+    const Plan *plan = runtime->setup.plan;
+    Device *device = runtime->setup.device;
+    runtime->span_count = 0;
+    device->upload(device, runtime_address(runtime, plan->settings), settings, sizeof *settings);
+    device->fill(device, runtime_address(runtime, plan->loss), 0, sizeof(ExactSum));
+    device->fill(device, runtime_address(runtime, plan->squares), 0, sizeof(ExactSum));
+}
+
+static Status run_pass(Runtime *runtime, ProgramKind kind, const Batch *batch, Error *error) {
+    const Plan *plan = runtime->setup.plan;
+    const PlanOptions *options = &plan->options;
+    if (batch->rows < 1 || batch->rows > options->micro_batch || batch->length < 1 ||
+        batch->length > options->length)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "a pass of %d rows of %d is outside the plan, which allows %d rows of %d",
+                    batch->rows, batch->length, options->micro_batch, options->length);
+    int64_t bytes = (int64_t)batch->rows * batch->length * (int64_t)sizeof(Slot);
+    runtime->setup.device->upload(runtime->setup.device, runtime_address(runtime, plan->batch),
+                                  batch->slots, bytes);
+    executor_run(runtime, kind, batch);
+    return STATUS_OK;
+}
+
+Status runtime_pass(Runtime *runtime, int32_t pass, int32_t passes, const Batch *batch,
+                    Error *error) {
+    const Plan *plan = runtime->setup.plan;
+    if (!plan->options.training || pass < 0 || pass >= passes || passes > plan->passes)
+        return FAIL(error, STATUS_BAD_INPUT, "pass %d of %d is outside the plan, which has %d",
+                    pass + 1, passes, plan->options.training ? plan->passes : 0);
+    return run_pass(runtime, plan_pass_program(pass, passes), batch, error);
+}
+
+static Status finish_with_loss(Runtime *runtime, double *loss_sum, Error *error) {
+    Device *device = runtime->setup.device;
+    ExactSum loss = {{0}};
+    device->download(device, &loss, runtime_address(runtime, runtime->setup.plan->loss),
+                     sizeof loss);
+    *loss_sum = exact_sum_value(&loss);
+    return device->finish(device, error);
+}
+
+Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error) {
+    Device *device = runtime->setup.device;
+    executor_run(runtime, PROGRAM_UPDATE, &(Batch){0});
+    Clipping clipping = {0};
+    device->download(device, &clipping, runtime_address(runtime, runtime->setup.plan->clipping),
+                     sizeof clipping);
+    *result = (StepResult){.gradient_norm = clipping.gradient_norm, .skipped = clipping.skip};
+    return finish_with_loss(runtime, &result->loss_sum, error);
+}
+
+Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error) {
+    runtime_begin_step(runtime, &(StepSettings){0});
+    TRY(run_pass(runtime, PROGRAM_EVALUATE, batch, error));
+    return finish_with_loss(runtime, loss_sum, error);
+}
+
+const TraceSpan *runtime_trace(const Runtime *runtime, int64_t *count) {
+    *count = runtime->span_count;
+    return runtime->spans;
+}
