@@ -137,9 +137,9 @@ static bool read_merge(Pool *pool, const json_t *entry, const json_t *vocabulary
     if (!left || !right)
         return false;
     size_t right_size = strlen(right);
-    if (!ARRAY_RESERVE(pool, joined, (int64_t)(left_size + right_size)))
+    if (!ARRAY_RESERVE(pool, joined, (int64_t)(left_size + right_size) + 1))
         return false;
-    memcpy(mempcpy(joined->items, left, left_size), right, right_size);
+    memcpy(mempcpy(joined->items, left, left_size), right, right_size + 1);
     merge->left = find_id(vocabulary, left, left_size);
     merge->right = find_id(vocabulary, right, right_size);
     merge->merged = find_id(vocabulary, joined->items, left_size + right_size);

@@ -11,7 +11,7 @@
 enum {
     FIRST_MARK = 0x300, // all before it are inert
     MOST_DECOMPOSED = 4,
-    // utf8proc before 2.11 takes this Hangul vowel for an empty final consonant, and drops it.
+    // utf8proc 2.8 takes this Hangul vowel for an empty final consonant, and drops it.
     HANGUL_O_YAE = 0x11a7,
 };
 
