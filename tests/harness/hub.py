@@ -1,0 +1,110 @@
+"""A stand-in for the Hugging Face Hub and its CDN, on two loopback ports."""
+
+import hashlib
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote
+
+REPOSITORY = "some-owner/tiny"
+
+
+@dataclass(frozen=True)
+class Request:
+    on_cdn: bool
+    method: str
+    file: str
+    token: str | None
+    range: str | None
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        hub = self.server.hub
+        on_cdn = self.server is hub.cdn
+        request = Request(
+            on_cdn,
+            self.command,
+            unquote(self.path.rsplit("/", 1)[1]),
+            self.headers["Authorization"],
+            self.headers["Range"],
+        )
+        hub.requests.append(request)
+        code, headers, body = hub.send_bytes(request) if on_cdn else hub.resolve(self.path, request)
+        self.send_response(code)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+class MockHub:
+    """Serves `files` as the Hub does: weights by a redirect to the CDN, the rest by a relative one.
+
+    The other attributes make it misbehave.
+    """
+
+    def __init__(self, files):
+        self.files = files
+        self.commit = "c0ffee" + "0" * 34
+        self.requests = []
+        self.refusals = []  # (status, headers) for the next requests
+        self.weight_headers = {}  # replace those that describe a file of weights
+        self.damage = lambda body: body  # changes what the CDN sends, but not its Content-Length
+        self.serves_ranges = True
+        self.cdn_host = "127.0.0.1"
+        self.front, self.cdn = self.start(), self.start()
+        self.endpoint = f"http://127.0.0.1:{self.front.server_port}"
+
+    def start(self):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.hub = self
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        return server
+
+    def stop(self):
+        for server in (self.front, self.cdn):
+            server.shutdown()
+            server.server_close()
+
+    def downloads(self):
+        return [request for request in self.requests if request.method == "GET"]
+
+    def resolve(self, path, request):
+        if self.refusals:
+            return *self.refusals.pop(0), b""
+        repository, _, rest = path.removeprefix("/moved")[1:].partition("/resolve/")
+        if repository != REPOSITORY:
+            return 401, {}, b""
+        if rest.split("/")[0] not in ("main", "refs%2Fpr%2F1", self.commit):
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        headers = {"X-Repo-Commit": self.commit}
+        body = self.files.get(request.file)
+        if body is None:
+            return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
+        if request.file.endswith(".safetensors"):
+            cdn = f"http://{self.cdn_host}:{self.cdn.server_port}"
+            headers["Location"] = f"{cdn}/{quote(request.file)}"
+            headers["X-Linked-Etag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+            headers["X-Linked-Size"] = len(body)
+            return 302, headers | self.weight_headers, b"Found"
+        if not path.startswith("/moved"):
+            return 307, {"Location": "/moved" + path}, b"Moved"
+        blob = hashlib.sha1(b"blob %d\0" % len(body) + body)
+        return 200, headers | {"ETag": f'W/"{blob.hexdigest()}"'}, body
+
+    def send_bytes(self, request):
+        body = self.files[request.file]
+        code, headers = 200, {"ETag": '"not-the-hash"'}
+        if request.range and self.serves_ranges:
+            start = int(request.range.removeprefix("bytes=").rstrip("-"))
+            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
+            code, body = 206, body[start:]
+        sent = self.damage(body)
+        return code, headers | {"Content-Length": max(len(body), len(sent))}, sent
