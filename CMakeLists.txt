@@ -37,6 +37,7 @@ target_include_directories(shardline_core SYSTEM PUBLIC ${RANDOM123_INCLUDE})
 target_compile_definitions(shardline_core PUBLIC SHARDLINE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(shardline_core
                       PUBLIC PkgConfig::LIBRARIES MPI::MPI_C OpenMP::OpenMP_C Threads::Threads m)
+add_subdirectory(src/device/cpu)
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(shardline EXCLUDE_FROM_ALL ${command_sources})

@@ -6,4 +6,6 @@
 
 Target cpu_target(int32_t threads);
 
+// Uses the widest kernels that the processor runs, or those that the environment variable
+// SHARDLINE_CPU_KERNELS names: baseline, avx2 or avx512.
 Status cpu_device_create(int32_t threads, Device **device, Error *error);

@@ -1,0 +1,57 @@
+// The only calls into the matrix library.
+#include "device/cpu/gemm.h"
+
+#ifdef SHARDLINE_CBLAS
+
+#include <cblas.h>
+
+bool gemm_has_bf16(void) {
+    return false;
+}
+
+bool gemm(const Product *product) {
+    Matrix a = product->a, b = product->b, c = product->c;
+    cblas_sgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
+                b.transposed ? CblasTrans : CblasNoTrans, (int)product->rows, (int)product->columns,
+                (int)product->depth, 1, a.data, (int)a.stride, b.data, (int)b.stride,
+                product->accumulate ? 1 : 0, c.data, (int)c.stride);
+    return true;
+}
+
+#else
+
+#include <oneapi/dnnl/dnnl.h>
+
+#ifdef SHARDLINE_BF16_GEMM
+// oneDNN exports this twin of dnnl_sgemm without declaring it; the build checks that it is there.
+dnnl_status_t dnnl_gemm_bf16bf16f32(char transpose_a, char transpose_b, dnnl_dim_t rows,
+                                    dnnl_dim_t columns, dnnl_dim_t depth, float alpha,
+                                    const uint16_t *a, dnnl_dim_t a_stride, const uint16_t *b,
+                                    dnnl_dim_t b_stride, float beta, float *c, dnnl_dim_t c_stride);
+#endif
+
+bool gemm_has_bf16(void) {
+#ifdef SHARDLINE_BF16_GEMM
+    unsigned needed = dnnl_cpu_isa_avx512_core_bf16; // later sets, AMX too, include its bits
+    return ((unsigned)dnnl_get_effective_cpu_isa() & needed) == needed;
+#else
+    return false;
+#endif
+}
+
+bool gemm(const Product *product) {
+    Matrix a = product->a, b = product->b, c = product->c;
+    char transpose_a = a.transposed ? 'T' : 'N';
+    char transpose_b = b.transposed ? 'T' : 'N';
+    float beta = product->accumulate ? 1 : 0;
+#ifdef SHARDLINE_BF16_GEMM
+    if (a.type == TYPE_BF16)
+        return dnnl_gemm_bf16bf16f32(transpose_a, transpose_b, product->rows, product->columns,
+                                     product->depth, 1, a.data, a.stride, b.data, b.stride, beta,
+                                     c.data, c.stride) == dnnl_success;
+#endif
+    return dnnl_sgemm(transpose_a, transpose_b, product->rows, product->columns, product->depth, 1,
+                      a.data, a.stride, b.data, b.stride, beta, c.data, c.stride) == dnnl_success;
+}
+
+#endif

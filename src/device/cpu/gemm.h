@@ -1,0 +1,27 @@
+// Matrix products by a library: oneDNN, or a CBLAS.
+#pragma once
+
+#include "base/floats.h"
+
+#include <stdbool.h>
+
+typedef struct {
+    void *data;
+    DataType type;
+    int64_t stride;  // elements from one stored row to the next
+    bool transposed; // the stored rows are the matrix's columns
+} Matrix;
+
+// c [rows, columns] = a [rows, depth] · b [depth, columns], plus c if `accumulate`.
+typedef struct {
+    int64_t rows, columns, depth;
+    Matrix a, b, c; // c is never transposed
+    bool accumulate;
+} Product;
+
+// Whether both the library and the processor multiply bf16 directly.
+bool gemm_has_bf16(void);
+
+// c is fp32; a and b are both fp32, or both bf16 if gemm_has_bf16. The library takes its thread
+// count from OpenMP. Returns false if it failed.
+bool gemm(const Product *product);

@@ -1,0 +1,25 @@
+// The kernels of one instruction set. Every thread of a team runs the same kernel, and does the
+// share of the work that its index picks, so no result depends on timing.
+#pragma once
+
+#include "device/device.h"
+
+typedef struct {
+    int32_t index, count;  // within the team
+    void *shared;          // the whole team's part of the workspace
+    void *scratch;         // this worker's part; the next worker's follows it
+    int64_t scratch_bytes; // of one worker's part
+    bool multiplies_bf16;  // without converting it to fp32 first
+    bool failed;           // the matrix library did
+} Worker;
+
+typedef void Kernel(const OpLaunch *launch, Worker *worker);
+
+typedef struct {
+    Kernel *ops[OP_KIND_COUNT];
+    void (*add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
+                        const Worker *worker);
+    void (*update)(const UpdateLaunch *launch, const Worker *worker);
+} KernelSet;
+
+extern const KernelSet kernels_baseline, kernels_avx2, kernels_avx512;

@@ -1,0 +1,40 @@
+// Elementary functions of vectors. They are short enough to inline, which keeps a kernel's other
+// values in registers.
+#pragma once
+
+#include "device/cpu/kernels/vector.h"
+
+// e^x to within 2 units in the last place. It is 0 below -87.7 and infinite above 88.4.
+INLINE Vector exponential(Vector x) {
+    x = lesser(splat(89), greater(splat(-88), x));
+    // x = n·ln 2 + r. Adding 1.5·2^23 rounds to an integer, and leaves n + 127 in the low bits.
+    Vector shift = splat(0x1.8p23F + 127);
+    Vector shifted = multiply_add(x, splat((float)M_LOG2E), shift);
+    Vector n = shifted - shift;
+    Vector r = multiply_add(n, splat(-0x1.62e4p-1F), x); // ln 2 in two parts; this one is exact
+    r = multiply_add(n, splat(-0x1.7f7d1cp-20F), r);
+    Vector series = multiply_add(r, splat(1.0F / 5040), splat(1.0F / 720));
+    series = multiply_add(series, r, splat(1.0F / 120));
+    series = multiply_add(series, r, splat(1.0F / 24));
+    series = multiply_add(series, r, splat(1.0F / 6));
+    series = multiply_add(series, r, splat(0.5F));
+    series = multiply_add(series, r, splat(1));
+    series = multiply_add(series, r, splat(1));
+    return series * (Vector)((Words)shifted << 23);
+}
+
+INLINE Vector sigmoid(Vector x) {
+    return 1.0F / (1.0F + exponential(-x));
+}
+
+// The standard normal distribution function, given bell = e^(-x²/2). This is formula 7.1.26 of
+// Abramowitz and Stegun, which is off by less than 1e-7.
+INLINE Vector normal_distribution(Vector x, Vector bell) {
+    Vector t = 1.0F / multiply_add(greater(-x, x), splat(0.3275911F * (float)M_SQRT1_2), splat(1));
+    Vector series = multiply_add(t, splat(1.061405429F), splat(-1.453152027F));
+    series = multiply_add(series, t, splat(1.421413741F));
+    series = multiply_add(series, t, splat(-0.284496736F));
+    series = multiply_add(series, t, splat(0.254829592F));
+    Vector tail = 0.5F * t * series * bell;
+    return choose(x < 0.0F, tail, 1.0F - tail);
+}

@@ -1,0 +1,108 @@
+// Matrix products of any storage type, divided among a team. Sums are always fp32; whatever the
+// matrix library cannot read goes through fp32 panels of bounded size.
+#include "device/cpu/kernels/kernels.h"
+
+static Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
+    int64_t offset =
+        matrix.transposed ? column * matrix.stride + row : row * matrix.stride + column;
+    matrix.data = (char *)matrix.data + offset * type_size(matrix.type);
+    return matrix;
+}
+
+INLINE Row stored_row(Matrix matrix, int64_t index, int64_t width) {
+    return row_part(row_of(matrix.data, matrix.type, matrix.stride, index), 0, width);
+}
+
+static Product product_part(Product product, Range rows, Range columns) {
+    product.rows = range_size(rows);
+    product.columns = range_size(columns);
+    product.a = matrix_from(product.a, rows.begin, 0);
+    product.b = matrix_from(product.b, 0, columns.begin);
+    product.c = matrix_from(product.c, rows.begin, columns.begin);
+    return product;
+}
+
+static void matrix_copy(Matrix to, Matrix from, int64_t rows, int64_t columns) {
+    int64_t count = from.transposed ? columns : rows, width = from.transposed ? rows : columns;
+    for (int64_t i = 0; i < count; i++)
+        row_copy(stored_row(to, i, width), stored_row(from, i, width));
+}
+
+static Matrix as_floats(Matrix matrix, int64_t rows, int64_t columns, float **scratch) {
+    if (matrix.type == TYPE_FP32)
+        return matrix;
+    Matrix panel = {carve(scratch, padded(rows) * padded(columns)), TYPE_FP32,
+                    padded(matrix.transposed ? rows : columns), matrix.transposed};
+    matrix_copy(panel, matrix, rows, columns);
+    return panel;
+}
+
+// c is fp32.
+static void multiply_into_floats(Product product, Row bias, float *scratch, Worker *worker) {
+    if (bias.data) {
+        for (int64_t i = 0; i < product.rows; i++)
+            row_copy(stored_row(product.c, i, product.columns), bias);
+        product.accumulate = true;
+    }
+    DataType type = product.a.type;
+    if (type == product.b.type &&
+        (type == TYPE_FP32 || (type == TYPE_BF16 && worker->multiplies_bf16))) {
+        worker->failed |= !gemm(&product);
+        return;
+    }
+    for (int64_t done = 0; done < product.depth; done += PANEL_DEPTH) {
+        float *rest = scratch;
+        Product panel = product;
+        panel.depth = size_min(PANEL_DEPTH, product.depth - done);
+        panel.a = as_floats(matrix_from(product.a, 0, done), panel.rows, panel.depth, &rest);
+        panel.b = as_floats(matrix_from(product.b, done, 0), panel.depth, panel.columns, &rest);
+        panel.accumulate |= done > 0;
+        worker->failed |= !gemm(&panel);
+    }
+}
+
+// Only an fp32 product may accumulate.
+static void multiply_panel(Product product, Row bias, Worker *worker) {
+    float *rest = worker->scratch;
+    Matrix c = product.c;
+    if (c.type != TYPE_FP32) {
+        int64_t stride = padded(product.columns);
+        product.c = (Matrix){carve(&rest, product.rows * stride), TYPE_FP32, stride, false};
+    }
+    multiply_into_floats(product, bias, rest, worker);
+    if (c.type != TYPE_FP32)
+        matrix_copy(c, product.c, product.rows, product.columns);
+}
+
+// Workers form a grid over c, chosen so that each reads as little of a and b as it can.
+static void choose_share(const Product *product, const Worker *worker, Range *rows,
+                         Range *columns) {
+    int32_t best = 1;
+    int64_t least = INT64_MAX;
+    for (int32_t down = 1; down <= worker->count; down++) {
+        int64_t read = product->rows / down + product->columns * down / worker->count;
+        if (worker->count % down == 0 && read < least) {
+            best = down;
+            least = read;
+        }
+    }
+    *rows = share_of(&(Worker){.index = worker->index % best, .count = best}, product->rows, 8);
+    *columns = share_of(&(Worker){.index = worker->index / best, .count = worker->count / best},
+                        product->columns, MOST_LANES);
+}
+
+void ISA(multiply)(Product product, Row bias, Worker *worker) {
+    Range rows, columns;
+    choose_share(&product, worker, &rows, &columns);
+    bool whole = product.a.type == TYPE_FP32 && product.b.type == TYPE_FP32;
+    int64_t height = whole ? product.rows : PANEL_ROWS;
+    int64_t width = whole ? product.columns : PANEL_COLUMNS;
+    for (int64_t top = rows.begin; top < rows.end; top += height) {
+        for (int64_t left = columns.begin; left < columns.end; left += width) {
+            Range down = {top, size_min(top + height, rows.end)};
+            Range across = {left, size_min(left + width, columns.end)};
+            multiply_panel(product_part(product, down, across),
+                           row_part(bias, left, range_size(across)), worker);
+        }
+    }
+}

@@ -1,0 +1,21 @@
+// Products of small fp32 matrices that are already in cache. Unlike a library's, they copy neither
+// operand first, which at this size would cost a good part of the product.
+#pragma once
+
+#include "device/cpu/kernels/vector.h"
+
+#include <stdbool.h>
+
+// c [rows, columns] = a [rows, depth] · b [depth, columns], plus c if `accumulate`.
+typedef struct {
+    int64_t rows, columns, depth; // columns is a multiple of LANES
+    const float *a;
+    int64_t a_row_step, a_depth_step;
+    const float *b;
+    int64_t b_stride;
+    float *c;
+    int64_t c_stride;
+    bool accumulate;
+} TileProduct;
+
+void ISA(multiply_tile)(const TileProduct *product);

@@ -1,0 +1,168 @@
+// Vectors as wide as the instruction set that this file is compiled for. All that differs between
+// instruction sets is here.
+#pragma once
+
+#include "base/floats.h"
+
+#include <math.h>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+// ISA(name) keeps the copies of an external name apart. X86(name) is an intrinsic at full width.
+#if defined(__AVX512F__)
+#define ISA(name) name##_avx512
+#define X86(name) _mm512_##name
+typedef __m512i NativeWords;
+enum { LANES = 16, VECTOR_REGISTERS = 32 };
+#elif defined(__AVX2__)
+#define ISA(name) name##_avx2
+#define X86(name) _mm256_##name
+typedef __m256i NativeWords;
+enum { LANES = 8, VECTOR_REGISTERS = 16 };
+#elif defined(__x86_64__)
+#define ISA(name) name##_baseline
+#define X86(name) _mm_##name
+typedef __m128i NativeWords;
+enum { LANES = 4, VECTOR_REGISTERS = 16 };
+#else
+#define ISA(name) name##_baseline
+enum { LANES = 4, VECTOR_REGISTERS = 32 };
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+typedef int32_t Mask __attribute__((vector_size(4 * LANES))); // a comparison's result; or integers
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint64_t WordPairs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+INLINE Vector splat(float value) {
+    return value - (Vector){0};
+}
+
+INLINE Vector vector_at(const float *values) {
+    Vector vector;
+    memcpy(&vector, values, sizeof vector);
+    return vector;
+}
+
+INLINE void vector_put(float *values, Vector vector) {
+    memcpy(values, &vector, sizeof vector);
+}
+
+// 0, 1, 2, ...
+INLINE Mask lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    Mask lanes;
+    memcpy(&lanes, numbers, sizeof lanes);
+    return lanes;
+}
+
+INLINE Vector choose(Mask mask, Vector yes, Vector no) {
+    return (Vector)((mask & (Mask)yes) | (~mask & (Mask)no));
+}
+
+// The first `count` lanes of `vector`, and `rest` in the others.
+INLINE Vector first_lanes(Vector vector, int64_t count, float rest) {
+    return count >= LANES ? vector : choose(lane_numbers() < (int32_t)count, vector, splat(rest));
+}
+
+// a·b + c, rounded once where the processor can.
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
+#if defined(__AVX2__)
+    return X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+// Gives b if either is NaN.
+INLINE Vector greater(Vector a, Vector b) {
+#ifdef X86
+    return X86(max_ps)(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+// Gives b if either is NaN.
+INLINE Vector lesser(Vector a, Vector b) {
+#ifdef X86
+    return X86(min_ps)(a, b);
+#else
+    return choose(a < b, a, b);
+#endif
+}
+
+INLINE Vector square_root(Vector vector) {
+#ifdef X86
+    return X86(sqrt_ps)(vector);
+#else
+    for (int lane = 0; lane < LANES; lane++)
+        vector[lane] = sqrtf(vector[lane]);
+    return vector;
+#endif
+}
+
+INLINE float lane_sum(Vector vector) {
+    typedef float Quarter __attribute__((vector_size(16)));
+    Quarter quarters[LANES / 4];
+    memcpy(quarters, &vector, sizeof vector);
+    for (int i = 1; i < LANES / 4; i++)
+        quarters[0] += quarters[i];
+    return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
+}
+
+// The whole product of each pair's low word and the factor.
+INLINE WordPairs multiply_low_words(WordPairs pairs, uint32_t factor) {
+#ifdef X86
+    return (WordPairs)X86(mul_epu32)((NativeWords)pairs, (NativeWords)((Words){0} + factor));
+#else
+    return (pairs & 0xffffffff) * factor;
+#endif
+}
+
+INLINE Vector widen(Halves halves, DataType type) {
+    if (type == TYPE_BF16)
+        return (Vector)(__builtin_convertvector(halves, Words) << 16);
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps((__m256i)halves);
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(__aarch64__)
+    return vcvt_f32_f16((float16x4_t)halves);
+#else
+    float values[LANES];
+    floats_from_stored(values, &halves, TYPE_FP16, LANES);
+    return vector_at(values);
+#endif
+}
+
+// Rounds as base/floats.h does.
+INLINE Halves narrow(Vector vector, DataType type) {
+    if (type == TYPE_BF16) {
+        Words bits = (Words)vector;
+        Words rounded = bits + 0x7fff + (bits >> 16 & 1);
+        Mask is_nan = (Mask)(bits & 0x7fffffff) > 0x7f800000;
+        Words kept = (Words)choose(is_nan, (Vector)(bits | 0x400000), (Vector)rounded);
+        return __builtin_convertvector(kept >> 16, Halves);
+    }
+#if defined(__AVX2__)
+    return (Halves)X86(cvtps_ph)(vector, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (Halves)vcvt_f16_f32(vector);
+#else
+    float values[LANES];
+    Halves halves;
+    vector_put(values, vector);
+    floats_to_stored(&halves, values, TYPE_FP16, LANES);
+    return halves;
+#endif
+}

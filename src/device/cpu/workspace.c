@@ -1,0 +1,81 @@
+// The size of each kernel's workspace. A kernel carves out the pieces that are named here.
+#include "device/cpu/workspace.h"
+
+#include "graph/target.h"
+
+// Each chunk reads all of the head's weight, so it must be long enough to pay for that.
+enum { HEAD_CHUNK_LEAST = 128, HEAD_CHUNK_MOST = 1024, HEAD_LOGITS_FLOATS = 13 * 1000 * 1000 };
+
+int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens) {
+    int64_t fitting = HEAD_LOGITS_FLOATS / padded(attributes->vocabulary) / 64 * 64;
+    return size_min(tokens, size_min(size_max(fitting, HEAD_CHUNK_LEAST), HEAD_CHUNK_MOST));
+}
+
+static Workspace of_floats(int64_t shared, int64_t scratch) {
+    return (Workspace){round_up(4 * shared, BUFFER_ALIGNMENT),
+                       round_up(4 * scratch, BUFFER_ALIGNMENT)};
+}
+
+// A panel of each of a product's three matrices.
+static int64_t panel_floats(DataType type, int64_t rows, int64_t columns, int64_t depth) {
+    if (type == TYPE_FP32)
+        return 0;
+    rows = padded(size_min(rows, PANEL_ROWS));
+    columns = padded(size_min(columns, PANEL_COLUMNS));
+    depth = padded(size_min(depth, PANEL_DEPTH));
+    return rows * depth + depth * columns + rows * columns;
+}
+
+// Shared: a chunk's logits, x and dx.
+static Workspace of_head(const OpAttributes *attributes, DataType type, int64_t tokens) {
+    int64_t chunk = head_chunk_tokens(attributes, tokens);
+    int64_t width = attributes->width, vocabulary = attributes->vocabulary;
+    int64_t panels = size_max(panel_floats(type, chunk, vocabulary, width),
+                              size_max(panel_floats(type, chunk, width, vocabulary),
+                                       panel_floats(type, vocabulary, width, chunk)));
+    return of_floats(chunk * (padded(vocabulary) + 2 * padded(width)), panels);
+}
+
+// Forward: a head's keys and values, two blocks of queries and a tile of scores. Backward: five
+// blocks, three tiles and, shared, each query head's gradients for its keys and values.
+static Workspace of_attention(const OpAttributes *attributes, int64_t rows, int64_t length,
+                              bool backward) {
+    int64_t size = padded(attributes->head_size);
+    int64_t block = size * TILE_QUERIES, tile = (int64_t)TILE_KEYS * TILE_QUERIES;
+    if (!backward)
+        return of_floats(0, 2 * length * size + 2 * block + tile);
+    return of_floats(rows * attributes->heads * 2 * length * size,
+                     2 * length * size + 5 * block + 3 * tile);
+}
+
+Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,
+                       int64_t length) {
+    int64_t tokens = rows * length;
+    int64_t width = attributes->width, out_width = attributes->out_width;
+    switch (kind) {
+    case OP_LINEAR:
+        return of_floats(0, panel_floats(type, tokens, out_width, width));
+    case OP_LINEAR_BACKWARD:
+        return of_floats(0, panel_floats(type, tokens, width, out_width));
+    case OP_LINEAR_WEIGHT_BACKWARD:
+        return of_floats(0, attributes->inputs_first
+                                ? panel_floats(type, width, out_width, tokens)
+                                : panel_floats(type, out_width, width, tokens));
+    case OP_NORM: // the sum, dropout's factors
+        return of_floats(0, 2 * padded(width));
+    case OP_NORM_BACKWARD: // dgain, dbias, dropout's factors
+        return of_floats(0, 3 * padded(width));
+    case OP_QK_NORM_BACKWARD: // both gains' gradients
+        return of_floats(0, 2 * padded(attributes->head_size));
+    case OP_ROPE:
+    case OP_ROPE_BACKWARD: // frequencies, cosines, sines
+        return of_floats(0, 3 * padded(attributes->head_size / 2));
+    case OP_ATTENTION:
+    case OP_ATTENTION_BACKWARD:
+        return of_attention(attributes, rows, length, kind == OP_ATTENTION_BACKWARD);
+    case OP_HEAD_LOSS:
+        return of_head(attributes, type, tokens);
+    default:
+        return of_floats(0, 0);
+    }
+}

@@ -1,0 +1,34 @@
+// How much scratch memory each kernel takes, and the tile sizes behind that. They depend on shapes
+// alone, so an op that is run again rounds alike.
+#pragma once
+
+#include "base/size.h"
+#include "graph/op.h"
+
+enum {
+    MOST_LANES = 16, // floats in the widest vector
+    // 16-bit products go through fp32 panels of at most this size.
+    PANEL_ROWS = 1024,
+    PANEL_COLUMNS = 768,
+    PANEL_DEPTH = 384,
+    // Attention works on tiles of this many queries and keys.
+    TILE_QUERIES = 64,
+    TILE_KEYS = 64,
+};
+
+typedef struct {
+    int64_t shared_bytes;  // for the team
+    int64_t scratch_bytes; // for each worker, after that
+} Workspace;
+
+// Never shrinks as rows or length grow.
+Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,
+                       int64_t length);
+
+// The floats that a row of this width takes in a workspace: whole vectors.
+static inline int64_t padded(int64_t width) {
+    return round_up(width, MOST_LANES);
+}
+
+// The head computes logits for this many tokens at a time.
+int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens);
