@@ -134,7 +134,9 @@ def test_a_run_is_replaced_only_on_request_and_other_files_stay(job, tmp_path):
 
     assert "--overwrite" in shardline("train", out=out, **job, status=2).stderr
     shardline("train", out=out, **job | {"data": "missing.txt"}, overwrite=True, status=2)
-    own = shardline("train", out=out, **job | {"model": first.model}, overwrite=True, status=2)
+    own = shardline(
+        "train", out=out, **job | {"data": out / "metrics.jsonl"}, overwrite=True, status=2
+    )
     assert "is an input" in own.stderr
     assert (len(first.metrics), weights(first.model)) == (3, before)
 
@@ -142,6 +144,15 @@ def test_a_run_is_replaced_only_on_request_and_other_files_stay(job, tmp_path):
     assert len(second.metrics) == 1
     assert weights(second.model) != before
     assert sorted(os.listdir(out)) == ["metrics.jsonl", "model", "notes.txt"]
+
+
+def test_training_a_runs_own_model_further_keeps_that_model(job, tmp_path):
+    out = tmp_path / "run"
+    model = programs.train(out, **job).model
+    before = weights(model)
+    programs.train(out, **job | {"model": model}, overwrite=True)
+    assert weights(model) != before
+    assert weights(out / "model.previous-1") == before
 
 
 def test_a_trace_never_replaces_another_file(job, tmp_path):

@@ -52,9 +52,8 @@ static Status check_input(const RunFolder *folder, const char *option, const cha
     return STATUS_OK;
 }
 
+// The export itself sets aside an earlier model that is --model or holds --tokenizer.
 static Status check_inputs(const RunFolder *folder, const Options *options, Error *error) {
-    TRY(check_input(folder, "model", options->model, error));
-    TRY(check_input(folder, "tokenizer", options->tokenizer, error));
     TRY(check_input(folder, "config", options->config, error));
     for (int32_t index = 0; index < options->data.count; index++)
         TRY(check_input(folder, "data", options->data.items[index], error));
