@@ -40,7 +40,7 @@ target_link_libraries(shardline_core
 add_subdirectory(src/device/cpu)
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(shardline EXCLUDE_FROM_ALL ${command_sources})
+add_executable(shardline ${command_sources})
 target_link_libraries(shardline PRIVATE shardline_core)
 
 if(SHARDLINE_TESTS)
