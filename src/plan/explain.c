@@ -43,12 +43,12 @@ void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *in
     const Buffer *buffer = &plan->buffers.items[instruction->writes[0].buffer];
     const char *name =
         instruction->unit == NONE ? buffer->name : plan->units.items[instruction->unit].name;
-    bool moves = instruction->opcode == DO_RELEASE || instruction->stream == STREAM_COPY;
+    Opcode opcode = instruction->opcode;
+    bool moves = opcode == DO_RELEASE || opcode == DO_LOAD || opcode == DO_STORE;
     if (moves && buffer->kind != MEMORY_ACTIVATIONS)
-        snprintf(out, capacity, "%s %s of %s", verbs[instruction->opcode],
-                 memory_kind_name(buffer->kind), name);
+        snprintf(out, capacity, "%s %s of %s", verbs[opcode], memory_kind_name(buffer->kind), name);
     else
-        snprintf(out, capacity, "%s %s", verbs[instruction->opcode], name);
+        snprintf(out, capacity, "%s %s", verbs[opcode], name);
 }
 
 // Names within the op's own module are given relative to it.

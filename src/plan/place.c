@@ -119,24 +119,16 @@ static Status place_items(Item *items, int32_t count, int64_t *extent, Error *er
     return status;
 }
 
-// No one order is best for all programs, so several are tried.
-enum { ORDER_COUNT = 5 };
+// No one order is best for all programs. Three are tried, and then the last again and again with
+// more urgency for the items that stuck out above the least possible extent.
+enum { FIXED_ORDERS = 3 };
 
-static double urgency(const Item *item, int32_t order) {
+static double urgency(const Item *item, int32_t attempt, int64_t peak) {
     double bytes = (double)item->bytes;
     double life = (double)range_size(item->time);
-    switch (order) {
-    case 0:
-        return bytes * life;
-    case 1:
-        return bytes;
-    case 2:
-        return life;
-    case 3:
-        return bytes * bytes * life;
-    default:
-        return (double)item->time.end;
-    }
+    if (attempt >= FIXED_ORDERS)
+        return item->urgency * (item->offset + item->bytes > peak ? 2 : 1);
+    return attempt == 0 ? life : attempt == 1 ? bytes : bytes * life;
 }
 
 // Lists a space's transient buffers, and gives the most bytes that are live at once.
@@ -177,9 +169,10 @@ static Status place_space(Plan *plan, Space space, Item *items, int32_t count, i
     // Close to the least possible, or within what another program needs anyway.
     int64_t good_enough = size_max(peak + peak / 100, plan->space_bytes[space] - base);
     int64_t best = INT64_MAX;
-    for (int32_t order = 0; order < ORDER_COUNT && best > good_enough; order++) {
+    int32_t attempts = FIXED_ORDERS + (int32_t)size_min(40, 10000 / (count + 1));
+    for (int32_t attempt = 0; attempt < attempts && best > good_enough; attempt++) {
         for (int32_t i = 0; i < count; i++)
-            items[i].urgency = urgency(&items[i], order);
+            items[i].urgency = urgency(&items[i], attempt, peak);
         int64_t extent = 0;
         TRY(place_items(items, count, &extent, error));
         if (extent >= best)
