@@ -39,6 +39,9 @@ target_link_libraries(shardline_core
                       PUBLIC PkgConfig::LIBRARIES MPI::MPI_C OpenMP::OpenMP_C Threads::Threads m)
 add_subdirectory(src/device/cpu)
 
+add_executable(bench_kernels EXCLUDE_FROM_ALL bench/kernels.c)
+target_link_libraries(bench_kernels PRIVATE shardline_core)
+
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(shardline ${command_sources})
 target_link_libraries(shardline PRIVATE shardline_core)

@@ -1,0 +1,245 @@
+// Draws an op's operands, runs it on devices and on the host, and compares.
+#include "support/op_check.h"
+
+#include "base/size.h"
+#include "support/check.h"
+#include "support/op_operands.h"
+#include "support/reference_ops.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    Operand operand;
+    DataType type;
+    int64_t bytes;
+    bool present, accumulates;
+    void *stored;   // what the device starts with; NULL for garbage
+    double *values; // an input's; or what an output should end as
+} Buffer;
+
+typedef struct {
+    OpCase op;
+    DataType type;
+    int64_t tokens;
+    Slot *slots;
+    StepSettings settings;
+    Buffer inputs[OP_MAX_INPUTS], outputs[OP_MAX_OUTPUTS];
+    bool in_place;
+} Trial;
+
+static void *zeros(int64_t count, int64_t size) {
+    void *memory = calloc((size_t)count + 1, (size_t)size);
+    if (!memory)
+        abort();
+    return memory;
+}
+
+static void draw_slots(Trial *trial, Dice *dice) {
+    const OpCase *op = &trial->op;
+    int32_t last_word = (int32_t)size_max(op->attributes.vocabulary - 1, 0), example = 7;
+    bool packed = op->layout == LAYOUT_PACKED;
+    for (int64_t first = 0; first < trial->tokens; first += op->length) {
+        int32_t used = op->layout == LAYOUT_EMPTY ? 0 : op->length - (packed ? op->length / 16 : 0);
+        for (int32_t i = 0, position = 0, length = 0; i < op->length; i++, position++) {
+            if (position == length) {
+                position = 0;
+                length = packed ? dice_between(dice, 1, op->length * 2 / 3 + 1) : op->length;
+                example++;
+            }
+            Slot slot = {dice_between(dice, 0, last_word), NO_TARGET, position, example};
+            if (!packed || dice_between(dice, 0, 3) > 0)
+                slot.target = dice_between(dice, 0, last_word);
+            trial->slots[first + i] = i < used ? slot : (Slot){0, NO_TARGET, 0, 0};
+        }
+    }
+}
+
+static bool tosses(const Trial *trial, Dice *dice, int32_t one_in) {
+    return trial->op.variant > 0 && dice_between(dice, 1, one_in) == 1;
+}
+
+static Buffer make_buffer(const Trial *trial, Operand operand, Dice *dice) {
+    DataType type = operand_type(operand, trial->type);
+    int64_t size = operand.kind == OPERAND_LOSS ? (int64_t)sizeof(ExactSum) : type_size(type);
+    return (Buffer){.operand = operand,
+                    .type = type,
+                    .bytes = operand.count * size,
+                    .present = operand.count > 0 && !(operand.optional && tosses(trial, dice, 3)),
+                    .values = zeros(operand.count, sizeof(double))};
+}
+
+static double value_at(const Buffer *buffer, const void *stored, int64_t index) {
+    if (buffer->operand.kind == OPERAND_LOSS)
+        return exact_sum_value(stored);
+    float value;
+    floats_from_stored(&value, (const char *)stored + index * type_size(buffer->type), buffer->type,
+                       1);
+    return value;
+}
+
+// Stores a value, and adds what it was rounded to to `values`.
+static void set_value(Buffer *buffer, int64_t index, float value) {
+    if (buffer->operand.kind == OPERAND_LOSS)
+        exact_sum_add(buffer->stored, value);
+    else
+        floats_to_stored((char *)buffer->stored + index * type_size(buffer->type), &value,
+                         buffer->type, 1);
+    buffer->values[index] += value_at(buffer, buffer->stored, index);
+}
+
+static void draw_values(Buffer *buffer, float spread, Dice *dice) {
+    buffer->stored = zeros(buffer->bytes, 1);
+    for (int64_t i = 0; i < buffer->operand.count; i++)
+        set_value(buffer, i, spread * dice_real(dice));
+}
+
+static Trial make_trial(OpCase op, DataType type) {
+    Dice dice = {.seed = 1000 * op.variant + 10 * op.kind + type};
+    Trial trial = {.op = op, .type = type, .tokens = (int64_t)op.rows * op.length};
+    trial.settings = (StepSettings){.dropout_key = 0x123456789abcdef, .gradient_scale = 0.75F};
+    trial.slots = zeros(trial.tokens, sizeof(Slot));
+    draw_slots(&trial, &dice);
+    Operands operands = operands_of(op.kind, &op.attributes, trial.tokens);
+    ReferenceOp reference = {op.kind,        op.attributes, trial.tokens, trial.slots,
+                             trial.settings, {NULL},        {NULL}};
+    for (int i = 0; i < OP_MAX_INPUTS; i++) {
+        Buffer *input = &trial.inputs[i];
+        *input = make_buffer(&trial, operands.inputs[i], &dice);
+        draw_values(input, op.spread ? op.spread : 1, &dice);
+        reference.inputs[i] = input->present ? input->values : NULL;
+    }
+    if (op.poisoned)
+        set_value(&trial.inputs[0], 0, NAN);
+    for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
+        trial.outputs[i] = make_buffer(&trial, operands.outputs[i], &dice);
+        reference.outputs[i] = trial.outputs[i].values;
+    }
+    reference_run(&reference);
+    for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
+        Buffer *output = &trial.outputs[i];
+        output->accumulates = output->operand.kind == OPERAND_GRADIENT && tosses(&trial, &dice, 2);
+        if (output->accumulates || output->operand.kind == OPERAND_LOSS)
+            draw_values(output, 1, &dice);
+    }
+    if (op.kind == OP_LINEAR_WEIGHT_BACKWARD)
+        trial.inputs[1].present = trial.outputs[0].present;
+    const OpDescription *description = op_describe(op.kind);
+    trial.in_place = description->in_place.allowed && tosses(&trial, &dice, 2) &&
+                     trial.inputs[description->in_place.input].present &&
+                     trial.outputs[description->in_place.output].present;
+    return trial;
+}
+
+static void free_trial(Trial *trial) {
+    for (int i = 0; i < OP_MAX_INPUTS + OP_MAX_OUTPUTS; i++) {
+        Buffer *buffer = i < OP_MAX_INPUTS ? &trial->inputs[i] : &trial->outputs[i - OP_MAX_INPUTS];
+        free(buffer->stored);
+        free(buffer->values);
+    }
+    free(trial->slots);
+}
+
+static void launch_with_workspace(Rig *rig, OpLaunch launch) {
+    int64_t bytes = rig->target.workspace_bytes(&rig->target, launch.kind, &launch.attributes,
+                                                launch.type, launch.rows, launch.length);
+    launch.workspace = bytes ? rig_place(rig, NULL, bytes) : NULL;
+    rig->device->launch(rig->device, &launch);
+}
+
+static OpLaunch run_trial(Rig *rig, const Trial *trial) {
+    const OpCase *op = &trial->op;
+    OpLaunch launch = {.kind = op->kind,
+                       .attributes = op->attributes,
+                       .type = trial->type,
+                       .rows = op->rows,
+                       .length = op->length};
+    launch.slots = rig_place(rig, trial->slots, trial->tokens * (int64_t)sizeof(Slot));
+    launch.settings = rig_place(rig, &trial->settings, sizeof trial->settings);
+    void *inputs[OP_MAX_INPUTS] = {NULL};
+    for (int i = 0; i < OP_MAX_INPUTS; i++)
+        if (trial->inputs[i].present)
+            launch.inputs[i] = inputs[i] =
+                rig_place(rig, trial->inputs[i].stored, trial->inputs[i].bytes);
+    if (op->kind == OP_ATTENTION_BACKWARD) { // only the device knows how it lays out log_sums
+        OpLaunch forward = launch;
+        forward.kind = OP_ATTENTION;
+        forward.inputs[0] = inputs[1];
+        forward.outputs[0] = inputs[2];
+        forward.outputs[1] = inputs[3];
+        launch_with_workspace(rig, forward);
+    }
+    for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
+        if (trial->outputs[i].present)
+            launch.outputs[i] = rig_place(rig, trial->outputs[i].stored, trial->outputs[i].bytes);
+        launch.accumulate[i] = trial->outputs[i].accumulates;
+    }
+    const OpDescription *description = op_describe(op->kind);
+    if (trial->in_place)
+        launch.outputs[description->in_place.output] = inputs[description->in_place.input];
+    launch_with_workspace(rig, launch);
+    return launch;
+}
+
+// The most that rounding to a type changes a number, as a share of it.
+static double rounding_of(DataType type) {
+    return type == TYPE_FP32 ? 0x1p-24 : type == TYPE_BF16 ? 0x1p-8 : 0x1p-11;
+}
+
+// The error allowed before an output's own rounding, as a share of its greatest element. Sums of
+// hundreds of fp32 terms get 64 roundings. Two ops also read 16-bit values that the reference has
+// exactly: attention's y, and the gradient of the logits.
+static double slack_of(const Trial *trial, const Buffer *output) {
+    bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
+                         (trial->op.kind == OP_HEAD_LOSS && output->operand.kind != OPERAND_LOSS);
+    return 64 * rounding_of(TYPE_FP32) + (rounds_inside ? rounding_of(trial->type) : 0);
+}
+
+static void compare(const Rig *rig, const Trial *trial, int slot, const void *stored) {
+    const Buffer *output = &trial->outputs[slot];
+    double greatest = 0;
+    for (int64_t i = 0; i < output->operand.count; i++)
+        greatest = fmax(greatest, fabs(output->values[i]));
+    double slack = slack_of(trial, output) * greatest;
+    for (int64_t i = 0; i < output->operand.count; i++) {
+        double found = value_at(output, stored, i), expected = output->values[i];
+        bool good = fabs(found - expected) <= slack + rounding_of(output->type) * fabs(expected);
+        if (output->operand.kind == OPERAND_PRIVATE)
+            good = isfinite(found) || trial->op.poisoned;
+        else if (trial->op.poisoned) // a NaN may also reach neighbours through a product with 0
+            good |= isnan(found) != 0;
+        if (!good)
+            fail_msg("%s: %s in %s, %d x %d, variant %u: output %d has %.9g at %lld, not %.9g",
+                     rig->name, op_describe(trial->op.kind)->name, type_name(trial->type),
+                     trial->op.rows, trial->op.length, trial->op.variant, slot, found, (long long)i,
+                     expected);
+    }
+}
+
+static void check_on_rig(Rig *rig, const Trial *trial) {
+    void *results[2][OP_MAX_OUTPUTS];
+    for (int run = 0; run < 2; run++) {
+        OpLaunch launch = run_trial(rig, trial);
+        for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
+            results[run][i] = zeros(trial->outputs[i].bytes, 1);
+            if (launch.outputs[i])
+                rig_fetch(rig, results[run][i], launch.outputs[i], trial->outputs[i].bytes);
+        }
+        rig_reset(rig);
+    }
+    for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
+        if (trial->outputs[i].present)
+            compare(rig, trial, i, results[0][i]);
+        assert_true(memcmp(results[0][i], results[1][i], (size_t)trial->outputs[i].bytes) == 0);
+        free(results[0][i]);
+        free(results[1][i]);
+    }
+}
+
+void check_op(Rig *rigs, int32_t rig_count, OpCase op_case) {
+    for (DataType type = TYPE_FP32; type <= TYPE_FP16; type++) {
+        Trial trial = make_trial(op_case, type);
+        for (int32_t i = 0; i < rig_count; i++)
+            check_on_rig(&rigs[i], &trial);
+        free_trial(&trial);
+    }
+}

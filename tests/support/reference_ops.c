@@ -1,0 +1,300 @@
+// Each op as its formula, one token at a time.
+#include "support/reference_ops.h"
+
+#include "device/dropout.h"
+#include "device/rope.h"
+
+#include <math.h>
+
+static double at(const double *values, int64_t index) {
+    return values ? values[index] : 0;
+}
+
+static double dot(const double *a, const double *b, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+static void add_scaled(double *to, double scale, const double *from, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] += scale * from[i];
+}
+
+static double dropout(const ReferenceOp *op, int64_t token, int64_t head, int64_t column) {
+    float rate = op->attributes.dropout;
+    RandomBlock block = dropout_block(op->settings.dropout_key, op->attributes.dropout_site,
+                                      (uint32_t)head, op->slots[token], (uint32_t)column);
+    return dropout_keeps(block, (uint32_t)column, dropout_threshold(rate)) ? dropout_gain(rate) : 0;
+}
+
+static void embed(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width;
+    int64_t rows[] = {op->slots[t].token, op->slots[t].position};
+    for (int table = 0; table < 2; table++) {
+        if (op->kind == OP_EMBED_BACKWARD)
+            add_scaled(op->outputs[table] + rows[table] * width, 1, op->inputs[0] + t * width,
+                       width);
+        else if (op->inputs[table])
+            add_scaled(op->outputs[0] + t * width, 1, op->inputs[table] + rows[table] * width,
+                       width);
+    }
+}
+
+static void linear(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width, out_width = op->attributes.out_width;
+    for (int64_t j = 0; j < out_width; j++) {
+        int64_t y = t * out_width + j;
+        if (op->kind == OP_LINEAR)
+            op->outputs[0][y] = at(op->inputs[2], j);
+        if (op->kind == OP_LINEAR_WEIGHT_BACKWARD)
+            op->outputs[1][j] += op->inputs[0][y];
+        for (int64_t i = 0; i < width; i++) {
+            int64_t x = t * width + i;
+            int64_t weight = op->attributes.inputs_first ? i * out_width + j : j * width + i;
+            if (op->kind == OP_LINEAR)
+                op->outputs[0][y] += op->inputs[0][x] * op->inputs[1][weight];
+            else if (op->kind == OP_LINEAR_BACKWARD)
+                op->outputs[0][x] += op->inputs[0][y] * op->inputs[1][weight];
+            else
+                op->outputs[0][weight] += op->inputs[0][y] * at(op->inputs[1], x);
+        }
+    }
+}
+
+typedef struct {
+    NormKind kind;
+    int64_t width;
+    double mean, reciprocal;
+} Norm;
+
+static Norm norm_of(const double *x, int64_t width, NormKind kind, double epsilon) {
+    double mean = 0, variance = 0;
+    for (int64_t i = 0; i < width && kind == NORM_LAYER; i++)
+        mean += x[i] / (double)width;
+    for (int64_t i = 0; i < width; i++)
+        variance += (x[i] - mean) * (x[i] - mean) / (double)width;
+    return (Norm){kind, width, mean, 1 / sqrt(variance + epsilon)};
+}
+
+static double unit(Norm norm, double x) {
+    return (x - norm.mean) * norm.reciprocal;
+}
+
+// Multiplies dy by the whole Jacobian.
+static void add_norm_gradients(Norm norm, const double *dy, const double *x, const double *gain,
+                               double *dx, double *dgain) {
+    for (int64_t i = 0; i < norm.width; i++) {
+        dgain[i] += dy[i] * unit(norm, x[i]);
+        for (int64_t j = 0; j < norm.width; j++) {
+            double shared = (norm.kind == NORM_LAYER) + unit(norm, x[i]) * unit(norm, x[j]);
+            dx[j] += dy[i] * gain[i] * norm.reciprocal * ((i == j) - shared / (double)norm.width);
+        }
+    }
+}
+
+static void norm_forward(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width, first = t * width;
+    double *y = op->outputs[0] + first, *sum = op->outputs[1] + first;
+    for (int64_t i = 0; i < width; i++)
+        sum[i] = op->inputs[0][first + i] * dropout(op, t, 0, i) + at(op->inputs[1], first + i);
+    Norm norm = norm_of(sum, width, op->attributes.norm, op->attributes.epsilon);
+    for (int64_t i = 0; i < width; i++)
+        y[i] = unit(norm, sum[i]) * op->inputs[2][i] + at(op->inputs[3], i);
+    op->outputs[2][2 * t] = norm.mean;
+    op->outputs[2][2 * t + 1] = norm.reciprocal;
+}
+
+static void norm_backward(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width, first = t * width;
+    const double *dy = op->inputs[0] + first;
+    double *dresidual = op->outputs[1] + first;
+    Norm norm = {op->attributes.norm, width, op->inputs[3][2 * t], op->inputs[3][2 * t + 1]};
+    add_norm_gradients(norm, dy, op->inputs[2] + first, op->inputs[4], dresidual, op->outputs[2]);
+    add_scaled(op->outputs[3], 1, dy, width);
+    for (int64_t i = 0; i < width; i++) {
+        dresidual[i] += at(op->inputs[1], first + i);
+        op->outputs[0][first + i] = dresidual[i] * dropout(op, t, 0, i);
+    }
+}
+
+static void qk_norm(const ReferenceOp *op, int64_t t) {
+    const OpAttributes *attributes = &op->attributes;
+    bool backward = op->kind == OP_QK_NORM_BACKWARD;
+    int64_t size = attributes->head_size;
+    for (int64_t head = 0; head < attributes->heads + 2 * attributes->kv_heads; head++) {
+        int64_t first = t * op_qkv_width(attributes) + head * size;
+        if (head >= attributes->heads + attributes->kv_heads) {
+            add_scaled(op->outputs[0] + first, 1, op->inputs[0] + first, size);
+            continue;
+        }
+        int which = head < attributes->heads ? 1 : 2;
+        const double *x = op->inputs[backward] + first, *gain = op->inputs[backward + which];
+        Norm norm = norm_of(x, size, NORM_RMS, attributes->epsilon);
+        if (backward)
+            add_norm_gradients(norm, op->inputs[0] + first, x, gain, op->outputs[0] + first,
+                               op->outputs[which]);
+        for (int64_t i = 0; i < size && !backward; i++)
+            op->outputs[0][first + i] = unit(norm, x[i]) * gain[i];
+    }
+}
+
+static double activate(ActivationKind kind, double x) {
+    switch (kind) {
+    case ACTIVATION_GELU_TANH:
+        return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case ACTIVATION_GELU_ERF:
+        return x / 2 * (1 + erf(x / sqrt(2)));
+    case ACTIVATION_RELU:
+        return x <= 0 ? 0 : x;
+    default:
+        return x / (1 + exp(-x));
+    }
+}
+
+// By a central difference, so that no derivation is shared with a kernel.
+static double slope(ActivationKind kind, double x) {
+    if (kind == ACTIVATION_RELU)
+        return x > 0;
+    return (activate(kind, x + 1e-5) - activate(kind, x - 1e-5)) / 2e-5;
+}
+
+static void activation(const ReferenceOp *op, int64_t t) {
+    ActivationKind kind = op->attributes.activation;
+    for (int64_t i = t * op->attributes.width; i < (t + 1) * op->attributes.width; i++)
+        op->outputs[0][i] = op->kind == OP_ACTIVATION
+                                ? activate(kind, op->inputs[0][i])
+                                : op->inputs[0][i] * slope(kind, op->inputs[1][i]);
+}
+
+static void swiglu(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width;
+    const double *x = op->inputs[op->kind == OP_SWIGLU_BACKWARD];
+    for (int64_t i = 0; i < width; i++) {
+        int64_t y = t * width + i, gate = 2 * t * width + i, up = gate + width;
+        if (op->kind == OP_SWIGLU) {
+            op->outputs[0][y] = activate(ACTIVATION_SILU, x[gate]) * x[up];
+        } else {
+            op->outputs[0][gate] = op->inputs[0][y] * slope(ACTIVATION_SILU, x[gate]) * x[up];
+            op->outputs[0][up] = op->inputs[0][y] * activate(ACTIVATION_SILU, x[gate]);
+        }
+    }
+}
+
+static void rope(const ReferenceOp *op, int64_t t) {
+    const OpAttributes *attributes = &op->attributes;
+    int64_t width = op_qkv_width(attributes), size = attributes->head_size;
+    const double *x = op->inputs[0] + t * width;
+    double *y = op->outputs[0] + t * width;
+    add_scaled(y, 1, x, width);
+    for (int64_t head = 0; head < attributes->heads + attributes->kv_heads; head++) {
+        for (int32_t pair = 0; pair < size / 2; pair++) {
+            float frequency = rope_frequency(&attributes->rope, attributes->head_size, pair);
+            double angle = (float)op->slots[t].position * frequency;
+            angle = op->kind == OP_ROPE ? angle : -angle;
+            int64_t a = head * size + pair, b = a + size / 2;
+            y[a] = x[a] * cos(angle) - x[b] * sin(angle);
+            y[b] = x[b] * cos(angle) + x[a] * sin(angle);
+        }
+    }
+}
+
+static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
+    const OpAttributes *attributes = &op->attributes;
+    bool backward = op->kind == OP_ATTENTION_BACKWARD;
+    int64_t width = op_qkv_width(attributes), size = attributes->head_size;
+    int64_t seen = op->slots[t].position + 1;
+    if (attributes->window && seen > attributes->window)
+        seen = attributes->window;
+    int64_t query = t * width + head * size, mixed = (t * attributes->heads + head) * size;
+    int64_t keys = (attributes->heads + head / (attributes->heads / attributes->kv_heads)) * size;
+    int64_t values = keys + attributes->kv_heads * size;
+    const double *x = op->inputs[backward];
+    double total = 0, expected = 0;
+    for (int64_t k = t - seen + 1; k <= t; k++)
+        total += exp(attributes->scale * dot(x + query, x + k * width + keys, size));
+    for (int pass = 0; pass <= backward; pass++) { // the second needs all of `expected`
+        for (int64_t k = t - seen + 1; k <= t; k++) {
+            int64_t key = k * width + keys, value = k * width + values;
+            double probability = exp(attributes->scale * dot(x + query, x + key, size)) / total;
+            double factor = dropout(op, t, head, op->slots[k].position);
+            if (!backward) {
+                add_scaled(op->outputs[0] + mixed, probability * factor, x + value, size);
+                continue;
+            }
+            const double *dy = op->inputs[0] + mixed;
+            double dprobability = factor * dot(dy, x + value, size);
+            if (pass == 0) {
+                expected += probability * dprobability;
+                continue;
+            }
+            double dscore = attributes->scale * probability * (dprobability - expected);
+            add_scaled(op->outputs[0] + value, probability * factor, dy, size);
+            add_scaled(op->outputs[0] + key, dscore, x + query, size);
+            add_scaled(op->outputs[0] + query, dscore, x + key, size);
+        }
+    }
+}
+
+static void attention(const ReferenceOp *op, int64_t t) {
+    for (int64_t head = 0; head < op->attributes.heads; head++)
+        attend(op, t, head);
+}
+
+static void head_loss(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width, target = op->slots[t].target;
+    if (target == NO_TARGET)
+        return;
+    const double *x = op->inputs[0] + t * width, *weight = op->inputs[1];
+    double total = 0;
+    for (int64_t word = 0; word < op->attributes.vocabulary; word++)
+        total += exp(dot(x, weight + word * width, width));
+    op->outputs[0][0] += log(total) - dot(x, weight + target * width, width);
+    for (int64_t word = 0; word < op->attributes.vocabulary; word++) {
+        double probability = exp(dot(x, weight + word * width, width)) / total;
+        double dlogit = op->settings.gradient_scale * (probability - (word == target));
+        add_scaled(op->outputs[1] + t * width, dlogit, weight + word * width, width);
+        add_scaled(op->outputs[2] + word * width, dlogit, x, width);
+    }
+}
+
+static void add_or_scale(const ReferenceOp *op, int64_t t) {
+    const OpAttributes *attributes = &op->attributes;
+    int64_t whole = t * attributes->width, part = t * attributes->out_width;
+    if (op->kind == OP_SCALE) {
+        add_scaled(op->outputs[0] + part, attributes->scale,
+                   op->inputs[0] + whole + attributes->column, attributes->out_width);
+        return;
+    }
+    add_scaled(op->outputs[0] + whole, 1, op->inputs[0] + whole, attributes->width);
+    add_scaled(op->outputs[0] + whole + attributes->column, attributes->scale, op->inputs[1] + part,
+               attributes->out_width);
+}
+
+void reference_run(const ReferenceOp *op) {
+    static void (*const for_token[OP_KIND_COUNT])(const ReferenceOp *, int64_t) = {
+        [OP_EMBED] = embed,
+        [OP_EMBED_BACKWARD] = embed,
+        [OP_LINEAR] = linear,
+        [OP_LINEAR_BACKWARD] = linear,
+        [OP_LINEAR_WEIGHT_BACKWARD] = linear,
+        [OP_NORM] = norm_forward,
+        [OP_NORM_BACKWARD] = norm_backward,
+        [OP_ACTIVATION] = activation,
+        [OP_ACTIVATION_BACKWARD] = activation,
+        [OP_SWIGLU] = swiglu,
+        [OP_SWIGLU_BACKWARD] = swiglu,
+        [OP_QK_NORM] = qk_norm,
+        [OP_QK_NORM_BACKWARD] = qk_norm,
+        [OP_ROPE] = rope,
+        [OP_ROPE_BACKWARD] = rope,
+        [OP_ATTENTION] = attention,
+        [OP_ATTENTION_BACKWARD] = attention,
+        [OP_HEAD_LOSS] = head_loss,
+        [OP_ADD] = add_or_scale,
+        [OP_SCALE] = add_or_scale,
+    };
+    for (int64_t t = 0; t < op->tokens; t++)
+        for_token[op->kind](op, t);
+}

@@ -1,0 +1,36 @@
+// Opens every device that runs here.
+#include "support/rigs.h"
+
+#include "base/size.h"
+#include "device/cpu/cpu.h"
+#include "support/check.h"
+
+#include <stdlib.h>
+
+int rigs_open(void **state) {
+    Rigs *all = *state = calloc(1, sizeof *all);
+    if (!all)
+        return -1;
+    const char *names[] = {"baseline", "avx2", "avx512"};
+    for (int32_t i = 0; i < COUNT_OF(names); i++) {
+        setenv("SHARDLINE_CPU_KERNELS", names[i], 1);
+        for (int32_t threads = 1; threads <= 3; threads += 2) {
+            Device *device;
+            Error error;
+            if (cpu_device_create(threads, &device, &error) == STATUS_OK)
+                all->rigs[all->count++] = rig_open(device, cpu_target(threads), names[i]);
+            else
+                print_message("skipped: %s\n", error.message);
+        }
+    }
+    unsetenv("SHARDLINE_CPU_KERNELS");
+    return all->count > 0 ? 0 : -1;
+}
+
+int rigs_close(void **state) {
+    Rigs *all = *state;
+    for (int32_t i = 0; i < all->count; i++)
+        rig_close(&all->rigs[i]);
+    free(all);
+    return 0;
+}

@@ -1,0 +1,13 @@
+// The devices that this machine can test: the CPU with each of its kernel sets, on 1 and 3 threads.
+#pragma once
+
+#include "support/rig.h"
+
+typedef struct {
+    Rig rigs[8];
+    int32_t count;
+} Rigs;
+
+// A cmocka group's setup and teardown. The state is a Rigs.
+int rigs_open(void **state);
+int rigs_close(void **state);

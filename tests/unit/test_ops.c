@@ -1,0 +1,181 @@
+// Every op on every device, against the reference. Sizes are odd, and cross the kernels' tiles.
+#include "base/size.h"
+#include "device/rope.h"
+#include "support/check.h"
+#include "support/op_check.h"
+#include "support/rigs.h"
+
+// A forward op, then the backward ops of its rule.
+static void check_both_ways(void **state, OpCase op, uint32_t variants) {
+    Rigs *all = *state;
+    const BackwardRule *rules = op_describe(op.kind)->backward;
+    for (int rule = -1; rule < OP_MAX_BACKWARD; rule++) {
+        if (rule >= 0 && rules[rule].output_count == 0)
+            continue;
+        op.kind = rule < 0 ? op.kind : rules[rule].kind;
+        for (op.variant = 0; op.variant < variants; op.variant++)
+            check_op(all->rigs, all->count, op);
+    }
+}
+
+static OpCase packed(OpKind kind, int32_t rows, int32_t length, OpAttributes attributes) {
+    return (OpCase){kind, attributes, rows, length, .layout = LAYOUT_PACKED};
+}
+
+static OpCase whole(OpKind kind, int32_t rows, int32_t length, OpAttributes attributes) {
+    return (OpCase){kind, attributes, rows, length, .layout = LAYOUT_WHOLE};
+}
+
+static void embeddings_match(void **state) {
+    OpAttributes embed = {.width = 37, .vocabulary = 11, .positions = 20};
+    check_both_ways(state, packed(OP_EMBED, 2, 19, embed), 4);
+}
+
+static void linear_layers_match_in_both_layouts(void **state) {
+    for (int first = 0; first < 2; first++) {
+        OpAttributes linear = {.width = 37, .out_width = 53, .inputs_first = first};
+        check_both_ways(state, whole(OP_LINEAR, 3, 7, linear), 4);
+        linear.out_width = 1;
+        check_both_ways(state, whole(OP_LINEAR, 1, 1, linear), 1);
+    }
+}
+
+static void products_match_across_panels(void **state) {
+    const int32_t shapes[][3] = {{1031, 5, 18}, {5, 1031, 18}, {5, 18, 1031}, {2, 3, 2400}};
+    for (int32_t i = 0; i < COUNT_OF(shapes); i++) {
+        for (int first = 0; first < 2; first++) {
+            OpAttributes linear = {shapes[i][1], shapes[i][2], .inputs_first = first};
+            check_both_ways(state, whole(OP_LINEAR, 1, shapes[i][0], linear), 1);
+        }
+    }
+}
+
+static void norms_match_with_and_without_dropout(void **state) {
+    for (NormKind kind = NORM_LAYER; kind <= NORM_RMS; kind++) {
+        OpAttributes norm = {.width = 21, .norm = kind, .epsilon = 1e-2F};
+        check_both_ways(state, packed(OP_NORM, 1, 2, norm), 4);
+        norm.width = 141;
+        norm.dropout = 0.3F;
+        norm.dropout_site = 5;
+        check_both_ways(state, packed(OP_NORM, 2, 17, norm), 3);
+    }
+}
+
+static void activations_match_near_zero_and_in_their_tails(void **state) {
+    const float spreads[] = {0.5F, 4, 120};
+    for (int32_t i = 0; i < COUNT_OF(spreads); i++) {
+        OpCase op = whole(OP_ACTIVATION, 1, 13, (OpAttributes){.width = 43});
+        op.spread = spreads[i];
+        for (ActivationKind kind = 0; kind <= ACTIVATION_SILU; kind++) {
+            op.attributes.activation = kind;
+            check_both_ways(state, op, 2);
+        }
+        op.kind = OP_SWIGLU;
+        op.spread = fminf(op.spread, 30); // three factors must fit fp16
+        check_both_ways(state, op, 2);
+    }
+}
+
+static void head_norms_and_rotations_match(void **state) {
+    OpAttributes heads = {.heads = 4, .kv_heads = 2, .head_size = 38, .epsilon = 1e-2F};
+    heads.rope = (Rope){500000, 8, 1, 4, 64};
+    check_both_ways(state, packed(OP_QK_NORM, 2, 5, heads), 4);
+    check_both_ways(state, packed(OP_ROPE, 2, 40, heads), 3);
+}
+
+// The expected values are transformers' inv_freq for Llama 3.2: kept, blended and divided.
+static void rope_frequencies_are_those_of_transformers(void **state) {
+    (void)state;
+    Rope rope = {500000, 32, 1, 4, 8192};
+    const struct {
+        int32_t pair;
+        float frequency;
+    } expected[] = {{1, 6.636012793e-01F},  {14, 3.211446106e-03F}, {15, 1.290548011e-03F},
+                    {17, 9.708286234e-05F}, {18, 1.946163866e-05F}, {31, 9.418306490e-08F}};
+    for (int32_t i = 0; i < COUNT_OF(expected); i++) {
+        float ratio = rope_frequency(&rope, 64, expected[i].pair) / expected[i].frequency;
+        assert_true(fabsf(ratio - 1) <= 0x1p-22F);
+    }
+}
+
+static void attention_matches(void **state) {
+    OpAttributes attention = {.heads = 2, .kv_heads = 2, .head_size = 64, .scale = 0.4F};
+    check_both_ways(state, whole(OP_ATTENTION, 1, 133, attention), 1);
+    check_both_ways(state, whole(OP_ATTENTION, 2, 1, attention), 1);
+}
+
+static void attention_matches_with_groups_windows_packing_and_dropout(void **state) {
+    const int32_t windows[] = {0, 2, 70};
+    for (int32_t i = 0; i < COUNT_OF(windows); i++) {
+        OpAttributes attention = {.heads = 4, .kv_heads = 2, .head_size = 10, .scale = 1.5F};
+        attention.window = windows[i];
+        check_both_ways(state, packed(OP_ATTENTION, 2, 150, attention), 1);
+        attention.dropout = 0.25F;
+        attention.dropout_site = 3;
+        check_both_ways(state, packed(OP_ATTENTION, 2, 50, attention), 1);
+        check_both_ways(state, whole(OP_ATTENTION, 1, 200, attention), 1);
+    }
+}
+
+static void the_head_matches(void **state) {
+    OpCase op = packed(OP_HEAD_LOSS, 2, 17, (OpAttributes){.width = 19, .vocabulary = 803});
+    check_both_ways(state, op, 5);
+    op.layout = LAYOUT_EMPTY;
+    check_both_ways(state, op, 3);
+}
+
+static void the_head_matches_across_chunks(void **state) {
+    OpAttributes head = {.width = 9, .vocabulary = 21};
+    check_both_ways(state, packed(OP_HEAD_LOSS, 3, 1000, head), 2);
+    check_both_ways(state, whole(OP_HEAD_LOSS, 2, 1024, head), 1);
+}
+
+static void adding_and_scaling_match(void **state) {
+    for (int fp32 = 0; fp32 < 2; fp32++) {
+        OpAttributes add = {45, 19, .fp32 = fp32, .scale = -1.7F, .column = 7};
+        check_both_ways(state, whole(OP_ADD, 1, 5, add), 3);
+    }
+}
+
+// Overflow is found by the NaNs that it leaves in the gradients and the loss.
+static void no_op_swallows_a_nan(void **state) {
+    Rigs *all = *state;
+    OpAttributes attributes = {20,
+                               20,
+                               .vocabulary = 1,
+                               .positions = 9,
+                               .epsilon = 1e-5F,
+                               .heads = 2,
+                               .kv_heads = 1,
+                               .head_size = 6,
+                               .rope = {.theta = 100},
+                               .scale = 1,
+                               .dropout = 0.5F};
+    for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        OpCase op = whole(kind, 1, 9, attributes);
+        op.poisoned = true;
+        op.attributes.vocabulary = kind == OP_HEAD_LOSS ? 30 : 1;
+        ActivationKind last = kind == OP_ACTIVATION ? ACTIVATION_SILU : 0;
+        for (; op.attributes.activation <= last; op.attributes.activation++)
+            check_op(all->rigs, all->count, op);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(embeddings_match),
+        cmocka_unit_test(linear_layers_match_in_both_layouts),
+        cmocka_unit_test(products_match_across_panels),
+        cmocka_unit_test(norms_match_with_and_without_dropout),
+        cmocka_unit_test(activations_match_near_zero_and_in_their_tails),
+        cmocka_unit_test(head_norms_and_rotations_match),
+        cmocka_unit_test(rope_frequencies_are_those_of_transformers),
+        cmocka_unit_test(attention_matches),
+        cmocka_unit_test(attention_matches_with_groups_windows_packing_and_dropout),
+        cmocka_unit_test(the_head_matches),
+        cmocka_unit_test(the_head_matches_across_chunks),
+        cmocka_unit_test(adding_and_scaling_match),
+        cmocka_unit_test(no_op_swallows_a_nan),
+    };
+    return cmocka_run_group_tests(tests, rigs_open, rigs_close);
+}
