@@ -80,7 +80,7 @@ Status json_parse(const char *text, int64_t size, const char *name, size_t flags
     json_error_t fault;
     *value = json_loadb(text, (size_t)size, flags, &fault);
     if (!*value && json_error_code(&fault) == json_error_numeric_overflow) {
-        char *marked = malloc((size_t)(size + size / 8));
+        char *marked = malloc((size_t)(size + size / 8 + 1));
         if (!marked)
             return FAIL_NO_MEMORY(error);
         *value = json_loadb(marked, (size_t)mark_huge_integers(marked, text, size), flags, &fault);
@@ -163,7 +163,9 @@ int64_t field_integer(Fields *fields, const char *name, int64_t fallback, int64_
     int64_t number = value ? json_integer_value(value) : fallback;
     if ((!value || json_is_integer(value)) && number >= low && number <= high)
         return number;
-    field_refuse(fields, name, "must be a whole number from %" PRId64 " to %" PRId64, low, high);
+    field_refuse(fields, name, "must be a whole number from %" PRId64 " to %" PRId64 "%s", low,
+                 high,
+                 json_is_real(value) || json_is_string(value) ? ", without a point or quotes" : "");
     return low;
 }
 

@@ -21,7 +21,7 @@
 #define STAGING_PREFIX ".shardline-staging-"
 
 static const struct dirent *next_entry(DIR *folder) {
-    const struct dirent *entry = folder ? readdir(folder) : NULL;
+    const struct dirent *entry = readdir(folder);
     while (entry && !path_is_component(entry->d_name))
         entry = readdir(folder);
     return entry;
@@ -177,17 +177,14 @@ static Status write_list(const char *path, Error *error) {
     return status;
 }
 
-// Deletes the folder's own files, and moves the rest to `heir`. A file whose size has changed was
-// edited, and is no longer the folder's own. Returns whether the folder is gone.
-static bool dissolve(const char *path, const char *heir) {
-    char list_path[PATH_MAX];
-    Error ignored;
-    json_t *list = NULL;
-    if (path_join(list_path, path, LIST_FILE, &ignored) != STATUS_OK ||
-        json_read_object(list_path, 16 * MIB, &list, &ignored) != STATUS_OK)
-        return rmdir(path) == 0;
+// Deletes the files on the list, and moves the rest to `heir`. One whose size has changed was
+// edited, and stays. Returns whether only the list is left.
+static bool empty_folder(const char *path, const json_t *list, const char *heir) {
     DIR *folder = opendir(path);
-    bool emptied = folder != NULL;
+    if (!folder)
+        return false;
+    Error ignored;
+    bool emptied = true;
     for (const struct dirent *entry; (entry = next_entry(folder));) {
         const char *name = entry->d_name;
         const json_t *size = json_object_get(list, name);
@@ -198,8 +195,19 @@ static bool dissolve(const char *path, const char *heir) {
             emptied &= !size && path_join(moved, heir, name, &ignored) == STATUS_OK &&
                        !path_exists(moved) && renameat(dirfd(folder), name, AT_FDCWD, moved) == 0;
     }
-    if (folder)
-        closedir(folder);
+    closedir(folder);
+    return emptied;
+}
+
+// Returns whether the folder is gone.
+static bool dissolve(const char *path, const char *heir) {
+    char list_path[PATH_MAX];
+    Error ignored;
+    json_t *list = NULL;
+    if (path_join(list_path, path, LIST_FILE, &ignored) != STATUS_OK ||
+        json_read_object(list_path, 16 * MIB, &list, &ignored) != STATUS_OK)
+        return false;
+    bool emptied = empty_folder(path, list, heir);
     json_decref(list);
     return emptied && unlink(list_path) == 0 && rmdir(path) == 0;
 }

@@ -1,8 +1,6 @@
 // Reads and checks the kinds of field that several families have.
 #include "model/config.h"
 
-#include "base/size.h"
-
 #include <float.h>
 
 int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most) {
@@ -31,28 +29,6 @@ bool config_is_null(const Config *config, const char *name) {
 // transformers takes null for false, whatever the default.
 bool config_flag(Config *config, const char *name, bool fallback) {
     return field_flag(&config->fields, name, fallback && !config_is_null(config, name));
-}
-
-ActivationKind config_activation(Config *config, const char *name, const char *fallback) {
-    static const struct {
-        const char *name;
-        ActivationKind kind;
-    } known[] = {
-        {"gelu_new", ACTIVATION_GELU_TANH},
-        {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
-        {"gelu_fast", ACTIVATION_GELU_TANH},
-        {"gelu", ACTIVATION_GELU_ERF},
-        {"gelu_python", ACTIVATION_GELU_ERF},
-        {"relu", ACTIVATION_RELU},
-        {"silu", ACTIVATION_SILU},
-        {"swish", ACTIVATION_SILU},
-    };
-    const char *text = field_text(&config->fields, name, fallback);
-    for (int32_t i = 0; i < COUNT_OF(known); i++)
-        if (strcmp(text, known[i].name) == 0)
-            return known[i].kind;
-    field_refuse(&config->fields, name, "that activation is not supported");
-    return ACTIVATION_SILU;
 }
 
 // Small test models often keep an id from a larger vocabulary, so that is not an error.

@@ -17,7 +17,6 @@ float config_dropout(Config *config, const char *name, double fallback);
 float config_epsilon(Config *config, const char *name, double fallback);
 float config_deviation(Config *config); // of initial weights
 bool config_flag(Config *config, const char *name, bool fallback);
-ActivationKind config_activation(Config *config, const char *name, const char *fallback);
 
 // Fills the facts' tokens. Their vocabulary must be set.
 void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback);

@@ -1,4 +1,5 @@
 // GPT-2: learned positions, LayerNorm before each half of a block, and weights stored [in, out].
+#include "base/size.h"
 #include "model/family.h"
 #include "model/layers.h"
 
@@ -87,6 +88,29 @@ static const char *spelling(const Config *config, const char *own, const char *c
     return field_find(&config->fields, common) ? common : own;
 }
 
+static ActivationKind read_activation(Config *config) {
+    static const struct {
+        const char *name;
+        ActivationKind kind;
+    } known[] = {
+        {"gelu_new", ACTIVATION_GELU_TANH},
+        {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
+        {"gelu_fast", ACTIVATION_GELU_TANH},
+        {"gelu", ACTIVATION_GELU_ERF},
+        {"gelu_python", ACTIVATION_GELU_ERF},
+        {"relu", ACTIVATION_RELU},
+        {"silu", ACTIVATION_SILU},
+        {"swish", ACTIVATION_SILU},
+    };
+    const char *text = field_text(&config->fields, "activation_function", "gelu_new");
+    for (int32_t i = 0; i < COUNT_OF(known); i++)
+        if (strcmp(text, known[i].name) == 0)
+            return known[i].kind;
+    field_refuse(&config->fields, "activation_function",
+                 "the supported activations are gelu_new, gelu, relu and silu");
+    return ACTIVATION_SILU;
+}
+
 static Gpt2 read_config(Config *config) {
     const char *positions = spelling(config, "n_positions", "max_position_embeddings");
     const char *layers = spelling(config, "n_layer", "num_hidden_layers");
@@ -104,7 +128,7 @@ static Gpt2 read_config(Config *config) {
     if (model.width % model.heads != 0)
         field_refuse(&config->fields, width, "must be a multiple of %s, %d", heads, model.heads);
     model.inner_width = config_count(config, "n_inner", (int32_t)(4 * model.width), MAX_SIZE);
-    model.activation = config_activation(config, "activation_function", "gelu_new");
+    model.activation = read_activation(config);
     model.epsilon = config_epsilon(config, "layer_norm_epsilon", 1e-5);
     // reorder_and_upcast_attn asks for scores in fp32, which they always are.
     model.scale_by_head_size = config_flag(config, "scale_attn_weights", true);

@@ -46,7 +46,8 @@ static Llama read_shared(Config *config, Defaults defaults) {
     model.epsilon = config_epsilon(config, "rms_norm_eps", 1e-6);
     model.attention_dropout = config_dropout(config, "attention_dropout", 0);
     model.deviation = config_deviation(config);
-    if (config_activation(config, "hidden_act", "silu") != ACTIVATION_SILU)
+    const char *activation = field_text(&config->fields, "hidden_act", "silu");
+    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         field_refuse(&config->fields, "hidden_act", "only \"silu\" is supported");
     return model;
 }
