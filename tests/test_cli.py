@@ -62,6 +62,7 @@ def test_help_lists_what_each_command_takes():
         ("generate --model gpt2", "not built"),
         ("plan --model gpt2 --html plan.html", "--html is not built"),
         ("plan --model gpt2 --device cuda", "not built"),
+        ("plan --model gpt2 --tokenizer /", "has no tokenizer.json"),
         ("plan --model", "--model needs a value"),
         ("plan --model gpt2 extra", "unexpected argument 'extra'"),
         ("train --ranks 2 --model gpt2 --data random --steps 1", "needs --out"),
@@ -199,6 +200,34 @@ def test_a_run_that_only_skips_fails_and_writes_no_model(
     assert len(out.metrics) == steps_taken
     assert result.stdout.count("skipped") == sum(out.column("skipped"))
     assert not out.model.exists()
+
+
+def test_a_failed_export_hangs_no_rank_and_keeps_the_old_model(job, tmp_path):
+    model = programs.train(tmp_path / "run", **job).model
+    before = weights(model)
+    overflowing = {"lr": 3e38, "steps": 1, "ranks": 3}
+    result = shardline("train", out=model.parent, **job, **overflowing, overwrite=True, status=1)
+    assert result.stderr.count("is not finite") == 1
+    assert weights(model) == before
+    assert sorted(os.listdir(model.parent)) == ["metrics.jsonl", "model"]
+
+
+def test_a_failure_on_one_rank_ends_the_job(job, tmp_path):
+    """With one row a step, only one of the ranks finds that the tokens have gone."""
+    options = {**job, "ranks": 2, "batch_size": 1, "steps": 10**9, "out": tmp_path / "run"}
+    command = [SHARDLINE, "train", *flags(options)]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            next(line for line in process.stdout if line.startswith("step"))
+            (tokens,) = (tmp_path / "cache").rglob("*.npy")
+            tokens.write_bytes(b"")
+            _, stderr = process.communicate(timeout=programs.TIMEOUT_SECONDS)
+        finally:
+            process.terminate()
+    assert process.returncode == 1
+    assert re.fullmatch(r"shardline: rank \d: step \d+: .* is cut off.*\n", stderr)
 
 
 def test_ranks_with_different_options_are_refused(job, tmp_path):

@@ -28,7 +28,7 @@ static void show_data(const Run *run, Display *display) {
         display_line(display, "Data     random tokens; %s step%s", words_count(steps).text,
                      words_plural(steps));
     else
-        display_line(display, "Data     %s tokens in %s row%s; %s step%s, %.2f of an epoch",
+        display_line(display, "Data     %s tokens in %s row%s; %s step%s (%.2f epochs)",
                      words_count(facts.targets).text, words_count(facts.rows).text,
                      words_plural(facts.rows), words_count(steps).text, words_plural(steps),
                      (double)steps / (double)loader_steps_per_epoch(run->loader));

@@ -60,7 +60,7 @@ void report_plan_summary(const Run *run) {
 }
 
 static void print_figure(const char *label, ShortText figure, const char *remark) {
-    printf("  %-14s%12s%s%s\n", label, figure.text, *remark ? "  " : "", remark);
+    printf("  %-20s%12s%s%s\n", label, figure.text, *remark ? "  " : "", remark);
 }
 
 static void print_memory(const Planning *planning) {

@@ -17,13 +17,26 @@ static bool is_bytes(const char *tokenizer) {
     return strcmp(tokenizer, "bytes") == 0;
 }
 
+// Even without text to read, it is copied into the export.
+static Status check_tokenizer(const char *tokenizer, Error *error) {
+    if (is_bytes(tokenizer) || (path_exists(tokenizer) && !path_is_folder(tokenizer)))
+        return STATUS_OK;
+    for (const char *const *name = tokenizer_file_names; *name; name++) {
+        char path[PATH_MAX];
+        TRY(path_join(path, tokenizer, *name, error));
+        if (path_exists(path))
+            return STATUS_OK;
+    }
+    return FAIL(error, STATUS_BAD_INPUT,
+                "--tokenizer %s %s; give a tokenizer.json, a folder that holds one, or bytes",
+                tokenizer, path_exists(tokenizer) ? "has no tokenizer.json" : "does not exist");
+}
+
 static Status open_config(void *context, bool lead, Error *error) {
     Inputs *inputs = context;
     const Options *options = inputs->options;
-    if (options->tokenizer && !is_bytes(options->tokenizer) && !path_exists(options->tokenizer))
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "--tokenizer %s does not exist; give a folder, a tokenizer.json or bytes",
-                    options->tokenizer);
+    if (options->tokenizer)
+        TRY(check_tokenizer(options->tokenizer, error));
     TRY(reopen_source(inputs, (SourceRequest){0}, lead, error));
     float dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : (float)options->dropout;
     return model_build(&inputs->source, dropout, &inputs->graph, &inputs->facts, error);
@@ -36,6 +49,9 @@ Status inputs_open_config(Inputs *inputs, Error *error) {
 static Status find_tokenizer(Inputs *inputs, bool lead, DatasetOptions *dataset, Error *error) {
     bool needed = false;
     TRY(dataset_needs_tokenizer(dataset, &needed, error));
+    if (!needed && dataset->tokenizer.end_token)
+        progress_note(inputs->progress, "--end-token has no effect on %s, which has no text",
+                      dataset->option);
     if (!needed || dataset->tokenizer.path)
         return STATUS_OK;
     TRY(reopen_source(inputs, (SourceRequest){.tokenizer = true}, lead, error));

@@ -95,8 +95,17 @@ static Status open_outputs(Run *run, Error *error) {
     return world_agree(world, status, error);
 }
 
+static void note_surprises(const Run *run) {
+    const Options *options = run->options;
+    if (options->steps > 0 && options->warmup_steps >= options->steps)
+        progress_note(run->progress, "--warmup-steps outlasts the run, so --lr is never reached");
+    if (options->recompute == RECOMPUTE_NONE && options->recompute_modules)
+        progress_note(run->progress, "--recompute-modules has no effect with --recompute none");
+}
+
 Status run_prepare(Run *run, Error *error) {
     TRY(run_measure_data(run, error));
+    note_surprises(run);
     const Options *options = run->options;
     run->schedule = (Schedule){
         .kind = (ScheduleKind)options->schedule,
