@@ -81,7 +81,7 @@ class Run:
 
     def column(self, field):
         """One field of every training step."""
-        return [record[field] for record in self.metrics if record["step"] > 0]
+        return [record[field] for record in self.metrics]
 
 
 def train(out, **options):
