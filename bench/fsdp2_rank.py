@@ -1,0 +1,79 @@
+"""One rank of the PyTorch side of throughput.py: a transformers model under FSDP2, over gloo."""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+DROPOUT_FIELDS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "out"):
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    for name in ("seq-len", "batch-size", "steps", "ranks", "rank", "threads"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--dropout", type=float, required=True)
+    parser.add_argument("--recompute", required=True)
+    return parser.parse_args()
+
+
+def build_sharded_model(arguments: argparse.Namespace) -> Any:
+    config = transformers.AutoConfig.from_pretrained(arguments.model, use_cache=False)
+    config.update({name: arguments.dropout for name in DROPOUT_FIELDS if hasattr(config, name)})
+    models: Any = transformers.AutoModelForCausalLM
+    model = models.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+    if arguments.recompute != "none":
+        model.gradient_checkpointing_enable({"use_reentrant": arguments.recompute == "reentrant"})
+    mesh = init_device_mesh("cpu", (arguments.ranks,))
+    for block in model.transformer.h if config.model_type == "gpt2" else model.model.layers:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model.train()
+
+
+def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4, weight_decay=0.0)
+    shape = (arguments.batch_size // arguments.ranks, arguments.seq_len)
+    tokens = arguments.batch_size * arguments.seq_len
+    records = []
+    for step in range(1, arguments.steps + 1):
+        rows = torch.randint(model.config.vocab_size, shape)
+        start = time.perf_counter()
+        model(rows, labels=rows).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        distributed.barrier()
+        seconds = time.perf_counter() - start
+        records.append({"step": step, "tokens": tokens, "step_seconds": seconds})
+    return records
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    torch.set_num_threads(arguments.threads)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    meeting_place = (arguments.out / "rendezvous").as_uri()
+    distributed.init_process_group(
+        "gloo", init_method=meeting_place, world_size=arguments.ranks, rank=arguments.rank
+    )
+    torch.manual_seed(arguments.rank)
+    records = train(build_sharded_model(arguments), arguments)
+    if arguments.rank == 0:
+        lines = [json.dumps(record) + "\n" for record in records]
+        (arguments.out / "metrics.jsonl").write_text("".join(lines))
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
