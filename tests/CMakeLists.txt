@@ -19,13 +19,22 @@ endforeach()
 
 # These start their ranks as the command does.
 file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch*.c)
-target_sources(collectives PRIVATE ${launch_sources})
-target_sources(launch_probe PRIVATE ${launch_sources})
-foreach(ranks 1 2 3 4 6)
-  add_test(NAME collectives_on_${ranks}_ranks COMMAND collectives ${ranks})
+foreach(name collectives launch_probe random_plans)
+  target_sources(${name} PRIVATE ${launch_sources})
+endforeach()
+
+function(add_test_on_ranks name ranks)
+  add_test(NAME ${name}_on_${ranks}_ranks COMMAND ${name} ${ranks} ${ARGN})
   if(ranks GREATER 1)
     # MPI leaks from plug-ins that are unloaded before a suppression could name them.
-    set_tests_properties(collectives_on_${ranks}_ranks
+    set_tests_properties(${name}_on_${ranks}_ranks
                          PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
   endif()
+endfunction()
+
+foreach(ranks 1 2 3 4 6)
+  add_test_on_ranks(collectives ${ranks})
+endforeach()
+foreach(ranks 1 2 3 4)
+  add_test_on_ranks(random_plans ${ranks} 26)
 endforeach()

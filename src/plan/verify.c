@@ -6,14 +6,24 @@
 
 #include "plan/verify_form.h"
 
+static Status locate_lasting(const Walk *walk, Operand operand, Place *place) {
+    *place = walk_locate(walk, operand);
+    if (place->bytes.begin < 0 || place->bytes.end > walk->plan->persistent_bytes[place->space])
+        return walk_refuse(walk, "finds %s outside the memory that lasts",
+                           walk->plan->buffers.items[operand.buffer].name);
+    return STATUS_OK;
+}
+
 // What the host does between programs.
 static Status host_write(Walk *walk, Operand operand, Value value) {
-    Place place = walk_locate(walk, operand);
+    Place place;
+    TRY(locate_lasting(walk, operand, &place));
     return walk_write(walk, place, value_at(value, place, 0));
 }
 
 static Status host_read(Walk *walk, Operand operand, Value value) {
-    Place place = walk_locate(walk, operand);
+    Place place;
+    TRY(locate_lasting(walk, operand, &place));
     return walk_read(walk, place, value_at(value, place, 0));
 }
 
@@ -24,10 +34,8 @@ static Status visit_homes(Walk *walk, Status (*visit)(Walk *, Place, Value)) {
         for (StateKind kind = 0; kind < STATE_KIND_COUNT; kind++) {
             if (kind == STATE_GRADIENT || !unit->homes[kind].bytes)
                 continue;
-            Place place = walk_locate(walk, unit->homes[kind]);
-            if (place.bytes.begin < 0 || place.bytes.end > plan->persistent_bytes[place.space])
-                return walk_refuse(walk, "finds the state of %s outside the lasting memory",
-                                   unit->name);
+            Place place;
+            TRY(locate_lasting(walk, unit->homes[kind], &place));
             int64_t skipped = unit->whole[kind] ? 0 : walk->share * range_size(place.bytes);
             TRY(visit(walk, place, value_at(walk_state(walk, index, kind), place, skipped)));
         }

@@ -1,0 +1,201 @@
+// A decoder whose parts are chosen by a ToyShape. Blocks map two tensors to two, and block 0 has no
+// residual.
+#include "support/toy.h"
+
+#include "device/cpu/cpu.h"
+#include "graph/builder.h"
+
+#include <math.h>
+
+static int32_t matrix(Builder *builder, int64_t rows, int64_t columns) {
+    return builder_parameter(builder,
+                             (WeightSpec){"weight", rows, columns, {INITIAL_NORMAL, 0.3F}});
+}
+
+static int32_t vector(Builder *builder, const char *name, int64_t size, float value) {
+    return builder_parameter(builder, (WeightSpec){name, 0, size, {INITIAL_CONSTANT, value}});
+}
+
+static int32_t linear(Builder *builder, const ToyShape *shape, const char *name, int32_t x,
+                      int64_t outputs) {
+    OpAttributes attributes = {
+        .width = builder_width(builder, x), .out_width = outputs, .inputs_first = !shape->llama};
+    builder_enter(builder, MODULE_PLAIN, "%s", name);
+    int32_t weight = matrix(builder, outputs, attributes.width);
+    int32_t bias = shape->biases ? vector(builder, "bias", outputs, 0) : NONE;
+    int32_t y = BUILD_OP(builder, OP_LINEAR, attributes, x, weight, bias).tensors[0];
+    builder_leave(builder);
+    return y;
+}
+
+static int32_t norm(Builder *builder, const ToyShape *shape, const char *name, int32_t x,
+                    int32_t *residual) {
+    OpAttributes attributes = {.width = shape->width,
+                               .norm = shape->llama ? NORM_RMS : NORM_LAYER,
+                               .epsilon = 1e-5F,
+                               .dropout = shape->dropout};
+    builder_enter(builder, MODULE_PLAIN, "%s", name);
+    int32_t gain = vector(builder, "weight", shape->width, 1);
+    int32_t bias = shape->llama ? NONE : vector(builder, "bias", shape->width, 0);
+    Outputs outputs = BUILD_OP(builder, OP_NORM, attributes, x, *residual, gain, bias);
+    builder_leave(builder);
+    *residual = outputs.tensors[1];
+    return outputs.tensors[0];
+}
+
+static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
+    OpAttributes heads = {.heads = shape->heads,
+                          .kv_heads = shape->kv_heads,
+                          .head_size = shape->head_size,
+                          .window = shape->window,
+                          .epsilon = 1e-6F,
+                          .rope = {.theta = 100},
+                          .scale = 1 / sqrtf((float)shape->head_size),
+                          .dropout = shape->dropout};
+    builder_enter(builder, MODULE_PLAIN, "attn");
+    int32_t qkv = linear(builder, shape, "qkv", x, op_qkv_width(&heads));
+    if (shape->adapter) {
+        OpAttributes add = {
+            .width = op_qkv_width(&heads), .out_width = 3, .column = 1, .scale = 0.5F};
+        int32_t branch = linear(builder, shape, "b", linear(builder, shape, "a", x, 2), 3);
+        qkv = BUILD_OP(builder, OP_ADD, add, qkv, branch).tensors[0];
+    }
+    if (shape->qk_norm) {
+        int32_t query_gain = vector(builder, "q_gain", shape->head_size, 1);
+        int32_t key_gain = vector(builder, "k_gain", shape->head_size, 1);
+        qkv = BUILD_OP(builder, OP_QK_NORM, heads, qkv, query_gain, key_gain).tensors[0];
+    }
+    if (shape->llama)
+        qkv = BUILD_OP(builder, OP_ROPE, heads, qkv).tensors[0];
+    x = BUILD_OP(builder, OP_ATTENTION, heads, qkv).tensors[0];
+    x = linear(builder, shape, "proj", x, shape->width);
+    builder_leave(builder);
+    return x;
+}
+
+static int32_t mlp(Builder *builder, const ToyShape *shape, int32_t x) {
+    OpAttributes attributes = {.width = shape->hidden};
+    builder_enter(builder, MODULE_PLAIN, "mlp");
+    x = linear(builder, shape, "up", x, (int64_t)shape->hidden * (shape->llama ? 2 : 1));
+    x = BUILD_OP(builder, shape->llama ? OP_SWIGLU : OP_ACTIVATION, attributes, x).tensors[0];
+    x = linear(builder, shape, "down", x, shape->width);
+    builder_leave(builder);
+    return x;
+}
+
+Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
+    Builder started = builder_start(graph, error);
+    Builder *builder = &started;
+    OpAttributes tables = {
+        .width = shape->width, .vocabulary = shape->vocabulary, .positions = TOY_POSITIONS};
+    builder_enter(builder, MODULE_PLAIN, "positions");
+    int32_t positions = shape->llama ? NONE : matrix(builder, TOY_POSITIONS, shape->width);
+    builder_leave(builder);
+    builder_enter(builder, MODULE_TABLE, "embed");
+    int32_t table = matrix(builder, shape->vocabulary, shape->width);
+    int32_t x = BUILD_OP(builder, OP_EMBED, tables, table, positions).tensors[0];
+    builder_leave(builder);
+
+    int32_t residual = NONE;
+    for (int32_t layer = 0; layer < shape->layers; layer++) {
+        builder_enter(builder, MODULE_BLOCK, "h.%d", layer);
+        x = attention(builder, shape, norm(builder, shape, "norm1", x, &residual));
+        x = mlp(builder, shape, norm(builder, shape, "norm2", x, &residual));
+        builder_leave(builder);
+    }
+    x = norm(builder, shape, "norm", x, &residual);
+    builder_enter(builder, MODULE_TABLE, "head");
+    table = shape->tied ? table : matrix(builder, shape->vocabulary, shape->width);
+    BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table);
+    builder_leave(builder);
+
+    TRY(builder_finish(builder));
+    for (int32_t i = 0; i < graph->parameters.count - 1; i++)
+        graph->parameters.items[i].frozen = shape->frozen >> i % 32 & 1;
+    return STATUS_OK;
+}
+
+ToyShape toy_gpt2(void) {
+    return (ToyShape){.layers = 4,
+                      .width = 24,
+                      .hidden = 96,
+                      .vocabulary = 101,
+                      .heads = 3,
+                      .kv_heads = 3,
+                      .head_size = 8,
+                      .tied = true,
+                      .biases = true,
+                      .dropout = 0.1F};
+}
+
+static bool one_in(Dice *dice, int32_t chances) {
+    return dice_between(dice, 1, chances) == 1;
+}
+
+ToyShape toy_draw_shape(Dice *dice) {
+    ToyShape shape = {0};
+    shape.layers = dice_between(dice, 1, 5);
+    shape.width = dice_between(dice, 9, 40);
+    shape.hidden = dice_between(dice, 5, 70);
+    shape.vocabulary = dice_between(dice, 11, 140);
+    shape.kv_heads = dice_between(dice, 1, 3);
+    shape.heads = shape.kv_heads * dice_between(dice, 1, 2);
+    shape.head_size = 2 * dice_between(dice, 2, 6);
+    shape.window = one_in(dice, 4) ? dice_between(dice, 2, 6) : 0;
+    shape.llama = one_in(dice, 2);
+    shape.tied = one_in(dice, 2);
+    shape.biases = one_in(dice, 2);
+    shape.qk_norm = one_in(dice, 4);
+    shape.adapter = one_in(dice, 4);
+    shape.dropout = one_in(dice, 3) ? 0 : 0.1F;
+    if (one_in(dice, 4))
+        shape.frozen = one_in(dice, 4) ? UINT32_MAX : dice_bits(dice);
+    return shape;
+}
+
+PlanOptions toy_options(int32_t ranks) {
+    return (PlanOptions){.training = true,
+                         .length = TOY_POSITIONS,
+                         .batch_rows = ranks,
+                         .ranks = ranks,
+                         .shard_group = ranks,
+                         .sharding = SHARDING_FULL,
+                         .micro_batch = 1,
+                         .reshard = 1};
+}
+
+void toy_draw_arithmetic(Dice *dice, PlanOptions *options) {
+    options->length = dice_between(dice, 2, TOY_POSITIONS);
+    options->batch_rows = dice_between(dice, 1, 5 * options->ranks);
+    options->micro_batch = dice_between(dice, 1, 3);
+    options->sharding = one_in(dice, 3) ? SHARDING_FULL : (Sharding)dice_between(dice, 0, 3);
+    do
+        options->shard_group =
+            one_in(dice, 3) ? options->ranks : dice_between(dice, 1, options->ranks);
+    while (options->ranks % options->shard_group);
+    options->precision = one_in(dice, 3) ? TYPE_FP32 : (DataType)dice_between(dice, 0, 2);
+    options->reduce_precision = one_in(dice, 5) ? TYPE_BF16 : TYPE_FP32;
+    options->optimizer = (Optimizer)dice_between(dice, 0, 1);
+}
+
+void toy_draw_schedule(Dice *dice, PlanOptions *options) {
+    static const char *const globs[] = {"*.mlp", "*.attn", "h.*", "*", "*.norm?", "h.0", "*.up"};
+    options->wrap = (WrapPolicy)dice_between(dice, 0, 3);
+    options->wrap_size = (int64_t)1 << dice_between(dice, 0, 14);
+    options->wrap_glob = globs[dice_between(dice, 0, COUNT_OF(globs) - 1)];
+    options->reshard = !one_in(dice, 3);
+    options->forward_prefetch = dice_between(dice, 0, 3);
+    options->backward_prefetch = dice_between(dice, 0, 2);
+    options->recompute = dice_between(dice, 0, 3);
+    options->recompute_blocks = dice_between(dice, 0, 8);
+    options->recompute_glob =
+        one_in(dice, 4) ? globs[dice_between(dice, 0, COUNT_OF(globs) - 1)] : NULL;
+    options->recompute_group = one_in(dice, 3) ? dice_between(dice, 1, 3) : 0;
+    options->offload = one_in(dice, 3) ? 0 : dice_between(dice, 0, OFFLOAD_ALL);
+}
+
+Target toy_target(int32_t threads) {
+    Target target = cpu_target(threads);
+    target.slice_elements = 8 * (int64_t)UNIT_ALIGNMENT;
+    return target;
+}

@@ -1,0 +1,33 @@
+// Small models and plan options, drawn at random, for tests of the planner.
+#pragma once
+
+#include "plan/plan.h"
+#include "support/check.h"
+
+typedef struct {
+    int32_t layers, width, hidden, vocabulary;
+    int32_t heads, kv_heads, head_size, window;
+    bool llama; // RMSNorm, RoPE and SwiGLU; otherwise GPT-2's parts
+    bool tied, biases, qk_norm;
+    bool adapter; // a low-rank branch beside each qkv product, so that gradients fan in
+    float dropout;
+    uint32_t frozen; // freezes parameter i if bit i % 32 is set, but never the last
+} ToyShape;
+
+enum { TOY_POSITIONS = 16 };
+
+ToyShape toy_gpt2(void); // four tied layers with dropout
+ToyShape toy_draw_shape(Dice *dice);
+Status toy_build(const ToyShape *shape, Graph *graph, Error *error);
+
+// One unit a block, no recomputation, prefetch or offload, one row a pass.
+PlanOptions toy_options(int32_t ranks);
+
+// Draws the options that may change rounding.
+void toy_draw_arithmetic(Dice *dice, PlanOptions *options);
+
+// Draws the options that may not change a bit.
+void toy_draw_schedule(Dice *dice, PlanOptions *options);
+
+// The CPU, with slices so small that toy models have several.
+Target toy_target(int32_t threads);

@@ -1,0 +1,164 @@
+// Drives the runtime directly, with packed rows of uneven length.
+#include "support/trial.h"
+
+#include "device/cpu/cpu.h"
+#include "runtime/runtime.h"
+#include "support/toy.h"
+
+#include <stdlib.h>
+
+enum { MAX_ROWS = 64 };
+
+typedef struct {
+    const Plan *plan;
+    const World *world;
+    uint64_t seed;
+    Runtime *runtime;
+    Slot slots[MAX_ROWS * TOY_POSITIONS];
+    float initial[TRIAL_MAX_WEIGHTS];
+    int64_t bits[TRIAL_MAX_WEIGHTS];
+} Trial;
+
+static Status load(Trial *trial, Error *error) {
+    const Graph *graph = &trial->plan->evaluation;
+    if (graph_parameter_count(graph, false) > TRIAL_MAX_WEIGHTS)
+        return FAIL(error, STATUS_FAILED, "the model is too large for a trial");
+    Dice dice = {trial->seed, 1U << 30};
+    float *values = trial->initial;
+    for (int32_t i = 0; i < graph->weights.count; i++) {
+        const Weight *weight = &graph->weights.items[i];
+        for (int64_t element = 0; element < weight_elements(weight); element++) {
+            float value = 0.3F * dice_real(&dice);
+            value += weight->initial.kind == INITIAL_CONSTANT ? weight->initial.value : 0;
+            // Exact in every type, so that a frozen weight's change is 0.
+            values[element] = fp16_to_float(fp16_from_float(bf16_to_float(bf16_from_float(value))));
+        }
+        Range held = runtime_held_range(trial->runtime, weight->parameter);
+        TRY(runtime_write_weights(trial->runtime, weight->parameter, held, values + held.begin,
+                                  error));
+        values += weight_elements(weight);
+    }
+    return STATUS_OK;
+}
+
+// Two examples, the first perhaps empty, and then padding.
+static void fill_row(const Trial *trial, int32_t step, int32_t row, Slot *slots) {
+    const Graph *graph = &trial->plan->evaluation;
+    int32_t vocabulary = (int32_t)graph->ops.items[0].attributes.vocabulary;
+    int32_t length = trial->plan->options.length;
+    Dice dice = {trial->seed, (uint32_t)(step * MAX_ROWS + row + 1) << 12};
+    int32_t used = dice_between(&dice, (length + 1) / 2, length);
+    int32_t second = dice_between(&dice, 0, used - 1);
+    for (int32_t at = 0; at < length; at++) {
+        int32_t token = dice_between(&dice, 0, vocabulary - 1);
+        int32_t target = dice_between(&dice, 0, vocabulary - 1);
+        slots[at] = at >= used    ? (Slot){0, NO_TARGET, 0, 0}
+                    : at < second ? (Slot){token, at % 3 ? target : NO_TARGET, at, 2 * row}
+                                  : (Slot){token, target, at - second, 2 * row + 1};
+    }
+}
+
+// Rows are dealt to the ranks in turn.
+static Batch fill_pass(Trial *trial, int32_t step, int64_t rows, int32_t pass) {
+    const PlanOptions *options = &trial->plan->options;
+    Batch batch = {0, options->length, trial->slots};
+    for (; batch.rows < options->micro_batch; batch.rows++) {
+        int32_t row =
+            (pass * options->micro_batch + batch.rows) * options->ranks + trial->world->rank;
+        if (row >= rows)
+            break;
+        fill_row(trial, step, row, &trial->slots[(int64_t)batch.rows * batch.length]);
+    }
+    if (batch.rows)
+        return batch;
+    trial->slots[0] = (Slot){0, NO_TARGET, 0, 0};
+    return (Batch){1, 1, trial->slots};
+}
+
+static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *error) {
+    const PlanOptions *options = &trial->plan->options;
+    int64_t rows = step == 1 ? 1 : options->batch_rows; // a short step between two full ones
+    int32_t passes = (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch);
+    // Adam's epsilon is large, or it would turn rounding in a tiny gradient into a whole step.
+    StepSettings settings = {.dropout_key = trial->seed + (uint64_t)step,
+                             .gradient_scale = 64.0F / (float)(rows * options->length),
+                             .inverse_loss_scale = 1.0F / 64,
+                             .clip = 1,
+                             .learning_rate = 0.1F,
+                             .decay_factor = 0.999F,
+                             .beta1 = 0.9F,
+                             .beta2 = 0.99F,
+                             .one_minus_beta1 = 0.1F,
+                             .one_minus_beta2 = 0.01F,
+                             .epsilon = 0.1F,
+                             .step_size = 0.1F,
+                             .correction2_root = 1};
+    runtime_begin_step(trial->runtime, &settings);
+    for (int32_t pass = 0; pass < passes; pass++) {
+        Batch batch = fill_pass(trial, step, rows, pass);
+        TRY(runtime_pass(trial->runtime, pass, passes, &batch, error));
+    }
+    StepResult result;
+    TRY(runtime_end_step(trial->runtime, &result, error));
+    outcome->losses[step] = result.loss_sum;
+    outcome->norms[step] = result.gradient_norm;
+    if (result.skipped)
+        return FAIL(error, STATUS_FAILED, "step %d was not finite", step + 1);
+    if (step > 0)
+        return STATUS_OK;
+    Batch batch = fill_pass(trial, TRIAL_STEPS, 1, 0);
+    return runtime_evaluate(trial->runtime, &batch, &outcome->evaluation, error);
+}
+
+// Takes each element from its last holder, so that a replica that strays is seen.
+static Status collect(Trial *trial, Outcome *outcome, Error *error) {
+    const Plan *plan = trial->plan;
+    int32_t rank = trial->world->rank;
+    int64_t first = 0;
+    for (int32_t i = 0; i < plan->evaluation.parameters.count; i++) {
+        Range own = runtime_share_range(trial->runtime, i, rank % plan->shares);
+        float *values = outcome->changes + first;
+        TRY(runtime_read_state(trial->runtime, STATE_MASTER, i, own, values + own.begin, error));
+        for (int64_t at = own.begin; at < own.end && rank >= plan->options.ranks - plan->shares;
+             at++)
+            trial->bits[first + at] = float_bits(values[at]);
+        first += plan->evaluation.parameters.items[i].elements;
+    }
+    outcome->weight_count = first;
+    TRY(world_combine(trial->world, COMBINE_SUM, trial->bits, (int32_t)first, error));
+    for (int64_t at = 0; at < first; at++)
+        outcome->changes[at] = float_from_bits((uint32_t)trial->bits[at]) - trial->initial[at];
+    return STATUS_OK;
+}
+
+static Status train(Trial *trial, RuntimeSetup *setup, Outcome *outcome, Error *error) {
+    TRY(cpu_device_create(trial->plan->target.threads, &setup->device, error));
+    if (trial->world->size > 1)
+        TRY(mpi_communicator_create(trial->world, trial->plan->shares, setup->device,
+                                    &setup->communicator, error));
+    TRY(runtime_create(setup, &trial->runtime, error));
+    TRY(load(trial, error));
+    for (int32_t step = 0; step < TRIAL_STEPS; step++)
+        TRY(take_step(trial, step, outcome, error));
+    return collect(trial, outcome, error);
+}
+
+Status trial_run(const Plan *plan, const World *world, uint64_t seed, bool paranoid,
+                 Outcome *outcome, Error *error) {
+    Trial *trial = calloc(1, sizeof *trial);
+    if (!trial)
+        return FAIL_NO_MEMORY(error);
+    trial->plan = plan;
+    trial->world = world;
+    trial->seed = seed;
+    RuntimeSetup setup = {
+        .plan = plan, .rank = world->rank, .offload_folder = ".", .paranoid = paranoid};
+    Status status = train(trial, &setup, outcome, error);
+    runtime_destroy(trial->runtime);
+    if (setup.communicator)
+        setup.communicator->destroy(setup.communicator);
+    if (setup.device)
+        setup.device->destroy(setup.device);
+    free(trial);
+    return status;
+}

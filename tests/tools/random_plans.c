@@ -1,0 +1,150 @@
+// random_plans RANKS CASES: draws a model and options for each case, trains, and checks that
+//  - wrapping, recomputation, resharding, prefetch and offload change no bit, under --paranoid;
+//  - ranks, sharding, threads and micro-batch change only the rounding;
+//  - a damaged plan is refused, or changes no bit either.
+#include "cli/launch.h"
+#include "plan/verify.h"
+#include "support/damage.h"
+#include "support/toy.h"
+#include "support/trial.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { DAMAGES_A_CASE = 6 };
+
+typedef struct {
+    World world;
+    uint64_t seed;
+    Dice dice;
+    Graph graph;
+    Outcome plain, other;
+    int32_t refused[DAMAGE_KIND_COUNT], harmless;
+} Case;
+
+static Status run(Case *test, const PlanOptions *options, int32_t threads, const World *world,
+                  bool paranoid, Outcome *outcome, Error *error) {
+    Plan plan;
+    Target target = toy_target(threads);
+    TRY(plan_compile(&test->graph, options, &target, &plan, error));
+    Status status = trial_run(&plan, world, test->seed, paranoid, outcome, error);
+    plan_free(&plan);
+    return status;
+}
+
+static Status expect_identical(const Case *test, const char *what, Error *error) {
+    size_t bytes = offsetof(Outcome, changes) + (size_t)test->plain.weight_count * sizeof(float);
+    if (memcmp((const char *)&test->plain, (const char *)&test->other, bytes) != 0)
+        return FAIL(error, STATUS_FAILED, "%s changed the result", what);
+    return STATUS_OK;
+}
+
+// In fp32 the orders of sums differ in the last bits. Once a 16-bit type rounds, some values land
+// on its other neighbour, which for bf16 is 2^-8 away. A lost row or rank is a matter of 10% or
+// more.
+static Status expect_close(const Case *test, const PlanOptions *options, Error *error) {
+    bool fp32 = options->precision == TYPE_FP32 && options->reduce_precision == TYPE_FP32;
+    double tolerance = fp32 ? 1e-4 : 3e-2;
+    const Outcome *a = &test->plain;
+    const Outcome *b = &test->other;
+    double distance = 0;
+    double size = 0;
+    for (int64_t i = 0; i < a->weight_count; i++) {
+        distance += pow(a->changes[i] - b->changes[i], 2);
+        size += pow(b->changes[i], 2);
+    }
+    bool close = size > 0 && sqrt(distance / size) <= tolerance &&
+                 fabs(a->evaluation / b->evaluation - 1) <= tolerance / 10;
+    for (int32_t step = 0; step < TRIAL_STEPS; step++)
+        close = close && fabs(a->losses[step] / b->losses[step] - 1) <= tolerance / 10 &&
+                fabs(a->norms[step] / b->norms[step] - 1) <= tolerance;
+    if (!close)
+        return FAIL(error, STATUS_FAILED, "one rank's result differs: weights' changes by %g",
+                    sqrt(distance / size));
+    return STATUS_OK;
+}
+
+static Status try_damage(Case *test, const PlanOptions *options, Error *error) {
+    Plan plan;
+    Target target = toy_target(1);
+    TRY(plan_compile(&test->graph, options, &target, &plan, error));
+    DamageKind kind = damage_at_random(&test->dice, &plan);
+    Status status = STATUS_OK;
+    if (plan_verify(&plan, error) == STATUS_OK) {
+        test->harmless++;
+        status = trial_run(&plan, &test->world, test->seed, true, &test->other, error);
+        if (status == STATUS_OK)
+            status = expect_identical(test, "it", error);
+    } else {
+        test->refused[kind]++;
+    }
+    if (status != STATUS_OK)
+        error_prefix(error, "the verifier let damage of kind %d through", kind);
+    plan_free(&plan);
+    return status;
+}
+
+static Status check_case(Case *test, Error *error) {
+    PlanOptions options = toy_options(test->world.size);
+    toy_draw_arithmetic(&test->dice, &options);
+    TRY(run(test, &options, 1, &test->world, false, &test->plain, error));
+
+    PlanOptions naive = toy_options(1);
+    naive.length = options.length;
+    naive.batch_rows = options.batch_rows;
+    naive.micro_batch = (int32_t)options.batch_rows;
+    naive.precision = options.precision;
+    naive.optimizer = options.optimizer;
+    World alone = world_alone();
+    TRY(run(test, &naive, alone.size == test->world.size ? 2 : 1, &alone, false, &test->other,
+            error));
+    TRY(expect_close(test, &options, error));
+
+    toy_draw_schedule(&test->dice, &options);
+    TRY(run(test, &options, 1, &test->world, true, &test->other, error));
+    TRY(expect_identical(test, "the schedule", error));
+    for (int32_t i = 0; i < DAMAGES_A_CASE; i++)
+        TRY(try_damage(test, &options, error));
+    return STATUS_OK;
+}
+
+static Status check_cases(Case *test, uint64_t cases, Error *error) {
+    for (uint64_t number = 0; number < cases; number++) {
+        test->seed = 100000 * (uint64_t)test->world.size + number;
+        test->dice = (Dice){test->seed, 0};
+        ToyShape shape = toy_draw_shape(&test->dice);
+        TRY(toy_build(&shape, &test->graph, error));
+        Status status = check_case(test, error);
+        graph_free(&test->graph);
+        if (status != STATUS_OK) {
+            error_prefix(error, "case %d", (int)number);
+            return status;
+        }
+    }
+    int32_t refused = 0;
+    for (DamageKind kind = 0; kind < DAMAGE_KIND_COUNT; kind++) {
+        if (test->refused[kind] == 0 || test->harmless == 0)
+            return FAIL(error, STATUS_FAILED, "too few cases to try damage of kind %d", kind);
+        refused += test->refused[kind];
+    }
+    if (test->world.rank == 0)
+        printf("%d cases; of the damaged plans, %d were refused and %d ran alike\n", (int)cases,
+               refused, test->harmless);
+    return STATUS_OK;
+}
+
+int main(int argc, char **argv) {
+    static Case test;
+    if (argc != 3)
+        return 2;
+    Error error;
+    Status status = launch_begin((int32_t)strtol(argv[1], NULL, 10), argv, &test.world, &error);
+    if (status == STATUS_OK)
+        status = check_cases(&test, strtoull(argv[2], NULL, 10), &error);
+    if (status != STATUS_OK) {
+        fprintf(stderr, "%s\n", error.message);
+        world_abort(&test.world, 1);
+    }
+    return launch_end(&test.world, status != STATUS_OK);
+}
