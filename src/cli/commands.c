@@ -82,9 +82,8 @@ static Status show_plan(const Run *run, Error *error) {
         return report_plan_json(run, error);
     report_plan_table(run);
     if (planning->exceeds_limit)
-        printf("\nThis plan exceeds a rank's share of this machine, %s, though it saves memory "
-               "before time.\nWith --memory-limit, the planner also tries offloading, and can plan "
-               "for larger machines.\n",
+        printf("\nEven this lean plan exceeds a rank's share of this machine, %s.\nGive "
+               "--memory-limit to plan for other machines, or to let the planner offload.\n",
                text_bytes(planning->memory_limit).text);
     return STATUS_OK;
 }

@@ -85,7 +85,7 @@ static void print_work(const PlanTotals *totals) {
     print_figure("gathered", text_bytes(totals->gathered_bytes), "a rank");
     print_figure("reduced", text_bytes(totals->reduced_bytes), "a rank");
     if (totals->copied_bytes > 0)
-        print_figure("offloaded", text_bytes(totals->copied_bytes), "a rank, written and read");
+        print_figure("copied", text_bytes(totals->copied_bytes), "a rank, to and from files");
     print_figure("computed", words_scaled(totals->flops, "FLOP"), "by all ranks");
     print_figure("time", words_duration(totals->seconds), "a rough estimate");
 }

@@ -105,7 +105,7 @@ static Trial make_trial(OpCase op, DataType type) {
     for (int i = 0; i < OP_MAX_INPUTS; i++) {
         Buffer *input = &trial.inputs[i];
         *input = make_buffer(&trial, operands.inputs[i], &dice);
-        draw_values(input, op.spread ? op.spread : 1, &dice);
+        draw_values(input, op.spread != 0 ? op.spread : 1, &dice);
         reference.inputs[i] = input->present ? input->values : NULL;
     }
     if (op.poisoned)
