@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { WIDTH = 768, VOCABULARY = 50257, MOST_TOKENS = 8192, REPEATS = 5 };
+enum { WIDTH = 768, VOCABULARY = 50257, MOST_TOKENS = 8192, REPEATS = 9 };
 
 #define BUFFER_FLOATS ((int64_t)VOCABULARY * WIDTH)
 

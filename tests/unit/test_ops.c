@@ -41,7 +41,8 @@ static void linear_layers_match_in_both_layouts(void **state) {
 }
 
 static void products_match_across_panels(void **state) {
-    const int32_t shapes[][3] = {{1031, 5, 18}, {5, 1031, 18}, {5, 18, 1031}, {2, 3, 2400}};
+    const int32_t shapes[][3] = {{1031, 5, 18}, {5, 1031, 18},  {5, 18, 1031},
+                                 {2, 3, 2400},  {33, 1024, 35}, {35, 33, 1024}};
     for (int32_t i = 0; i < COUNT_OF(shapes); i++) {
         for (int first = 0; first < 2; first++) {
             OpAttributes linear = {shapes[i][1], shapes[i][2], .inputs_first = first};
@@ -128,6 +129,10 @@ static void the_head_matches_across_chunks(void **state) {
     OpAttributes head = {.width = 9, .vocabulary = 21};
     check_both_ways(state, packed(OP_HEAD_LOSS, 3, 1000, head), 2);
     check_both_ways(state, whole(OP_HEAD_LOSS, 2, 1024, head), 1);
+    head = (OpAttributes){.width = 1024, .vocabulary = 40}; // its rows collide in the cache
+    OpCase wide = whole(OP_HEAD_LOSS, 1, 33, head);
+    wide.spread = 0.1F;
+    check_both_ways(state, wide, 1);
 }
 
 static void adding_and_scaling_match(void **state) {

@@ -216,6 +216,7 @@ Status cpu_device_create(int32_t threads, Device **device, Error *error) {
     Cpu *cpu = calloc(1, sizeof *cpu);
     if (!cpu)
         return FAIL_NO_MEMORY(error);
+    gemm_forbid_threads();
     cpu->threads = threads;
     cpu->device = (Device){.destroy = cpu_destroy,
                            .allocate = cpu_allocate,

@@ -5,6 +5,12 @@
 
 #include <cblas.h>
 
+void gemm_forbid_threads(void) {
+#ifdef SHARDLINE_OPENBLAS
+    openblas_set_num_threads(1);
+#endif
+}
+
 bool gemm_has_bf16(void) {
     return false;
 }
@@ -29,6 +35,9 @@ dnnl_status_t dnnl_gemm_bf16bf16f32(char transpose_a, char transpose_b, dnnl_dim
                                     const uint16_t *a, dnnl_dim_t a_stride, const uint16_t *b,
                                     dnnl_dim_t b_stride, float beta, float *c, dnnl_dim_t c_stride);
 #endif
+
+void gemm_forbid_threads(void) {
+}
 
 bool gemm_has_bf16(void) {
 #ifdef SHARDLINE_BF16_GEMM

@@ -19,6 +19,9 @@ typedef struct {
     bool accumulate;
 } Product;
 
+// Keeps a library that ignores OpenMP's thread count to the calling thread, in all the process.
+void gemm_forbid_threads(void);
+
 // Whether both the library and the processor multiply bf16 directly.
 bool gemm_has_bf16(void);
 

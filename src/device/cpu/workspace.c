@@ -16,13 +16,14 @@ static Workspace of_floats(int64_t shared, int64_t scratch) {
                        round_up(4 * scratch, BUFFER_ALIGNMENT)};
 }
 
-// A panel of each of a product's three matrices.
+// A panel of each of a product's three matrices. In fp32, only b may need one.
 static int64_t panel_floats(DataType type, int64_t rows, int64_t columns, int64_t depth) {
+    bool may_collide = stride_collides(padded(columns));
+    rows = panel_stride(size_min(rows, PANEL_ROWS));
+    columns = panel_stride(size_min(columns, PANEL_COLUMNS));
+    depth = panel_stride(size_min(depth, PANEL_DEPTH));
     if (type == TYPE_FP32)
-        return 0;
-    rows = padded(size_min(rows, PANEL_ROWS));
-    columns = padded(size_min(columns, PANEL_COLUMNS));
-    depth = padded(size_min(depth, PANEL_DEPTH));
+        return may_collide ? depth * columns : 0;
     return rows * depth + depth * columns + rows * columns;
 }
 

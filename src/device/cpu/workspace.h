@@ -30,5 +30,15 @@ static inline int64_t padded(int64_t width) {
     return round_up(width, MOST_LANES);
 }
 
+// Rows that lie a multiple of 4 KiB apart all fall into the same few cache lines.
+static inline bool stride_collides(int64_t floats) {
+    return floats % 1024 == 0;
+}
+
+// An odd number of cache lines, so that a panel's rows spread over the whole cache.
+static inline int64_t panel_stride(int64_t width) {
+    return padded(width) | MOST_LANES;
+}
+
 // The head computes logits for this many tokens at a time.
 int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens);

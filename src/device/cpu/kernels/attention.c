@@ -11,7 +11,7 @@
 // One query head of one example. Queries and keys are numbered by their positions.
 typedef struct {
     const OpLaunch *launch;
-    int64_t index;
+    int64_t index, key_index, value_index; // among qkv's heads
     int64_t first_token, length;
     int64_t size, stride;   // head_size, and the floats that a padded row of it takes
     int64_t window;         // never 0
@@ -269,6 +269,34 @@ static void backward_queries(const Head *head, Range range) {
                     scale);
 }
 
+// A head's rows lie too far apart for the processor to guess them. This is inlined because GCC
+// deletes calls to a function that only prefetches.
+INLINE void prefetch_rows(const Head *head, Range positions, bool backward) {
+    const OpLaunch *launch = head->launch;
+    const void *qkv = launch->inputs[backward];
+    for (int64_t i = positions.begin; i < positions.end; i++) {
+        row_prefetch(qkv_row(head, qkv, i, head->key_index));
+        row_prefetch(qkv_row(head, qkv, i, head->value_index));
+        row_prefetch(qkv_row(head, qkv, i, head->index));
+        row_prefetch(mixed_row(head, backward ? launch->inputs[2] : launch->outputs[0], i));
+        if (backward) {
+            row_prefetch(mixed_row(head, launch->inputs[0], i));
+            row_prefetch(qkv_row(head, launch->outputs[0], i, head->index));
+        }
+    }
+}
+
+static void extend_keys(const Head *head, const void *qkv, Range positions) {
+    for (int64_t i = positions.begin; i < positions.end; i++) {
+        row_copy(row_of(head->keys, TYPE_FP32, head->stride, i),
+                 qkv_row(head, qkv, i, head->key_index));
+        row_copy(row_of(head->values, TYPE_FP32, head->stride, i),
+                 qkv_row(head, qkv, i, head->value_index));
+        row_clear(row_of(head->dkeys, TYPE_FP32, head->stride, i));
+        row_clear(row_of(head->dvalues, TYPE_FP32, head->stride, i));
+    }
+}
+
 // Where one query head leaves its gradients for a token's key or value.
 static float *key_gradients(const OpLaunch *launch, const Worker *worker, int64_t head,
                             bool of_values, int64_t token) {
@@ -280,8 +308,11 @@ static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t
                            Range tokens) {
     const OpAttributes *attributes = &launch->attributes;
     bool backward = launch->kind == OP_ATTENTION_BACKWARD;
+    int64_t key_index = attributes->heads + index / (attributes->heads / attributes->kv_heads);
     Head head = {.launch = launch,
                  .index = index,
+                 .key_index = key_index,
+                 .value_index = key_index + attributes->kv_heads,
                  .first_token = tokens.begin,
                  .length = range_size(tokens),
                  .size = attributes->head_size,
@@ -291,21 +322,14 @@ static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t
                  .dropout = dropout_of(launch, index)};
     head.keys = carve(&head.scratch, head.length * head.stride);
     head.values = carve(&head.scratch, head.length * head.stride);
-    const void *qkv = launch->inputs[backward];
-    int64_t key_head = attributes->heads + index / (attributes->heads / attributes->kv_heads);
-    for (int64_t i = 0; i < head.length; i++) {
-        row_copy(row_of(head.keys, TYPE_FP32, head.stride, i), qkv_row(&head, qkv, i, key_head));
-        row_copy(row_of(head.values, TYPE_FP32, head.stride, i),
-                 qkv_row(&head, qkv, i, key_head + attributes->kv_heads));
-    }
     if (backward) {
         head.dkeys = key_gradients(launch, worker, index, false, tokens.begin);
         head.dvalues = key_gradients(launch, worker, index, true, tokens.begin);
-        row_clear(float_row(head.dkeys, head.length * head.stride));
-        row_clear(float_row(head.dvalues, head.length * head.stride));
     }
     for (int64_t first = 0; first < head.length; first += TILE_QUERIES) {
         Range queries = {first, size_min(first + TILE_QUERIES, head.length)};
+        prefetch_rows(&head, queries, backward);
+        extend_keys(&head, launch->inputs[backward], queries);
         (backward ? backward_queries : forward_queries)(&head, queries);
     }
 }

@@ -16,8 +16,8 @@ void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSu
                       const Worker *worker);
 void ISA(update)(const UpdateLaunch *launch, const Worker *worker);
 
-// This worker's share of a product of any types, with `bias`, which may be absent, added to each
-// row of a product that does not accumulate. Uses the worker's scratch.
+// This worker's share of a product, using its scratch. a and c each have b's type or are fp32.
+// `bias`, which may be absent, is added to each row of a product that does not accumulate.
 void ISA(multiply)(Product product, Row bias, Worker *worker);
 
 // This worker's share of `count` things, which are dealt out `grain` at a time.

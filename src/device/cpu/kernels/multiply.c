@@ -28,13 +28,20 @@ static void matrix_copy(Matrix to, Matrix from, int64_t rows, int64_t columns) {
         row_copy(stored_row(to, i, width), stored_row(from, i, width));
 }
 
-static Matrix as_floats(Matrix matrix, int64_t rows, int64_t columns, float **scratch) {
-    if (matrix.type == TYPE_FP32)
-        return matrix;
-    Matrix panel = {carve(scratch, padded(rows) * padded(columns)), TYPE_FP32,
-                    padded(matrix.transposed ? rows : columns), matrix.transposed};
+static Matrix copy_to_panel(Matrix matrix, int64_t rows, int64_t columns, float **scratch) {
+    int64_t stride = panel_stride(matrix.transposed ? rows : columns);
+    Matrix panel = {carve(scratch, (matrix.transposed ? columns : rows) * stride), TYPE_FP32,
+                    stride, matrix.transposed};
     matrix_copy(panel, matrix, rows, columns);
     return panel;
+}
+
+// For fewer than about 300 rows oneDNN reads b where it lies, and runs at half its speed if b's
+// rows collide in the cache. For very few, a copy would cost more than that.
+static bool needs_panel_of_b(const Product *product) {
+    return product->b.type != TYPE_FP32 ||
+           (product->rows >= 32 && product->rows <= 320 && !product->b.transposed &&
+            stride_collides(product->b.stride));
 }
 
 // c is fp32.
@@ -44,9 +51,7 @@ static void multiply_into_floats(Product product, Row bias, float *scratch, Work
             row_copy(stored_row(product.c, i, product.columns), bias);
         product.accumulate = true;
     }
-    DataType type = product.a.type;
-    if (type == product.b.type &&
-        (type == TYPE_FP32 || (type == TYPE_BF16 && worker->multiplies_bf16))) {
+    if (!needs_panel_of_b(&product) || (product.a.type == TYPE_BF16 && worker->multiplies_bf16)) {
         worker->failed |= !gemm(&product);
         return;
     }
@@ -54,8 +59,10 @@ static void multiply_into_floats(Product product, Row bias, float *scratch, Work
         float *rest = scratch;
         Product panel = product;
         panel.depth = size_min(PANEL_DEPTH, product.depth - done);
-        panel.a = as_floats(matrix_from(product.a, 0, done), panel.rows, panel.depth, &rest);
-        panel.b = as_floats(matrix_from(product.b, done, 0), panel.depth, panel.columns, &rest);
+        panel.a = matrix_from(product.a, 0, done);
+        if (panel.a.type != TYPE_FP32)
+            panel.a = copy_to_panel(panel.a, panel.rows, panel.depth, &rest);
+        panel.b = copy_to_panel(matrix_from(product.b, done, 0), panel.depth, panel.columns, &rest);
         panel.accumulate |= done > 0;
         worker->failed |= !gemm(&panel);
     }
@@ -66,7 +73,7 @@ static void multiply_panel(Product product, Row bias, Worker *worker) {
     float *rest = worker->scratch;
     Matrix c = product.c;
     if (c.type != TYPE_FP32) {
-        int64_t stride = padded(product.columns);
+        int64_t stride = panel_stride(product.columns);
         product.c = (Matrix){carve(&rest, product.rows * stride), TYPE_FP32, stride, false};
     }
     multiply_into_floats(product, bias, rest, worker);
@@ -94,7 +101,8 @@ static void choose_share(const Product *product, const Worker *worker, Range *ro
 void ISA(multiply)(Product product, Row bias, Worker *worker) {
     Range rows, columns;
     choose_share(&product, worker, &rows, &columns);
-    bool whole = product.a.type == TYPE_FP32 && product.b.type == TYPE_FP32;
+    Product own = product_part(product, rows, columns);
+    bool whole = !needs_panel_of_b(&own);
     int64_t height = whole ? product.rows : PANEL_ROWS;
     int64_t width = whole ? product.columns : PANEL_COLUMNS;
     for (int64_t top = rows.begin; top < rows.end; top += height) {

@@ -47,7 +47,7 @@ INLINE void store(Row row, int64_t column, Vector vector) {
     if (__builtin_expect(column + LANES > row.width, 0)) {
         if (column < row.width)
             ISA(store_few)
-            (row.data + column * type_size(row.type), row.type, row.width - column, vector);
+        (row.data + column * type_size(row.type), row.type, row.width - column, vector);
     } else if (row.type == TYPE_FP32) {
         vector_put((float *)row.data + column, vector);
     } else {
@@ -70,4 +70,9 @@ INLINE void row_add(Row to, Row from) {
 INLINE void row_clear(Row row) {
     if (row.data)
         memset(row.data, 0, (size_t)(row.width * type_size(row.type)));
+}
+
+INLINE void row_prefetch(Row row) {
+    for (int64_t byte = 0; byte < row.width * type_size(row.type); byte += 64)
+        __builtin_prefetch(row.data + byte, 0, 2);
 }
