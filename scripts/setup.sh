@@ -35,8 +35,13 @@ install_packages() {
 # Installs what the build needs, and any packages named. A tool or library that came some other
 # way, such as a cluster's MPI, is left in charge.
 install_build_packages() {
-    local packages=(ca-certificates libc6-dev libdnnl-dev libjansson-dev libpcre2-dev
-        librandom123-dev libsleef-dev libssl-dev libutf8proc-dev libxxhash-dev)
+    local packages=(ca-certificates libc6-dev libjansson-dev libpcre2-dev librandom123-dev
+        libssl-dev libutf8proc-dev libxxhash-dev)
+    if [[ $(uname -m) == x86_64 ]]; then
+        packages+=(libdnnl-dev)
+    else
+        packages+=(libopenblas-openmp-dev)
+    fi
     command -v cc >/dev/null || packages+=(gcc)
     command -v cmake >/dev/null || packages+=(cmake)
     command -v ninja >/dev/null || packages+=(ninja-build)
