@@ -76,8 +76,10 @@ typedef struct {
 typedef struct {
     int64_t width, out_width;
     int64_t vocabulary, positions; // embedding, head
-    bool inputs_first;             // linear: the weight is [in, out] (GPT-2), not [out, in]
-    bool fp32;                     // add, scale: all operands are fp32
+    bool has_padding_token;        // embedding: looking this one up gives its row no gradient
+    int32_t padding_token;
+    bool inputs_first; // linear: the weight is [in, out] (GPT-2), not [out, in]
+    bool fp32;         // add, scale: all operands are fp32
     NormKind norm;
     float epsilon;
     ActivationKind activation;

@@ -32,7 +32,7 @@ bool config_flag(Config *config, const char *name, bool fallback) {
 }
 
 // Small test models often keep an id from a larger vocabulary, so that is not an error.
-static int32_t read_token(Config *config, const char *name, int32_t fallback) {
+int32_t config_token(Config *config, const char *name, int32_t fallback) {
     const json_t *value = json_object_get(config->fields.object, name);
     int64_t id = value ? NONE : fallback;
     if (json_is_array(value))
@@ -45,8 +45,8 @@ static int32_t read_token(Config *config, const char *name, int32_t fallback) {
 }
 
 void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback) {
-    config->facts->bos_token = read_token(config, "bos_token_id", bos_fallback);
-    config->facts->eos_token = read_token(config, "eos_token_id", eos_fallback);
+    config->facts->bos_token = config_token(config, "bos_token_id", bos_fallback);
+    config->facts->eos_token = config_token(config, "eos_token_id", eos_fallback);
 }
 
 static bool is_unset(const json_t *value) {

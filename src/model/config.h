@@ -18,7 +18,8 @@ float config_epsilon(Config *config, const char *name, double fallback);
 float config_deviation(Config *config); // of initial weights
 bool config_flag(Config *config, const char *name, bool fallback);
 
-// Fills the facts' tokens. Their vocabulary must be set.
+// One id, or NONE; and the facts' two. The facts' vocabulary must be set.
+int32_t config_token(Config *config, const char *name, int32_t fallback);
 void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback);
 
 // For fields in which null means something other than absence.

@@ -68,7 +68,10 @@ static Hidden block(Builder *builder, const Llama *model, int32_t layer, Hidden 
 }
 
 void llama_graph(Builder *builder, const Llama *model) {
-    OpAttributes shape = {.width = model->width, .vocabulary = model->facts.vocabulary};
+    OpAttributes shape = {.width = model->width,
+                          .vocabulary = model->facts.vocabulary,
+                          .has_padding_token = model->padding_token != NONE,
+                          .padding_token = model->padding_token};
     builder_enter(builder, MODULE_PLAIN, "model");
     Embedding embedding = layer_embedding(builder, "embed_tokens", shape, model->deviation, NONE);
     Hidden x = {embedding.h, NONE};

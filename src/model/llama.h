@@ -7,6 +7,7 @@
 
 typedef struct {
     ModelFacts facts;
+    int32_t padding_token; // or NONE
     int32_t layers;
     int32_t width, inner_width;
     int32_t heads, kv_heads, head_size;

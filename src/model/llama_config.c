@@ -37,7 +37,7 @@ static Llama read_shared(Config *config, Defaults defaults) {
     facts->tied = config_flag(config, "tie_word_embeddings", false);
     config_tokens(config, defaults.bos_token, defaults.eos_token);
 
-    Llama model = {.facts = *facts};
+    Llama model = {.facts = *facts, .padding_token = config_token(config, "pad_token_id", NONE)};
     model.layers = config_count(config, "num_hidden_layers", 32, MAX_LAYERS);
     model.width = config_count(config, "hidden_size", 4096, MAX_SIZE);
     model.inner_width = config_count(config, "intermediate_size", defaults.inner_width, MAX_SIZE);

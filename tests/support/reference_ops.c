@@ -33,9 +33,11 @@ static void embed(const ReferenceOp *op, int64_t t) {
     int64_t width = op->attributes.width;
     int64_t rows[] = {op->slots[t].token, op->slots[t].position};
     for (int table = 0; table < 2; table++) {
+        bool padding = table == 0 && op->attributes.has_padding_token &&
+                       rows[0] == op->attributes.padding_token;
         if (op->kind == OP_EMBED_BACKWARD)
-            add_scaled(op->outputs[table] + rows[table] * width, 1, op->inputs[0] + t * width,
-                       width);
+            add_scaled(op->outputs[table] + rows[table] * width, padding ? 0 : 1,
+                       op->inputs[0] + t * width, width);
         else if (op->inputs[table])
             add_scaled(op->outputs[0] + t * width, 1, op->inputs[table] + rows[table] * width,
                        width);

@@ -29,6 +29,9 @@ static OpCase whole(OpKind kind, int32_t rows, int32_t length, OpAttributes attr
 static void embeddings_match(void **state) {
     OpAttributes embed = {.width = 37, .vocabulary = 11, .positions = 20};
     check_both_ways(state, packed(OP_EMBED, 2, 19, embed), 4);
+    embed.has_padding_token = true;
+    embed.padding_token = 3;
+    check_both_ways(state, packed(OP_EMBED, 2, 19, embed), 1);
 }
 
 static void linear_layers_match_in_both_layouts(void **state) {

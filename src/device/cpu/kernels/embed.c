@@ -26,7 +26,9 @@ void ISA(embed_backward)(const OpLaunch *launch, Worker *worker) {
             row_clear(float_row(dtable + own.begin * width, range_size(own) * width));
         for (int64_t t = 0; t < token_count(launch); t++) {
             int64_t index = output ? launch->slots[t].position : launch->slots[t].token;
-            if (index >= own.begin && index < own.end)
+            bool padding =
+                !output && attributes->has_padding_token && index == attributes->padding_token;
+            if (!padding && index >= own.begin && index < own.end)
                 row_add(row_of(dtable, TYPE_FP32, width, index),
                         row_of(launch->inputs[0], launch->type, width, t));
         }
