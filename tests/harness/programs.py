@@ -51,11 +51,11 @@ def flags(options):
     """{"seq_len": 8, "paranoid": True, "data": [a, b]} → --seq-len 8 --paranoid --data a b"""
     words = []
     for name, value in options.items():
-        if value is None or value is False:
-            continue
-        words.append("--" + name.replace("_", "-"))
-        if value is not True:
-            words += map(str, value if isinstance(value, list) else [value])
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(flag if value else f"{flag}=off")
+        elif value is not None:
+            words += [flag, *map(str, value if isinstance(value, list) else [value])]
     return words
 
 
