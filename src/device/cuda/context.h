@@ -1,0 +1,42 @@
+// What the code of an op needs of the GPU: the compute stream, matrix products, and a place to
+// leave a failure. Ops only queue work, so they return nothing.
+#pragma once
+
+#include "base/error.h"
+
+#include <cuda_runtime_api.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+// The first failure, from the host's thread or from a host function on any stream.
+typedef struct {
+    atomic_bool claimed; // by the one thread that may write `error`
+    atomic_int status;   // set after `error` is whole
+    Error error;
+} CudaFailure;
+
+typedef struct Products Products;
+typedef struct FusedAttention FusedAttention;
+
+typedef struct {
+    cudaStream_t stream;
+    Products *products;
+    FusedAttention *fused_attention; // NULL where attention is always tiled
+    int32_t architecture;            // 80 for compute capability 8.0
+    int32_t multiprocessors;
+    CudaFailure failure;
+} CudaContext;
+
+static inline bool cuda_failed(const CudaContext *context) {
+    return atomic_load(&context->failure.claimed);
+}
+
+// Keeps only the first failure.
+void cuda_fail(CudaContext *context, Status status, const Error *error);
+
+// Whether a runtime call or a launch succeeded; if not, fails. `action` completes "cannot ...".
+bool cuda_check(CudaContext *context, cudaError_t result, const char *action);
+
+// The same as a status, for code that can return one.
+Status cuda_status(cudaError_t result, const char *action, Error *error);
