@@ -31,8 +31,8 @@ Vector ISA(load_few)(const void *data, DataType type, int64_t count);
 void ISA(store_few)(void *data, DataType type, int64_t count, Vector vector);
 
 INLINE Vector load(Row row, int64_t column) {
-    if (__builtin_expect(column + LANES > row.width, 0)) {
-        if (column >= row.width)
+    if (__builtin_expect(!row.data || column + LANES > row.width, 0)) {
+        if (!row.data || column >= row.width)
             return splat(0);
         return ISA(load_few)(row.data + column * type_size(row.type), row.type, row.width - column);
     }
@@ -44,8 +44,8 @@ INLINE Vector load(Row row, int64_t column) {
 }
 
 INLINE void store(Row row, int64_t column, Vector vector) {
-    if (__builtin_expect(column + LANES > row.width, 0)) {
-        if (column < row.width)
+    if (__builtin_expect(!row.data || column + LANES > row.width, 0)) {
+        if (row.data && column < row.width)
             ISA(store_few)
         (row.data + column * type_size(row.type), row.type, row.width - column, vector);
     } else if (row.type == TYPE_FP32) {
