@@ -28,16 +28,23 @@ Status executor_prepare(Runtime *runtime, Error *error) {
     return runtime->setup.device->create_events(runtime->setup.device, most, error);
 }
 
+// What ops need to know of a batch on the host.
+typedef struct {
+    int32_t rows, length;
+    bool one_example_a_row;
+} PassShape;
+
 static void launch_op(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
-                      const Batch *batch) {
+                      const PassShape *shape) {
     const Plan *plan = runtime->setup.plan;
     const Op *op = &plan_graph(plan, kind)->ops.items[instruction->op];
     OpLaunch launch = {.kind = op->kind,
                        .attributes = op->attributes,
                        .type = plan->options.precision,
-                       .rows = batch->rows,
-                       .length = batch->length,
+                       .rows = shape->rows,
+                       .length = shape->length,
                        .slots = runtime_address(runtime, plan->batch),
+                       .one_example_a_row = shape->one_example_a_row,
                        .settings = runtime_address(runtime, plan->settings),
                        .workspace = runtime_address(runtime, instruction->workspace)};
     launch.attributes.dropout_site = instruction->dropout_site;
@@ -140,11 +147,11 @@ static void queue_collective(Runtime *runtime, const Instruction *instruction) {
 }
 
 static void dispatch(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
-                     const Batch *batch) {
+                     const PassShape *shape) {
     Device *device = runtime->setup.device;
     switch (instruction->opcode) {
     case DO_OP:
-        launch_op(runtime, kind, instruction, batch);
+        launch_op(runtime, kind, instruction, shape);
         break;
     case DO_RELEASE:
         if (runtime->setup.paranoid)
@@ -192,7 +199,8 @@ static Status note_time(void *argument, Error *error) {
     return STATUS_OK;
 }
 
-static void dispatch_traced(Runtime *runtime, ProgramKind kind, int32_t at, const Batch *batch) {
+static void dispatch_traced(Runtime *runtime, ProgramKind kind, int32_t at,
+                            const PassShape *shape) {
     Device *device = runtime->setup.device;
     const Instruction *instruction = &runtime->setup.plan->programs[kind].items[at];
     TraceSpan *span = &runtime->spans[runtime->span_count++];
@@ -200,7 +208,7 @@ static void dispatch_traced(Runtime *runtime, ProgramKind kind, int32_t at, cons
     double *begin = &span->begin;
     double *end = &span->end;
     device->call(device, instruction->stream, note_time, &begin, sizeof begin);
-    dispatch(runtime, kind, instruction, batch);
+    dispatch(runtime, kind, instruction, shape);
     device->call(device, instruction->stream, note_time, &end, sizeof end);
 }
 
@@ -208,6 +216,7 @@ void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
     Device *device = runtime->setup.device;
     const Program *program = &runtime->setup.plan->programs[kind];
     const int32_t *events = runtime->events[kind];
+    PassShape shape = {batch->rows, batch->length, batch_has_one_example_a_row(batch)};
 
     device->record(device, STREAM_COMPUTE, STREAM_COMPUTE);
     for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++)
@@ -222,9 +231,9 @@ void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
         if (runtime->setup.paranoid)
             delay_at_random(runtime, instruction->stream);
         if (runtime->setup.traced)
-            dispatch_traced(runtime, kind, at, batch);
+            dispatch_traced(runtime, kind, at, &shape);
         else
-            dispatch(runtime, kind, instruction, batch);
+            dispatch(runtime, kind, instruction, &shape);
         if (events[at] != NONE)
             device->record(device, instruction->stream, events[at]);
     }
