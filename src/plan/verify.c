@@ -5,6 +5,7 @@
 #include "plan/verify.h"
 
 #include "plan/verify_form.h"
+#include "plan/verify_shares.h"
 
 static Status locate_lasting(const Walk *walk, Operand operand, Place *place) {
     *place = walk_locate(walk, operand);
@@ -59,7 +60,8 @@ static Status walk_instructions(Walk *walk, Clock *clocks) {
         clock->latest[instruction->stream] = walk->base + walk->at + 1;
         walk->known = clocks[walk->at] = *clock;
         walk->stream = instruction->stream;
-        TRY(walk_instruction(walk, instruction));
+        TRY(walk->claims_shares ? walk_instruction_on_all_shares(walk, instruction)
+                                : walk_instruction(walk, instruction));
     }
     return STATUS_OK;
 }
@@ -145,10 +147,14 @@ static Status read_graph(Walk *walk, Pool *pool) {
     return STATUS_OK;
 }
 
-static Status verify_share(const Plan *plan, int32_t share, Error *error) {
+static Status verify_share(const Plan *plan, int32_t share, bool claims_shares, Error *error) {
     Pool pool = {0};
-    Walk walk = {
-        .plan = plan, .share = share, .error = error, .at = NONE, .program = PROGRAM_EVALUATE};
+    Walk walk = {.plan = plan,
+                 .share = share,
+                 .claims_shares = claims_shares,
+                 .error = error,
+                 .at = NONE,
+                 .program = PROGRAM_EVALUATE};
     int64_t longest = 0;
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
         longest = size_max(longest, plan->programs[kind].count);
@@ -178,7 +184,8 @@ static bool addresses_differ_by_rank(const Plan *plan) {
 }
 
 // Addresses are linear in the rank, so one that is right for the first and the last is for all.
+// One walk also keeps other buffers off the shares between.
 Status plan_verify(const Plan *plan, Error *error) {
-    TRY(verify_share(plan, plan->shares - 1, error));
-    return addresses_differ_by_rank(plan) ? verify_share(plan, 0, error) : STATUS_OK;
+    TRY(verify_share(plan, plan->shares - 1, false, error));
+    return addresses_differ_by_rank(plan) ? verify_share(plan, 0, true, error) : STATUS_OK;
 }

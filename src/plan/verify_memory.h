@@ -41,6 +41,7 @@ typedef struct {
     Range bytes;
     Value value;
     Clock writes, reads;
+    int32_t owner; // the buffer that it was written as, counted from 1; 0 if not recorded
 } Cell;
 
 // Cells tile each space. Empty when zeroed.

@@ -5,7 +5,8 @@
 
 typedef struct {
     const Plan *plan;
-    int32_t share; // the walk is that of the rank with this place in its shard group
+    int32_t share;      // the walk is that of the rank with this place in its shard group
+    bool claims_shares; // see verify_shares.c
     Memory memory;
     Error *error;
 

@@ -12,22 +12,26 @@ typedef struct {
 
 static Error error;
 
-static Fixture *compile(void **state, WrapPolicy wrap, Recompute recompute) {
+static Fixture *compile_options(void **state, PlanOptions options) {
     static Fixture fixture;
     *state = &fixture;
     ToyShape shape = toy_gpt2();
-    PlanOptions options = toy_options(2);
-    options.wrap = wrap;
-    options.recompute = (int32_t)recompute;
-    options.recompute_blocks = shape.layers;
-    options.forward_prefetch = 1;
-    options.backward_prefetch = PREFETCH_PRE;
-    options.batch_rows = 8;
     Target target = toy_target(1);
     assert_ok(toy_build(&shape, &fixture.graph, &error));
     assert_ok(plan_compile(&fixture.graph, &options, &target, &fixture.plan, &error));
     fixture.program = &fixture.plan.programs[PROGRAM_MIDDLE];
     return &fixture;
+}
+
+static Fixture *compile(void **state, WrapPolicy wrap, Recompute recompute) {
+    PlanOptions options = toy_options(2);
+    options.wrap = wrap;
+    options.recompute = (int32_t)recompute;
+    options.recompute_blocks = toy_gpt2().layers;
+    options.forward_prefetch = 1;
+    options.backward_prefetch = PREFETCH_PRE;
+    options.batch_rows = 8;
+    return compile_options(state, options);
 }
 
 static int release(void **state) {
@@ -152,6 +156,17 @@ static void a_unit_left_out_of_the_update_is_refused(void **state) {
     expect_refusal(fixture, "what follows the update", "needs the weights of h.3 after 1 updates");
 }
 
+// The first and the last rank have no more use for those bytes, but the second has.
+static void a_buffer_on_a_middle_ranks_share_is_refused(void **state) {
+    PlanOptions options = toy_options(3);
+    options.sharding = SHARDING_OPTIMIZER;
+    Fixture *fixture = compile_options(state, options);
+    Buffer *buffers = fixture->plan.buffers.items;
+    const Buffer *home = &buffers[fixture->plan.units.items[1].homes[STATE_GRADIENT].buffer];
+    buffers[fixture->plan.clipping.buffer].offset = home->offset + home->bytes / 3;
+    expect_refusal(fixture, "(update h.0)", "finds clipping over another rank's share of h.0");
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, release)
 
 int main(void) {
@@ -164,6 +179,7 @@ int main(void) {
         TEST(a_gradient_never_reduced_is_refused),
         TEST(a_replay_with_another_dropout_key_is_refused),
         TEST(overlapping_live_buffers_are_refused),
+        TEST(a_buffer_on_a_middle_ranks_share_is_refused),
         TEST(a_read_without_its_wait_is_refused),
         TEST(a_release_without_its_wait_is_refused),
         TEST(a_cycle_of_waits_is_refused),
