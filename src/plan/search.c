@@ -130,6 +130,19 @@ static Status choose_blocks(Search *search, PlanOptions options, Candidate few, 
     }
 }
 
+// The least micro-batch that is too large whatever else is chosen, given that one row is not.
+static Status bound_micro_batch(Search *search, PlanOptions options, int32_t *bound) {
+    *bound = next_value(search, &options, CHOOSE_MICRO_BATCH, AUTO) + 1;
+    for (int32_t fitting = 1; *bound - fitting > 1;) {
+        int32_t middle = fitting + (*bound - fitting) / 2;
+        options.micro_batch = next_value(search, &options, CHOOSE_MICRO_BATCH, middle + 1);
+        Candidate leanest;
+        TRY(try_options(search, options, true, &leanest));
+        *(leanest.totals.memory_bytes <= search->budget ? &fitting : bound) = middle;
+    }
+    return STATUS_OK;
+}
+
 // `hopeless` is set if nothing here could be faster than the best so far.
 static Status explore(Search *search, PlanOptions options, bool *hopeless) {
     Candidate fastest;
@@ -148,6 +161,8 @@ static Status explore(Search *search, PlanOptions options, bool *hopeless) {
     if (choice == CHOOSE_BLOCKS)
         return choose_blocks(search, options, fastest, leanest);
     int32_t *value = value_of(&options, choice);
+    if (choice == CHOOSE_MICRO_BATCH)
+        TRY(bound_micro_batch(search, options, value));
     bool stop = false;
     while (!stop && (*value = next_value(search, &options, choice, *value)) != AUTO)
         TRY(explore(search, options, &stop));

@@ -130,11 +130,39 @@ static void named_modules_are_recomputed_though_there_is_room(void **state) {
     assert_int_equal(chosen.recompute_blocks, 2);
 }
 
+static int64_t ops_planned;
+
+static int64_t count_op(const Target *unused, OpKind kind, const OpAttributes *attributes,
+                        DataType type, int64_t rows, int64_t length) {
+    (void)unused;
+    ops_planned++;
+    return target.workspace_bytes(&target, kind, attributes, type, rows, length);
+}
+
+static int64_t work_of_search(int64_t batch_rows) {
+    Target counting = target;
+    counting.workspace_bytes = count_op;
+    PlanOptions options = open_options();
+    options.batch_rows = batch_rows;
+    Plan plan;
+    ops_planned = 0;
+    assert_ok(plan_search(&graph, &options, &counting, 500 * MIB, false, &plan, &error));
+    plan_free(&plan);
+    return ops_planned;
+}
+
+// A million rows a rank divide evenly in two thousand ways.
+static void a_huge_batch_is_little_more_work_to_search(void **state) {
+    (void)state;
+    assert_true(work_of_search(2000000) < 3 * work_of_search(200));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(with_room_nothing_is_recomputed_or_offloaded),
         cmocka_unit_test(the_choice_is_as_fast_as_the_best_of_all_that_fit),
         cmocka_unit_test(the_least_limit_is_enough_and_less_is_not),
+        cmocka_unit_test(a_huge_batch_is_little_more_work_to_search),
         cmocka_unit_test(what_the_user_set_stays),
         cmocka_unit_test(named_modules_are_recomputed_though_there_is_room),
     };
