@@ -17,6 +17,7 @@ typedef struct {
     Plan *plan;
     Program *program;
     bool first_pass, last_pass;
+    int32_t load_lead; // instructions by which an offloaded gradient is prefetched
     UnitUse *uses;
     bool *has_term; // by parameter
     Insertions insertions;
@@ -154,9 +155,12 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
                                : home;
     Operand share = whole ? operand_own_share(plan, kept) : kept;
 
-    if (offloaded && !sharder->first_pass)
-        insert_later(plan, &sharder->insertions, use->first_term, AFTER_REDUCING,
+    if (offloaded && !sharder->first_pass) {
+        // Ops add to a whole gradient at once, while a share is not needed before the reduction.
+        int32_t position = (int32_t)size_max(0, use->first_term - (whole ? sharder->load_lead : 0));
+        insert_later(plan, &sharder->insertions, position, AFTER_REDUCING,
                      new_move(DO_LOAD, index, home, kept));
+    }
     if (plan->shares > 1 && (!whole || sharder->last_pass)) {
         Instruction reduce = new_instruction(DO_REDUCE, index);
         reduce.writes[0] = share;
@@ -207,6 +211,7 @@ Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *
         .program = &plan->programs[kind],
         .first_pass = kind == PROGRAM_ONLY || kind == PROGRAM_FIRST,
         .last_pass = kind == PROGRAM_ONLY || kind == PROGRAM_LAST,
+        .load_lead = plan->options.backward_prefetch == PREFETCH_PRE ? block_op_count(graph) : 0,
         .uses = POOL_NEW(&plan->pool, UnitUse, plan->units.count),
         .has_term = POOL_NEW(&plan->pool, bool, graph->parameters.count),
     };

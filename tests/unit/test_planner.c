@@ -157,6 +157,37 @@ static void each_kind_of_offload_saves_memory(void **state) {
     assert_true(totals_of(large_shape(), options, NULL).memory_bytes > before + 400 * MIB);
 }
 
+static void an_offloaded_gradient_is_loaded_beside_earlier_products(void **state) {
+    (void)state;
+    Graph graph;
+    Plan plan;
+    ToyShape shape = toy_gpt2();
+    Target target = toy_target(1);
+    PlanOptions options = toy_options(1);
+    options.batch_rows = 3;
+    options.offload = OFFLOAD_OPTIMIZER;
+    options.backward_prefetch = PREFETCH_PRE;
+    assert_ok(toy_build(&shape, &graph, &error));
+    assert_ok(plan_compile(&graph, &options, &target, &plan, &error));
+    const Program *program = &plan.programs[PROGRAM_MIDDLE];
+    int32_t loads = 0;
+    for (int32_t at = 0, last_product = NONE; at < program->count; at++) {
+        const Instruction *instruction = &program->items[at];
+        if (instruction->opcode != DO_OP)
+            continue;
+        int32_t load = instruction->waits[STREAM_COPY];
+        if (load != NONE) {
+            assert_true(load < last_product);
+            loads++;
+        }
+        if (op_describe(plan.training.ops.items[instruction->op].kind)->flops)
+            last_product = at;
+    }
+    assert_true(loads > 0);
+    plan_free(&plan);
+    graph_free(&graph);
+}
+
 static void frozen_parameters_cost_no_state_and_no_products(void **state) {
     (void)state;
     ToyShape shape = large_shape();
@@ -211,6 +242,7 @@ int main(void) {
         cmocka_unit_test(each_sharding_keeps_its_bytes_a_parameter),
         cmocka_unit_test(only_sharded_gradients_are_reduced_in_every_pass),
         cmocka_unit_test(each_kind_of_offload_saves_memory),
+        cmocka_unit_test(an_offloaded_gradient_is_loaded_beside_earlier_products),
         cmocka_unit_test(frozen_parameters_cost_no_state_and_no_products),
         cmocka_unit_test(a_plan_does_not_grow_with_ranks_or_accumulation),
         cmocka_unit_test(options_that_cannot_be_planned_are_refused),
