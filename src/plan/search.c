@@ -169,6 +169,20 @@ static Status explore(Search *search, PlanOptions options, bool *hopeless) {
     return STATUS_OK;
 }
 
+// Prefetching never costs time, but a target without overlap rates it the same but for rounding.
+static Status prefetch_if_it_fits(Search *search, PlanOptions asked) {
+    for (Choice choice = CHOOSE_FORWARD_PREFETCH; choice <= CHOOSE_BACKWARD_PREFETCH; choice++) {
+        if (*value_of(&asked, choice) != AUTO)
+            continue;
+        Candidate eager = search->best;
+        *value_of(&eager.options, choice) = AUTO;
+        TRY(try_options(search, eager.options, false, &eager));
+        if (eager.totals.memory_bytes <= search->budget)
+            search->best = eager;
+    }
+    return STATUS_OK;
+}
+
 static Status find_best(Search *search, PlanOptions options, bool may_offload) {
     static const int32_t offloads[] = {0,
                                        OFFLOAD_OPTIMIZER,
@@ -184,7 +198,10 @@ static Status find_best(Search *search, PlanOptions options, bool may_offload) {
             options.offload = options.training ? offloads[i] : offloads[i] & OFFLOAD_PARAMETERS;
         TRY(explore(search, options, &hopeless));
     }
-    if (options.reshard != AUTO || isinf(search->best.totals.seconds))
+    if (isinf(search->best.totals.seconds))
+        return STATUS_OK;
+    TRY(prefetch_if_it_fits(search, options));
+    if (options.reshard != AUTO)
         return STATUS_OK;
 
     // The cost model cannot tell one percent apart, while resharding saves a model's worth.
@@ -195,7 +212,7 @@ static Status find_best(Search *search, PlanOptions options, bool may_offload) {
     if (resharded.totals.seconds <= 1.01 * best.totals.seconds &&
         resharded.totals.memory_bytes < best.totals.memory_bytes)
         search->best = resharded;
-    return STATUS_OK;
+    return prefetch_if_it_fits(search, options); // resharding may have made room
 }
 
 static void suggest(char *advice, size_t capacity, bool helps, const char *change) {

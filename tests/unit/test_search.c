@@ -130,6 +130,29 @@ static void named_modules_are_recomputed_though_there_is_room(void **state) {
     assert_int_equal(chosen.recompute_blocks, 2);
 }
 
+static bool fits(PlanOptions options, int64_t limit) {
+    Plan plan;
+    assert_ok(plan_compile(&graph, &options, &target, &plan, &error));
+    int64_t bytes = plan.totals.memory_bytes;
+    plan_free(&plan);
+    return bytes <= limit;
+}
+
+// The CPU's cost model gives both the same time.
+static void prefetch_is_given_up_only_for_memory(void **state) {
+    (void)state;
+    int64_t least = least_limit(open_options(), false);
+    for (int64_t limit = least; limit < least + 60 * MIB; limit += 3 * MIB) {
+        PlanOptions chosen = search(open_options(), limit, false).options;
+        PlanOptions forward = chosen;
+        PlanOptions backward = chosen;
+        forward.forward_prefetch = 1;
+        backward.backward_prefetch = PREFETCH_PRE;
+        assert_true(chosen.forward_prefetch == 1 || !fits(forward, limit));
+        assert_true(chosen.backward_prefetch == PREFETCH_PRE || !fits(backward, limit));
+    }
+}
+
 static int64_t ops_planned;
 
 static int64_t count_op(const Target *unused, OpKind kind, const OpAttributes *attributes,
@@ -162,6 +185,7 @@ int main(void) {
         cmocka_unit_test(with_room_nothing_is_recomputed_or_offloaded),
         cmocka_unit_test(the_choice_is_as_fast_as_the_best_of_all_that_fit),
         cmocka_unit_test(the_least_limit_is_enough_and_less_is_not),
+        cmocka_unit_test(prefetch_is_given_up_only_for_memory),
         cmocka_unit_test(a_huge_batch_is_little_more_work_to_search),
         cmocka_unit_test(what_the_user_set_stays),
         cmocka_unit_test(named_modules_are_recomputed_though_there_is_room),
