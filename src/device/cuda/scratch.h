@@ -1,0 +1,94 @@
+// How the CUDA kernels divide their work, and the scratch memory that follows from it. This is
+// plain arithmetic, so plans can be made without the CUDA module.
+#pragma once
+
+#include "base/size.h"
+#include "graph/target.h"
+
+// Matrices inside a workspace have sides that are multiples of this, as tensor cores like.
+enum { CUDA_SIDE_MULTIPLE = 8 };
+
+// A gradient that sums over tokens is first summed in this many parts, so it needs no atomics.
+static inline int64_t cuda_norm_parts(int64_t tokens) {
+    return size_min(divide_up(tokens, 4), 1024);
+}
+
+static inline int64_t cuda_column_parts(int64_t tokens) {
+    return size_min(divide_up(tokens, 16), 256);
+}
+
+// Tokens in a chunk of the head. Each chunk reads and writes all of dweight, which a product
+// of fewer than a thousand tokens cannot hide.
+static inline int64_t cuda_head_chunk(const OpAttributes *attributes, int64_t tokens) {
+    int64_t fitting = GIB / (4 * attributes->vocabulary) / 1024 * 1024;
+    return size_min(tokens, size_max(1024, size_min(fitting, 4096)));
+}
+
+// A row of logits starts on a cache line.
+static inline int64_t cuda_logit_stride(const OpAttributes *attributes) {
+    return round_up(attributes->vocabulary, 64);
+}
+
+// Tiled attention works on groups: one key head of one row, with the query heads that share it.
+// A tile is up to CUDA_ATTENTION_TILE positions' queries against all the keys that they may see.
+enum {
+    CUDA_ATTENTION_TILE = 128,
+    CUDA_ATTENTION_ARRAYS = 11,
+    CUDA_ATTENTION_MOST_GROUPS = 4096,
+    CUDA_ATTENTION_BUDGET = 256 << 20, // bytes; exceeded only if one group needs more
+};
+
+typedef struct {
+    int64_t length, head_size;     // padded
+    int64_t sharers;               // query heads in a group
+    int64_t queries, keys, scores; // elements of a group's arrays; `scores` is the largest tile's
+    int64_t bytes;                 // of all of a group's arrays
+} CudaAttentionGroup;
+
+static inline CudaAttentionGroup cuda_attention_group(const OpAttributes *attributes, DataType type,
+                                                      int64_t length, bool backward) {
+    CudaAttentionGroup group;
+    group.length = round_up(length, CUDA_SIDE_MULTIPLE);
+    group.head_size = round_up(attributes->head_size, CUDA_SIDE_MULTIPLE);
+    group.sharers = attributes->heads / attributes->kv_heads;
+    group.keys = group.length * group.head_size;
+    group.queries = group.keys * group.sharers;
+    int64_t reach = attributes->window ? round_up(attributes->window, CUDA_SIDE_MULTIPLE) : length;
+    group.scores = size_min(group.length, CUDA_ATTENTION_TILE) * group.sharers *
+                   size_min(group.length, reach + CUDA_ATTENTION_TILE);
+    int64_t stored = (group.queries + group.scores) * (backward ? 2 : 1) + 2 * group.keys;
+    int64_t floats = group.queries + (backward ? 2 * (group.scores + group.keys) : group.scores);
+    group.bytes = stored * type_size(type) + floats * 4;
+    return group;
+}
+
+static inline int64_t cuda_attention_scratch_bytes(const OpAttributes *attributes, DataType type,
+                                                   int64_t rows, int64_t length, bool backward) {
+    int64_t each = cuda_attention_group(attributes, type, length, backward).bytes;
+    int64_t groups = size_min(rows * attributes->kv_heads, CUDA_ATTENTION_MOST_GROUPS);
+    return size_min(groups * each, size_max(each, CUDA_ATTENTION_BUDGET)) +
+           (int64_t)CUDA_ATTENTION_ARRAYS * BUFFER_ALIGNMENT;
+}
+
+// As Target.workspace_bytes, but without what cuBLASLt and cuDNN need.
+static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attributes, DataType type,
+                                         int64_t rows, int64_t length) {
+    int64_t tokens = rows * length;
+    switch (kind) {
+    case OP_LINEAR_WEIGHT_BACKWARD:
+        return 4 * cuda_column_parts(tokens) * attributes->out_width;
+    case OP_NORM_BACKWARD:
+        return 4 * cuda_norm_parts(tokens) * 2 * attributes->width;
+    case OP_QK_NORM_BACKWARD:
+        return 4 * cuda_column_parts(tokens) * (attributes->heads + attributes->kv_heads) *
+               attributes->head_size;
+    case OP_ATTENTION:
+    case OP_ATTENTION_BACKWARD:
+        return cuda_attention_scratch_bytes(attributes, type, rows, length, kind != OP_ATTENTION);
+    case OP_HEAD_LOSS: // logits, then dx in fp32
+        return 4 * cuda_head_chunk(attributes, tokens) *
+               (cuda_logit_stride(attributes) + attributes->width);
+    default:
+        return 0;
+    }
+}
