@@ -13,7 +13,7 @@ struct Target {
     const char *name;
     int32_t threads;
     int64_t overhead_bytes; // a rank's memory outside the arena: code, libraries, file buffers
-    int64_t slice_elements; // of offloaded state, updated at a time; a multiple of 128
+    int64_t slice_elements; // least offloaded state to update at a time; a multiple of 128
 
     // Scratch memory for one op, enough for any pass of at most this many rows and this length.
     int64_t (*workspace_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,

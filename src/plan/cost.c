@@ -170,11 +170,11 @@ Status add_up_totals(Plan *plan, Error *error) {
     }
     ProgramKind last = plan_pass_program(plan->passes - 1, plan->passes);
     plan->totals.flops = step_flops(plan, last);
-    if (plan->passes > 1) {
-        bool has_first = plan->programs[PROGRAM_FIRST].count > 0; // an estimate has not
-        TRY(add_program(plan, PROGRAM_FIRST, 1, error));
-        TRY(add_program(plan, PROGRAM_MIDDLE, plan->passes - 1 - has_first, error));
-    }
-    TRY(add_program(plan, last, 1, error));
+    // An estimate lacks some programs, and the next one then runs in their place.
+    int32_t first_runs = plan->programs[PROGRAM_FIRST].count ? 1 : 0;
+    int32_t middle_runs = plan->programs[PROGRAM_MIDDLE].count ? plan->passes - 1 - first_runs : 0;
+    TRY(add_program(plan, PROGRAM_FIRST, first_runs, error));
+    TRY(add_program(plan, PROGRAM_MIDDLE, middle_runs, error));
+    TRY(add_program(plan, last, plan->passes - first_runs - middle_runs, error));
     return add_program(plan, PROGRAM_UPDATE, 1, error);
 }

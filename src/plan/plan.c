@@ -20,9 +20,8 @@ static const Pass model_passes[] = {
 
 static const Pass update_passes[] = {schedule_update, release_buffers, add_waits, NULL};
 
-// Bounds that keep every size within 64 bits, and every program within a planner's memory.
-static Status check_sizes(const Graph *graph, const PlanOptions *options, const Target *target,
-                          Error *error) {
+// Bounds that keep every size within 64 bits.
+static Status check_sizes(const Graph *graph, const PlanOptions *options, Error *error) {
     if (options->ranks < 1 || options->shard_group < 1 || options->ranks % options->shard_group)
         return FAIL(error, STATUS_BAD_INPUT, "--shard-group %d does not divide the %d ranks",
                     options->shard_group, options->ranks);
@@ -38,29 +37,25 @@ static Status check_sizes(const Graph *graph, const PlanOptions *options, const 
         return FAIL(error, STATUS_BAD_INPUT,
                     "a pass of %" PRId64 " tokens is too large: lower --micro-batch or --seq-len",
                     tokens);
-    int64_t shares = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
-    if (options->offload &&
-        graph_parameter_count(graph, true) / shares / target->slice_elements > 1 << 18)
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "a rank's share of this model is too large to offload: use more --ranks");
     return STATUS_OK;
 }
 
+// An estimate lets the last pass stand for the others, unless it alone reduces something.
 static bool is_needed(const Plan *plan, ProgramKind kind, bool estimate) {
-    if (!plan->options.training)
+    const PlanOptions *options = &plan->options;
+    if (!options->training)
         return kind == PROGRAM_EVALUATE;
-    if (kind == PROGRAM_MIDDLE || kind == PROGRAM_LAST)
-        return plan->passes > 1;
-    if (kind == PROGRAM_FIRST)
-        return plan->passes > 1 && !estimate;
-    if (kind == PROGRAM_ONLY)
-        return plan->passes == 1 || !estimate; // a short step may need only one pass
-    return kind == PROGRAM_UPDATE || !estimate;
+    if (kind == PROGRAM_UPDATE || kind == plan_pass_program(plan->passes - 1, plan->passes))
+        return true;
+    if (!estimate) // a short step may need only one pass
+        return plan->passes > 1 || kind == PROGRAM_EVALUATE;
+    bool last_differs = options->ranks > plan->shares || options->sharding == SHARDING_OPTIMIZER;
+    return kind == PROGRAM_MIDDLE && plan->passes > 1 && last_differs;
 }
 
 static Status build(const Graph *graph, bool estimate, Plan *plan, Error *error) {
     const PlanOptions *options = &plan->options;
-    TRY(check_sizes(graph, options, &plan->target, error));
+    TRY(check_sizes(graph, options, error));
     plan->shares = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
     plan->passes = (int32_t)divide_up(rows_per_rank(options), options->micro_batch);
 

@@ -111,13 +111,18 @@ static Status try_options(Search *search, PlanOptions options, bool lean, Candid
     return POOL_STATUS(&search->pool, search->error);
 }
 
+// Ties, which differ only in the rounding of their sums, are not worth exploring.
+static bool could_win(const Search *search, const Candidate *fastest) {
+    return fastest->totals.seconds * (1 + 1e-9) < search->best.totals.seconds;
+}
+
 // The fewest blocks that fit, between a count that does not and one that does. Memory falls almost
 // in proportion, so most guesses interpolate; every third halves, in case it does not.
 static Status choose_blocks(Search *search, PlanOptions options, Candidate few, Candidate many) {
     for (int32_t guesses = 1;; guesses++) {
         int32_t low = few.options.recompute_blocks;
         int32_t span = many.options.recompute_blocks - low;
-        if (span <= 1 || few.totals.seconds >= search->best.totals.seconds)
+        if (span <= 1 || !could_win(search, &few))
             return STATUS_OK;
         double part = guesses % 3 == 0
                           ? 0.5
@@ -148,7 +153,7 @@ static Status explore(Search *search, PlanOptions options, bool *hopeless) {
     Candidate fastest;
     Candidate leanest;
     TRY(try_options(search, options, false, &fastest));
-    *hopeless = fastest.totals.seconds >= search->best.totals.seconds;
+    *hopeless = !could_win(search, &fastest);
     if (*hopeless)
         return STATUS_OK;
     TRY(try_options(search, options, true, &leanest));
@@ -183,6 +188,11 @@ static Status prefetch_if_it_fits(Search *search, PlanOptions asked) {
     return STATUS_OK;
 }
 
+static int64_t state_bytes(const PlanTotals *totals) {
+    return totals->memory[MEMORY_WEIGHTS] + totals->memory[MEMORY_MASTER] +
+           totals->memory[MEMORY_GRADIENTS] + totals->memory[MEMORY_OPTIMIZER];
+}
+
 static Status find_best(Search *search, PlanOptions options, bool may_offload) {
     static const int32_t offloads[] = {0,
                                        OFFLOAD_OPTIMIZER,
@@ -196,7 +206,13 @@ static Status find_best(Search *search, PlanOptions options, bool may_offload) {
     for (int32_t i = 0; i < (open && may_offload ? COUNT_OF(offloads) : 1); i++) {
         if (open)
             options.offload = options.training ? offloads[i] : offloads[i] & OFFLOAD_PARAMETERS;
-        TRY(explore(search, options, &hopeless));
+        // Once a plan fits, state is not worth offloading for under a hundredth of the memory.
+        bool futile = (options.offload & ~OFFLOAD_ACTIVATIONS) &&
+                      !isinf(search->best.totals.seconds) &&
+                      !(search->best.options.offload & ~OFFLOAD_ACTIVATIONS) &&
+                      state_bytes(&search->best.totals) < search->budget / 100;
+        if (!futile)
+            TRY(explore(search, options, &hopeless));
     }
     if (isinf(search->best.totals.seconds))
         return STATUS_OK;
@@ -224,11 +240,9 @@ static void suggest(char *advice, size_t capacity, bool helps, const char *chang
 static Status refuse(const Plan *least, int64_t limit, Error *error) {
     const PlanOptions *options = &least->options;
     const int64_t *memory = least->totals.memory;
-    int64_t state = memory[MEMORY_WEIGHTS] + memory[MEMORY_MASTER] + memory[MEMORY_GRADIENTS] +
-                    memory[MEMORY_OPTIMIZER];
     // Only what takes a tenth of the memory is worth a word.
     int64_t notable = (least->totals.memory_bytes - memory[MEMORY_OVERHEAD]) / 10;
-    bool by_state = state > notable;
+    bool by_state = state_bytes(&least->totals) > notable;
     bool by_tokens = memory[MEMORY_ACTIVATIONS] + memory[MEMORY_WORKSPACE] > notable;
     bool by_units = memory[MEMORY_GATHERED] + memory[MEMORY_UNREDUCED] > notable;
     bool replays =

@@ -5,6 +5,7 @@
 typedef struct {
     Plan *plan;
     Program *program;
+    int64_t slice_elements;
     Insertions copies;
 } Updater;
 
@@ -58,10 +59,8 @@ static void update(Updater *updater, Instruction *step) {
 
 static void for_each_slice(Updater *updater, int32_t index, Opcode opcode,
                            void (*fill)(Updater *, Instruction *)) {
-    const Plan *plan = updater->plan;
-    const Unit *unit = &plan->units.items[index];
-    bool sliced = plan->options.offload & (OFFLOAD_OPTIMIZER | OFFLOAD_PARAMETERS);
-    int64_t size = sliced ? plan->target.slice_elements : unit->share_elements;
+    const Unit *unit = &updater->plan->units.items[index];
+    int64_t size = updater->slice_elements;
     for (int64_t begin = 0; !unit->frozen && begin < unit->share_elements; begin += size) {
         Instruction instruction = new_instruction(opcode, index);
         instruction.slice = (Range){begin, size_min(begin + size, unit->share_elements)};
@@ -70,8 +69,19 @@ static void for_each_slice(Updater *updater, int32_t index, Opcode opcode,
     }
 }
 
+// Slices grow with the largest share, which bounds the program's length. All the slices in flight
+// still take less memory than that unit's weights and gradient do in a pass.
+static int64_t choose_slice(const Plan *plan) {
+    int64_t largest = 0;
+    for (int32_t i = 0; i < plan->units.count; i++)
+        largest = size_max(largest, plan->units.items[i].share_elements);
+    if (!(plan->options.offload & (OFFLOAD_OPTIMIZER | OFFLOAD_PARAMETERS)))
+        return largest;
+    return size_max(plan->target.slice_elements, round_up(largest / 16, UNIT_ALIGNMENT));
+}
+
 Status schedule_update(Plan *plan, ProgramKind kind, Error *error) {
-    Updater updater = {plan, &plan->programs[kind], {0}};
+    Updater updater = {plan, &plan->programs[kind], choose_slice(plan), {0}};
     if (plan->options.ranks > 1)
         append(&updater, new_join(plan->loss, GROUP_WORLD));
     for (int32_t i = 0; i < plan->units.count; i++)

@@ -20,7 +20,7 @@ static bool indices_are_valid(const Walk *walk, const Instruction *instruction) 
     }
     bool in_graph =
         instruction->op >= 0 && instruction->op < plan_graph(plan, walk->program)->ops.count;
-    return instruction->opcode < OPCODE_COUNT &&
+    return instruction->opcode < OPCODE_COUNT && instruction->group <= GROUP_WORLD &&
            (instruction->opcode == DO_OP ? in_graph : instruction->writes[0].bytes > 0) &&
            instruction->unit >= NONE && instruction->unit < plan->units.count;
 }
