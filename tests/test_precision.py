@@ -73,7 +73,7 @@ def test_a_run_that_keeps_skipping_logs_each_skip_and_fails(sgd_case, tmp_path):
 
 def test_updates_too_small_for_bf16_still_move_the_norm_gains(train, sgd_case):
     options = sgd_case("llama") | {"from_scratch": True, "optimizer": "adamw", "lr": 1e-5}
-    options |= {"steps": 200, "export_precision": "fp32"}
+    options |= {"steps": 200, "export_precision": "fp32", "threads": 1}
     low, exact = (
         compare.read_weights(train(**options, precision=p).model) for p in ("bf16", "fp32")
     )
