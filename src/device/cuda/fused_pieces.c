@@ -1,0 +1,124 @@
+// Cuts a launch into pieces, and finds each piece's operands in the packed tensors.
+#include "device/cuda/fused_pieces.h"
+
+#include "base/size.h"
+#include "device/cuda/fused_workspace.h"
+#include "device/cuda/kernels/fused_seed.h"
+
+enum { MOST_BUILDS = 3 }; // for one launch's shape; each may take seconds
+
+FusedShape fused_shape(const OpLaunch *launch) {
+    const OpAttributes *attributes = &launch->attributes;
+    return (FusedShape){.type = launch->type,
+                        .rows = launch->rows,
+                        .length = launch->length,
+                        .heads = attributes->heads,
+                        .kv_heads = attributes->kv_heads,
+                        .head_size = attributes->head_size,
+                        .window = attributes->window < launch->length ? attributes->window : 0,
+                        .scale = attributes->scale,
+                        .dropout = attributes->dropout,
+                        .qkv_stride = op_qkv_width(attributes),
+                        .y_stride = (int64_t)attributes->heads * attributes->head_size};
+}
+
+static int32_t divisor_below(int32_t whole, int32_t part) {
+    do
+        part--;
+    while (whole % part != 0);
+    return part;
+}
+
+// Goes to the next smaller piece that divides the launch, if there is one.
+static bool shrink(FusedShape *piece, const OpLaunch *launch) {
+    const OpAttributes *attributes = &launch->attributes;
+    if (piece->rows > 1) {
+        piece->rows = divisor_below(launch->rows, piece->rows);
+        return true;
+    }
+    if (piece->kv_heads == 1)
+        return false;
+    piece->kv_heads = divisor_below(attributes->kv_heads, piece->kv_heads);
+    piece->heads = piece->kv_heads * (attributes->heads / attributes->kv_heads);
+    return true;
+}
+
+// What any plan that allows this launch leaves for the kernel.
+static int64_t room(OpKind kind, const OpLaunch *launch) {
+    return fused_attention_workspace_bytes(kind, &launch->attributes, launch->type, launch->rows,
+                                           launch->length) -
+           FUSED_SEED_BYTES;
+}
+
+Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, FusedPieces *pieces,
+                            Error *error) {
+    FusedShape *piece = &pieces->shape;
+    *piece = fused_shape(launch);
+    double head_bytes = fused_head_bytes(&launch->attributes, launch->length);
+    int32_t builds = 0;
+    do {
+        if ((double)piece->rows * piece->heads * head_bytes > FUSED_LIMIT_BYTES)
+            continue;
+        builds++;
+        TRY(kernel->prepare(kernel, piece, &pieces->plan, error));
+        const int64_t *bytes = pieces->plan.workspace_bytes;
+        if (bytes[FUSED_FORWARD] <= room(OP_ATTENTION, launch) &&
+            bytes[FUSED_BACKWARD] <= room(OP_ATTENTION_BACKWARD, launch))
+            return STATUS_OK;
+    } while (builds < MOST_BUILDS && shrink(piece, launch));
+    return FAIL(error, STATUS_FAILED, "it needs more workspace than the plan has");
+}
+
+// For the piece that starts at this row and key head.
+static FusedOperands locate(const FusedShape *piece, const OpLaunch *launch, int64_t row,
+                            int64_t kv_head) {
+    const OpAttributes *attributes = &launch->attributes;
+    int64_t head = kv_head * (attributes->heads / attributes->kv_heads);
+    int64_t token = row * launch->length;
+    int64_t queries = token * piece->qkv_stride + head * piece->head_size;
+    int64_t keys = token * piece->qkv_stride + (attributes->heads + kv_head) * piece->head_size;
+    int64_t values = keys + (int64_t)attributes->kv_heads * piece->head_size;
+    int64_t mixed = token * piece->y_stride + head * piece->head_size;
+    int64_t sums = (row * attributes->heads + head) * launch->length;
+
+    bool backward = launch->kind == OP_ATTENTION_BACKWARD;
+    const uint16_t *x = launch->inputs[backward];
+    FusedOperands operands = {
+        .queries = x + queries,
+        .keys = x + keys,
+        .values = x + values,
+        .y = (uint16_t *)(backward ? launch->inputs[2] : launch->outputs[0]) + mixed,
+        .log_sums = (float *)(backward ? launch->inputs[3] : launch->outputs[1]) + sums,
+        .workspace = (char *)launch->workspace + FUSED_SEED_BYTES,
+    };
+    if (backward) {
+        uint16_t *dx = launch->outputs[0];
+        operands.dy = (const uint16_t *)launch->inputs[0] + mixed;
+        operands.dqueries = dx + queries;
+        operands.dkeys = dx + keys;
+        operands.dvalues = dx + values;
+    }
+    return operands;
+}
+
+Status fused_pieces_queue(FusedKernel *kernel, const FusedPieces *pieces, cudaStream_t stream,
+                          const OpLaunch *launch, Error *error) {
+    const FusedShape *piece = &pieces->shape;
+    FusedDirection direction = launch->kind == OP_ATTENTION ? FUSED_FORWARD : FUSED_BACKWARD;
+    for (int64_t row = 0; row < launch->rows; row += piece->rows) {
+        for (int32_t head = 0; head < launch->attributes.kv_heads; head += piece->kv_heads) {
+            FusedOperands operands = locate(piece, launch, row, head);
+            if (piece->dropout > 0) {
+                FusedSeed *seed = launch->workspace;
+                cuda_fused_seed(stream, seed, launch->settings,
+                                launch->slots + row * launch->length,
+                                launch->attributes.dropout_site, (uint32_t)head);
+                TRY(cuda_status(cudaGetLastError(), "seed attention's dropout", error));
+                operands.seed = &seed->seed;
+                operands.offset = &seed->offset;
+            }
+            TRY(kernel->queue(kernel, &pieces->plan, direction, &operands, stream, error));
+        }
+    }
+    return STATUS_OK;
+}

@@ -1,0 +1,22 @@
+// Runs an attention launch on a fused kernel, in equal pieces that fit the plan's workspace.
+#pragma once
+
+#include "device/cuda/context.h"
+#include "device/cuda/fused_kernel.h"
+#include "device/device.h"
+
+// A piece is some whole rows, or some of one row's key heads with the queries that share them.
+typedef struct {
+    FusedShape shape; // of one piece
+    FusedPlan plan;
+} FusedPieces;
+
+// All that a fused kernel depends on. The two ops of a pass have the same.
+FusedShape fused_shape(const OpLaunch *launch);
+
+// Builds the largest pieces whose kernels fit, in both directions.
+Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, FusedPieces *pieces,
+                            Error *error);
+
+Status fused_pieces_queue(FusedKernel *kernel, const FusedPieces *pieces, cudaStream_t stream,
+                          const OpLaunch *launch, Error *error);

@@ -1,0 +1,186 @@
+// Runs both attentions on one input, and measures how far their results lie apart.
+#include "device/cuda/fused_trial.h"
+
+#include "base/random.h"
+#include "device/cuda/composed.h"
+#include "device/cuda/fused_workspace.h"
+#include "device/cuda/scratch.h"
+
+#include <math.h>
+
+// A row spans two tiles, and one key more or less in the window moves results by about a fifth.
+enum { ROWS = 2, LENGTH = 192, TOKENS = ROWS * LENGTH, WINDOW = 20 };
+
+// Each path rounds probabilities, their gradients and its results, which puts them about two
+// roundings apart.
+enum { ALLOWED_ROUNDINGS = 8 };
+
+typedef enum { PATH_TILED, PATH_FUSED, PATH_COUNT } Path;
+
+// Byte offsets, the same in the device's block and in the host's copy of its first `shared` bytes.
+typedef struct {
+    int64_t slots, settings, x, dy, y[PATH_COUNT], dx[PATH_COUNT], log_sums[PATH_COUNT];
+    int64_t shared, workspace, total;
+} Layout;
+
+typedef struct {
+    OpLaunch launch; // without operands
+    FusedShape shape;
+    Layout at;
+    char *host, *device;
+} Trial;
+
+static int64_t take(Layout *at, int64_t bytes) {
+    int64_t offset = at->total;
+    at->total += round_up(bytes, BUFFER_ALIGNMENT);
+    return offset;
+}
+
+static Layout lay_out(const OpLaunch *launch, const FusedShape *shape) {
+    int64_t size = type_size(launch->type);
+    Layout at = {0};
+    at.slots = take(&at, TOKENS * (int64_t)sizeof(Slot));
+    at.settings = take(&at, sizeof(StepSettings));
+    at.x = take(&at, TOKENS * shape->qkv_stride * size);
+    at.dy = take(&at, TOKENS * shape->y_stride * size);
+    for (Path path = 0; path < PATH_COUNT; path++) {
+        at.y[path] = take(&at, TOKENS * shape->y_stride * size);
+        at.dx[path] = take(&at, TOKENS * shape->qkv_stride * size);
+        at.log_sums[path] = take(&at, TOKENS * type_size(TYPE_FP32) * shape->heads);
+    }
+    at.shared = at.total;
+    OpKind larger = OP_ATTENTION_BACKWARD;
+    const OpAttributes *attributes = &launch->attributes;
+    int64_t tiled = cuda_scratch_bytes(larger, attributes, launch->type, ROWS, LENGTH);
+    int64_t fused = fused_attention_workspace_bytes(larger, attributes, launch->type, ROWS, LENGTH);
+    at.workspace = take(&at, size_max(tiled, fused));
+    return at;
+}
+
+// Uniform between -1.5 and 1.5.
+static void draw(Trial *trial, int64_t offset, int64_t count) {
+    uint16_t *stored = (uint16_t *)(trial->host + offset);
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits = random_block((uint64_t)offset, (uint32_t)i, 0, 0, 0).words[0];
+        float value = 3 * ((float)bits * 0x1p-32F - 0.5F);
+        floats_to_stored(stored + i, &value, trial->launch.type, 1);
+    }
+}
+
+static void write_inputs(Trial *trial) {
+    memset(trial->host, 0xff, (size_t)trial->at.shared); // an unwritten result is a NaN
+    Slot *slots = (Slot *)(trial->host + trial->at.slots);
+    for (int32_t t = 0; t < TOKENS; t++)
+        slots[t] = (Slot){.position = t % LENGTH, .example = t / LENGTH};
+    *(StepSettings *)(trial->host + trial->at.settings) = (StepSettings){0};
+    draw(trial, trial->at.x, TOKENS * trial->shape.qkv_stride);
+    draw(trial, trial->at.dy, TOKENS * trial->shape.y_stride);
+}
+
+static OpLaunch with_operands(const Trial *trial, Path path, OpKind kind) {
+    const Layout *at = &trial->at;
+    char *base = trial->device;
+    OpLaunch launch = trial->launch;
+    launch.kind = kind;
+    launch.slots = (const Slot *)(base + at->slots);
+    launch.settings = (const StepSettings *)(base + at->settings);
+    launch.workspace = base + at->workspace;
+    if (kind == OP_ATTENTION) {
+        launch.inputs[0] = base + at->x;
+        launch.outputs[0] = base + at->y[path];
+        launch.outputs[1] = base + at->log_sums[path];
+    } else {
+        launch.inputs[0] = base + at->dy;
+        launch.inputs[1] = base + at->x;
+        launch.inputs[2] = base + at->y[path];
+        launch.inputs[3] = base + at->log_sums[path];
+        launch.outputs[0] = base + at->dx[path];
+    }
+    return launch;
+}
+
+static Status run_both(CudaContext *context, FusedKernel *kernel, Trial *trial, Error *error) {
+    FusedPieces pieces;
+    TRY(fused_pieces_prepare(kernel, &trial->launch, &pieces, error));
+    size_t bytes = (size_t)trial->at.shared;
+    cudaStream_t stream = context->stream;
+    cudaError_t copied =
+        cudaMemcpyAsync(trial->device, trial->host, bytes, cudaMemcpyHostToDevice, stream);
+    TRY(cuda_status(copied, "copy a trial's input", error));
+    const OpKind kinds[] = {OP_ATTENTION, OP_ATTENTION_BACKWARD};
+    for (int32_t i = 0; i < COUNT_OF(kinds); i++) {
+        OpLaunch tiled = with_operands(trial, PATH_TILED, kinds[i]);
+        OpLaunch fused = with_operands(trial, PATH_FUSED, kinds[i]);
+        cuda_tiled_attention(context, &tiled);
+        TRY(fused_pieces_queue(kernel, &pieces, stream, &fused, error));
+    }
+    copied = cudaMemcpyAsync(trial->host, trial->device, bytes, cudaMemcpyDeviceToHost, stream);
+    return cuda_status(copied, "copy a trial's results", error);
+}
+
+// Compares some columns of both paths' results, by the norm of their difference.
+static Status compare(const Trial *trial, const char *name, const int64_t offsets[PATH_COUNT],
+                      int64_t stride, Range columns, Error *error) {
+    DataType type = trial->launch.type;
+    double difference = 0, size = 0;
+    for (int64_t t = 0; t < TOKENS; t++) {
+        for (int64_t i = t * stride + columns.begin; i < t * stride + columns.end; i++) {
+            float values[PATH_COUNT];
+            for (Path path = 0; path < PATH_COUNT; path++)
+                floats_from_stored(&values[path], trial->host + offsets[path] + i * type_size(type),
+                                   type, 1);
+            double tiled = values[PATH_TILED], gap = values[PATH_FUSED] - tiled;
+            difference += gap * gap;
+            size += tiled * tiled;
+        }
+    }
+    double distance = sqrt(difference / size);
+    if (distance <= ALLOWED_ROUNDINGS * (type == TYPE_BF16 ? 0x1p-8 : 0x1p-11))
+        return STATUS_OK;
+    return FAIL(error, STATUS_FAILED,
+                "on a trial input its %s differ from tiled attention's by %.1f%%", name,
+                100 * distance);
+}
+
+static Status compare_all(const Trial *trial, Error *error) {
+    const Layout *at = &trial->at;
+    int64_t width = trial->shape.qkv_stride, keys = trial->shape.y_stride;
+    int64_t values = (keys + width) / 2;
+    TRY(compare(trial, "outputs", at->y, keys, (Range){0, keys}, error));
+    TRY(compare(trial, "query gradients", at->dx, width, (Range){0, keys}, error));
+    TRY(compare(trial, "key gradients", at->dx, width, (Range){keys, values}, error));
+    return compare(trial, "value gradients", at->dx, width, (Range){values, width}, error);
+}
+
+Status fused_trial(CudaContext *context, FusedKernel *kernel, const OpLaunch *launch,
+                   Error *error) {
+    FusedShape real = fused_shape(launch);
+    Trial trial = {.launch = {.attributes = {.heads = real.heads,
+                                             .kv_heads = real.kv_heads,
+                                             .head_size = real.head_size,
+                                             .window = real.window ? WINDOW : 0,
+                                             .scale = 2 / sqrtf((float)real.head_size)},
+                              .type = real.type,
+                              .rows = ROWS,
+                              .length = LENGTH}};
+    trial.shape = fused_shape(&trial.launch);
+    trial.at = lay_out(&trial.launch, &trial.shape);
+    const char *action = "allocate a trial's memory";
+    Status status =
+        cuda_status(cudaMallocHost((void **)&trial.host, (size_t)trial.at.shared), action, error);
+    if (status == STATUS_OK)
+        status =
+            cuda_status(cudaMalloc((void **)&trial.device, (size_t)trial.at.total), action, error);
+    if (status == STATUS_OK) {
+        write_inputs(&trial);
+        status = run_both(context, kernel, &trial, error);
+        cuda_check(context, cudaStreamSynchronize(context->stream),
+                   "try fused attention (SHARDLINE_CUDNN=off avoids it)");
+    }
+    if (status == STATUS_OK)
+        status = compare_all(&trial, error);
+    cudaFree(trial.device);
+    cudaFreeHost(trial.host);
+    cudaGetLastError(); // a refused call must not be blamed on the next launch
+    return status;
+}

@@ -1,0 +1,8 @@
+// Compares a fused kernel with the tiled path on a small random input, forward and backward.
+#pragma once
+
+#include "device/cuda/fused_pieces.h"
+
+// Uses the launch's type and heads, a short window if it has one, and no dropout. It takes a few
+// megabytes of its own and waits for the stream. Only a fault of the device fails the context.
+Status fused_trial(CudaContext *context, FusedKernel *kernel, const OpLaunch *launch, Error *error);
