@@ -110,3 +110,16 @@ install_reference() {
     note "Installing PyTorch and transformers, the tests' reference, in $reference"
     { reference_from_conda || reference_from_pip; } >&2
 }
+
+# Fused attention needs these headers.
+install_cudnn_frontend() {
+    local folder=$root/.cudnn-frontend
+    [[ ! -d $folder/include ]] || return 0
+    note "Installing the headers of cuDNN's frontend in $folder"
+    if python3 -m pip install -q --no-deps --only-binary :all: --target "$folder" \
+        nvidia-cudnn-frontend==1.18.0 >&2; then
+        rm -f "$root/build/build.ninja" # so that CMake looks again
+    else
+        note "Going on without them: attention on GPUs will be tiled, which is slower"
+    fi
+}

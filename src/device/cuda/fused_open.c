@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const char MODULE[] = "libshardline-cudnn.so";
+static const char MODULE[] = "libshardline_cudnn.so";
 
 // The module is never unloaded, since cuDNN's libraries run code at exit.
 static Status load(FusedKernel **kernel, Error *error) {
