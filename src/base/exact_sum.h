@@ -14,17 +14,26 @@ typedef struct {
     int64_t words[EXACT_SUM_WORDS];
 } ExactSum;
 
-static inline void exact_sum_add(ExactSum *sum, float term) {
+// What one term adds to a sum.
+typedef struct {
+    uint32_t word;
+    int64_t amount;
+} ExactTerm;
+
+HOST_DEVICE static inline ExactTerm exact_term(float term) {
     uint32_t bits = float_bits(term);
     uint32_t exponent = bits >> 23 & 0xff;
-    if (exponent == 0xff) {
-        sum->words[EXACT_SUM_BINS]++;
-        return;
-    }
+    if (exponent == 0xff)
+        return (ExactTerm){EXACT_SUM_BINS, 1};
     int64_t mantissa = (bits & 0x7fffff) | (exponent ? 0x800000 : 0);
     exponent += exponent == 0;
     int64_t amount = mantissa << (exponent % 4);
-    sum->words[exponent / 4] += bits >> 31 ? -amount : amount;
+    return (ExactTerm){exponent / 4, bits >> 31 ? -amount : amount};
+}
+
+static inline void exact_sum_add(ExactSum *sum, float term) {
+    ExactTerm exact = exact_term(term);
+    sum->words[exact.word] += exact.amount;
 }
 
 static inline void exact_sum_join(ExactSum *sum, const ExactSum *other) {
@@ -33,7 +42,7 @@ static inline void exact_sum_join(ExactSum *sum, const ExactSum *other) {
 }
 
 // NaN if any term was not finite.
-static inline double exact_sum_value(const ExactSum *sum) {
+HOST_DEVICE static inline double exact_sum_value(const ExactSum *sum) {
     if (sum->words[EXACT_SUM_BINS])
         return NAN;
     double value = 0;

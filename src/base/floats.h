@@ -1,6 +1,8 @@
 // The three storage types for real numbers, and conversions that round to nearest even.
 #pragma once
 
+#include "base/portable.h"
+
 #include <stdint.h>
 #include <string.h>
 
@@ -12,7 +14,7 @@ static inline int64_t type_size(DataType type) {
 
 const char *type_name(DataType type); // "fp32"
 
-static inline uint32_t float_bits(float value) {
+HOST_DEVICE static inline uint32_t float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;

@@ -1,6 +1,8 @@
 // Counter-based random numbers: a number depends on what it is for, never on who draws it or when.
 #pragma once
 
+#include "base/portable.h"
+
 #include <Random123/philox.h>
 #include <stdint.h>
 
@@ -9,8 +11,8 @@ typedef struct {
 } RandomBlock;
 
 // Philox4x32-10. The key's low half is its first word.
-static inline RandomBlock random_block(uint64_t key, uint32_t c0, uint32_t c1, uint32_t c2,
-                                       uint32_t c3) {
+HOST_DEVICE static inline RandomBlock random_block(uint64_t key, uint32_t c0, uint32_t c1,
+                                                   uint32_t c2, uint32_t c3) {
     philox4x32_ctr_t counter = {{c0, c1, c2, c3}};
     philox4x32_key_t halves = {{(uint32_t)key, (uint32_t)(key >> 32)}};
     philox4x32_ctr_t out = philox4x32(counter, halves);

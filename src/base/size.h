@@ -1,6 +1,8 @@
 // Arithmetic on 64-bit sizes and ranges.
 #pragma once
 
+#include "base/portable.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -18,15 +20,15 @@ static inline bool size_add(int64_t a, int64_t b, int64_t *sum) {
     return !__builtin_add_overflow(a, b, sum);
 }
 
-static inline int64_t size_min(int64_t a, int64_t b) {
+HOST_DEVICE static inline int64_t size_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-static inline int64_t size_max(int64_t a, int64_t b) {
+HOST_DEVICE static inline int64_t size_max(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-static inline int64_t divide_up(int64_t value, int64_t divisor) {
+HOST_DEVICE static inline int64_t divide_up(int64_t value, int64_t divisor) {
     return (value + divisor - 1) / divisor;
 }
 

@@ -34,6 +34,40 @@ void cuda_spread_bias(cudaStream_t stream, void *y, const void *bias, DataType t
 void cuda_add_bias(cudaStream_t stream, void *y, const void *bias, DataType type, int64_t rows,
                    int64_t width);
 
+// Adds the loss of an OP_HEAD_LOSS for some tokens, given their logits in rows of
+// cuda_logit_stride. If a gradient is wanted, that of each row is left at the row's start, in the
+// launch's type.
+void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, Range tokens, float *logits);
+
+// The attention groups that are worked on together. Group g is key head g % kv_heads of row
+// g / kv_heads.
+typedef struct {
+    CudaAttentionGroup shape;
+    int64_t first, count;
+} CudaGroups;
+
+// The queries, keys or values in a matrix [tokens, width]: `per_group` heads for each key head,
+// from head `first` on. Grouped, they are [groups, length, per_group, head_size], padded with
+// zeros.
+typedef struct {
+    int64_t width, first, per_group;
+} CudaHeads;
+
+// Its arrays are [groups, queries, sharers, keys].
+typedef struct {
+    Range queries, keys;      // places in a row; all four ends are multiples of CUDA_SIDE_MULTIPLE
+    float *scores, *dweights; // queries·keysᵀ and dy·valuesᵀ
+    void *weights, *dscores;  // probabilities after dropout, and the scaled scores' gradient
+} CudaTile;
+
+void cuda_group_heads(cudaStream_t stream, const OpLaunch *launch, const CudaGroups *groups,
+                      CudaHeads heads, void *grouped, const void *plain);
+void cuda_ungroup_heads(cudaStream_t stream, const OpLaunch *launch, const CudaGroups *groups,
+                        CudaHeads heads, void *plain, const float *grouped);
+// Makes a tile's weights and, forward, its log_sums or, backward, its dscores.
+void cuda_softmax(cudaStream_t stream, const OpLaunch *launch, const CudaGroups *groups,
+                  const CudaTile *tile);
+
 // As in Device.
 void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
                       const StepSettings *settings, ExactSum *sum);

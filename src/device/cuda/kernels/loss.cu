@@ -1,0 +1,87 @@
+// Cross entropy and its gradient. A block reads one token's logits twice, the second time from the
+// cache, and writes the gradient over them.
+#include "device/cuda/kernels/reduce.cuh"
+
+#include <float.h>
+
+namespace {
+
+enum { LOSS_THREADS = 1024 };
+
+// Those in the padding, which holds anything, are -∞.
+__device__ Floats<WIDE> load_logits(const float *logits, int32_t first, int32_t vocabulary) {
+    auto values = Packs<float, WIDE>::load_or_zeros(first < vocabulary ? logits : nullptr, first);
+#pragma unroll
+    for (int i = 0; i < WIDE; i++)
+        values[i] = first + i < vocabulary ? values[i] : -INFINITY;
+    return values;
+}
+
+__device__ Floats<WIDE> exponentials(Floats<WIDE> values) {
+#pragma unroll
+    for (int i = 0; i < WIDE; i++)
+        values[i] = exponential(values[i]);
+    return values;
+}
+
+template <typename P>
+__global__ __launch_bounds__(LOSS_THREADS) void cross_entropy_kernel(OpLaunch launch,
+                                                                     int64_t first_token,
+                                                                     float *chunk, int64_t stride) {
+    int32_t vocabulary = static_cast<int32_t>(launch.attributes.vocabulary);
+    int32_t target = launch.slots[first_token + blockIdx.x].target;
+    int32_t first = static_cast<int32_t>(threadIdx.x * WIDE);
+    int32_t step = static_cast<int32_t>(blockDim.x * WIDE);
+    float *logits = chunk + blockIdx.x * stride;
+    bool trains = launch.outputs[1] || launch.outputs[2];
+    if (target == NO_TARGET) {
+        for (int32_t word = first; trains && word < vocabulary; word += step)
+            P::store(logits, word, {});
+        return;
+    }
+
+    float own_greatest = -FLT_MAX, own_sum = 0; // the sum of e^(logit - own_greatest)
+#pragma unroll 2
+    for (int32_t word = first; word < vocabulary; word += step) {
+        auto values = load_logits(logits, word, vocabulary);
+        float before = own_greatest;
+#pragma unroll
+        for (int i = 0; i < WIDE; i++)
+            own_greatest = fmaxf(own_greatest, values[i]);
+        own_sum = own_sum * exponential(before - own_greatest) +
+                  total(exponentials(values - own_greatest));
+    }
+    float wanted = logits[target];
+    float greatest = join_block(own_greatest, Greater{});
+    float sum = join_block(own_sum * exponential(own_greatest - greatest), Plus{});
+    if (threadIdx.x == 0 && launch.outputs[0])
+        add_atomically(static_cast<ExactSum *>(launch.outputs[0]),
+                       exact_term(logf(sum) + (greatest - wanted)));
+    if (!trains)
+        return;
+
+    // The loss scale is applied before rounding, which keeps small probabilities in fp16's range.
+    float scale = launch.settings->gradient_scale, reciprocal = 1 / sum;
+    auto next = load_logits(logits, first, vocabulary);
+    for (int32_t word = first; word - first < vocabulary; word += step) {
+        auto gradient = exponentials(next - greatest) * reciprocal;
+        next = load_logits(logits, word + step, vocabulary);
+#pragma unroll
+        for (int i = 0; i < WIDE; i++)
+            gradient[i] -= word + i == target ? 1.0F : 0.0F;
+        __syncthreads(); // a 16-bit gradient lands on logits that another thread had to read
+        if (word < vocabulary)
+            P::store(logits, word, gradient * scale);
+    }
+}
+
+} // namespace
+
+void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, Range tokens, float *logits) {
+    int64_t threads = threads_for(divide_up(launch->attributes.vocabulary, 4 * WIDE), LOSS_THREADS);
+    with_packs_of<WIDE>(launch->type, [&](auto packs) {
+        launch_kernel(stream, cross_entropy_kernel<decltype(packs)>, extent(range_size(tokens)),
+                      extent(threads), *launch, tokens.begin, logits,
+                      cuda_logit_stride(&launch->attributes));
+    });
+}

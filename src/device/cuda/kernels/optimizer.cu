@@ -1,0 +1,121 @@
+// The gradient's norm, and the update: unscaling, clipping, AdamW and the 16-bit copy in one pass.
+// Every rounding is spelt out, so that wide and single packs give the same bits.
+#include "device/clipping.h"
+#include "device/cuda/kernels/reduce.cuh"
+
+namespace {
+
+enum {
+    SQUARES_BLOCK = 128,
+    SQUARES_LANES = SQUARES_BLOCK / WIDE,
+    MOST_SQUARES_BLOCKS = 2048,
+    UPDATE_PACK = 4, // 16 bytes of each fp32 array
+};
+
+__global__ void add_squares_kernel(const float *gradient, int64_t count, bool wide,
+                                   const StepSettings *settings, ExactSum *sum) {
+    __shared__ ExactSum of_block;
+    for (unsigned word = threadIdx.x; word < EXACT_SUM_WORDS; word += blockDim.x)
+        of_block.words[word] = 0;
+    __syncthreads();
+    float scale = settings->inverse_loss_scale;
+    ExactTerm pending = {0, 0}; // terms mostly fall in the word of the one before
+    int64_t step = int64_t{gridDim.x} * blockDim.x * WIDE, lane = threadIdx.x % WARP;
+    for (int64_t index = thread_index() * WIDE; index - lane * WIDE < count; index += step) {
+        Floats<WIDE> values;
+        if (wide && index + WIDE <= count) {
+            values = Packs<float, WIDE>::load(gradient, index);
+        } else {
+#pragma unroll
+            for (int i = 0; i < WIDE; i++)
+                values[i] = index + i < count ? gradient[index + i] : 0;
+        }
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < WIDE; i++)
+            squares = fmaf(values[i] * scale, values[i] * scale, squares);
+        ExactTerm term = exact_term(join_lanes(squares, Plus{}, SQUARES_LANES));
+        if (lane % SQUARES_LANES != 0)
+            continue;
+        if (term.word != pending.word) {
+            add_atomically(&of_block, pending);
+            pending = {term.word, 0};
+        }
+        pending.amount += term.amount;
+    }
+    add_atomically(&of_block, pending);
+    __syncthreads();
+    for (unsigned word = threadIdx.x; word < EXACT_SUM_WORDS; word += blockDim.x)
+        add_atomically(sum, {word, of_block.words[word]});
+}
+
+__global__ void decide_clipping_kernel(const ExactSum *squares, const ExactSum *loss,
+                                       const StepSettings *settings, Clipping *clipping) {
+    *clipping = clipping_decide(exact_sum_value(squares), exact_sum_value(loss), settings);
+}
+
+// Moves the moments, and returns what to take from the weight.
+__device__ float adam_step(const StepSettings &settings, float gradient, float &first,
+                           float &second) {
+    first = fmaf(gradient - first, settings.one_minus_beta1, first);
+    second = fmaf(settings.one_minus_beta2 * gradient, gradient, second * settings.beta2);
+    return settings.step_size * first /
+           (sqrtf(second) / settings.correction2_root + settings.epsilon);
+}
+
+template <typename P> __global__ void update_kernel(UpdateLaunch launch, Range range) {
+    using Fp32 = typename P::Fp32;
+    int64_t index = range.begin + thread_index() * P::size;
+    if (index >= range.end)
+        return;
+    auto master = Fp32::load(launch.master, index);
+    auto gradient = Fp32::load(launch.gradient, index);
+    auto first = Fp32::load_or_zeros(launch.first_moment, index);
+    auto second = Fp32::load_or_zeros(launch.second_moment, index);
+    StepSettings settings = *launch.settings;
+    Clipping clipping = *launch.clipping;
+    if (!clipping.skip) {
+#pragma unroll
+        for (int i = 0; i < P::size; i++) {
+            float clipped = __fmul_rn(gradient[i], clipping.factor);
+            float step = launch.first_moment ? adam_step(settings, clipped, first[i], second[i])
+                                             : __fmul_rn(settings.learning_rate, clipped);
+            master[i] = __fmul_rn(master[i], launch.decays ? settings.decay_factor : 1) - step;
+        }
+        Fp32::store(launch.master, index, master);
+        if (launch.first_moment) {
+            Fp32::store(launch.first_moment, index, first);
+            Fp32::store(launch.second_moment, index, second);
+        }
+    }
+    if (launch.weights)
+        P::store(launch.weights, index, master);
+}
+
+} // namespace
+
+void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
+                      const StepSettings *settings, ExactSum *sum) {
+    launch_threads(stream, add_squares_kernel,
+                   size_min(divide_up(count, WIDE), int64_t{MOST_SQUARES_BLOCKS} * BLOCK), gradient,
+                   count, allow_wide({gradient}), settings, sum);
+}
+
+void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const ExactSum *loss,
+                          const StepSettings *settings, Clipping *clipping) {
+    launch_kernel(stream, decide_clipping_kernel, extent(1), extent(1), squares, loss, settings,
+                  clipping);
+}
+
+void cuda_update(cudaStream_t stream, const UpdateLaunch *launch) {
+    bool wide = allow_wide({launch->gradient, launch->master, launch->first_moment,
+                            launch->second_moment, launch->weights});
+    int64_t split = wide ? launch->count / UPDATE_PACK * UPDATE_PACK : 0;
+    for (bool head : {true, false}) {
+        Range range = head ? Range{0, split} : Range{split, launch->count};
+        with_packs<UPDATE_PACK>(launch->type, head, [&](auto packs) {
+            launch_threads(stream, update_kernel<decltype(packs)>, range_size(range) / packs.size,
+                           *launch, range);
+        });
+    }
+}

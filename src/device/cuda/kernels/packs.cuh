@@ -1,0 +1,187 @@
+// A thread works on a pack of neighbouring elements, held as floats. Each kernel is a template over
+// the stored type and the pack's size: wide packs move 16 bytes at a time, and packs of one element
+// serve any width and alignment.
+#pragma once
+
+#include "device/cuda/kernels/kernels.h"
+#include "device/cuda/kernels/launch.cuh"
+
+#include <initializer_list>
+
+enum { WARP = 32, BLOCK = 256, WIDE = 8 };
+
+template <int N> struct Floats {
+    float values[N];
+
+    __device__ float &operator[](int index) {
+        return values[index];
+    }
+    __device__ float operator[](int index) const {
+        return values[index];
+    }
+};
+
+__device__ inline float widen(float value) {
+    return value;
+}
+__device__ inline float widen(__nv_bfloat16 value) {
+    return __bfloat162float(value);
+}
+__device__ inline float widen(__half value) {
+    return __half2float(value);
+}
+
+__device__ inline void narrow(float &stored, float value) {
+    stored = value;
+}
+__device__ inline void narrow(__nv_bfloat16 &stored, float value) {
+    stored = __float2bfloat16_rn(value);
+}
+__device__ inline void narrow(__half &stored, float value) {
+    stored = __float2half_rn(value);
+}
+
+// Indices count elements, and are multiples of N.
+template <typename T, int N> struct Packs {
+    static constexpr int size = N;
+    using Values = Floats<N>;
+    using Fp32 = Packs<float, N>;
+
+    struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Stored {
+        T elements[N];
+    };
+
+    __device__ static Values load(const void *array, int64_t index) {
+        Stored stored = *reinterpret_cast<const Stored *>(static_cast<const T *>(array) + index);
+        Values values;
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            values[i] = widen(stored.elements[i]);
+        return values;
+    }
+
+    __device__ static Values load_or_zeros(const void *array, int64_t index) {
+        return array ? load(array, index) : Values{};
+    }
+
+    __device__ static void store(void *array, int64_t index, const Values &values) {
+        Stored stored;
+#pragma unroll
+        for (int i = 0; i < N; i++)
+            narrow(stored.elements[i], values[i]);
+        *reinterpret_cast<Stored *>(static_cast<T *>(array) + index) = stored;
+    }
+};
+
+template <int N> __device__ Floats<N> operator+(Floats<N> a, const Floats<N> &b) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        a[i] += b[i];
+    return a;
+}
+
+template <int N> __device__ Floats<N> operator-(Floats<N> a, float b) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        a[i] -= b;
+    return a;
+}
+
+template <int N> __device__ Floats<N> operator*(Floats<N> a, const Floats<N> &b) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        a[i] *= b[i];
+    return a;
+}
+
+template <int N> __device__ Floats<N> operator*(Floats<N> a, float b) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        a[i] *= b;
+    return a;
+}
+
+template <int N> __device__ float total(const Floats<N> &a) {
+    float sum = a[0];
+#pragma unroll
+    for (int i = 1; i < N; i++)
+        sum += a[i];
+    return sum;
+}
+
+// The hardware's own power of two. Its error grows with |x|, where the result no longer matters.
+__device__ inline float exponential(float x) {
+    return exp2f(x * 1.4426950408889634F);
+}
+
+// Among the threads of all blocks along x.
+__device__ inline int64_t thread_index() {
+    return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+// Where the calling thread's pack lies when each thread has one of a matrix's packs.
+struct Place {
+    int64_t row, column;
+};
+
+template <int N> __device__ Place place_in_rows_of(int64_t width) {
+    int64_t index = thread_index() * N;
+    return {index / width, index % width};
+}
+
+// Calls `start` with a value of the Packs type that has size N.
+template <int N, typename Start> void with_packs_of(DataType type, Start start) {
+    if (type == TYPE_FP32)
+        start(Packs<float, N>{});
+    else if (type == TYPE_BF16)
+        start(Packs<__nv_bfloat16, N>{});
+    else
+        start(Packs<__half, N>{});
+}
+
+template <int N = WIDE, typename Start> void with_packs(DataType type, bool wide, Start start) {
+    if (wide)
+        with_packs_of<N>(type, start);
+    else
+        with_packs_of<1>(type, start);
+}
+
+inline bool allow_wide(std::initializer_list<const void *> arrays,
+                       std::initializer_list<int64_t> widths = {}) {
+    bool wide = true;
+    for (const void *array : arrays)
+        wide &= reinterpret_cast<uintptr_t>(array) % 16 == 0;
+    for (int64_t width : widths)
+        wide &= width % WIDE == 0;
+    return wide;
+}
+
+inline bool allow_wide(const OpLaunch *launch, std::initializer_list<int64_t> widths) {
+    bool wide = allow_wide({launch->workspace}, widths);
+    for (const void *input : launch->inputs)
+        wide &= allow_wide({input});
+    for (const void *output : launch->outputs)
+        wide &= allow_wide({output});
+    return wide;
+}
+
+HOST_DEVICE inline int64_t token_count(const OpLaunch &launch) {
+    return int64_t{launch.rows} * launch.length;
+}
+
+inline dim3 extent(int64_t x, int64_t y = 1, int64_t z = 1) {
+    return dim3(static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z));
+}
+
+// Whole warps: a thread for each pack, if `most` allows.
+inline int64_t threads_for(int64_t packs, int64_t most) {
+    return size_min(round_up(packs, WARP), most);
+}
+
+// Starts at least `threads` threads along x.
+template <typename Kernel, typename... Arguments>
+void launch_threads(cudaStream_t stream, Kernel kernel, int64_t threads, Arguments... arguments) {
+    if (threads > 0)
+        launch_kernel(stream, kernel, extent(divide_up(threads, BLOCK)),
+                      extent(threads_for(threads, BLOCK)), arguments...);
+}
