@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(shardline VERSION 0.1.0 LANGUAGES C)
 
 option(SHARDLINE_TESTS "Build the C tests" OFF)
+option(SHARDLINE_CUDA "Build the CUDA module if nvcc is found" ON)
 option(SHARDLINE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -38,6 +39,7 @@ target_compile_definitions(shardline_core PUBLIC SHARDLINE_VERSION="${PROJECT_VE
 target_link_libraries(shardline_core
                       PUBLIC PkgConfig::LIBRARIES MPI::MPI_C OpenMP::OpenMP_C Threads::Threads m)
 add_subdirectory(src/device/cpu)
+add_subdirectory(src/device/cuda)
 
 add_executable(bench_kernels EXCLUDE_FROM_ALL bench/kernels.c)
 target_link_libraries(bench_kernels PRIVATE shardline_core)
@@ -45,6 +47,7 @@ target_link_libraries(bench_kernels PRIVATE shardline_core)
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(shardline ${command_sources})
 target_link_libraries(shardline PRIVATE shardline_core)
+install(TARGETS shardline DESTINATION bin)
 
 if(SHARDLINE_TESTS)
   enable_testing()

@@ -61,7 +61,6 @@ def test_help_lists_what_each_command_takes():
         ("trian", "did you mean train?"),
         ("generate --model gpt2", "not built"),
         ("plan --model gpt2 --html plan.html", "--html is not built"),
-        ("plan --model gpt2 --device cuda", "not built"),
         ("plan --model gpt2 --tokenizer /", "has no tokenizer.json"),
         ("plan --model", "--model needs a value"),
         ("plan --model gpt2 extra", "unexpected argument 'extra'"),

@@ -81,10 +81,12 @@ static Status show_plan(const Run *run, Error *error) {
     if (run->options->json)
         return report_plan_json(run, error);
     report_plan_table(run);
+    bool on_gpu = run->options->device == DEVICE_CUDA;
     if (planning->exceeds_limit)
-        printf("\nEven this lean plan exceeds a rank's share of this machine, %s.\nGive "
-               "--memory-limit to plan for other machines, or to let the planner offload.\n",
-               text_bytes(planning->memory_limit).text);
+        printf("\nEven this lean plan exceeds a rank's share of %s, %s.\nGive --memory-limit to "
+               "plan for other machines%s.\n",
+               on_gpu ? "the GPU" : "this machine", text_bytes(planning->memory_limit).text,
+               on_gpu ? "" : ", or to let the planner offload");
     return STATUS_OK;
 }
 

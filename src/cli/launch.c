@@ -60,6 +60,10 @@ static bool under_torchrun(const Launcher *launcher) {
             (!launcher->name && (getenv("RANK") || getenv("LOCAL_RANK"))));
 }
 
+bool launch_is_managed(void) {
+    return find_launcher().name != NULL;
+}
+
 bool launch_is_first(void) {
     return find_launcher().rank <= 0;
 }

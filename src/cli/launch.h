@@ -17,6 +17,9 @@ Status launch_begin(int32_t ranks, char **argv, World *world, Error *error);
 // Collective. Call after the last output, and return the result from main.
 int launch_end(World *world, int exit_status);
 
+// Whether mpirun, srun or our own launcher started this process, and so settled the ranks.
+bool launch_is_managed(void);
+
 // Whether this process prints what every rank would, such as help, a bad option or a failure of
 // launch_begin. It needs no world.
 bool launch_is_first(void);

@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/launch.h"
+#include "train/hardware.h"
 #include "train/option_table.h"
 
 #include <stdio.h>
@@ -48,6 +49,8 @@ static Status find_command(const char *name, Command *command, Error *error) {
 
 static int launch(Options *options, char **argv) {
     World world = world_alone();
+    if (options->ranks == AUTO && !launch_is_managed())
+        options->ranks = hardware_default_ranks(options);
     if (options->command == COMMAND_PLAN)
         return launch_is_first() ? command_run(options, &world) : EXIT_DONE;
     Error error;

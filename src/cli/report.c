@@ -39,9 +39,14 @@ static void print_setting(const Run *run) {
            words_count(graph_parameter_count(&run->inputs.graph, false)).text,
            type_name(plan->options.precision),
            planning_starts_at_random(options) ? ", random weights" : "");
-    printf("Ranks    %s on CPU, with %d thread%s a rank; sharding %s",
-           words_count(options->ranks).text, plan->target.threads,
-           words_plural(plan->target.threads), value_of(options, "sharding").text);
+    printf("Ranks    %s on ", words_count(options->ranks).text);
+    if (options->device == DEVICE_CUDA)
+        printf("GPU (%s, %s)", words_escape(run->hardware.facts.name).text,
+               text_bytes(run->hardware.facts.memory_bytes).text);
+    else
+        printf("CPU, with %d thread%s a rank", plan->target.threads,
+               words_plural(plan->target.threads));
+    printf("; sharding %s", value_of(options, "sharding").text);
     if (plan->shares > 1 && plan->shares < options->ranks)
         printf(" in groups of %d", plan->shares);
     printf("; %d unit%s\n", plan->units.count, words_plural(plan->units.count));
@@ -77,15 +82,19 @@ static void print_memory(const Planning *planning) {
     print_figure("total", text_bytes(totals->memory_bytes), "");
     print_figure("limit", text_bytes(planning->memory_limit), "");
     if (planning->plan.space_bytes[SPACE_OFFLOAD] > 0)
-        print_figure("in files", text_bytes(planning->plan.space_bytes[SPACE_OFFLOAD]), "");
+        print_figure(*planning->offload_folder ? "in files" : "in host memory",
+                     text_bytes(planning->plan.space_bytes[SPACE_OFFLOAD]), "");
 }
 
-static void print_work(const PlanTotals *totals) {
+static void print_work(const Planning *planning) {
+    const PlanTotals *totals = &planning->plan.totals;
     puts("\nEach step");
     print_figure("gathered", text_bytes(totals->gathered_bytes), "a rank");
     print_figure("reduced", text_bytes(totals->reduced_bytes), "a rank");
     if (totals->copied_bytes > 0)
-        print_figure("copied", text_bytes(totals->copied_bytes), "a rank, to and from files");
+        print_figure("copied", text_bytes(totals->copied_bytes),
+                     *planning->offload_folder ? "a rank, to and from files"
+                                               : "a rank, to and from the host");
     print_figure("computed", words_scaled(totals->flops, "FLOP"), "by all ranks");
     print_figure("time", words_duration(totals->seconds), "a rough estimate");
 }
@@ -93,7 +102,7 @@ static void print_work(const PlanTotals *totals) {
 void report_plan_table(const Run *run) {
     print_setting(run);
     print_memory(&run->planning);
-    print_work(&run->planning.plan.totals);
+    print_work(&run->planning);
     if (run->options->explain) {
         putchar('\n');
         plan_explain(&run->planning.plan, stdout);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/world.h"
-#include "device/device.h"
+#include "device/cuda/module.h"
 #include "graph/groups.h"
 
 // Memory that a collective may use as it likes, in slices if its data is larger.
@@ -36,3 +36,15 @@ struct Communicator {
 // Collective. For devices whose memory the host can read. `shard_group` divides the world's size.
 Status mpi_communicator_create(const World *world, int32_t shard_group, Device *device,
                                Communicator **communicator, Error *error);
+
+// The same for a device whose memory the host cannot read, through a bounded pinned buffer. Its
+// results are the same to the bit.
+Status staged_communicator_create(const World *world, int32_t shard_group, Device *device,
+                                  Communicator **communicator, Error *error);
+
+// Collective. For ranks that each have a GPU of their own, and have loaded NCCL. It sums in an
+// order of its own, which may depend on an element's place, and with `wire` bf16 rounds every
+// partial sum.
+Status nccl_communicator_create(const World *world, int32_t shard_group, Device *device,
+                                const NcclFunctions *nccl, Communicator **communicator,
+                                Error *error);

@@ -64,6 +64,13 @@ struct Device {
     void (*call)(Device *device, Stream stream, HostFunction function, const void *argument,
                  size_t size);
 
+    // Only where the host cannot touch the device's memory; otherwise NULL. Pinned memory is the
+    // host's, zeroed, and owned by the device.
+    Status (*allocate_pinned)(Device *device, int64_t bytes, void **pinned, Error *error);
+    void (*copy_in)(Device *device, Stream stream, void *memory, const void *pinned, int64_t bytes);
+    void (*copy_out)(Device *device, Stream stream, void *pinned, const void *memory,
+                     int64_t bytes);
+
     // The rest run on the compute stream. `host` may be reused once upload returns, and is filled
     // once download returns.
     void (*upload)(Device *device, void *memory, const void *host, int64_t bytes);

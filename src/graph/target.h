@@ -14,6 +14,7 @@ struct Target {
     int32_t threads;
     int64_t overhead_bytes; // a rank's memory outside the arena: code, libraries, file buffers
     int64_t slice_elements; // least offloaded state to update at a time; a multiple of 128
+    int64_t collective_scratch_bytes; // if collectives gain from more than every plan gives them
 
     // Scratch memory for one op, enough for any pass of at most this many rows and this length.
     int64_t (*workspace_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,

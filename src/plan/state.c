@@ -54,8 +54,9 @@ Status house_state(Plan *plan, Error *error) {
     plan->loss = add_fixture(plan, "loss", sizeof(ExactSum));
     plan->squares = add_fixture(plan, "squares", sizeof(ExactSum));
     plan->clipping = add_fixture(plan, "clipping", sizeof(Clipping));
+    int64_t scratch = size_max(4 * MIB, plan->target.collective_scratch_bytes);
     if (options->ranks > 1 && options->training)
-        plan->scratch = add_fixture(plan, "scratch", size_max(4 * MIB, options->ranks * KIB));
+        plan->scratch = add_fixture(plan, "scratch", size_max(scratch, options->ranks * KIB));
     for (int32_t i = 0; i < plan->units.count; i++)
         house_unit(plan, &plan->units.items[i]);
     return POOL_STATUS(&plan->pool, error);

@@ -101,29 +101,15 @@ static void launch_by_parameter(Runtime *runtime, const Instruction *instruction
     }
 }
 
-typedef struct {
-    const File *file;
-    int64_t offset, bytes;
-    void *memory;
-    bool load;
-} FileCopy;
-
-static Status copy_with_file(void *argument, Error *error) {
-    const FileCopy *copy = argument;
-    Status status = copy->load
-                        ? file_read(copy->file, copy->offset, copy->memory, copy->bytes, error)
-                        : file_write(copy->file, copy->offset, copy->memory, copy->bytes, error);
-    return status == STATUS_OK ? STATUS_OK : STATUS_FAILED;
-}
-
 static void queue_copy(Runtime *runtime, const Instruction *instruction) {
-    bool load = instruction->opcode == DO_LOAD;
-    Operand away = load ? instruction->reads[0] : instruction->writes[0];
-    Operand here = load ? instruction->writes[0] : instruction->reads[0];
-    FileCopy copy = {&runtime->offload, runtime_offset(runtime, away), away.bytes,
-                     runtime_address(runtime, here), load};
-    runtime->setup.device->call(runtime->setup.device, STREAM_COPY, copy_with_file, &copy,
-                                sizeof copy);
+    Operand from = instruction->reads[0];
+    Operand to = instruction->writes[0];
+    if (instruction->opcode == DO_LOAD)
+        offload_queue_load(&runtime->offload, runtime_offset(runtime, from),
+                           runtime_address(runtime, to), from.bytes);
+    else
+        offload_queue_store(&runtime->offload, runtime_offset(runtime, to),
+                            runtime_address(runtime, from), to.bytes);
 }
 
 static void queue_collective(Runtime *runtime, const Instruction *instruction) {

@@ -1,7 +1,7 @@
 // The runtime's state, shared by its files.
 #pragma once
 
-#include "base/file.h"
+#include "runtime/offload.h"
 #include "runtime/runtime.h"
 
 enum { STAGING_ELEMENTS = 1 << 16 };
@@ -12,7 +12,7 @@ struct Runtime {
     RuntimeSetup setup;
     int32_t share; // this rank's place in its shard group
     char *arena;
-    File offload;
+    OffloadStore offload;
 
     int32_t *events[PROGRAM_KIND_COUNT]; // by instruction: the event that marks its end, or NONE
     uint32_t delays_drawn;

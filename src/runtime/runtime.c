@@ -20,8 +20,8 @@ static Status reserve(Runtime *runtime, Error *error) {
         setup->device->fill(setup->device, runtime->arena + persistent, NAN_BYTE,
                             plan->space_bytes[SPACE_DEVICE] - persistent);
     if (plan->space_bytes[SPACE_OFFLOAD])
-        TRY(file_create_scratch(&runtime->offload, setup->offload_folder,
-                                plan->space_bytes[SPACE_OFFLOAD], error));
+        TRY(offload_open(&runtime->offload, setup->device, setup->offload_folder,
+                         plan->space_bytes[SPACE_OFFLOAD], error));
     if (setup->traced)
         runtime->spans = POOL_NEW(&runtime->pool, TraceSpan, step_length(plan));
     TRY(POOL_STATUS(&runtime->pool, error));
@@ -50,7 +50,7 @@ void runtime_destroy(Runtime *runtime) {
         return;
     Error ignored; // queued work may still point into the runtime
     runtime->setup.device->finish(runtime->setup.device, &ignored);
-    file_close(&runtime->offload);
+    offload_close(&runtime->offload);
     pool_free(&runtime->pool);
 }
 

@@ -11,7 +11,7 @@ typedef struct {
     Device *device;
     Communicator *communicator; // made for groups of plan->shares; NULL on one rank
     int32_t rank;
-    const char *offload_folder; // must exist if the plan offloads
+    const char *offload_folder; // must exist if the plan offloads; NULL for a GPU's host memory
     bool paranoid;              // fill released memory with NaN, and delay streams at random
     bool traced;                // time every instruction, for runtime_trace
 } RuntimeSetup;

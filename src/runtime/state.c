@@ -38,8 +38,8 @@ static Status transfer(Runtime *runtime, StateKind kind, int32_t parameter, Rang
     int64_t offset = runtime_offset(runtime, unit->homes[kind]) + first * size;
     int64_t bytes = range_size(elements) * size;
     if (plan->buffers.items[unit->homes[kind].buffer].space == SPACE_OFFLOAD)
-        return inward ? file_write(&runtime->offload, offset, runtime->staging, bytes, error)
-                      : file_read(&runtime->offload, offset, runtime->staging, bytes, error);
+        return inward ? offload_write(&runtime->offload, offset, runtime->staging, bytes, error)
+                      : offload_read(&runtime->offload, offset, runtime->staging, bytes, error);
     if (inward)
         device->upload(device, runtime->arena + offset, runtime->staging, bytes);
     else

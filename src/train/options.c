@@ -126,8 +126,6 @@ static Status check_data(const Options *options, Error *error) {
 }
 
 Status options_check(const Options *options, Error *error) {
-    if (options->device == DEVICE_CUDA)
-        return FAIL(error, STATUS_BAD_INPUT, "--device cuda is not built yet; use --device cpu");
     TRY(require(options->model, options, "--model: a folder, a Hub name or a config.json", error));
     TRY(require(options->data.count > 0 || options->command == COMMAND_PLAN, options,
                 "--data: files of text or tokens, or random", error));

@@ -1,7 +1,7 @@
 // Works out the defaults that depend on the model and the machine, and calls the planner.
 #include "train/planning.h"
 
-#include "device/cpu/cpu.h"
+#include "base/text.h"
 #include "train/machine.h"
 #include "train/ranks.h"
 
@@ -12,13 +12,17 @@ bool planning_starts_at_random(const Options *options) {
            (path_exists(options->model) && !path_is_folder(options->model));
 }
 
+static bool on_gpu(const Options *options) {
+    return options->device == DEVICE_CUDA;
+}
+
 static void default_to(int64_t *option, int64_t value) {
     if (*option == AUTO)
         *option = value;
 }
 
 static Status share_machine(Planning *planning, Options *options, const World *world,
-                            Error *error) {
+                            const Hardware *hardware, Error *error) {
     int32_t local_ranks =
         options->command == COMMAND_PLAN ? (int32_t)options->ranks : world->local_size;
     int64_t first_cores[] = {machine_first_core(), -machine_first_core()};
@@ -27,7 +31,8 @@ static Status share_machine(Planning *planning, Options *options, const World *w
 
     // The least over all ranks, so that all make the same plan.
     int64_t shares[] = {machine_thread_share(local_ranks, bound_apart),
-                        machine_memory_share(local_ranks)};
+                        on_gpu(options) ? hardware->memory_share
+                                        : machine_memory_share(local_ranks)};
     TRY(world_combine(world, COMBINE_MIN, shares, COUNT_OF(shares), error));
     default_to(&options->threads, shares[0]);
     planning->memory_limit = options->memory_limit == AUTO ? shares[1] : options->memory_limit;
@@ -35,8 +40,7 @@ static Status share_machine(Planning *planning, Options *options, const World *w
 }
 
 static Status fill_defaults(Options *options, const ModelFacts *facts, Error *error) {
-    default_to(&options->device, DEVICE_CPU);
-    default_to(&options->precision, TYPE_FP32);
+    default_to(&options->precision, on_gpu(options) ? TYPE_BF16 : TYPE_FP32);
     default_to(&options->shard_group, options->ranks);
     default_to(&options->seq_len, size_min(facts->max_positions, 1024));
     if (options->lr == AUTO)
@@ -54,6 +58,8 @@ static Status fill_defaults(Options *options, const ModelFacts *facts, Error *er
 static Status name_offload_folder(const Options *options, char out[PATH_MAX], Error *error) {
     if (options->offload_dir)
         return path_join(out, "", options->offload_dir, error);
+    if (on_gpu(options))
+        return STATUS_OK;
     if (options->out || options->command == COMMAND_PLAN)
         return path_join(out, options->out ? options->out : ".", "offload", error);
     bool may_offload = options->offload > 0 || options->memory_limit != AUTO;
@@ -111,16 +117,30 @@ static PlanOptions leanest(PlanOptions plan, const Graph *graph) {
 
 static Status search(Planning *planning, const Options *options, const Graph *graph,
                      const PlanOptions *asked, Error *error) {
-    Target target = cpu_target((int32_t)options->threads);
+    Target target = hardware_target(options);
     bool limited = options->memory_limit != AUTO;
-    Status status =
-        plan_search(graph, asked, &target, planning->memory_limit, limited, &planning->plan, error);
+    bool may_offload = limited || on_gpu(options);
+    Status status = plan_search(graph, asked, &target, planning->memory_limit, may_offload,
+                                &planning->plan, error);
     if (status != STATUS_BAD_INPUT || limited || options->command != COMMAND_PLAN)
         return status;
     plan_free(&planning->plan);
     PlanOptions lean = leanest(*asked, graph);
     planning->exceeds_limit = true;
     return plan_search(graph, &lean, &target, INT64_MAX, false, &planning->plan, error);
+}
+
+// A GPU's limit does not cover what it offloads to the host's memory. Pinned pages cannot be
+// swapped, so too many would have the kernel kill the job.
+static Status check_host_memory(const Planning *planning, const World *world, Error *error) {
+    int64_t needed = planning->plan.space_bytes[SPACE_OFFLOAD];
+    int64_t share = machine_memory_share(world->local_size);
+    if (needed <= share)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "the plan offloads %s a rank to host memory, of which a rank has %s; give an "
+                "--offload-dir on a disk, or use more hosts",
+                text_bytes(needed).text, text_bytes(share).text);
 }
 
 static Status record_choices(const Planning *planning, Options *options, Error *error) {
@@ -145,18 +165,22 @@ static Status ask(Planning *planning, Options *options, const Graph *graph, cons
     return describe(options, graph, asked, error);
 }
 
-Status planning_choose(Planning *planning, Options *options, const World *world, const Graph *graph,
-                       const ModelFacts *facts, Error *error) {
+Status planning_choose(Planning *planning, Options *options, const World *world,
+                       const Hardware *hardware, const Graph *graph, const ModelFacts *facts,
+                       Error *error) {
     *planning = (Planning){0};
-    TRY(share_machine(planning, options, world, error));
+    TRY(share_machine(planning, options, world, hardware, error));
     PlanOptions asked = {0};
     TRY(world_agree(world, ask(planning, options, graph, facts, &asked, error), error));
 
-    int64_t in_memory = machine_folder_is_memory(planning->offload_folder);
+    int64_t in_memory = (on_gpu(options) && !options->offload_dir) ||
+                        machine_folder_is_memory(planning->offload_folder);
     TRY(world_combine(world, COMBINE_MAX, &in_memory, 1, error));
-    asked.offload_takes_memory = in_memory != 0;
+    asked.offload_takes_memory = in_memory && !on_gpu(options);
 
     Status status = search(planning, options, graph, &asked, error);
+    if (status == STATUS_OK && in_memory && on_gpu(options) && options->command != COMMAND_PLAN)
+        status = check_host_memory(planning, world, error);
     if (status == STATUS_OK)
         status = record_choices(planning, options, error);
     TRY(world_agree(world, status, error));

@@ -5,20 +5,22 @@
 #include "comm/world.h"
 #include "model/model.h"
 #include "plan/plan.h"
-#include "train/options.h"
+#include "train/hardware.h"
 
 typedef struct {
     Plan plan;
-    int64_t memory_limit; // --memory-limit, or a rank's share of the machine
-    bool exceeds_limit;   // only `plan` allows this, and only without --memory-limit
-    char offload_folder[PATH_MAX];
+    int64_t memory_limit;          // --memory-limit, or a rank's share of the machine or of its GPU
+    bool exceeds_limit;            // only `plan` allows this, and only without --memory-limit
+    char offload_folder[PATH_MAX]; // empty if there are no files to offload to
 } Planning;
 
 // Collective. Replaces each AUTO among the options with the value chosen, but for those that need
-// the data or the weights. options->ranks must be set; for `plan`, they all share this host.
+// the data or the weights. options->ranks must be set; for `plan`, they all share this host,
+// or each has a GPU.
 // Free planning->plan afterwards, even on failure.
-Status planning_choose(Planning *planning, Options *options, const World *world, const Graph *graph,
-                       const ModelFacts *facts, Error *error);
+Status planning_choose(Planning *planning, Options *options, const World *world,
+                       const Hardware *hardware, const Graph *graph, const ModelFacts *facts,
+                       Error *error);
 
 // --from-scratch, or a --model that is a lone config.
 bool planning_starts_at_random(const Options *options);

@@ -19,6 +19,7 @@ typedef struct {
     const World *world;
     const Progress *progress;
 
+    Hardware hardware;
     Inputs inputs;
     Planning planning;
     Trainer trainer;

@@ -26,9 +26,10 @@ Status run_plan(Run *run, Options *options, const World *world, const Progress *
     TRY(ranks_compare_options(world, options, error));
     TRY(world_agree(world, options_check(options, error), error));
     TRY(world_agree(world, check_outputs(run, error), error));
+    TRY(hardware_choose(&run->hardware, options, world, progress, error));
     TRY(inputs_open_config(&run->inputs, error));
-    return planning_choose(&run->planning, options, world, &run->inputs.graph, &run->inputs.facts,
-                           error);
+    return planning_choose(&run->planning, options, world, &run->hardware, &run->inputs.graph,
+                           &run->inputs.facts, error);
 }
 
 static Status count_steps(Options *options, const Dataset *data, Error *error) {
@@ -78,7 +79,7 @@ static Status start_trainer(Run *run, Error *error) {
     TRY(inputs_open_weights(inputs, error));
     if (run->options->export_precision == AUTO)
         run->options->export_precision = weights_type(inputs->weights);
-    TRY(trainer_open(&run->trainer, run->world, run->options, &run->planning.plan,
+    TRY(trainer_open(&run->trainer, run->world, run->options, &run->planning.plan, &run->hardware,
                      run->planning.offload_folder, error));
     return transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error);
 }

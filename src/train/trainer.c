@@ -3,7 +3,6 @@
 
 #include "base/file.h"
 #include "base/random.h"
-#include "device/cpu/cpu.h"
 
 #include <math.h>
 #include <unistd.h>
@@ -12,8 +11,8 @@
 // even a killed job leaves nothing behind.
 static Status start_runtime(Trainer *trainer, const char *offload_folder, Error *error) {
     const World *world = trainer->world;
-    bool makes_folder = trainer->plan->space_bytes[SPACE_OFFLOAD] > 0 && world->local_rank == 0 &&
-                        !path_is_folder(offload_folder);
+    bool makes_folder = trainer->plan->space_bytes[SPACE_OFFLOAD] > 0 && *offload_folder &&
+                        world->local_rank == 0 && !path_is_folder(offload_folder);
     Status status = makes_folder ? folder_create(offload_folder, error) : STATUS_OK;
     status = world_agree(world, status, error);
     RuntimeSetup setup = {
@@ -21,7 +20,7 @@ static Status start_runtime(Trainer *trainer, const char *offload_folder, Error 
         .device = trainer->device,
         .communicator = trainer->communicator,
         .rank = world->rank,
-        .offload_folder = offload_folder,
+        .offload_folder = *offload_folder ? offload_folder : NULL,
         .paranoid = trainer->options->paranoid,
         .traced = trainer->options->trace != NULL,
     };
@@ -33,16 +32,11 @@ static Status start_runtime(Trainer *trainer, const char *offload_folder, Error 
 }
 
 Status trainer_open(Trainer *trainer, const World *world, const Options *options, const Plan *plan,
-                    const char *offload_folder, Error *error) {
+                    const Hardware *hardware, const char *offload_folder, Error *error) {
     *trainer = (Trainer){.world = world, .options = options, .plan = plan};
     trainer->state.scaler = loss_scaler_start(options->loss_scale);
-    Status status = cpu_device_create(plan->target.threads, &trainer->device, error);
-    TRY(world_agree(world, status, error));
-    if (world->size > 1) {
-        status = mpi_communicator_create(world, plan->shares, trainer->device,
-                                         &trainer->communicator, error);
-        TRY(world_agree(world, status, error));
-    }
+    TRY(hardware_open(hardware, world, plan->target.threads, plan->shares, &trainer->device,
+                      &trainer->communicator, error));
     return start_runtime(trainer, offload_folder, error);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "runtime/runtime.h"
+#include "train/hardware.h"
 #include "train/loss_scaler.h"
 #include "train/options.h"
 
@@ -24,8 +25,9 @@ typedef struct {
 } Trainer;
 
 // The weights start as zeros. All ranks get the same status; call trainer_close whatever it is.
+// An empty `offload_folder` stands for a GPU's host memory.
 Status trainer_open(Trainer *trainer, const World *world, const Options *options, const Plan *plan,
-                    const char *offload_folder, Error *error);
+                    const Hardware *hardware, const char *offload_folder, Error *error);
 void trainer_close(Trainer *trainer); // also of a zeroed one
 
 // A step's rows, a pass at a time. The counts are the same on every rank.

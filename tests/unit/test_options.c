@@ -96,7 +96,6 @@ static void contradictions_are_refused(void **state) {
         {"shard-group", "2", "must divide", "1"},
         {"wrap", "size:lots", "positive number", "size:1e6"},
         {"eval-every", "2", "needs --eval-data", "0"},
-        {"device", "cuda", "not built", "cpu"},
     };
     static const char *const needed[][2] = {{"model", "gpt2"}, {"data", "random"}, {"out", "run"}};
     Options *options = *state;

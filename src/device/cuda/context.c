@@ -1,11 +1,23 @@
 // The GPU's sticky failure, and the words for CUDA's errors.
 #include "device/cuda/context.h"
 
+#include <sched.h>
+
 void cuda_fail(CudaContext *context, Status status, const Error *error) {
     if (atomic_exchange(&context->failure.claimed, true))
         return;
     context->failure.error = *error;
     atomic_store(&context->failure.status, (int)status);
+}
+
+Status cuda_failure(const CudaContext *context, Error *error) {
+    if (!cuda_failed(context))
+        return STATUS_OK;
+    int status = STATUS_OK;
+    while ((status = atomic_load(&context->failure.status)) == STATUS_OK)
+        sched_yield(); // another thread is still writing it
+    *error = context->failure.error;
+    return (Status)status;
 }
 
 Status cuda_status(cudaError_t result, const char *action, Error *error) {

@@ -35,6 +35,9 @@ static inline bool cuda_failed(const CudaContext *context) {
 // Keeps only the first failure.
 void cuda_fail(CudaContext *context, Status status, const Error *error);
 
+// STATUS_OK, or the failure.
+Status cuda_failure(const CudaContext *context, Error *error);
+
 // Whether a runtime call or a launch succeeded; if not, fails. `action` completes "cannot ...".
 bool cuda_check(CudaContext *context, cudaError_t result, const char *action);
 

@@ -1,0 +1,121 @@
+// The communicator for GPUs without NCCL: each slice of a collective is copied to pinned memory,
+// goes through the MPI communicator, and is copied back. One stream orders all three, so one buffer
+// is enough. No kernel waits for another rank, so ranks can take turns on one GPU.
+#include "base/size.h"
+#include "comm/communicator.h"
+
+#include <stdlib.h>
+
+enum { STAGE_BYTES = 16 << 20, SCRATCH_BYTES = 4 << 20 };
+
+typedef struct {
+    Communicator table;
+    Communicator *mpi;
+    Device *device;
+    int32_t share, shares;
+    char *stage;
+    Scratch scratch;
+} StagedCommunicator;
+
+static void to_host(const StagedCommunicator *self, void *stage, const void *memory,
+                    int64_t bytes) {
+    self->device->copy_out(self->device, STREAM_COMMUNICATE, stage, memory, bytes);
+}
+
+static void to_device(const StagedCommunicator *self, void *memory, const void *stage,
+                      int64_t bytes) {
+    self->device->copy_in(self->device, STREAM_COMMUNICATE, memory, stage, bytes);
+}
+
+static void gather(Communicator *communicator, void *whole, const void *share,
+                   int64_t share_bytes) {
+    const StagedCommunicator *self = (StagedCommunicator *)communicator;
+    int64_t step = STAGE_BYTES / self->shares;
+    for (int64_t begin = 0; begin < share_bytes; begin += step) {
+        int64_t bytes = size_min(step, share_bytes - begin);
+        char *own = self->stage + self->share * bytes;
+        to_host(self, own, (const char *)share + begin, bytes);
+        self->mpi->gather(self->mpi, self->stage, own, bytes);
+        for (int32_t rank = 0; rank < self->shares; rank++) {
+            char *part = (char *)whole + rank * share_bytes;
+            if (part != share)
+                to_device(self, part + begin, self->stage + rank * bytes, bytes);
+        }
+    }
+}
+
+// The stage holds a slice of every part, and then the result.
+static void reduce_scatter(Communicator *communicator, float *share, float *whole,
+                           int64_t share_count, bool accumulate, DataType wire, Scratch unused) {
+    (void)unused;
+    const StagedCommunicator *self = (StagedCommunicator *)communicator;
+    float *terms = (float *)self->stage;
+    int64_t step = STAGE_BYTES / type_size(TYPE_FP32) / (self->shares + 1);
+    for (int64_t begin = 0; begin < share_count; begin += step) {
+        int64_t count = size_min(step, share_count - begin);
+        int64_t bytes = count * type_size(TYPE_FP32);
+        float *result = terms + self->shares * count;
+        for (int32_t rank = 0; rank < self->shares; rank++)
+            to_host(self, terms + rank * count, whole + rank * share_count + begin, bytes);
+        if (accumulate)
+            to_host(self, result, share + begin, bytes);
+        self->mpi->reduce_scatter(self->mpi, result, terms, count, accumulate, wire, self->scratch);
+        to_device(self, share + begin, result, bytes);
+    }
+}
+
+static void reduce_replicas(Communicator *communicator, float *values, int64_t count, DataType wire,
+                            Scratch unused) {
+    (void)unused;
+    const StagedCommunicator *self = (StagedCommunicator *)communicator;
+    int64_t step = STAGE_BYTES / type_size(TYPE_FP32);
+    for (int64_t begin = 0; begin < count; begin += step) {
+        int64_t size = size_min(step, count - begin);
+        to_host(self, self->stage, values + begin, size * type_size(TYPE_FP32));
+        self->mpi->reduce_replicas(self->mpi, (float *)self->stage, size, wire, self->scratch);
+        to_device(self, values + begin, self->stage, size * type_size(TYPE_FP32));
+    }
+}
+
+static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
+    const StagedCommunicator *self = (StagedCommunicator *)communicator;
+    to_host(self, self->stage, sum, sizeof *sum);
+    self->mpi->join_sums(self->mpi, group, (ExactSum *)self->stage);
+    to_device(self, sum, self->stage, sizeof *sum);
+}
+
+static void destroy(Communicator *communicator) {
+    StagedCommunicator *self = (StagedCommunicator *)communicator;
+    self->mpi->destroy(self->mpi);
+    free(self);
+}
+
+Status staged_communicator_create(const World *world, int32_t shard_group, Device *device,
+                                  Communicator **communicator, Error *error) {
+    *communicator = NULL;
+    Communicator *mpi = NULL;
+    TRY(mpi_communicator_create(world, shard_group, device, &mpi, error));
+    int64_t scratch_bytes = size_max(SCRATCH_BYTES, world->size * KIB);
+    void *pinned = NULL;
+    StagedCommunicator *self = malloc(sizeof *self);
+    Status status =
+        self ? device->allocate_pinned(device, STAGE_BYTES + scratch_bytes, &pinned, error)
+             : FAIL_NO_MEMORY(error);
+    status = world_agree(world, status, error);
+    if (status != STATUS_OK || !self) {
+        mpi->destroy(mpi);
+        free(self);
+        return status;
+    }
+    *self = (StagedCommunicator){
+        .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums},
+        .mpi = mpi,
+        .device = device,
+        .share = world->rank % shard_group,
+        .shares = shard_group,
+        .stage = pinned,
+        .scratch = {(char *)pinned + STAGE_BYTES, scratch_bytes},
+    };
+    *communicator = &self->table;
+    return STATUS_OK;
+}

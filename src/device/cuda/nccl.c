@@ -1,0 +1,268 @@
+// NCCL, loaded when it is first wanted. Its communicators are non-blocking, the only kind that can
+// be aborted safely, and all use the communication stream, so their collectives have one order.
+#include "device/cuda/gpu.h"
+
+#ifndef SHARDLINE_NCCL
+
+static Status load(Device *device, Error *error) {
+    (void)device;
+    return FAIL(error, STATUS_FAILED, "the CUDA module was built without nccl.h");
+}
+
+const NcclFunctions gpu_nccl_functions = {.load = load};
+
+void gpu_watch_nccl(Gpu *gpu) {
+    (void)gpu;
+}
+
+void gpu_close_nccl(Gpu *gpu) {
+    (void)gpu;
+}
+
+#else
+
+#include "device/cuda/kernels/kernels.h"
+
+#include <assert.h>
+#include <dlfcn.h>
+#include <nccl.h>
+#include <stdlib.h>
+
+enum { OLDEST_VERSION = NCCL_VERSION(2, 18, 0) };
+
+static_assert(sizeof(NcclKey) == sizeof(ncclUniqueId), "a key holds an id");
+
+struct NcclGroup {
+    NcclGroup *next;
+    ncclComm_t communicator; // NULL once aborted
+};
+
+struct Nccl {
+    __typeof__(ncclGetVersion) *get_version;
+    __typeof__(ncclGetErrorString) *get_error_string;
+    __typeof__(ncclGetUniqueId) *get_unique_id;
+    __typeof__(ncclCommInitRankConfig) *init_rank;
+    __typeof__(ncclCommGetAsyncError) *get_async_error;
+    __typeof__(ncclCommFinalize) *finalize;
+    __typeof__(ncclCommDestroy) *destroy;
+    __typeof__(ncclCommAbort) *abort;
+    __typeof__(ncclAllGather) *all_gather;
+    __typeof__(ncclReduceScatter) *reduce_scatter;
+    __typeof__(ncclAllReduce) *all_reduce;
+    NcclGroup *groups;
+};
+
+static bool find_functions(Nccl *nccl, void *library) {
+    return (nccl->get_version = dlsym(library, "ncclGetVersion")) &&
+           (nccl->get_error_string = dlsym(library, "ncclGetErrorString")) &&
+           (nccl->get_unique_id = dlsym(library, "ncclGetUniqueId")) &&
+           (nccl->init_rank = dlsym(library, "ncclCommInitRankConfig")) &&
+           (nccl->get_async_error = dlsym(library, "ncclCommGetAsyncError")) &&
+           (nccl->finalize = dlsym(library, "ncclCommFinalize")) &&
+           (nccl->destroy = dlsym(library, "ncclCommDestroy")) &&
+           (nccl->abort = dlsym(library, "ncclCommAbort")) &&
+           (nccl->all_gather = dlsym(library, "ncclAllGather")) &&
+           (nccl->reduce_scatter = dlsym(library, "ncclReduceScatter")) &&
+           (nccl->all_reduce = dlsym(library, "ncclAllReduce"));
+}
+
+// The library stays loaded, as its threads may outlive its communicators.
+static Status load(Device *device, Error *error) {
+    Gpu *gpu = gpu_of(device);
+    if (gpu->nccl)
+        return STATUS_OK;
+    const char *path = getenv("SHARDLINE_NCCL");
+    if (!path || !*path)
+        path = "libnccl.so.2";
+    if (strcmp(path, "off") == 0)
+        return FAIL(error, STATUS_FAILED, "SHARDLINE_NCCL is off");
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return FAIL(error, STATUS_FAILED, "NCCL cannot be loaded (%s)", dlerror());
+    Nccl *nccl = POOL_NEW(&gpu->pool, Nccl, 1);
+    if (!nccl)
+        return FAIL_NO_MEMORY(error);
+    int version = 0;
+    if (!find_functions(nccl, library) || nccl->get_version(&version) != ncclSuccess ||
+        version < OLDEST_VERSION)
+        return FAIL(error, STATUS_FAILED, "%s is not NCCL 2.18 or newer", path);
+    gpu->nccl = nccl;
+    return STATUS_OK;
+}
+
+static void fail(Gpu *gpu, const char *action, const char *cause) {
+    Error error;
+    error_write(&error,
+                "NCCL cannot %s: %s; NCCL_DEBUG=WARN tells more, and SHARDLINE_NCCL=off uses MPI "
+                "instead",
+                action, cause);
+    cuda_fail(&gpu->context, STATUS_FAILED, &error);
+}
+
+static ncclResult_t state_of(const Nccl *nccl, const NcclGroup *group) {
+    ncclResult_t state = ncclSuccess;
+    ncclResult_t result = nccl->get_async_error(group->communicator, &state);
+    return result == ncclSuccess ? state : result;
+}
+
+// Waits until a call has done its part on the host. Only then is a collective in the stream.
+static void settle(Gpu *gpu, const NcclGroup *group, ncclResult_t result, const char *action) {
+    double start = clock_seconds();
+    while (result == ncclInProgress && (result = state_of(gpu->nccl, group)) == ncclInProgress) {
+        double waited = clock_seconds() - start;
+        if (waited > gpu->timeout_seconds) {
+            fail(gpu, action, "the other ranks did not answer in time");
+            return;
+        }
+        gpu_pause(waited);
+    }
+    if (result != ncclSuccess)
+        fail(gpu, action, gpu->nccl->get_error_string(result));
+}
+
+void gpu_watch_nccl(Gpu *gpu) {
+    const Nccl *nccl = gpu->nccl;
+    if (!nccl)
+        return;
+    for (const NcclGroup *group = nccl->groups; group && gpu_works(gpu); group = group->next)
+        settle(gpu, group, ncclInProgress, "finish a collective");
+    for (NcclGroup *group = nccl->groups; group && !gpu_works(gpu); group = group->next) {
+        if (group->communicator)
+            nccl->abort(group->communicator);
+        group->communicator = NULL;
+    }
+}
+
+void gpu_close_nccl(Gpu *gpu) {
+    Nccl *nccl = gpu->nccl;
+    while (nccl && nccl->groups && gpu_works(gpu)) {
+        NcclGroup *group = nccl->groups;
+        settle(gpu, group, nccl->finalize(group->communicator), "shut down");
+        if (!gpu_works(gpu))
+            break;
+        nccl->destroy(group->communicator);
+        nccl->groups = group->next;
+    }
+    gpu_watch_nccl(gpu); // aborts any that are left
+}
+
+static Status make_key(Device *device, NcclKey *key, Error *error) {
+    Gpu *gpu = gpu_of(device);
+    ncclUniqueId id = {0};
+    ncclResult_t result = gpu->nccl->get_unique_id(&id);
+    if (result != ncclSuccess)
+        fail(gpu, "start", gpu->nccl->get_error_string(result));
+    memcpy(key, &id, sizeof id);
+    return cuda_failure(&gpu->context, error);
+}
+
+static Status join(Device *device, const NcclKey *key, int32_t place, int32_t size,
+                   NcclGroup **group, Error *error) {
+    Gpu *gpu = gpu_of(device);
+    NcclGroup *made = *group = POOL_NEW(&gpu->pool, NcclGroup, 1);
+    if (!made)
+        return FAIL_NO_MEMORY(error);
+    made->next = gpu->nccl->groups;
+    gpu->nccl->groups = made;
+    ncclUniqueId id;
+    memcpy(&id, key, sizeof id);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclResult_t result = gpu->nccl->init_rank(&made->communicator, size, id, place, &config);
+    settle(gpu, made, result, "connect the ranks");
+    gpu_watch_nccl(gpu);
+    return cuda_failure(&gpu->context, error);
+}
+
+static cudaStream_t stream_of(const Gpu *gpu) {
+    return gpu->streams[STREAM_COMMUNICATE];
+}
+
+static ncclDataType_t nccl_type(DataType type) {
+    return type == TYPE_FP32 ? ncclFloat32 : type == TYPE_BF16 ? ncclBfloat16 : ncclFloat16;
+}
+
+// All that a collective of one member does.
+static void copy_alone(Gpu *gpu, void *to, const void *from, int64_t bytes) {
+    if (to != from)
+        cuda_check(
+            &gpu->context,
+            cudaMemcpyAsync(to, from, (size_t)bytes, cudaMemcpyDeviceToDevice, stream_of(gpu)),
+            "copy on the GPU");
+}
+
+static void gather(Device *device, NcclGroup *group, void *whole, const void *part,
+                   int64_t part_bytes) {
+    Gpu *gpu = gpu_of(device);
+    if (!gpu_works(gpu) || part_bytes == 0)
+        return;
+    if (!group) {
+        copy_alone(gpu, whole, part, part_bytes);
+        return;
+    }
+    ncclResult_t result = gpu->nccl->all_gather(part, whole, (size_t)part_bytes, ncclUint8,
+                                                group->communicator, stream_of(gpu));
+    settle(gpu, group, result, "gather weights");
+}
+
+static void sum_parts(Device *device, NcclGroup *group, void *part, const void *whole,
+                      int64_t part_count, DataType type) {
+    Gpu *gpu = gpu_of(device);
+    if (!gpu_works(gpu) || part_count == 0)
+        return;
+    if (!group) {
+        copy_alone(gpu, part, whole, part_count * type_size(type));
+        return;
+    }
+    ncclResult_t result =
+        gpu->nccl->reduce_scatter(whole, part, (size_t)part_count, nccl_type(type), ncclSum,
+                                  group->communicator, stream_of(gpu));
+    settle(gpu, group, result, "reduce gradients");
+}
+
+static void sum_in_place(Gpu *gpu, NcclGroup *group, void *values, int64_t count,
+                         ncclDataType_t type) {
+    if (!gpu_works(gpu) || count == 0 || !group)
+        return;
+    ncclResult_t result = gpu->nccl->all_reduce(values, values, (size_t)count, type, ncclSum,
+                                                group->communicator, stream_of(gpu));
+    settle(gpu, group, result, "sum over the ranks");
+}
+
+static void sum_values(Device *device, NcclGroup *group, void *values, int64_t count,
+                       DataType type) {
+    sum_in_place(gpu_of(device), group, values, count, nccl_type(type));
+}
+
+static void join_sums(Device *device, NcclGroup *group, ExactSum *sum) {
+    sum_in_place(gpu_of(device), group, sum, EXACT_SUM_WORDS, ncclInt64);
+}
+
+static void pack(Device *device, void *wire, const float *values, DataType type, int64_t count) {
+    Gpu *gpu = gpu_of(device);
+    if (!gpu_works(gpu))
+        return;
+    cuda_floats_to_stored(stream_of(gpu), wire, values, type, count);
+    cuda_check(&gpu->context, cudaGetLastError(), "round gradients on the GPU");
+}
+
+static void unpack(Device *device, float *values, const void *wire, DataType type, int64_t count,
+                   bool accumulate) {
+    Gpu *gpu = gpu_of(device);
+    if (!gpu_works(gpu))
+        return;
+    cuda_floats_from_stored(stream_of(gpu), values, wire, type, count, accumulate);
+    cuda_check(&gpu->context, cudaGetLastError(), "add gradients on the GPU");
+}
+
+const NcclFunctions gpu_nccl_functions = {.load = load,
+                                          .make_key = make_key,
+                                          .join = join,
+                                          .gather = gather,
+                                          .sum_parts = sum_parts,
+                                          .sum = sum_values,
+                                          .join_sums = join_sums,
+                                          .pack = pack,
+                                          .unpack = unpack};
+
+#endif

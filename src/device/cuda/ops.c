@@ -1,0 +1,104 @@
+// Hands each op to its kernel, or to the code that composes it of several.
+#include "device/cuda/composed.h"
+#include "device/cuda/fused_attention.h"
+#include "device/cuda/gpu.h"
+#include "device/cuda/kernels/kernels.h"
+#include "device/cuda/linear.h"
+#include "device/cuda/product.h"
+
+#include <assert.h>
+#include <stdio.h>
+
+static void attention(CudaContext *context, const OpLaunch *launch) {
+    if (!fused_attention_launch(context, launch))
+        cuda_tiled_attention(context, launch);
+}
+
+// Each op has one of the two.
+static const struct {
+    void (*kernel)(cudaStream_t stream, const OpLaunch *launch);
+    void (*composed)(CudaContext *context, const OpLaunch *launch);
+} ops[] = {
+    [OP_EMBED] = {.kernel = cuda_embed},
+    [OP_EMBED_BACKWARD] = {.kernel = cuda_embed_backward},
+    [OP_LINEAR] = {.composed = cuda_linear},
+    [OP_LINEAR_BACKWARD] = {.composed = cuda_linear_backward},
+    [OP_LINEAR_WEIGHT_BACKWARD] = {.composed = cuda_linear_weight_backward},
+    [OP_NORM] = {.kernel = cuda_norm},
+    [OP_NORM_BACKWARD] = {.kernel = cuda_norm_backward},
+    [OP_ACTIVATION] = {.kernel = cuda_activation},
+    [OP_ACTIVATION_BACKWARD] = {.kernel = cuda_activation},
+    [OP_SWIGLU] = {.kernel = cuda_swiglu},
+    [OP_SWIGLU_BACKWARD] = {.kernel = cuda_swiglu},
+    [OP_QK_NORM] = {.kernel = cuda_qk_norm},
+    [OP_QK_NORM_BACKWARD] = {.kernel = cuda_qk_norm_backward},
+    [OP_ROPE] = {.kernel = cuda_rope},
+    [OP_ROPE_BACKWARD] = {.kernel = cuda_rope},
+    [OP_ATTENTION] = {.composed = attention},
+    [OP_ATTENTION_BACKWARD] = {.composed = attention},
+    [OP_HEAD_LOSS] = {.composed = cuda_head_loss},
+    [OP_ADD] = {.kernel = cuda_add},
+    [OP_SCALE] = {.kernel = cuda_scale},
+};
+
+static_assert(COUNT_OF(ops) == OP_KIND_COUNT, "every op needs a kernel");
+
+static void check_launch(CudaContext *context, const char *name) {
+    cudaError_t result = cudaGetLastError();
+    if (result == cudaSuccess)
+        return;
+    char action[64];
+    snprintf(action, sizeof action, "launch %s on the GPU", name);
+    cuda_check(context, result, action);
+}
+
+static void launch_op(Device *device, const OpLaunch *launch) {
+    CudaContext *context = &gpu_of(device)->context;
+    if (cuda_failed(context))
+        return;
+    if (ops[launch->kind].kernel)
+        ops[launch->kind].kernel(context->stream, launch);
+    else
+        ops[launch->kind].composed(context, launch);
+    check_launch(context, op_describe(launch->kind)->name);
+}
+
+static void add_squares(Device *device, const float *gradient, int64_t count,
+                        const StepSettings *settings, ExactSum *sum) {
+    CudaContext *context = &gpu_of(device)->context;
+    if (cuda_failed(context))
+        return;
+    cuda_add_squares(context->stream, gradient, count, settings, sum);
+    check_launch(context, "the gradient's norm");
+}
+
+static void decide_clipping(Device *device, const ExactSum *squares, const ExactSum *loss,
+                            const StepSettings *settings, Clipping *clipping) {
+    CudaContext *context = &gpu_of(device)->context;
+    if (cuda_failed(context))
+        return;
+    cuda_decide_clipping(context->stream, squares, loss, settings, clipping);
+    check_launch(context, "clipping");
+}
+
+static void update(Device *device, const UpdateLaunch *launch) {
+    CudaContext *context = &gpu_of(device)->context;
+    if (cuda_failed(context))
+        return;
+    cuda_update(context->stream, launch);
+    check_launch(context, "the update");
+}
+
+Status gpu_open_ops(Gpu *gpu, const Progress *progress, Error *error) {
+    gpu->device.launch = launch_op;
+    gpu->device.add_squares = add_squares;
+    gpu->device.decide_clipping = decide_clipping;
+    gpu->device.update = update;
+    TRY(products_create(&gpu->context.products, error));
+    return fused_attention_open(progress, &gpu->context.fused_attention, error);
+}
+
+void gpu_close_ops(Gpu *gpu) {
+    fused_attention_destroy(gpu->context.fused_attention);
+    products_destroy(gpu->context.products);
+}

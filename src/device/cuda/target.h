@@ -1,0 +1,9 @@
+// A GPU as the planner sees it. This is part of the program, and needs no CUDA.
+#pragma once
+
+#include "graph/target.h"
+
+// What cuBLASLt asks for on Hopper. One stream multiplies, so one workspace serves all products.
+enum { CUDA_PRODUCT_WORKSPACE_BYTES = 32 << 20 };
+
+Target cuda_target(void);
