@@ -6,6 +6,7 @@
 //   __shfl_xor_sync (float) and __ballot_sync, always by all 32 lanes of a warp
 //   atomicAdd on unsigned long long, in shared or global memory
 //   __ffs, __fdividef, __fmul_rn, sincosf and the functions of <math.h>
+//   __stwb, only where __CUDA_ARCH__ is defined
 //   the conversions of cuda_bf16.h and cuda_fp16.h
 #pragma once
 

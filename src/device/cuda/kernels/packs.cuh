@@ -41,6 +41,15 @@ __device__ inline void narrow(__half &stored, float value) {
     stored = __float2half_rn(value);
 }
 
+// nvcc 13.0 splits a plain assignment into four stores in some kernels.
+__device__ inline void store_at_once(uint4 *place, uint4 words) {
+#ifdef __CUDA_ARCH__
+    __stwb(place, words);
+#else
+    memcpy(place, &words, sizeof words);
+#endif
+}
+
 // Indices count elements, and are multiples of N.
 template <typename T, int N> struct Packs {
     static constexpr int size = N;
@@ -69,7 +78,16 @@ template <typename T, int N> struct Packs {
 #pragma unroll
         for (int i = 0; i < N; i++)
             narrow(stored.elements[i], values[i]);
-        *reinterpret_cast<Stored *>(static_cast<T *>(array) + index) = stored;
+        T *place = static_cast<T *>(array) + index;
+        if constexpr (sizeof stored < sizeof(uint4)) {
+            *reinterpret_cast<Stored *>(place) = stored;
+        } else {
+            uint4 words[sizeof stored / sizeof(uint4)];
+            memcpy(words, &stored, sizeof stored);
+#pragma unroll
+            for (size_t i = 0; i < sizeof stored / sizeof(uint4); i++)
+                store_at_once(reinterpret_cast<uint4 *>(place) + i, words[i]);
+        }
     }
 };
 
