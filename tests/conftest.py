@@ -1,12 +1,16 @@
 """Fixtures for all Python tests. Inputs are made once a session, and must not be changed."""
 
 import itertools
+import os
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 from harness import programs  # noqa: E402
+
+# The tests expect the CPU's defaults and numbers, on a machine with a GPU too.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def made_once(make, new_path):

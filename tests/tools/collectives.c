@@ -1,6 +1,6 @@
-// Checks the world's messages and the MPI communicator on RANKS ranks, for every shard group that
-// divides them: collectives RANKS [time]. Any rank can compute any other's terms, and so the exact
-// bits of every result. With `time` it measures the collectives instead.
+// Checks the world's messages and the MPI and staged communicators on RANKS ranks, for every shard
+// group that divides them: collectives RANKS [time]. Any rank can compute any other's terms, and so
+// the exact bits of every result. With `time` it measures the collectives instead.
 #include "base/progress.h"
 #include "base/size.h"
 #include "cli/launch.h"
@@ -15,6 +15,7 @@ typedef struct {
     Device table;
     Status status;
     Error error;
+    void *pinned;
 } InlineDevice;
 
 static void call_inline(Device *device, Stream stream, HostFunction function, const void *argument,
@@ -25,6 +26,16 @@ static void call_inline(Device *device, Stream stream, HostFunction function, co
         self->status = FAIL(&self->error, STATUS_FAILED, "a call breaks the device's rules");
     if (self->status == STATUS_OK)
         self->status = function(memcpy(copy, argument, size), &self->error);
+}
+
+static Status pin_inline(Device *device, int64_t bytes, void **pinned, Error *error) {
+    *pinned = ((InlineDevice *)device)->pinned = calloc(1, (size_t)bytes);
+    return *pinned ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+static void copy_inline(Device *device, Stream stream, void *to, const void *from, int64_t bytes) {
+    (void)device, (void)stream;
+    memcpy(to, from, (size_t)bytes);
 }
 
 typedef struct {
@@ -165,6 +176,25 @@ static void check_communicator(Bench *bench) {
         check_join_sums(bench, group);
 }
 
+// The large sizes overflow its pinned buffer. They are slow, so only two ranks try them.
+static void check_staged(Bench *bench) {
+    Error error;
+    REQUIRE(staged_communicator_create(&bench->world, bench->group, &bench->device.table,
+                                       &bench->communicator, &error) == STATUS_OK);
+    check_gather(bench, 257, false);
+    check_reductions(bench, 257, KIB);
+    for (Group group = GROUP_SHARD; group <= GROUP_WORLD; group++)
+        check_join_sums(bench, group);
+    if (bench->world.size == 2 && bench->group == 2) {
+        check_gather(bench, 2200001, true);
+        check_reduce_scatter(bench, 1500001, SHARE_ACCUMULATES, TYPE_FP32, (Scratch){0});
+    } else if (bench->world.size == 2) {
+        check_reduce_replicas(bench, 4200001, TYPE_BF16, (Scratch){0});
+    }
+    bench->communicator->destroy(bench->communicator);
+    free(bench->device.pinned);
+}
+
 static void check_world(Bench *bench) {
     const World *world = &bench->world;
     int32_t rank = world->rank, last = world->size - 1;
@@ -235,7 +265,10 @@ static void time_collectives(Bench *bench, int64_t count, int repeats) {
 }
 
 int main(int argc, char **argv) {
-    Bench *bench = &(Bench){.device.table.call = call_inline};
+    Bench *bench = &(Bench){.device.table = {.call = call_inline,
+                                             .allocate_pinned = pin_inline,
+                                             .copy_in = copy_inline,
+                                             .copy_out = copy_inline}};
     Error error;
     if (argc < 2 || launch_begin((int32_t)strtol(argv[1], NULL, 10), argv, &bench->world, &error) !=
                         STATUS_OK) {
@@ -257,6 +290,8 @@ int main(int argc, char **argv) {
             check_communicator(bench);
         }
         bench->communicator->destroy(bench->communicator);
+        if (!timing)
+            check_staged(bench);
     }
     if (bench->world.rank == 0 && !timing)
         printf("%d checks on %d ranks\n", bench->checks, size);
