@@ -38,3 +38,5 @@ endforeach()
 foreach(ranks 1 2 3 4)
   add_test_on_ranks(random_plans ${ranks} 26)
 endforeach()
+
+add_subdirectory(cuda)

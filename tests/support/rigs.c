@@ -3,20 +3,38 @@
 
 #include "base/size.h"
 #include "device/cpu/cpu.h"
+#include "device/cuda/loader.h"
+#include "device/cuda/target.h"
 #include "support/check.h"
 
 #include <stdlib.h>
+
+static Status open_gpu(Rigs *all, Error *error) {
+    const CudaModule *module;
+    int32_t count;
+    Device *device;
+    TRY(cuda_module_load(&module, error));
+    TRY(module->count_gpus(&count, error));
+    TRY(module->create_device(&(GpuSetup){.timeout_seconds = 600}, &device, error));
+    all->rigs[all->count++] = rig_open(device, cuda_target(), "cuda");
+    return STATUS_OK;
+}
 
 int rigs_open(void **state) {
     Rigs *all = *state = calloc(1, sizeof *all);
     if (!all)
         return -1;
+    Error error;
+    const char *chosen = getenv("SHARDLINE_TEST_DEVICE");
+    if (chosen && strcmp(chosen, "cuda") == 0) {
+        assert_ok(open_gpu(all, &error));
+        return 0;
+    }
     const char *names[] = {"baseline", "avx2", "avx512"};
     for (int32_t i = 0; i < COUNT_OF(names); i++) {
         setenv("SHARDLINE_CPU_KERNELS", names[i], 1);
         for (int32_t threads = 1; threads <= 3; threads += 2) {
             Device *device;
-            Error error;
             if (cpu_device_create(threads, &device, &error) == STATUS_OK)
                 all->rigs[all->count++] = rig_open(device, cpu_target(threads), names[i]);
             else

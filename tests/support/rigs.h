@@ -1,4 +1,5 @@
-// The devices that this machine can test: the CPU with each of its kernel sets, on 1 and 3 threads.
+// The devices to test: the CPU with each of its kernel sets, on 1 and 3 threads; or, with
+// SHARDLINE_TEST_DEVICE=cuda, the first GPU of the CUDA module, be it real or the harness's.
 #pragma once
 
 #include "support/rig.h"

@@ -1,15 +1,16 @@
 // Drives the runtime directly, with packed rows of uneven length.
 #include "support/trial.h"
 
-#include "device/cpu/cpu.h"
 #include "runtime/runtime.h"
 #include "support/toy.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 enum { MAX_ROWS = 64 };
 
 typedef struct {
+    const TrialMachine *machine;
     const Plan *plan;
     const World *world;
     uint64_t seed;
@@ -93,6 +94,8 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
                              .epsilon = 0.1F,
                              .step_size = 0.1F,
                              .correction2_root = 1};
+    const int64_t *stalls = trial->machine->stalls;
+    int64_t earlier_stalls = stalls ? *stalls : 0;
     runtime_begin_step(trial->runtime, &settings);
     for (int32_t pass = 0; pass < passes; pass++) {
         Batch batch = fill_pass(trial, step, rows, pass);
@@ -100,6 +103,8 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
     }
     StepResult result;
     TRY(runtime_end_step(trial->runtime, &result, error));
+    if (stalls && *stalls > earlier_stalls + 1)
+        return FAIL(error, STATUS_FAILED, "the host waited in the middle of step %d", step + 1);
     outcome->losses[step] = result.loss_sum;
     outcome->norms[step] = result.gradient_norm;
     if (result.skipped)
@@ -132,10 +137,8 @@ static Status collect(Trial *trial, Outcome *outcome, Error *error) {
 }
 
 static Status train(Trial *trial, RuntimeSetup *setup, Outcome *outcome, Error *error) {
-    TRY(cpu_device_create(trial->plan->target.threads, &setup->device, error));
-    if (trial->world->size > 1)
-        TRY(mpi_communicator_create(trial->world, trial->plan->shares, setup->device,
-                                    &setup->communicator, error));
+    TRY(hardware_open(&trial->machine->hardware, trial->world, trial->plan->target.threads,
+                      trial->plan->shares, &setup->device, &setup->communicator, error));
     TRY(runtime_create(setup, &trial->runtime, error));
     TRY(load(trial, error));
     for (int32_t step = 0; step < TRIAL_STEPS; step++)
@@ -143,11 +146,12 @@ static Status train(Trial *trial, RuntimeSetup *setup, Outcome *outcome, Error *
     return collect(trial, outcome, error);
 }
 
-Status trial_run(const Plan *plan, const World *world, uint64_t seed, bool paranoid,
-                 Outcome *outcome, Error *error) {
+Status trial_run_on(const TrialMachine *machine, const Plan *plan, const World *world,
+                    uint64_t seed, bool paranoid, Outcome *outcome, Error *error) {
     Trial *trial = calloc(1, sizeof *trial);
     if (!trial)
         return FAIL_NO_MEMORY(error);
+    trial->machine = machine;
     trial->plan = plan;
     trial->world = world;
     trial->seed = seed;
@@ -161,4 +165,38 @@ Status trial_run(const Plan *plan, const World *world, uint64_t seed, bool paran
         setup.device->destroy(setup.device);
     free(trial);
     return status;
+}
+
+Status trial_run(const Plan *plan, const World *world, uint64_t seed, bool paranoid,
+                 Outcome *outcome, Error *error) {
+    return trial_run_on(&(TrialMachine){0}, plan, world, seed, paranoid, outcome, error);
+}
+
+bool outcomes_are_identical(const Outcome *a, const Outcome *b) {
+    size_t bytes = offsetof(Outcome, changes) + (size_t)a->weight_count * sizeof(float);
+    return memcmp((const char *)a, (const char *)b, bytes) == 0;
+}
+
+// In fp32 the orders of sums differ in the last bits. Once a 16-bit type rounds, some values land
+// on its other neighbour, which for bf16 is 2^-8 away. A lost row or rank is a matter of 10% or
+// more.
+Status outcomes_check_close(const Outcome *a, const Outcome *b, const PlanOptions *options,
+                            Error *error) {
+    bool fp32 = options->precision == TYPE_FP32 && options->reduce_precision == TYPE_FP32;
+    double tolerance = fp32 ? 1e-4 : 3e-2;
+    double distance = 0;
+    double size = 0;
+    for (int64_t i = 0; i < a->weight_count; i++) {
+        distance += pow(a->changes[i] - b->changes[i], 2);
+        size += pow(b->changes[i], 2);
+    }
+    bool close = size > 0 && sqrt(distance / size) <= tolerance &&
+                 fabs(a->evaluation / b->evaluation - 1) <= tolerance / 10;
+    for (int32_t step = 0; step < TRIAL_STEPS; step++)
+        close = close && fabs(a->losses[step] / b->losses[step] - 1) <= tolerance / 10 &&
+                fabs(a->norms[step] / b->norms[step] - 1) <= tolerance;
+    if (!close)
+        return FAIL(error, STATUS_FAILED, "the results differ: weights' changes by %g",
+                    sqrt(distance / size));
+    return STATUS_OK;
 }

@@ -8,7 +8,6 @@
 #include "support/toy.h"
 #include "support/trial.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -34,34 +33,8 @@ static Status run(Case *test, const PlanOptions *options, int32_t threads, const
 }
 
 static Status expect_identical(const Case *test, const char *what, Error *error) {
-    size_t bytes = offsetof(Outcome, changes) + (size_t)test->plain.weight_count * sizeof(float);
-    if (memcmp((const char *)&test->plain, (const char *)&test->other, bytes) != 0)
+    if (!outcomes_are_identical(&test->plain, &test->other))
         return FAIL(error, STATUS_FAILED, "%s changed the result", what);
-    return STATUS_OK;
-}
-
-// In fp32 the orders of sums differ in the last bits. Once a 16-bit type rounds, some values land
-// on its other neighbour, which for bf16 is 2^-8 away. A lost row or rank is a matter of 10% or
-// more.
-static Status expect_close(const Case *test, const PlanOptions *options, Error *error) {
-    bool fp32 = options->precision == TYPE_FP32 && options->reduce_precision == TYPE_FP32;
-    double tolerance = fp32 ? 1e-4 : 3e-2;
-    const Outcome *a = &test->plain;
-    const Outcome *b = &test->other;
-    double distance = 0;
-    double size = 0;
-    for (int64_t i = 0; i < a->weight_count; i++) {
-        distance += pow(a->changes[i] - b->changes[i], 2);
-        size += pow(b->changes[i], 2);
-    }
-    bool close = size > 0 && sqrt(distance / size) <= tolerance &&
-                 fabs(a->evaluation / b->evaluation - 1) <= tolerance / 10;
-    for (int32_t step = 0; step < TRIAL_STEPS; step++)
-        close = close && fabs(a->losses[step] / b->losses[step] - 1) <= tolerance / 10 &&
-                fabs(a->norms[step] / b->norms[step] - 1) <= tolerance;
-    if (!close)
-        return FAIL(error, STATUS_FAILED, "one rank's result differs: weights' changes by %g",
-                    sqrt(distance / size));
     return STATUS_OK;
 }
 
@@ -99,7 +72,7 @@ static Status check_case(Case *test, Error *error) {
     World alone = world_alone();
     TRY(run(test, &naive, alone.size == test->world.size ? 2 : 1, &alone, false, &test->other,
             error));
-    TRY(expect_close(test, &options, error));
+    TRY(outcomes_check_close(&test->plain, &test->other, &options, error));
 
     toy_draw_schedule(&test->dice, &options);
     TRY(run(test, &options, 1, &test->world, true, &test->other, error));
