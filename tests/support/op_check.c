@@ -187,9 +187,12 @@ static double rounding_of(DataType type) {
 
 // The error allowed before an output's own rounding, as a share of its greatest element. Sums of
 // hundreds of fp32 terms get 64 roundings. Two ops also read 16-bit values that the reference has
-// exactly: attention's y, and the gradient of the logits.
-static double slack_of(const Trial *trial, const Buffer *output) {
+// exactly: attention's y, and the gradient of the logits. A GPU's tensor cores take attention's
+// probabilities in 16 bits too.
+static double slack_of(const Rig *rig, const Trial *trial, const Buffer *output) {
+    bool on_gpu = strcmp(rig->target.name, "cuda") == 0;
     bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
+                         (trial->op.kind == OP_ATTENTION && on_gpu) ||
                          (trial->op.kind == OP_HEAD_LOSS && output->operand.kind != OPERAND_LOSS);
     return 64 * rounding_of(TYPE_FP32) + (rounds_inside ? rounding_of(trial->type) : 0);
 }
@@ -199,7 +202,7 @@ static void compare(const Rig *rig, const Trial *trial, int slot, const void *st
     double greatest = 0;
     for (int64_t i = 0; i < output->operand.count; i++)
         greatest = fmax(greatest, fabs(output->values[i]));
-    double slack = slack_of(trial, output) * greatest;
+    double slack = slack_of(rig, trial, output) * greatest;
     for (int64_t i = 0; i < output->operand.count; i++) {
         double found = value_at(output, stored, i), expected = output->values[i];
         bool good = fabs(found - expected) <= slack + rounding_of(output->type) * fabs(expected);

@@ -145,6 +145,55 @@ static void adding_and_scaling_match(void **state) {
     }
 }
 
+// Devices take faster paths where widths are multiples of 8.
+static void ops_match_at_even_sizes(void **state) {
+    const OpAttributes even = {.width = 72,
+                               .out_width = 24,
+                               .column = 16,
+                               .scale = 0.5F,
+                               .vocabulary = 48,
+                               .positions = 24,
+                               .epsilon = 1e-2F,
+                               .heads = 4,
+                               .kv_heads = 2,
+                               .head_size = 16,
+                               .rope = {.theta = 100},
+                               .dropout = 0.25F};
+    const OpKind kinds[] = {OP_EMBED,   OP_LINEAR, OP_NORM,      OP_ACTIVATION, OP_SWIGLU,
+                            OP_QK_NORM, OP_ROPE,   OP_ATTENTION, OP_HEAD_LOSS,  OP_ADD};
+    for (int32_t i = 0; i < COUNT_OF(kinds); i++)
+        check_both_ways(state, packed(kinds[i], 2, 24, even), 3);
+}
+
+// Each is more than a GPU's kernel covers in one turn.
+static void ops_match_on_wide_rows_and_many_tokens(void **state) {
+    OpAttributes wide = {.width = 1031,
+                         .vocabulary = 5,
+                         .positions = 5,
+                         .epsilon = 1e-2F,
+                         .heads = 1,
+                         .kv_heads = 1,
+                         .head_size = 272,
+                         .rope = {.theta = 100}};
+    OpAttributes narrow = {.width = 8,
+                           .out_width = 8,
+                           .vocabulary = 900,
+                           .positions = 300,
+                           .epsilon = 1e-2F,
+                           .heads = 1,
+                           .kv_heads = 1,
+                           .head_size = 8,
+                           .scale = 1};
+    const OpKind kinds[] = {OP_EMBED, OP_NORM, OP_QK_NORM, OP_ROPE};
+    for (int32_t i = 0; i < COUNT_OF(kinds); i++)
+        check_both_ways(state, whole(kinds[i], 1, 5, wide), 2);
+    check_both_ways(state, packed(OP_EMBED, 14, 300, narrow), 1);
+    check_both_ways(state, whole(OP_NORM_BACKWARD, 14, 300, narrow), 1);
+    check_both_ways(state, whole(OP_ATTENTION, 1, 300, narrow), 1);
+    narrow.vocabulary = 5;
+    check_both_ways(state, whole(OP_HEAD_LOSS, 14, 300, narrow), 1);
+}
+
 // Overflow is found by the NaNs that it leaves in the gradients and the loss.
 static void no_op_swallows_a_nan(void **state) {
     Rigs *all = *state;
@@ -183,6 +232,8 @@ int main(void) {
         cmocka_unit_test(the_head_matches),
         cmocka_unit_test(the_head_matches_across_chunks),
         cmocka_unit_test(adding_and_scaling_match),
+        cmocka_unit_test(ops_match_at_even_sizes),
+        cmocka_unit_test(ops_match_on_wide_rows_and_many_tokens),
         cmocka_unit_test(no_op_swallows_a_nan),
     };
     return cmocka_run_group_tests(tests, rigs_open, rigs_close);
