@@ -1,4 +1,4 @@
-"""One rank of the PyTorch side of throughput.py: a transformers model under FSDP2, over gloo."""
+"""One rank of the PyTorch side of throughput.py: a transformers model under FSDP2."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as distributed
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 DROPOUT_FIELDS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
 
@@ -23,7 +23,9 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("seq-len", "batch-size", "steps", "ranks", "rank", "threads"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--dropout", type=float, required=True)
-    parser.add_argument("--recompute", required=True)
+    for name in ("recompute", "device", "precision"):
+        parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--compile", action="store_true", help="each block, and the loss")
     return parser.parse_args()
 
 
@@ -31,29 +33,40 @@ def build_sharded_model(arguments: argparse.Namespace) -> Any:
     config = transformers.AutoConfig.from_pretrained(arguments.model, use_cache=False)
     config.update({name: arguments.dropout for name in DROPOUT_FIELDS if hasattr(config, name)})
     models: Any = transformers.AutoModelForCausalLM
-    model = models.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+    with torch.device(arguments.device):
+        model = models.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
     if arguments.recompute != "none":
         model.gradient_checkpointing_enable({"use_reentrant": arguments.recompute == "reentrant"})
-    mesh = init_device_mesh("cpu", (arguments.ranks,))
+    sharding = {"mesh": init_device_mesh(arguments.device, (arguments.ranks,))}
+    if arguments.precision == "bf16":
+        sharding["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     for block in model.transformer.h if config.model_type == "gpt2" else model.model.layers:
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+        if arguments.compile:
+            block.compile()
+        fully_shard(block, **sharding)
+    if arguments.compile:
+        model.loss_function = torch.compile(model.loss_function)
+    fully_shard(model, **sharding)
     return model.train()
 
 
 def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=6e-4, weight_decay=0.0)
+    on_gpu = arguments.device == "cuda"
+    optimizer = torch.optim.AdamW(model.parameters(), 6e-4, weight_decay=0.0, fused=on_gpu or None)
     shape = (arguments.batch_size // arguments.ranks, arguments.seq_len)
     tokens = arguments.batch_size * arguments.seq_len
     records = []
     for step in range(1, arguments.steps + 1):
-        rows = torch.randint(model.config.vocab_size, shape)
+        rows = torch.randint(model.config.vocab_size, shape, device=arguments.device)
         start = time.perf_counter()
         model(rows, labels=rows).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        distributed.barrier()
+        if on_gpu:
+            torch.cuda.synchronize()
+        else:
+            distributed.barrier()
         seconds = time.perf_counter() - start
         records.append({"step": step, "tokens": tokens, "step_seconds": seconds})
     return records
@@ -62,10 +75,13 @@ def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
 def main() -> None:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    backend = "nccl" if arguments.device == "cuda" else "gloo"
+    if arguments.device == "cuda":
+        torch.cuda.set_device(arguments.rank)
     meeting_place = (arguments.out / "rendezvous").as_uri()
     distributed.init_process_group(
-        "gloo", init_method=meeting_place, world_size=arguments.ranks, rank=arguments.rank
+        backend, init_method=meeting_place, world_size=arguments.ranks, rank=arguments.rank
     )
     torch.manual_seed(arguments.rank)
     records = train(build_sharded_model(arguments), arguments)

@@ -1,23 +1,25 @@
 """Times Shardline and PyTorch, in turns, on the same model, batch and options.
 
-Prints each trainer's median tokens/s and its largest process's peak memory. Run it through
-bench/run, on a quiet machine.
+Prints each trainer's median tokens/s and its peak memory: that of its largest process, or of the
+fullest GPU. Run it through bench/run, on a quiet machine.
 """
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 BENCH = Path(__file__).resolve().parent
 MEBIBYTE = 2**20
-WARM_UP_STEPS = 1
+WARM_UP_STEPS = {"cpu": 1, "cuda": 3}
 GPT2_124M = {
     "model_type": "gpt2",
     "n_layer": 12,
@@ -30,7 +32,7 @@ GPT2_124M = {
 
 @dataclass(frozen=True)
 class Workload:
-    """AdamW with clipping on random tokens, in fp32, from random weights."""
+    """AdamW with clipping on random tokens, from random weights."""
 
     model: Path
     seq_len: int
@@ -40,6 +42,8 @@ class Workload:
     recompute: str
     ranks: int
     threads: int
+    device: str
+    precision: str
 
     def flags(self) -> list[str]:
         """Both trainers spell their options alike."""
@@ -58,7 +62,7 @@ Trainer = Callable[[Workload, Path], list[list[str]]]
 
 def shardline(workload: Workload, out: Path) -> list[list[str]]:
     program = Path(os.environ.get("SHARDLINE_BUILD", BENCH.parent / "build")) / "shardline"
-    options = ["--data=random", "--sharding=full", "--device=cpu", f"--out={out}"]
+    options = ["--data=random", "--sharding=full", f"--out={out}"]
     return [[str(program), "train", *workload.flags(), *options]]
 
 
@@ -67,7 +71,36 @@ def fsdp2(workload: Workload, out: Path) -> list[list[str]]:
     return [[*command, f"--rank={rank}"] for rank in range(workload.ranks)]
 
 
-TRAINERS: dict[str, Trainer] = {"Shardline": shardline, "PyTorch FSDP2": fsdp2}
+def compiled_fsdp2(workload: Workload, out: Path) -> list[list[str]]:
+    return [[*command, "--compile"] for command in fsdp2(workload, out)]
+
+
+TRAINERS: dict[str, Trainer] = {
+    "Shardline": shardline,
+    "PyTorch FSDP2": fsdp2,
+    "compiled FSDP2": compiled_fsdp2,
+}
+
+
+@contextmanager
+def gpu_memory_samples(workload: Workload) -> Iterator[list[int]]:
+    """Gives a list that holds, afterwards, the bytes in use on each GPU five times a second."""
+    samples: list[int] = []
+    if workload.device != "cuda" or not shutil.which("nvidia-smi"):
+        yield samples
+        return
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    query.append("--loop-ms=200")
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        query.append(f"--id={visible}")
+    with tempfile.TemporaryFile("w+") as output, subprocess.Popen(query, stdout=output) as sampler:
+        try:
+            yield samples
+        finally:
+            sampler.terminate()
+            sampler.wait()
+        output.seek(0)
+        samples += [int(word) * MEBIBYTE for word in output.read().split() if word.isdigit()]
 
 
 def run_side_by_side(commands: list[list[str]], log: Path) -> int:
@@ -79,6 +112,8 @@ def run_side_by_side(commands: list[list[str]], log: Path) -> int:
     try:
         while running:
             pid, status, usage = os.wait4(-1, 0)
+            if pid not in running:
+                continue
             process = running.pop(pid)
             process.returncode = os.waitstatus_to_exitcode(status)
             if process.returncode != 0:
@@ -94,29 +129,33 @@ def run_side_by_side(commands: list[list[str]], log: Path) -> int:
 def take_turn(trainer: Trainer, workload: Workload, scratch: Path) -> Turn:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         out = Path(folder)
-        peak_bytes = run_side_by_side(trainer(workload, out), scratch / "log")
+        with gpu_memory_samples(workload) as samples:
+            peak_bytes = run_side_by_side(trainer(workload, out), scratch / "log")
         records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    timed = [record for record in records if record["step"] > WARM_UP_STEPS]
+    if workload.device == "cuda":
+        peak_bytes = max(samples, default=0)
+        print((scratch / "log").read_text())  # it says if a slower kernel had to stand in
+    timed = [record for record in records if record["step"] > WARM_UP_STEPS[workload.device]]
     return Turn([record["tokens"] / record["step_seconds"] for record in timed], peak_bytes)
 
 
-def print_report(turns: dict[str, list[Turn]]) -> None:
+def report(turns: dict[str, list[Turn]], json_file: Path | None) -> None:
     rates = {
         name: [rate for turn in taken for rate in turn.tokens_per_second]
         for name, taken in turns.items()
     }
     speed = {name: statistics.median(rates[name]) for name in turns}
     peak = {name: max(turn.peak_bytes for turn in taken) for name, taken in turns.items()}
+    if json_file:
+        json_file.write_text(json.dumps({name: [speed[name], peak[name]] for name in turns}))
     print(f"\n{'':16}{'median tokens/s':>16}{'range':>20}{'peak MiB a rank':>18}")
     for name in turns:
         spread = f"{min(rates[name]):.1f} to {max(rates[name]):.1f}"
         print(f"{name:16}{speed[name]:16.1f}{spread:>20}{peak[name] / MEBIBYTE:18.0f}")
     ours, *rivals = turns
     for name in rivals:
-        print(
-            f"\n{ours} has {speed[ours] / speed[name]:.2f} times the speed of {name}, "
-            f"in {peak[ours] / peak[name]:.0%} of its memory."
-        )
+        memory = f", in {peak[ours] / peak[name]:.0%} of its memory" if peak[name] else ""
+        print(f"\n{ours} has {speed[ours] / speed[name]:.2f} times the speed of {name}{memory}.")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -131,6 +170,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2, help="timed steps a turn, after a warm-up")
     parser.add_argument("--turns", type=int, default=2, help="runs of each trainer")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS)[:2])
+    parser.add_argument("--json", type=Path, help="write {trainer: [tokens/s, peak bytes]} here")
     arguments = parser.parse_args()
     if min(arguments.ranks, arguments.steps, arguments.turns) < 1:
         parser.error("--ranks, --steps and --turns must be at least 1")
@@ -149,19 +192,21 @@ def main() -> None:
             model=config,
             seq_len=arguments.seq_len,
             batch_size=arguments.batch_size,
-            steps=WARM_UP_STEPS + arguments.steps,
+            steps=WARM_UP_STEPS[arguments.device] + arguments.steps,
             dropout=arguments.dropout,
             recompute=arguments.recompute,
             ranks=arguments.ranks,
             threads=max(1, len(os.sched_getaffinity(0)) // arguments.ranks),
+            device=arguments.device,
+            precision=arguments.precision,
         )
         print(arguments.model or "GPT-2 124M", *workload.flags()[1:])
-        turns: dict[str, list[Turn]] = {name: [] for name in TRAINERS}
+        turns: dict[str, list[Turn]] = {name: [] for name in arguments.trainers}
         for number in range(1, arguments.turns + 1):
-            for name, trainer in TRAINERS.items():
+            for name in turns:
                 print(f"turn {number} of {arguments.turns}: {name}", flush=True)
-                turns[name].append(take_turn(trainer, workload, scratch))
-    print_report(turns)
+                turns[name].append(take_turn(TRAINERS[name], workload, scratch))
+    report(turns, arguments.json)
 
 
 if __name__ == "__main__":
