@@ -192,6 +192,8 @@ def test_fused_attention(check: Check, shell: Shell) -> str:
 
 
 def sanitize(check: Check, shell: Shell, tool: str) -> str:
+    if check.stand_in:
+        raise NotRun("compute-sanitizer needs a real GPU")
     # cuDNN and cuBLASLt probe the driver with calls that may fail. Ours are checked anyway.
     prefix = [find_tool("compute-sanitizer"), f"--tool={tool}", "--error-exitcode=9"]
     if tool == "memcheck":

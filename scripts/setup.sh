@@ -118,7 +118,7 @@ install_cudnn_frontend() {
     note "Installing the headers of cuDNN's frontend in $folder"
     if python3 -m pip install -q --no-deps --only-binary :all: --target "$folder" \
         nvidia-cudnn-frontend==1.18.0 >&2; then
-        rm -f "$root/build/build.ninja" # so that CMake looks again
+        touch -c "$root/build/CMakeCache.txt" # so that CMake looks again
     else
         note "Going on without them: attention on GPUs will be tiled, which is slower"
     fi

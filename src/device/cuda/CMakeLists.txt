@@ -77,3 +77,5 @@ set_target_properties(shardline_cuda PROPERTIES
                       BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;${library_folders}")
 add_dependencies(gpu_modules shardline_cuda)
 install(TARGETS shardline_cuda DESTINATION lib/shardline OPTIONAL)
+
+add_subdirectory(cudnn)
