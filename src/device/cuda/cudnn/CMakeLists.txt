@@ -15,15 +15,15 @@ get_directory_property(options COMPILE_OPTIONS)
 list(FILTER options EXCLUDE REGEX "-prototypes$")
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
 
-add_library(shardline_cudnn MODULE attention.cpp ${PROJECT_SOURCE_DIR}/src/base/error.c)
+add_library(shardline_cudnn MODULE attention.cpp ../../../base/error.c ../../../base/text.c)
 target_compile_definitions(shardline_cudnn PRIVATE CUDNN_FRONTEND_SKIP_JSON_LIB)
 # Optimizing the frontend's templates is slow, and they only describe work.
 target_compile_options(shardline_cudnn PRIVATE -O0 -g0)
 target_include_directories(shardline_cudnn PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(shardline_cudnn SYSTEM
                            PRIVATE ${CUDA_INCLUDE} ${CUDNN_INCLUDE} ${CUDNN_FRONTEND_INCLUDE})
-target_link_libraries(shardline_cudnn
-                      PRIVATE ${CUDNN_LIBRARY} ${CUDART_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS} rt)
+target_link_libraries(shardline_cudnn PRIVATE ${CUDNN_LIBRARY} ${CUDART_LIBRARY} Threads::Threads
+                                              ${CMAKE_DL_LIBS} rt utf8proc)
 target_link_options(shardline_cudnn PRIVATE LINKER:--no-undefined,--exclude-libs,ALL)
 cmake_path(GET CUDNN_LIBRARY PARENT_PATH cudnn_folder)
 set_target_properties(shardline_cudnn PROPERTIES
