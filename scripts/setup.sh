@@ -123,3 +123,22 @@ install_cudnn_frontend() {
         note "Going on without them: attention on GPUs will be tiled, which is slower"
     fi
 }
+
+# Looks where CMake does, and then among what install_cuda leaves.
+find_nvcc() {
+    local folder
+    for folder in "${CUDA_HOME:-}" "${CUDA_PATH:-}" /usr/local/cuda; do
+        [[ -z $folder || ! -x $folder/bin/nvcc ]] || return 0
+    done
+    command -v nvcc >/dev/null && return
+    [[ -x $root/.cuda/bin/nvcc ]] && export CUDA_HOME=$root/.cuda
+}
+
+# Enough of the toolkit to compile the module and the harness. It needs no GPU or driver.
+install_cuda() {
+    find_nvcc && return
+    command -v micromamba >/dev/null || return
+    note "Installing nvcc, cuBLAS and NCCL in $root/.cuda"
+    micromamba create -y -q -p "$root/.cuda" --override-channels -c conda-forge cuda-version=13.0 \
+        cuda-nvcc-impl cuda-cudart-static libcublas-dev nccl >&2 && find_nvcc
+}

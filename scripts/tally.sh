@@ -25,19 +25,20 @@ step() {
     return "$status"
 }
 
-# c_tests FOLDER: counts cmocka's cases, and a program that has none as one test.
+# c_tests FOLDER [CTEST'S ARGUMENTS]: counts cmocka's cases, and a program with none as one test.
 c_tests() {
     local log=$root/$1/Testing/Temporary/LastTest.log status=0 counts
     echo "== C tests in $1"
     rm -f "$log"
     ctest --test-dir "$root/$1" --parallel "$(nproc)" --timeout 600 --output-on-failure \
-        --no-tests=error || status=$?
+        --no-tests=error "${@:2}" || status=$?
     counts=$(awk '
         /^[0-9]+\/[0-9]+ Test: / { cases = 0; unfinished = 0 }
         /^\[ RUN      \]/ { cases++; unfinished++; running = 1 }
         /^\[       OK \]/ { passed++; unfinished-- }
         /^\[  SKIPPED \]/ && running { unfinished-- }
         /^\[ +(OK|SKIPPED|FAILED) +\]/ { running = 0 }
+        /^Skipped: / { cases++; print > "/dev/stderr" }
         /^Test Passed/ { passed += !cases }
         /^Test Failed/ { failed += unfinished ? unfinished : 1 }
         END { print passed + 0, failed + 0 }' "$log") || counts="0 1"

@@ -1,4 +1,6 @@
 # The CUDA module's own sources, built for the host harness, and the tests that run on them.
+add_custom_target(cuda_tests) # what `./test cuda` builds
+add_dependencies(cuda_tests shardline)
 if(NOT TARGET cuda_host OR NOT NCCL_INCLUDE)
   set(obstacle "the headers of CUDA and NCCL were not found")
 elseif(CMAKE_C_FLAGS MATCHES "-fsanitize=address")
@@ -43,8 +45,9 @@ add_library(cuda_stand_in MODULE)
 target_link_libraries(cuda_stand_in PRIVATE cuda_kernels cuda_host)
 target_link_options(cuda_stand_in PRIVATE LINKER:--no-undefined)
 
-function(add_cuda_test name gpus)
-  add_test(NAME cuda_${name} COMMAND ${ARGN})
+function(add_cuda_test name gpus program)
+  add_dependencies(cuda_tests ${program} cuda_stand_in)
+  add_test(NAME cuda_${name} COMMAND ${program} ${ARGN})
   set(environment SHARDLINE_CUDA_MODULE=$<TARGET_FILE:cuda_stand_in> SHARDLINE_TEST_DEVICE=cuda
                   HARNESS_GPUS=${gpus})
   set_tests_properties(cuda_${name} PROPERTIES LABELS cuda ENVIRONMENT "${environment}")

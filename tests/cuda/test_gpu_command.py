@@ -1,0 +1,73 @@
+"""The command on the harness's pretend GPUs: whole runs, and what it says when it cannot run."""
+
+import json
+
+import pytest
+from harness import programs
+
+STAND_IN = programs.BUILD / "tests/cuda/libcuda_stand_in.so"
+GPUS = {"SHARDLINE_CUDA_MODULE": STAND_IN, "CUDA_VISIBLE_DEVICES": "0,1"}
+
+GPT2 = {"model_type": "gpt2", "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 2}
+LLAMA = {
+    "model_type": "llama",
+    "max_position_embeddings": 16,
+    "hidden_size": 32,
+    "intermediate_size": 44,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+pytestmark = pytest.mark.skipif(
+    not STAND_IN.exists(), reason="the harness is built only with the headers of CUDA and NCCL"
+)
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "text.txt").write_text("to be or not to be, that is the question " * 9)
+
+    def options(config=GPT2):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 257}))
+        inputs = {"model": tmp_path / "config.json", "data": tmp_path / "text.txt"}
+        return inputs | {"tokenizer": "bytes", "batch_size": 4, "steps": 3, "precision": "fp32"}
+
+    return options
+
+
+@pytest.mark.parametrize(("config", "gpus"), [(GPT2, 2), (LLAMA, 1)])
+def test_two_ranks_match_the_cpu(job, train, tmp_path, config, gpus):
+    options = job(config) | {"optimizer": "sgd", "lr": 0.5, "clip": 0}
+    expected = train(**options, device="cpu")
+    options |= {"ranks": 2, "sharding": "full", "recompute": "non-reentrant", "offload": "all"}
+    found = programs.Run(tmp_path / "gpu")
+    said = programs.shardline("train", out=found.folder, env=GPUS | {"HARNESS_GPUS": gpus}, **options)
+    assert ("through host memory" in said.stdout + said.stderr) == (gpus == 1)
+    assert expected.column("loss")[-1] < expected.column("loss")[0] - 0.1
+    # As against PyTorch: only the order of fp32 sums differs.
+    assert found.column("loss") == pytest.approx(expected.column("loss"), abs=1e-5)
+    assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("machine", "words"),
+    [
+        ({"SHARDLINE_CUDA_MODULE": STAND_IN.with_name("absent.so")}, "the CUDA module is missing"),
+        ({"SHARDLINE_CUDA_MODULE": STAND_IN.with_name("libnccl.so.2")}, "is not the CUDA module"),
+        ({"HARNESS_DRIVER": 0}, "driver is missing"),
+        ({"HARNESS_DRIVER": 11080}, "driver is too old: it runs CUDA 11.8"),
+        ({"HARNESS_GPUS": 0}, "a GPU is missing"),
+        ({"HARNESS_CAPABILITY": 75}, "compute capability 7.5"),
+    ],
+)
+def test_what_is_missing_is_named(job, tmp_path, machine, words):
+    options = job() | {"device": "cuda", "ranks": 1, "out": tmp_path / "run"}
+    assert words in programs.shardline("train", status=2, env=GPUS | machine, **options).stderr
+
+
+def test_a_failure_of_nccl_on_one_rank_ends_the_job(job, tmp_path):
+    machine = GPUS | {"HARNESS_NCCL_FAILS_AT": 9}
+    said = programs.shardline("train", status=1, env=machine, out=tmp_path / "run", **job())
+    assert "NCCL cannot finish a collective: a pretend peer has gone" in said.stderr
