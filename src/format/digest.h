@@ -1,0 +1,12 @@
+// A file's size and 64-bit XXH3 checksum, by which damage to it is noticed.
+#pragma once
+
+#include "base/file.h"
+
+typedef struct {
+    int64_t bytes;
+    uint64_t checksum;
+} Digest;
+
+// Reads the whole file, in bounded memory.
+Status digest_file(const char *path, Digest *digest, Error *error);
