@@ -190,7 +190,7 @@ static void ops_match_on_wide_rows_and_many_tokens(void **state) {
     check_both_ways(state, packed(OP_EMBED, 14, 300, narrow), 1);
     check_both_ways(state, whole(OP_NORM_BACKWARD, 14, 300, narrow), 1);
     check_both_ways(state, whole(OP_ATTENTION, 1, 300, narrow), 1);
-    check_both_ways(state, whole(OP_ATTENTION, 4099, 2, narrow), 1);
+    check_both_ways(state, whole(OP_ATTENTION, 1027, 2, narrow), 1);
     narrow.vocabulary = 5;
     check_both_ways(state, whole(OP_HEAD_LOSS, 14, 300, narrow), 1);
 }

@@ -34,7 +34,7 @@ static inline int64_t cuda_logit_stride(const OpAttributes *attributes) {
 enum {
     CUDA_ATTENTION_TILE = 128,
     CUDA_ATTENTION_ARRAYS = 11,
-    CUDA_ATTENTION_MOST_GROUPS = 4096,
+    CUDA_ATTENTION_MOST_GROUPS = 1024,
     CUDA_ATTENTION_BUDGET = 256 << 20, // bytes; exceeded only if one group needs more
 };
 
