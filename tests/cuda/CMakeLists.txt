@@ -82,3 +82,5 @@ foreach(check models order sharding)
 endforeach()
 add_cuda_test(groups_over_nccl 4 train_on_gpus 4 sharding)
 add_cuda_test(groups_through_the_host 2 train_on_gpus 4 sharding)
+set_property(TEST cuda_harness cuda_failure_over_nccl
+             APPEND PROPERTY ENVIRONMENT HARNESS_FOLDER=${CMAKE_CURRENT_BINARY_DIR})

@@ -43,7 +43,9 @@ def test_two_ranks_match_the_cpu(job, train, tmp_path, config, gpus):
     expected = train(**options, device="cpu")
     options |= {"ranks": 2, "sharding": "full", "recompute": "non-reentrant", "offload": "all"}
     found = programs.Run(tmp_path / "gpu")
-    said = programs.shardline("train", out=found.folder, env=GPUS | {"HARNESS_GPUS": gpus}, **options)
+    said = programs.shardline(
+        "train", out=found.folder, env=GPUS | {"HARNESS_GPUS": gpus}, **options
+    )
     assert ("through host memory" in said.stdout + said.stderr) == (gpus == 1)
     assert expected.column("loss")[-1] < expected.column("loss")[0] - 0.1
     # As against PyTorch: only the order of fp32 sums differs.
@@ -68,6 +70,6 @@ def test_what_is_missing_is_named(job, tmp_path, machine, words):
 
 
 def test_a_failure_of_nccl_on_one_rank_ends_the_job(job, tmp_path):
-    machine = GPUS | {"HARNESS_NCCL_FAILS_AT": 9}
+    machine = GPUS | {"HARNESS_NCCL_FAILS_AT": 9, "HARNESS_FOLDER": tmp_path}
     said = programs.shardline("train", status=1, env=machine, out=tmp_path / "run", **job())
     assert "NCCL cannot finish a collective: a pretend peer has gone" in said.stderr

@@ -95,68 +95,55 @@ static Status every_sharding_matches_on_both_wires(Test *test, Error *error) {
     return STATUS_OK;
 }
 
-// The first wait of one stream for another that the verifier will not do without.
-static int32_t *find_needed_wait(Plan *plan, Stream waiter, Stream awaited) {
-    Program *program = &plan->programs[PROGRAM_LAST];
-    for (Instruction *item = program->items; item < program->items + program->count; item++) {
-        int32_t *wait = &item->waits[awaited], was = *wait;
-        if (item->stream != waiter || was == NONE)
-            continue;
-        Error ignored;
-        *wait = NONE;
-        bool needed = plan_verify(plan, &ignored) != STATUS_OK;
-        *wait = was;
-        if (needed)
-            return wait;
-    }
-    return NULL;
+// Tries the two rankings that put the waiter first. A plan that still verifies is not run, and a
+// release does nothing unless the run is paranoid.
+static Status try_without(Test *test, Instruction *item, Stream awaited, bool *missed,
+                          Error *error) {
+    int32_t was = item->waits[awaited];
+    item->waits[awaited] = NONE;
+    bool needed = plan_verify(&test->plan, error) != STATUS_OK;
+    Status status = STATUS_OK;
+    for (int32_t ranking = (int32_t)item->stream;
+         needed && ranking < RANKINGS && status == STATUS_OK; ranking += STREAM_COUNT)
+        status = match_cpu(test, ranking, item->opcode == DO_RELEASE, error);
+    item->waits[awaited] = was;
+    *missed = status != STATUS_OK && (strstr(error->message, "was not finite") ||
+                                      strstr(error->message, "the results differ"));
+    return *missed ? STATUS_OK : status;
 }
 
-// Unless this holds, the checks above say nothing about waits.
+// Unless this holds, the checks above say nothing about waits. Not every wait can be missed: a
+// load may bring the very bytes that an earlier pass left there.
 static Status removing_a_wait_spoils_the_match(Test *test, Error *error) {
     PlanOptions options = everything(test);
     TRY(prepare(test, &test->gpt2, &options, error));
+    Program *program = &test->plan.programs[PROGRAM_LAST];
     for (int32_t pair = 0; pair < STREAM_COUNT * STREAM_COUNT; pair++) {
         Stream waiter = (Stream)(pair / STREAM_COUNT), awaited = (Stream)(pair % STREAM_COUNT);
-        if (waiter == awaited)
-            continue;
-        int32_t *wait = find_needed_wait(&test->plan, waiter, awaited);
-        if (!wait)
-            return FAIL(error, STATUS_FAILED, "stream %d never waits for %d", waiter, awaited);
-        int32_t was = *wait;
-        *wait = NONE;
-        Status status = STATUS_OK;
-        for (int32_t i = 0; i < RANKINGS && status == STATUS_OK; i++)
-            status = match_cpu(test, ((int32_t)waiter + STREAM_COUNT * i + i / 2) % RANKINGS, false,
-                               error);
-        *wait = was;
-        if (status == STATUS_OK)
-            return FAIL(error, STATUS_FAILED, "stream %d did not miss its wait for %d", waiter,
+        bool missed = waiter == awaited;
+        for (int32_t at = program->count - 1; at >= 0 && !missed; at--)
+            if (program->items[at].stream == waiter && program->items[at].waits[awaited] != NONE)
+                TRY(try_without(test, &program->items[at], awaited, &missed, error));
+        if (!missed)
+            return FAIL(error, STATUS_FAILED, "stream %d never missed a wait for stream %d", waiter,
                         awaited);
-        if (!strstr(error->message, "not finite") && !strstr(error->message, "results differ"))
-            return status;
     }
     return STATUS_OK;
 }
 
-static Status expect_failure(Test *test, const char *variable, const char *words, Error *error) {
-    PlanOptions options = everything(test);
-    TRY(prepare(test, &test->gpt2, &options, error));
-    setenv(variable, "3", 1);
-    Status status = match_cpu(test, 0, false, error);
-    unsetenv(variable);
-    REQUIRE(harness_counts.allocations == 0, "a failed collective was left running");
-    if (status == STATUS_OK)
-        return FAIL(error, STATUS_FAILED, "%s went unnoticed", variable);
-    return strstr(error->message, words) ? STATUS_OK : status;
-}
-
 // Only rank 1 hears from NCCL. The other is left to its timeout.
 static Status failed_collectives_end_the_run(Test *test, Error *error) {
-    const char *late = "has not ended after 3 seconds";
-    test->machine.hardware.setup.timeout_seconds = 3;
-    return expect_failure(test, "HARNESS_NCCL_FAILS_AT",
-                          test->world.rank == 1 ? "a pretend peer has gone" : late, error);
+    PlanOptions options = everything(test);
+    TRY(prepare(test, &test->gpt2, &options, error));
+    bool hears = test->world.rank == 1;
+    test->machine.hardware.setup.timeout_seconds = hears ? 600 : 3;
+    setenv("HARNESS_NCCL_FAILS_AT", "3", 1);
+    Status status = match_cpu(test, 0, false, error);
+    if (status == STATUS_OK)
+        return FAIL(error, STATUS_FAILED, "the failure went unnoticed");
+    REQUIRE(harness_counts.allocations == 0, "a failed collective was left running");
+    const char *words = hears ? "a pretend peer has gone" : "has not ended after 3 seconds";
+    return strstr(error->message, words) ? STATUS_OK : status;
 }
 
 static Status run_check(Test *test, const char *name, Error *error) {

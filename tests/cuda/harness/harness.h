@@ -10,7 +10,7 @@
 //   HARNESS_SEED          decides the order of streams, blocks and threads (0)
 //   HARNESS_NCCL_FAILS_AT the collective, from 1 in each communicator, at which rank 1
 //                         hangs with an asynchronous error
-//   HARNESS_NCCL_HANGS_AT the same without the error
+//   HARNESS_FOLDER        holds NCCL's messages, of which a failed job leaves some (/dev/shm)
 #pragma once
 
 #include <cuda_runtime_api.h>

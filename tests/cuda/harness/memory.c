@@ -20,12 +20,8 @@ static size_t device_bytes;
 static bool is_exposed;
 static struct sigaction earlier_handler;
 
-#define EACH_ALLOCATION(each)                                                                      \
-    for (Allocation *each = allocations; (each) < allocations + harness_counts.allocations;        \
-         (each)++)
-
 static Allocation *find(const void *pointer, size_t bytes) {
-    EACH_ALLOCATION(each) {
+    for (Allocation *each = allocations; each < allocations + harness_counts.allocations; each++) {
         size_t offset = (uintptr_t)pointer - (uintptr_t)each->address;
         if (offset <= each->bytes && bytes <= each->bytes - offset)
             return each;
@@ -48,7 +44,7 @@ void expose_device_memory(bool exposed) {
     if (exposed == is_exposed)
         return;
     is_exposed = exposed;
-    EACH_ALLOCATION(each) {
+    for (Allocation *each = allocations; each < allocations + harness_counts.allocations; each++) {
         if (each->pages)
             mprotect(each->pages, each->page_bytes, exposed ? PROT_READ | PROT_WRITE : PROT_NONE);
     }

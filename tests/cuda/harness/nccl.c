@@ -8,7 +8,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { PATH_BYTES = 192 };
+enum { PATH_BYTES = 4096 };
 
 typedef struct Call Call;
 
@@ -45,8 +45,13 @@ static size_t bytes_of(Envelope envelope) {
     return envelope.count * sizes[envelope.type];
 }
 
+static const char *folder(void) {
+    const char *chosen = getenv("HARNESS_FOLDER");
+    return chosen ? chosen : "/dev/shm";
+}
+
 static char *name_message(char *path, ncclComm_t comm, int from, int to) {
-    snprintf(path, PATH_BYTES, "%s-%d-%d-%lld", comm->id.internal, from, to,
+    snprintf(path, PATH_BYTES, "%s/%s-%d-%d-%lld", folder(), comm->id.internal, from, to,
              (long long)comm->finished);
     return path;
 }
@@ -120,10 +125,10 @@ static bool run_call(void *argument) {
     Call *call = argument;
     ncclComm_t comm = call->comm;
     if (!comm->aborted) {
-        if (call->hangs && getenv("HARNESS_NCCL_FAILS_AT"))
+        if (call->hangs) {
             comm->state = ncclRemoteError;
-        if (call->hangs)
             return false;
+        }
         size_t step = call->envelope.kind == REDUCE_SCATTER ? bytes_of(call->envelope) : 0;
         for (int rank = 0; rank < comm->size && !call->started; rank++)
             post(comm, rank, call->envelope, call->send + (size_t)rank * step);
@@ -162,7 +167,7 @@ static ncclResult_t issue(ncclComm_t comm, Envelope envelope, const char *send, 
     REQUIRE(!overlap(send, sent, receive, received) ||
                 send + (sent > bytes ? own : 0) == receive + (received > bytes ? own : 0),
             "a collective's buffers overlap, but not in place");
-    int64_t doomed = setting("HARNESS_NCCL_FAILS_AT", setting("HARNESS_NCCL_HANGS_AT", 0));
+    int64_t doomed = setting("HARNESS_NCCL_FAILS_AT", 0);
     last = (Call){comm,
                   envelope,
                   stream,
@@ -206,7 +211,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     *uniqueId = (ncclUniqueId){{0}};
     if (getrandom(&number, sizeof number, 0) < 0)
         return ncclSystemError;
-    snprintf(uniqueId->internal, sizeof uniqueId->internal, "/dev/shm/cuda-harness-%llx", number);
+    snprintf(uniqueId->internal, sizeof uniqueId->internal, "cuda-harness-%llx", number);
     return ncclSuccess;
 }
 
@@ -246,7 +251,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     REQUIRE(comm && !comm->aborted, "a communicator ends twice");
     comm->aborted = true;
     char pattern[PATH_BYTES];
-    snprintf(pattern, sizeof pattern, "%s-*-%d-*", comm->id.internal, comm->rank);
+    snprintf(pattern, sizeof pattern, "%s/%s-*-%d-*", folder(), comm->id.internal, comm->rank);
     glob_t unread = {0};
     glob(pattern, 0, NULL, &unread);
     for (size_t i = 0; i < unread.gl_pathc; i++)
