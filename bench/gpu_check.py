@@ -21,6 +21,7 @@ from gpu_machine import Failure, NotRun, Shell, find_gpus, find_tool, peak_teraf
 
 HERE = Path(__file__).resolve().parent
 TOTAL_SECONDS = 465  # leaves time to stop the last stage
+STAND_IN_PATIENCE = 5  # the harness runs every thread of a kernel in turn
 MPIEXEC_OPTIONS = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
 Config = dict[str, Any]
@@ -188,6 +189,11 @@ def test_fused_attention(check: Check, shell: Shell) -> str:
     )
     gap = compare(recomputed, kept, 0, "recomputed:")
     require_fused_attention(check, shell)
+    without_cudnn = ["env", "SHARDLINE_CUDNN=off"]
+    if kept == check.train(
+        shell, check.sizes.gpt2, [*options, "--recompute=none"], 1, without_cudnn
+    ):
+        raise Failure("cuDNN was not used: the dropout masks are those of tiled attention")
     return gap
 
 
@@ -256,8 +262,9 @@ def run_stage(stage: Stage, check: Check, log: Path, deadline: float) -> tuple[s
     if deadline - now < 5:
         return "not run", "out of time; choose it with --only"
     log.write_text("")
+    seconds = stage.seconds * (STAND_IN_PATIENCE if check.stand_in else 1)
     try:
-        return "passed", stage.run(check, Shell(log, min(deadline, now + stage.seconds)))
+        return "passed", stage.run(check, Shell(log, min(deadline, now + seconds)))
     except NotRun as reason:
         return "not run", str(reason)
     except (Failure, OSError, ValueError, KeyError) as fault:

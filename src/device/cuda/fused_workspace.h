@@ -2,6 +2,7 @@
 // needs no GPU. An attention op's workspace is the greater of this and the tiled path's.
 #pragma once
 
+#include "base/size.h"
 #include "graph/op.h"
 
 enum {
@@ -18,7 +19,7 @@ static inline bool fused_attention_suits(const OpAttributes *attributes, DataTyp
 // What cuDNN's deterministic backward pass keeps for one head of one row, which it pads to whole
 // tiles: 16-bit gradients of the scores, of the keys and of the values, and fp32 sums.
 static inline double fused_head_bytes(const OpAttributes *attributes, int64_t length) {
-    int64_t tokens = (length + 127) / 128 * 128, size = (attributes->head_size + 63) / 64 * 64;
+    int64_t tokens = round_up(length, 128), size = round_up(attributes->head_size, 64);
     return (double)tokens * (double)(2 * tokens + (2 + 2 + 4) * size + 8);
 }
 
