@@ -31,11 +31,12 @@ static Status share_machine(Planning *planning, Options *options, const World *w
 
     // The least over all ranks, so that all make the same plan.
     int64_t shares[] = {machine_thread_share(local_ranks, bound_apart),
-                        on_gpu(options) ? hardware->memory_share
-                                        : machine_memory_share(local_ranks)};
+                        machine_memory_share(local_ranks), hardware->memory_share};
     TRY(world_combine(world, COMBINE_MIN, shares, COUNT_OF(shares), error));
     default_to(&options->threads, shares[0]);
-    planning->memory_limit = options->memory_limit == AUTO ? shares[1] : options->memory_limit;
+    planning->host_memory = shares[1];
+    planning->memory_limit = options->memory_limit;
+    default_to(&planning->memory_limit, on_gpu(options) ? shares[2] : shares[1]);
     return STATUS_OK;
 }
 
@@ -131,16 +132,23 @@ static Status search(Planning *planning, const Options *options, const Graph *gr
 }
 
 // A GPU's limit does not cover what it offloads to the host's memory. Pinned pages cannot be
-// swapped, so too many would have the kernel kill the job.
-static Status check_host_memory(const Planning *planning, const World *world, Error *error) {
+// swapped, so too many would have the kernel kill the job. A slower plan may need none.
+static Status fit_host_memory(Planning *planning, const Options *options, const Graph *graph,
+                              PlanOptions asked, Error *error) {
     int64_t needed = planning->plan.space_bytes[SPACE_OFFLOAD];
-    int64_t share = machine_memory_share(world->local_size);
-    if (needed <= share)
+    if (needed <= planning->host_memory)
         return STATUS_OK;
+    if (asked.offload == AUTO) {
+        plan_free(&planning->plan);
+        asked.offload = 0;
+        Status status = search(planning, options, graph, &asked, error);
+        if (status != STATUS_BAD_INPUT)
+            return status;
+    }
     return FAIL(error, STATUS_BAD_INPUT,
                 "the plan offloads %s a rank to host memory, of which a rank has %s; give an "
                 "--offload-dir on a disk, or use more hosts",
-                text_bytes(needed).text, text_bytes(share).text);
+                text_bytes(needed).text, text_bytes(planning->host_memory).text);
 }
 
 static Status record_choices(const Planning *planning, Options *options, Error *error) {
@@ -180,7 +188,7 @@ Status planning_choose(Planning *planning, Options *options, const World *world,
 
     Status status = search(planning, options, graph, &asked, error);
     if (status == STATUS_OK && in_memory && on_gpu(options) && options->command != COMMAND_PLAN)
-        status = check_host_memory(planning, world, error);
+        status = fit_host_memory(planning, options, graph, asked, error);
     if (status == STATUS_OK)
         status = record_choices(planning, options, error);
     TRY(world_agree(world, status, error));

@@ -10,6 +10,7 @@
 typedef struct {
     Plan plan;
     int64_t memory_limit;          // --memory-limit, or a rank's share of the machine or of its GPU
+    int64_t host_memory;           // a rank's share of the machine
     bool exceeds_limit;            // only `plan` allows this, and only without --memory-limit
     char offload_folder[PATH_MAX]; // empty if there are no files to offload to
 } Planning;

@@ -37,10 +37,17 @@ static int close_rig(void **state) {
     return 0;
 }
 
+static void check_seen(const Rig *rig, int32_t first) {
+    int32_t wrong = 0;
+    for (int32_t i = first; i < COUNT; i++)
+        wrong += rig->seen[i - first] != rig->values[i];
+    assert_int_equal(wrong, 0);
+}
+
 static void uploads_and_downloads_go_round_the_ring(void **state) {
     Rig *rig = *state;
     rig->device->download(rig->device, rig->seen, rig->memory, BYTES);
-    assert_true(memcmp(rig->seen, rig->values, BYTES) == 0);
+    check_seen(rig, 0);
 }
 
 static void check_offload(Rig *rig, const char *folder) {
@@ -52,13 +59,13 @@ static void check_offload(Rig *rig, const char *folder) {
     offload_queue_store(&store, 512, rig->memory, BYTES);
     assert_ok(device->finish(device, &error));
     assert_ok(offload_read(&store, 512, rig->seen, BYTES, &error));
-    assert_true(memcmp(rig->seen, rig->values, BYTES) == 0);
+    check_seen(rig, 0);
 
     assert_ok(offload_write(&store, 0, rig->values + 1, BYTES - 4, &error));
     offload_queue_load(&store, 0, rig->memory, BYTES - 4);
     assert_ok(device->finish(device, &error));
     device->download(device, rig->seen, rig->memory, BYTES - 4);
-    assert_true(memcmp(rig->seen, rig->values + 1, BYTES - 4) == 0);
+    check_seen(rig, 1);
     offload_close(&store);
 }
 
