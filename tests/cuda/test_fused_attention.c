@@ -306,7 +306,7 @@ static void a_window_that_is_off_by_one_is_caught(void **state) {
 
 static void an_unwritten_gradient_is_caught(void **state) {
     ((Bench *)*state)->stand_in.behaviour = NO_KEY_GRADIENTS;
-    assert_tiled_with_one_note(*state, "key gradients differ");
+    assert_tiled_with_one_note(*state, "key gradients are not finite");
 }
 
 static void a_kernel_that_cannot_be_built_is_not_used(void **state) {

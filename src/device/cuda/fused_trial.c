@@ -135,6 +135,8 @@ static Status compare(const Trial *trial, const char *name, const int64_t offset
         }
     }
     double distance = sqrt(difference / size);
+    if (!isfinite(distance))
+        return FAIL(error, STATUS_FAILED, "on a trial input its %s are not finite", name);
     if (distance <= ALLOWED_ROUNDINGS * (type == TYPE_BF16 ? 0x1p-8 : 0x1p-11))
         return STATUS_OK;
     return FAIL(error, STATUS_FAILED,
