@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <xxhash.h>
 
 enum { HEADER_ALIGNMENT = 8 };
 
@@ -15,11 +16,17 @@ typedef struct {
     void *stored;  // the same in the file's type
     int64_t written, total;
     json_t *weight_map;
+    int64_t offset;         // within the present file
+    XXH3_state_t *checksum; // of all that was written; NULL if none is wanted
 } Writer;
+
+static DataType tensor_type(const TensorStream *stream, int32_t tensor) {
+    return stream->types ? stream->types[tensor] : stream->type;
+}
 
 static int64_t tensor_bytes(const TensorStream *stream, int32_t tensor) {
     const Shape *shape = &stream->tensors[tensor].shape;
-    int64_t bytes = type_size(stream->type);
+    int64_t bytes = type_size(tensor_type(stream, tensor));
     for (int32_t axis = 0; axis < shape->rank; axis++)
         bytes *= shape->sizes[axis];
     return bytes;
@@ -43,7 +50,7 @@ static json_t *make_header(const TensorStream *stream, int32_t first, int32_t en
     for (int32_t tensor = first; tensor < end; tensor++) {
         json_int_t next = offset + tensor_bytes(stream, tensor);
         json_t *entry =
-            json_pack("{sssos[II]}", "dtype", tensors_dtype(stream->type), "shape",
+            json_pack("{sssos[II]}", "dtype", tensors_dtype(tensor_type(stream, tensor)), "shape",
                       shape_to_json(&stream->tensors[tensor].shape), "data_offsets", offset, next);
         if (json_object_set_new(header, stream->tensors[tensor].name, entry) != 0) {
             json_decref(header);
@@ -54,9 +61,17 @@ static json_t *make_header(const TensorStream *stream, int32_t first, int32_t en
     return header;
 }
 
-// Leaves `offset` after the header.
+static Status append(Writer *writer, const File *file, const void *data, int64_t bytes,
+                     Error *error) {
+    TRY(file_write(file, writer->offset, data, bytes, error));
+    writer->offset += bytes;
+    if (writer->checksum)
+        XXH3_64bits_update(writer->checksum, data, (size_t)bytes);
+    return STATUS_OK;
+}
+
 static Status write_header(Writer *writer, const File *file, int32_t first, int32_t end,
-                           int64_t *offset, Error *error) {
+                           Error *error) {
     json_t *header = make_header(writer->stream, first, end);
     size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);
     int64_t size = round_up((int64_t)length, HEADER_ALIGNMENT);
@@ -68,16 +83,16 @@ static Status write_header(Writer *writer, const File *file, int32_t first, int3
     json_decref(header);
     if (!text || length == 0)
         return FAIL_NO_MEMORY(error);
-    *offset = (int64_t)sizeof size + size;
-    TRY(file_write(file, 0, &size, sizeof size, error));
-    return file_write(file, sizeof size, text, size, error);
+    TRY(append(writer, file, &size, sizeof size, error));
+    return append(writer, file, text, size, error);
 }
 
-static Status check_values(const Writer *writer, const char *name, int64_t count, Error *error) {
+static Status check_values(const Writer *writer, int32_t tensor, int64_t count, Error *error) {
     // The least magnitudes that round to infinity.
     static const float limits[] = {
         [TYPE_FP32] = INFINITY, [TYPE_BF16] = 0x1.ffp127F, [TYPE_FP16] = 65520.0F};
-    DataType type = writer->stream->type;
+    const char *name = writer->stream->tensors[tensor].name;
+    DataType type = tensor_type(writer->stream, tensor);
     for (int64_t i = 0; i < count; i++) {
         float value = writer->values[i];
         if (fabsf(value) < limits[type])
@@ -92,21 +107,20 @@ static Status check_values(const Writer *writer, const char *name, int64_t count
     return STATUS_OK;
 }
 
-static Status write_tensor(Writer *writer, const File *file, int32_t tensor, int64_t *offset,
-                           Error *error) {
+static Status write_tensor(Writer *writer, const File *file, int32_t tensor, Error *error) {
     const TensorStream *stream = writer->stream;
-    int64_t elements = tensor_bytes(stream, tensor) / type_size(stream->type);
+    DataType type = tensor_type(stream, tensor);
+    int64_t elements = tensor_bytes(stream, tensor) / type_size(type);
     for (int64_t begin = 0; begin < elements; begin += TENSORS_CHUNK) {
         int64_t count = size_min(TENSORS_CHUNK, elements - begin);
-        int64_t bytes = count * type_size(stream->type);
+        int64_t bytes = count * type_size(type);
         Range range = {begin, begin + count};
         TRY(stream->read(stream->context, tensor, range, writer->values, error));
-        TRY(check_values(writer, stream->tensors[tensor].name, count, error));
-        floats_to_stored(writer->stored, writer->values, stream->type, count);
-        TRY(file_write(file, *offset, writer->stored, bytes, error));
-        *offset += bytes;
+        TRY(check_values(writer, tensor, count, error));
+        floats_to_stored(writer->stored, writer->values, type, count);
+        TRY(append(writer, file, writer->stored, bytes, error));
         writer->written += bytes;
-        progress_advance(stream->progress, "saving the model", PROGRESS_BYTES, writer->written,
+        progress_advance(stream->progress, stream->task, PROGRESS_BYTES, writer->written,
                          writer->total);
     }
     return STATUS_OK;
@@ -116,10 +130,10 @@ static Status write_file(Writer *writer, const char *path, int32_t first, int32_
                          Error *error) {
     File file;
     TRY(file_create(&file, path, error));
-    int64_t offset = 0;
-    Status status = write_header(writer, &file, first, end, &offset, error);
+    writer->offset = 0;
+    Status status = write_header(writer, &file, first, end, error);
     for (int32_t tensor = first; tensor < end && status == STATUS_OK; tensor++)
-        status = write_tensor(writer, &file, tensor, &offset, error);
+        status = write_tensor(writer, &file, tensor, error);
     if (status == STATUS_OK)
         status = file_commit(&file, error);
     file_close(&file);
@@ -171,16 +185,38 @@ static Status write_files(Writer *writer, const char *folder, int64_t limit, Err
     return write_index(writer, folder, error);
 }
 
+// Returns false if memory runs out. Free the writer's pool either way.
+static bool start_writer(Writer *writer, const TensorStream *stream) {
+    *writer = (Writer){.stream = stream};
+    for (int32_t tensor = 0; tensor < stream->count; tensor++)
+        writer->total += tensor_bytes(stream, tensor);
+    writer->values = POOL_NEW(&writer->pool, float, TENSORS_CHUNK);
+    writer->stored = POOL_NEW(&writer->pool, float, TENSORS_CHUNK);
+    return writer->values && writer->stored;
+}
+
+Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,
+                          Error *error) {
+    Writer writer;
+    bool started = start_writer(&writer, stream);
+    writer.checksum = XXH3_createState();
+    Status status = started && writer.checksum && XXH3_64bits_reset(writer.checksum) == XXH_OK
+                        ? write_file(&writer, path, 0, stream->count, error)
+                        : FAIL_NO_MEMORY(error);
+    if (status == STATUS_OK)
+        *digest = (Digest){writer.offset, XXH3_64bits_digest(writer.checksum)};
+    XXH3_freeState(writer.checksum);
+    pool_free(&writer.pool);
+    return status;
+}
+
 Status tensors_write_folder(const TensorStream *stream, const char *folder, int64_t file_limit,
                             Error *error) {
-    Writer writer = {.stream = stream, .weight_map = json_object()};
-    for (int32_t tensor = 0; tensor < stream->count; tensor++)
-        writer.total += tensor_bytes(stream, tensor);
-    writer.values = POOL_NEW(&writer.pool, float, TENSORS_CHUNK);
-    writer.stored = pool_allocate(&writer.pool, TENSORS_CHUNK, (size_t)type_size(stream->type));
-    Status status = writer.values && writer.stored && writer.weight_map
-                        ? write_files(&writer, folder, file_limit, error)
-                        : FAIL_NO_MEMORY(error);
+    Writer writer;
+    bool started = start_writer(&writer, stream);
+    writer.weight_map = json_object();
+    Status status = started && writer.weight_map ? write_files(&writer, folder, file_limit, error)
+                                                 : FAIL_NO_MEMORY(error);
     json_decref(writer.weight_map);
     pool_free(&writer.pool);
     return status;

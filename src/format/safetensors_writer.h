@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/progress.h"
+#include "format/digest.h"
 #include "format/safetensors.h"
 
 enum { TENSORS_CHUNK = 1 << 20 }; // the most elements that `read` is asked for at once
@@ -19,7 +20,13 @@ typedef struct {
     Status (*read)(void *context, int32_t tensor, Range elements, float *out, Error *error);
     void *context;
     const Progress *progress;
+    const char *task;      // for `progress`
+    const DataType *types; // one for each tensor, in place of `type`; or NULL
 } TensorStream;
+
+// One file, whatever its size.
+Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,
+                          Error *error);
 
 // One model.safetensors, or numbered files and their index if the tensors exceed `file_limit`
 // bytes. A tensor is never split.

@@ -87,8 +87,15 @@ static Status write_weights(const Export *request, Error *error) {
     for (int32_t i = 0; i < graph->weights.count; i++)
         tensors[i] =
             (NamedShape){graph->weights.items[i].name, weight_shape(&graph->weights.items[i])};
-    TensorStream stream = {tensors,       graph->weights.count, request->type,
-                           request->read, request->context,     request->progress};
+    TensorStream stream = {
+        .tensors = tensors,
+        .count = graph->weights.count,
+        .type = request->type,
+        .read = request->read,
+        .context = request->context,
+        .progress = request->progress,
+        .task = "saving the model",
+    };
     int64_t limit = request->file_limit ? request->file_limit : DEFAULT_FILE_LIMIT;
     Status status = tensors_write_folder(&stream, request->folder, limit, error);
     pool_free(&pool);

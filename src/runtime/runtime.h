@@ -53,6 +53,13 @@ Status runtime_write_weights(Runtime *runtime, int32_t parameter, Range elements
 Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter, Range elements,
                           float *values, Error *error);
 
+// Likewise. STATE_MASTER sets the working weights too; call runtime_spread_weights afterwards.
+Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter, Range elements,
+                           const float *values, Error *error);
+
+// Collective. Where every rank holds whole weights, fills them in from the ranks' shares.
+Status runtime_spread_weights(Runtime *runtime, Error *error);
+
 // When each instruction ran, in clock_seconds.
 typedef struct {
     ProgramKind program;

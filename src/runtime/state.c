@@ -82,14 +82,41 @@ Status runtime_write_weights(Runtime *runtime, int32_t parameter, Range elements
     return runtime->setup.device->finish(runtime->setup.device, error);
 }
 
+// The elements for which this rank is the one to keep a kind of state.
+static Range owned_range(const Runtime *runtime, int32_t parameter, StateKind kind) {
+    if (unit_of(runtime, parameter)->homes[kind].bytes == 0)
+        return (Range){0, 0};
+    return runtime_share_range(runtime, parameter, runtime->share);
+}
+
+Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter, Range elements,
+                           const float *values, Error *error) {
+    if (kind == STATE_MASTER)
+        return runtime_write_weights(runtime, parameter, elements, values, error);
+    TRY(check_range(runtime, parameter, elements, owned_range(runtime, parameter, kind), error));
+    TRY(write_home(runtime, kind, parameter, elements, values, error));
+    return runtime->setup.device->finish(runtime->setup.device, error);
+}
+
+Status runtime_spread_weights(Runtime *runtime, Error *error) {
+    const Plan *plan = runtime->setup.plan;
+    Communicator *communicator = runtime->setup.communicator;
+    for (int32_t i = 0; i < plan->units.count; i++) {
+        const Unit *unit = &plan->units.items[i];
+        if (plan->shares == 1 || !unit->whole[STATE_WEIGHTS])
+            continue;
+        char *whole = runtime_address(runtime, unit->homes[STATE_WEIGHTS]);
+        int64_t bytes = unit->share_elements * plan_state_size(plan, STATE_WEIGHTS);
+        communicator->gather(communicator, whole, whole + runtime->share * bytes, bytes);
+    }
+    return runtime->setup.device->finish(runtime->setup.device, error);
+}
+
 Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter, Range elements,
                           float *values, Error *error) {
-    const Unit *unit = unit_of(runtime, parameter);
-    if (kind == STATE_MASTER && unit->frozen)
+    if (kind == STATE_MASTER && unit_of(runtime, parameter)->frozen)
         kind = STATE_WEIGHTS;
-    Range held = unit->homes[kind].bytes ? runtime_share_range(runtime, parameter, runtime->share)
-                                         : (Range){0, 0};
-    TRY(check_range(runtime, parameter, elements, held, error));
+    TRY(check_range(runtime, parameter, elements, owned_range(runtime, parameter, kind), error));
     for (int64_t begin = elements.begin; begin < elements.end; begin += STAGING_ELEMENTS) {
         Range chunk = {begin, size_min(begin + STAGING_ELEMENTS, elements.end)};
         TRY(transfer(runtime, kind, parameter, chunk, false, error));

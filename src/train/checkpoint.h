@@ -17,8 +17,8 @@ typedef struct {
     const Progress *progress;
 } CheckpointRequest;
 
-// Collective, between steps. On success the folder is whole and durable; otherwise nothing has
-// changed. State that is not finite is refused.
+// Collective, between steps. On success the folder is whole and durable; otherwise it is whole
+// or absent. State that is not finite is refused.
 Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error);
 
 // At least the bytes that a save takes, apart from the config, the tokenizer and `run`.

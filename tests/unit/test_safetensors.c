@@ -43,7 +43,11 @@ static const NamedShape shapes[] = {
     {"small", {1, {3}}}, {"large", {2, {1031, 1021}}}, {"a", {2, {5, 7}}}, {"b", {1, {1}}}};
 
 static Status write_pattern(const char *folder, DataType type, float scale, Error *error) {
-    TensorStream stream = {shapes, COUNT_OF(shapes), type, read_pattern, &scale, NULL};
+    TensorStream stream = {.tensors = shapes,
+                           .count = COUNT_OF(shapes),
+                           .type = type,
+                           .read = read_pattern,
+                           .context = &scale};
     return tensors_write_folder(&stream, folder, KIB, error);
 }
 

@@ -1,0 +1,215 @@
+// How a checkpoint's folder comes and goes. It has a hidden name while it is written and while it
+// is removed, so under its own name it is always whole.
+#include "base/text.h"
+#include "train/checkpoint_parts.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SAVING_PREFIX ".shardline-saving-"
+#define REMOVING_PREFIX ".shardline-removing-"
+
+const char *description_name(int32_t index) {
+    return index == 0   ? CONFIG_FILE
+           : index == 1 ? GENERATION_FILE
+                        : tokenizer_file_names[index - 2];
+}
+
+// The last component of a path, which may end in slashes, by its place in the text.
+static Range last_component(const char *path) {
+    int64_t end = (int64_t)strlen(path);
+    while (end > 1 && path[end - 1] == '/')
+        end--;
+    int64_t begin = end;
+    while (begin > 0 && path[begin - 1] != '/')
+        begin--;
+    return (Range){begin, end};
+}
+
+static Status respell(char out[PATH_MAX], const char *folder, const char *prefix,
+                      const char *suffix, Error *error) {
+    Range name = last_component(folder);
+    if (snprintf(out, PATH_MAX, "%.*s%s%.*s%s", (int)name.begin, folder, prefix,
+                 (int)range_size(name), folder + name.begin, suffix) < PATH_MAX)
+        return STATUS_OK;
+    *out = '\0';
+    return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", folder);
+}
+
+static void parent_of(char out[PATH_MAX], const char *folder) {
+    int length = (int)last_component(folder).begin;
+    snprintf(out, PATH_MAX, "%.*s", length ? length : 1, length ? folder : ".");
+}
+
+static Status sync_parent(const char *folder, Error *error) {
+    char parent[PATH_MAX];
+    parent_of(parent, folder);
+    return folder_sync(parent, error);
+}
+
+static bool is_true_folder(const char *path) {
+    struct stat facts;
+    return lstat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+static bool is_shard(const char *name) {
+    if (!text_starts_with(name, SHARD_PREFIX))
+        return false;
+    const char *number = name + strlen(SHARD_PREFIX);
+    size_t digits = strspn(number, "0123456789");
+    return digits > 0 && strcmp(number + digits, SHARD_SUFFIX) == 0;
+}
+
+// `description` is NULL where there is no manifest to say which of those files were written.
+static bool is_ours(const char *name, const SavedFiles *description) {
+    if (is_shard(name) || (text_starts_with(name, ".shardline-") && text_ends_with(name, ".tmp")))
+        return true;
+    bool listed = !description;
+    for (int32_t i = 0; description && i < description->count; i++)
+        listed |= strcmp(name, description->items[i].name) == 0;
+    for (int32_t i = 0; listed && description_name(i); i++)
+        if (strcmp(name, description_name(i)) == 0)
+            return true;
+    return false;
+}
+
+static Status remove_file(const char *folder, const char *name, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, name, error));
+    if (is_true_folder(path) || unlink(path) == 0 || errno == ENOENT)
+        return STATUS_OK;
+    return FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", path);
+}
+
+// The manifest goes last, for whoever has to finish the job.
+static Status remove_files(const char *hidden, const SavedFiles *description, Error *error) {
+    DIR *listing = opendir(hidden);
+    if (!listing)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", hidden);
+    Status status = STATUS_OK;
+    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(listing));)
+        if (is_ours(entry->d_name, description))
+            status = remove_file(hidden, entry->d_name, error);
+    closedir(listing);
+    TRY(status);
+    return remove_file(hidden, MANIFEST_FILE, error);
+}
+
+static Status keep_the_rest(const char *hidden, const char *folder, const Progress *progress,
+                            Error *error) {
+    char kept[PATH_MAX];
+    int32_t number = 0;
+    do {
+        char suffix[32];
+        snprintf(suffix, sizeof suffix, ".kept-%d", ++number);
+        TRY(respell(kept, folder, "", suffix, error));
+    } while (path_exists(kept));
+    if (rename(hidden, kept) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot rename %s", hidden);
+    progress_note(progress, "Files that were added to %s are kept in %s", folder, kept);
+    return STATUS_OK;
+}
+
+// Ends `hidden`, if it exists, which stands for `folder`.
+static Status dissolve(const char *hidden, const char *folder, const Progress *progress,
+                       Error *error) {
+    if (!is_true_folder(hidden))
+        return STATUS_OK;
+    World alone = world_alone();
+    Checkpoint checkpoint;
+    Status status = checkpoint_open(&checkpoint, &alone, hidden, error);
+    if (status == STATUS_OK)
+        status = remove_files(hidden, &checkpoint.manifest.description, error);
+    else if (status == STATUS_BAD_INPUT)
+        status = remove_files(hidden, NULL, error);
+    checkpoint_close(&checkpoint);
+    if (status != STATUS_OK || rmdir(hidden) == 0)
+        return status;
+    if (errno != ENOTEMPTY && errno != EEXIST)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", hidden);
+    return keep_the_rest(hidden, folder, progress, error);
+}
+
+Status draft_name(char draft[PATH_MAX], const char *folder, Error *error) {
+    return respell(draft, folder, SAVING_PREFIX, "", error);
+}
+
+Status draft_create(const char *draft, const char *folder, const Progress *progress, Error *error) {
+    if (path_exists(folder))
+        return FAIL(error, STATUS_BAD_INPUT, "it exists already; move it away");
+    char parent[PATH_MAX];
+    parent_of(parent, folder);
+    if (!path_is_folder(parent)) {
+        TRY(folder_create(parent, error));
+        TRY(sync_parent(parent, error));
+    }
+    TRY(dissolve(draft, folder, progress, error));
+    if (mkdir(draft, 0777) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a folder in %s", parent);
+    return STATUS_OK;
+}
+
+// Each file was synced as it was written, and the draft with it.
+Status draft_publish(const char *draft, const char *folder, Error *error) {
+    if (rename(draft, folder) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot rename %s", draft);
+    return sync_parent(folder, error);
+}
+
+void draft_discard(const char *draft, const char *folder) {
+    Error ignored;
+    dissolve(draft, folder, NULL, &ignored);
+}
+
+// A manifest that cannot be read may be a later version's.
+static Status check_removable(const char *folder, Error *error) {
+    if (!is_true_folder(folder))
+        return FAIL(error, STATUS_BAD_INPUT, "%s is not a folder that Shardline wrote", folder);
+    World alone = world_alone();
+    Checkpoint checkpoint;
+    Status status = checkpoint_open(&checkpoint, &alone, folder, error);
+    bool damaged = checkpoint.fault == FAULT_DAMAGED;
+    checkpoint_close(&checkpoint);
+    return damaged ? STATUS_OK : status;
+}
+
+Status checkpoint_remove(const char *folder, const Progress *progress, Error *error) {
+    char name[PATH_MAX]; // without the slashes that would make a link seem a folder
+    char hidden[PATH_MAX];
+    TRY(respell(name, folder, "", "", error));
+    TRY(respell(hidden, folder, REMOVING_PREFIX, "", error));
+    TRY(check_removable(name, error));
+    TRY(dissolve(hidden, name, progress, error));
+    if (rename(name, hidden) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", name);
+    TRY(sync_parent(name, error));
+    return dissolve(hidden, name, progress, error);
+}
+
+static Status sweep_entry(const char *parent, const char *name, const Progress *progress,
+                          Error *error) {
+    const char *prefix = text_starts_with(name, SAVING_PREFIX) ? SAVING_PREFIX : REMOVING_PREFIX;
+    if (!text_starts_with(name, prefix) || !path_is_component(name + strlen(prefix)))
+        return STATUS_OK;
+    char hidden[PATH_MAX];
+    char folder[PATH_MAX];
+    TRY(path_join(hidden, parent, name, error));
+    TRY(path_join(folder, parent, name + strlen(prefix), error));
+    return dissolve(hidden, folder, progress, error);
+}
+
+Status checkpoint_sweep(const char *parent, const Progress *progress, Error *error) {
+    DIR *listing = opendir(parent);
+    if (!listing && errno == ENOENT)
+        return STATUS_OK;
+    if (!listing)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", parent);
+    Status status = STATUS_OK;
+    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(listing));)
+        status = sweep_entry(parent, entry->d_name, progress, error);
+    closedir(listing);
+    return status;
+}

@@ -1,0 +1,37 @@
+// What the files behind checkpoint.h share: names on disk, and the folder that a save fills.
+#pragma once
+
+#include "train/checkpoint.h"
+
+#define SHARD_PREFIX "shard-"
+#define SHARD_SUFFIX ".safetensors"
+
+// A shard's tensors are named <prefix><weight>.
+typedef struct {
+    StateKind kind;
+    const char *prefix;
+} SavedKind;
+
+enum { KINDS_WITHOUT_MOMENTS = 1, KINDS_WITH_MOMENTS = 3 };
+extern const SavedKind saved_kinds[KINDS_WITH_MOMENTS];
+
+// How many of saved_kinds a weight has.
+static inline int32_t kind_count(Optimizer optimizer, bool frozen) {
+    return optimizer == OPTIMIZER_ADAMW && !frozen ? KINDS_WITH_MOMENTS : KINDS_WITHOUT_MOMENTS;
+}
+
+static inline const Unit *weight_unit(const Plan *plan, const Weight *weight) {
+    return &plan->units.items[plan->places[weight->parameter].unit];
+}
+
+// How a plan cuts one of its weights among the shares.
+SavedWeight weight_as_planned(const Plan *plan, const Weight *weight);
+
+// Each file that export_description may write, and then NULL.
+const char *description_name(int32_t index);
+
+// The hidden name under which `folder` is written.
+Status draft_name(char draft[PATH_MAX], const char *folder, Error *error);
+Status draft_create(const char *draft, const char *folder, const Progress *progress, Error *error);
+Status draft_publish(const char *draft, const char *folder, Error *error);
+void draft_discard(const char *draft, const char *folder);

@@ -1,0 +1,204 @@
+// Saving. Rank 0 prepares a hidden folder, the first shard group's ranks each write a shard in it,
+// and rank 0 adds the manifest and gives the folder its name.
+#include "model/weights.h"
+#include "train/checkpoint_parts.h"
+
+#include <stdlib.h>
+
+const SavedKind saved_kinds[KINDS_WITH_MOMENTS] = {
+    {STATE_MASTER, "weights/"},
+    {STATE_FIRST_MOMENT, "first_moment/"},
+    {STATE_SECOND_MOMENT, "second_moment/"},
+};
+
+SavedWeight weight_as_planned(const Plan *plan, const Weight *weight) {
+    return (SavedWeight){
+        .name = weight->name,
+        .shape = weight_shape(weight),
+        .elements = weight_elements(weight),
+        .frozen = weight_unit(plan, weight)->frozen,
+        .start = plan->places[weight->parameter].offset + weight->offset,
+        .stride = weight_unit(plan, weight)->share_elements,
+    };
+}
+
+// A frozen weight has no fp32 original.
+static DataType stored_type(const Plan *plan, const SavedWeight *weight) {
+    return weight->frozen ? plan->options.precision : TYPE_FP32;
+}
+
+int64_t checkpoint_size(const Plan *plan) {
+    enum { ENTRY_BYTES = 256, FILE_BYTES = 8192 }; // but for a name; with a partly filled block
+    int64_t bytes = (int64_t)(plan->shares + 1) * FILE_BYTES;
+    for (int32_t i = 0; i < plan->evaluation.weights.count; i++) {
+        SavedWeight weight = weight_as_planned(plan, &plan->evaluation.weights.items[i]);
+        int64_t entry = ENTRY_BYTES + (int64_t)strlen(weight.name);
+        int64_t pieces = range_size(saved_shards(&weight, (Range){0, weight.elements}));
+        int64_t kind = weight.elements * type_size(stored_type(plan, &weight)) + pieces * entry;
+        bytes += entry + kind * kind_count(plan->options.optimizer, weight.frozen);
+    }
+    return bytes;
+}
+
+// Where a tensor of this rank's shard comes from.
+typedef struct {
+    StateKind kind;
+    int32_t parameter;
+    int64_t first; // element, within the parameter
+} Origin;
+
+typedef struct {
+    Trainer *trainer;
+    const CheckpointRequest *request;
+    Pool pool;
+    char draft[PATH_MAX];
+    int64_t *digests; // bytes and checksum, for each shard
+
+    // These three are parallel.
+    ARRAY(NamedShape) tensors;
+    ARRAY(DataType) types;
+    ARRAY(Origin) origins;
+} Save;
+
+static const char *shard_name(Pool *pool, int32_t shard) {
+    return pool_format(pool, SHARD_PREFIX "%05d" SHARD_SUFFIX, shard);
+}
+
+static void list_tensors(Save *save, const Weight *weight, int32_t shard) {
+    const Plan *plan = save->trainer->plan;
+    SavedWeight saved = weight_as_planned(plan, weight);
+    Range piece = saved_piece(&saved, shard);
+    if (range_size(piece) == 0)
+        return;
+    for (int32_t i = 0; i < kind_count(plan->options.optimizer, saved.frozen); i++) {
+        const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, weight->name);
+        ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
+        ARRAY_PUSH(&save->pool, &save->types, stored_type(plan, &saved));
+        ARRAY_PUSH(&save->pool, &save->origins,
+                   (Origin){saved_kinds[i].kind, weight->parameter, weight->offset + piece.begin});
+    }
+}
+
+static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
+    const Save *save = context;
+    const Origin *origin = &save->origins.items[tensor];
+    return runtime_read_state(save->trainer->runtime, origin->kind, origin->parameter,
+                              range_shift(elements, origin->first), out, error);
+}
+
+static Status write_shard(Save *save, int32_t shard, Error *error) {
+    const Graph *graph = &save->trainer->plan->evaluation;
+    for (int32_t i = 0; i < graph->weights.count; i++)
+        list_tensors(save, &graph->weights.items[i], shard);
+    const char *name = shard_name(&save->pool, shard);
+    TRY(POOL_STATUS(&save->pool, error));
+    char path[PATH_MAX];
+    TRY(path_join(path, save->draft, name, error));
+    TensorStream stream = {
+        .tensors = save->tensors.items,
+        .types = save->types.items,
+        .count = save->tensors.count,
+        .read = read_tensor,
+        .context = save,
+        .progress = save->request->progress,
+        .task = "Saving a checkpoint",
+    };
+    Digest digest;
+    TRY(tensors_write_file(&stream, path, &digest, error));
+    save->digests[2 * (int64_t)shard] = digest.bytes;
+    save->digests[2 * (int64_t)shard + 1] = (int64_t)digest.checksum;
+    return STATUS_OK;
+}
+
+static Status list_description(const Save *save, Manifest *manifest, Error *error) {
+    for (int32_t i = 0; description_name(i); i++) {
+        SavedFile file = {.name = description_name(i)};
+        char path[PATH_MAX];
+        TRY(path_join(path, save->draft, file.name, error));
+        if (!path_exists(path))
+            continue;
+        TRY(digest_file(path, &file.digest, error));
+        ARRAY_PUSH(&manifest->pool, &manifest->description, file);
+    }
+    return STATUS_OK;
+}
+
+static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
+    const Plan *plan = save->trainer->plan;
+    Pool *pool = &manifest->pool;
+    TRY(list_description(save, manifest, error));
+    for (int32_t shard = 0; shard < plan->shares; shard++) {
+        const int64_t *digest = &save->digests[2 * (int64_t)shard];
+        SavedFile file = {shard_name(pool, shard), {digest[0], (uint64_t)digest[1]}};
+        ARRAY_PUSH(pool, &manifest->shards, file);
+    }
+    for (int32_t i = 0; i < plan->evaluation.weights.count; i++)
+        ARRAY_PUSH(pool, &manifest->weights,
+                   weight_as_planned(plan, &plan->evaluation.weights.items[i]));
+    TRY(POOL_STATUS(pool, error));
+
+    char path[PATH_MAX];
+    char *text = NULL;
+    int64_t size = 0;
+    TRY(path_join(path, save->draft, MANIFEST_FILE, error));
+    TRY(manifest_print(manifest, &text, &size, error));
+    Status status = file_write_whole(path, text, size, error);
+    free(text);
+    return status;
+}
+
+static Status begin(Save *save, Error *error) {
+    const CheckpointRequest *request = save->request;
+    TRY(draft_name(save->draft, request->folder, error));
+    save->digests = POOL_NEW(&save->pool, int64_t, 2 * (int64_t)save->trainer->plan->shares);
+    if (!save->digests)
+        return FAIL_NO_MEMORY(error);
+    if (save->trainer->world->rank != 0)
+        return STATUS_OK;
+    TRY(draft_create(save->draft, request->folder, request->progress, error));
+    Export description = {
+        .folder = save->draft,
+        .source = request->source,
+        .tokenizer = request->tokenizer,
+        .type = request->export_type,
+    };
+    return export_description(&description, error);
+}
+
+static Status finish(const Save *save, Error *error) {
+    Manifest manifest = {
+        .state = save->trainer->state,
+        .optimizer = save->trainer->plan->options.optimizer,
+        .export_type = save->request->export_type,
+        .run = json_incref(save->request->run),
+    };
+    Status status = write_manifest(save, &manifest, error);
+    manifest_free(&manifest);
+    TRY(status);
+    return draft_publish(save->draft, save->request->folder, error);
+}
+
+static Status save_together(Save *save, Error *error) {
+    const World *world = save->trainer->world;
+    int32_t shares = save->trainer->plan->shares;
+    TRY(world_agree(world, begin(save, error), error));
+    Status status = world->rank < shares ? write_shard(save, world->rank, error) : STATUS_OK;
+    if (status != STATUS_OK && world->size > 1)
+        error_prefix(error, "rank %d", world->rank);
+    TRY(world_agree(world, status, error));
+    // Each entry is zero on all ranks but one.
+    TRY(world_combine(world, COMBINE_SUM, save->digests, 2 * shares, error));
+    return world_agree(world, world->rank == 0 ? finish(save, error) : STATUS_OK, error);
+}
+
+Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error) {
+    Save save = {.trainer = trainer, .request = request};
+    Status status = save_together(&save, error);
+    pool_free(&save.pool);
+    if (status == STATUS_OK)
+        return STATUS_OK;
+    if (trainer->world->rank == 0 && *save.draft)
+        draft_discard(save.draft, request->folder);
+    error_prefix(error, "cannot save %s", request->folder);
+    return status;
+}
