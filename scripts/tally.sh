@@ -38,7 +38,7 @@ c_tests() {
         /^\[       OK \]/ { passed++; unfinished-- }
         /^\[  SKIPPED \]/ && running { unfinished-- }
         /^\[ +(OK|SKIPPED|FAILED) +\]/ { running = 0 }
-        /^Skipped: / { cases++; print > "/dev/stderr" }
+        /^Skipped: / { print > "/dev/stderr" }
         /^Test Passed/ { passed += !cases }
         /^Test Failed/ { failed += unfinished ? unfinished : 1 }
         END { print passed + 0, failed + 0 }' "$log") || counts="0 1"
