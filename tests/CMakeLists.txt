@@ -19,9 +19,10 @@ endforeach()
 
 # These start their ranks as the command does.
 file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch*.c)
-foreach(name collectives launch_probe random_plans)
+foreach(name checkpoint_probe collectives launch_probe random_plans)
   target_sources(${name} PRIVATE ${launch_sources})
 endforeach()
+target_sources(checkpoint_probe PRIVATE ../src/cli/arguments.c)
 
 function(add_test_on_ranks name ranks)
   add_test(NAME ${name}_on_${ranks}_ranks COMMAND ${name} ${ranks} ${ARGN})

@@ -1,4 +1,4 @@
-// Carries out train, plan and eval, with all their output.
+// Carries out the commands, with all their output.
 #pragma once
 
 #include "comm/world.h"
@@ -8,5 +8,7 @@ enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2 };
 
 // Collective. Returns the exit status, having printed any error once.
 int command_run(Options *options, const World *world);
+
+int command_export(const Options *options); // likewise, in one process
 
 void command_print_error(const Error *error);

@@ -36,6 +36,7 @@ void help_overview(void) {
          "  train      Train a model, and write it as a Hugging Face folder\n"
          "  plan       Show the memory, traffic and work that training would take\n"
          "  eval       Measure a model's loss on some data\n"
+         "  export     Write a checkpoint's model as a Hugging Face folder\n"
          "  --version  Print the version\n"
          "\n"
          "  shardline train --model gpt2 --data book.txt --out run --ranks 2\n"
@@ -49,6 +50,9 @@ static const char *usage(Command command) {
     if (command == COMMAND_TRAIN)
         return "--model MODEL --data PATH... --out FOLDER [OPTIONS]\n\n"
                "Trains a model, and writes FOLDER/model and FOLDER/metrics.jsonl.";
+    if (command == COMMAND_EXPORT)
+        return "--checkpoint FOLDER --out FOLDER [OPTIONS]\n\n"
+               "Checks a checkpoint, and writes its model as a Hugging Face folder.";
     if (command == COMMAND_PLAN)
         return "--model MODEL [--json | --explain] [OPTIONS]\n\n"
                "Shows what training with these options would take. Needs no weights or data.";
@@ -127,7 +131,7 @@ static void print_row(const Option *option) {
     for (const char *letter = name.text; *letter; letter++)
         printf("%s%c", *letter == '|' ? "\\" : "", *letter);
     const char *separator = "` | ";
-    for (int command = COMMAND_TRAIN; command <= COMMAND_EVAL; command *= 2)
+    for (int command = COMMAND_TRAIN; command <= COMMAND_EXPORT; command *= 2)
         if (option->commands & command) {
             printf("%s%s", separator, command_name((Command)command));
             separator = ", ";

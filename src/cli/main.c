@@ -11,7 +11,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static const char *const unbuilt_commands[] = {"generate", "tokenize", "export"};
+static const char *const unbuilt_commands[] = {"generate", "tokenize"};
 
 static bool is(const char *argument, const char *word) {
     return argument && strcmp(argument, word) == 0;
@@ -30,9 +30,9 @@ static int refuse(const Error *error) {
 static Status find_command(const char *name, Command *command, Error *error) {
     if (!name)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "give a command: train, plan or eval; see shardline --help");
+                    "give a command: train, plan, eval or export; see shardline --help");
     Hint hint = {.typed = name};
-    for (int bit = COMMAND_TRAIN; bit <= COMMAND_EVAL; bit *= 2) {
+    for (int bit = COMMAND_TRAIN; bit <= COMMAND_EXPORT; bit *= 2) {
         *command = (Command)bit;
         if (is(name, command_name(*command)))
             return STATUS_OK;
@@ -40,14 +40,17 @@ static Status find_command(const char *name, Command *command, Error *error) {
     }
     for (int32_t index = 0; index < COUNT_OF(unbuilt_commands); index++)
         if (is(name, unbuilt_commands[index]))
-            return FAIL(error, STATUS_BAD_INPUT,
-                        "the %s command is not built yet; this version has train, plan and eval",
-                        name);
+            return FAIL(
+                error, STATUS_BAD_INPUT,
+                "the %s command is not built yet; this version has train, plan, eval and export",
+                name);
     return FAIL(error, STATUS_BAD_INPUT,
                 "unknown command '%s'; did you mean %s? See shardline --help", name, hint.nearest);
 }
 
 static int launch(Options *options, char **argv) {
+    if (options->command == COMMAND_EXPORT)
+        return launch_is_first() ? command_export(options) : EXIT_DONE;
     World world = world_alone();
     if (options->ranks == AUTO && !launch_is_managed())
         options->ranks = hardware_default_ranks(options);

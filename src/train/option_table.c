@@ -55,6 +55,9 @@ const Option option_table[] = {
      .placeholder = "TOKEN",
      .help = "The token that follows each text file.",
      .automatic = "the tokenizer's eos_token"},
+    {.name = "checkpoint", .kind = VALUE_TEXT, FIELD(checkpoint), .commands = COMMAND_EXPORT,
+     .placeholder = "FOLDER", .command_line_only = true,
+     .help = "The checkpoint to export, such as run/checkpoints/step-100."},
 
     {.section = "Data", .name = "data", .kind = VALUE_LIST, FIELD(data), .commands = ALL,
      .placeholder = "PATH...",
@@ -200,16 +203,21 @@ const Option option_table[] = {
      .help = "The first scale of dynamic loss scaling; 0 is off.",
      .automatic = "65536 in fp16, otherwise off"},
 
-    {.section = "Output", .name = "out", .kind = VALUE_TEXT, FIELD(out), .commands = TRAINING,
-     .placeholder = "FOLDER",
-     .help = "The run's folder, for model/ and metrics.jsonl."},
+    {.section = "Output", .name = "out", .kind = VALUE_TEXT, FIELD(out),
+     .commands = TRAINING | COMMAND_EXPORT, .placeholder = "FOLDER",
+     .help = "The run's folder, for model/ and metrics.jsonl. "
+             "For export, the model's folder."},
     {.name = "overwrite", .kind = VALUE_FLAG, FIELD(overwrite), .commands = TRAINING,
      .initial = "off",
      .help = "Replace the run that --out holds. Other files there are kept."},
     {.name = "export-precision", .kind = VALUE_CHOICE, FIELD(export_precision),
-     .commands = TRAINING, .choices = precisions,
+     .commands = TRAINING | COMMAND_EXPORT, .choices = precisions,
      .help = "The type of the exported weights.",
-     .automatic = "the source file's"},
+     .automatic = "the source file's; for export, the run's choice"},
+    {.name = "max-file-size", .kind = VALUE_BYTES, FIELD(max_file_size), .commands = COMMAND_EXPORT,
+     .placeholder = "SIZE", .initial = "5GB", RANGE(1, INFINITY), .command_line_only = true,
+     .help = "Split larger weights into files of this size, with an index. A tensor is never "
+             "split."},
     {.name = "eval-every", .kind = VALUE_INTEGER, FIELD(eval_every), .commands = TRAINING,
      .placeholder = "N", .initial = "0", RANGE(0, INT32_MAX),
      .help = "Also evaluate --eval-data every N steps, not only before training and at the end; "

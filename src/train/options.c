@@ -24,6 +24,8 @@ static const struct {
 };
 
 const char *command_name(Command command) {
+    if (command == COMMAND_EXPORT)
+        return "export";
     return command == COMMAND_TRAIN ? "train" : command == COMMAND_PLAN ? "plan" : "eval";
 }
 
@@ -126,6 +128,11 @@ static Status check_data(const Options *options, Error *error) {
 }
 
 Status options_check(const Options *options, Error *error) {
+    if (options->command == COMMAND_EXPORT) {
+        TRY(require(options->checkpoint, options,
+                    "--checkpoint: a folder such as run/checkpoints/step-100", error));
+        return require(options->out, options, "--out: a folder for the model", error);
+    }
     TRY(require(options->model, options, "--model: a folder, a Hub name or a config.json", error));
     TRY(require(options->data.count > 0 || options->command == COMMAND_PLAN, options,
                 "--data: files of text or tokens, or random", error));

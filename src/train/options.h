@@ -6,7 +6,7 @@
 
 #include <jansson.h>
 
-typedef enum { COMMAND_TRAIN = 1, COMMAND_PLAN = 2, COMMAND_EVAL = 4 } Command;
+typedef enum { COMMAND_TRAIN = 1, COMMAND_PLAN = 2, COMMAND_EVAL = 4, COMMAND_EXPORT = 8 } Command;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 
@@ -46,7 +46,8 @@ typedef struct {
     bool overwrite, paranoid;
 
     // For the command line alone.
-    const char *config;
+    const char *config, *checkpoint;
+    int64_t max_file_size;
     bool json, explain;
 } Options;
 
