@@ -4,6 +4,7 @@ project(shardline VERSION 0.1.0 LANGUAGES C)
 option(SHARDLINE_TESTS "Build the C tests" OFF)
 option(SHARDLINE_CUDA "Build the CUDA module if nvcc is found" ON)
 option(SHARDLINE_WERROR "Treat warnings as errors" OFF)
+option(SHARDLINE_FUZZERS "Build the fuzzers with the tests (needs clang and its sanitizers)" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

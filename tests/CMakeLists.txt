@@ -41,3 +41,6 @@ foreach(ranks 1 2 3 4)
 endforeach()
 
 add_subdirectory(cuda)
+if(SHARDLINE_FUZZERS)
+  add_subdirectory(fuzz)
+endif()
