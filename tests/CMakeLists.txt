@@ -19,7 +19,7 @@ endforeach()
 
 # These start their ranks as the command does.
 file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch*.c)
-foreach(name checkpoint_probe collectives launch_probe random_plans)
+foreach(name checkpoint_probe collectives hang_probe launch_probe random_plans)
   target_sources(${name} PRIVATE ${launch_sources})
 endforeach()
 target_sources(checkpoint_probe PRIVATE ../src/cli/arguments.c)

@@ -78,6 +78,7 @@ class Job:
         self.command = command
         ranks = [json.loads(command.stdout.readline()) for _ in range(2)]
         self.ranks = [rank["pid"] for rank in ranks]
+        self.numbers = [rank["rank"] for rank in ranks]
         self.mpiexec = ranks[0]["parent"]
         while (above := state_and_parent(self.mpiexec)[1]) != command.pid:
             self.mpiexec = above  # MPICH puts a proxy in between
@@ -165,7 +166,7 @@ def test_a_killed_rank_ends_the_job_and_is_reported():
         os.kill(job.ranks[1], signal.SIGKILL)
         status, errors = job.finish()
     assert status == 1
-    assert "a rank was killed" in errors
+    assert f"rank {job.numbers[1]} was killed" in errors
 
 
 def test_ranks_do_not_outlive_a_killed_mpiexec(monkeypatch, tmp_path):

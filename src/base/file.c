@@ -1,6 +1,9 @@
 // File access over POSIX calls.
 #include "base/file.h"
 
+#include "base/pulse.h"
+#include "base/size.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -10,6 +13,9 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+// The most that one system call moves, so that a slow disk still gives signs of life.
+#define PIECE_BYTES (8 * MIB)
 
 static Status copy_path(char out[PATH_MAX], const char *path, Error *error) {
     if (snprintf(out, PATH_MAX, "%s", path) >= PATH_MAX)
@@ -27,6 +33,7 @@ static void folder_of(char out[PATH_MAX], const char *path) {
 
 Status file_open(File *file, const char *path, Error *error) {
     *file = (File){0};
+    pulse_beat();
     TRY(copy_path(file->path, path, error));
     file->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (file->descriptor < 0)
@@ -81,31 +88,53 @@ Status file_create_scratch(File *file, const char *folder, int64_t size, Error *
 
 Status file_read(const File *file, int64_t offset, void *data, int64_t size, Error *error) {
     for (int64_t done = 0; done < size;) {
-        ssize_t got =
-            pread(file->descriptor, (char *)data + done, (size_t)(size - done), offset + done);
+        size_t piece = (size_t)size_min(size - done, PIECE_BYTES);
+        ssize_t got = pread(file->descriptor, (char *)data + done, piece, offset + done);
         if (got == 0)
             return FAIL(error, STATUS_BAD_INPUT, "%s is cut off: it ends before byte %" PRId64,
                         file->path, offset + size);
         if (got < 0 && errno != EINTR)
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot read %s", file->path);
         done += got < 0 ? 0 : got;
+        pulse_beat();
     }
     return STATUS_OK;
 }
 
 Status file_write(const File *file, int64_t offset, const void *data, int64_t size, Error *error) {
     for (int64_t done = 0; done < size;) {
-        ssize_t put = pwrite(file->descriptor, (const char *)data + done, (size_t)(size - done),
-                             offset + done);
+        size_t piece = (size_t)size_min(size - done, PIECE_BYTES);
+        ssize_t put = pwrite(file->descriptor, (const char *)data + done, piece, offset + done);
         if (put < 0 && errno != EINTR)
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
         done += put < 0 ? 0 : put;
+        pulse_beat();
     }
     return STATUS_OK;
 }
 
+// One fsync of gigabytes would be a long silence, so pieces go to the disk first, each started
+// while the one before is waited for. An error that a wait reports, fsync would not repeat.
+static bool sync_in_pieces(int descriptor) {
+    struct stat facts;
+    if (fstat(descriptor, &facts) != 0)
+        return false;
+    for (int64_t at = 0; at + PIECE_BYTES < facts.st_size; at += PIECE_BYTES) {
+        if (sync_file_range(descriptor, at, 4 * PIECE_BYTES, SYNC_FILE_RANGE_WRITE) != 0 ||
+            sync_file_range(descriptor, at, PIECE_BYTES, SYNC_FILE_RANGE_WAIT_BEFORE) != 0) {
+            if (errno == EIO || errno == ENOSPC || errno == EDQUOT)
+                return false;
+            break; // not offered here
+        }
+        pulse_beat();
+    }
+    bool synced = fsync(descriptor) == 0;
+    pulse_beat();
+    return synced;
+}
+
 Status file_commit(File *file, Error *error) {
-    if (fsync(file->descriptor) != 0 || rename(file->temporary_path, file->path) != 0)
+    if (!sync_in_pieces(file->descriptor) || rename(file->temporary_path, file->path) != 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
     file->temporary = false;
     char folder[PATH_MAX];

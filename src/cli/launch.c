@@ -2,6 +2,7 @@
 #include "cli/launch.h"
 
 #include "cli/launch_local.h"
+#include "cli/launch_watchdog.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -69,8 +70,8 @@ bool launch_is_first(void) {
 }
 
 // By default OpenMP's idle threads spin for milliseconds, on cores that the communication thread
-// or another rank needs. 1000 spins still bridge two loops in a row. Returns false if the user has
-// chosen, or if this was done already.
+// or another process needs. 1000 spins still bridge two loops in a row. Returns false if the user
+// has chosen, or if this was done already.
 static bool ask_threads_to_sleep(void) {
     if (getenv("OMP_WAIT_POLICY"))
         return false;
@@ -107,26 +108,30 @@ static Status refuse_lone_tasks(const Launcher *launcher, Error *error) {
                 launcher->name, launcher->size);
 }
 
-static Status join(const Launcher *launcher, char **argv, World *world, Error *error) {
+// OpenMP read its settings before main, so this starts again. A failure only costs speed.
+static void restart_with_sleeping_threads(char **argv) {
+    char program[PATH_MAX];
+    Error ignored;
+    if (ask_threads_to_sleep() && find_program(program, &ignored) == STATUS_OK)
+        execv(program, argv);
+}
+
+static Status join(const Launcher *launcher, double timeout, World *world, Error *error) {
     if (!launcher->connects)
         return refuse_lone_tasks(launcher, error);
-    if (ask_threads_to_sleep()) {
-        // OpenMP read its settings before main, so start again. If that fails, it only costs speed.
-        char program[PATH_MAX];
-        if (find_program(program, error) == STATUS_OK)
-            execv(program, argv);
-    }
     avoid_forbidden_copies();
-    int parent = -1;
+    LocalParent parent;
     TRY(local_rank_attach(&parent, error));
+    WatchdogSetup setup = {timeout, launcher->rank, .managed = true, .note = parent.note};
+    TRY(watchdog_start(&setup, error));
     TRY(world_join(world, error));
-    local_rank_report_joined(parent);
+    local_rank_report_joined(&parent);
     if (launcher->size > 1 && world->size == 1)
         return refuse_lone_tasks(launcher, error);
     return STATUS_OK;
 }
 
-Status launch_begin(int32_t ranks, char **argv, World *world, Error *error) {
+Status launch_begin(int32_t ranks, double timeout, char **argv, World *world, Error *error) {
     *world = world_alone();
     Launcher launcher = find_launcher();
     if (under_torchrun(&launcher)) {
@@ -136,26 +141,29 @@ Status launch_begin(int32_t ranks, char **argv, World *world, Error *error) {
                     "without it, with `--ranks %d` on one host or under `mpirun -n %d` on several",
                     workers, workers, workers);
     }
-    if (!launcher.name) {
-        if (ranks <= 1)
-            return STATUS_OK;
+    if (!launcher.name && ranks > 1) {
         char program[PATH_MAX];
         TRY(find_program(program, error));
         ask_threads_to_sleep();
         return local_job_run(ranks, program, argv + 1, error);
     }
 
-    if (launcher.size != 1)
-        TRY(join(&launcher, argv, world, error));
+    restart_with_sleeping_threads(argv);
+    if (launcher.name && launcher.size != 1)
+        TRY(join(&launcher, timeout, world, error));
+    else
+        TRY(watchdog_start(&(WatchdogSetup){timeout, .note = -1}, error));
     if (ranks != 0 && ranks != world->size)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--ranks is %d, but %s started %d; leave --ranks out, or run without %s", ranks,
                     launcher.name, world->size, launcher.name);
-    return STATUS_OK;
+    return watchdog_watch(world, error);
 }
 
 int launch_end(World *world, int exit_status) {
     fflush(NULL); // once one rank has exited with a failure, the launcher kills the rest
+    watchdog_release(world);
     world_leave(world);
+    watchdog_stop();
     return exit_status;
 }

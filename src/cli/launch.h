@@ -4,7 +4,8 @@
 #include "comm/world.h"
 
 // Call once, after the options are parsed and before any thread or output. `ranks` is the value of
-// --ranks, or 0 if it was not given; `argv` is main's.
+// --ranks, or 0 if it was not given; `argv` is main's. The program may start again from the top.
+// A watchdog runs from here to launch_end, with `timeout` in seconds.
 //
 // With several ranks and no launcher, this process starts them with the same arguments, waits, and
 // exits with their status: the call then returns only if they crashed or could not start. They
@@ -12,7 +13,7 @@
 // usual.
 //
 // Call launch_end whether this fails or not.
-Status launch_begin(int32_t ranks, char **argv, World *world, Error *error);
+Status launch_begin(int32_t ranks, double timeout, char **argv, World *world, Error *error);
 
 // Collective. Call after the last output, and return the result from main.
 int launch_end(World *world, int exit_status);

@@ -3,6 +3,7 @@
 
 #include "base/size.h"
 #include "cli/launch_mpiexec.h"
+#include "cli/launch_watchdog.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
@@ -28,7 +30,7 @@ static const int RELAYED_SIGNALS[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1,
 
 // The descriptors that a rank is given.
 typedef struct {
-    int output, errors;
+    int output, errors, note;
     int lifeline; // the reading end of a pipe that nobody writes to
 } Gifts;
 
@@ -66,7 +68,7 @@ static bool die_with(int lifeline) {
            poll(&(struct pollfd){.fd = lifeline}, 1, 0) == 0;
 }
 
-static bool accept_gifts(int connection) {
+static bool accept_gifts(int connection, int *note) {
     Parcel parcel;
     struct cmsghdr *control = parcel_prepare(&parcel);
     Gifts gifts;
@@ -74,14 +76,15 @@ static bool accept_gifts(int connection) {
         control->cmsg_len != CMSG_LEN(sizeof gifts))
         return false;
     memcpy(&gifts, CMSG_DATA(control), sizeof gifts);
+    *note = gifts.note;
     bool adopted = dup2(gifts.output, STDOUT_FILENO) >= 0 && dup2(gifts.errors, STDERR_FILENO) >= 0;
     close(gifts.output);
     close(gifts.errors);
     return adopted && die_with(gifts.lifeline);
 }
 
-Status local_rank_attach(int *parent, Error *error) {
-    *parent = -1;
+Status local_rank_attach(LocalParent *parent, Error *error) {
+    *parent = (LocalParent){-1, -1};
     const char *name = getenv(PARENT_VARIABLE);
     if (!name)
         return STATUS_OK;
@@ -93,28 +96,31 @@ Status local_rank_attach(int *parent, Error *error) {
     int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (connection < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot make a socket");
-    if (connect(connection, (struct sockaddr *)&address, size) != 0 || !accept_gifts(connection)) {
+    if (connect(connection, (struct sockaddr *)&address, size) != 0 ||
+        !accept_gifts(connection, &parent->note)) {
         close(connection);
         return FAIL(error, STATUS_FAILED, "the command that started this rank has gone");
     }
-    *parent = connection;
+    parent->connection = connection;
     return STATUS_OK;
 }
 
-void local_rank_report_joined(int parent) {
-    if (parent >= 0)
-        send(parent, "", 1, MSG_NOSIGNAL); // stays open: its closing tells of this rank's end
+void local_rank_report_joined(const LocalParent *parent) {
+    if (parent->connection >= 0) // it stays open: its closing tells of this rank's end
+        send(parent->connection, "", 1, MSG_NOSIGNAL);
 }
 
 typedef struct {
     pid_t process;
-    int connection, lifeline;
+    int connection, lifeline, note;
 } Rank;
 
 typedef struct {
     Rank *ranks;
     int32_t rank_count, attached;
     int listener, signals, log;
+    int endings;        // an epoll instance, which lists the ranks in the order of their ending
+    WatchdogNote first; // of the rank that ended first
     sigset_t old_mask;
     pid_t mpiexec;   // 0 once it has ended
     int outcome;     // as waitpid gives it
@@ -164,11 +170,14 @@ static Status attach_rank(Job *job, Error *error) {
     }
     int ends[2] = {-1, -1};
     Status status = STATUS_OK;
-    if (pipe2(ends, O_CLOEXEC) != 0 ||
-        !send_gifts(connection, (Gifts){STDOUT_FILENO, STDERR_FILENO, ends[0]}))
+    int note = memfd_create("rank", MFD_CLOEXEC);
+    struct epoll_event ending = {EPOLLRDHUP, {.fd = note}};
+    if (note < 0 || pipe2(ends, O_CLOEXEC) != 0 ||
+        epoll_ctl(job->endings, EPOLL_CTL_ADD, connection, &ending) != 0 ||
+        !send_gifts(connection, (Gifts){STDOUT_FILENO, STDERR_FILENO, note, ends[0]}))
         status = FAIL_ERRNO(error, STATUS_FAILED, "cannot connect to %d ranks", job->rank_count);
     close(ends[0]);
-    job->ranks[job->attached++] = (Rank){peer.pid, connection, ends[1]};
+    job->ranks[job->attached++] = (Rank){peer.pid, connection, ends[1], note};
     return status;
 }
 
@@ -197,13 +206,29 @@ static bool handle_signal(Job *job, int number) {
     return job->attached == job->rank_count;
 }
 
+// Returns whether the job goes on. Once one rank is lost, the launcher will kill the others, and
+// their notes would only mislead.
+static bool handle_first_ending(Job *job) {
+    struct epoll_event ending;
+    if (epoll_wait(job->endings, &ending, 1, 0) != 1)
+        return true;
+    if (pread(ending.data.fd, &job->first, sizeof job->first, 0) != sizeof job->first)
+        job->first = (WatchdogNote){0};
+    close(job->endings);
+    job->endings = -1;
+    return !job->first.expired;
+}
+
 static Status supervise(Job *job, Error *error) {
     for (;;) {
         struct pollfd sources[] = {{.fd = job->signals, .events = POLLIN},
+                                   {.fd = job->endings, .events = POLLIN},
                                    {.fd = job->listener, .events = POLLIN}};
-        if (poll(sources, job->attached < job->rank_count ? 2 : 1, -1) < 0 && errno != EINTR)
+        if (poll(sources, job->attached < job->rank_count ? 3 : 2, -1) < 0 && errno != EINTR)
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot wait for the ranks");
-        if (sources[1].revents)
+        if (sources[1].revents && !handle_first_ending(job))
+            return STATUS_OK;
+        if (sources[2].revents)
             TRY(attach_rank(job, error));
         struct signalfd_siginfo caught;
         if (sources[0].revents && read(job->signals, &caught, sizeof caught) == sizeof caught &&
@@ -227,6 +252,7 @@ static int32_t end_processes(Job *job) {
         char byte;
         joined += recv(job->ranks[i].connection, &byte, 1, MSG_DONTWAIT) == 1;
         close(job->ranks[i].connection);
+        close(job->ranks[i].note);
         waitpid(job->ranks[i].process, NULL, 0); // ours only if mpiexec left it behind
     }
     return joined;
@@ -242,6 +268,8 @@ static void show_log(int log) {
 // Ranks that exit with one of our own statuses have said why.
 static Status conclude(const Job *job, int32_t joined, Error *error) {
     int code = WIFEXITED(job->outcome) ? WEXITSTATUS(job->outcome) : 128 + WTERMSIG(job->outcome);
+    if (job->first.expired)
+        exit(EXIT_FAILURE);
     bool started = joined == job->rank_count;
     if (started && (code == EXIT_SUCCESS || code == EX_TEMPFAIL))
         exit(code);
@@ -263,8 +291,12 @@ static Status conclude(const Job *job, int32_t joined, Error *error) {
                     job->rank_count);
     // Open MPI adds 128 to a signal's number, and MPICH does not.
     bool killed = code % 128 == SIGKILL;
-    return FAIL(error, STATUS_FAILED, "a rank %s (mpiexec's exit status is %d)",
-                killed ? "was killed, perhaps for lack of memory" : "crashed", code);
+    const char *fate = killed ? "was killed, perhaps for lack of memory" : "crashed";
+    if (!*job->first.place)
+        return FAIL(error, STATUS_FAILED, "a rank %s (mpiexec's exit status is %d)", fate, code);
+    return FAIL(error, STATUS_FAILED,
+                "rank %d %s; it was last seen %s (mpiexec's exit status is %d)", job->first.rank,
+                fate, job->first.place, code);
 }
 
 static Status start(Job *job, char *program, char **arguments, Error *error) {
@@ -273,6 +305,9 @@ static Status start(Job *job, char *program, char **arguments, Error *error) {
     if (!job->ranks)
         return FAIL_NO_MEMORY(error);
     TRY(open_listener(job, error));
+    job->endings = epoll_create1(EPOLL_CLOEXEC);
+    if (job->endings < 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot watch the ranks");
     job->log = memfd_create("mpiexec", MFD_CLOEXEC);
     if (job->log < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot keep mpiexec's output");
@@ -281,13 +316,14 @@ static Status start(Job *job, char *program, char **arguments, Error *error) {
 }
 
 Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error) {
-    Job job = {.rank_count = ranks, .listener = -1, .signals = -1, .log = -1};
+    Job job = {.rank_count = ranks, .listener = -1, .signals = -1, .log = -1, .endings = -1};
     Status status = start(&job, program, arguments, error);
     if (status == STATUS_OK)
         status = supervise(&job, error);
     int32_t joined = end_processes(&job);
     free(job.ranks);
     close(job.signals);
+    close(job.endings);
     sigprocmask(SIG_SETMASK, &job.old_mask, NULL);
     if (status == STATUS_OK)
         status = conclude(&job, joined, error);

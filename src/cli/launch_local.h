@@ -11,6 +11,11 @@
 // In the parent. Exits as the ranks did, and returns only with a failure that they could not tell.
 Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error);
 
-// In a rank. `parent` is -1 if another launcher started it.
-Status local_rank_attach(int *parent, Error *error);
-void local_rank_report_joined(int parent);
+// A rank's view of its parent. Both are -1 if another launcher started it.
+typedef struct {
+    int connection;
+    int note; // a file in memory for a WatchdogNote, which the parent reads if the rank ends early
+} LocalParent;
+
+Status local_rank_attach(LocalParent *parent, Error *error);
+void local_rank_report_joined(const LocalParent *parent);

@@ -58,7 +58,7 @@ static int launch(Options *options, char **argv) {
         return launch_is_first() ? command_run(options, &world) : EXIT_DONE;
     Error error;
     int32_t ranks = options->ranks == AUTO ? 0 : (int32_t)options->ranks;
-    Status status = launch_begin(ranks, argv, &world, &error);
+    Status status = launch_begin(ranks, options->timeout, argv, &world, &error);
     return launch_end(&world, status == STATUS_OK ? command_run(options, &world) : refuse(&error));
 }
 

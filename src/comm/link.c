@@ -2,6 +2,7 @@
 #include "comm/link.h"
 
 #include "base/progress.h"
+#include "base/pulse.h"
 
 #include <math.h>
 #include <time.h>
@@ -31,10 +32,13 @@ int link_wait(MPI_Request *requests, int count) {
             return result;
         double now = clock_seconds();
         next += done;
-        if (done)
+        if (done) {
             last_activity = now;
+            pulse_beat();
+        }
         double quiet = now - last_activity;
         if (quiet > SPIN_SECONDS) {
+            pulse_wait();
             double seconds = fmin(quiet * SLEEP_FRACTION, LONGEST_SLEEP_SECONDS);
             nanosleep(&(struct timespec){.tv_nsec = (long)(seconds * 1e9)}, NULL);
         }

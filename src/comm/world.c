@@ -6,8 +6,8 @@
 
 #include <stdlib.h>
 
-// MPI counts in ints.
-#define LARGEST_MESSAGE GIB
+// MPI counts in ints, and only a finished message is a sign of life.
+#define LARGEST_MESSAGE (4 * MIB)
 
 World world_alone(void) {
     return (World){.size = 1, .local_size = 1};
@@ -23,7 +23,7 @@ static Status start_mpi(WorldLink *link, Error *error) {
 
     int threading = MPI_THREAD_SINGLE;
     int result = started ? MPI_Query_thread(&threading)
-                         : MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);
+                         : MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &threading);
     TRY(link_check(result, "start MPI", error));
     link->owns_mpi = !started;
     if (threading < MPI_THREAD_SERIALIZED)

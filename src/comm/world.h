@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/pulse.h"
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -13,6 +14,7 @@ typedef struct {
     int32_t rank, size;
     int32_t local_rank, local_size; // on this host
     WorldLink *link;                // NULL for a lone process, which never starts MPI
+    Activity *activity;             // where this rank says what it is doing; may be NULL
 } World;
 
 World world_alone(void);

@@ -2,6 +2,7 @@
 // into words, and merging. Each function below hands its pieces to the one above it.
 #include "data/tokenizer_parts.h"
 
+#include "base/pulse.h"
 #include "base/text.h"
 #include "data/unicode.h"
 
@@ -44,6 +45,7 @@ static Status encode_piece(Encoder *encoder, int32_t split, const char *text, in
     const Tokenizer *tokenizer = encoder->tokenizer;
     if (size == 0)
         return STATUS_OK;
+    pulse_beat();
     if (split == tokenizer->pre.prefix_before && *text != ' ') {
         if (!ARRAY_RESERVE(&encoder->pool, &encoder->prefixed, size + 1))
             return FAIL_NO_MEMORY(error);

@@ -2,6 +2,7 @@
 #include "format/download.h"
 
 #include "base/file.h"
+#include "base/pulse.h"
 #include "base/size.h"
 
 #include <errno.h>
@@ -133,10 +134,12 @@ static int take_lock(const Download *download) {
     int lock = open(download->lock_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (lock < 0 || flock(lock, LOCK_EX | LOCK_NB) == 0)
         return lock;
-    if (errno == EWOULDBLOCK) {
-        progress_note(download->progress, "waiting for another process to download %s",
-                      download->name);
-        if (flock(lock, LOCK_EX) == 0)
+    for (bool said = false; errno == EWOULDBLOCK; said = true) {
+        if (!said)
+            progress_note(download->progress, "waiting for another process to download %s",
+                          download->name);
+        pulse_sleep(0.1); // the holder gives up by itself if its server goes silent
+        if (flock(lock, LOCK_EX | LOCK_NB) == 0)
             return lock;
     }
     close(lock);

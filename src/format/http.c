@@ -2,6 +2,7 @@
 // its version.
 #include "format/http.h"
 
+#include "base/pulse.h"
 #include "base/size.h"
 #include "base/text.h"
 
@@ -27,6 +28,7 @@ static size_t take_header(char *line, size_t one, size_t length, void *context) 
     (void)one;
     Transfer *transfer = context;
     Pool *pool = &transfer->http->pool;
+    pulse_beat();
     int kept = (int)length;
     while (kept > 0 && strchr(" \t\r\n", line[kept - 1]))
         kept--;
@@ -42,6 +44,7 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
     (void)one;
     Transfer *transfer = context;
     const HttpBody *body = transfer->body;
+    pulse_beat();
     long code = 0;
     curl_easy_getinfo(transfer->http->curl, CURLINFO_RESPONSE_CODE, &code);
     int64_t offset = transfer->received;

@@ -7,6 +7,7 @@
 #include "format/hub.h"
 
 #include "base/file.h"
+#include "base/pulse.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "format/download.h"
@@ -171,7 +172,7 @@ static Status look_up(Hub *hub, const char *file, HttpResponse *response, Error 
         long wait = seconds_to_wait(response);
         if (wait >= 0 && wait <= MAX_WAIT_SECONDS) {
             progress_note(hub->progress, "the Hub asks for a pause of %ld seconds", wait);
-            sleep((unsigned)wait);
+            pulse_sleep((double)wait);
             continue;
         }
         if (!response->redirect || http_header(response, "X-Linked-Size") ||

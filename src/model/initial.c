@@ -1,6 +1,7 @@
 // Normal deviates by the Box-Muller transform: block n of Philox gives elements 4n to 4n + 3.
 #include "model/initial.h"
 
+#include "base/pulse.h"
 #include "base/random.h"
 
 #include <math.h>
@@ -21,6 +22,7 @@ static void normal_pair(const uint32_t bits[2], float deviation, float pair[2]) 
 }
 
 void initial_values(const Weight *weight, uint64_t seed, Range elements, float *out) {
+    pulse_beat();
     if (weight->initial.kind == INITIAL_CONSTANT) {
         for (int64_t i = 0; i < range_size(elements); i++)
             out[i] = weight->initial.value;

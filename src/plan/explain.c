@@ -26,18 +26,25 @@ const char *stream_name(Stream stream) {
     return names[stream];
 }
 
-void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *instruction,
-                       char *out, size_t capacity) {
+const char *instruction_verb(const Plan *plan, ProgramKind kind, const Instruction *instruction) {
     static const char *const verbs[] = {
         "",      "release",     "gather", "reduce", "reduce_replicas", "load",
         "store", "add_squares", "join",   "decide", "update"};
     _Static_assert(COUNT_OF(verbs) == OPCODE_COUNT, "every opcode has a name");
+    if (instruction->opcode == DO_OP)
+        return op_describe(plan_graph(plan, kind)->ops.items[instruction->op].kind)->name;
+    return verbs[instruction->opcode];
+}
+
+void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *instruction,
+                       char *out, size_t capacity) {
+    const char *verb = instruction_verb(plan, kind, instruction);
     if (instruction->opcode == DO_OP) {
         const Graph *graph = plan_graph(plan, kind);
         const Op *op = &graph->ops.items[instruction->op];
         const char *module = graph->modules.items[op->module].name;
-        snprintf(out, capacity, "%s%s%s%s", instruction->replay ? "replay " : "",
-                 op_describe(op->kind)->name, *module ? " " : "", module);
+        snprintf(out, capacity, "%s%s%s%s", instruction->replay ? "replay " : "", verb,
+                 *module ? " " : "", module);
         return;
     }
     const Buffer *buffer = &plan->buffers.items[instruction->writes[0].buffer];
@@ -46,9 +53,9 @@ void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *in
     Opcode opcode = instruction->opcode;
     bool moves = opcode == DO_RELEASE || opcode == DO_LOAD || opcode == DO_STORE;
     if (moves && buffer->kind != MEMORY_ACTIVATIONS)
-        snprintf(out, capacity, "%s %s of %s", verbs[opcode], memory_kind_name(buffer->kind), name);
+        snprintf(out, capacity, "%s %s of %s", verb, memory_kind_name(buffer->kind), name);
     else
-        snprintf(out, capacity, "%s %s", verbs[opcode], name);
+        snprintf(out, capacity, "%s %s", verb, name);
 }
 
 // Names within the op's own module are given relative to it.

@@ -9,6 +9,9 @@ const char *memory_kind_name(MemoryKind kind); // "activations": a key of `plan 
 const char *program_name(ProgramKind kind);
 const char *stream_name(Stream stream);
 
+// "linear" or "gather": a string literal.
+const char *instruction_verb(const Plan *plan, ProgramKind kind, const Instruction *instruction);
+
 // "replay linear transformer.h.3.mlp.c_fc"
 void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *instruction,
                        char *out, size_t capacity);

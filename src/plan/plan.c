@@ -1,4 +1,5 @@
 // Compiles a graph into a plan: the list of passes.
+#include "base/pulse.h"
 #include "plan/passes.h"
 #include "plan/verify.h"
 
@@ -69,6 +70,7 @@ static Status build(const Graph *graph, bool estimate, Plan *plan, Error *error)
              pass++) {
             TRY((*pass)(plan, kind, error));
             TRY(POOL_STATUS(&plan->pool, error));
+            pulse_beat();
         }
         if (!estimate)
             TRY(place_buffers(plan, kind, error));

@@ -1,6 +1,7 @@
 // One loop over a program's instructions, which hands each to the device or the communicator.
 #include "base/progress.h"
 #include "base/random.h"
+#include "plan/explain.h"
 #include "runtime/internal.h"
 
 #include <time.h>
@@ -198,6 +199,14 @@ static void dispatch_traced(Runtime *runtime, ProgramKind kind, int32_t at,
     device->call(device, instruction->stream, note_time, &end, sizeof end);
 }
 
+// Tells a watchdog which instruction may hold this thread up next.
+static void announce(Runtime *runtime, ProgramKind kind, int32_t at) {
+    const Plan *plan = runtime->setup.plan;
+    if (at != NONE)
+        activity_set(runtime->setup.activity,
+                     instruction_verb(plan, kind, &plan->programs[kind].items[at]));
+}
+
 void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
     Device *device = runtime->setup.device;
     const Program *program = &runtime->setup.plan->programs[kind];
@@ -208,12 +217,16 @@ void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
     for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++)
         device->wait(device, stream, STREAM_COMPUTE);
 
+    int32_t latest[STREAM_COUNT] = {NONE, NONE, NONE};
     for (int32_t at = 0; at < program->count; at++) {
         const Instruction *instruction = &program->items[at];
         for (int32_t stream = 0; stream < STREAM_COUNT; stream++) {
+            announce(runtime, kind, instruction->waits[stream]);
             if (instruction->waits[stream] != NONE)
                 device->wait(device, instruction->stream, events[instruction->waits[stream]]);
         }
+        announce(runtime, kind, at);
+        latest[instruction->stream] = at;
         if (runtime->setup.paranoid)
             delay_at_random(runtime, instruction->stream);
         if (runtime->setup.traced)
@@ -222,9 +235,11 @@ void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
             dispatch(runtime, kind, instruction, &shape);
         if (events[at] != NONE)
             device->record(device, instruction->stream, events[at]);
+        pulse_beat();
     }
 
     for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++) {
+        announce(runtime, kind, latest[stream]);
         device->record(device, stream, (int32_t)stream);
         device->wait(device, STREAM_COMPUTE, (int32_t)stream);
     }

@@ -1,6 +1,7 @@
 // Runs a plan on one rank's device and communicator. Steps and evaluation are collective.
 #pragma once
 
+#include "base/pulse.h"
 #include "comm/communicator.h"
 #include "plan/plan.h"
 
@@ -14,6 +15,7 @@ typedef struct {
     const char *offload_folder; // must exist if the plan offloads; NULL for a GPU's host memory
     bool paranoid;              // fill released memory with NaN, and delay streams at random
     bool traced;                // time every instruction, for runtime_trace
+    Activity *activity;         // is told the instruction that is run or waited for; may be NULL
 } RuntimeSetup;
 
 // Reserves all the memory that the plan will ever use. State starts as zeros.

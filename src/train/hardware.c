@@ -15,7 +15,6 @@
 #include <xxhash.h>
 
 #define ASSUMED_GPU_BYTES (80 * GIB)
-static const double DEFAULT_TIMEOUT_SECONDS = 600;
 
 static bool may_use_gpu(const Options *options) {
     return options->device == DEVICE_CUDA ||
@@ -115,8 +114,7 @@ static Status count_sharers(const Hardware *hardware, const World *world, int64_
 
 Status hardware_choose(Hardware *hardware, Options *options, const World *world,
                        const Progress *progress, Error *error) {
-    *hardware =
-        (Hardware){.setup = {.timeout_seconds = DEFAULT_TIMEOUT_SECONDS, .progress = progress}};
+    *hardware = (Hardware){.setup = {.timeout_seconds = options->timeout, .progress = progress}};
     TRY(world_agree(world, choose_device(hardware, options, world, error), error));
     TRY(check_same_device(options, world, error));
     if (options->device == DEVICE_CPU)

@@ -133,6 +133,9 @@ const Option option_table[] = {
      RANGE(1, 1024),
      .help = "Threads in each rank.",
      .automatic = "a rank's share of the cores"},
+    {.name = "timeout", .kind = VALUE_REAL, FIELD(timeout), .commands = ALL,
+     .placeholder = "SECONDS", .initial = "600", RANGE(1, 1e9),
+     .help = "End the job if a rank is silent, or no rank gets anything done, for this long."},
     {.name = "sharding", .kind = VALUE_CHOICE, FIELD(sharding), .commands = ALL, .initial = "full",
      .choices = shardings,
      .help = "What is divided among ranks: nothing, optimizer state, gradients too, or weights "

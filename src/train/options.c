@@ -14,7 +14,6 @@ static const struct {
     const char *names[7];
 } unbuilt[] = {
     {"checkpoints", {"save-every", "keep", "resume", "stop-after", "checkpoint"}},
-    {"watchdog", {"timeout"}},
     {"frozen parameters", {"freeze"}},
     {"LoRA", {"lora-rank", "lora-alpha", "lora-dropout", "lora-targets", "merge"}},
     {"data made of examples",

@@ -32,6 +32,7 @@ typedef struct {
 
     int64_t device; // a DeviceKind
     int64_t ranks, threads;
+    double timeout;
 
     // As in PlanOptions.
     int64_t sharding, shard_group, reshard_after_forward, forward_prefetch, backward_prefetch;

@@ -58,6 +58,8 @@ static Status train(Run *run, StepMetrics *metrics, Error *error) {
         .tokens = data.targets,
         .scaled = state->scaler.dynamic,
     };
+    activity_set_step(run->world->activity, metrics->step);
+    activity_set(run->world->activity, "reading a batch");
     Passes passes = {data.passes, data.targets, fill_from_loader, run->loader};
     Status status =
         trainer_step(&run->trainer, &passes, metrics->learning_rate, &metrics->outcome, error);
@@ -80,6 +82,7 @@ static Status evaluate_if_due(Run *run, StepMetrics *metrics, Error *error) {
 }
 
 static Status record(Run *run, StepMetrics *metrics, Error *error) {
+    activity_set(run->world->activity, "recording metrics");
     metrics->peak_memory = machine_peak_memory();
     TRY(alone(run, world_combine(run->world, COMBINE_MAX, &metrics->peak_memory, 1, error), error));
     Status status = run->metrics.open ? metrics_append(&run->metrics, metrics, error) : STATUS_OK;
@@ -127,6 +130,7 @@ Status run_step(Run *run, StepMetrics *metrics, Error *error) {
 }
 
 Status run_export(Run *run, Error *error) {
+    activity_set(run->world->activity, "exporting the model");
     Export request = {
         .folder = run->folder.model,
         .source = &run->inputs.source,

@@ -27,7 +27,9 @@ Status run_plan(Run *run, Options *options, const World *world, const Progress *
     TRY(world_agree(world, options_check(options, error), error));
     TRY(world_agree(world, check_outputs(run, error), error));
     TRY(hardware_choose(&run->hardware, options, world, progress, error));
+    activity_set(world->activity, "opening the model");
     TRY(inputs_open_config(&run->inputs, error));
+    activity_set(world->activity, "planning");
     return planning_choose(&run->planning, options, world, &run->hardware, &run->inputs.graph,
                            &run->inputs.facts, error);
 }
@@ -48,6 +50,7 @@ static Status count_steps(Options *options, const Dataset *data, Error *error) {
 }
 
 Status run_measure_data(Run *run, Error *error) {
+    activity_set(run->world->activity, "opening the data");
     TRY(inputs_open_data(&run->inputs, error));
     if (!run->inputs.data || run->options->command == COMMAND_EVAL)
         return STATUS_OK;
@@ -76,6 +79,7 @@ static Status create_loaders(Run *run, Error *error) {
 
 static Status start_trainer(Run *run, Error *error) {
     Inputs *inputs = &run->inputs;
+    activity_set(run->world->activity, "loading the weights");
     TRY(inputs_open_weights(inputs, error));
     if (run->options->export_precision == AUTO)
         run->options->export_precision = weights_type(inputs->weights);

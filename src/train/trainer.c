@@ -20,6 +20,7 @@ static Status start_runtime(Trainer *trainer, const char *offload_folder, Error 
         .device = trainer->device,
         .communicator = trainer->communicator,
         .rank = world->rank,
+        .activity = world->activity,
         .offload_folder = *offload_folder ? offload_folder : NULL,
         .paranoid = trainer->options->paranoid,
         .traced = trainer->options->trace != NULL,

@@ -174,7 +174,8 @@ int main(int argc, char **argv) {
     if (argc != 3)
         return 2;
     Error error;
-    Status status = launch_begin((int32_t)strtol(argv[1], NULL, 10), argv, &test.world, &error);
+    Status status =
+        launch_begin((int32_t)strtol(argv[1], NULL, 10), 600, argv, &test.world, &error);
     if (status == STATUS_OK)
         status = run_check(&test, argv[2], &error);
     if (status != STATUS_OK) {

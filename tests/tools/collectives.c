@@ -270,8 +270,8 @@ int main(int argc, char **argv) {
                                              .copy_in = copy_inline,
                                              .copy_out = copy_inline}};
     Error error;
-    if (argc < 2 || launch_begin((int32_t)strtol(argv[1], NULL, 10), argv, &bench->world, &error) !=
-                        STATUS_OK) {
+    if (argc < 2 || launch_begin((int32_t)strtol(argv[1], NULL, 10), 600, argv, &bench->world,
+                                 &error) != STATUS_OK) {
         fprintf(stderr, "%s\n", argc < 2 ? "usage: collectives RANKS [time]" : error.message);
         return 1;
     }

@@ -55,7 +55,7 @@ int main(int argc, char **argv) {
 
     World world;
     Error error;
-    Status status = launch_begin((int32_t)strtol(argv[1], NULL, 10), argv, &world, &error);
+    Status status = launch_begin((int32_t)strtol(argv[1], NULL, 10), 600, argv, &world, &error);
     if (status != STATUS_OK) {
         if (launch_is_first())
             fprintf(stderr, "error: %s\n", error.message);

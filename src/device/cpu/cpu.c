@@ -2,6 +2,7 @@
 // threads that runs them.
 #include "device/cpu/cpu.h"
 
+#include "base/pulse.h"
 #include "device/clipping.h"
 #include "device/cpu/gemm.h"
 #include "device/cpu/kernel_set.h"
@@ -124,6 +125,7 @@ static void run_on_team(Device *device, Job *job, const void *argument) {
                          .count = omp_get_num_threads(),
                          .multiplies_bf16 = cpu->multiplies_bf16};
         run_without_subnormals(job, cpu, argument, &worker);
+        pulse_beat();
         if (worker.failed)
             streams_fail(cpu->streams, STATUS_NO_MEMORY,
                          &(Error){"a matrix product failed, most likely for lack of memory"});

@@ -53,7 +53,8 @@ void gpu_close_ops(Gpu *gpu);
 bool gpu_drain(Gpu *gpu, Stream stream);
 
 // Sleeps between two polls, for longer as the wait grows.
-void gpu_pause(double seconds_waited);
+// Returns the seconds that it took, without any for which the process was suspended.
+double gpu_pause(double seconds_waited);
 
 extern const NcclFunctions gpu_nccl_functions;
 

@@ -107,14 +107,13 @@ static ncclResult_t state_of(const Nccl *nccl, const NcclGroup *group) {
 
 // Waits until a call has done its part on the host. Only then is a collective in the stream.
 static void settle(Gpu *gpu, const NcclGroup *group, ncclResult_t result, const char *action) {
-    double start = clock_seconds();
+    double waited = 0;
     while (result == ncclInProgress && (result = state_of(gpu->nccl, group)) == ncclInProgress) {
-        double waited = clock_seconds() - start;
         if (waited > gpu->timeout_seconds) {
             fail(gpu, action, "the other ranks did not answer in time");
             return;
         }
-        gpu_pause(waited);
+        waited += gpu_pause(waited);
     }
     if (result != ncclSuccess)
         fail(gpu, action, gpu->nccl->get_error_string(result));

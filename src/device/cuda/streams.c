@@ -10,6 +10,7 @@
 static const double SPIN_SECONDS = 200e-6;
 static const double SLEEP_FRACTION = 0.01;
 static const double LONGEST_SLEEP_SECONDS = 1e-3;
+static const double LONGEST_COUNTED_SECONDS = 0.1;
 static const double GRACE_SECONDS = 5; // for queued work to end after a failure
 
 static Status create_events(Device *device, int32_t count, Error *error) {
@@ -89,12 +90,14 @@ static void queue_call(Device *device, Stream stream, HostFunction function, con
                    "queue a host function on the GPU");
 }
 
-void gpu_pause(double seconds_waited) {
+double gpu_pause(double seconds_waited) {
+    double start = clock_seconds();
     double seconds = fmin(seconds_waited * SLEEP_FRACTION, LONGEST_SLEEP_SECONDS);
     if (seconds_waited < SPIN_SECONDS)
         sched_yield();
     else
         nanosleep(&(struct timespec){.tv_nsec = (long)(seconds * 1e9)}, NULL);
+    return fmin(clock_seconds() - start, LONGEST_COUNTED_SECONDS);
 }
 
 // After a fault on the GPU, host functions that have not begun never will, but one may be running.
@@ -117,17 +120,16 @@ static int64_t calls_done(const Gpu *gpu) {
 
 // A host function that ends is a sign of life, so a step on a slow disk is not taken for a hang.
 bool gpu_drain(Gpu *gpu, Stream stream) {
-    double quiet_since = clock_seconds();
+    double quiet = 0;
     int64_t done = calls_done(gpu);
     bool worked = true;
     while (!gpu->stuck && !is_idle(gpu, stream)) {
         gpu_watch_nccl(gpu);
         if (done != calls_done(gpu) || worked != gpu_works(gpu)) {
-            quiet_since = clock_seconds();
+            quiet = 0;
             done = calls_done(gpu);
             worked = gpu_works(gpu);
         }
-        double quiet = clock_seconds() - quiet_since;
         if (worked && quiet > gpu->timeout_seconds) {
             Error error;
             error_write(&error,
@@ -137,7 +139,7 @@ bool gpu_drain(Gpu *gpu, Stream stream) {
             cuda_fail(&gpu->context, STATUS_FAILED, &error);
         }
         gpu->stuck = !worked && quiet > fmin(GRACE_SECONDS, gpu->timeout_seconds);
-        gpu_pause(quiet);
+        quiet += gpu_pause(quiet);
     }
     gpu_watch_nccl(gpu);
     return gpu_works(gpu);

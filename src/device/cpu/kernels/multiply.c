@@ -2,6 +2,8 @@
 // matrix library cannot read goes through fp32 panels of bounded size.
 #include "device/cpu/kernels/kernels.h"
 
+#include "base/pulse.h"
+
 static Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
     int64_t offset =
         matrix.transposed ? column * matrix.stride + row : row * matrix.stride + column;
@@ -65,6 +67,7 @@ static void multiply_into_floats(Product product, Row bias, float *scratch, Work
         panel.b = copy_to_panel(matrix_from(product.b, done, 0), panel.depth, panel.columns, &rest);
         panel.accumulate |= done > 0;
         worker->failed |= !gemm(&panel);
+        pulse_beat();
     }
 }
 
@@ -98,19 +101,26 @@ static void choose_share(const Product *product, const Worker *worker, Range *ro
                         product->columns, MOST_LANES);
 }
 
+// The matrix library gives no sign of life, so it gets strips of a fraction of a second's work.
+static int64_t strip_columns(const Product *product) {
+    const int64_t most_terms = (int64_t)1 << 33, unit = 256;
+    return unit * size_max(1, most_terms / unit / size_max(1, product->rows * product->depth));
+}
+
 void ISA(multiply)(Product product, Row bias, Worker *worker) {
     Range rows, columns;
     choose_share(&product, worker, &rows, &columns);
     Product own = product_part(product, rows, columns);
     bool whole = !needs_panel_of_b(&own);
     int64_t height = whole ? product.rows : PANEL_ROWS;
-    int64_t width = whole ? product.columns : PANEL_COLUMNS;
+    int64_t width = whole ? strip_columns(&own) : PANEL_COLUMNS;
     for (int64_t top = rows.begin; top < rows.end; top += height) {
         for (int64_t left = columns.begin; left < columns.end; left += width) {
             Range down = {top, size_min(top + height, rows.end)};
             Range across = {left, size_min(left + width, columns.end)};
             multiply_panel(product_part(product, down, across),
                            row_part(bias, left, range_size(across)), worker);
+            pulse_beat();
         }
     }
 }

@@ -1,6 +1,8 @@
 // The register-blocked kernel of tile products.
 #include "device/cpu/kernels/tile.h"
 
+#include "base/pulse.h"
+
 // A block of c stays in registers, beside one row of b and one element of a.
 enum {
     BLOCK_ROWS = 6,
@@ -57,4 +59,5 @@ void ISA(multiply_tile)(const TileProduct *product) {
         multiply_strip(product, left, BLOCK_VECTORS);
     for (; left < product->columns; left += LANES)
         multiply_strip(product, left, 1);
+    pulse_beat();
 }

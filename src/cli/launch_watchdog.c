@@ -1,0 +1,162 @@
+// A thread that counts ticks of silence. Ticks stand still while the process is suspended.
+#include "cli/launch_watchdog.h"
+
+#include "base/ticker.h"
+#include "comm/heartbeat.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+// News takes up to two ticks over each edge of the heartbeats' tree, and must cross it in time.
+static const double TICKS_IN_TIMEOUT = 40;
+static const double LONGEST_TICK_SECONDS = 0.1;
+static const double MPI_PATIENCE_SECONDS = 600;
+
+// Many ranks notice one fault. Each waits its turn, so that the one which knows most speaks, and
+// the launcher ends the rest before they repeat it.
+typedef enum { TURN_WITNESS, TURN_STUCK, TURN_FIRST_WAITER, TURN_OTHERS } Turn;
+static const double TURN_SECONDS = 1;
+
+static struct {
+    WatchdogSetup setup;
+    double tick_seconds;
+    pid_t launcher;
+    Ticker ticker;
+    Activity activity;
+    Heartbeat *heartbeat; // these two change only while the ticker is stopped
+    bool watching;
+    int64_t idle_ticks;     // since any rank worked
+    int64_t unwaited_ticks; // since this one waited for another
+    WatchdogNote note;
+} dog;
+
+static void leave_note(bool expired) {
+    WatchdogNote note = {.rank = dog.setup.rank, .expired = expired};
+    const char *operation = dog.activity.operation;
+    int64_t step = dog.activity.step;
+    if (step > 0)
+        snprintf(note.place, sizeof note.place, "at step %" PRId64 ", in %s", step, operation);
+    else
+        snprintf(note.place, sizeof note.place, "before the first step, in %s", operation);
+    dog.note = note;
+    if (dog.setup.note >= 0 && pwrite(dog.setup.note, &note, sizeof note, 0) < 0)
+        dog.setup.note = -1;
+}
+
+// `format` says what has happened. A full pipe must not hold the exit up, hence the poll.
+static _Noreturn PRINTF_LIKE(1) void expire(const char *format, ...) {
+    leave_note(true);
+    char cause[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    char line[512];
+    int length = snprintf(line, sizeof line, "shardline: rank %d, %s: %s\n", dog.note.rank,
+                          dog.note.place, cause);
+    if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 1000) == 1)
+        (void)!write(STDERR_FILENO, line, (size_t)length);
+    _exit(EXIT_FAILURE);
+}
+
+static double seconds_in(int64_t ticks) {
+    return (double)ticks * dog.tick_seconds;
+}
+
+static bool is_overdue(int64_t ticks, Turn turn) {
+    double timeout = dog.setup.timeout;
+    return seconds_in(ticks) >= timeout + turn * fmin(TURN_SECONDS, timeout / 4);
+}
+
+static void check_neighbours(const HeartbeatNews *news) {
+    int32_t rank = dog.setup.rank;
+    bool has_elder_sibling = news->quietest < rank && (rank - 1) % HEARTBEAT_CHILDREN != 0;
+    if (is_overdue(news->unheard_calls, has_elder_sibling ? TURN_OTHERS : TURN_WITNESS))
+        expire("rank %d has been silent for %g seconds (--timeout); it is stopped or dead, or its "
+               "host cannot be reached",
+               news->quietest, dog.setup.timeout);
+}
+
+static void check_progress(void) {
+    bool waiting = seconds_in(dog.unwaited_ticks) < dog.setup.timeout / 2;
+    if (!waiting && is_overdue(dog.idle_ticks, dog.heartbeat ? TURN_STUCK : TURN_WITNESS))
+        expire("this rank has got nothing done for %g seconds (--timeout); a disk, a server or a "
+               "device may have stopped answering",
+               dog.setup.timeout);
+    if (is_overdue(dog.idle_ticks, dog.setup.rank == 0 ? TURN_FIRST_WAITER : TURN_OTHERS))
+        expire("the ranks have waited for each other for %g seconds (--timeout)",
+               dog.setup.timeout);
+}
+
+static void tick(void *context) {
+    (void)context;
+    leave_note(false);
+    if (dog.setup.managed && getppid() != dog.launcher)
+        expire("the launcher has gone");
+
+    unsigned pulse = pulse_take();
+    bool worked = pulse & PULSE_WORKED;
+    HeartbeatNews news =
+        dog.heartbeat ? heartbeat_trade(dog.heartbeat, worked) : (HeartbeatNews){0};
+    dog.idle_ticks = worked || news.worked ? 0 : dog.idle_ticks + 1;
+    dog.unwaited_ticks = pulse & PULSE_WAITED ? 0 : dog.unwaited_ticks + 1;
+
+    double patience = fmax(dog.setup.timeout, MPI_PATIENCE_SECONDS);
+    if (dog.watching) {
+        check_neighbours(&news);
+        check_progress();
+    } else if (seconds_in(dog.idle_ticks) >= patience) {
+        expire("the other ranks have not answered for %g seconds", patience);
+    }
+}
+
+static Status enter_phase(const char *operation, bool watching, Heartbeat *heartbeat,
+                          Error *error) {
+    ticker_stop(&dog.ticker);
+    activity_set(&dog.activity, operation);
+    dog.watching = watching;
+    dog.heartbeat = heartbeat;
+    dog.idle_ticks = 0;
+    leave_note(false);
+    return ticker_start(&dog.ticker, dog.tick_seconds, tick, NULL, error);
+}
+
+Status watchdog_start(const WatchdogSetup *setup, Error *error) {
+    dog.setup = *setup;
+    dog.tick_seconds = fmin(setup->timeout / TICKS_IN_TIMEOUT, LONGEST_TICK_SECONDS);
+    dog.launcher = getppid();
+    return enter_phase("starting MPI", false, NULL, error);
+}
+
+Status watchdog_watch(World *world, Error *error) {
+    world->activity = &dog.activity;
+    Heartbeat *heartbeat = NULL;
+    if (world->size > 1) {
+        Status status = heartbeat_start(world, dog.tick_seconds, &heartbeat, error);
+        if (status != STATUS_OK) {
+            heartbeat_stop(heartbeat);
+            return status;
+        }
+    }
+    return world_agree(world, enter_phase("set-up", true, heartbeat, error), error);
+}
+
+void watchdog_release(const World *world) {
+    Heartbeat *heartbeat = dog.heartbeat;
+    if (!heartbeat)
+        return;
+    Error ignored;
+    activity_set(&dog.activity, "waiting for the other ranks to finish");
+    world_agree(world, STATUS_OK, &ignored);
+    enter_phase("shutting MPI down", false, NULL, &ignored);
+    heartbeat_stop(heartbeat);
+}
+
+void watchdog_stop(void) {
+    ticker_stop(&dog.ticker);
+}
