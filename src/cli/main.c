@@ -59,7 +59,10 @@ static int launch(Options *options, char **argv) {
     Error error;
     int32_t ranks = options->ranks == AUTO ? 0 : (int32_t)options->ranks;
     Status status = launch_begin(ranks, options->timeout, argv, &world, &error);
-    return launch_end(&world, status == STATUS_OK ? command_run(options, &world) : refuse(&error));
+    if (status == STATUS_OK)
+        return launch_end(&world, command_run(options, &world));
+    int refusal = refuse(&error);
+    return launch_end(&world, status == STATUS_BAD_INPUT ? refusal : EXIT_FAILED);
 }
 
 static int run_command(Command command, char **argv) {

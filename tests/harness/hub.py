@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
@@ -38,8 +39,12 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
+        if self.command != "GET":
+            return
+        pieces = 50 if on_cdn and hub.seconds_a_download else 1
+        for piece in range(pieces):
+            time.sleep(hub.seconds_a_download / pieces if on_cdn else 0)
+            self.wfile.write(body[len(body) * piece // pieces : len(body) * (piece + 1) // pieces])
 
     do_HEAD = do_GET
 
@@ -58,6 +63,7 @@ class MockHub:
         self.weight_headers = {}  # replace those that describe a file of weights
         self.damage = lambda body: body  # changes what the CDN sends, but not its Content-Length
         self.serves_ranges = True
+        self.seconds_a_download = 0  # over which the CDN spreads a file
         self.cdn_host = "127.0.0.1"
         self.front, self.cdn = self.start(), self.start()
         self.endpoint = f"http://127.0.0.1:{self.front.server_port}"

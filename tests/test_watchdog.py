@@ -1,0 +1,149 @@
+"""--timeout: dead, stopped and stuck ranks end the job, and slow work does not."""
+
+import json
+import os
+import re
+import signal
+import time
+
+import numpy
+import pytest
+from harness import hub, programs
+from harness.jobs import MPIEXEC_ALLOWANCES, background, is_running, state_and_parent, wait_until
+from harness.programs import SHARDLINE, flags
+
+TIMEOUT = 2  # short, but more than a busy machine keeps a process waiting
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 257,
+    "max_position_embeddings": 16,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+PLACE = r"at step \d+, in \w+"
+
+
+@pytest.fixture
+def options(tmp_path, monkeypatch):
+    for variable in ("XDG_CACHE_HOME", "HF_HOME"):
+        monkeypatch.setenv(variable, str(tmp_path / "cache"))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "text.txt").write_text("All work and no play makes a dull job. " * 20)
+    return {
+        "model": tmp_path / "config.json",
+        "tokenizer": "bytes",
+        "data": tmp_path / "text.txt",
+        "batch_size": 3,
+        "threads": 1,
+        "steps": 10**9,
+        "timeout": TIMEOUT,
+        "out": tmp_path / "run",
+    }
+
+
+def start(launcher, ranks, options):
+    command = [SHARDLINE, "train", *flags(options)]
+    if launcher == "mpiexec":
+        return background(["mpiexec", "-n", ranks, *command], options["out"])
+    return background([*command, "--ranks", ranks], options["out"])
+
+
+@pytest.mark.parametrize(("launcher", "victim"), [("--ranks", 0), ("--ranks", 2), ("mpiexec", 1)])
+def test_a_stopped_rank_is_named_and_ends_the_job(options, launcher, victim):
+    with start(launcher, 3, options) as job:
+        job.reach(5)
+        os.kill(job.ranks[victim], signal.SIGSTOP)
+        status, errors = job.finish()
+    assert status == 1
+    assert re.search(f"{PLACE}.*: rank {victim} has been silent for {TIMEOUT} seconds", errors)
+
+
+def test_a_killed_rank_is_named_and_ends_the_job(options):
+    with start("--ranks", 3, options) as job:
+        job.reach(5)
+        time.sleep(0.5)  # for the rank to note where it is
+        os.kill(job.ranks[1], signal.SIGKILL)
+        status, errors = job.finish()
+    assert status == 1
+    assert re.search(f"rank 1 was killed.*{PLACE}", errors)
+
+
+@pytest.mark.parametrize("launcher", ["--ranks", "mpiexec"])
+def test_ranks_exit_when_the_process_that_started_them_is_killed(options, launcher, monkeypatch):
+    for variable in ("TMPDIR", "OMPI_MCA_btl_vader_backing_directory"):
+        monkeypatch.setenv(variable, str(options["out"].parent))  # it cannot remove its files
+    with start(launcher, 2, options | {"timeout": 10**6}) as job:
+        job.reach(1)
+        os.kill(state_and_parent(job.ranks[0])[1], signal.SIGKILL)
+        wait_until(lambda: not any(map(is_running, job.ranks.values())), "a rank was left behind")
+        assert job.finish()[0] != 0
+
+
+def test_a_suspended_job_goes_on(options):
+    with start("--ranks", 2, options) as job:
+        job.reach(1)
+        for process in job.processes:
+            os.kill(process, signal.SIGSTOP)
+        time.sleep(2 * TIMEOUT)
+        for process in job.processes:
+            os.kill(process, signal.SIGCONT)
+            time.sleep(0.1)  # hosts do not wake at once
+        job.reach(job.steps() + 5)
+
+
+def test_ranks_that_wait_for_each_other_time_out():
+    result = programs.tool("hang_probe", 3, TIMEOUT, "deadlock", status=1)
+    assert "at step 7, in probing: the ranks have waited for each other" in result.stderr
+
+
+@pytest.mark.parametrize(("ranks", "action"), [(1, "spin"), (3, "block")])
+def test_a_rank_that_lives_but_gets_nothing_done_is_named(ranks, action):
+    result = programs.tool("hang_probe", ranks, TIMEOUT, action, status=1)
+    assert f"rank {ranks - 1}, at step 7, in probing: this rank has got nothing" in result.stderr
+
+
+def test_news_of_work_reaches_ranks_that_are_not_neighbours():
+    assert programs.tool("hang_probe", 3, 1, "work").stderr == ""
+
+
+def test_a_slow_download_is_no_timeout(options, tmp_path):
+    model = programs.train(**options | {"steps": 1, "out": tmp_path / "first"}).model
+    server = hub.MockHub({path.name: path.read_bytes() for path in model.iterdir()})
+    server.seconds_a_download = 3 * TIMEOUT
+    try:
+        slow = options | {"model": hub.REPOSITORY, "steps": 1, "ranks": 2}
+        programs.shardline("train", **slow, env={"HF_ENDPOINT": server.endpoint})
+    finally:
+        server.stop()
+    assert any(request.on_cdn for request in server.downloads())
+
+
+@pytest.mark.parametrize(
+    ("suffix", "complaint"),
+    [(".npy", "ranks 0 and 1 have different tokens in --data"), (".txt", "sees other files")],
+)
+def test_ranks_with_different_data_are_refused(options, tmp_path, suffix, complaint):
+    def command(last_letter):
+        text, path = b"The same but for " * 9 + last_letter, tmp_path / f"{last_letter[0]}{suffix}"
+        if suffix == ".npy":
+            numpy.save(path, numpy.array(list(text), numpy.uint16))
+        else:
+            path.write_bytes(text)
+        return [SHARDLINE, "train", *flags(options | {"data": path, "steps": 1})]
+
+    both = ["mpiexec", "-n", 1, *command(b"a"), ":", "-n", 1, *command(b"b")]
+    result = programs.run(both, status=2, env=MPIEXEC_ALLOWANCES)
+    assert result.stderr.count(complaint) == 1
+    assert not options["out"].exists()
+
+
+@pytest.mark.parametrize(("chosen", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, "0")])
+def test_one_rank_bounds_the_spinning_of_idle_threads(options, chosen, spins):
+    env = {"OMP_DISPLAY_ENV": "verbose"} | chosen
+    result = programs.shardline("train", **options | {"steps": 1}, env=env)
+    settings = re.findall(r"GOMP_SPINCOUNT = '(\w+)'", result.stderr)
+    if not settings:
+        pytest.skip("only GNU OpenMP reports its spin count")
+    assert settings[-1] == spins
