@@ -6,7 +6,6 @@ import re
 import signal
 import time
 
-import numpy
 import pytest
 from harness import hub, programs
 from harness.jobs import MPIEXEC_ALLOWANCES, background, is_running, state_and_parent, wait_until
@@ -121,19 +120,19 @@ def test_a_slow_download_is_no_timeout(options, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "complaint"),
-    [(".npy", "ranks 0 and 1 have different tokens in --data"), (".txt", "sees other files")],
+    ("cached", "complaint"),
+    [(True, "ranks 0 and 1 have different tokens in --data"), (False, "sees other files")],
 )
-def test_ranks_with_different_data_are_refused(options, tmp_path, suffix, complaint):
-    def command(last_letter):
-        text, path = b"The same but for " * 9 + last_letter, tmp_path / f"{last_letter[0]}{suffix}"
-        if suffix == ".npy":
-            numpy.save(path, numpy.array(list(text), numpy.uint16))
-        else:
-            path.write_bytes(text)
-        return [SHARDLINE, "train", *flags(options | {"data": path, "steps": 1})]
-
-    both = ["mpiexec", "-n", 1, *command(b"a"), ":", "-n", 1, *command(b"b")]
+def test_ranks_with_different_data_are_refused(options, tmp_path, cached, complaint):
+    other = tmp_path / "other.txt"
+    other.write_text(options["data"].read_text().replace("dull", "good", 1))
+    if cached:
+        programs.train(**options | {"data": other, "steps": 1, "out": tmp_path / "earlier"})
+    first, second = (
+        [SHARDLINE, "train", *flags(options | {"data": data, "steps": 1})]
+        for data in (options["data"], other)
+    )
+    both = ["mpiexec", "-n", 1, *first, ":", "-n", 1, *second]
     result = programs.run(both, status=2, env=MPIEXEC_ALLOWANCES)
     assert result.stderr.count(complaint) == 1
     assert not options["out"].exists()
