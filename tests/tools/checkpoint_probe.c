@@ -67,7 +67,8 @@ int main(int argc, char **argv) {
     if (status == STATUS_OK)
         status = arguments_parse(&options, argv + 3, &error);
     if (status == STATUS_OK)
-        status = launch_begin((int32_t)size_max(options.ranks, 0), argv, &world, &error);
+        status = launch_begin((int32_t)size_max(options.ranks, 0), options.timeout, argv, &world,
+                              &error);
     if (status == STATUS_OK)
         status = run_plan(&run, &options, &world, NULL, &error);
     if (status == STATUS_OK)
