@@ -182,7 +182,8 @@ def require_fused_attention(check: Check, shell: Shell) -> None:
 
 def test_fused_attention(check: Check, shell: Shell) -> str:
     """cuDNN must pass its trial, and recomputation must meet its dropout masks again."""
-    options = ["--precision=bf16", "--dropout=0.1", "--micro-batch=2"]
+    # Some of cuDNN's kernels have only rates that are sixteenths.
+    options = ["--precision=bf16", "--dropout=0.125", "--micro-batch=2"]
     kept, recomputed = (
         check.train(shell, check.sizes.gpt2, [*options, f"--recompute={choice}"], 1, [])
         for choice in ("none", "reentrant")
@@ -243,7 +244,7 @@ def list_stages(check: Check) -> list[Stage]:
         Stage("gpu: ops", 60, partial(test_ops, device="cuda")),
         Stage("gpu: one rank", 40, partial(test_parity, ranks=1, gpus=1)),
         Stage("gpu: two ranks sharing it", 40, partial(test_parity, ranks=2, gpus=1)),
-        Stage("gpu: fused attention", 40, test_fused_attention),
+        Stage("gpu: fused attention", 60, test_fused_attention),
         Stage("sanitizer: memcheck", 60, partial(sanitize, tool="memcheck")),
         Stage("sanitizer: racecheck", 30, partial(sanitize, tool="racecheck")),
     ]

@@ -17,6 +17,7 @@ typedef enum {
     RIGHT,
     WIDE_WINDOW,
     NO_KEY_GRADIENTS,
+    COARSE_DROPOUT,
     CANNOT_BUILD,
     CANNOT_RUN_BACKWARD,
 } Behaviour;
@@ -114,6 +115,8 @@ static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDi
     assert_true(op.tokens <= MOST_TOKENS);
     for (int32_t t = 0; t < op.tokens; t++)
         packed->slots[t] = (Slot){.position = t % shape->length, .example = t / shape->length};
+    if (self->behaviour == COARSE_DROPOUT)
+        op.attributes.dropout = roundf(shape->dropout * 16) / 16;
     if (shape->dropout > 0)
         op.settings.dropout_key = read_seed(stream, operands->seed);
 
@@ -309,6 +312,16 @@ static void an_unwritten_gradient_is_caught(void **state) {
     assert_tiled_with_one_note(*state, "key gradients are not finite");
 }
 
+static void a_kernel_that_rounds_dropout_serves_only_the_rates_that_it_has(void **state) {
+    Bench *bench = *state;
+    bench->stand_in.behaviour = COARSE_DROPOUT;
+    bench->launch.attributes.window = 5;
+    bench->launch.attributes.dropout = 0.125F;
+    assert_true(run_pass(bench));
+    bench->launch.attributes.dropout = 0.1F;
+    assert_tiled_with_one_note(bench, "its dropout rate is 0.12");
+}
+
 static void a_kernel_that_cannot_be_built_is_not_used(void **state) {
     ((Bench *)*state)->stand_in.behaviour = CANNOT_BUILD;
     assert_tiled_with_one_note(*state, "no engine");
@@ -407,6 +420,7 @@ int main(void) {
         BENCH_TEST(a_launch_is_cut_by_rows_and_then_heads_until_its_workspace_fits),
         BENCH_TEST(a_window_that_is_off_by_one_is_caught),
         BENCH_TEST(an_unwritten_gradient_is_caught),
+        BENCH_TEST(a_kernel_that_rounds_dropout_serves_only_the_rates_that_it_has),
         BENCH_TEST(a_kernel_that_cannot_be_built_is_not_used),
         BENCH_TEST(a_kernel_that_fails_backward_is_not_used_forward),
         BENCH_TEST(a_kernel_that_never_fits_is_not_used),

@@ -43,12 +43,12 @@ void fused_attention_destroy(FusedAttention *fused) {
 
 static bool same_class(const FusedShape *a, const FusedShape *b) {
     return a->type == b->type && a->heads == b->heads && a->kv_heads == b->kv_heads &&
-           a->head_size == b->head_size && !a->window == !b->window;
+           a->head_size == b->head_size && !a->window == !b->window && a->dropout == b->dropout;
 }
 
 static bool same_shape(const FusedShape *a, const FusedShape *b) {
     return same_class(a, b) && a->rows == b->rows && a->length == b->length &&
-           a->window == b->window && a->scale == b->scale && a->dropout == b->dropout;
+           a->window == b->window && a->scale == b->scale;
 }
 
 static const Verdict *find(const FusedAttention *fused, const FusedShape *shape,

@@ -1,10 +1,12 @@
-// Runs both attentions on one input, and measures how far their results lie apart.
+// Runs both attentions on one input, and measures how far their results lie apart. Their dropout
+// masks differ, so the fused kernel's rate is measured on an input of its own.
 #include "device/cuda/fused_trial.h"
 
 #include "base/random.h"
 #include "device/cuda/composed.h"
 #include "device/cuda/fused_workspace.h"
 #include "device/cuda/scratch.h"
+#include "device/dropout.h"
 
 #include <math.h>
 
@@ -99,7 +101,8 @@ static OpLaunch with_operands(const Trial *trial, Path path, OpKind kind) {
     return launch;
 }
 
-static Status run_both(CudaContext *context, FusedKernel *kernel, Trial *trial, Error *error) {
+// With dropout, only the fused kernel's forward op.
+static Status queue_ops(CudaContext *context, FusedKernel *kernel, Trial *trial, Error *error) {
     FusedPieces pieces;
     TRY(fused_pieces_prepare(kernel, &trial->launch, &pieces, error));
     size_t bytes = (size_t)trial->at.shared;
@@ -108,14 +111,23 @@ static Status run_both(CudaContext *context, FusedKernel *kernel, Trial *trial, 
         cudaMemcpyAsync(trial->device, trial->host, bytes, cudaMemcpyHostToDevice, stream);
     TRY(cuda_status(copied, "copy a trial's input", error));
     const OpKind kinds[] = {OP_ATTENTION, OP_ATTENTION_BACKWARD};
-    for (int32_t i = 0; i < COUNT_OF(kinds); i++) {
+    bool drops = trial->launch.attributes.dropout > 0;
+    for (int32_t i = 0; i < (drops ? 1 : COUNT_OF(kinds)); i++) {
         OpLaunch tiled = with_operands(trial, PATH_TILED, kinds[i]);
         OpLaunch fused = with_operands(trial, PATH_FUSED, kinds[i]);
-        cuda_tiled_attention(context, &tiled);
+        if (!drops)
+            cuda_tiled_attention(context, &tiled);
         TRY(fused_pieces_queue(kernel, &pieces, stream, &fused, error));
     }
     copied = cudaMemcpyAsync(trial->host, trial->device, bytes, cudaMemcpyDeviceToHost, stream);
     return cuda_status(copied, "copy a trial's results", error);
+}
+
+static Status run(CudaContext *context, FusedKernel *kernel, Trial *trial, Error *error) {
+    Status status = queue_ops(context, kernel, trial, error);
+    cuda_check(context, cudaStreamSynchronize(context->stream),
+               "try fused attention (SHARDLINE_CUDNN=off avoids it)");
+    return status;
 }
 
 // Compares some columns of both paths' results, by the norm of their difference.
@@ -154,6 +166,43 @@ static Status compare_all(const Trial *trial, Error *error) {
     return compare(trial, "value gradients", at->dx, width, (Range){values, width}, error);
 }
 
+// Where x is all ones, y is dropout's gain times the share of a query's keys that were kept. A
+// row's first query has one key, so it shows the gain, unless every head has dropped that key.
+static double measure_dropout(const Trial *trial, double *draws) {
+    const FusedShape *shape = &trial->shape;
+    const uint16_t *y = (const uint16_t *)(trial->host + trial->at.y[PATH_FUSED]);
+    double kept = 0, gain = 0;
+    for (int64_t t = 0; t < TOKENS; t++) {
+        double seen = (double)size_min(t % LENGTH + 1, shape->window ? shape->window : LENGTH);
+        for (int64_t column = 0; column < shape->y_stride; column += shape->head_size) {
+            float value = 0;
+            floats_from_stored(&value, y + t * shape->y_stride + column, shape->type, 1);
+            gain = t % LENGTH == 0 ? fmax(gain, value) : gain;
+            kept += value * seen;
+            *draws += seen;
+        }
+    }
+    return 1 - kept / (gain > 0 ? gain : dropout_gain(trial->launch.attributes.dropout)) / *draws;
+}
+
+// Some of cuDNN's kernels silently round the rate to sixteenths.
+static Status try_dropout(CudaContext *context, FusedKernel *kernel, Trial *trial, float rate,
+                          Error *error) {
+    uint16_t *x = (uint16_t *)(trial->host + trial->at.x);
+    for (int64_t i = 0; i < TOKENS * trial->shape.qkv_stride; i++)
+        floats_to_stored(x + i, &(float){1}, trial->launch.type, 1);
+    trial->launch.attributes.dropout = rate;
+    TRY(run(context, kernel, trial, error));
+    double draws = 0, measured = measure_dropout(trial, &draws);
+    // Five deviations, one rounding of y, and one step of a rate that is held in 8 bits.
+    if (fabs(measured - rate) <= 5 * sqrt(rate * (1 - rate) / draws) + 2 * 0x1p-8)
+        return STATUS_OK;
+    return FAIL(error, STATUS_FAILED,
+                "on a trial input its dropout rate is %.3f, not %g; try a --dropout that is a "
+                "multiple of 0.0625",
+                measured, rate);
+}
+
 Status fused_trial(CudaContext *context, FusedKernel *kernel, const OpLaunch *launch,
                    Error *error) {
     FusedShape real = fused_shape(launch);
@@ -175,12 +224,12 @@ Status fused_trial(CudaContext *context, FusedKernel *kernel, const OpLaunch *la
             cuda_status(cudaMalloc((void **)&trial.device, (size_t)trial.at.total), action, error);
     if (status == STATUS_OK) {
         write_inputs(&trial);
-        status = run_both(context, kernel, &trial, error);
-        cuda_check(context, cudaStreamSynchronize(context->stream),
-                   "try fused attention (SHARDLINE_CUDNN=off avoids it)");
+        status = run(context, kernel, &trial, error);
     }
     if (status == STATUS_OK)
         status = compare_all(&trial, error);
+    if (status == STATUS_OK && real.dropout > 0)
+        status = try_dropout(context, kernel, &trial, real.dropout, error);
     cudaFree(trial.device);
     cudaFreeHost(trial.host);
     cudaGetLastError(); // a refused call must not be blamed on the next launch
