@@ -92,6 +92,14 @@ static void avoid_forbidden_copies(void) {
     }
 }
 
+// MPI gets only host memory, but one that is built for CUDA asks the driver about every buffer.
+// That can deadlock: the driver holds a lock while it waits for the GPU to be idle to load a
+// kernel, and the GPU waits for MPI. These are the settings of Open MPI 4 and 5.
+static void keep_mpi_from_gpus(void) {
+    setenv("OMPI_MCA_opal_cuda_support", "0", 0);
+    setenv("OMPI_MCA_accelerator", "null", 0);
+}
+
 static Status find_program(char path[PATH_MAX], Error *error) {
     ssize_t length = readlink("/proc/self/exe", path, PATH_MAX - 1);
     if (length < 0)
@@ -120,6 +128,7 @@ static Status join(const Launcher *launcher, double timeout, World *world, Error
     if (!launcher->connects)
         return refuse_lone_tasks(launcher, error);
     avoid_forbidden_copies();
+    keep_mpi_from_gpus();
     LocalParent parent;
     TRY(local_rank_attach(&parent, error));
     WatchdogSetup setup = {timeout, launcher->rank, .managed = true, .note = parent.note};
