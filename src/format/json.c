@@ -1,9 +1,8 @@
-// Guards Jansson's parser against deep nesting and huge integers, and words its errors.
+// Reads and writes files of JSON, and checks the fields of an object.
 #include "format/json.h"
 
 #include "base/file.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,88 +10,6 @@
 #include <string.h>
 
 enum { EXACT_DIGITS = 17 }; // enough for any double
-
-// The place after the string that opens at `at`.
-static int64_t skip_string(const char *text, int64_t size, int64_t at) {
-    for (at++; at < size && text[at] != '"'; at++)
-        at += text[at] == '\\';
-    return at < size ? at + 1 : size;
-}
-
-static bool nests_too_deeply(const char *text, int64_t size) {
-    int64_t depth = 0;
-    for (int64_t at = 0; at < size && depth <= JSON_MAX_NESTING;) {
-        depth += (text[at] == '[' || text[at] == '{') - (text[at] == ']' || text[at] == '}');
-        at = text[at] == '"' ? skip_string(text, size, at) : at + 1;
-    }
-    return depth > JSON_MAX_NESTING;
-}
-
-static bool is_in_number(char letter) {
-    return isdigit((unsigned char)letter) || (letter && strchr("+-.eE", letter));
-}
-
-static bool is_huge_integer(const char *number, int64_t length) {
-    bool negative = length > 0 && *number == '-';
-    for (int64_t at = negative; at < length; at++)
-        if (!isdigit((unsigned char)number[at]))
-            return false;
-    const char *largest = negative ? "-9223372036854775808" : "9223372036854775807";
-    int64_t most = (int64_t)strlen(largest);
-    return length > most || (length == most && memcmp(number, largest, (size_t)most) > 0);
-}
-
-// Copies the text with ".0" after each huge integer, so it grows by less than an eighth.
-static int64_t mark_huge_integers(char *out, const char *text, int64_t size) {
-    int64_t written = 0;
-    for (int64_t at = 0, end = 0; at < size; at = end) {
-        end = text[at] == '"' ? skip_string(text, size, at) : at + 1;
-        while (is_in_number(text[at]) && end < size && is_in_number(text[end]))
-            end++;
-        memcpy(out + written, text + at, (size_t)(end - at));
-        written += end - at;
-        if (is_huge_integer(text + at, end - at)) {
-            out[written++] = '.';
-            out[written++] = '0';
-        }
-    }
-    return written;
-}
-
-static bool opens_with(const char *text, int64_t size, const char *mark) {
-    return size >= (int64_t)strlen(mark) && memcmp(text, mark, strlen(mark)) == 0;
-}
-
-Status json_parse(const char *text, int64_t size, const char *name, size_t flags, json_t **value,
-                  Error *error) {
-    *value = NULL;
-    if (opens_with(text, size, "\xff\xfe") || opens_with(text, size, "\xfe\xff") ||
-        (size >= 2 && !text[0] != !text[1]))
-        return FAIL(error, STATUS_BAD_INPUT, "%s is in UTF-16 or UTF-32; save it as UTF-8", name);
-    if (opens_with(text, size, "\xef\xbb\xbf")) {
-        text += 3;
-        size -= 3;
-    }
-    if (nests_too_deeply(text, size))
-        return FAIL(error, STATUS_BAD_INPUT, "%s nests more than %d levels deep", name,
-                    JSON_MAX_NESTING);
-    flags |= JSON_DECODE_ANY;
-    json_error_t fault;
-    *value = json_loadb(text, (size_t)size, flags, &fault);
-    if (!*value && json_error_code(&fault) == json_error_numeric_overflow) {
-        char *marked = malloc((size_t)(size + size / 8 + 1));
-        if (!marked)
-            return FAIL_NO_MEMORY(error);
-        *value = json_loadb(marked, (size_t)mark_huge_integers(marked, text, size), flags, &fault);
-        free(marked);
-    }
-    if (*value)
-        return STATUS_OK;
-    if (!fault.text[0] || json_error_code(&fault) == json_error_out_of_memory)
-        return FAIL_NO_MEMORY(error);
-    return FAIL(error, STATUS_BAD_INPUT, "%s is not valid JSON: line %d, column %d: %s", name,
-                fault.line, fault.column, fault.text);
-}
 
 Status json_read_object(const char *path, int64_t limit, json_t **object, Error *error) {
     *object = NULL;
@@ -110,23 +27,38 @@ Status json_read_object(const char *path, int64_t limit, json_t **object, Error 
     return FAIL(error, STATUS_BAD_INPUT, "%s must hold a JSON object, {...}", path);
 }
 
+// Not json_dumps, which leaves out part of a key if memory runs out there.
+static char *dump(const json_t *value, size_t flags) {
+    size_t size = json_dumpb(value, NULL, 0, flags);
+    char *text = size ? calloc(size + 1, 1) : NULL;
+    if (text && json_dumpb(value, text, size, flags) == size)
+        return text;
+    free(text);
+    return NULL;
+}
+
 // Jansson's default of 17 digits would turn 0.1 into 0.10000000000000001.
-static char *dump_briefly(const json_t *value, size_t flags) {
-    flags |= JSON_ENCODE_ANY;
-    for (size_t digits = EXACT_DIGITS - 2; digits < EXACT_DIGITS; digits++) {
-        char *text = json_dumps(value, flags | JSON_REAL_PRECISION(digits));
-        json_t *again = text ? json_loads(text, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL) : NULL;
+char *json_print(const json_t *value, size_t flags) {
+    for (size_t digits = EXACT_DIGITS - 2;; digits++) {
+        char *text = dump(value, flags | JSON_ENCODE_ANY | JSON_REAL_PRECISION(digits));
+        if (!text || digits == EXACT_DIGITS)
+            return text;
+        json_t *again = NULL;
+        Error ignored;
+        Status status =
+            json_parse(text, (int64_t)strlen(text), "", JSON_ALLOW_NUL, &again, &ignored);
         bool exact = json_equal(value, again);
         json_decref(again);
         if (exact)
             return text;
         free(text);
+        if (status == STATUS_NO_MEMORY)
+            return NULL;
     }
-    return json_dumps(value, flags | JSON_REAL_PRECISION(EXACT_DIGITS));
 }
 
 Status json_write_file(const char *path, const json_t *value, Error *error) {
-    char *text = dump_briefly(value, JSON_INDENT(2));
+    char *text = json_print(value, JSON_INDENT(2));
     if (!text)
         return FAIL_NO_MEMORY(error);
     size_t length = strlen(text);
@@ -150,7 +82,7 @@ void field_refuse(Fields *fields, const char *name, const char *format, ...) {
     vsnprintf(rest, sizeof rest, format, arguments);
     va_end(arguments);
     const json_t *value = json_object_get(fields->object, name);
-    char *shown = value ? dump_briefly(value, 0) : NULL;
+    char *shown = value ? json_print(value, 0) : NULL;
     fields->status = FAIL(fields->error, STATUS_BAD_INPUT, "%s: \"%s%s%s\" is %.80s, but %s",
                           fields->file, fields->parent ? fields->parent : "",
                           fields->parent ? "." : "", name, shown ? shown : "absent", rest);

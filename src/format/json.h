@@ -7,18 +7,22 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { JSON_MAX_NESTING = 100 };
+enum { JSON_MAX_NESTING = 100, JSON_MAX_VALUES = 1 << 22 };
 
-// Parses any JSON value, with further Jansson decoding `flags`. A UTF-8 byte-order mark is skipped,
-// and an integer beyond 64 bits (tokenizer_config.json has them) becomes a real. Messages start
-// with `name`. The caller releases the value with json_decref.
+// Parses any JSON value. `flags` may hold JSON_ALLOW_NUL and JSON_REJECT_DUPLICATES. A UTF-8
+// byte-order mark is skipped, and an integer beyond 64 bits (tokenizer_config.json has them)
+// becomes a real. Messages start with `name`. The caller releases the value with json_decref.
 Status json_parse(const char *text, int64_t size, const char *name, size_t flags, json_t **value,
                   Error *error);
 
 // A file of at most `limit` bytes that holds one object.
 Status json_read_object(const char *path, int64_t limit, json_t **object, Error *error);
 
-// Indented, with each real in the fewest digits that keep them all exact. Appears whole.
+// With Jansson's encoding `flags`, and each real in the fewest digits that keep them all exact. The
+// caller frees the text, which is NULL if memory runs out.
+char *json_print(const json_t *value, size_t flags);
+
+// Indented. Appears whole.
 Status json_write_file(const char *path, const json_t *value, Error *error);
 
 // Reads one object's fields. After a failure, `status` keeps the first one and the functions still

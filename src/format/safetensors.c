@@ -140,13 +140,13 @@ static Status read_header(TensorFiles *set, const File *file, Error *error) {
         return FAIL_NO_MEMORY(error);
     TRY(file_read(file, sizeof size, text, size, error));
     json_t *header = NULL;
-    if (json_parse(text, size, "its header", JSON_REJECT_DUPLICATES, &header, error) != STATUS_OK) {
+    Status status = json_parse(text, size, "its header", JSON_REJECT_DUPLICATES, &header, error);
+    if (status == STATUS_BAD_INPUT)
         error_prefix(error, "%s is damaged", file->path);
-        return STATUS_BAD_INPUT;
-    }
+    TRY(status);
     pool_release(&set->pool, text);
     int32_t first = set->tensors.count;
-    Status status = add_tensors(set, file, header, error);
+    status = add_tensors(set, file, header, error);
     json_decref(header);
     TRY(status);
     return place_tensors(set, first, file, (int64_t)sizeof size + size, error);

@@ -298,7 +298,7 @@ static Status check_readable(const char *text, int64_t size, Error *error) {
 Status manifest_print(Manifest *manifest, char **text, int64_t *size, Error *error) {
     sort_weights(manifest);
     json_t *root = manifest_to_json(manifest);
-    *text = json_dumps(root, JSON_INDENT(2));
+    *text = json_print(root, JSON_INDENT(2));
     json_decref(root);
     if (!*text)
         return FAIL_NO_MEMORY(error);

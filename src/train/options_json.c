@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "format/json.h"
 
 #include <stdio.h>
 
@@ -55,12 +56,11 @@ Status options_read_config(Options *options, const char *path, Error *error) {
     char *text = NULL;
     int64_t size = 0;
     TRY(file_read_whole(&options->pool, path, 16 * MIB, &text, &size, error));
-    json_error_t fault;
-    json_t *object = json_loadb(text, (size_t)size, JSON_REJECT_DUPLICATES, &fault);
+    json_t *object = NULL;
+    Status status = json_parse(text, size, path, JSON_REJECT_DUPLICATES, &object, error);
     pool_release(&options->pool, text);
-    if (!object)
-        return FAIL(error, STATUS_BAD_INPUT, "%s, line %d: %s", path, fault.line, fault.text);
-    Status status = set_members(options, object, error);
+    TRY(status);
+    status = set_members(options, object, error);
     json_decref(object);
     if (status != STATUS_OK)
         error_prefix(error, "%s", path);
