@@ -10,6 +10,7 @@ import pytest
 from harness import hub, programs
 from harness.jobs import MPIEXEC_ALLOWANCES, background, is_running, state_and_parent, wait_until
 from harness.programs import SHARDLINE, flags
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 TIMEOUT = 2  # short, but more than a busy machine keeps a process waiting
 CONFIG = {
@@ -105,6 +106,26 @@ def test_a_rank_that_lives_but_gets_nothing_done_is_named(ranks, action):
 
 def test_news_of_work_reaches_ranks_that_are_not_neighbours():
     assert programs.tool("hang_probe", 3, 1, "work").stderr == ""
+
+
+def test_slow_tokenising_is_no_timeout(options, tmp_path):
+    letters = {letter: number for number, letter in enumerate("abĠ")}
+    tokenizer = Tokenizer(models.BPE(letters, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    options["data"].write_text("a b " * 5_000_000)
+    slow = options | {"tokenizer": tmp_path / "tokenizer.json", "end_token": "<|endoftext|>"}
+    cache = tmp_path / "cache"
+    with start("--ranks", 2, slow | {"steps": 1}) as job:
+        job.reach_state(lambda: any(cache.rglob("*.tmp")))
+        for _ in range(3 * TIMEOUT * 5):  # makes any machine slow, at no cost
+            os.kill(job.ranks[0], signal.SIGSTOP)
+            time.sleep(0.2)
+            os.kill(job.ranks[0], signal.SIGCONT)
+            time.sleep(0.005)
+        assert not any(cache.rglob("*.npy")), "the text is too short for this test"
+        assert job.finish() == (0, "")
 
 
 def test_a_slow_download_is_no_timeout(options, tmp_path):

@@ -67,7 +67,11 @@ class Job:
         return self.metrics.read_text().count("\n") if self.metrics.exists() else 0
 
     def reach(self, step):
-        wait_until(lambda: self.steps() >= step or self.command.poll() is not None, "no progress")
+        self.reach_state(lambda: self.steps() >= step)
+
+    def reach_state(self, condition):
+        """Waits for it, and then finds the job's processes."""
+        wait_until(lambda: condition() or self.command.poll() is not None, "no progress")
         assert self.command.poll() is None, self.log.read_text()
         self.processes = descendants(self.command.pid)
         self.ranks = {rank_of(process): process for process in self.processes}
