@@ -1,6 +1,7 @@
 // A thread that counts ticks of silence. Ticks stand still while the process is suspended.
 #include "cli/launch_watchdog.h"
 
+#include "base/size.h"
 #include "base/ticker.h"
 #include "comm/heartbeat.h"
 
@@ -10,6 +11,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 // News takes up to two ticks over each edge of the heartbeats' tree, and must cross it in time.
@@ -32,6 +34,7 @@ static struct {
     bool watching;
     int64_t idle_ticks;     // since any rank worked
     int64_t unwaited_ticks; // since this one waited for another
+    int64_t peak_memory;
     WatchdogNote note;
 } dog;
 
@@ -93,6 +96,16 @@ static void check_progress(void) {
                dog.setup.timeout);
 }
 
+// The first touch of memory can be a hundred times slower than any later pass over it, and happens
+// inside single calls of memcpy or MPI. Growth is bounded, so it cannot hide a hang for long.
+static bool has_grown(void) {
+    struct rusage usage;
+    if (getrusage(RUSAGE_SELF, &usage) != 0 || usage.ru_maxrss * KIB < dog.peak_memory + MIB)
+        return false;
+    dog.peak_memory = usage.ru_maxrss * KIB;
+    return true;
+}
+
 static void tick(void *context) {
     (void)context;
     leave_note(false);
@@ -100,7 +113,7 @@ static void tick(void *context) {
         expire("the launcher has gone");
 
     unsigned pulse = pulse_take();
-    bool worked = pulse & PULSE_WORKED;
+    bool worked = has_grown() || (pulse & PULSE_WORKED);
     HeartbeatNews news =
         dog.heartbeat ? heartbeat_trade(dog.heartbeat, worked) : (HeartbeatNews){0};
     dog.idle_ticks = worked || news.worked ? 0 : dog.idle_ticks + 1;

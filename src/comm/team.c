@@ -103,6 +103,7 @@ static void sum_terms(const Team *team, const Reduction *reduction, float *share
             add_term(share + begin, sum, TYPE_FP32, size);
         else
             memcpy(share + begin, sum, (size_t)size * sizeof *sum);
+        pulse_beat();
     }
 }
 
