@@ -62,7 +62,7 @@ Trainer = Callable[[Workload, Path], list[list[str]]]
 
 def shardline(workload: Workload, out: Path) -> list[list[str]]:
     program = Path(os.environ.get("SHARDLINE_BUILD", BENCH.parent / "build")) / "shardline"
-    options = ["--data=random", "--sharding=full", f"--out={out}"]
+    options = ["--data=random", "--sharding=full", "--save-every=0", f"--out={out}"]
     return [[str(program), "train", *workload.flags(), *options]]
 
 

@@ -143,7 +143,7 @@ def test_a_run_is_replaced_only_on_request_and_other_files_stay(job, tmp_path):
     second = programs.train(out, **job, steps=1, overwrite=True)
     assert len(second.metrics) == 1
     assert weights(second.model) != before
-    assert sorted(os.listdir(out)) == ["metrics.jsonl", "model", "notes.txt"]
+    assert sorted(os.listdir(out)) == ["checkpoints", "metrics.jsonl", "model", "notes.txt"]
 
 
 def test_training_a_runs_own_model_further_keeps_that_model(job, tmp_path):
@@ -170,7 +170,7 @@ def test_a_trace_has_every_rank_and_offloading_leaves_no_folder(job, tmp_path):
         (rank, stream) for rank in range(2) for stream in range(3)
     }
     assert all(span["ts"] >= 0 and span["dur"] >= 0 for span in spans)
-    assert sorted(os.listdir(out)) == ["metrics.jsonl", "model", "trace.json"]
+    assert sorted(os.listdir(out)) == ["checkpoints", "metrics.jsonl", "model", "trace.json"]
 
 
 def test_a_skipped_step_lowers_the_scale_and_does_not_advance_the_schedule(job, train):
@@ -205,10 +205,11 @@ def test_a_failed_export_hangs_no_rank_and_keeps_the_old_model(job, tmp_path):
     model = programs.train(tmp_path / "run", **job).model
     before = weights(model)
     overflowing = {"lr": 3e38, "steps": 1, "ranks": 3}
+    overflowing["save_every"] = 0
     result = shardline("train", out=model.parent, **job, **overflowing, overwrite=True, status=1)
     assert result.stderr.count("is not finite") == 1
     assert weights(model) == before
-    assert sorted(os.listdir(model.parent)) == ["metrics.jsonl", "model"]
+    assert sorted(os.listdir(model.parent)) == ["checkpoints", "metrics.jsonl", "model"]
 
 
 def test_a_failure_on_one_rank_ends_the_job(job, tmp_path):

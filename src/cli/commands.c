@@ -3,6 +3,7 @@
 
 #include "cli/display.h"
 #include "cli/report.h"
+#include "cli/signals.h"
 #include "cli/words.h"
 
 #include <inttypes.h>
@@ -43,16 +44,36 @@ static void show_held_out_loss(Display *display, double loss, int64_t step, int6
     display_line(display, "Held-out loss %s: %.4f (perplexity %.5g)", when, loss, exp(loss));
 }
 
+static Status pause_training(Run *run, Display *display, Error *error) {
+    TRY(run_pause(run, error));
+    display_line(display,
+                 "Stopped after step %" PRId64 " of %" PRId64 ". To go on, give --resume auto%s",
+                 run->trainer.state.steps, run->schedule.steps,
+                 run->interrupted ? "" : " and a later --stop-after, or none");
+    return STATUS_OK;
+}
+
 static Status train(Run *run, Display *display, Error *error) {
+    if (run->origin.finished) {
+        display_line(display, "The run has finished already. The model is in %s",
+                     run->folder.model);
+        return STATUS_OK;
+    }
     int64_t steps = run->schedule.steps;
     double start = clock_seconds();
     show_data(run, display);
-    if (run->eval_loader) {
+    if (run_is_resumed(run)) {
+        display_line(display, "Resuming after step %" PRId64 ", from %s", run->trainer.state.steps,
+                     run->origin.folder);
+    } else if (run->eval_loader) {
         Evaluation before;
         TRY(run_evaluate(run, &before, error));
         show_held_out_loss(display, before.loss, 0, steps);
     }
+    run->stop_wanted = signals_defer(run->world->rank == 0);
     while (!run_is_over(run)) {
+        if (run_should_pause(run))
+            return pause_training(run, display, error);
         StepMetrics metrics;
         TRY(run_step(run, &metrics, error));
         display_step(display, &metrics, steps);
@@ -124,11 +145,13 @@ int command_run(Options *options, const World *world) {
         exit_status = EXIT_BAD_INPUT;
     else if (work(&run, &display, &error) != STATUS_OK)
         exit_status = EXIT_FAILED;
+    else if (run.interrupted && !run_is_over(&run))
+        exit_status = EXIT_STOPPED;
 
     display_clear(&display);
     if (run.stranded)
         end_job(world, &error);
-    else if (exit_status != EXIT_DONE && world->rank == 0)
+    else if (exit_status != EXIT_DONE && exit_status != EXIT_STOPPED && world->rank == 0)
         command_print_error(&error);
     run_close(&run);
     return exit_status;

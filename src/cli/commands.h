@@ -4,7 +4,7 @@
 #include "comm/world.h"
 #include "train/options.h"
 
-enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2 };
+enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
 
 // Collective. Returns the exit status, having printed any error once.
 int command_run(Options *options, const World *world);

@@ -145,7 +145,7 @@ void display_step(Display *display, const StepMetrics *metrics, int64_t steps) {
     if (!display->out)
         return;
     // The first step, which touches all the memory, is soon forgotten.
-    double weight = fmax(0.1, 1 / fmax(1, (double)metrics->step - 1));
+    double weight = fmax(0.1, 1 / fmax(1, (double)display->steps_shown++));
     double rate = (double)metrics->tokens / fmax(metrics->seconds, 1e-9);
     display->step_seconds += weight * (metrics->seconds - display->step_seconds);
     display->tokens_per_second += weight * (rate - display->tokens_per_second);
@@ -159,7 +159,7 @@ void display_step(Display *display, const StepMetrics *metrics, int64_t steps) {
              text_bytes(metrics->peak_memory).text,
              words_duration(display->step_seconds * (double)(steps - metrics->step)).text);
     bool last = metrics->step == steps;
-    bool forced = last || metrics->step == 1 || steps <= STEPS_ALL_LOGGED;
+    bool forced = last || display->steps_shown == 1 || steps <= STEPS_ALL_LOGGED;
     show(display, forced, label, (double)metrics->step / (double)steps, figures);
     if (last && display->bar_visible) {
         fputc('\n', display->out);

@@ -17,6 +17,7 @@ typedef struct {
     char task[128];
     double task_began;
 
+    int64_t steps_shown;
     double step_seconds, tokens_per_second; // running means
 } Display;
 

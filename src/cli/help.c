@@ -13,7 +13,8 @@ static const char spelling_rules[] =
     "case. `2GiB` and `2g` are 2*2^30 bytes; `2GB` is 2*10^9.";
 
 static const char exit_statuses[] = "Exit status: 0 done; 2 bad options or input, found before any "
-                                    "training; 1 failed while running.";
+                                    "training; 1 failed while running; 75 stopped by a signal, and "
+                                    "resumable.";
 
 // Continues a line that has reached column `indent`.
 static void print_wrapped(const char *text, int indent) {

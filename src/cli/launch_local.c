@@ -273,13 +273,15 @@ static Status conclude(const Job *job, int32_t joined, Error *error) {
     bool started = joined == job->rank_count;
     if (started && (code == EXIT_SUCCESS || code == EX_TEMPFAIL))
         exit(code);
+    // MPICH reports a rank's death from a signal as the signal's number.
+    if (started && (code == EXIT_FAILURE || code == 2) && code != job->last_signal)
+        exit(code);
     if (job->last_signal) {
-        signal(job->last_signal, SIG_DFL);
+        if (started) // before that, any handler of the command's own decides
+            signal(job->last_signal, SIG_DFL);
         raise(job->last_signal); // so that a shell loop stops at Ctrl-C
         exit(128 + job->last_signal);
     }
-    if (started && (code == EXIT_FAILURE || code == 2))
-        exit(code);
 
     show_log(job->log);
     if (WIFSIGNALED(job->outcome))

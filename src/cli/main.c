@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/launch.h"
+#include "cli/signals.h"
 #include "train/hardware.h"
 #include "train/option_table.h"
 
@@ -52,6 +53,8 @@ static int launch(Options *options, char **argv) {
     if (options->command == COMMAND_EXPORT)
         return launch_is_first() ? command_export(options) : EXIT_DONE;
     World world = world_alone();
+    if (options->command == COMMAND_TRAIN)
+        signals_catch();
     if (options->ranks == AUTO && !launch_is_managed())
         options->ranks = hardware_default_ranks(options);
     if (options->command == COMMAND_PLAN)

@@ -6,7 +6,7 @@
 #include "train/ranks.h"
 
 static Status reopen_source(Inputs *inputs, SourceRequest request, bool lead, Error *error) {
-    request.name = inputs->options->model;
+    request.name = inputs->saved_model ? inputs->saved_model : inputs->options->model;
     request.cache_only = !lead;
     request.progress = inputs->progress;
     source_close(&inputs->source);
@@ -15,6 +15,12 @@ static Status reopen_source(Inputs *inputs, SourceRequest request, bool lead, Er
 
 static bool is_bytes(const char *tokenizer) {
     return strcmp(tokenizer, "bytes") == 0;
+}
+
+// NULL for the source's.
+static const char *given_tokenizer(const Inputs *inputs) {
+    const char *tokenizer = inputs->options->tokenizer;
+    return tokenizer && inputs->saved_tokenizer && !is_bytes(tokenizer) ? NULL : tokenizer;
 }
 
 // Even without text to read, it is copied into the export.
@@ -35,7 +41,7 @@ static Status check_tokenizer(const char *tokenizer, Error *error) {
 static Status open_config(void *context, bool lead, Error *error) {
     Inputs *inputs = context;
     const Options *options = inputs->options;
-    if (options->tokenizer)
+    if (given_tokenizer(inputs))
         TRY(check_tokenizer(options->tokenizer, error));
     TRY(reopen_source(inputs, (SourceRequest){0}, lead, error));
     float dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : (float)options->dropout;
@@ -78,7 +84,7 @@ static Status open_dataset(Inputs *inputs, bool lead, bool held_out, Error *erro
         .option = held_out ? "--eval-data" : "--data",
         .excluded_folder = options->out,
         .cache_folder = cache,
-        .tokenizer = {options->tokenizer, options->end_token, inputs->facts.eos_token},
+        .tokenizer = {given_tokenizer(inputs), options->end_token, inputs->facts.eos_token},
         .vocabulary = (int32_t)inputs->facts.vocabulary,
         .row_length = (int32_t)options->seq_len,
         .seed = held_out ? ~(uint64_t)options->seed : (uint64_t)options->seed,
@@ -131,6 +137,6 @@ void inputs_close(Inputs *inputs) {
 }
 
 const char *inputs_exported_tokenizer(const Inputs *inputs) {
-    const char *tokenizer = inputs->options->tokenizer;
+    const char *tokenizer = given_tokenizer(inputs);
     return tokenizer && is_bytes(tokenizer) ? "" : tokenizer;
 }

@@ -15,6 +15,10 @@ typedef struct {
     const Options *options;
     const Progress *progress;
 
+    // On resuming, a folder that stands in for --model, and perhaps for --tokenizer too.
+    const char *saved_model;
+    bool saved_tokenizer;
+
     Source source;
     Graph graph;
     ModelFacts facts;

@@ -1,11 +1,70 @@
 // Formats and appends the lines of metrics.jsonl.
 #include "train/metrics.h"
 
-#include <math.h>
+#include "base/text.h"
 
-Status metrics_create(File *file, const char *path, Error *error) {
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { LONGEST_LINE = 1024, BLOCK_BYTES = 16 * LONGEST_LINE };
+
+static Status append(File *file, const char *lines, int64_t size, Error *error) {
+    TRY(file_write(file, file->size, lines, size, error));
+    file->size += size;
+    return STATUS_OK;
+}
+
+// 0 for a line that a crash has torn, or filled with zeros. `end` is its newline.
+static int64_t step_of(const char *line, const char *end) {
+    static const char opening[] = "{\"step\":";
+    bool whole = text_starts_with(line, opening) && end[-1] == '}' &&
+                 !memchr(line, '\0', (size_t)(end - line));
+    return whole ? strtoll(line + strlen(opening), NULL, 10) : 0;
+}
+
+static Status copy_lines(File *file, const File *history, int64_t last_step, Error *error) {
+    int64_t previous = 0;
+    for (int64_t offset = 0; offset < history->size;) {
+        char block[BLOCK_BYTES + 1];
+        int64_t size = size_min(BLOCK_BYTES, history->size - offset);
+        TRY(file_read(history, offset, block, size, error));
+        block[size] = '\0';
+        int64_t used = 0;
+        int64_t kept = 0;
+        for (const char *end; (end = memchr(block + used, '\n', (size_t)(size - used)));) {
+            int64_t step = step_of(block + used, end);
+            int64_t length = end + 1 - (block + used);
+            if (step > previous && step <= last_step) {
+                memmove(block + kept, block + used, (size_t)length);
+                kept += length;
+                previous = step;
+            }
+            used += length;
+        }
+        TRY(append(file, block, kept, error));
+        offset += used > 0 ? used : size;
+    }
+    return STATUS_OK;
+}
+
+Status metrics_create(File *file, const char *path, const char *history, int64_t last_step,
+                      Error *error) {
     TRY(file_create(file, path, error));
+    if (history && path_exists(history)) {
+        File earlier;
+        TRY(file_open(&earlier, history, error));
+        Status status = copy_lines(file, &earlier, last_step, error);
+        file_close(&earlier);
+        TRY(status);
+    }
     return file_commit(file, error);
+}
+
+Status metrics_sync(const File *file, Error *error) {
+    if (fsync(file->descriptor) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
+    return STATUS_OK;
 }
 
 json_t *metrics_number(double value) {
@@ -31,14 +90,12 @@ static json_t *to_json(const StepMetrics *metrics) {
 }
 
 Status metrics_append(File *file, const StepMetrics *metrics, Error *error) {
-    char line[1024];
+    char line[LONGEST_LINE];
     json_t *object = to_json(metrics);
     size_t size = object ? json_dumpb(object, line, sizeof line, 0) : 0;
     json_decref(object);
     if (size == 0 || size >= sizeof line)
         return FAIL_NO_MEMORY(error);
     line[size++] = '\n';
-    TRY(file_write(file, file->size, line, (int64_t)size, error));
-    file->size += (int64_t)size;
-    return STATUS_OK;
+    return append(file, line, (int64_t)size, error);
 }

@@ -16,7 +16,11 @@ typedef struct {
 } StepMetrics;
 
 // Replaces an earlier file. The new one has its name at once, and grows a line at a time.
-Status metrics_create(File *file, const char *path, Error *error);
+// It opens with the whole lines up to `last_step` of `history`, which may be the earlier file, one
+// that does not exist, or NULL. Close the file after a failure too.
+Status metrics_create(File *file, const char *path, const char *history, int64_t last_step,
+                      Error *error);
+Status metrics_sync(const File *file, Error *error);
 Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
 
 // A real number that keeps every digit, or null if it is not finite.

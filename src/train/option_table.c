@@ -208,11 +208,11 @@ const Option option_table[] = {
 
     {.section = "Output", .name = "out", .kind = VALUE_TEXT, FIELD(out),
      .commands = TRAINING | COMMAND_EXPORT, .placeholder = "FOLDER",
-     .help = "The run's folder, for model/ and metrics.jsonl. "
+     .help = "The run's folder, for model/, checkpoints/ and metrics.jsonl. "
              "For export, the model's folder."},
     {.name = "overwrite", .kind = VALUE_FLAG, FIELD(overwrite), .commands = TRAINING,
      .initial = "off",
-     .help = "Replace the run that --out holds. Other files there are kept."},
+     .help = "Replace the run that --out holds, and its checkpoints. Other files there are kept."},
     {.name = "export-precision", .kind = VALUE_CHOICE, FIELD(export_precision),
      .commands = TRAINING | COMMAND_EXPORT, .choices = precisions,
      .help = "The type of the exported weights.",
@@ -235,6 +235,22 @@ const Option option_table[] = {
     {.name = "explain", .kind = VALUE_FLAG, FIELD(explain), .commands = COMMAND_PLAN,
      .initial = "off", .command_line_only = true,
      .help = "Also list the units and every instruction."},
+
+    {.section = "Checkpoints", .name = "save-every", .kind = VALUE_INTEGER, FIELD(save_every),
+     .commands = TRAINING, .placeholder = "N", RANGE(0, INT32_MAX),
+     .help = "Save a checkpoint every N steps and at the end; 0 saves only when stopped early.",
+     .automatic = "every 15 minutes and at the end"},
+    {.name = "keep", .kind = VALUE_INTEGER, FIELD(keep), .commands = TRAINING, .placeholder = "N",
+     .initial = "2", RANGE(1, INT32_MAX),
+     .help = "How many checkpoints stay."},
+    {.name = "resume", .kind = VALUE_TEXT, FIELD(resume), .commands = TRAINING,
+     .placeholder = "FOLDER|auto",
+     .help = "Continue from a checkpoint. auto takes the newest sound one in --out, and starts "
+             "afresh if there never was one."},
+    {.name = "stop-after", .kind = VALUE_INTEGER, FIELD(stop_after), .commands = TRAINING,
+     .placeholder = "N", RANGE(0, INT32_MAX),
+     .help = "Save and exit when step N is done. The schedule is unchanged.",
+     .automatic = "the last step"},
 
     {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = ALL,
      .placeholder = "FILE", .command_line_only = true,

@@ -13,7 +13,6 @@ static const struct {
     const char *feature;
     const char *names[7];
 } unbuilt[] = {
-    {"checkpoints", {"save-every", "keep", "resume", "stop-after", "checkpoint"}},
     {"frozen parameters", {"freeze"}},
     {"LoRA", {"lora-rank", "lora-alpha", "lora-dropout", "lora-targets", "merge"}},
     {"data made of examples",
@@ -126,6 +125,10 @@ static Status check_data(const Options *options, Error *error) {
     return STATUS_OK;
 }
 
+bool options_resume_is_auto(const Options *options) {
+    return options->resume && strcasecmp(options->resume, "auto") == 0;
+}
+
 Status options_check(const Options *options, Error *error) {
     if (options->command == COMMAND_EXPORT) {
         TRY(require(options->checkpoint, options,
@@ -139,6 +142,9 @@ Status options_check(const Options *options, Error *error) {
                 "--out: a folder for the model and its metrics", error));
     if (options->steps != AUTO && options->epochs != AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "give --steps or --epochs, not both");
+    if (options->overwrite && options_resume_is_auto(options))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--resume auto continues the run that --overwrite would replace; give one");
     if (options->json && options->explain)
         return FAIL(error, STATUS_BAD_INPUT, "give --json or --explain, not both");
     TRY(check_below_one("beta1", options->beta1, error));

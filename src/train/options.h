@@ -46,6 +46,10 @@ typedef struct {
     int64_t eval_every, eval_rows;
     bool overwrite, paranoid;
 
+    int64_t save_every; // AUTO goes by the clock
+    int64_t keep, stop_after;
+    const char *resume;
+
     // For the command line alone.
     const char *config, *checkpoint;
     int64_t max_file_size;
@@ -59,11 +63,16 @@ void options_free(Options *options);
 // `name` is without dashes in front. A list gains the value; any other option is replaced.
 Status options_set(Options *options, const char *name, const char *value, Error *error);
 
+// Likewise for a JSON value, which replaces a list too. A null restores the default.
+Status options_set_json(Options *options, const char *name, const json_t *value, Error *error);
+
 // Sets each member of the JSON object in a file. A null restores the default.
 Status options_read_config(Options *options, const char *path, Error *error);
 
 // Refuses what is missing or contradictory, without touching a file.
 Status options_check(const Options *options, Error *error);
+
+bool options_resume_is_auto(const Options *options);
 
 // Every value, in the form that options_read_config takes. NULL when memory runs out.
 json_t *options_to_json(const Options *options);

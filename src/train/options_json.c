@@ -26,7 +26,7 @@ static Status set_scalar(const Option *option, Options *options, const json_t *v
     return option_parse(option, options, text, error);
 }
 
-static Status set_member(Options *options, const char *name, const json_t *value, Error *error) {
+Status options_set_json(Options *options, const char *name, const json_t *value, Error *error) {
     const Option *option = NULL;
     TRY(option_find(name + strspn(name, "-"), options->command, &option, error));
     if (option->command_line_only)
@@ -48,7 +48,7 @@ static Status set_members(Options *options, json_t *object, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT,
                     "this describes a model; give it as --model, not as --config");
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
-        TRY(set_member(options, json_object_iter_key(at), json_object_iter_value(at), error));
+        TRY(options_set_json(options, json_object_iter_key(at), json_object_iter_value(at), error));
     return STATUS_OK;
 }
 

@@ -2,6 +2,7 @@
 #include "train/run.h"
 
 #include "train/machine.h"
+#include "train/run_parts.h"
 #include "train/transfer.h"
 
 #include <inttypes.h>
@@ -81,10 +82,19 @@ static Status evaluate_if_due(Run *run, StepMetrics *metrics, Error *error) {
     return STATUS_OK;
 }
 
-static Status record(Run *run, StepMetrics *metrics, Error *error) {
+// Each rank has its own clock and gets its own signals, so one that wants to save decides for all.
+static Status confer(Run *run, StepMetrics *metrics, bool *due_by_clock, Error *error) {
     activity_set(run->world->activity, "recording metrics");
-    metrics->peak_memory = machine_peak_memory();
-    TRY(alone(run, world_combine(run->world, COMBINE_MAX, &metrics->peak_memory, 1, error), error));
+    int64_t views[] = {machine_peak_memory(), save_is_due_by_clock(run),
+                       run->stop_wanted && *run->stop_wanted};
+    TRY(alone(run, world_combine(run->world, COMBINE_MAX, views, COUNT_OF(views), error), error));
+    metrics->peak_memory = views[0];
+    *due_by_clock = views[1];
+    run->interrupted = views[2];
+    return STATUS_OK;
+}
+
+static Status record(Run *run, const StepMetrics *metrics, Error *error) {
     Status status = run->metrics.open ? metrics_append(&run->metrics, metrics, error) : STATUS_OK;
     return world_agree(run->world, status, error);
 }
@@ -125,11 +135,14 @@ Status run_step(Run *run, StepMetrics *metrics, Error *error) {
     if (metrics->outcome.skipped)
         note_skip(run, metrics);
     TRY(evaluate_if_due(run, metrics, error));
+    bool due_by_clock = false;
+    TRY(confer(run, metrics, &due_by_clock, error));
     TRY(record(run, metrics, error));
-    return check_health(run, error);
+    TRY(check_health(run, error));
+    return save_after_step(run, metrics, due_by_clock, error);
 }
 
-Status run_export(Run *run, Error *error) {
+static Status write_model(Run *run, Error *error) {
     activity_set(run->world->activity, "exporting the model");
     Export request = {
         .folder = run->folder.model,
@@ -140,4 +153,18 @@ Status run_export(Run *run, Error *error) {
         .progress = run->progress,
     };
     return transfer_out(&run->trainer, request, error);
+}
+
+// The model is smaller than a checkpoint, and matters more: it may fit where that did not.
+Status run_export(Run *run, Error *error) {
+    Status status = save_before_export(run, error);
+    if (status == STATUS_OK) {
+        TRY(write_model(run, error));
+        return save_after_export(run, error);
+    }
+    Error ignored;
+    if (write_model(run, &ignored) == STATUS_OK)
+        error_prefix(error, "the model is complete in %s, but the last checkpoint is not",
+                     run->folder.model);
+    return status;
 }

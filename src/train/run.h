@@ -1,18 +1,32 @@
 // A command's work from start to end: inputs, a plan, a trainer, a schedule and the run's folder.
 // Every function is collective, and all ranks get the same status unless `stranded` is set.
 //
-//     train: run_plan, run_prepare, run_step until run_is_over, run_export
+//     train: run_plan, run_prepare, run_step until run_is_over and then run_export,
+//            or until run_should_pause and then run_pause
 //     eval:  run_plan, run_prepare, run_evaluate
 //     plan:  run_plan, run_measure_data
 #pragma once
 
 #include "data/loader.h"
+#include "train/checkpoint.h"
 #include "train/inputs.h"
 #include "train/metrics.h"
 #include "train/planning.h"
 #include "train/run_folder.h"
+#include "train/run_lock.h"
+#include "train/run_record.h"
 #include "train/schedule.h"
 #include "train/trace.h"
+
+#include <stdatomic.h>
+
+// What a resumed run continues.
+typedef struct {
+    char folder[PATH_MAX]; // holds its config and tokenizer; empty for a run that starts afresh
+    bool finished;         // it ended without a checkpoint, so that there is nothing to load or do
+    Checkpoint checkpoint; // open until it is loaded
+    RunRecord record;
+} Origin;
 
 typedef struct {
     Options *options; // these three are borrowed; the options gain the values chosen
@@ -27,14 +41,23 @@ typedef struct {
     Loader *loader, *eval_loader; // NULL without their data
     DataPosition position;
 
+    Origin origin;
+    int64_t saved_step; // of this run's newest checkpoint, or NONE
+    double saved_at;    // in clock_seconds; or when the run began
+    bool has_surplus;   // there may be more than --keep checkpoints
+
+    const atomic_bool *stop_wanted; // the caller may point this at a flag, and set that on any rank
+    bool interrupted;               // a step ended with it set
+
     RunFolder folder;
-    File metrics; // on rank 0
+    RunLock lock; // these two on rank 0
+    File metrics;
     Trace trace;
     bool stranded; // this rank failed while the others may be waiting for it: end the whole job
 } Run;
 
-// The cheap part of set-up: it reads the model's config alone, and writes nothing in --out. The run
-// must not move afterwards. Call run_close whatever the status.
+// The cheap part of set-up: it locks --out, checks any checkpoint to resume from, and reads the
+// model's config. The run must not move afterwards. Call run_close whatever the status.
 Status run_plan(Run *run, Options *options, const World *world, const Progress *progress,
                 Error *error);
 
@@ -55,8 +78,18 @@ static inline bool run_is_over(const Run *run) {
     return run->trainer.state.steps >= run->schedule.steps;
 }
 
-// One step, any evaluation that is due after it, and its line of metrics.
+static inline bool run_is_resumed(const Run *run) {
+    return run->origin.folder[0] != '\0';
+}
+
+static inline bool run_should_pause(const Run *run) {
+    int64_t last = run->options->stop_after;
+    return run->interrupted || (last != AUTO && run->trainer.state.steps >= last);
+}
+
+// One step, its line of metrics, and any evaluation and checkpoint that are due after it.
 Status run_step(Run *run, StepMetrics *metrics, Error *error);
 
-Status run_export(Run *run, Error *error);
+Status run_pause(Run *run, Error *error);  // saves, whatever --save-every is
+Status run_export(Run *run, Error *error); // after the last checkpoint
 void run_close(Run *run);

@@ -2,6 +2,7 @@
 #include "train/run.h"
 
 #include "train/ranks.h"
+#include "train/run_parts.h"
 #include "train/transfer.h"
 
 #include <math.h>
@@ -9,27 +10,38 @@
 static Status check_outputs(Run *run, Error *error) {
     const Options *options = run->options;
     if (options->command == COMMAND_TRAIN)
-        TRY(run_folder_name(&run->folder, options, error));
+        TRY(run_folder_name(&run->folder, options->out, error));
     if (options->command == COMMAND_PLAN || run->world->rank != 0)
         return STATUS_OK;
     if (options->trace)
         TRY(trace_check(options->trace, error));
-    return options->out ? run_folder_check(&run->folder, options, error) : STATUS_OK;
+    if (options->command != COMMAND_TRAIN)
+        return STATUS_OK;
+    TRY(run_folder_check_access(&run->folder, options, error));
+    TRY(run_lock_take(&run->lock, options->out, run->progress, error));
+    return run_folder_check_contents(&run->folder, options, error);
 }
 
 Status run_plan(Run *run, Options *options, const World *world, const Progress *progress,
                 Error *error) {
-    *run = (Run){.options = options, .world = world, .progress = progress};
+    *run = (Run){.options = options, .world = world, .progress = progress, .saved_step = NONE};
     run->inputs = (Inputs){.world = world, .options = options, .progress = progress};
     if (options->ranks == AUTO)
         options->ranks = world->size;
     TRY(ranks_compare_options(world, options, error));
     TRY(world_agree(world, options_check(options, error), error));
     TRY(world_agree(world, check_outputs(run, error), error));
+    if (options->command == COMMAND_TRAIN)
+        TRY(run_lock_check_shared(&run->lock, options->out, world, error));
+    TRY(resume_find(run, error));
     TRY(hardware_choose(&run->hardware, options, world, progress, error));
     activity_set(world->activity, "opening the model");
     TRY(inputs_open_config(&run->inputs, error));
     activity_set(world->activity, "planning");
+    if (run_is_resumed(run)) {
+        TRY(resume_check_model(run, error));
+        return resume_plan(run, error);
+    }
     return planning_choose(&run->planning, options, world, &run->hardware, &run->inputs.graph,
                            &run->inputs.facts, error);
 }
@@ -80,23 +92,40 @@ static Status create_loaders(Run *run, Error *error) {
 static Status start_trainer(Run *run, Error *error) {
     Inputs *inputs = &run->inputs;
     activity_set(run->world->activity, "loading the weights");
-    TRY(inputs_open_weights(inputs, error));
+    if (!run_is_resumed(run))
+        TRY(inputs_open_weights(inputs, error));
     if (run->options->export_precision == AUTO)
-        run->options->export_precision = weights_type(inputs->weights);
+        run->options->export_precision =
+            inputs->weights ? weights_type(inputs->weights) : TYPE_FP32;
     TRY(trainer_open(&run->trainer, run->world, run->options, &run->planning.plan, &run->hardware,
                      run->planning.offload_folder, error));
+    if (run_is_resumed(run))
+        return resume_load(run, error);
     return transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error);
 }
 
-// The trace may lie in --out, and the old metrics go last.
+static Status open_trace(Run *run, Error *error) {
+    const char *path = run->options->trace;
+    return path ? trace_open(&run->trace, path, run->world, error) : STATUS_OK;
+}
+
+// What an earlier run left is touched last, when nothing else can be refused.
 static Status open_outputs(Run *run, Error *error) {
-    const Options *options = run->options;
     const World *world = run->world;
-    bool writes = world->rank == 0 && options->out;
-    TRY(world_agree(world, writes ? folder_create(options->out, error) : STATUS_OK, error));
-    if (options->trace)
-        TRY(trace_open(&run->trace, options->trace, world, error));
-    Status status = writes ? metrics_create(&run->metrics, run->folder.metrics, error) : STATUS_OK;
+    if (run->options->command != COMMAND_TRAIN)
+        return open_trace(run, error);
+    RunStart start;
+    char history[PATH_MAX];
+    TRY(world_agree(world, resume_describe_start(run, &start, history, error), error));
+    run->saved_step = start.kept_step == start.step ? start.step : NONE;
+    TRY(world_broadcast(world, 0, &run->saved_step, sizeof run->saved_step, error));
+    run->has_surplus = run_is_resumed(run);
+    TRY(save_check_room(run, &start, error));
+    TRY(open_trace(run, error));
+    Status status = STATUS_OK;
+    if (world->rank == 0)
+        status = run_folder_start(&run->folder, &start, &run->metrics, run->progress, error);
+    run->saved_at = clock_seconds();
     return world_agree(world, status, error);
 }
 
@@ -110,6 +139,10 @@ static void note_surprises(const Run *run) {
 
 Status run_prepare(Run *run, Error *error) {
     TRY(run_measure_data(run, error));
+    if (run_is_resumed(run))
+        TRY(resume_check_training(run, error));
+    if (run->origin.finished)
+        return STATUS_OK;
     note_surprises(run);
     const Options *options = run->options;
     run->schedule = (Schedule){
@@ -132,4 +165,7 @@ void run_close(Run *run) {
     loader_free(run->loader);
     plan_free(&run->planning.plan);
     inputs_close(&run->inputs);
+    checkpoint_close(&run->origin.checkpoint);
+    options_free(&run->origin.record.options);
+    run_lock_release(&run->lock);
 }

@@ -1,0 +1,22 @@
+// What the files behind run.h offer each other. All are collective, and give all ranks one status.
+#pragma once
+
+#include "train/run.h"
+
+// run_resume.c, in the order of set-up. The first does nothing without --resume, and the rest need
+// run_is_resumed.
+Status resume_find(Run *run, Error *error);
+Status resume_check_model(Run *run, Error *error);
+Status resume_plan(Run *run, Error *error);
+Status resume_check_training(Run *run, Error *error);
+Status resume_load(Run *run, Error *error);
+
+// Not collective. `history` is room for the path that `start` refers to.
+Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_MAX], Error *error);
+
+// run_save.c
+Status save_check_room(const Run *run, const RunStart *start, Error *error);
+bool save_is_due_by_clock(const Run *run); // this rank's opinion; not collective
+Status save_after_step(Run *run, const StepMetrics *metrics, bool due_by_clock, Error *error);
+Status save_before_export(Run *run, Error *error);
+Status save_after_export(Run *run, Error *error);

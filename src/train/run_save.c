@@ -1,0 +1,195 @@
+// When a run saves, how many checkpoints stay, and whether the disk has room for them.
+#include "base/text.h"
+#include "train/run_parts.h"
+
+#include <dirent.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+static const double SECONDS_BETWEEN_SAVES = 15 * 60;
+
+static int64_t folder_bytes(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder)
+        return 0;
+    int64_t bytes = 0;
+    struct stat facts;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (fstatat(dirfd(folder), entry->d_name, &facts, 0) == 0 && S_ISREG(facts.st_mode))
+            bytes += facts.st_size;
+    closedir(folder);
+    return bytes;
+}
+
+static int64_t most_saves(const Run *run) {
+    const Options *options = run->options;
+    int64_t step = run->trainer.state.steps;
+    if (options->save_every == 0)
+        return options->stop_after < options->steps && options->stop_after != AUTO;
+    if (step == options->steps)
+        return run->saved_step != step;
+    int64_t every = options->save_every == AUTO ? 1 : options->save_every;
+    return divide_up(options->steps, every) - step / every;
+}
+
+typedef struct {
+    int64_t count; // the most checkpoints at one time
+    double bytes;  // beyond what those take that they replace
+} Need;
+
+static Status measure_need(const Run *run, const RunStart *start, Pool *pool, Need *need,
+                           Error *error) {
+    StepList steps;
+    TRY(run_folder_list(&run->folder, pool, &steps, error));
+    int64_t count = most_saves(run);
+    int64_t replaced = 0;
+    for (int32_t index = 0; index < steps.count; index++) {
+        char path[PATH_MAX];
+        TRY(run_folder_checkpoint(&run->folder, steps.items[index], path, error));
+        bool stays = steps.items[index] <= start->kept_step;
+        count += stays;
+        replaced += stays || start->overwrite ? folder_bytes(path) : 0;
+    }
+    need->count = size_min(count, run->options->keep + 1);
+    need->bytes =
+        (double)need->count * (double)checkpoint_size(&run->planning.plan) - (double)replaced;
+    return STATUS_OK;
+}
+
+// Some file systems do not tell their size.
+static Status check_free(const Run *run, const char *folder, double bytes, int64_t checkpoints,
+                         Error *error) {
+    struct statvfs disk;
+    if (statvfs(folder, &disk) != 0 || disk.f_blocks == 0)
+        return STATUS_OK;
+    double available = (double)disk.f_bavail * (double)disk.f_frsize;
+    if (bytes <= available)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "%s has %s of free space, and needs %s for the model and %" PRId64
+                " checkpoint%s of %s; make room, choose another --out, or lower --keep (with "
+                "--save-every 0, none is saved)",
+                folder, text_bytes((int64_t)available).text,
+                text_bytes(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX).text, checkpoints,
+                checkpoints == 1 ? "" : "s", text_bytes(checkpoint_size(&run->planning.plan)).text);
+}
+
+static Status check_room(const Run *run, const RunStart *start, Error *error) {
+    const RunFolder *folder = &run->folder;
+    TRY(checkpoint_sweep(folder->checkpoints, run->progress, error));
+    Pool pool = {0};
+    Need need = {0};
+    Status status = measure_need(run, start, &pool, &need, error);
+    pool_free(&pool);
+    TRY(status);
+    double model = (double)graph_parameter_count(&run->inputs.graph, false) *
+                   (double)type_size((DataType)run->options->export_precision);
+    struct stat outer;
+    struct stat inner;
+    if (stat(folder->out, &outer) != 0 || stat(folder->checkpoints, &inner) != 0 ||
+        outer.st_dev == inner.st_dev)
+        return check_free(run, folder->out, need.bytes + model, need.count, error);
+    TRY(check_free(run, folder->checkpoints, need.bytes, need.count, error));
+    return check_free(run, folder->out, model, 0, error);
+}
+
+Status save_check_room(const Run *run, const RunStart *start, Error *error) {
+    Status status = run->world->rank == 0 ? check_room(run, start, error) : STATUS_OK;
+    return world_agree(run->world, status, error);
+}
+
+// Metrics reach the disk first, so that no saved step lacks its line.
+static Status prepare_record(const Run *run, json_t **record, Error *error) {
+    TRY(metrics_sync(&run->metrics, error));
+    *record = run_record_to_json(run->options, dataset_facts(run->inputs.data).fingerprint,
+                                 run->position);
+    return *record ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+static Status save(Run *run, Error *error) {
+    int64_t step = run->trainer.state.steps;
+    if (run->saved_step == step)
+        return STATUS_OK;
+    activity_set(run->world->activity, "saving a checkpoint");
+    char folder[PATH_MAX];
+    TRY(run_folder_checkpoint(&run->folder, step, folder, error));
+    CheckpointRequest request = {
+        .folder = folder,
+        .source = &run->inputs.source,
+        .tokenizer = inputs_exported_tokenizer(&run->inputs),
+        .export_type = (DataType)run->options->export_precision,
+        .progress = run->progress,
+    };
+    Status status = run->world->rank == 0 ? prepare_record(run, &request.run, error) : STATUS_OK;
+    status = world_agree(run->world, status, error);
+    if (status == STATUS_OK)
+        status = checkpoint_save(&run->trainer, &request, error);
+    json_decref(request.run);
+    TRY(status);
+
+    progress_note(run->progress, "Saved %s", folder);
+    run->saved_step = step;
+    run->saved_at = clock_seconds();
+    run->has_surplus = true;
+    if (run_is_resumed(run)) {
+        // The config and the tokenizer are copied from a checkpoint, and the old one will go.
+        snprintf(run->origin.folder, sizeof run->origin.folder, "%s", folder);
+        run->inputs.source.folder = run->origin.folder;
+    }
+    return STATUS_OK;
+}
+
+static bool is_failing(const Run *run) {
+    return run->trainer.state.scaler.hopeless_steps > 0;
+}
+
+static Status remove_surplus(Run *run, Error *error) {
+    if (!run->has_surplus || is_failing(run))
+        return STATUS_OK;
+    activity_set(run->world->activity, "removing old checkpoints");
+    run->has_surplus = false;
+    Status status = run->world->rank == 0
+                        ? run_folder_prune(&run->folder, run->options->keep, run->progress, error)
+                        : STATUS_OK;
+    return world_agree(run->world, status, error);
+}
+
+bool save_is_due_by_clock(const Run *run) {
+    return run->options->save_every == AUTO &&
+           clock_seconds() - run->saved_at >= SECONDS_BETWEEN_SAVES;
+}
+
+// Weights can be finite and yet give no finite loss. So an old checkpoint goes only when a step has
+// shown that the new one works, and a run that is failing saves nothing unasked.
+Status save_after_step(Run *run, const StepMetrics *metrics, bool due_by_clock, Error *error) {
+    int64_t every = run->options->save_every;
+    TRY(remove_surplus(run, error));
+    bool due = due_by_clock || (every > 0 && metrics->step % every == 0);
+    return due && !is_failing(run) ? save(run, error) : STATUS_OK;
+}
+
+Status run_pause(Run *run, Error *error) {
+    TRY(save(run, error));
+    return remove_surplus(run, error);
+}
+
+Status save_before_export(Run *run, Error *error) {
+    return run->options->save_every == 0 ? STATUS_OK : save(run, error);
+}
+
+static Status mark_finished(const Run *run, Error *error) {
+    json_t *record = NULL;
+    TRY(prepare_record(run, &record, error));
+    Status status = json_write_file(run->folder.finished, record, error);
+    json_decref(record);
+    return status;
+}
+
+Status save_after_export(Run *run, Error *error) {
+    bool marks = run->world->rank == 0 && run->saved_step != run->trainer.state.steps;
+    TRY(world_agree(run->world, marks ? mark_finished(run, error) : STATUS_OK, error));
+    return remove_surplus(run, error);
+}
