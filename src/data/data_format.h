@@ -1,0 +1,16 @@
+// Tells the formats of data files apart by their names.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+
+typedef enum { DATA_TEXT, DATA_NPY, DATA_BIN, DATA_JSON, DATA_CSV, DATA_TSV } DataFormat;
+
+// Refuses a format that is not built.
+Status data_format_find(const char *path, DataFormat *format, Error *error);
+
+// The others are streams of tokens.
+static inline bool data_format_holds_examples(DataFormat format) {
+    return format == DATA_JSON || format == DATA_CSV || format == DATA_TSV;
+}
