@@ -28,7 +28,7 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(MPI REQUIRED COMPONENTS C)
 add_compile_definitions(SHARDLINE_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
-                  jansson libcurl libcrypto libpcre2-8 libutf8proc libxxhash)
+                  jansson libcurl libcrypto libpcre2-8 libutf8proc libxxhash zlib)
 find_path(RANDOM123_INCLUDE Random123/philox.h REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c)

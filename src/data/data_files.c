@@ -1,5 +1,4 @@
-// Walks folders and expands globs in an order that no locale or file system can change, and tells
-// formats apart by their extensions.
+// Walks folders and expands globs in an order that no locale or file system can change.
 #include "data/data_files.h"
 
 #include "base/file.h"
@@ -9,36 +8,8 @@
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/stat.h>
 #include <xxhash.h>
-
-// Reading one of these as text would train on its syntax, or on noise.
-static const struct {
-    const char *extensions[14];
-    const char *advice;
-} unsupported_formats[] = {
-    {{"jsonl", "ndjson", "json", "csv", "tsv", "parquet", "arrow", "feather", "xlsx", "xls", "ods",
-      "sqlite", "db"},
-     "write the text that it holds to a .txt file"},
-    {{"gz", "tgz", "bz2", "xz", "zst", "lz4", "zip", "tar", "7z", "rar"}, "unpack it first"},
-    {{"bin", "npz", "pt", "pth", "pkl", "h5", "safetensors", "tfrecord"},
-     "save its tokens as a 1-D .npy file"},
-    {{"pdf", "doc", "docx", "odt", "rtf", "epub"}, "save it as plain text"},
-};
-
-static Status find_format(const char *path, DataFormat *format, Error *error) {
-    const char *dot = strrchr(path, '.');
-    const char *extension = dot ? dot + 1 : "";
-    for (int32_t i = 0; i < COUNT_OF(unsupported_formats); i++)
-        for (const char *const *known = unsupported_formats[i].extensions; *known; known++)
-            if (strcasecmp(extension, *known) == 0)
-                return FAIL(error, STATUS_BAD_INPUT,
-                            "%s: .%s files are not supported, only plain text and .npy; %s", path,
-                            *known, unsupported_formats[i].advice);
-    *format = strcasecmp(extension, "npy") == 0 ? DATA_NPY : DATA_TEXT;
-    return STATUS_OK;
-}
 
 typedef struct {
     Pool *pool;
@@ -73,7 +44,7 @@ static bool is_excluded(Search *search, const char *path, bool or_inside) {
 
 static Status add_file(Search *search, const char *path, const struct stat *facts, Error *error) {
     DataFile file = {.size = facts->st_size};
-    TRY(find_format(path, &file.format, error));
+    TRY(data_format_find(path, &file.format, error));
     if (!S_ISREG(facts->st_mode))
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s is not a regular file; data is read more than once, so save it to one",

@@ -1,9 +1,8 @@
 // Turns the arguments of --data into the files that they name.
 #pragma once
 
+#include "data/data_format.h"
 #include "data/dataset.h"
-
-typedef enum { DATA_TEXT, DATA_NPY } DataFormat;
 
 typedef struct {
     const char *path; // as the user would write it
