@@ -34,12 +34,28 @@ def test_a_signal_saves_and_the_run_goes_on_from_there(job, tmp_path, number, ra
     assert resumed.column("loss") == whole.column("loss")
 
 
-def test_a_signal_before_the_first_step_ends_the_run_at_once(job):
-    with training(**job, eval_data="random", eval_rows=10**9) as process:
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_before_the_first_step_ends_the_run_at_once(job, ranks):
+    with training(**job, ranks=ranks, eval_data="random", eval_rows=10**9) as process:
         read_until(process, "Data")
         process.terminate()
         assert finish(process)[0] == 75
     assert saved_steps(job["out"]) == []
+
+
+def test_a_job_killed_at_any_moment_resumes(job, tmp_path):
+    """It spends most of its time saving, so that is where the kill lands."""
+    options = job | {"ranks": 2, "save_every": 1, "keep": 1, "resume": "auto"}
+    with training(**options) as process:
+        for _ in range(3):
+            read_until(process, "Saved")
+        os.kill(rank_processes(process)[1], signal.SIGKILL)
+        assert finish(process)[0] == 1
+    options["stop_after"] = saved_steps(job["out"])[-1] + 2
+    resumed = programs.train(**options)
+    whole = programs.train(**options | {"out": tmp_path / "whole"})
+    assert resumed.column("loss") == whole.column("loss")
+    assert os.listdir(job["out"] / "checkpoints") == [f"step-{options['stop_after']}"]
 
 
 def test_a_second_interrupt_does_not_wait_for_the_step(job, tmp_path):

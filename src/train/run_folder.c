@@ -18,6 +18,7 @@ Status run_folder_name(RunFolder *folder, const char *out, Error *error) {
     TRY(path_join(folder->model, out, "model", error));
     TRY(path_join(folder->metrics, out, "metrics.jsonl", error));
     TRY(path_join(folder->checkpoints, out, "checkpoints", error));
+    TRY(path_join(folder->description, out, ".shardline-description", error));
     return path_join(folder->finished, out, ".shardline-finished.json", error);
 }
 

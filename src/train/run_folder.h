@@ -11,7 +11,8 @@ typedef struct {
     char model[PATH_MAX];
     char metrics[PATH_MAX];
     char checkpoints[PATH_MAX];
-    char finished[PATH_MAX]; // the record of a run that ended without a checkpoint
+    char finished[PATH_MAX];    // the record of a run that ended without a checkpoint
+    char description[PATH_MAX]; // a resumed run's config and tokenizer, while it runs
 } RunFolder;
 
 Status run_folder_name(RunFolder *folder, const char *out, Error *error);
@@ -32,9 +33,10 @@ Status run_folder_list(const RunFolder *folder, Pool *pool, StepList *steps, Err
 Status run_folder_prune(const RunFolder *folder, int64_t keep, const Progress *progress,
                         Error *error);
 
+void run_folder_remove_description(const RunFolder *folder); // which need not exist
+
 // Where a run starts from, and so which of the folder's contents no longer belong to it.
 typedef struct {
-    const char *origin;  // the checkpoint that it resumes from, or NULL
     bool overwrite;      // later checkpoints are removed, instead of set aside
     int64_t kept_step;   // checkpoints after it are later; NONE makes them all so
     bool keeps_model;    // or else it is set aside

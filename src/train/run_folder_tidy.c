@@ -3,8 +3,9 @@
 #include "train/metrics.h"
 #include "train/run_folder.h"
 
+#include <dirent.h>
 #include <errno.h>
-#include <inttypes.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -29,6 +30,22 @@ Status run_folder_prune(const RunFolder *folder, int64_t keep, const Progress *p
         status = prune(folder, &steps, keep, progress, error);
     pool_free(&pool);
     return status;
+}
+
+void run_folder_remove_description(const RunFolder *folder) {
+    int descriptor = open(folder->description, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (descriptor < 0)
+        return;
+    DIR *entries = fdopendir(descriptor);
+    if (!entries) {
+        close(descriptor);
+        return;
+    }
+    for (const struct dirent *entry; (entry = readdir(entries));)
+        if (path_is_component(entry->d_name))
+            unlinkat(descriptor, entry->d_name, 0);
+    closedir(entries);
+    rmdir(folder->description);
 }
 
 // Made when it is first needed.
@@ -95,23 +112,10 @@ static Status clear_later(Aside *aside, const RunStart *start, const StepList *s
     return steps->count > 0 ? folder_sync(aside->run->checkpoints, error) : STATUS_OK;
 }
 
-static Status check_origin_stays(const RunFolder *folder, const RunStart *start,
-                                 const StepList *steps, Error *error) {
-    for (int32_t index = 0; start->origin && index < steps->count; index++) {
-        char path[PATH_MAX];
-        TRY(run_folder_checkpoint(folder, steps->items[index], path, error));
-        if (steps->items[index] > start->kept_step && path_lies_within(start->origin, path))
-            return FAIL(error, STATUS_BAD_INPUT, "%s holds step %" PRId64 "; give it that name",
-                        path, start->step);
-    }
-    return STATUS_OK;
-}
-
 static Status make_way(Aside *aside, const RunStart *start, Pool *pool, Error *error) {
     const RunFolder *folder = aside->run;
     StepList steps;
     TRY(run_folder_list(folder, pool, &steps, error));
-    TRY(check_origin_stays(folder, start, &steps, error));
     if (unlink(folder->finished) != 0 && errno != ENOENT)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", folder->finished);
     if (!start->keeps_model && path_exists(folder->model)) {

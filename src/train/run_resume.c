@@ -215,6 +215,18 @@ Status resume_check_training(Run *run, Error *error) {
     return STATUS_OK;
 }
 
+static Status copy_description(const Run *run, Error *error) {
+    Export request = {
+        .folder = run->folder.description,
+        .source = &run->inputs.source,
+        .type = (DataType)run->options->export_precision,
+    };
+    run_folder_remove_description(&run->folder);
+    TRY(folder_create(request.folder, error));
+    return export_description(&request, error);
+}
+
+// Later checkpoints and the export need its config and tokenizer, and by then it may have gone.
 Status resume_load(Run *run, Error *error) {
     const RunRecord *record = &run->origin.record;
     TRY(checkpoint_load(&run->origin.checkpoint, &run->trainer, run->progress, error));
@@ -222,6 +234,9 @@ Status resume_load(Run *run, Error *error) {
         run->trainer.state.scaler = loss_scaler_start(run->options->loss_scale);
     run->position = record->position;
     checkpoint_close(&run->origin.checkpoint);
+    Status status = run->world->rank == 0 ? copy_description(run, error) : STATUS_OK;
+    TRY(world_agree(run->world, status, error));
+    run->inputs.source.folder = run->folder.description;
     return STATUS_OK;
 }
 
@@ -263,7 +278,6 @@ Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_
     bool replaceable = options->overwrite || (in_place && run_is_over(run));
     start->keeps_model = (replaceable && !model_is_input) ||
                          lies_in_model(run, inputs_exported_tokenizer(&run->inputs));
-    start->origin = origin;
     start->history = history;
     return find_history(run, history, error);
 }

@@ -4,10 +4,8 @@
 
 #include <dirent.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <unistd.h>
 
 static const double SECONDS_BETWEEN_SAVES = 15 * 60;
 
@@ -134,11 +132,6 @@ static Status save(Run *run, Error *error) {
     run->saved_step = step;
     run->saved_at = clock_seconds();
     run->has_surplus = true;
-    if (run_is_resumed(run)) {
-        // The config and the tokenizer are copied from a checkpoint, and the old one will go.
-        snprintf(run->origin.folder, sizeof run->origin.folder, "%s", folder);
-        run->inputs.source.folder = run->origin.folder;
-    }
     return STATUS_OK;
 }
 

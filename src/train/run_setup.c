@@ -167,5 +167,7 @@ void run_close(Run *run) {
     inputs_close(&run->inputs);
     checkpoint_close(&run->origin.checkpoint);
     options_free(&run->origin.record.options);
+    if (run->lock.held)
+        run_folder_remove_description(&run->folder);
     run_lock_release(&run->lock);
 }
