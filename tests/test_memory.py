@@ -99,3 +99,15 @@ def test_more_logits_than_32_bits_can_count_give_the_same_loss(model_folder, tmp
     programs.train(by_rows.folder, **options, micro_batch=1)
     assert whole.column("loss") == pytest.approx(by_rows.column("loss"), abs=1e-5)
     assert whole.column("grad_norm") == pytest.approx(by_rows.column("grad_norm"), rel=1e-4)
+
+
+def test_checkpoints_are_saved_loaded_and_exported_in_little_memory(options, tmp_path):
+    """Each of the four shards has 122 MiB, and the weights alone have 163."""
+    run = programs.Run(tmp_path / "run")
+    options |= {"ranks": 4, "out": run.folder}
+    saving = peak_bytes("train", **options, stop_after=1)
+    training = run.column("peak_rss_bytes")[0]
+    assert saving < training + 40 * MIB
+    checkpoint = run.folder / "checkpoints" / "step-1"
+    assert peak_bytes("export", checkpoint=checkpoint, out=tmp_path / "model") < 64 * MIB
+    assert peak_bytes("train", **options, resume="auto", save_every=0) < training + 40 * MIB

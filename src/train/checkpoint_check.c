@@ -30,6 +30,12 @@ static Status measure(Checkpoint *checkpoint, const char *path, int64_t *bytes, 
     return STATUS_OK;
 }
 
+static bool holds_config(const char *folder) {
+    char path[PATH_MAX];
+    Error ignored;
+    return path_join(path, folder, CONFIG_FILE, &ignored) == STATUS_OK && path_exists(path);
+}
+
 static Status read_manifest(Checkpoint *checkpoint, Pool *pool, const char *folder, Error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, MANIFEST_FILE, error));
@@ -39,7 +45,11 @@ static Status read_manifest(Checkpoint *checkpoint, Pool *pool, const char *fold
                     "there is no checkpoint at %s; give a folder such as run/checkpoints/step-100",
                     folder);
     int64_t size = 0;
-    TRY(measure(checkpoint, path, &size, error));
+    Status status = measure(checkpoint, path, &size, error);
+    if (status != STATUS_OK && checkpoint->fault == FAULT_DAMAGED && !holds_config(folder))
+        error_prefix(error, "%s does not look like a checkpoint, such as run/checkpoints/step-100",
+                     folder);
+    TRY(status);
     if (size > MANIFEST_MAX_BYTES)
         return FAIL_DAMAGED(checkpoint, error,
                             "%s is damaged: it has %" PRId64 " bytes, more than the limit of %d",
