@@ -17,6 +17,7 @@
 // News takes up to two ticks over each edge of the heartbeats' tree, and must cross it in time.
 static const double TICKS_IN_TIMEOUT = 40;
 static const double LONGEST_TICK_SECONDS = 0.1;
+static const double SUSPICION_SECONDS = 0.7; // mpirun kills a second after its SIGTERM
 static const double MPI_PATIENCE_SECONDS = 600;
 
 // Many ranks notice one fault. Each waits its turn, so that the one which knows most speaks, and
@@ -35,6 +36,7 @@ static struct {
     int64_t idle_ticks;     // since any rank worked
     int64_t unwaited_ticks; // since this one waited for another
     int64_t peak_memory;
+    _Atomic(const atomic_bool *) signalled;
     WatchdogNote note;
 } dog;
 
@@ -51,7 +53,15 @@ static void leave_note(bool expired) {
         dog.setup.note = -1;
 }
 
-// `format` says what has happened. A full pipe must not hold the exit up, hence the poll.
+// A full pipe must not hold the watchdog up, hence the poll.
+static void say(const char *cause) {
+    char line[512];
+    int length = snprintf(line, sizeof line, "shardline: rank %d, %s: %s\n", dog.note.rank,
+                          dog.note.place, cause);
+    if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 1000) == 1)
+        (void)!write(STDERR_FILENO, line, (size_t)length);
+}
+
 static _Noreturn PRINTF_LIKE(1) void expire(const char *format, ...) {
     leave_note(true);
     char cause[256];
@@ -59,11 +69,7 @@ static _Noreturn PRINTF_LIKE(1) void expire(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    char line[512];
-    int length = snprintf(line, sizeof line, "shardline: rank %d, %s: %s\n", dog.note.rank,
-                          dog.note.place, cause);
-    if (poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 1000) == 1)
-        (void)!write(STDERR_FILENO, line, (size_t)length);
+    say(cause);
     _exit(EXIT_FAILURE);
 }
 
@@ -83,6 +89,15 @@ static void check_neighbours(const HeartbeatNews *news) {
         expire("rank %d has been silent for %g seconds (--timeout); it is stopped or dead, or its "
                "host cannot be reached",
                news->quietest, dog.setup.timeout);
+
+    const atomic_bool *signalled = dog.signalled;
+    if (signalled && *signalled && !has_elder_sibling &&
+        seconds_in(news->unheard_calls) >= SUSPICION_SECONDS) {
+        char cause[64];
+        snprintf(cause, sizeof cause, "told to stop, but rank %d does not answer", news->quietest);
+        say(cause);
+        dog.signalled = NULL;
+    }
 }
 
 static void check_progress(void) {
@@ -157,6 +172,10 @@ Status watchdog_watch(World *world, Error *error) {
         }
     }
     return world_agree(world, enter_phase("set-up", true, heartbeat, error), error);
+}
+
+void watchdog_heed(const atomic_bool *signalled) {
+    dog.signalled = signalled;
 }
 
 void watchdog_release(const World *world) {

@@ -25,3 +25,7 @@ Status watchdog_start(const WatchdogSetup *setup, Error *error);
 Status watchdog_watch(World *world, Error *error); // collective; gives the world an activity
 void watchdog_release(const World *world);         // collective
 void watchdog_stop(void);
+
+// When a rank dies, mpirun sends the others SIGTERM and soon kills them. So once this flag is set,
+// the watchdog names a silent neighbour without waiting for the timeout, though it does not exit.
+void watchdog_heed(const atomic_bool *signalled);
