@@ -109,4 +109,4 @@ def test_both_ranks_exit_when_the_link_is_cut(hosts, options):  # noqa: F811
         hosts[1].ip("link set wire up")  # mpiexec waits for its daemon
         status, errors = job.finish()
     assert status == 1
-    assert re.search(f"rank 0, {PLACE}.*: rank 1 has been silent for {TIMEOUT} seconds", errors)
+    assert re.search(f"rank 0, {PLACE}: rank 1 has been silent for {TIMEOUT} seconds", errors)

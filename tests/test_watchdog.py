@@ -22,7 +22,7 @@ CONFIG = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
-PLACE = r"at step \d+, in \w+"
+PLACE = r"at step \d+, in [\w ]+"
 
 
 @pytest.fixture
@@ -50,24 +50,32 @@ def start(launcher, ranks, options):
     return background([*command, "--ranks", ranks], options["out"])
 
 
-@pytest.mark.parametrize(("launcher", "victim"), [("--ranks", 0), ("--ranks", 2), ("mpiexec", 1)])
-def test_a_stopped_rank_is_named_and_ends_the_job(options, launcher, victim):
-    with start(launcher, 3, options) as job:
+@pytest.mark.parametrize(
+    ("launcher", "victim", "number", "complaint"),
+    [
+        ("--ranks", 0, signal.SIGSTOP, f"rank 1, {PLACE}: rank 0 has been silent for {TIMEOUT} s"),
+        ("--ranks", 2, signal.SIGSTOP, f"rank 0, {PLACE}: rank 2 has been silent for {TIMEOUT} s"),
+        ("--ranks", 1, signal.SIGKILL, f"rank 1 was killed.*last seen {PLACE}"),
+        ("mpiexec", 1, signal.SIGSTOP, f"rank 0, {PLACE}: rank 1 has been silent for {TIMEOUT} s"),
+        ("mpiexec", 1, signal.SIGKILL, f"rank 0, {PLACE}: .*rank 1 (does not answer|has been sil)"),
+    ],
+    ids=["first stopped", "last stopped", "killed", "stopped in mpiexec", "killed in mpiexec"],
+)
+def test_a_lost_rank_is_named_and_the_job_ends_and_resumes(
+    options, launcher, victim, number, complaint
+):
+    with start(launcher, 3, options | {"save_every": 2}) as job:
         job.reach(5)
-        os.kill(job.ranks[victim], signal.SIGSTOP)
+        time.sleep(0.5)  # for the ranks to note where they are
+        os.kill(job.ranks[victim], number)
         status, errors = job.finish()
-    assert status == 1
-    assert re.search(f"{PLACE}.*: rank {victim} has been silent for {TIMEOUT} seconds", errors)
+    assert status == 1 or (launcher == "mpiexec" and status % 128 == signal.SIGKILL)
+    assert re.search(complaint, errors)
 
-
-def test_a_killed_rank_is_named_and_ends_the_job(options):
-    with start("--ranks", 3, options) as job:
-        job.reach(5)
-        time.sleep(0.5)  # for the rank to note where it is
-        os.kill(job.ranks[1], signal.SIGKILL)
-        status, errors = job.finish()
-    assert status == 1
-    assert re.search(f"rank 1 was killed.*{PLACE}", errors)
+    last = job.steps() + 2
+    result = programs.shardline("train", **options, resume="auto", stop_after=last)
+    assert "Resuming after step" in result.stdout
+    assert programs.Run(options["out"]).column("step") == list(range(1, last + 1))
 
 
 @pytest.mark.parametrize("launcher", ["--ranks", "mpiexec"])

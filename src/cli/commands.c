@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 
 #include "cli/display.h"
+#include "cli/launch_watchdog.h"
 #include "cli/report.h"
 #include "cli/signals.h"
 #include "cli/words.h"
@@ -71,6 +72,7 @@ static Status train(Run *run, Display *display, Error *error) {
         show_held_out_loss(display, before.loss, 0, steps);
     }
     run->stop_wanted = signals_defer(run->world->rank == 0);
+    watchdog_heed(run->stop_wanted);
     while (!run_is_over(run)) {
         if (run_should_pause(run))
             return pause_training(run, display, error);
