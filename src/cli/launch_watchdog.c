@@ -79,7 +79,7 @@ static double seconds_in(int64_t ticks) {
 
 static bool is_overdue(int64_t ticks, Turn turn) {
     double timeout = dog.setup.timeout;
-    return seconds_in(ticks) >= timeout + turn * fmin(TURN_SECONDS, timeout / 4);
+    return seconds_in(ticks) >= timeout + (double)turn * fmin(TURN_SECONDS, timeout / 4);
 }
 
 static void check_neighbours(const HeartbeatNews *news) {
