@@ -1,6 +1,7 @@
 // Swaps folders with rename, and keeps the list of a folder's own files in a hidden JSON file.
 #include "format/staged_folder.h"
 
+#include "base/pulse.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "format/json.h"
@@ -85,7 +86,7 @@ static void remove_unfinished(const char *path) {
     DIR *folder = opendir(path);
     if (!folder)
         return;
-    for (const struct dirent *entry; (entry = next_entry(folder));)
+    for (const struct dirent *entry; (entry = next_entry(folder)); pulse_beat())
         unlinkat(dirfd(folder), entry->d_name, 0);
     closedir(folder);
     rmdir(path);
@@ -185,7 +186,7 @@ static bool empty_folder(const char *path, const json_t *list, const char *heir)
         return false;
     Error ignored;
     bool emptied = true;
-    for (const struct dirent *entry; (entry = next_entry(folder));) {
+    for (const struct dirent *entry; (entry = next_entry(folder)); pulse_beat()) {
         const char *name = entry->d_name;
         const json_t *size = json_object_get(list, name);
         char moved[PATH_MAX];
