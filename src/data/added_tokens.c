@@ -23,11 +23,12 @@ static Status load_token(Pool *pool, AddedTokens *added, Fields *fields, const j
     AddedToken token = {
         .id = (int32_t)(known ? json_integer_value(known)
                               : field_integer(fields, "id", -1, 0, INT32_MAX - 1)),
+        .special = field_flag(fields, "special", false),
         .single_word = field_flag(fields, "single_word", false),
         .strips_left = field_flag(fields, "lstrip", false),
         .strips_right = field_flag(fields, "rstrip", false),
     };
-    bool normalized = field_flag(fields, "normalized", !field_flag(fields, "special", false));
+    bool normalized = field_flag(fields, "normalized", !token.special);
     TRY(fields->status);
     if (!content)
         return FAIL(fields->error, STATUS_BAD_INPUT, "%s: an added token has no \"content\"",

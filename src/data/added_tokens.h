@@ -9,7 +9,7 @@
 typedef struct {
     const char *content;
     int32_t size, id;
-    bool single_word, strips_left, strips_right;
+    bool special, single_word, strips_left, strips_right;
 } AddedToken;
 
 // The first set is looked for in the text as given, the second in what is left, once normalised.

@@ -2,12 +2,13 @@
 // words fast, and a cache spares most words the work.
 #include "data/bpe.h"
 
+#include "data/byte_alphabet.h"
+
 #include <string.h>
-#include <utf8proc.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-enum { NONE = -1, ALPHABET_END = 256 + 68, CACHED_WORDS = 1 << 16 };
+enum { NONE = -1, CACHED_WORDS = 1 << 16 };
 
 struct Merge {
     int32_t left, right;
@@ -59,30 +60,6 @@ static uint64_t table_mask(size_t entries) {
     return slots - 1;
 }
 
-// The file spells each byte as a visible character: itself, or else the next one from U+0100.
-static void fill_alphabet(int32_t byte_of[ALPHABET_END]) {
-    int32_t next_substitute = 256;
-    for (int32_t byte = 0; byte < 256; byte++) {
-        bool visible = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173);
-        byte_of[byte] = visible ? byte : NONE;
-        if (!visible)
-            byte_of[next_substitute++] = byte;
-    }
-}
-
-// Returns the number of bytes, or 0 if the token is not spelt in the alphabet.
-static int32_t unspell(const int32_t byte_of[ALPHABET_END], const char *token, char *bytes) {
-    int32_t size = 0;
-    for (const uint8_t *at = (const uint8_t *)token; *at;) {
-        int32_t point = 0;
-        at += utf8proc_iterate(at, -1, &point); // Jansson has checked the UTF-8
-        if (point >= ALPHABET_END || byte_of[point] == NONE)
-            return 0;
-        bytes[size++] = (char)byte_of[point];
-    }
-    return size;
-}
-
 static Status load_vocabulary(Pool *pool, Bpe *bpe, Fields *model, json_t *vocabulary) {
     const char *token = NULL;
     json_t *value = NULL;
@@ -102,13 +79,11 @@ static Status load_vocabulary(Pool *pool, Bpe *bpe, Fields *model, json_t *vocab
         bpe->whole_words = POOL_NEW(pool, WholeWord, (int64_t)bpe->whole_word_mask + 1);
     }
     TRY(POOL_STATUS(pool, model->error));
-    int32_t byte_of[ALPHABET_END];
-    fill_alphabet(byte_of);
     for (int32_t byte = 0; byte < 256; byte++)
         bpe->byte_ids[byte] = NONE;
     json_object_foreach(vocabulary, token, value) {
         int32_t id = (int32_t)json_integer_value(value);
-        int32_t size = unspell(byte_of, token, bytes);
+        int32_t size = byte_alphabet_read(token, bytes);
         if (size == 1)
             bpe->byte_ids[(uint8_t)*bytes] = id;
         if (size > 0 && bpe->whole_words) {

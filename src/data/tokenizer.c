@@ -2,6 +2,7 @@
 #include "data/tokenizer_parts.h"
 
 #include "base/file.h"
+#include "data/post_processor.h"
 
 #include <string.h>
 #include <strings.h>
@@ -109,18 +110,21 @@ static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *opt
     return status;
 }
 
-// The post-processor, truncation and padding are left out: none applies to a stream of text.
+// Truncation and padding are left out: the rows' length decides both.
 static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options, const Paths *paths,
                          const json_t *tree, Error *error) {
     Fields root = {tree, paths->tokenizer, .error = error};
     Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
-    const json_t *vocabulary = json_object_get(model.object, "vocab");
+    json_t *vocabulary = json_object_get(model.object, "vocab");
     const json_t *normalizer = field_find(&root, "normalizer");
     TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model));
     if (normalizer)
         TRY(read_normalizer(tokenizer, normalizer, &root));
     TRY(pre_tokenizer_load(&tokenizer->pre, &root));
     TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, &root, vocabulary, tokenizer->nfc));
+    TRY(post_processor_load(&tokenizer->pool, &tokenizer->prefix, &root));
+    TRY(decoder_load(&tokenizer->pool, &tokenizer->spellings, &root, vocabulary, &tokenizer->added,
+                     true));
     return choose_end_token(tokenizer, options, paths, vocabulary, error);
 }
 
@@ -129,6 +133,7 @@ static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error 
         tokenizer->plain_bytes = true;
         tokenizer->end_token = BYTES_END_TOKEN;
         tokenizer->bpe.unknown = -1;
+        TRY(decoder_load_plain_bytes(&tokenizer->pool, &tokenizer->spellings, error));
         return options->end_token
                    ? set_end_token(tokenizer, NULL, options->end_token, "--end-token", error)
                    : STATUS_OK;
@@ -165,6 +170,24 @@ void tokenizer_free(Tokenizer *tokenizer) {
 
 int32_t tokenizer_end_token(const Tokenizer *tokenizer) {
     return tokenizer->end_token;
+}
+
+Tokens tokenizer_prefix(const Tokenizer *tokenizer) {
+    static const int32_t none[1]; // so that callers may pass the ids to memcpy
+    const Ids *prefix = &tokenizer->prefix;
+    return (Tokens){prefix->count > 0 ? prefix->items : none, prefix->count};
+}
+
+TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id, bool opens_text) {
+    const Spelling *spelling = decoder_find(&tokenizer->spellings, id);
+    if (!spelling)
+        return (TokenText){"", 0};
+    return opens_text ? spelling->opening : spelling->text;
+}
+
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
+    const Spelling *spelling = decoder_find(&tokenizer->spellings, id);
+    return spelling && spelling->special;
 }
 
 static Status hash_file(const char *path, uint64_t *hash, Error *error) {

@@ -1,4 +1,4 @@
-// Text to token ids: Hugging Face's tokenizer.json with byte-level BPE, or plain bytes.
+// Text to token ids and back: Hugging Face's tokenizer.json with byte-level BPE, or plain bytes.
 #pragma once
 
 #include "base/pool.h"
@@ -15,7 +15,28 @@ typedef struct Tokenizer Tokenizer;
 Status tokenizer_load(Tokenizer **tokenizer, const TokenizerOptions *options, Error *error);
 void tokenizer_free(Tokenizer *tokenizer); // NULL is allowed
 
+typedef struct {
+    const int32_t *ids;
+    int64_t count;
+} Tokens;
+
 int32_t tokenizer_end_token(const Tokenizer *tokenizer);
+
+// The ids that the post-processor puts before a text: a BOS, or nothing.
+Tokens tokenizer_prefix(const Tokenizer *tokenizer);
+
+// Lasts as long as the tokenizer. It has no NUL after it, and may start or end inside a character.
+typedef struct {
+    const char *bytes;
+    int32_t size;
+} TokenText;
+
+// A token's bytes; none for an id that the tokenizer lacks. A text is its tokens' bytes end to end.
+// `opens_text` is for its first token, and drops the space that some tokenizers put before a text.
+TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id, bool opens_text);
+
+// Whether it is a marker, such as BOS or the end of a turn, rather than text.
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 
 // A hash of all that decides the ids, got without loading the tokenizer.
 Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerprint, Error *error);
@@ -25,11 +46,6 @@ typedef struct Encoder Encoder;
 
 Status encoder_create(Encoder **encoder, const Tokenizer *tokenizer, Error *error);
 void encoder_free(Encoder *encoder); // NULL is allowed
-
-typedef struct {
-    const int32_t *ids;
-    int64_t count;
-} Tokens;
 
 // The ids of valid UTF-8, with no BOS or end token added. They last until the next call.
 Status encoder_encode(Encoder *encoder, const char *text, int64_t size, Tokens *tokens,

@@ -1,0 +1,47 @@
+// Prints a tokenizer's prefix ids on one line. Then, for each line of ids in a file, prints the
+// bytes that they decode to, in hexadecimal, and how many of them are special.
+//
+//     print_decoded TOKENIZER IDS
+#include "base/file.h"
+#include "base/size.h"
+#include "data/tokenizer.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static void print_lines(const Tokenizer *tokenizer, char *at, const char *end) {
+    Tokens prefix = tokenizer_prefix(tokenizer);
+    for (int64_t i = 0; i < prefix.count; i++)
+        printf("%d ", prefix.ids[i]);
+    for (printf("\n"); at < end; at++) {
+        int32_t special = 0;
+        for (bool first = true; at < end && *at != '\n'; first = false) {
+            int32_t id = (int32_t)strtol(at, &at, 10);
+            TokenText text = tokenizer_decode(tokenizer, id, first);
+            for (int32_t i = 0; i < text.size; i++)
+                printf("%02x", (uint8_t)text.bytes[i]);
+            special += tokenizer_is_special(tokenizer, id);
+        }
+        printf(",%d\n", special);
+    }
+}
+
+int main(int count, const char **arguments) {
+    if (count != 3)
+        return 1;
+    Pool pool = {0};
+    Tokenizer *tokenizer = NULL;
+    char *ids = NULL;
+    int64_t size = 0;
+    Error error;
+    Status status = tokenizer_load(&tokenizer, &(TokenizerOptions){.path = arguments[1]}, &error);
+    if (status == STATUS_OK)
+        status = file_read_whole(&pool, arguments[2], GIB, &ids, &size, &error);
+    if (status == STATUS_OK)
+        print_lines(tokenizer, ids, ids + size);
+    else
+        fprintf(stderr, "%s\n", error.message);
+    tokenizer_free(tokenizer);
+    pool_free(&pool);
+    return status != STATUS_OK;
+}
