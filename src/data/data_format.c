@@ -10,9 +10,9 @@ static const struct {
     const char *extension;
     DataFormat format;
 } formats[] = {
-    {"npy", DATA_NPY},        {"bin", DATA_BIN},     {"json", DATA_JSON}, {"jsonl", DATA_JSON},
-    {"jsonlines", DATA_JSON}, {"ndjson", DATA_JSON}, {"csv", DATA_CSV},   {"tsv", DATA_TSV},
-    {"tab", DATA_TSV},
+    {"npy", DATA_NPY},    {"bin", DATA_BIN},        {"json", DATA_JSON},
+    {"jsonl", DATA_JSON}, {"jsonlines", DATA_JSON}, {"ndjson", DATA_JSON},
+    {"csv", DATA_CSV},    {"tsv", DATA_TSV},        {"tab", DATA_TSV},
 };
 
 // Reading one of these as text would train on its syntax, or on noise.

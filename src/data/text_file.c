@@ -7,30 +7,56 @@
 #include <string.h>
 #include <utf8proc.h>
 
-enum { LONGEST_CHARACTER = 4 }; // in bytes, in both encodings
+// Fills less than `size` only at the file's end.
+static Status read_bytes(TextFile *text, uint8_t *bytes, int32_t size, int32_t *filled,
+                         Error *error) {
+    if (text->gzip) {
+        TRY(gzip_read(text->gzip, &text->file, bytes, size, filled, error));
+        text->offset = gzip_offset(text->gzip);
+        return STATUS_OK;
+    }
+    *filled = (int32_t)size_min(size, text->file.size - text->offset);
+    TRY(file_read(&text->file, text->offset, bytes, *filled, error));
+    text->offset += *filled;
+    return STATUS_OK;
+}
+
+static void hold(TextFile *text, const uint8_t *bytes, int64_t count) {
+    memcpy(text->held, bytes, (size_t)count);
+    text->held_count = (int32_t)count;
+}
 
 static Status read_mark(TextFile *text, Error *error) {
     const File *file = &text->file;
-    uint8_t start[4] = {1, 1, 1, 1};
-    TRY(file_read(file, 0, start, size_min(file->size, sizeof start), error));
+    uint8_t start[LONGEST_CHARACTER] = {1, 1, 1, 1};
+    int32_t size = 0;
+    TRY(gzip_open(&text->gzip, file, error));
+    TRY(read_bytes(text, start, sizeof start, &size, error));
     if (memcmp(start, "\xff\xfe\0\0", 4) == 0 || memcmp(start, "\0\0\xfe\xff", 4) == 0)
         return FAIL(error, STATUS_BAD_INPUT, "%s is in UTF-32; save it as UTF-8", file->path);
     text->encoding = memcmp(start, "\xff\xfe", 2) == 0   ? ENCODING_UTF16_LITTLE
                      : memcmp(start, "\xfe\xff", 2) == 0 ? ENCODING_UTF16_BIG
                                                          : ENCODING_UTF8;
-    text->offset = text->encoding != ENCODING_UTF8 ? 2 : memcmp(start, "\xef\xbb\xbf", 3) ? 0 : 3;
-    text->line = 1;
+    text->position = text->encoding != ENCODING_UTF8 ? 2 : memcmp(start, "\xef\xbb\xbf", 3) ? 0 : 3;
+    hold(text, start + text->position, size - text->position);
     if (text_file_ended(text))
         return FAIL(error, STATUS_BAD_INPUT, "%s is empty; fill it or leave it out", file->path);
     return STATUS_OK;
 }
 
 Status text_file_open(TextFile *text, const char *path, Error *error) {
+    *text = (TextFile){.line = 1};
     TRY(file_open(&text->file, path, error));
     Status status = read_mark(text, error);
     if (status != STATUS_OK)
-        file_close(&text->file);
+        text_file_close(text);
     return status;
+}
+
+void text_file_close(TextFile *text) {
+    gzip_close(text->gzip);
+    text->gzip = NULL;
+    file_close(&text->file);
 }
 
 // Returns the character's size in bytes, or a negative number if it is broken.
@@ -56,21 +82,23 @@ static Status refuse_character(const TextFile *text, bool is_nul, Error *error) 
               "iconv -f WINDOWS-1252 -t UTF-8"
             : "broken or cut-off UTF-16; save the file again as UTF-8";
     return FAIL(error, STATUS_BAD_INPUT, "%s, line %" PRId64 " (byte %" PRId64 "): %s",
-                text->file.path, text->line, text->offset, cause);
+                text->file.path, text->line, text->position, cause);
 }
 
 Status text_file_read(TextFile *text, int32_t block_size, Pool *pool, Bytes *out, Error *error) {
-    int64_t remaining = text->file.size - text->offset;
-    int64_t size = size_min(block_size, remaining);
+    int64_t room = (int64_t)block_size + LONGEST_CHARACTER;
     // The stored bytes go far enough ahead that the converted ones, at most 3 for 2, stay behind.
-    if (!ARRAY_RESERVE(pool, out, 2 * size))
+    if (!ARRAY_RESERVE(pool, out, 2 * room))
         return FAIL_NO_MEMORY(error);
     uint8_t *converted = (uint8_t *)out->items + out->count;
-    uint8_t *stored = converted + size;
-    TRY(file_read(&text->file, text->offset, stored, size, error));
+    uint8_t *stored = converted + room;
+    int32_t filled = 0;
+    memcpy(stored, text->held, (size_t)text->held_count);
+    TRY(read_bytes(text, stored + text->held_count, block_size, &filled, error));
+    int64_t size = (int64_t)text->held_count + filled;
 
-    // A character that may reach beyond this block waits for the next.
-    int64_t stop = size == remaining ? size : size - LONGEST_CHARACTER + 1;
+    // A character that may reach the end of this block waits for the next.
+    int64_t stop = filled < block_size ? size : size - LONGEST_CHARACTER;
     Encoding encoding = text->encoding;
     int64_t line = text->line;
     int64_t at = 0;
@@ -90,8 +118,11 @@ Status text_file_read(TextFile *text, int32_t block_size, Pool *pool, Bytes *out
         else
             converted += utf8proc_encode_char(point, converted);
     }
-    text->offset += at;
+    text->position += at;
     text->line = line;
     out->count = (int32_t)(converted - (uint8_t *)out->items);
-    return at < stop ? refuse_character(text, length > 0, error) : STATUS_OK;
+    if (at < stop)
+        return refuse_character(text, length > 0, error);
+    hold(text, stored + at, size - at);
+    return STATUS_OK;
 }

@@ -78,7 +78,7 @@ static Status read_chunk(Job *job, Chunk *chunk, Error *error) {
     pending->count -= (int32_t)chunk->size;
     memmove(pending->items, pending->items + chunk->size, (size_t)pending->count);
     if (chunk->ends_file) {
-        file_close(&job->text.file);
+        text_file_close(&job->text);
         job->file++;
     }
     return STATUS_OK;
@@ -179,7 +179,7 @@ Status tokenize_files(const DataFiles *files, const DatasetOptions *options, Npy
     for (int32_t thread = 0; job.encoders && thread < options->threads; thread++)
         encoder_free(job.encoders[thread]);
     tokenizer_free(job.tokenizer);
-    file_close(&job.text.file);
+    text_file_close(&job.text);
     pool_free(&job.pool);
     return status;
 }
