@@ -11,6 +11,7 @@ typedef enum {
     TENSOR_PARAMETER,
     TENSOR_PARAMETER_GRADIENT, // the one kind with several writers, whose results add up
     TENSOR_LOSS,
+    TENSOR_LOGITS, // one row, whatever the pass's size
 } TensorRole;
 
 typedef struct {

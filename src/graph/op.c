@@ -110,6 +110,7 @@ static const OpDescription descriptions[] = {
     [OP_HEAD_LOSS] = {
         .name = "head_loss", .output_count = 1, .output_names = {"loss"},
         .output_shape = shape_width, .flops = flops_head, .ends_graph = true},
+    [OP_HEAD_LOGITS] = {.name = "head_logits"},
 
     [OP_ADD] = {
         .name = "add", .output_count = 1, .output_names = {"total"}, .output_shape = shape_width,

@@ -50,6 +50,8 @@ typedef enum {
     // Adds each target's cross entropy to `loss`, an ExactSum. The gradients are those of the
     // loss times StepSettings.gradient_scale.
     OP_HEAD_LOSS,
+    // x, weight → logits fp32 [vocabulary], of the pass's last slot alone
+    OP_HEAD_LOGITS,
     // a [width], b [out_width] → y = a, plus scale·b in the columns from `column` on
     OP_ADD,
     // x [width] → y [out_width] = scale·(x's columns from `column` on)

@@ -29,6 +29,8 @@ Status bind_activations(Plan *plan, ProgramKind kind, Error *error) {
                 latest[op->outputs[slot]] = add_buffer(plan, buffer);
             if (tensor->role == TENSOR_LOSS)
                 latest[op->outputs[slot]] = plan->loss;
+            if (tensor->role == TENSOR_LOGITS)
+                latest[op->outputs[slot]] = plan->logits;
             instruction->writes[slot] = latest[op->outputs[slot]];
         }
         Buffer workspace = {.name = "workspace", .kind = MEMORY_WORKSPACE};

@@ -136,10 +136,19 @@ static Status differentiate_op(Derivation *derivation, int32_t index, Error *err
     return POOL_STATUS(derivation->pool, error);
 }
 
+static void end_in_logits(Graph *graph) {
+    Op *head = &graph->ops.items[graph->forward_count - 1];
+    head->kind = OP_HEAD_LOGITS;
+    graph->tensors.items[head->outputs[0]] =
+        (Tensor){"logits", TENSOR_LOGITS, {head->attributes.vocabulary, true}, NONE};
+}
+
 Status add_backward_pass(Plan *plan, const Graph *model, Error *error) {
     plan->evaluation = copy_graph(&plan->pool, model);
     for (int32_t i = 0; i < plan->evaluation.ops.count; i++)
         plan->evaluation.ops.items[i].attributes.dropout = 0;
+    if (plan->options.predicts && plan->evaluation.ops.count > 0)
+        end_in_logits(&plan->evaluation);
     if (!plan->options.training)
         return STATUS_OK;
     if (graph_parameter_count(model, true) == 0)

@@ -147,6 +147,7 @@ typedef struct {
     // Ops and the update read `batch` (Slots) and `settings` (StepSettings) without listing them.
     // `loss` and `squares` are ExactSums, and `scratch` is the collectives'.
     Operand batch, settings, loss, squares, clipping, scratch;
+    Operand logits; // only if the plan predicts
     Program programs[PROGRAM_KIND_COUNT];
 
     int64_t persistent_bytes[SPACE_COUNT]; // these come first in each space

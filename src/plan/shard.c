@@ -223,7 +223,7 @@ Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *
             bind_parameters(&sharder, graph, at);
     }
     TRY(reduce_gradients(&sharder, error));
-    if (kind == PROGRAM_EVALUATE && plan->options.ranks > 1)
+    if (kind == PROGRAM_EVALUATE && plan->options.ranks > 1 && !plan->options.predicts)
         insert_later(plan, &sharder.insertions, sharder.program->count, AFTER_REDUCING,
                      new_join(plan->loss, GROUP_WORLD));
     insert_all(plan, sharder.program, &sharder.insertions);

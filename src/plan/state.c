@@ -54,6 +54,11 @@ Status house_state(Plan *plan, Error *error) {
     plan->loss = add_fixture(plan, "loss", sizeof(ExactSum));
     plan->squares = add_fixture(plan, "squares", sizeof(ExactSum));
     plan->clipping = add_fixture(plan, "clipping", sizeof(Clipping));
+    for (int32_t i = 0; i < plan->evaluation.tensors.count; i++) {
+        const Tensor *tensor = &plan->evaluation.tensors.items[i];
+        if (tensor->role == TENSOR_LOGITS)
+            plan->logits = add_fixture(plan, "logits", tensor->shape.width * type_size(TYPE_FP32));
+    }
     int64_t scratch = size_max(4 * MIB, plan->target.collective_scratch_bytes);
     if (options->ranks > 1 && options->training)
         plan->scratch = add_fixture(plan, "scratch", size_max(scratch, options->ranks * KIB));

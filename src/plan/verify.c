@@ -84,6 +84,24 @@ static Status walk_program(Walk *walk, ProgramKind kind, Clock *clocks) {
     return STATUS_OK;
 }
 
+static Status read_loss(Walk *walk) {
+    return host_read(walk, walk->plan->loss,
+                     (Value){.kind = VALUE_LOSS,
+                             .version = walk->step,
+                             .terms = {0, walk->passes},
+                             .joined = walk->plan->options.ranks > 1});
+}
+
+static Status read_logits(Walk *walk) {
+    const Graph *graph = &walk->plan->evaluation;
+    const Op *head = &graph->ops.items[graph->forward_count - 1];
+    if (walk->plan->logits.bytes != head->attributes.vocabulary * type_size(TYPE_FP32))
+        return walk_refuse(walk, "does not read one row of logits");
+    return host_read(
+        walk, walk->plan->logits,
+        (Value){.kind = VALUE_TENSOR, .id = head->outputs[0], .version = walk->pass_number});
+}
+
 // A step of so many passes, or with 0 an evaluation.
 static Status walk_step(Walk *walk, int32_t passes, Clock *clocks) {
     const Plan *plan = walk->plan;
@@ -101,11 +119,7 @@ static Status walk_step(Walk *walk, int32_t passes, Clock *clocks) {
         walk->updates++;
         TRY(host_read(walk, plan->clipping, (Value){.kind = VALUE_CLIPPING, .version = step}));
     }
-    TRY(host_read(walk, plan->loss,
-                  (Value){.kind = VALUE_LOSS,
-                          .version = step,
-                          .terms = {0, walk->passes},
-                          .joined = plan->options.ranks > 1}));
+    TRY(!passes && plan->options.predicts ? read_logits(walk) : read_loss(walk));
     return visit_homes(walk, walk_read);
 }
 

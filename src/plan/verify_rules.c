@@ -54,6 +54,8 @@ static int64_t tensor_bytes(const Walk *walk, const Graph *graph, int32_t index)
         return graph->parameters.items[tensor->parameter].elements * type_size(options->precision);
     case TENSOR_PARAMETER_GRADIENT:
         return graph->parameters.items[tensor->parameter].elements * FLOAT_SIZE;
+    case TENSOR_LOGITS:
+        return tensor->shape.width * FLOAT_SIZE;
     default:
         return sizeof(ExactSum);
     }

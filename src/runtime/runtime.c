@@ -112,6 +112,15 @@ Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, 
     return finish_with_loss(runtime, loss_sum, error);
 }
 
+Status runtime_predict(Runtime *runtime, const Batch *batch, float *logits, Error *error) {
+    Device *device = runtime->setup.device;
+    Operand row = runtime->setup.plan->logits;
+    runtime_begin_step(runtime, &(StepSettings){0});
+    TRY(run_pass(runtime, PROGRAM_EVALUATE, batch, error));
+    device->download(device, logits, runtime_address(runtime, row), row.bytes);
+    return device->finish(device, error);
+}
+
 const TraceSpan *runtime_trace(const Runtime *runtime, int64_t *count) {
     *count = runtime->span_count;
     return runtime->spans;

@@ -39,6 +39,9 @@ Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error);
 // One forward pass without dropout, between steps. The sum is over all ranks' targets.
 Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error);
 
+// In its place if the plan predicts: the logits of the token after this rank's last slot.
+Status runtime_predict(Runtime *runtime, const Batch *batch, float *logits, Error *error);
+
 // State between steps, as fp32, by parameter and elements within it. Not collective.
 
 // The elements in a share (0 to plan->shares - 1), which ranks `share`, `share + shares`, … hold.

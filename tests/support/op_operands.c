@@ -51,6 +51,7 @@ Operands operands_of(OpKind kind, const OpAttributes *attributes, int64_t tokens
         [OP_ATTENTION] = {{qkv}, {mixed, log_sums}},
         [OP_ATTENTION_BACKWARD] = {{mixed, qkv, mixed, log_sums}, {qkv}},
         [OP_HEAD_LOSS] = {{x, stored(table)}, {loss, maybe(x), gradient(table)}},
+        [OP_HEAD_LOGITS] = {{x, stored(table)}, {floats(attributes->vocabulary)}},
         [OP_ADD] = {{x, y}, {x}},
         [OP_SCALE] = {{x}, {y}},
     };

@@ -261,6 +261,14 @@ static void head_loss(const ReferenceOp *op, int64_t t) {
     }
 }
 
+static void head_logits(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width;
+    if (t + 1 < op->tokens)
+        return;
+    for (int64_t word = 0; word < op->attributes.vocabulary; word++)
+        op->outputs[0][word] = dot(op->inputs[0] + t * width, op->inputs[1] + word * width, width);
+}
+
 static void add_or_scale(const ReferenceOp *op, int64_t t) {
     const OpAttributes *attributes = &op->attributes;
     int64_t whole = t * attributes->width, part = t * attributes->out_width;
@@ -294,6 +302,7 @@ void reference_run(const ReferenceOp *op) {
         [OP_ATTENTION] = attention,
         [OP_ATTENTION_BACKWARD] = attention,
         [OP_HEAD_LOSS] = head_loss,
+        [OP_HEAD_LOGITS] = head_logits,
         [OP_ADD] = add_or_scale,
         [OP_SCALE] = add_or_scale,
     };

@@ -195,6 +195,13 @@ static void ops_match_on_wide_rows_and_many_tokens(void **state) {
     check_both_ways(state, whole(OP_HEAD_LOSS, 14, 300, narrow), 1);
 }
 
+static void the_last_slots_logits_match(void **state) {
+    OpAttributes head = {.width = 19, .vocabulary = 1403};
+    check_both_ways(state, packed(OP_HEAD_LOGITS, 2, 17, head), 1);
+    head = (OpAttributes){.width = 1031, .vocabulary = 24};
+    check_both_ways(state, whole(OP_HEAD_LOGITS, 1, 1, head), 1);
+}
+
 // Overflow is found by the NaNs that it leaves in the gradients and the loss.
 static void no_op_swallows_a_nan(void **state) {
     Rigs *all = *state;
@@ -210,7 +217,7 @@ static void no_op_swallows_a_nan(void **state) {
                                .scale = 1,
                                .dropout = 0.5F};
     for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
-        OpCase op = whole(kind, 1, 9, attributes);
+        OpCase op = whole(kind, 1, kind == OP_HEAD_LOGITS ? 1 : 9, attributes);
         op.poisoned = true;
         op.attributes.vocabulary = kind == OP_HEAD_LOSS ? 30 : 1;
         ActivationKind last = kind == OP_ACTIVATION ? ACTIVATION_SILU : 0;
@@ -235,6 +242,7 @@ int main(void) {
         cmocka_unit_test(adding_and_scaling_match),
         cmocka_unit_test(ops_match_at_even_sizes),
         cmocka_unit_test(ops_match_on_wide_rows_and_many_tokens),
+        cmocka_unit_test(the_last_slots_logits_match),
         cmocka_unit_test(no_op_swallows_a_nan),
     };
     return cmocka_run_group_tests(tests, rigs_open, rigs_close);

@@ -55,7 +55,8 @@ static void two_thousand_random_plans_verify_in_tight_arenas(void **state) {
         PlanOptions options = toy_options(dice_between(&dice, 1, 8));
         toy_draw_arithmetic(&dice, &options);
         toy_draw_schedule(&dice, &options);
-        options.training = seed % 20 != 0;
+        options.training = seed % 10 != 0;
+        options.predicts = seed % 20 == 10;
         Graph graph;
         Plan plan;
         Target target = toy_target(dice_between(&dice, 1, 3));

@@ -167,6 +167,15 @@ static void a_buffer_on_a_middle_ranks_share_is_refused(void **state) {
     expect_refusal(fixture, "(update h.0)", "finds clipping over another rank's share of h.0");
 }
 
+static void logits_that_the_head_did_not_write_are_refused(void **state) {
+    PlanOptions options = toy_options(2);
+    options.training = false;
+    options.predicts = true;
+    Fixture *fixture = compile_options(state, options);
+    fixture->plan.logits.buffer = fixture->plan.batch.buffer;
+    expect_refusal(fixture, "what follows the evaluation", "needs logits, but finds the batch");
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, release)
 
 int main(void) {
@@ -186,6 +195,7 @@ int main(void) {
         TEST(a_collective_on_another_stream_is_refused),
         TEST(an_access_outside_the_arena_is_refused),
         TEST(a_unit_left_out_of_the_update_is_refused),
+        TEST(logits_that_the_head_did_not_write_are_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -76,6 +76,8 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
         return of_attention(attributes, rows, length, kind == OP_ATTENTION_BACKWARD);
     case OP_HEAD_LOSS:
         return of_head(attributes, type, tokens);
+    case OP_HEAD_LOGITS:
+        return of_floats(0, panel_floats(type, 1, attributes->vocabulary, width));
     default:
         return of_floats(0, 0);
     }

@@ -102,3 +102,13 @@ void cuda_head_loss(CudaContext *context, const OpLaunch *launch) {
     for (int64_t first = 0; first < tokens && !cuda_failed(context); first += chunk)
         run_chunk(context, launch, (Range){first, size_min(first + chunk, tokens)});
 }
+
+void cuda_head_logits(CudaContext *context, const OpLaunch *launch) {
+    int64_t tokens = (int64_t)launch->rows * launch->length;
+    int64_t vocabulary = launch->attributes.vocabulary;
+    CudaMatrix x = matrix_of(launch->inputs[0], launch->type, launch->attributes.width);
+    Chunk last = {.tokens = {tokens - 1, tokens},
+                  .x = from_element(x, tokens - 1, 0),
+                  .logits = matrix_of(launch->outputs[0], TYPE_FP32, vocabulary)};
+    make_logits(context, launch, &last, (Range){0, vocabulary});
+}

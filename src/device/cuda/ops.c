@@ -37,6 +37,7 @@ static const struct {
     [OP_ATTENTION] = {.composed = attention},
     [OP_ATTENTION_BACKWARD] = {.composed = attention},
     [OP_HEAD_LOSS] = {.composed = cuda_head_loss},
+    [OP_HEAD_LOGITS] = {.composed = cuda_head_logits},
     [OP_ADD] = {.kernel = cuda_add},
     [OP_SCALE] = {.kernel = cuda_scale},
 };

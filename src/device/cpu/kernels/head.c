@@ -157,3 +157,15 @@ void ISA(head_loss)(const OpLaunch *launch, Worker *worker) {
             row_clear(row_of(launch->outputs[2], TYPE_FP32, width, word));
     }
 }
+
+void ISA(head_logits)(const OpLaunch *launch, Worker *worker) {
+    int64_t width = launch->attributes.width, vocabulary = launch->attributes.vocabulary;
+    Row last = row_of(launch->inputs[0], launch->type, width, token_count(launch) - 1);
+    Product product = {.rows = 1,
+                       .columns = vocabulary,
+                       .depth = width,
+                       .a = {last.data, launch->type, width, false},
+                       .b = {(void *)launch->inputs[1], launch->type, width, true},
+                       .c = {launch->outputs[0], TYPE_FP32, vocabulary, false}};
+    ISA(multiply)(product, (Row){0}, worker);
+}

@@ -22,6 +22,7 @@ const KernelSet ISA(kernels) = {
             [OP_ATTENTION] = ISA(attention),
             [OP_ATTENTION_BACKWARD] = ISA(attention_backward),
             [OP_HEAD_LOSS] = ISA(head_loss),
+            [OP_HEAD_LOGITS] = ISA(head_logits),
             [OP_ADD] = ISA(add),
             [OP_SCALE] = ISA(scale),
         },

@@ -10,7 +10,8 @@ Kernel ISA(embed), ISA(embed_backward);
 Kernel ISA(linear), ISA(linear_backward), ISA(linear_weight_backward);
 Kernel ISA(norm), ISA(norm_backward), ISA(qk_norm), ISA(qk_norm_backward);
 Kernel ISA(activation), ISA(activation_backward), ISA(swiglu), ISA(swiglu_backward);
-Kernel ISA(rope), ISA(attention), ISA(attention_backward), ISA(head_loss), ISA(add), ISA(scale);
+Kernel ISA(rope), ISA(attention), ISA(attention_backward), ISA(head_loss), ISA(head_logits),
+    ISA(add), ISA(scale);
 
 void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
                       const Worker *worker);
