@@ -1,105 +1,24 @@
-"""Token ids equal those of the `tokenizers` library, however the text is cut into chunks."""
+"""Token ids equal the `tokenizers` library's, however text is cut, and so does decoded text."""
 
-import json
 import random
-import sysconfig
-import unicodedata
-from pathlib import Path
+from functools import partial
 
 import pytest
-from harness.programs import ROOT, tool
-from tokenizers import (
-    AddedToken,
-    Regex,
-    Tokenizer,
-    models,
-    normalizers,
-    pre_tokenizers,
-    trainers,
+from harness.programs import tool
+from harness.tokenizer_kinds import (
+    END,
+    FAMILIES,
+    LLAMA2_NORMALIZER,
+    byte_level,
+    metaspace,
+    random_text,
+    real_text,
+    save,
+    split,
+    train_bytes,
+    train_characters,
 )
-
-END = "<|endoftext|>"
-LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-QWEN2 = LLAMA3.replace("{1,3}", "")
-ADDED = [
-    AddedToken("<a>", normalized=False),
-    AddedToken("<a><b>", normalized=False),
-    AddedToken("x<a", normalized=True),
-    AddedToken("two words.", normalized=False),
-    AddedToken("[left]", lstrip=True),
-    AddedToken("right", rstrip=True),
-    AddedToken("-alone", single_word=True),
-    AddedToken("cafe\u0301;", normalized=True),
-]
-FRAGMENTS = [
-    *[" ", " ", "  ", "\n", "\n\n", "\r\n", "\t", " \n ", "\x0b", "\x1c", "\x85", "\xa0"],
-    *["\u180e", "\u2000", "\u2028", "\u3000", "\ufeff", "\u200d", ".", ",", "_", "。", "'", "-"],
-    *["'s", "'S", "'ſ", "'ll", "'Re", "the", "The", " of", "x", "7", "2024", "٣", "½", "Ⅷ", "Ⓐ"],
-    *["é", "e\u0301", "\u0323", "\u0307", "\u0958", "\u212a", "\u037e", "\u0338", "=", "漢字"],
-    *["\u1100", "\u1161", "\u11a7", "\u11a8", "가", "🙂", END, "<|end", "<|im_end|>", "café"],
-    *[token.content for token in ADDED],
-]
-
-
-def random_text(seed, count):
-    """Fragments that sit on the rules' edges, among characters from all over Unicode.
-
-    Those are characters of Unicode 3.2, on which the libraries' differing tables agree.
-    """
-    dice = random.Random(seed)
-    parts = ["start"]
-    while len(parts) < count:
-        character = chr(dice.randrange(1, dice.choice([0x80, 0x800, 0x3400, 0x30000])))
-        if dice.random() < 0.7:
-            parts.append(dice.choice(FRAGMENTS))
-        elif unicodedata.ucd_3_2_0.category(character) not in ("Cn", "Cs"):
-            parts.append(character)
-    return "".join(parts)
-
-
-def real_text(size):
-    """This project's prose and C, then Python's standard library."""
-    library = Path(sysconfig.get_path("stdlib"))
-    paths = [*ROOT.glob("docs/*.md"), *ROOT.glob("src/base/*"), *sorted(library.glob("*.py"))]
-    return "".join(path.read_text(encoding="utf-8") for path in paths)[:size]
-
-
-def byte_level(regex=True, prefix=False):
-    return pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=regex)
-
-
-def split(pattern, behavior="isolated", **keywords):
-    return pre_tokenizers.Split(pattern, behavior, **keywords)
-
-
-def train_tokenizer(folder, steps, nfc=False, all_bytes=True, **model):
-    tokenizer = Tokenizer(models.BPE(**model))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if nfc:
-        tokenizer.normalizer = normalizers.Sequence([normalizers.NFC()])
-    trainer = trainers.BpeTrainer(
-        vocab_size=700,
-        special_tokens=[END, "<unk>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet() if all_bytes else [],
-        limit_alphabet=256 if all_bytes else 100,
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(random_text(0, 5000).splitlines(keepends=True), trainer)
-    tokenizer.add_tokens(ADDED)
-    tree = json.loads(tokenizer.to_str())
-    if model.get("ignore_merges"):
-        del tree["model"]["merges"][-300:]  # leaves words that only the vocabulary knows
-    return save(folder, tree, {"eos_token": END})
-
-
-def save(folder, tree, config=None):
-    (folder / "tokenizer.json").write_text(json.dumps(tree))
-    if config is not None:
-        (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return folder / "tokenizer.json"
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 
 def library_ids(tokenizer, text):
@@ -132,6 +51,24 @@ def check_text(folder, tokenizer, text):
     return pieces.count("\n")
 
 
+def check_decoding(folder, tokenizer):
+    """Compares the prefix, and the text of short runs of ids that each open in their own way."""
+    library = Tokenizer.from_file(str(tokenizer))
+    dice, text = random.Random(4), random_text(4, 5000)
+    starts = [dice.randrange(len(text)) for _ in range(500)]
+    runs = [library.encode(text[at : at + 30], add_special_tokens=at % 4 == 0).ids for at in starts]
+    runs.append([1 << 30])
+    (folder / "ids.txt").write_text("".join(" ".join(map(str, run)) + "\n" for run in runs))
+    prefix, *lines = tool("print_decoded", tokenizer, folder / "ids.txt").stdout.splitlines()
+    assert [int(word) for word in prefix.split()] == library.encode("").ids
+    special = {id for id, token in library.get_added_tokens_decoder().items() if token.special}
+    for run, line in zip(runs, lines, strict=True):
+        digits, count = line.split(",")
+        ours = bytes.fromhex(digits).decode(errors="replace")
+        assert ours == library.decode(run, skip_special_tokens=False), run
+        assert int(count) == sum(id in special for id in run)
+
+
 @pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def published(request):
     from huggingface_hub import hf_hub_download
@@ -146,16 +83,32 @@ def test_published_tokenizers_give_the_library_s_ids(tmp_path, published):
     long_words = " " + "a" * 70_001 + " " * 3000 + "\n" * 3000 + "ab" * 9000
     text = real_text(500_000) + random_text(1, 50_000) + long_words
     assert check_text(tmp_path, published, text) > 10_000
+    check_decoding(tmp_path, published)
 
 
-DIVISIBLE = {
-    "gpt2": ([byte_level()], {}),
-    "prefix space": ([pre_tokenizers.Digits(False), byte_level(prefix=True)], {}),
-    "smollm2": ([pre_tokenizers.Digits(True), byte_level()], {"all_bytes": False}),
-    "llama3": ([split(Regex(LLAMA3)), byte_level(False)], {"ignore_merges": True}),
-    "qwen2": ([split(Regex(QWEN2)), byte_level(False)], {"nfc": True}),
-    "unknown": ([byte_level()], {"all_bytes": False, "unk_token": "<unk>"}),
-    "fused": ([byte_level()], {"all_bytes": False, "unk_token": "<unk>", "fuse_unk": True}),
+prefixed = partial(train_characters, normalizer=LLAMA2_NORMALIZER)
+lossy = partial(train_bytes, steps=[byte_level()], all_bytes=False, unk_token="<unk>")
+VARIANTS = {
+    "prefix space": partial(
+        train_bytes, steps=[pre_tokenizers.Digits(False), byte_level(prefix=True)]
+    ),
+    "unknown bytes": lossy,
+    "fused bytes": partial(lossy, fuse_unk=True),
+    "merges across words": partial(prefixed, within_words=False),
+    "some fallback bytes": partial(prefixed, fallback=range(0xE0)),
+    "unknown characters": partial(prefixed, fallback=(), fuse_unk=False),
+    "dropped characters": partial(prefixed, fallback=(), unk_token=None),
+    "spaces kept": partial(train_characters, normalizer=normalizers.Prepend("▁")),
+    "both kinds of mark": partial(prefixed, pre_tokenizer=metaspace("always", splits=True)),
+    **{
+        f"metaspace {scheme}": partial(
+            train_characters,
+            pre_tokenizer=metaspace(scheme, splits=scheme != "first"),
+            decoder=decoders.Metaspace(prepend_scheme=scheme),
+            within_words=False,
+        )
+        for scheme in ("always", "first", "never")
+    },
 }
 INDIVISIBLE = {
     "no pattern": [byte_level(False)],
@@ -164,16 +117,26 @@ INDIVISIBLE = {
 }
 
 
-@pytest.mark.parametrize("family", DIVISIBLE)
-def test_each_component_gives_the_library_s_ids_wherever_text_is_cut(tmp_path, family):
-    steps, options = DIVISIBLE[family]
-    tokenizer = train_tokenizer(tmp_path, steps, **options)
-    assert check_text(tmp_path, tokenizer, random_text(2, 40_000)) > 500
+@pytest.mark.parametrize("kind", FAMILIES | VARIANTS)
+def test_each_kind_gives_the_library_s_ids_wherever_text_is_cut_and_its_text(tmp_path, kind):
+    tokenizer = (FAMILIES | VARIANTS)[kind](tmp_path)
+    assert check_text(tmp_path, tokenizer, random_text(2, 40_000) + real_text(30_000)) > 500
+    check_decoding(tmp_path, tokenizer)
+
+
+@pytest.mark.parametrize("start", [" a", "▁a", END + "a", "x<a a", "  [left]a"])
+@pytest.mark.parametrize("family", ["llama2", "mistral"])
+def test_the_first_mark_follows_the_library(tmp_path, family, start):
+    check_text(tmp_path, FAMILIES[family](tmp_path), start + " the end")
+
+
+def test_text_in_an_unknown_script_without_spaces_can_be_cut(tmp_path):
+    assert check_text(tmp_path, FAMILIES["llama2"](tmp_path, text="a b\n"), "ሰላም" * 20_000) > 500
 
 
 @pytest.mark.parametrize("family", INDIVISIBLE)
 def test_text_stays_whole_when_no_cut_is_known_to_be_safe(tmp_path, family):
-    tokenizer = train_tokenizer(tmp_path, INDIVISIBLE[family])
+    tokenizer = train_bytes(tmp_path, INDIVISIBLE[family])
     assert check_text(tmp_path, tokenizer, random_text(3, 30_000)) == 1
 
 
@@ -184,6 +147,10 @@ def tiny(**changes):
         "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
     }
     return tree | changes | {"model": model | changes.get("model", {})}
+
+
+def without_bytes(**changes):
+    return changes | {"pre_tokenizer": None}
 
 
 def split_step(pattern, behavior="Isolated"):
@@ -221,8 +188,29 @@ def test_the_end_token_comes_from_the_option_or_the_config(tmp_path, config, opt
         ({"model": {"vocab": {"a": -1}}}, END, 'the id of the token "a"'),
         ({"added_tokens": [{"content": "x"}]}, END, '"added_tokens.id" is absent'),
         ({"normalizer": {"type": "NFKC"}}, END, "NFKC"),
-        ({"pre_tokenizer": {"type": "Metaspace"}}, END, "Metaspace"),
-        ({"pre_tokenizer": None}, END, "no ByteLevel pre-tokenizer"),
+        ({"normalizer": {"type": "Prepend", "prepend": "▁"}}, END, "Prepend"),
+        (without_bytes(normalizer={"type": "NFC"}), END, "NFC"),
+        (without_bytes(normalizer={"type": "Prepend", "prepend": "ab"}), END, "one visible"),
+        (without_bytes(normalizer={"type": "Replace", "pattern": {"Regex": " "}}), END, "Replace"),
+        (without_bytes(model={"ignore_merges": True}), END, "ignore_merges"),
+        (without_bytes(model={"unk_token": "?"}), END, "unk_token"),
+        ({"model": {"vocab": {"a": 0, "b": 0, "ab": 1}}}, END, "have one id"),
+        ({"pre_tokenizer": {"type": "Whitespace"}}, END, "Whitespace"),
+        ({"pre_tokenizer": {"type": "Digits"}}, END, "only before ByteLevel"),
+        ({"pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "last"}}, END, "last"),
+        ({"post_processor": {"type": "BertProcessing"}}, END, "BertProcessing"),
+        (
+            {
+                "post_processor": {
+                    "type": "TemplateProcessing",
+                    "single": [{"SpecialToken": {"id": "?"}}],
+                }
+            },
+            END,
+            "special_tokens",
+        ),
+        ({"decoder": {"type": "WordPiece"}}, END, "WordPiece"),
+        ({"decoder": {"type": "Strip", "content": " ", "start": 1}}, END, "only after Fuse"),
         (split_step(" ", "Removed"), END, "Removed"),
         (split_step(r"\p{N}{1,3}+"), END, 'from "}+"'),
         (split_step(r"a|\w+"), END, r'from "\w+"'),
@@ -233,6 +221,21 @@ def test_the_end_token_comes_from_the_option_or_the_config(tmp_path, config, opt
 def test_what_is_not_supported_is_refused_by_name(tmp_path, changes, end, words):
     tokenizer = save(tmp_path, tiny(**changes))
     assert words in print_tokens(tmp_path, tokenizer, "ab", end, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "vocab.json"])
+def test_an_older_format_gets_the_way_to_convert_it(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    for path in (tmp_path, tmp_path / name):
+        message = print_tokens(tmp_path, path, "ab", END, status=2).stderr
+        assert f"{name} cannot be read" in message
+        assert "save_pretrained" in message
+
+
+def test_an_end_token_is_found_though_normalising_changes_it(tmp_path):
+    tokenizer = FAMILIES["llama2"](tmp_path)
+    expected = Tokenizer.from_file(str(tokenizer)).token_to_id("[left]")
+    assert our_ids(tmp_path, tokenizer, "ab", "[left]")[-1] == expected
 
 
 def test_a_word_beyond_the_limit_is_refused_with_its_line(tmp_path):

@@ -1,8 +1,6 @@
 // Loads added tokens and finds them in text, by narrowing a range of the sorted list byte by byte.
 #include "data/added_tokens.h"
 
-#include "data/unicode.h"
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,7 +15,7 @@ static void mark_bonds(AddedTokens *added, const AddedToken *token) {
 }
 
 static Status load_token(Pool *pool, AddedTokens *added, Fields *fields, const json_t *vocabulary,
-                         bool nfc) {
+                         const Normalizer *normalizer) {
     const char *content = field_text(fields, "content", NULL);
     const json_t *known = content ? json_object_get(vocabulary, content) : NULL;
     AddedToken token = {
@@ -36,19 +34,18 @@ static Status load_token(Pool *pool, AddedTokens *added, Fields *fields, const j
     if (!*content)
         return STATUS_OK;
 
-    token.size = (int32_t)strlen(content);
+    token.written = pool_copy_text(pool, content);
+    int64_t size = (int64_t)strlen(content);
     Normalized form = {0};
-    if (normalized && nfc) {
-        if (!normalize_nfc(pool, content, token.size, &form))
-            return FAIL_NO_MEMORY(fields->error);
-        content = form.text.items;
-        token.size = form.text.count;
-    }
+    if (normalized && !normalize(normalizer, pool, &form, false, &content, &size))
+        return FAIL_NO_MEMORY(fields->error);
+    token.size = (int32_t)size;
     token.content = pool_format(pool, "%.*s", token.size, content);
     AddedStage stage = normalized ? ADDED_NORMALIZED : ADDED_RAW;
-    if (!token.content || !ARRAY_PUSH(pool, &added->sets[stage], token))
+    if (!token.written || !token.content || !ARRAY_PUSH(pool, &added->sets[stage], token))
         return FAIL_NO_MEMORY(fields->error);
     added->is_first_byte[stage][(uint8_t)*content] = true;
+    added->is_last_byte[(uint8_t)content[size - 1]] = true;
     mark_bonds(added, &token);
     return STATUS_OK;
 }
@@ -58,13 +55,13 @@ static int compare_tokens(const void *a, const void *b) {
 }
 
 Status added_tokens_load(Pool *pool, AddedTokens *added, Fields *root, const json_t *vocabulary,
-                         bool nfc) {
+                         const Normalizer *normalizer) {
     const json_t *list = field_find(root, "added_tokens");
     if (list && !json_is_array(list))
         field_refuse(root, "added_tokens", "it must be a list");
     for (size_t i = 0; i < json_array_size(list); i++) {
         Fields fields = {json_array_get(list, i), root->file, "added_tokens", .error = root->error};
-        TRY(load_token(pool, added, &fields, vocabulary, nfc));
+        TRY(load_token(pool, added, &fields, vocabulary, normalizer));
     }
     for (int stage = 0; stage < ADDED_STAGES; stage++)
         if (added->sets[stage].count > 0)
@@ -73,10 +70,10 @@ Status added_tokens_load(Pool *pool, AddedTokens *added, Fields *root, const jso
     return root->status;
 }
 
-int32_t added_tokens_id(const AddedTokens *added, const char *content) {
+int32_t added_tokens_id(const AddedTokens *added, const char *written) {
     for (int stage = 0; stage < ADDED_STAGES; stage++)
         for (int32_t i = 0; i < added->sets[stage].count; i++)
-            if (strcmp(added->sets[stage].items[i].content, content) == 0)
+            if (strcmp(added->sets[stage].items[i].written, written) == 0)
                 return added->sets[stage].items[i].id;
     return -1;
 }

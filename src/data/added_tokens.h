@@ -3,11 +3,11 @@
 #pragma once
 
 #include "base/size.h"
-#include "data/buffer.h"
-#include "format/json.h"
+#include "data/normalizer.h"
 
 typedef struct {
-    const char *content;
+    const char *written; // as in the file
+    const char *content; // as it is looked for
     int32_t size, id;
     bool special, single_word, strips_left, strips_right;
 } AddedToken;
@@ -18,14 +18,15 @@ typedef enum { ADDED_RAW, ADDED_NORMALIZED, ADDED_STAGES } AddedStage;
 typedef struct {
     ARRAY(AddedToken) sets[ADDED_STAGES]; // each in byte order
     bool is_first_byte[ADDED_STAGES][256];
+    bool is_last_byte[256];
     bool binds[256][256]; // a match may depend on these two bytes' staying side by side
 } AddedTokens;
 
 // `added` must be zeroed. A token that is also in the vocabulary has the id that it has there.
 Status added_tokens_load(Pool *pool, AddedTokens *added, Fields *root, const json_t *vocabulary,
-                         bool nfc);
+                         const Normalizer *normalizer);
 
-int32_t added_tokens_id(const AddedTokens *added, const char *content); // -1 if there is none
+int32_t added_tokens_id(const AddedTokens *added, const char *written); // -1 if there is none
 
 // Starts zeroed.
 typedef struct {

@@ -1,8 +1,9 @@
-// Merges a word's bytes pair by pair, lowest rank first and leftmost on ties. A heap keeps long
-// words fast, and a cache spares most words the work.
+// Merges a word's bytes or characters pair by pair, lowest rank first and leftmost on ties. A heap
+// keeps long words fast, and a cache spares most words the work.
 #include "data/bpe.h"
 
 #include "data/byte_alphabet.h"
+#include "data/unicode.h"
 
 #include <string.h>
 #define XXH_INLINE_ALL
@@ -72,6 +73,8 @@ static Status load_vocabulary(Pool *pool, Bpe *bpe, Fields *model, json_t *vocab
                         model->file, token, INT32_MAX - 1);
         spelt_size += strlen(token);
     }
+    if (!bpe->byte_level)
+        return characters_load(pool, &bpe->characters, model, vocabulary);
 
     char *bytes = POOL_NEW(pool, char, (int64_t)spelt_size);
     if (field_flag(model, "ignore_merges", false)) {
@@ -100,8 +103,8 @@ static int32_t find_id(const json_t *vocabulary, const char *token, size_t size)
 }
 
 // A merge is written as "left right" or as ["left", "right"]. Ids that are not found stay NONE.
-static bool read_merge(Pool *pool, const json_t *entry, const json_t *vocabulary, Bytes *joined,
-                       Merge *merge) {
+static bool read_merge(Pool *pool, Bpe *bpe, const json_t *entry, const json_t *vocabulary,
+                       Bytes *joined, Merge *merge) {
     const char *left = json_string_value(json_is_array(entry) ? json_array_get(entry, 0) : entry);
     const char *right = json_string_value(json_array_get(entry, 1));
     size_t left_size = left ? strlen(left) : 0;
@@ -115,6 +118,8 @@ static bool read_merge(Pool *pool, const json_t *entry, const json_t *vocabulary
     if (!ARRAY_RESERVE(pool, joined, (int64_t)(left_size + right_size) + 1))
         return false;
     memcpy(mempcpy(joined->items, left, left_size), right, right_size + 1);
+    if (!bpe->byte_level)
+        characters_bond(&bpe->characters, joined->items, left_size);
     merge->left = find_id(vocabulary, left, left_size);
     merge->right = find_id(vocabulary, right, right_size);
     merge->merged = find_id(vocabulary, joined->items, left_size + right_size);
@@ -130,7 +135,7 @@ static Status load_merges(Pool *pool, Bpe *bpe, Fields *model, const json_t *voc
     Bytes joined = {0};
     for (size_t i = 0; i < json_array_size(merges); i++) {
         Merge merge = {.rank = (int32_t)i + 1};
-        if (!read_merge(pool, json_array_get(merges, i), vocabulary, &joined, &merge)) {
+        if (!read_merge(pool, bpe, json_array_get(merges, i), vocabulary, &joined, &merge)) {
             TRY(POOL_STATUS(pool, model->error));
             return FAIL(model->error, STATUS_BAD_INPUT,
                         "%s: merge %d is not two tokens of the vocabulary that join into a third",
@@ -141,11 +146,13 @@ static Status load_merges(Pool *pool, Bpe *bpe, Fields *model, const json_t *voc
     return STATUS_OK;
 }
 
-static void refuse_variants(Fields *model) {
+static void refuse_variants(Fields *model, bool byte_level) {
     if (strcmp(field_text(model, "type", "BPE"), "BPE") != 0)
         field_refuse(model, "type", "only BPE models are supported");
-    if (field_flag(model, "byte_fallback", false))
-        field_refuse(model, "byte_fallback", "only byte-level BPE is supported");
+    if (byte_level && field_flag(model, "byte_fallback", false))
+        field_refuse(model, "byte_fallback", "it is not supported with a ByteLevel pre-tokenizer");
+    if (!byte_level && field_flag(model, "ignore_merges", false))
+        field_refuse(model, "ignore_merges", "it is supported only with a ByteLevel pre-tokenizer");
     if (field_real(model, "dropout", 0, 0, 1) > 0)
         field_refuse(model, "dropout", "BPE dropout is not supported");
     if (*field_text(model, "continuing_subword_prefix", ""))
@@ -154,9 +161,18 @@ static void refuse_variants(Fields *model) {
         field_refuse(model, "end_of_word_suffix", "such marks are not supported");
 }
 
-Status bpe_load(Pool *pool, Bpe *bpe, Fields *model) {
-    *bpe = (Bpe){0};
-    refuse_variants(model);
+static bool spells_everything(const Bpe *bpe) {
+    if (!bpe->byte_level)
+        return bpe->characters.spells_everything;
+    for (int32_t byte = 0; byte < 256; byte++)
+        if (bpe->byte_ids[byte] == NONE)
+            return false;
+    return true;
+}
+
+Status bpe_load(Pool *pool, Bpe *bpe, Fields *model, bool byte_level) {
+    *bpe = (Bpe){.byte_level = byte_level};
+    refuse_variants(model, byte_level);
     TRY(model->status);
     json_t *vocabulary = json_object_get(model->object, "vocab");
     const json_t *merges = field_find(model, "merges");
@@ -170,9 +186,8 @@ Status bpe_load(Pool *pool, Bpe *bpe, Fields *model) {
     const char *unknown = field_text(model, "unk_token", NULL);
     bpe->unknown = unknown ? find_id(vocabulary, unknown, strlen(unknown)) : NONE;
     bpe->fuse_unknown = field_flag(model, "fuse_unk", false);
-    for (int32_t byte = 0; byte < 256; byte++)
-        if (unknown && bpe->unknown == NONE && bpe->byte_ids[byte] == NONE)
-            field_refuse(model, "unk_token", "the vocabulary has no such token");
+    if (unknown && bpe->unknown == NONE && !spells_everything(bpe))
+        field_refuse(model, "unk_token", "the vocabulary has no such token");
     return model->status;
 }
 
@@ -214,7 +229,7 @@ static void queue_merge(const Bpe *bpe, BpeScratch *scratch, int32_t index) {
         heap_push(scratch, (uint64_t)merge->rank << 32 | (uint64_t)index);
 }
 
-static int32_t spell_symbols(const Bpe *bpe, Symbol *symbols, const char *word, int32_t size) {
+static int32_t spell_bytes(const Bpe *bpe, Symbol *symbols, const char *word, int32_t size) {
     int32_t count = 0;
     bool after_unknown = false;
     for (int32_t i = 0; i < size; i++) {
@@ -223,13 +238,40 @@ static int32_t spell_symbols(const Bpe *bpe, Symbol *symbols, const char *word, 
         if (unknown && !(after_unknown && bpe->fuse_unknown))
             id = bpe->unknown;
         after_unknown = unknown;
-        if (id == NONE)
-            continue;
-        symbols[count] = (Symbol){.id = id, .previous = count - 1, .next = count + 1};
-        count++;
+        if (id != NONE)
+            symbols[count++].id = id;
     }
-    if (count > 0)
-        symbols[count - 1].next = NONE;
+    return count;
+}
+
+static bool can_fall_back(const Characters *characters, const char *bytes, int32_t size) {
+    for (int32_t i = 0; i < size; i++)
+        if (characters->fallback_ids[(uint8_t)bytes[i]] == NONE)
+            return false;
+    return true;
+}
+
+// As in the tokenizers library, an unknown token waits behind any fallback bytes that follow it.
+static int32_t spell_characters(const Bpe *bpe, Symbol *symbols, const char *word, int32_t size) {
+    int32_t count = 0;
+    bool waiting = false;
+    Character character;
+    for (const char *at = word; at < word + size; at += character.size) {
+        character = character_at(at);
+        int32_t id = character_id(&bpe->characters, character.point);
+        if (id == NONE && can_fall_back(&bpe->characters, at, character.size)) {
+            for (int32_t i = 0; i < character.size; i++)
+                symbols[count++].id = bpe->characters.fallback_ids[(uint8_t)at[i]];
+            continue;
+        }
+        if (waiting && (id != NONE || !bpe->fuse_unknown))
+            symbols[count++].id = bpe->unknown;
+        waiting = id == NONE && bpe->unknown != NONE;
+        if (id != NONE)
+            symbols[count++].id = id;
+    }
+    if (waiting)
+        symbols[count++].id = bpe->unknown;
     return count;
 }
 
@@ -240,7 +282,10 @@ static bool merge_word(const Bpe *bpe, Pool *pool, BpeScratch *scratch, const ch
         !ARRAY_RESERVE(pool, &scratch->heap, 2 * (int64_t)size))
         return false;
     Symbol *symbols = scratch->symbols.items;
-    int32_t count = spell_symbols(bpe, symbols, word, size);
+    int32_t count = (bpe->byte_level ? spell_bytes : spell_characters)(bpe, symbols, word, size);
+    for (int32_t i = 0; i < count; i++)
+        symbols[i] =
+            (Symbol){symbols[i].id, .previous = i - 1, .next = i + 1 < count ? i + 1 : NONE};
     for (int32_t i = 0; i < count; i++)
         queue_merge(bpe, scratch, i);
     while (scratch->heap.count > 0) {

@@ -1,8 +1,7 @@
 // Byte-pair encoding: the "model" of a tokenizer.json, which turns one word's bytes into ids.
 #pragma once
 
-#include "data/buffer.h"
-#include "format/json.h"
+#include "data/characters.h"
 
 typedef struct Merge Merge;
 typedef struct WholeWord WholeWord;
@@ -10,15 +9,17 @@ typedef struct Symbol Symbol;
 typedef struct CachedWord CachedWord;
 
 typedef struct {
+    bool byte_level;       // words start as bytes; otherwise as characters
     int32_t byte_ids[256]; // -1 where the vocabulary lacks the byte
-    int32_t unknown;       // stands for such bytes; -1 drops them
+    Characters characters;
+    int32_t unknown; // stands for what the vocabulary lacks; -1 drops it
     bool fuse_unknown;
     Merge *merges;          // a hash table
     WholeWord *whole_words; // a hash table, if a word of the vocabulary skips merging; else NULL
     uint64_t merge_mask, whole_word_mask;
 } Bpe;
 
-Status bpe_load(Pool *pool, Bpe *bpe, Fields *model);
+Status bpe_load(Pool *pool, Bpe *bpe, Fields *model, bool byte_level);
 
 // One thread's memory. Ready when zeroed.
 typedef struct {

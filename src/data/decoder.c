@@ -133,6 +133,11 @@ Status decoder_load(Pool *pool, Spellings *spellings, Fields *root, json_t *voca
                 (Spelling){token->id, true, token->special, .text.bytes = token->content};
         }
     qsort(spellings->items, (size_t)spellings->count, sizeof(Spelling), compare_spellings);
+    for (const Spelling *at = spellings->items + 1; at < spellings->items + spellings->count; at++)
+        if (at[-1].id == at->id && !at[-1].added)
+            return FAIL(root->error, STATUS_BAD_INPUT,
+                        "%s: the tokens \"%s\" and \"%s\" have one id", root->file,
+                        at[-1].text.bytes, at->text.bytes);
     return spell_all(pool, spellings, &steps, root->error);
 }
 

@@ -1,5 +1,6 @@
-// Reads the ByteLevel, Digits and Split pre-tokenizers. Their patterns are written for Oniguruma,
-// so they are translated for PCRE2, and refused where the two would read them differently.
+// Reads the ByteLevel, Digits, Split and Metaspace pre-tokenizers. Patterns are written for
+// Oniguruma, so they are translated for PCRE2, and refused where the two would read them
+// differently.
 #include "data/pre_tokenizer.h"
 
 #include <ctype.h>
@@ -10,10 +11,15 @@
 #define LLAMA3_PATTERN(digits)                                                                     \
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits                           \
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define MISTRAL_NEMO_PATTERN                                                                       \
+    "[^\\r\\n\\p{L}\\p{N}]?" UPPER "*" LOWER "+|[^\\r\\n\\p{L}\\p{N}]?" UPPER "+" LOWER            \
+    "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 // None of these looks behind, and in each a word ends at a word break, whatever comes after it.
 static const char *const word_patterns[] = {BYTE_LEVEL_PATTERN, LLAMA3_PATTERN("\\p{N}{1,3}"),
-                                            LLAMA3_PATTERN("\\p{N}")};
+                                            LLAMA3_PATTERN("\\p{N}"), MISTRAL_NEMO_PATTERN};
 #define BREAK_AT_SPACE "(?<=\\S) "
 #define BREAK_AT_SPACE_OR_PUNCTUATION BREAK_AT_SPACE "|(?<=[\\p{L}\\p{N}])[\\s\\p{P}]"
 
@@ -87,7 +93,6 @@ static Status compile_regex(Pattern *pattern, const char *source, const Fields *
 
 typedef struct {
     PreTokenizer *pre;
-    bool byte_level; // has been read
     bool has_word_pattern, has_other_pattern;
 } Reading;
 
@@ -114,6 +119,20 @@ static Status read_split(Reading *reading, Fields *fields) {
                    PCRE2_LITERAL, fields);
 }
 
+static void read_metaspace(Metaspace *metaspace, Fields *fields) {
+    static const char *const schemes[] = {"never", "first", "always"};
+    bool prefixes = field_flag(fields, "add_prefix_space", true); // older files have only this
+    const char *name = field_text(fields, "prepend_scheme", prefixes ? "always" : "never");
+    int32_t scheme = 0;
+    while (scheme < COUNT_OF(schemes) && strcmp(name, schemes[scheme]) != 0)
+        scheme++;
+    if (scheme == COUNT_OF(schemes))
+        field_refuse(fields, "prepend_scheme", "it must be always, first or never");
+    metaspace->scheme = (MarkScheme)scheme;
+    metaspace->mark = field_mark(fields, "replacement");
+    metaspace->splits = field_flag(fields, "split", true);
+}
+
 static Status read_step(Reading *reading, const json_t *step, const Fields *root) {
     PreTokenizer *pre = reading->pre;
     Fields fields = {step, root->file, "pre_tokenizer", .error = root->error};
@@ -122,11 +141,15 @@ static Status read_step(Reading *reading, const json_t *step, const Fields *root
         const json_t *steps = field_find(&fields, "pretokenizers");
         for (size_t i = 0; i < json_array_size(steps); i++)
             TRY(read_step(reading, json_array_get(steps, i), root));
-    } else if (reading->byte_level || pre->split_count == MOST_SPLITS) {
+    } else if (pre->byte_level || pre->split_count == MOST_SPLITS) {
         field_refuse(&fields, "type", "ByteLevel must be the last of at most %d steps",
                      MOST_SPLITS);
+    } else if (pre->metaspace.mark.size > 0) {
+        field_refuse(&fields, "type", "no step is supported after Metaspace");
+    } else if (strcmp(type, "Metaspace") == 0) {
+        read_metaspace(&pre->metaspace, &fields);
     } else if (strcmp(type, "ByteLevel") == 0) {
-        reading->byte_level = true;
+        pre->byte_level = true;
         if (field_flag(&fields, "add_prefix_space", true))
             pre->prefix_before = pre->split_count;
         if (field_flag(&fields, "use_regex", true))
@@ -138,7 +161,8 @@ static Status read_step(Reading *reading, const json_t *step, const Fields *root
     } else if (strcmp(type, "Split") == 0) {
         TRY(read_split(reading, &fields));
     } else {
-        field_refuse(&fields, "type", "only ByteLevel, Digits, Split and Sequence are supported");
+        field_refuse(&fields, "type",
+                     "only ByteLevel, Digits, Split, Metaspace and Sequence are supported");
     }
     return fields.status;
 }
@@ -149,9 +173,9 @@ Status pre_tokenizer_load(PreTokenizer *pre, Fields *root) {
     const json_t *step = field_find(root, "pre_tokenizer");
     if (step)
         TRY(read_step(&reading, step, root));
-    if (!reading.byte_level)
+    if (!pre->byte_level && pre->split_count > 0)
         return FAIL(root->error, STATUS_BAD_INPUT,
-                    "%s has no ByteLevel pre-tokenizer, and only byte-level BPE is supported",
+                    "%s: the Split and Digits pre-tokenizers are supported only before ByteLevel",
                     root->file);
     if (!reading.has_word_pattern || reading.has_other_pattern)
         return STATUS_OK;

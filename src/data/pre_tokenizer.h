@@ -1,9 +1,9 @@
-// The "pre_tokenizer" of a tokenizer.json, which splits text into words, as a list of patterns.
+// The "pre_tokenizer" of a tokenizer.json, which splits text into words: by a list of patterns that
+// ends with ByteLevel, by Metaspace, or not at all.
 #pragma once
 
 #include "base/size.h"
-#include "data/buffer.h"
-#include "format/json.h"
+#include "data/normalizer.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -15,8 +15,20 @@ typedef struct {
 
 enum { MOST_SPLITS = 16 };
 
-// Each pattern splits every piece from the one before into its matches and what lies between.
+// Which pieces between added tokens get a mark before them, unless they start with one.
+typedef enum { MARK_NEVER, MARK_FIRST, MARK_ALWAYS } MarkScheme;
+
 typedef struct {
+    Mark mark; // none if there is no Metaspace
+    MarkScheme scheme;
+    bool splits; // each mark starts a word
+} Metaspace;
+
+typedef struct {
+    bool byte_level; // if not, only `metaspace` is used
+    Metaspace metaspace;
+
+    // Each splits every piece from the one before into its matches and what lies between.
     Pattern splits[MOST_SPLITS];
     int32_t split_count;
     int32_t prefix_before; // pieces get a leading space before this split, or -1 if they never do

@@ -19,7 +19,7 @@ enum {
 typedef struct {
     Pool pool;
     int32_t file;
-    bool ends_file;
+    bool starts_file, ends_file;
     char *text;
     int64_t size;
     int32_t *ids;
@@ -65,7 +65,8 @@ static Status read_to_cut(Job *job, int64_t *cut, Error *error) {
 }
 
 static Status read_chunk(Job *job, Chunk *chunk, Error *error) {
-    if (!job->text.file.open)
+    chunk->starts_file = !job->text.file.open;
+    if (chunk->starts_file)
         TRY(text_file_open(&job->text, job->files->list.items[job->file].path, error));
     TRY(read_to_cut(job, &chunk->size, error));
     chunk->file = job->file;
@@ -102,7 +103,8 @@ static Status read_round(Job *job, Error *error) {
 
 static Status encode_chunk(const Tokenizer *tokenizer, Encoder *encoder, Chunk *chunk) {
     Tokens tokens;
-    TRY(encoder_encode(encoder, chunk->text, chunk->size, &tokens, &chunk->error));
+    TRY((chunk->starts_file ? encoder_encode : encoder_continue)(encoder, chunk->text, chunk->size,
+                                                                 &tokens, &chunk->error));
     chunk->ids = POOL_NEW(&chunk->pool, int32_t, tokens.count + 1);
     if (!chunk->ids)
         return FAIL_NO_MEMORY(&chunk->error);

@@ -19,6 +19,24 @@ static bool is_plain_bytes(const TokenizerOptions *options) {
     return options->path && strcasecmp(options->path, "bytes") == 0;
 }
 
+// Fails if the path is, or holds, a tokenizer in a format that came before tokenizer.json.
+static Status refuse_older_format(const char *path, Error *error) {
+    static const char *const names[] = {"tokenizer.model", "vocab.json", "merges.txt"};
+    const char *slash = strrchr(path, '/');
+    for (int32_t i = 0; i < COUNT_OF(names); i++) {
+        char inside[PATH_MAX];
+        TRY(path_join(inside, path, names[i], error));
+        if (path_exists(inside) ||
+            (path_exists(path) && strcmp(slash ? slash + 1 : path, names[i]) == 0))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s: %s cannot be read, only tokenizer.json; write that with transformers, "
+                        "by AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW), and give "
+                        "--tokenizer NEW",
+                        path, names[i]);
+    }
+    return STATUS_OK;
+}
+
 static Status find_paths(const char *path, Paths *paths, Error *error) {
     const char *advice = "give --tokenizer a tokenizer.json, a folder that holds one, or bytes";
     if (!path)
@@ -27,6 +45,8 @@ static Status find_paths(const char *path, Paths *paths, Error *error) {
     bool is_folder = path_is_folder(path);
     TRY(path_join(paths->tokenizer, is_folder ? path : "", is_folder ? "tokenizer.json" : path,
                   error));
+    if (!is_folder || !path_exists(paths->tokenizer))
+        TRY(refuse_older_format(path, error));
     if (!path_exists(paths->tokenizer))
         return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and there is no %s; %s",
                     paths->tokenizer, advice);
@@ -38,21 +58,6 @@ static Status find_paths(const char *path, Paths *paths, Error *error) {
     if (!path_exists(paths->config))
         paths->config[0] = '\0';
     return STATUS_OK;
-}
-
-static Status read_normalizer(Tokenizer *tokenizer, const json_t *step, const Fields *root) {
-    Fields fields = {step, root->file, "normalizer", .error = root->error};
-    const char *type = field_text(&fields, "type", "");
-    if (strcmp(type, "Sequence") == 0) {
-        const json_t *steps = field_find(&fields, "normalizers");
-        for (size_t i = 0; i < json_array_size(steps); i++)
-            TRY(read_normalizer(tokenizer, json_array_get(steps, i), root));
-    } else if (strcmp(type, "NFC") == 0) {
-        tokenizer->nfc = true;
-    } else {
-        field_refuse(&fields, "type", "only the NFC normalizer is supported");
-    }
-    return fields.status;
 }
 
 // Accepts a token as the file spells it, or text that encodes to one token. Gives -1 otherwise.
@@ -68,7 +73,7 @@ static Status find_token(const Tokenizer *tokenizer, const json_t *vocabulary, c
     Encoder *encoder = NULL;
     TRY(encoder_create(&encoder, tokenizer, error));
     Tokens tokens;
-    Status status = encoder_encode(encoder, text, (int64_t)strlen(text), &tokens, error);
+    Status status = encoder_continue(encoder, text, (int64_t)strlen(text), &tokens, error);
     if (status == STATUS_OK && tokens.count == 1 && tokens.ids[0] != tokenizer->bpe.unknown)
         *id = tokens.ids[0];
     encoder_free(encoder);
@@ -116,15 +121,15 @@ static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options, 
     Fields root = {tree, paths->tokenizer, .error = error};
     Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
     json_t *vocabulary = json_object_get(model.object, "vocab");
-    const json_t *normalizer = field_find(&root, "normalizer");
-    TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model));
-    if (normalizer)
-        TRY(read_normalizer(tokenizer, normalizer, &root));
     TRY(pre_tokenizer_load(&tokenizer->pre, &root));
-    TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, &root, vocabulary, tokenizer->nfc));
+    bool byte_level = tokenizer->pre.byte_level;
+    TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model, byte_level));
+    TRY(normalizer_load(&tokenizer->normalizer, &root, byte_level));
+    TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, &root, vocabulary,
+                          &tokenizer->normalizer));
     TRY(post_processor_load(&tokenizer->pool, &tokenizer->prefix, &root));
     TRY(decoder_load(&tokenizer->pool, &tokenizer->spellings, &root, vocabulary, &tokenizer->added,
-                     true));
+                     byte_level));
     return choose_end_token(tokenizer, options, paths, vocabulary, error);
 }
 

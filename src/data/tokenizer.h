@@ -1,4 +1,4 @@
-// Text to token ids and back: Hugging Face's tokenizer.json with byte-level BPE, or plain bytes.
+// Text to token ids and back: Hugging Face's tokenizer.json with BPE, or plain bytes.
 #pragma once
 
 #include "base/pool.h"
@@ -51,6 +51,11 @@ void encoder_free(Encoder *encoder); // NULL is allowed
 Status encoder_encode(Encoder *encoder, const char *text, int64_t size, Tokens *tokens,
                       Error *error);
 
+// Likewise for text that follows other text, and so must not get the space that some tokenizers put
+// before a text.
+Status encoder_continue(Encoder *encoder, const char *text, int64_t size, Tokens *tokens,
+                        Error *error);
+
 // A place from the character at `from` on where any text that starts like this one can be cut in
-// two, and the halves encoded separately, without changing its ids; 0 if none is known.
+// two, for encoder_encode and encoder_continue, without changing its ids; 0 if none is known.
 int64_t encoder_find_cut(Encoder *encoder, const char *text, int64_t size, int64_t from);

@@ -12,7 +12,7 @@ struct Tokenizer {
     int32_t end_token;
     bool plain_bytes; // each byte is its own id, and only the spellings are used
     AddedTokens added;
-    bool nfc;
+    Normalizer normalizer;
     PreTokenizer pre;
     Bpe bpe;
     Ids prefix;

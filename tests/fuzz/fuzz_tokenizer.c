@@ -26,8 +26,9 @@ static void check_cut(Encoder *encoder, const char *text, int64_t size, Tokens w
     for (int second = 0; second < 2; second++) {
         Tokens half;
         Error error;
-        require(encoder_encode(encoder, second ? text + cut : text, second ? size - cut : cut,
-                               &half, &error) == STATUS_OK &&
+        require((second ? encoder_continue : encoder_encode)(encoder, second ? text + cut : text,
+                                                             second ? size - cut : cut, &half,
+                                                             &error) == STATUS_OK &&
                     half.count <= whole.count - done &&
                     memcmp(half.ids, ids + done, (size_t)half.count * sizeof *ids) == 0,
                 "a cut changes no ids");
@@ -43,8 +44,12 @@ static void encode(const Tokenizer *tokenizer, const char *text, int64_t size) {
     Tokens tokens;
     if (accepted(encoder_create(&encoder, tokenizer, &error), &error) &&
         accepted(encoder_encode(encoder, text, size, &tokens, &error), &error)) {
-        for (int64_t i = 0; i < tokens.count; i++)
+        for (int64_t i = 0; i < tokens.count; i++) {
             require(tokens.ids[i] >= 0, "no id is negative");
+            TokenText piece = tokenizer_decode(tokenizer, tokens.ids[i], false);
+            require(tokenizer_decode(tokenizer, tokens.ids[i], true).size <= piece.size,
+                    "opening a text adds nothing to a token");
+        }
         check_cut(encoder, text, size, tokens);
     }
     encoder_free(encoder);

@@ -9,11 +9,11 @@
 #include <stdio.h>
 
 static Status print_pieces(Encoder *encoder, const char *text, int64_t size, Error *error) {
-    while (size > 0) {
+    for (bool first = true; size > 0; first = false) {
         int64_t cut = encoder_find_cut(encoder, text, size, 0);
         cut = cut > 0 ? cut : size;
         Tokens tokens;
-        TRY(encoder_encode(encoder, text, cut, &tokens, error));
+        TRY((first ? encoder_encode : encoder_continue)(encoder, text, cut, &tokens, error));
         for (int64_t i = 0; i < tokens.count; i++)
             printf("%d ", tokens.ids[i]);
         printf("\n");
