@@ -1,11 +1,13 @@
 """Files as NumPy and text editors write them give the right stream of tokens, or a clear error."""
 
 import codecs
+import gzip
 import io
+import json
 
 import numpy
 import pytest
-from harness.programs import tool
+from harness.programs import evaluate, shardline, tool
 
 # Long enough that characters of every width straddle the blocks in which files are read.
 TEXT = "Zeile eins\r\nzwei é\u2028漢 🙂\n\n" * 9000 + "no last newline"
@@ -29,6 +31,13 @@ def npy(values, dtype, version=None):
     file = io.BytesIO()
     numpy.lib.format.write_array(file, numpy.array(values, dtype), version)
     return file.getvalue()
+
+
+def llmc(values, dtype, **changes):
+    magic, version = {"<u2": (20240520, 1), "<u4": (20240801, 7)}[dtype]
+    fields = {"magic": magic, "version": version, "count": len(values)} | changes
+    header = numpy.array([*fields.values()] + [0] * 253, "<i4")
+    return header.tobytes() + numpy.array(values, dtype).tobytes()
 
 
 @pytest.mark.parametrize(
@@ -63,6 +72,32 @@ def test_numpy_reads_the_cached_tokens(read, tmp_path, vocabulary, dtype):
     assert (numpy.load(path).dtype, numpy.load(path).tolist()) == (dtype, [*b"hi", END])
 
 
+@pytest.mark.parametrize("size", [1, 4, 5, 2**16 + 3, 2**16 + 4, 2**16 + 5])
+def test_packed_text_may_end_anywhere_in_a_block(read, size):
+    text = (b"a " * size)[:size]
+    assert numpy.array_equal(read("a.txt.gz", gzip.compress(text)), [*text, END])
+
+
+def test_bin_files_are_read_by_their_headers_or_as_uint16(read):
+    narrow, wide = [0, 258, 65535], [65535, 65536, 69999]
+    assert read("raw.bin", numpy.array(narrow, "<u2").tobytes(), 70000) == narrow
+    assert read("narrow.bin", llmc(narrow, "<u2"), 70000) == narrow
+    assert read("wide.bin", llmc(wide, "<u4"), 70000) == wide
+
+
+def test_token_type_applies_to_raw_shards_and_a_wrong_one_is_warned_of(model_folder, tmp_path):
+    ids = numpy.arange(1, 41, dtype="<u4")
+    numpy.save(tmp_path / "whole.npy", ids)
+    ids[:25].tofile(tmp_path / "0.bin")
+    (tmp_path / "1.bin").write_bytes(llmc(ids[25:], "<u2"))
+    options = {"model": model_folder("gpt2"), "seq_len": 8, "data": tmp_path / "*.bin"}
+    assert "0.bin, read as uint16, has alternating zeros" in shardline("eval", **options).stderr
+    right = shardline("eval", token_type="uint32", json=True, **options)
+    assert "zeros" not in right.stderr
+    whole = evaluate(**options | {"data": tmp_path / "whole.npy"})
+    assert json.loads(right.stdout)["loss"] == whole["loss"]
+
+
 BAD_FILES = {
     "latin.txt": (b"line\n" * 20000 + b"caf\xe9 x", ", line 20001 (byte 100003): not valid UTF-8"),
     "cut.txt": ("a\n漢".encode()[:-1], ", line 2 (byte 2): not valid UTF-8"),
@@ -73,9 +108,21 @@ BAD_FILES = {
     "wide.txt": ("ab".encode("utf-32"), " is in UTF-32"),
     "empty.txt": (b"", " is empty"),
     "mark.txt": (codecs.BOM_UTF8, " is empty"),
-    "rows.JSONL": (b'{"text": "a"}\n', ": .jsonl files are not supported"),
-    "a.txt.gz": (b"text", ": .gz files are not supported"),
-    "train.Bin": (b"text", ": .bin files are not supported"),
+    "rows.PARQUET": (b"PAR1", ": .parquet files are not supported"),
+    "cut.txt.gz": (gzip.compress(b"text")[:-3], " is cut off at byte 21"),
+    "empty.txt.gz": (gzip.compress(b""), " is empty"),
+    "a.tar.gz": (b"text", ": .tar files are not supported"),
+    "a.bin.gz": (b"text", ": token files are read in place, so unpack it"),
+    "empty.bin": (b"", " is empty"),
+    "odd.Bin": (bytes(5), " has 5 bytes, an odd size"),
+    "cut.bin": (llmc([1, 2, 3], "<u2")[:-2], " is cut off at byte 1028: it holds 2 of its 3"),
+    "header.bin": (llmc([1, 2], "<u2")[:100], " is cut off at byte 100"),
+    "longer.bin": (llmc([1, 2], "<u4") + bytes(4), " has 4 bytes after the 2 tokens"),
+    "version.bin": (llmc([1, 2], "<u2", version=2), " is version 2 of llm.c's format"),
+    "questions.bin": (llmc([1, 2], "<u2", magic=20240522), " holds llm.c's multiple-choice"),
+    "renamed.bin": (npy([1, 2], "u2"), " is a .npy file"),
+    "weights.bin": (b"PK\3\4", " is a zip archive"),
+    "beyond.bin": (bytes([1, 0, 0, 2]), ": the token at offset 1 is 512"),
     "empty.npy": (b"", " is empty"),
     "none.npy": (npy([], "i4"), " is empty"),
     "one.npy": (npy([1], "i4"), " gives one token, so there is no target"),

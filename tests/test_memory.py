@@ -1,26 +1,16 @@
 """A rank takes the memory that `plan` said it would, loading and exporting included."""
 
 import json
-import sys
 
 import pytest
 from harness import programs
 
 MIB = 2**20
 
-# A child's peak starts from its parent's size, so the parent must be small, unlike pytest.
-REPORT_PEAK = """
-import resource, subprocess, sys
-status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-sys.exit(status)
-"""
-
 
 def peak_bytes(command, **options):
-    """The peak resident size of the command's largest process, as the kernel counted it."""
     words = [programs.SHARDLINE, command, *programs.flags(options)]
-    return int(programs.run([sys.executable, "-S", "-c", REPORT_PEAK, *words]).stdout)
+    return programs.peak_bytes(words)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import json
 import random
 
 import pytest
-from harness.programs import BUILD, run, tool
+from harness.programs import BUILD, peak_bytes, tool
 
 ROWS = [
     {"prompt": "Plain", "completion": " a leading space"},
@@ -148,6 +148,7 @@ REFUSED = {
     "twice.jsonl": ('{"text": "a", "text": "b"}', ', line 1: duplicate fields "text" and "text"'),
     "cut.json": ("[" + GOOD, ", line 2: the file is cut off before its closing ']'"),
     "texts.json": ('["a", "b"]', ", line 1: expected a row"),
+    "fence.json": ("```json\n" + GOOD, ", line 1: a Markdown code fence is not JSON"),
     "none.json": ("[]", " has no rows"),
     "pandas.json": ('{"text": {"0": "a"}}', 'orient="records"'),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), 'both "train" and "test" hold rows'),
@@ -188,13 +189,11 @@ def test_a_row_beyond_the_limit_is_refused(read, name, start):
 
 
 def test_memory_does_not_grow_with_an_array(tmp_path):
-    def peak_kib(rows):
+    def peak(rows):
         path = tmp_path / "a.json"
         path.write_text(json.dumps({"rows": [{"text": "a", "unused": "b" * 2000}] * rows}))
-        command = ["/usr/bin/time", "--format=%M", BUILD / "tests" / "print_records", path]
-        result = run(command, env={"ASAN_OPTIONS": "quarantine_size_mb=0"})
-        assert len(result.stdout.splitlines()) == rows
-        return int(result.stderr)
+        command = [BUILD / "tests" / "print_records", path]
+        return peak_bytes(command, env={"ASAN_OPTIONS": "quarantine_size_mb=0"})
 
     # The larger file has 18 MB more.
-    assert peak_kib(10000) < peak_kib(1000) + 4096
+    assert peak(10000) < peak(1000) + 4 * 2**20

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/progress.h"
+#include "data/token_file.h"
 #include "data/tokenizer.h"
 #include "graph/step.h"
 
@@ -13,6 +14,7 @@ typedef struct {
     const char *cache_folder;    // created when needed; "random" needs none
     TokenizerOptions tokenizer;  // read only if there is text; the path may be NULL otherwise
     int32_t vocabulary;          // the model's; every id must be less
+    TokenType token_type;        // of raw .bin files
     int32_t row_length;          // --seq-len
     uint64_t seed;               // of random tokens
     int32_t threads;             // that tokenise; at least 1

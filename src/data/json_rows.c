@@ -161,7 +161,11 @@ Status json_rows_read(JsonRows *rows, bool *found, Error *error) {
         return REFUSE_ROW(row, error, "the file is cut off before its closing ']'; copy it again");
     if (!*found)
         return STATUS_OK;
-    if (!cursor_take(rows->cursor, '{'))
+    int first = cursor_next(rows->cursor);
+    if (first == '`' || first == '#' || first == '/')
+        return REFUSE_ROW(row, error, "%s is not JSON; remove the line",
+                          first == '`' ? "a Markdown code fence" : "a comment");
+    if (first != '{')
         return REFUSE_ROW(row, error,
                           "expected a row, which is a JSON object such as {\"text\": \"...\"}; "
                           "mend or remove the line");

@@ -36,7 +36,7 @@ static Status name_entry(Pool *pool, const DatasetOptions *options, Entry *entry
     if (entry->files.has_text)
         TRY(tokenizer_fingerprint(&options->tokenizer, &tokenizer, error));
     uint64_t inputs[] = {CACHE_VERSION, entry->files.fingerprint, tokenizer,
-                         (uint64_t)options->vocabulary};
+                         (uint64_t)options->vocabulary, options->token_type};
     uint64_t key = XXH3_64bits(inputs, sizeof inputs);
     entry->tokens_path = pool_format(pool, "%s/%016" PRIx64 ".npy", options->cache_folder, key);
     entry->index_path = pool_format(pool, "%s/%016" PRIx64 ".index", options->cache_folder, key);
@@ -51,9 +51,9 @@ static uint64_t index_checksum(const Entry *entry) {
     return XXH3_64bits((const char *)entry->index + skipped, (size_t)entry->index_size - skipped);
 }
 
-static Status count_tokens(const char *path, int64_t *count, Error *error) {
+static Status count_tokens(const Entry *entry, const char *path, int64_t *count, Error *error) {
     NpyFile npy;
-    TRY(npy_open(&npy, path, error));
+    TRY(token_file_open(&npy, path, entry->options->token_type, error));
     *count = npy.count;
     file_close(&npy.file);
     if (*count == 0)
@@ -70,11 +70,13 @@ static Status read_index(Entry *entry, Error *error) {
     if (entry->index->checksum != index_checksum(entry))
         return FAIL(error, STATUS_FAILED, "%s is damaged", entry->index_path);
     int64_t count = 0;
-    return entry->files.has_text ? count_tokens(entry->tokens_path, &count, error) : STATUS_OK;
+    return entry->files.has_text ? count_tokens(entry, entry->tokens_path, &count, error)
+                                 : STATUS_OK;
 }
 
 static Status join_files(const Entry *entry, TokenStream *stream, Error *error) {
-    *stream = (TokenStream){.vocabulary = entry->options->vocabulary};
+    *stream = (TokenStream){.vocabulary = entry->options->vocabulary,
+                            .token_type = entry->options->token_type};
     int64_t text_tokens = 0;
     for (int32_t i = 0; i < entry->files.list.count; i++) {
         const DataFile *file = &entry->files.list.items[i];
@@ -124,8 +126,8 @@ static Status build(Entry *entry, const Progress *progress, Error *error) {
     const DataFiles *files = &entry->files;
     memset(entry->index, 0, (size_t)entry->index_size);
     for (int32_t i = 0; i < files->list.count; i++)
-        if (files->list.items[i].format == DATA_NPY)
-            TRY(count_tokens(files->list.items[i].path, &entry->index->counts[i], error));
+        if (files->list.items[i].format != DATA_TEXT)
+            TRY(count_tokens(entry, files->list.items[i].path, &entry->index->counts[i], error));
     TRY(folder_create(entry->options->cache_folder, error));
     if (files->has_text)
         TRY(write_tokens(entry, progress, error));
@@ -139,10 +141,21 @@ static Status build(Entry *entry, const Progress *progress, Error *error) {
     return file_write_whole(entry->index_path, entry->index, entry->index_size, error);
 }
 
+static Status check_token_types(const Entry *entry, const Progress *progress, Error *error) {
+    for (int32_t i = 0; i < entry->files.list.count; i++) {
+        const DataFile *file = &entry->files.list.items[i];
+        if (file->format == DATA_BIN)
+            TRY(token_file_check_type(file->path, entry->options->token_type, progress, error));
+    }
+    return STATUS_OK;
+}
+
 Status token_cache_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
     Pool pool = {0};
     Entry entry;
     Status status = name_entry(&pool, options, &entry, error);
+    if (status == STATUS_OK)
+        status = check_token_types(&entry, progress, error);
     if (status == STATUS_OK) {
         Error miss;
         if (read_index(&entry, &miss) != STATUS_OK)

@@ -29,7 +29,7 @@ static Status read_file(TokenStream *stream, const char *path, int64_t first, in
                         int64_t *ids, Error *error) {
     if (stream->open_path != path) {
         token_stream_close(stream);
-        TRY(npy_open(&stream->open, path, error));
+        TRY(token_file_open(&stream->open, path, stream->token_type, error));
         stream->open_path = path;
     }
     TRY(npy_read(&stream->open, first, count, ids, error));
@@ -37,8 +37,9 @@ static Status read_file(TokenStream *stream, const char *path, int64_t first, in
         if (ids[i] < 0 || ids[i] >= stream->vocabulary)
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: the token at offset %" PRId64 " is %" PRId64 ", but the model's "
-                        "vocabulary has %d tokens; write the file with the model's own tokenizer",
-                        path, first + i, ids[i], stream->vocabulary);
+                        "vocabulary has %d tokens; %swrite the file with the model's own tokenizer",
+                        path, first + i, ids[i], stream->vocabulary,
+                        stream->open.data_offset == 0 ? "check --token-type, and " : "");
     return STATUS_OK;
 }
 

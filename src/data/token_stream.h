@@ -1,7 +1,7 @@
 // Token files, or stretches of them, joined end to end and read at any offset.
 #pragma once
 
-#include "format/npy.h"
+#include "data/token_file.h"
 
 typedef struct {
     const char *path;
@@ -9,9 +9,10 @@ typedef struct {
     int64_t end;   // in the stream; the part begins where the one before it ends
 } StreamPart;
 
-// Empty when zeroed but for the vocabulary. Keeps one file open, however many it joins.
+// Empty when zeroed but for the first two members. Keeps one file open, however many it joins.
 typedef struct {
     int32_t vocabulary;
+    TokenType token_type;
     int64_t count; // of tokens
     ARRAY(StreamPart) parts;
     const char *open_path;

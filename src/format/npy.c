@@ -74,7 +74,7 @@ static Status parse_shape(NpyFile *npy, const char *value, Error *error) {
     return STATUS_OK;
 }
 
-static Status check_size(const NpyFile *npy, Error *error) {
+Status npy_check_size(const NpyFile *npy, Error *error) {
     int64_t present = npy->file.size - npy->data_offset;
     if (present / npy->width < npy->count)
         return FAIL(error, STATUS_BAD_INPUT,
@@ -115,7 +115,7 @@ static Status read_header(NpyFile *npy, Error *error) {
     npy->data_offset = LENGTH_OFFSET + length_width + length;
     TRY(parse_type(npy, type, error));
     TRY(parse_shape(npy, shape, error));
-    return check_size(npy, error);
+    return npy_check_size(npy, error);
 }
 
 Status npy_open(NpyFile *npy, const char *path, Error *error) {

@@ -15,6 +15,9 @@ typedef struct {
 // Refuses other shapes and types, and a file whose size is not what its header says.
 Status npy_open(NpyFile *npy, const char *path, Error *error);
 
+// Refuses a file that does not end with its last number.
+Status npy_check_size(const NpyFile *npy, Error *error);
+
 // Numbers above INT64_MAX come out as INT64_MAX.
 Status npy_read(const NpyFile *npy, int64_t first, int64_t count, int64_t *values, Error *error);
 

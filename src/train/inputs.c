@@ -86,6 +86,7 @@ static Status open_dataset(Inputs *inputs, bool lead, bool held_out, Error *erro
         .cache_folder = cache,
         .tokenizer = {given_tokenizer(inputs), options->end_token, inputs->facts.eos_token},
         .vocabulary = (int32_t)inputs->facts.vocabulary,
+        .token_type = (TokenType)options->token_type,
         .row_length = (int32_t)options->seq_len,
         .seed = held_out ? ~(uint64_t)options->seed : (uint64_t)options->seed,
         .threads = machine_thread_share(1, false), // the host's other ranks are waiting

@@ -2,6 +2,7 @@
 #include "train/option_table.h"
 
 #include "base/size.h"
+#include "data/token_file.h"
 
 #include <float.h>
 #include <math.h>
@@ -14,6 +15,7 @@ enum { TRAINING = COMMAND_TRAIN | COMMAND_PLAN, ALL = TRAINING | COMMAND_EVAL };
 // clang-format off
 static const Choice switches[] = {{"on", 1}, {"off", 0}, {"true", 1}, {"false", 0}, {0}};
 static const Choice optimizers[] = {{"adamw", OPTIMIZER_ADAMW}, {"sgd", OPTIMIZER_SGD}, {0}};
+static const Choice token_types[] = {{"uint16", TOKEN_UINT16}, {"uint32", TOKEN_UINT32}, {0}};
 static const Choice devices[] = {{"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {0}};
 static const Choice reduce_precisions[] = {{"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {0}};
 static const Choice precisions[] = {
@@ -65,6 +67,9 @@ const Option option_table[] = {
     {.name = "eval-data", .kind = VALUE_LIST, FIELD(eval_data), .commands = TRAINING,
      .placeholder = "PATH...",
      .help = "Held-out data, whose loss is measured during the run."},
+    {.name = "token-type", .kind = VALUE_CHOICE, FIELD(token_type), .commands = ALL,
+     .initial = "uint16", .choices = token_types,
+     .help = "The type of the ids in .bin files that have no header, such as nanoGPT's."},
     {.name = "seq-len", .kind = VALUE_INTEGER, FIELD(seq_len), .commands = ALL, .placeholder = "N",
      RANGE(1, 1 << 24),
      .help = "Input positions in a row.",

@@ -17,7 +17,6 @@ static const struct {
     {"LoRA", {"lora-rank", "lora-alpha", "lora-dropout", "lora-targets", "merge"}},
     {"data made of examples",
      {"overlong", "packing", "text-field", "prompt-field", "completion-field"}},
-    {"reader for .bin files", {"token-type"}},
     {"HTML reports", {"html"}},
 };
 

@@ -22,6 +22,7 @@ typedef struct {
     bool from_scratch;
 
     TextList data, eval_data;
+    int64_t token_type; // a TokenType
     int64_t seq_len, batch_size, seed;
     bool shuffle;
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,14 @@ SHARDLINE = BUILD / "shardline"
 
 # Only a guard against hangs, far above what any test takes on a busy machine.
 TIMEOUT_SECONDS = 300
+
+# A child's peak starts from its parent's size, so the parent must be small, unlike pytest.
+REPORT_PEAK = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+print(1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
 
 
 def run(command, *, status=0, env=None, stdin=None, timeout=TIMEOUT_SECONDS):
@@ -45,6 +54,11 @@ def run(command, *, status=0, env=None, stdin=None, timeout=TIMEOUT_SECONDS):
 def tool(name, *arguments, **keywords):
     """Runs the program built from tests/tools/<name>.c. Keywords are those of `run`."""
     return run([BUILD / "tests" / name, *arguments], **keywords)
+
+
+def peak_bytes(command, **keywords):
+    """The peak resident size of the command's largest process, as the kernel counted it."""
+    return int(run([sys.executable, "-S", "-c", REPORT_PEAK, *command], **keywords).stdout)
 
 
 def flags(options):

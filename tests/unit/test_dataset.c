@@ -64,12 +64,12 @@ static void arguments_without_readable_files_are_refused(void **state) {
     (void)state;
     write_text("hidden/.a.txt", "a");
     write_text("mixed/a.txt", "a");
-    write_text("mixed/b.CSV", "b");
+    write_text("mixed/b.XLSX", "b");
     assert_int_equal(mkfifo("pipe", 0600), 0);
     assert_refused(DATA("absent.txt"), "--data: cannot open absent.txt");
     assert_refused(DATA("mixed/a.txt", "*.text"), "found no files in *.text");
     assert_refused(DATA("hidden"), "found no files in hidden");
-    assert_refused(DATA("mixed"), "mixed/b.CSV: .csv files are not supported");
+    assert_refused(DATA("mixed"), "mixed/b.XLSX: .xlsx files are not supported");
     assert_refused(DATA("pipe"), "pipe is not a regular file");
     assert_refused(DATA("mixed/a.txt", "random"), "do not mix");
 }

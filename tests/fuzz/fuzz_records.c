@@ -1,0 +1,54 @@
+// A file of examples, read as JSON and as CSV or TSV.
+#include "data/records.h"
+#include "fuzzing.h"
+
+#include <utf8proc.h>
+
+#define NAME "rows"
+
+static void check_text(RecordText text) {
+    require(text.bytes != NULL, "a text of the row's kind is there");
+    for (int64_t at = 0, size = 0; at < text.size; at += size) {
+        int32_t point = 0;
+        size = utf8proc_iterate((const uint8_t *)text.bytes + at, text.size - at, &point);
+        require(size > 0, "a text is valid UTF-8");
+    }
+}
+
+static void check_record(const Record *record) {
+    if (record->kind == RECORD_TEXT)
+        check_text(record->text);
+    if (record->kind == RECORD_PROMPT) {
+        check_text(record->prompt);
+        check_text(record->completion);
+    }
+    for (int32_t i = 0; i < record->id_count; i++) {
+        int32_t label = record->labels ? record->labels[i] : 0;
+        require(record->ids[i] >= 0, "no id is negative");
+        require(label >= 0 || label == LABEL_IGNORED, "a label is an id or is ignored");
+    }
+}
+
+static void read_rows(DataFormat format, RecordFields fields) {
+    RecordReader *reader = NULL;
+    Error error = {""};
+    if (!accepted(records_open(&reader, path_of(NAME).text, format, fields, &error), &error))
+        return;
+    Record record;
+    Record last = {.kind = RECORD_END, .line = 1};
+    while (accepted(records_read(reader, &record, &error), &error) && record.kind != RECORD_END) {
+        require(last.kind == RECORD_END || last.kind == record.kind, "rows are of one kind");
+        require(last.line <= record.line, "lines do not go back");
+        check_record(&record);
+        last = record;
+    }
+    records_close(reader);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    write_part(NAME, (Part){data, size});
+    RecordFields fields = {.completion = size % 4 == 0 ? "input" : NULL};
+    read_rows(DATA_JSON, fields);
+    read_rows(size % 2 ? DATA_CSV : DATA_TSV, fields);
+    return 0;
+}
