@@ -59,7 +59,7 @@ def test_help_lists_what_each_command_takes():
     [
         ("", "give a command"),
         ("trian", "did you mean train?"),
-        ("generate --model gpt2", "not built"),
+        ("generate --model gpt2", "generate needs --prompt"),
         ("plan --model gpt2 --html plan.html", "--html is not built"),
         ("plan --model gpt2 --tokenizer /", "has no tokenizer.json"),
         ("plan --model", "--model needs a value"),

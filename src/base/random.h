@@ -26,6 +26,7 @@ typedef enum {
     RANDOM_SHUFFLE, // index: the epoch
     RANDOM_TOKENS,
     RANDOM_DELAY,
+    RANDOM_SAMPLE, // index: the new token, from 0
 } RandomPurpose;
 
 // An independent key for one use of the run's seed.

@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 
 #include "cli/display.h"
+#include "cli/generate_command.h"
 #include "cli/launch_watchdog.h"
 #include "cli/report.h"
 #include "cli/signals.h"
@@ -116,7 +117,12 @@ static Status show_plan(const Run *run, Error *error) {
 static Status work(Run *run, Display *display, Error *error) {
     if (run->options->command == COMMAND_TRAIN)
         return train(run, display, error);
-    TRY(run->options->command == COMMAND_PLAN ? show_plan(run, error) : evaluate(run, error));
+    if (run->options->command == COMMAND_GENERATE) {
+        display_clear(display);
+        TRY(generate_and_print(run, error));
+    } else {
+        TRY(run->options->command == COMMAND_PLAN ? show_plan(run, error) : evaluate(run, error));
+    }
     if (fflush(stdout) != 0 || ferror(stdout))
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result");
     return STATUS_OK;

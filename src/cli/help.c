@@ -37,6 +37,7 @@ void help_overview(void) {
          "  train      Train a model, and write it as a Hugging Face folder\n"
          "  plan       Show the memory, traffic and work that training would take\n"
          "  eval       Measure a model's loss on some data\n"
+         "  generate   Continue a prompt, to see what a model has learnt\n"
          "  export     Write a checkpoint's model as a Hugging Face folder\n"
          "  --version  Print the version\n"
          "\n"
@@ -54,6 +55,9 @@ static const char *usage(Command command) {
     if (command == COMMAND_EXPORT)
         return "--checkpoint FOLDER --out FOLDER [OPTIONS]\n\n"
                "Checks a checkpoint, and writes its model as a Hugging Face folder.";
+    if (command == COMMAND_GENERATE)
+        return "--model MODEL --prompt TEXT [--json] [OPTIONS]\n\n"
+               "Prints the model's continuation of the prompt, up to an end token.";
     if (command == COMMAND_PLAN)
         return "--model MODEL [--json | --explain] [OPTIONS]\n\n"
                "Shows what training with these options would take. Needs no weights or data.";

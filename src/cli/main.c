@@ -12,7 +12,7 @@
 #include <stdio.h>
 #include <string.h>
 
-static const char *const unbuilt_commands[] = {"generate", "tokenize"};
+static const char *const unbuilt_commands[] = {"tokenize"};
 
 static bool is(const char *argument, const char *word) {
     return argument && strcmp(argument, word) == 0;
@@ -31,7 +31,7 @@ static int refuse(const Error *error) {
 static Status find_command(const char *name, Command *command, Error *error) {
     if (!name)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "give a command: train, plan, eval or export; see shardline --help");
+                    "give a command: train, plan, eval, generate or export; see shardline --help");
     Hint hint = {.typed = name};
     for (int bit = COMMAND_TRAIN; bit <= COMMAND_EXPORT; bit *= 2) {
         *command = (Command)bit;

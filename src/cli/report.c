@@ -110,7 +110,7 @@ void report_plan_table(const Run *run) {
 }
 
 // Takes the reference.
-static Status print_json(json_t *object, Error *error) {
+Status report_json(json_t *object, Error *error) {
     if (!object)
         return FAIL_NO_MEMORY(error);
     int failed = json_dumpf(object, stdout, JSON_INDENT(2));
@@ -135,7 +135,7 @@ Status report_plan_json(const Run *run, Error *error) {
     const Plan *plan = &run->planning.plan;
     const PlanTotals *totals = &plan->totals;
     // clang-format off
-    return print_json(json_pack("{sI sI sI so sb sI sI sI so so}",
+    return report_json(json_pack("{sI sI sI so sb sI sI sI so so}",
         "parameters", (json_int_t)graph_parameter_count(graph, false),
         "trainable_parameters", (json_int_t)graph_parameter_count(graph, true),
         "memory_bytes", (json_int_t)totals->memory_bytes,
@@ -158,5 +158,5 @@ Status report_evaluation_json(const Evaluation *evaluation, Error *error) {
     json_t *object =
         json_pack("{so so sI}", "loss", metrics_number(evaluation->loss), "perplexity",
                   metrics_number(exp(evaluation->loss)), "tokens", (json_int_t)evaluation->tokens);
-    return print_json(object, error);
+    return report_json(object, error);
 }

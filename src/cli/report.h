@@ -9,3 +9,5 @@ Status report_plan_json(const Run *run, Error *error);
 
 void report_evaluation(const Evaluation *evaluation);
 Status report_evaluation_json(const Evaluation *evaluation, Error *error);
+
+Status report_json(json_t *object, Error *error); // releases it; NULL means that memory ran out

@@ -2,6 +2,7 @@
 #include "model/export.h"
 
 #include "format/staged_folder.h"
+#include "model/byte_tokenizer.h"
 #include "model/family.h"
 #include "model/weights.h"
 
@@ -55,6 +56,8 @@ static Status copy_if_present(const char *from, const char *to, const char *name
 }
 
 static Status copy_tokenizer(const char *from, const char *to, Error *error) {
+    if (strcmp(from, BYTE_TOKENIZER) == 0)
+        return byte_tokenizer_write(to, error);
     char folder[PATH_MAX];
     snprintf(folder, sizeof folder, "%s", from);
     if (!path_is_folder(from)) {
@@ -75,7 +78,9 @@ Status export_description(const Export *request, Error *error) {
     TRY(write_config(request, error));
     if (source)
         TRY(copy_if_present(source, request->folder, GENERATION_FILE, error));
-    return tokenizer && *tokenizer ? copy_tokenizer(tokenizer, request->folder, error) : STATUS_OK;
+    if (tokenizer && *tokenizer)
+        TRY(copy_tokenizer(tokenizer, request->folder, error));
+    return end_tokens_write(request->source, request->folder, &request->end_token, error);
 }
 
 static Status write_weights(const Export *request, Error *error) {

@@ -3,7 +3,7 @@
 
 #include "format/safetensors_writer.h"
 #include "graph/graph.h"
-#include "model/source.h"
+#include "model/end_tokens.h"
 
 enum { EXPORT_CHUNK = TENSORS_CHUNK }; // the most elements that `read` is asked for at once
 
@@ -11,9 +11,10 @@ typedef struct {
     const char *folder;
     const Source *source; // its config and generation_config.json
     const Graph *graph;
-    // A folder with a tokenizer's files, or a tokenizer's JSON file. NULL for the source's, if it
-    // has one; "" for none.
+    // A folder with a tokenizer's files, a tokenizer's JSON file, or "bytes". NULL for the
+    // source's, if it has one; "" for none.
     const char *tokenizer;
+    EndToken end_token;
     DataType type;
     int64_t file_limit; // bytes of weights in one file; 0 for 5 GB
     // Called for each of the graph's weights in turn, with consecutive ranges of its elements.
@@ -30,5 +31,5 @@ Status export_check(const char *folder, Error *error);
 Status export_model(const Export *request, Error *error);
 
 // Writes all but the weights into a folder that exists, which source_open can then read. With it a
-// checkpoint can be exported later. Uses `folder`, `source`, `tokenizer` and `type`.
+// checkpoint can be exported later. Uses `folder`, `source`, `tokenizer`, `end_token` and `type`.
 Status export_description(const Export *request, Error *error);

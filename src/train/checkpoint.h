@@ -10,8 +10,9 @@
 
 typedef struct {
     const char *folder;   // must not exist; its parents are made
-    const Source *source; // these two as in Export: the config and the tokenizer are copied
+    const Source *source; // these three as in Export: the config and the tokenizer are copied
     const char *tokenizer;
+    EndToken end_token;
     DataType export_type; // for an export that asks for no other
     json_t *run;          // an object that comes back as Manifest.run, or NULL; rank 0's counts
     const Progress *progress;

@@ -160,6 +160,7 @@ static Status begin(Save *save, Error *error) {
         .folder = save->draft,
         .source = request->source,
         .tokenizer = request->tokenizer,
+        .end_token = request->end_token,
         .type = request->export_type,
     };
     return export_description(&description, error);

@@ -1,9 +1,12 @@
 // Opens the model and the data, one rank ahead of the others.
 #include "train/inputs.h"
 
+#include "model/byte_tokenizer.h"
 #include "train/machine.h"
 #include "train/planning.h"
 #include "train/ranks.h"
+
+#include <inttypes.h>
 
 static Status reopen_source(Inputs *inputs, SourceRequest request, bool lead, Error *error) {
     request.name = inputs->saved_model ? inputs->saved_model : inputs->options->model;
@@ -14,7 +17,7 @@ static Status reopen_source(Inputs *inputs, SourceRequest request, bool lead, Er
 }
 
 static bool is_bytes(const char *tokenizer) {
-    return strcmp(tokenizer, "bytes") == 0;
+    return strcmp(tokenizer, BYTE_TOKENIZER) == 0;
 }
 
 // NULL for the source's.
@@ -55,8 +58,9 @@ Status inputs_open_config(Inputs *inputs, Error *error) {
 static Status find_tokenizer(Inputs *inputs, bool lead, DatasetOptions *dataset, Error *error) {
     bool needed = false;
     TRY(dataset_needs_tokenizer(dataset, &needed, error));
+    inputs->has_text |= needed;
     if (!needed && dataset->tokenizer.end_token)
-        progress_note(inputs->progress, "--end-token has no effect on %s, which has no text",
+        progress_note(inputs->progress, "--end-token is not added to %s, which has no text",
                       dataset->option);
     if (!needed || dataset->tokenizer.path)
         return STATUS_OK;
@@ -125,10 +129,80 @@ static Status open_weights(void *context, bool lead, Error *error) {
 }
 
 Status inputs_open_weights(Inputs *inputs, Error *error) {
-    return ranks_take_turns(inputs->world, open_weights, inputs, error);
+    TRY(ranks_take_turns(inputs->world, open_weights, inputs, error));
+    Prompt *prompt = &inputs->prompt;
+    if (!prompt->tokenizer)
+        return STATUS_OK;
+    Status status = end_tokens_read(&inputs->source, &prompt->pool, &prompt->end_tokens, error);
+    return world_agree(inputs->world, status, error);
+}
+
+static TokenizerOptions tokenizer_options(const Inputs *inputs) {
+    const char *given = given_tokenizer(inputs);
+    return (TokenizerOptions){given ? given : inputs->source.folder, inputs->options->end_token,
+                              inputs->facts.eos_token};
+}
+
+static Status open_prompt(void *context, bool lead, Error *error) {
+    Inputs *inputs = context;
+    if (!given_tokenizer(inputs))
+        TRY(reopen_source(inputs, (SourceRequest){.tokenizer = true}, lead, error));
+    return prompt_open(&inputs->prompt, inputs->options->prompt, tokenizer_options(inputs),
+                       &inputs->facts, error);
+}
+
+Status inputs_open_prompt(Inputs *inputs, Error *error) {
+    TRY(ranks_take_turns(inputs->world, open_prompt, inputs, error));
+    return ranks_compare(inputs->world, (uint64_t)inputs->prompt.ids.count, "tokens in --prompt",
+                         error);
+}
+
+// As eos_token, transformers would make ordinary text such as a line break a special token.
+static Status keep_end_token(Inputs *inputs, const Tokenizer *tokenizer, Error *error) {
+    int32_t id = tokenizer_end_token(tokenizer);
+    const char *given = inputs->options->end_token;
+    if (id >= inputs->facts.vocabulary)
+        return given ? FAIL(error, STATUS_BAD_INPUT,
+                            "--end-token %s is token %d, but the model's vocabulary has %" PRId64
+                            "; give another",
+                            given, id, inputs->facts.vocabulary)
+                     : STATUS_OK;
+    TokenText text = tokenizer_decode(tokenizer, id, false);
+    bool renames = given && tokenizer_is_special(tokenizer, id) &&
+                   text.size == (int64_t)strlen(given) &&
+                   memcmp(text.bytes, given, strlen(given)) == 0;
+    inputs->end_token = (EndToken){true, id, renames ? given : NULL};
+    return STATUS_OK;
+}
+
+// Without text, a --tokenizer is only copied, and may be of any kind.
+static Status find_end_token(Inputs *inputs, Error *error) {
+    const Options *options = inputs->options;
+    bool needed = inputs->has_text || options->end_token;
+    if (!needed && !options->tokenizer)
+        return STATUS_OK;
+    Pool pool = {0};
+    Status status = end_tokens_read(&inputs->source, &pool, &(TokenList){0}, error);
+    pool_free(&pool);
+    TRY(status); // the export would fail alike, after all the training
+
+    TokenizerOptions wanted = tokenizer_options(inputs);
+    Tokenizer *tokenizer = NULL;
+    status = tokenizer_load(&tokenizer, &wanted, error);
+    if (status != STATUS_OK)
+        return status == STATUS_BAD_INPUT && !needed ? STATUS_OK : status;
+    status = keep_end_token(inputs, tokenizer, error);
+    tokenizer_free(tokenizer);
+    return status;
+}
+
+Status inputs_find_end_token(Inputs *inputs, Error *error) {
+    Status status = inputs->world->rank == 0 ? find_end_token(inputs, error) : STATUS_OK;
+    return world_agree(inputs->world, status, error);
 }
 
 void inputs_close(Inputs *inputs) {
+    prompt_close(&inputs->prompt);
     weights_close(inputs->weights);
     dataset_close(inputs->eval_data);
     dataset_close(inputs->data);
@@ -138,6 +212,5 @@ void inputs_close(Inputs *inputs) {
 }
 
 const char *inputs_exported_tokenizer(const Inputs *inputs) {
-    const char *tokenizer = given_tokenizer(inputs);
-    return tokenizer && is_bytes(tokenizer) ? "" : tokenizer;
+    return given_tokenizer(inputs);
 }

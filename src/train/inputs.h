@@ -8,6 +8,7 @@
 #include "model/model.h"
 #include "model/weights.h"
 #include "train/options.h"
+#include "train/prompt.h"
 
 // Set the first three, and zero the rest.
 typedef struct {
@@ -24,11 +25,17 @@ typedef struct {
     ModelFacts facts;
     Dataset *data, *eval_data; // NULL if not given
     WeightReader *weights;
+    Prompt prompt; // for generate
+
+    bool has_text;      // some data needed the tokenizer
+    EndToken end_token; // for the export, on rank 0
 } Inputs;
 
 Status inputs_open_config(Inputs *inputs, Error *error); // and builds the graph
 Status inputs_open_data(Inputs *inputs, Error *error);   // once --seq-len and --threads are known
 Status inputs_open_weights(Inputs *inputs, Error *error);
+Status inputs_open_prompt(Inputs *inputs, Error *error);
+Status inputs_find_end_token(Inputs *inputs, Error *error); // of a training run, after the rest
 void inputs_close(Inputs *inputs);
 
 const char *inputs_exported_tokenizer(const Inputs *inputs); // for Export.tokenizer

@@ -8,6 +8,7 @@
 #include <math.h>
 
 enum { TRAINING = COMMAND_TRAIN | COMMAND_PLAN, ALL = TRAINING | COMMAND_EVAL };
+enum { RUNNING = ALL | COMMAND_GENERATE }; // those that run a model, with data or without
 
 #define FIELD(member) .offset = offsetof(Options, member)
 #define RANGE(low, high) .least = (low), .most = (high)
@@ -41,19 +42,19 @@ static const Choice shardings[] = {
     {"full_shard", SHARDING_FULL}, {0}};
 
 const Option option_table[] = {
-    {.section = "Model", .name = "model", .kind = VALUE_TEXT, FIELD(model), .commands = ALL,
+    {.section = "Model", .name = "model", .kind = VALUE_TEXT, FIELD(model), .commands = RUNNING,
      .placeholder = "MODEL",
      .help = "A Hugging Face folder, a Hub name, or a config.json for random weights. The shapes "
              "of gpt2, gpt2-medium, gpt2-large, gpt2-xl and distilgpt2 are known offline."},
-    {.name = "from-scratch", .kind = VALUE_FLAG, FIELD(from_scratch), .commands = ALL,
+    {.name = "from-scratch", .kind = VALUE_FLAG, FIELD(from_scratch), .commands = RUNNING,
      .initial = "off",
      .help = "Take only the model's shape, with random weights."},
-    {.name = "tokenizer", .kind = VALUE_TEXT, FIELD(tokenizer), .commands = ALL,
+    {.name = "tokenizer", .kind = VALUE_TEXT, FIELD(tokenizer), .commands = RUNNING,
      .placeholder = "TOKENIZER",
      .help = "A folder, a tokenizer.json, or bytes (ids 0 to 255, end token 256). Needed only "
              "for text.",
      .automatic = "the model's"},
-    {.name = "end-token", .kind = VALUE_TEXT, FIELD(end_token), .commands = ALL,
+    {.name = "end-token", .kind = VALUE_TEXT, FIELD(end_token), .commands = RUNNING,
      .placeholder = "TOKEN",
      .help = "The token that follows each text file.",
      .automatic = "the tokenizer's eos_token"},
@@ -79,9 +80,9 @@ const Option option_table[] = {
      .help = "Rows in an optimizer step, over all ranks. It need not divide evenly."},
     {.name = "shuffle", .kind = VALUE_SWITCH, FIELD(shuffle), .commands = TRAINING, .initial = "on",
      .help = "Take the rows in a new random order each epoch."},
-    {.name = "seed", .kind = VALUE_INTEGER, FIELD(seed), .commands = ALL, .placeholder = "N",
+    {.name = "seed", .kind = VALUE_INTEGER, FIELD(seed), .commands = RUNNING, .placeholder = "N",
      .initial = "0", RANGE(0, INFINITY),
-     .help = "Decides random weights, random tokens, shuffling and dropout."},
+     .help = "Decides random weights, random tokens, shuffling, dropout and sampling."},
 
     {.section = "Optimization", .name = "steps", .kind = VALUE_INTEGER, FIELD(steps),
      .commands = TRAINING, .placeholder = "N", RANGE(0, INT32_MAX),
@@ -126,39 +127,52 @@ const Option option_table[] = {
      .help = "Overrides every dropout rate; below 1.",
      .automatic = "the config's"},
 
+    {.section = "Generation", .name = "prompt", .kind = VALUE_TEXT, FIELD(prompt),
+     .commands = COMMAND_GENERATE, .placeholder = "TEXT",
+     .help = "The text to continue. No chat template is applied."},
+    {.name = "max-new-tokens", .kind = VALUE_INTEGER, FIELD(max_new_tokens),
+     .commands = COMMAND_GENERATE, .placeholder = "N", .initial = "64", RANGE(1, 1 << 24),
+     .help = "Stop after this many tokens, if no end token comes first."},
+    {.name = "temperature", .kind = VALUE_REAL, FIELD(temperature), .commands = COMMAND_GENERATE,
+     .placeholder = "X", .initial = "0", RANGE(0, FLT_MAX),
+     .help = "Sample from the softmax of the logits divided by this; 0 takes the likeliest token."},
+
     {.section = "Processes and sharding", .name = "device", .kind = VALUE_CHOICE, FIELD(device),
-     .commands = ALL, .choices = devices,
+     .commands = RUNNING, .choices = devices,
      .help = "Where to compute.",
      .automatic = "cuda if there is a GPU, else cpu"},
-    {.name = "ranks", .kind = VALUE_INTEGER, FIELD(ranks), .commands = ALL, .placeholder = "N",
+    {.name = "ranks", .kind = VALUE_INTEGER, FIELD(ranks), .commands = RUNNING, .placeholder = "N",
      RANGE(1, 1 << 24),
      .help = "Processes to start on this host. For plan, the ranks on all hosts.",
      .automatic = "one a GPU, 1 on CPU, or those of mpirun or srun"},
-    {.name = "threads", .kind = VALUE_INTEGER, FIELD(threads), .commands = ALL, .placeholder = "N",
+    {.name = "threads", .kind = VALUE_INTEGER, FIELD(threads), .commands = RUNNING,
+     .placeholder = "N",
      RANGE(1, 1024),
      .help = "Threads in each rank.",
      .automatic = "a rank's share of the cores"},
-    {.name = "timeout", .kind = VALUE_REAL, FIELD(timeout), .commands = ALL,
+    {.name = "timeout", .kind = VALUE_REAL, FIELD(timeout), .commands = RUNNING,
      .placeholder = "SECONDS", .initial = "600", RANGE(1, 1e9),
      .help = "End the job if a rank is silent, or no rank gets anything done, for this long."},
-    {.name = "sharding", .kind = VALUE_CHOICE, FIELD(sharding), .commands = ALL, .initial = "full",
+    {.name = "sharding", .kind = VALUE_CHOICE, FIELD(sharding), .commands = RUNNING,
+     .initial = "full",
      .choices = shardings,
      .help = "What is divided among ranks: nothing, optimizer state, gradients too, or weights "
              "too."},
-    {.name = "shard-group", .kind = VALUE_INTEGER, FIELD(shard_group), .commands = ALL,
+    {.name = "shard-group", .kind = VALUE_INTEGER, FIELD(shard_group), .commands = RUNNING,
      .placeholder = "N", RANGE(1, 1 << 24),
      .help = "Shard within groups of this many ranks, and replicate across groups.",
      .automatic = "all ranks"},
-    {.name = "wrap", .kind = VALUE_TEXT, FIELD(wrap), .commands = ALL, .placeholder = "POLICY",
+    {.name = "wrap", .kind = VALUE_TEXT, FIELD(wrap), .commands = RUNNING, .placeholder = "POLICY",
      .initial = "block",
      .help = "What is gathered as one unit: block, root, size:N for at least N parameters, or a "
              "glob of module names."},
     {.name = "reshard-after-forward", .kind = VALUE_CHOICE, FIELD(reshard_after_forward),
-     .commands = ALL, .choices = switches,
+     .commands = RUNNING, .choices = switches,
      .help = "Release a unit's weights after its forward pass, and gather them again for its "
              "backward pass.",
      .automatic = "the planner's choice"},
-    {.name = "forward-prefetch", .kind = VALUE_INTEGER, FIELD(forward_prefetch), .commands = ALL,
+    {.name = "forward-prefetch", .kind = VALUE_INTEGER, FIELD(forward_prefetch),
+     .commands = RUNNING,
      .placeholder = "N", RANGE(0, 1 << 16),
      .help = "Units to gather ahead in the forward pass.",
      .automatic = "the planner's choice"},
@@ -169,7 +183,7 @@ const Option option_table[] = {
      .automatic = "the planner's choice"},
 
     {.section = "Memory", .name = "memory-limit", .kind = VALUE_BYTES, FIELD(memory_limit),
-     .commands = ALL, .placeholder = "SIZE", RANGE(1, INFINITY),
+     .commands = RUNNING, .placeholder = "SIZE", RANGE(1, INFINITY),
      .help = "A rank's memory. The planner picks the fastest plan that fits.",
      .automatic = "a rank's share of the GPU's, machine's or cgroup's total, less a margin"},
     {.name = "micro-batch", .kind = VALUE_INTEGER, FIELD(micro_batch), .commands = ALL,
@@ -189,17 +203,17 @@ const Option option_table[] = {
     {.name = "recompute-group", .kind = VALUE_INTEGER, FIELD(recompute_group), .commands = TRAINING,
      .placeholder = "N", .initial = "0", RANGE(0, INT32_MAX),
      .help = "Also nest every N blocks in an outer region; 0 is off."},
-    {.name = "offload", .kind = VALUE_SET, FIELD(offload), .commands = ALL, .choices = offloads,
+    {.name = "offload", .kind = VALUE_SET, FIELD(offload), .commands = RUNNING, .choices = offloads,
      .help = "What to keep in files, or in a GPU's host memory, between uses; several may be "
              "joined with commas.",
      .automatic = "the planner's choice on a GPU or under --memory-limit, else none"},
-    {.name = "offload-dir", .kind = VALUE_TEXT, FIELD(offload_dir), .commands = ALL,
+    {.name = "offload-dir", .kind = VALUE_TEXT, FIELD(offload_dir), .commands = RUNNING,
      .placeholder = "FOLDER",
      .help = "Offload to files in this folder. On tmpfs they count as memory.",
      .automatic = "host memory from a GPU; else a folder in --out, or for eval in the cache folder"},
 
     {.section = "Precision", .name = "precision", .kind = VALUE_CHOICE, FIELD(precision),
-     .commands = ALL, .choices = precisions,
+     .commands = RUNNING, .choices = precisions,
      .help = "The type of gathered weights and activations. Master weights and optimizer state "
              "stay fp32.",
      .automatic = "bf16 on a GPU, fp32 on CPU"},
@@ -234,7 +248,8 @@ const Option option_table[] = {
      .placeholder = "N", RANGE(1, INFINITY),
      .help = "Evaluate only the first N rows.",
      .automatic = "all"},
-    {.name = "json", .kind = VALUE_FLAG, FIELD(json), .commands = COMMAND_PLAN | COMMAND_EVAL,
+    {.name = "json", .kind = VALUE_FLAG, FIELD(json),
+     .commands = COMMAND_PLAN | COMMAND_EVAL | COMMAND_GENERATE,
      .initial = "off", .command_line_only = true,
      .help = "Print one JSON object, and nothing else."},
     {.name = "explain", .kind = VALUE_FLAG, FIELD(explain), .commands = COMMAND_PLAN,
@@ -257,13 +272,13 @@ const Option option_table[] = {
      .help = "Save and exit when step N is done. The schedule is unchanged.",
      .automatic = "the last step"},
 
-    {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = ALL,
+    {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = RUNNING,
      .placeholder = "FILE", .command_line_only = true,
      .help = "A JSON object of options, such as the one in plan --json. Flags override it."},
-    {.name = "paranoid", .kind = VALUE_FLAG, FIELD(paranoid), .commands = ALL, .initial = "off",
+    {.name = "paranoid", .kind = VALUE_FLAG, FIELD(paranoid), .commands = RUNNING, .initial = "off",
      .help = "Check the plan while it runs: fill released memory with NaN, and delay streams at "
              "random."},
-    {.name = "trace", .kind = VALUE_TEXT, FIELD(trace), .commands = ALL, .placeholder = "FILE",
+    {.name = "trace", .kind = VALUE_TEXT, FIELD(trace), .commands = RUNNING, .placeholder = "FILE",
      .help = "Write a Chrome trace of every instruction on every rank."},
 };
 // clang-format on

@@ -23,6 +23,8 @@ static const struct {
 const char *command_name(Command command) {
     if (command == COMMAND_EXPORT)
         return "export";
+    if (command == COMMAND_GENERATE)
+        return "generate";
     return command == COMMAND_TRAIN ? "train" : command == COMMAND_PLAN ? "plan" : "eval";
 }
 
@@ -135,7 +137,9 @@ Status options_check(const Options *options, Error *error) {
         return require(options->out, options, "--out: a folder for the model", error);
     }
     TRY(require(options->model, options, "--model: a folder, a Hub name or a config.json", error));
-    TRY(require(options->data.count > 0 || options->command == COMMAND_PLAN, options,
+    bool generates = options->command == COMMAND_GENERATE;
+    TRY(require(options->prompt || !generates, options, "--prompt: the text to continue", error));
+    TRY(require(options->data.count > 0 || options->command == COMMAND_PLAN || generates, options,
                 "--data: files of text or tokens, or random", error));
     TRY(require(options->out || options->command != COMMAND_TRAIN, options,
                 "--out: a folder for the model and its metrics", error));

@@ -6,7 +6,13 @@
 
 #include <jansson.h>
 
-typedef enum { COMMAND_TRAIN = 1, COMMAND_PLAN = 2, COMMAND_EVAL = 4, COMMAND_EXPORT = 8 } Command;
+typedef enum {
+    COMMAND_TRAIN = 1,
+    COMMAND_PLAN = 2,
+    COMMAND_EVAL = 4,
+    COMMAND_GENERATE = 8,
+    COMMAND_EXPORT = 16,
+} Command;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 
@@ -50,6 +56,10 @@ typedef struct {
     int64_t save_every; // AUTO goes by the clock
     int64_t keep, stop_after;
     const char *resume;
+
+    const char *prompt;
+    int64_t max_new_tokens;
+    double temperature;
 
     // For the command line alone.
     const char *config, *checkpoint;

@@ -81,10 +81,12 @@ static void describe_recomputation(const Options *options, const Graph *graph, P
 
 static Status describe(const Options *options, const Graph *graph, PlanOptions *plan,
                        Error *error) {
-    bool training = options->command != COMMAND_EVAL;
+    bool predicts = options->command == COMMAND_GENERATE;
+    bool training = options->command != COMMAND_EVAL && !predicts;
     int64_t rank_rows = divide_up(options->batch_size, options->ranks);
     *plan = (PlanOptions){
         .training = training,
+        .predicts = predicts,
         .length = (int32_t)options->seq_len,
         .batch_rows = options->batch_size,
         .ranks = (int32_t)options->ranks,

@@ -45,6 +45,11 @@ Status run_evaluate(Run *run, Evaluation *evaluation, Error *error) {
     return STATUS_OK;
 }
 
+Status run_predict(Run *run, const Batch *batch, float *logits, Error *error) {
+    TRY(alone(run, runtime_predict(run->trainer.runtime, batch, logits, error), error));
+    return trace_append(&run->trace, &run->trainer, error);
+}
+
 static Status fill_from_loader(void *loader, int32_t pass, Batch *batch, Error *error) {
     return loader_fill(loader, pass, batch, error);
 }
@@ -149,6 +154,7 @@ static Status write_model(Run *run, Error *error) {
         .source = &run->inputs.source,
         .graph = &run->inputs.graph,
         .tokenizer = inputs_exported_tokenizer(&run->inputs),
+        .end_token = run->inputs.end_token,
         .type = (DataType)run->options->export_precision,
         .progress = run->progress,
     };

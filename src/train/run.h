@@ -5,6 +5,7 @@
 //            or until run_should_pause and then run_pause
 //     eval:  run_plan, run_prepare, run_evaluate
 //     plan:  run_plan, run_measure_data
+//     generate: run_plan, run_prepare, and then generation.h
 #pragma once
 
 #include "data/loader.h"
@@ -74,6 +75,7 @@ typedef struct {
 } Evaluation;
 
 Status run_evaluate(Run *run, Evaluation *evaluation, Error *error); // needs `eval_loader`
+Status run_predict(Run *run, const Batch *batch, float *logits, Error *error); // for generate
 
 static inline bool run_is_over(const Run *run) {
     return run->trainer.state.steps >= run->schedule.steps;

@@ -118,6 +118,7 @@ static Status save(Run *run, Error *error) {
         .folder = folder,
         .source = &run->inputs.source,
         .tokenizer = inputs_exported_tokenizer(&run->inputs),
+        .end_token = run->inputs.end_token,
         .export_type = (DataType)run->options->export_precision,
         .progress = run->progress,
     };

@@ -22,6 +22,16 @@ static Status check_outputs(Run *run, Error *error) {
     return run_folder_check_contents(&run->folder, options, error);
 }
 
+// Every rank computes the one row, so a step has as many as there are ranks.
+static Status size_for_prompt(Run *run, Error *error) {
+    Options *options = run->options;
+    Inputs *inputs = &run->inputs;
+    TRY(inputs_open_prompt(inputs, error));
+    options->seq_len = prompt_row_length(&inputs->prompt, options->max_new_tokens, &inputs->facts);
+    options->batch_size = options->ranks;
+    return STATUS_OK;
+}
+
 Status run_plan(Run *run, Options *options, const World *world, const Progress *progress,
                 Error *error) {
     *run = (Run){.options = options, .world = world, .progress = progress, .saved_step = NONE};
@@ -37,6 +47,8 @@ Status run_plan(Run *run, Options *options, const World *world, const Progress *
     TRY(hardware_choose(&run->hardware, options, world, progress, error));
     activity_set(world->activity, "opening the model");
     TRY(inputs_open_config(&run->inputs, error));
+    if (options->command == COMMAND_GENERATE)
+        TRY(size_for_prompt(run, error));
     activity_set(world->activity, "planning");
     if (run_is_resumed(run)) {
         TRY(resume_check_model(run, error));
@@ -94,6 +106,8 @@ static Status start_trainer(Run *run, Error *error) {
     activity_set(run->world->activity, "loading the weights");
     if (!run_is_resumed(run))
         TRY(inputs_open_weights(inputs, error));
+    if (run->options->command == COMMAND_TRAIN)
+        TRY(inputs_find_end_token(inputs, error));
     if (run->options->export_precision == AUTO)
         run->options->export_precision =
             inputs->weights ? weights_type(inputs->weights) : TYPE_FP32;
