@@ -1,6 +1,7 @@
 // Each command is a set-up, whose failure blames the input, and then its work.
 #include "cli/commands.h"
 
+#include "cli/data_summary.h"
 #include "cli/display.h"
 #include "cli/generate_command.h"
 #include "cli/launch_watchdog.h"
@@ -25,16 +26,18 @@ static Status set_up(Run *run, Options *options, const World *world, Display *di
 }
 
 static void show_data(const Run *run, Display *display) {
-    DatasetFacts facts = dataset_facts(run->inputs.data);
+    const Inputs *inputs = &run->inputs;
     int64_t steps = run->schedule.steps;
-    if (facts.endless)
-        display_line(display, "Data     random tokens; %s step%s", words_count(steps).text,
-                     words_plural(steps));
-    else
-        display_line(display, "Data     %s tokens in %s row%s; %s step%s (%.2f epochs)",
-                     words_count(facts.targets).text, words_count(facts.rows).text,
-                     words_plural(facts.rows), words_count(steps).text, words_plural(steps),
-                     (double)steps / (double)loader_steps_per_epoch(run->loader));
+    char epochs[48] = "";
+    if (!dataset_facts(inputs->data).endless)
+        snprintf(epochs, sizeof epochs, " (%.2f epochs)",
+                 (double)steps / (double)loader_steps_per_epoch(run->loader));
+    char length[128];
+    snprintf(length, sizeof length, "; %s step%s%s", words_count(steps).text, words_plural(steps),
+             epochs);
+    data_summary_show(display, "Data", inputs->data, run->options->seq_len, length);
+    if (inputs->eval_data && dataset_facts(inputs->eval_data).examples)
+        data_summary_show(display, "Held out", inputs->eval_data, run->options->seq_len, "");
 }
 
 static void show_held_out_loss(Display *display, double loss, int64_t step, int64_t steps) {
@@ -117,6 +120,8 @@ static Status show_plan(const Run *run, Error *error) {
 static Status work(Run *run, Display *display, Error *error) {
     if (run->options->command == COMMAND_TRAIN)
         return train(run, display, error);
+    if (run->inputs.data && dataset_facts(run->inputs.data).examples)
+        data_summary_show(display, "Data", run->inputs.data, run->options->seq_len, "");
     if (run->options->command == COMMAND_GENERATE) {
         display_clear(display);
         TRY(generate_and_print(run, error));

@@ -38,6 +38,7 @@ void help_overview(void) {
          "  plan       Show the memory, traffic and work that training would take\n"
          "  eval       Measure a model's loss on some data\n"
          "  generate   Continue a prompt, to see what a model has learnt\n"
+         "  tokenize   Show the rows that training would see, or save text as tokens\n"
          "  export     Write a checkpoint's model as a Hugging Face folder\n"
          "  --version  Print the version\n"
          "\n"
@@ -58,6 +59,9 @@ static const char *usage(Command command) {
     if (command == COMMAND_GENERATE)
         return "--model MODEL --prompt TEXT [--json] [OPTIONS]\n\n"
                "Prints the model's continuation of the prompt, up to an end token.";
+    if (command == COMMAND_TOKENIZE)
+        return "--model MODEL --data PATH... (--show N | --out FILE.npy) [OPTIONS]\n\n"
+               "Prints rows with the trained tokens marked, or saves a stream's tokens.";
     if (command == COMMAND_PLAN)
         return "--model MODEL [--json | --explain] [OPTIONS]\n\n"
                "Shows what training with these options would take. Needs no weights or data.";

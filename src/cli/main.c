@@ -1,5 +1,4 @@
 // The shardline command: picks a command, reads its options, and starts its ranks.
-#include "base/size.h"
 #include "base/spelling.h"
 #include "cli/arguments.h"
 #include "cli/commands.h"
@@ -11,8 +10,6 @@
 
 #include <stdio.h>
 #include <string.h>
-
-static const char *const unbuilt_commands[] = {"tokenize"};
 
 static bool is(const char *argument, const char *word) {
     return argument && strcmp(argument, word) == 0;
@@ -31,7 +28,8 @@ static int refuse(const Error *error) {
 static Status find_command(const char *name, Command *command, Error *error) {
     if (!name)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "give a command: train, plan, eval, generate or export; see shardline --help");
+                    "give a command: train, plan, eval, generate, tokenize or export; see "
+                    "shardline --help");
     Hint hint = {.typed = name};
     for (int bit = COMMAND_TRAIN; bit <= COMMAND_EXPORT; bit *= 2) {
         *command = (Command)bit;
@@ -39,12 +37,6 @@ static Status find_command(const char *name, Command *command, Error *error) {
             return STATUS_OK;
         hint_offer(&hint, command_name(*command));
     }
-    for (int32_t index = 0; index < COUNT_OF(unbuilt_commands); index++)
-        if (is(name, unbuilt_commands[index]))
-            return FAIL(
-                error, STATUS_BAD_INPUT,
-                "the %s command is not built yet; this version has train, plan, eval and export",
-                name);
     return FAIL(error, STATUS_BAD_INPUT,
                 "unknown command '%s'; did you mean %s? See shardline --help", name, hint.nearest);
 }
@@ -52,6 +44,8 @@ static Status find_command(const char *name, Command *command, Error *error) {
 static int launch(Options *options, char **argv) {
     if (options->command == COMMAND_EXPORT)
         return launch_is_first() ? command_export(options) : EXIT_DONE;
+    if (options->command == COMMAND_TOKENIZE)
+        return launch_is_first() ? command_tokenize(options) : EXIT_DONE;
     World world = world_alone();
     if (options->command == COMMAND_TRAIN)
         signals_catch();

@@ -1,10 +1,12 @@
-// Cuts a stream of tokens into rows, or draws rows at random.
+// Cuts a stream of tokens into rows, draws rows at random, or takes each example as one.
 #include "data/dataset.h"
 
 #include "base/random.h"
 #include "base/size.h"
 #include "data/data_files.h"
+#include "data/examples.h"
 #include "data/token_cache.h"
+#include "data/tokenize_examples.h"
 
 #include <string.h>
 #include <xxhash.h>
@@ -15,27 +17,73 @@ struct Dataset {
     int32_t row_length, vocabulary;
     uint64_t random_key;
     TokenStream stream;
-    int64_t *ids; // one row's tokens, and the one after them
+    int64_t *wide_ids; // one row of the stream, and the token after it
+    int32_t *ids;      // the same
+    Examples examples;
 };
 
 static bool is_random(const DatasetOptions *options) {
     return options->argument_count == 1 && strcmp(options->arguments[0], "random") == 0;
 }
 
+// The caller frees the pool, whatever the status.
+typedef struct {
+    Pool pool;
+    DataFiles files; // none for random tokens
+    bool examples;
+} Survey;
+
+static Status survey_names(Survey *survey, const DatasetOptions *options, Error *error) {
+    *survey = (Survey){0};
+    if (is_random(options))
+        return STATUS_OK;
+    TRY(data_files_find(&survey->pool, &survey->files, options, error));
+    const DataFile *first = survey->files.list.items;
+    survey->examples = data_format_holds_examples(first->format);
+    for (const DataFile *file = first; file < first + survey->files.list.count; file++)
+        if (data_format_holds_examples(file->format) != survey->examples)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s: %s holds examples and %s is a stream of text or tokens, and the two "
+                        "do not mix; name files of one kind",
+                        options->option, (survey->examples ? first : file)->path,
+                        (survey->examples ? file : first)->path);
+    return STATUS_OK;
+}
+
+static Status survey_contents(Survey *survey, const DatasetOptions *options, Error *error) {
+    TRY(survey_names(survey, options, error));
+    DataFiles *files = &survey->files;
+    return survey->examples ? examples_have_text(files, options->fields, &files->has_text, error)
+                            : STATUS_OK;
+}
+
+Status dataset_holds_examples(const DatasetOptions *options, bool *examples, Error *error) {
+    Survey survey;
+    Status status = survey_names(&survey, options, error);
+    *examples = survey.examples;
+    pool_free(&survey.pool);
+    return status;
+}
+
 Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Error *error) {
-    Pool pool = {0};
-    DataFiles files = {0};
-    Status status = is_random(options) ? STATUS_OK : data_files_find(&pool, &files, options, error);
-    *needed = files.has_text;
-    pool_free(&pool);
+    Survey survey;
+    Status status = survey_contents(&survey, options, error);
+    *needed = survey.files.has_text;
+    pool_free(&survey.pool);
     return status;
 }
 
 Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
-    return is_random(options) ? STATUS_OK : token_cache_prepare(options, progress, error);
+    Survey survey;
+    Status status = survey_contents(&survey, options, error);
+    if (status == STATUS_OK && !is_random(options))
+        status = survey.examples ? examples_prepare(&survey.files, options, progress, error)
+                                 : token_cache_prepare(options, progress, error);
+    pool_free(&survey.pool);
+    return status;
 }
 
-static Status open_rows(Dataset *dataset, const DatasetOptions *options, Error *error) {
+static Status open_stream(Dataset *dataset, const DatasetOptions *options, Error *error) {
     DatasetFacts *facts = &dataset->facts;
     uint64_t contents = 0;
     dataset->row_length = options->row_length;
@@ -53,8 +101,22 @@ static Status open_rows(Dataset *dataset, const DatasetOptions *options, Error *
     facts->longest_row = (int32_t)size_min(facts->targets, options->row_length);
     facts->fingerprint =
         XXH3_64bits_withSeed(&facts->longest_row, sizeof facts->longest_row, contents);
-    dataset->ids = POOL_NEW(&dataset->pool, int64_t, (int64_t)facts->longest_row + 1);
+    dataset->wide_ids = POOL_NEW(&dataset->pool, int64_t, (int64_t)facts->longest_row + 1);
+    dataset->ids = POOL_NEW(&dataset->pool, int32_t, (int64_t)facts->longest_row + 1);
     return POOL_STATUS(&dataset->pool, error);
+}
+
+static Status open_rows(Dataset *dataset, const DatasetOptions *options, Error *error) {
+    Survey survey;
+    Status status = survey_contents(&survey, options, error);
+    if (status == STATUS_OK && survey.examples) {
+        status = examples_open(&dataset->examples, &dataset->pool, &survey.files, options, error);
+        dataset->facts = dataset->examples.facts;
+    } else if (status == STATUS_OK) {
+        status = open_stream(dataset, options, error);
+    }
+    pool_free(&survey.pool);
+    return status;
 }
 
 Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error) {
@@ -75,6 +137,7 @@ void dataset_close(Dataset *dataset) {
     if (!dataset)
         return;
     token_stream_close(&dataset->stream);
+    examples_close(&dataset->examples);
     pool_free(&dataset->pool);
 }
 
@@ -82,10 +145,17 @@ DatasetFacts dataset_facts(const Dataset *dataset) {
     return dataset->facts;
 }
 
-RowShape dataset_row_shape(const Dataset *dataset, int64_t row) {
+static RowShape stream_row_shape(const Dataset *dataset, int64_t row) {
     int64_t remaining = dataset->facts.targets - row * dataset->row_length;
     int32_t length = (int32_t)size_min(remaining, dataset->row_length);
     return (RowShape){.length = length, .targets = length};
+}
+
+Status dataset_row_shape(const Dataset *dataset, int64_t row, RowShape *shape, Error *error) {
+    if (dataset->facts.examples)
+        return examples_row_shape(&dataset->examples, row, shape, error);
+    *shape = stream_row_shape(dataset, row);
+    return STATUS_OK;
 }
 
 static int64_t random_token(const Dataset *dataset, int64_t row, int64_t position) {
@@ -95,17 +165,26 @@ static int64_t random_token(const Dataset *dataset, int64_t row, int64_t positio
     return (int64_t)(bits % (uint64_t)dataset->vocabulary);
 }
 
+Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Error *error) {
+    if (dataset->facts.examples)
+        return examples_read(&dataset->examples, row, tokens, error);
+    RowShape shape = stream_row_shape(dataset, row);
+    int32_t count = shape.length + 1;
+    bool endless = dataset->facts.endless;
+    if (!endless)
+        TRY(token_stream_read(&dataset->stream, row * dataset->row_length, count, dataset->wide_ids,
+                              error));
+    for (int32_t i = 0; i < count; i++)
+        dataset->ids[i] = (int32_t)(endless ? random_token(dataset, row, i) : dataset->wide_ids[i]);
+    *tokens = (RowTokens){shape, count, dataset->ids, dataset->ids};
+    return STATUS_OK;
+}
+
 Status dataset_read_row(Dataset *dataset, int64_t row, int32_t example, Slot *slots, Error *error) {
-    int64_t length = dataset_row_shape(dataset, row).length;
-    int64_t *ids = dataset->ids;
-    if (dataset->facts.endless) {
-        for (int64_t position = 0; position <= length; position++)
-            ids[position] = random_token(dataset, row, position);
-    } else {
-        TRY(token_stream_read(&dataset->stream, row * dataset->row_length, length + 1, ids, error));
-    }
-    for (int32_t position = 0; position < length; position++)
+    RowTokens tokens;
+    TRY(dataset_read_tokens(dataset, row, &tokens, error));
+    for (int32_t position = 0; position < tokens.shape.length; position++)
         slots[position] =
-            (Slot){(int32_t)ids[position], (int32_t)ids[position + 1], position, example};
+            (Slot){tokens.ids[position], tokens.labels[position + 1], position, example};
     return STATUS_OK;
 }

@@ -2,9 +2,13 @@
 #pragma once
 
 #include "base/progress.h"
+#include "data/records.h"
 #include "data/token_file.h"
 #include "data/tokenizer.h"
 #include "graph/step.h"
+
+// What becomes of an example that needs more positions than a row has.
+typedef enum { OVERLONG_TRUNCATE, OVERLONG_DROP, OVERLONG_ERROR } Overlong;
 
 typedef struct {
     const char *const *arguments; // files, folders and globs; or "random" alone
@@ -16,11 +20,16 @@ typedef struct {
     int32_t vocabulary;          // the model's; every id must be less
     TokenType token_type;        // of raw .bin files
     int32_t row_length;          // --seq-len
-    uint64_t seed;               // of random tokens
-    int32_t threads;             // that tokenise; at least 1
+    RecordFields fields;         // these two for examples
+    Overlong overlong;
+    uint64_t seed;   // of random tokens
+    int32_t threads; // that tokenise; at least 1
 } DatasetOptions;
 
-// Whether any file is text. Reads only the options down to the cache folder.
+// Whether the files hold examples rather than a stream. Refuses a mixture.
+Status dataset_holds_examples(const DatasetOptions *options, bool *examples, Error *error);
+
+// Whether any file has text. Neither of these two reads the tokenizer's options.
 Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Error *error);
 
 // Tokenises text into the cache folder and checks every id, unless that was done before for the
@@ -30,8 +39,8 @@ Status dataset_prepare(const DatasetOptions *options, const Progress *progress, 
 // One thread at a time.
 typedef struct Dataset Dataset;
 
-// Cheap. The options must be those it was prepared with (row_length and threads aside), and need
-// not outlive the call.
+// Cheap. The options must be those it was prepared with (threads aside, and for a stream
+// row_length), and need not outlive the call.
 Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error);
 void dataset_close(Dataset *dataset); // NULL is allowed
 
@@ -40,15 +49,30 @@ typedef struct {
     int64_t rows, targets; // in an epoch; both at least 1
     int32_t longest_row;   // at most row_length
     uint64_t fingerprint;  // of the rows' contents; not of the files' names, times or formats
+
+    bool examples;        // rather than a stream; the rest is for them alone
+    int64_t cut, dropped; // for being overlong
+    int64_t idle;         // rows without a target
 } DatasetFacts;
 
 DatasetFacts dataset_facts(const Dataset *dataset);
 
 typedef struct {
-    int32_t length, targets;
+    int32_t length; // in positions, up to the last that has a target; may be 0
+    int32_t targets;
 } RowShape;
 
-RowShape dataset_row_shape(const Dataset *dataset, int64_t row);
+Status dataset_row_shape(const Dataset *dataset, int64_t row, RowShape *shape, Error *error);
+
+// What it points to lasts until the next read.
+typedef struct {
+    RowShape shape;
+    int32_t count;
+    const int32_t *ids;
+    const int32_t *labels; // from the second on: what is predicted in an id's place, or NO_TARGET
+} RowTokens;
+
+Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Error *error);
 
 // Fills as many slots as the row is long. Allocates nothing.
 Status dataset_read_row(Dataset *dataset, int64_t row, int32_t example, Slot *slots, Error *error);

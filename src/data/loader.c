@@ -1,15 +1,18 @@
-// Gives each rank a run of the step's rows, and each pass the next micro-batch of that run.
+// Lays a step out in rows, gives each rank a run of them, and each pass the next micro-batch of
+// that run.
 #include "data/loader.h"
 
 #include "base/size.h"
+#include "data/packing.h"
 
 struct Loader {
     Pool pool;
     Dataset *dataset;
     LoaderOptions options;
     Sampler sampler;
-    Range share;   // this rank's places in the current step
-    int64_t *rows; // the dataset's row at each place
+    int64_t *rows;   // the dataset's row at each place in the current step
+    Packing packing; // of those
+    Range share;     // this rank's among the packing's rows
     Slot *slots;
 };
 
@@ -19,12 +22,17 @@ Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *opt
     int64_t rows = options->row_limit > 0 ? size_min(options->row_limit, facts.rows) : facts.rows;
     int64_t step_rows = size_min(options->batch_size, rows);
     int64_t pass_rows = size_min(options->micro_batch, divide_up(step_rows, options->ranks));
+    int32_t packed_length =
+        facts.examples ? (int32_t)size_min(options->packed_length, step_rows * facts.longest_row)
+                       : 0;
 
     Pool pool = {0};
+    Packing packing;
     *loader = POOL_NEW(&pool, Loader, 1);
     int64_t *places = POOL_NEW(&pool, int64_t, step_rows);
-    Slot *slots = POOL_NEW(&pool, Slot, pass_rows * facts.longest_row);
-    if (!*loader || !places || !slots) {
+    Slot *slots = POOL_NEW(&pool, Slot, pass_rows * size_max(facts.longest_row, packed_length));
+    Status status = packing_init(&packing, &pool, step_rows, options->ranks, error);
+    if (status != STATUS_OK || !*loader || !places || !slots) {
         pool_free(&pool);
         *loader = NULL;
         return FAIL_NO_MEMORY(error);
@@ -35,8 +43,10 @@ Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *opt
         .options = *options,
         .sampler = {rows, options->shuffle && !facts.endless, options->seed},
         .rows = places,
+        .packing = packing,
         .slots = slots,
     };
+    (*loader)->options.packed_length = packed_length;
     return STATUS_OK;
 }
 
@@ -54,43 +64,70 @@ static DataPosition wrap(const Loader *loader, DataPosition position) {
 }
 
 // The first ranks take one more row each when the rows do not divide.
-static int64_t first_place(int64_t rows, int64_t rank, int64_t ranks) {
+static int64_t first_row(int64_t rows, int64_t rank, int64_t ranks) {
     return rank * (rows / ranks) + size_min(rank, rows % ranks);
 }
 
-StepData loader_begin_step(Loader *loader, DataPosition position) {
+Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, Error *error) {
     const LoaderOptions *options = &loader->options;
+    Packing *packing = &loader->packing;
     position = wrap(loader, position);
-    int64_t rows = size_min(options->batch_size, loader->sampler.rows - position.row);
+    int32_t count = (int32_t)size_min(options->batch_size, loader->sampler.rows - position.row);
     int64_t targets = 0;
-    for (int64_t place = 0; place < rows; place++, position.row++) {
+    for (int32_t place = 0; place < count; place++, position.row++) {
+        RowShape shape;
         loader->rows[place] = sampler_row(&loader->sampler, position);
-        targets += dataset_row_shape(loader->dataset, loader->rows[place]).targets;
+        TRY(dataset_row_shape(loader->dataset, loader->rows[place], &shape, error));
+        packing->examples[place].length = shape.length;
+        targets += shape.targets;
     }
-    loader->share = (Range){first_place(rows, options->rank, options->ranks),
-                            first_place(rows, options->rank + 1, options->ranks)};
-    return (StepData){
-        .rows = (int32_t)rows,
+    if (options->packed_length > 0)
+        packing_pack(packing, count, options->packed_length);
+    else
+        packing_keep_apart(packing, count);
+
+    int64_t rows = packing->row_count;
+    loader->share = (Range){first_row(rows, options->rank, options->ranks),
+                            first_row(rows, options->rank + 1, options->ranks)};
+    *step = (StepData){
+        .rows = count,
         .passes = (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch),
         .targets = targets,
         .next = wrap(loader, position),
     };
+    return STATUS_OK;
+}
+
+static Status fill_row(Loader *loader, PackedRow row, Slot *slots, Error *error) {
+    const PackedExample *examples = loader->packing.examples;
+    for (int32_t place = row.first; place != NO_EXAMPLE; place = examples[place].next) {
+        TRY(dataset_read_row(loader->dataset, loader->rows[place], place, slots, error));
+        slots += examples[place].length;
+    }
+    return STATUS_OK;
 }
 
 Status loader_fill(Loader *loader, int32_t pass, Batch *batch, Error *error) {
+    const PackedRow *rows = loader->packing.rows;
     int64_t micro_batch = loader->options.micro_batch;
     int64_t first = loader->share.begin + pass * micro_batch;
-    Range places = range_intersect(loader->share, (Range){first, first + micro_batch});
+    Range taken = range_intersect(loader->share, (Range){first, first + micro_batch});
 
-    int64_t rows = size_max(1, range_size(places));
+    int64_t count = 0;
     int64_t length = 1;
-    for (int64_t place = places.begin; place < places.end; place++)
-        length = size_max(length, dataset_row_shape(loader->dataset, loader->rows[place]).length);
-    for (int64_t slot = 0; slot < rows * length; slot++)
+    for (int64_t row = taken.begin; row < taken.end; row++) {
+        count += rows[row].length > 0;
+        length = size_max(length, rows[row].length);
+    }
+    *batch = (Batch){(int32_t)size_max(1, count), (int32_t)length, loader->slots};
+    for (int64_t slot = 0; slot < batch->rows * length; slot++)
         loader->slots[slot] = (Slot){.target = NO_TARGET};
-    for (int64_t place = places.begin; place < places.end; place++)
-        TRY(dataset_read_row(loader->dataset, loader->rows[place], (int32_t)place,
-                             loader->slots + (place - places.begin) * length, error));
-    *batch = (Batch){(int32_t)rows, (int32_t)length, loader->slots};
+    Slot *slots = loader->slots;
+    for (int64_t row = taken.begin; row < taken.end; row++) {
+        if (rows[row].length == 0)
+            continue;
+        TRY(fill_row(loader, rows[row], slots, error));
+        slots += length;
+    }
     return STATUS_OK;
 }

@@ -1,7 +1,7 @@
 // Divides each step's rows among ranks and passes, and fills this rank's batches. Every rank works
 // out the same division alone.
 //
-//     StepData step = loader_begin_step(loader, position);
+//     loader_begin_step(loader, position, &step, error);
 //     for (int32_t pass = 0; pass < step.passes; pass++)
 //         loader_fill(loader, pass, &batch, error), then run the pass;
 //     position = step.next;
@@ -18,7 +18,8 @@ typedef struct {
     int32_t rank, ranks;
     bool shuffle;
     uint64_t seed;
-    int64_t row_limit; // use only the dataset's first rows; 0 for all
+    int64_t row_limit;     // use only the dataset's first rows; 0 for all
+    int32_t packed_length; // examples share rows of at most this many positions; 0 for one a row
 } LoaderOptions;
 
 typedef struct Loader Loader;
@@ -31,13 +32,13 @@ int64_t loader_steps_per_epoch(const Loader *loader);
 
 // The same on every rank.
 typedef struct {
-    int32_t rows;    // over all ranks; less than the batch size only at the end of an epoch
+    int32_t rows;    // the dataset's, over all ranks; below the batch size only at an epoch's end
     int32_t passes;  // from 1 to ceil(ceil(batch_size / ranks) / micro_batch)
     int64_t targets; // over all ranks
     DataPosition next;
 } StepData;
 
-StepData loader_begin_step(Loader *loader, DataPosition position);
+Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, Error *error);
 
 // A pass of the step last begun; a single padding slot if this rank has no rows left for it. The
 // slots last until the next call.

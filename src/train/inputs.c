@@ -1,6 +1,7 @@
 // Opens the model and the data, one rank ahead of the others.
 #include "train/inputs.h"
 
+#include "base/size.h"
 #include "model/byte_tokenizer.h"
 #include "train/machine.h"
 #include "train/planning.h"
@@ -74,15 +75,15 @@ static Status find_tokenizer(Inputs *inputs, bool lead, DatasetOptions *dataset,
     return STATUS_OK;
 }
 
-static Status open_dataset(Inputs *inputs, bool lead, bool held_out, Error *error) {
+// `cache` is room for the path that `dataset` refers to.
+static Status describe_data(const Inputs *inputs, bool held_out, char cache[PATH_MAX],
+                            DatasetOptions *dataset, Error *error) {
     const Options *options = inputs->options;
     const TextList *arguments = held_out ? &options->eval_data : &options->data;
-    if (arguments->count == 0)
-        return STATUS_OK;
-    char cache[PATH_MAX];
     const char *fallback = options->command == COMMAND_TRAIN ? options->out : NULL;
     TRY(machine_cache_folder("token-cache", fallback, cache, error));
-    DatasetOptions dataset = {
+    int64_t longest = size_min(inputs->facts.max_positions, MAX_SEQ_LEN);
+    *dataset = (DatasetOptions){
         .arguments = arguments->items,
         .argument_count = arguments->count,
         .option = held_out ? "--eval-data" : "--data",
@@ -91,14 +92,33 @@ static Status open_dataset(Inputs *inputs, bool lead, bool held_out, Error *erro
         .tokenizer = {given_tokenizer(inputs), options->end_token, inputs->facts.eos_token},
         .vocabulary = (int32_t)inputs->facts.vocabulary,
         .token_type = (TokenType)options->token_type,
-        .row_length = (int32_t)options->seq_len,
+        .row_length = (int32_t)(options->seq_len == AUTO ? longest : options->seq_len),
+        .fields = {options->text_field, options->prompt_field, options->completion_field},
+        .overlong = (Overlong)options->overlong,
         .seed = held_out ? ~(uint64_t)options->seed : (uint64_t)options->seed,
         .threads = machine_thread_share(1, false), // the host's other ranks are waiting
     };
+    return STATUS_OK;
+}
+
+// A stream waits until --seq-len is known.
+static Status open_dataset(Inputs *inputs, bool lead, bool held_out, Error *error) {
+    const Options *options = inputs->options;
+    Dataset **opened = held_out ? &inputs->eval_data : &inputs->data;
+    if (*opened || (held_out ? options->eval_data : options->data).count == 0)
+        return STATUS_OK;
+    char cache[PATH_MAX];
+    DatasetOptions dataset;
+    TRY(describe_data(inputs, held_out, cache, &dataset, error));
+    bool can_open = options->seq_len != AUTO;
+    if (!can_open)
+        TRY(dataset_holds_examples(&dataset, &can_open, error));
+    if (!can_open)
+        return STATUS_OK;
     TRY(find_tokenizer(inputs, lead, &dataset, error));
     if (lead)
         TRY(dataset_prepare(&dataset, inputs->progress, error));
-    return dataset_open(held_out ? &inputs->eval_data : &inputs->data, &dataset, error);
+    return dataset_open(opened, &dataset, error);
 }
 
 static Status open_data(void *context, bool lead, Error *error) {
@@ -106,15 +126,40 @@ static Status open_data(void *context, bool lead, Error *error) {
     return open_dataset(context, lead, false, error);
 }
 
+static Status open_examples(void *context, bool lead, Error *error) {
+    char cache[PATH_MAX];
+    DatasetOptions dataset;
+    bool examples = false;
+    TRY(describe_data(context, false, cache, &dataset, error));
+    TRY(dataset_holds_examples(&dataset, &examples, error));
+    return examples ? open_data(context, lead, error) : STATUS_OK;
+}
+
 static uint64_t fingerprint(const Dataset *dataset) {
     return dataset ? dataset_facts(dataset).fingerprint : 0;
 }
 
-Status inputs_open_data(Inputs *inputs, Error *error) {
-    TRY(ranks_take_turns(inputs->world, open_data, inputs, error));
+static Status compare_data(const Inputs *inputs, Error *error) {
     TRY(ranks_compare(inputs->world, fingerprint(inputs->data), "tokens in --data", error));
     return ranks_compare(inputs->world, fingerprint(inputs->eval_data), "tokens in --eval-data",
                          error);
+}
+
+Status inputs_measure_examples(Inputs *inputs, int64_t *seq_len, Error *error) {
+    if (inputs->options->data.count == 0)
+        return STATUS_OK;
+    TRY(ranks_take_turns(inputs->world, open_examples, inputs, error));
+    TRY(compare_data(inputs, error));
+    if (inputs->data)
+        *seq_len = dataset_facts(inputs->data).longest_row;
+    if (inputs->eval_data)
+        *seq_len = size_max(*seq_len, dataset_facts(inputs->eval_data).longest_row);
+    return STATUS_OK;
+}
+
+Status inputs_open_data(Inputs *inputs, Error *error) {
+    TRY(ranks_take_turns(inputs->world, open_data, inputs, error));
+    return compare_data(inputs, error);
 }
 
 static Status open_weights(void *context, bool lead, Error *error) {

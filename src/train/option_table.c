@@ -2,13 +2,15 @@
 #include "train/option_table.h"
 
 #include "base/size.h"
-#include "data/token_file.h"
+#include "data/dataset.h"
 
 #include <float.h>
 #include <math.h>
 
 enum { TRAINING = COMMAND_TRAIN | COMMAND_PLAN, ALL = TRAINING | COMMAND_EVAL };
 enum { RUNNING = ALL | COMMAND_GENERATE }; // those that run a model, with data or without
+enum { READING = ALL | COMMAND_TOKENIZE }; // those that read data
+enum { NAMING = RUNNING | READING };       // those that name a model
 
 #define FIELD(member) .offset = offsetof(Options, member)
 #define RANGE(low, high) .least = (low), .most = (high)
@@ -21,6 +23,8 @@ static const Choice devices[] = {{"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {0}
 static const Choice reduce_precisions[] = {{"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {0}};
 static const Choice precisions[] = {
     {"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {"fp16", TYPE_FP16}, {0}};
+static const Choice overlongs[] = {
+    {"truncate", OVERLONG_TRUNCATE}, {"drop", OVERLONG_DROP}, {"error", OVERLONG_ERROR}, {0}};
 static const Choice schedules[] = {
     {"constant", SCHEDULE_CONSTANT}, {"linear", SCHEDULE_LINEAR}, {"cosine", SCHEDULE_COSINE}, {0}};
 static const Choice prefetches[] = {
@@ -42,42 +46,62 @@ static const Choice shardings[] = {
     {"full_shard", SHARDING_FULL}, {0}};
 
 const Option option_table[] = {
-    {.section = "Model", .name = "model", .kind = VALUE_TEXT, FIELD(model), .commands = RUNNING,
+    {.section = "Model", .name = "model", .kind = VALUE_TEXT, FIELD(model), .commands = NAMING,
      .placeholder = "MODEL",
      .help = "A Hugging Face folder, a Hub name, or a config.json for random weights. The shapes "
              "of gpt2, gpt2-medium, gpt2-large, gpt2-xl and distilgpt2 are known offline."},
     {.name = "from-scratch", .kind = VALUE_FLAG, FIELD(from_scratch), .commands = RUNNING,
      .initial = "off",
      .help = "Take only the model's shape, with random weights."},
-    {.name = "tokenizer", .kind = VALUE_TEXT, FIELD(tokenizer), .commands = RUNNING,
+    {.name = "tokenizer", .kind = VALUE_TEXT, FIELD(tokenizer), .commands = NAMING,
      .placeholder = "TOKENIZER",
      .help = "A folder, a tokenizer.json, or bytes (ids 0 to 255, end token 256). Needed only "
              "for text.",
      .automatic = "the model's"},
-    {.name = "end-token", .kind = VALUE_TEXT, FIELD(end_token), .commands = RUNNING,
+    {.name = "end-token", .kind = VALUE_TEXT, FIELD(end_token), .commands = NAMING,
      .placeholder = "TOKEN",
-     .help = "The token that follows each text file.",
+     .help = "The token that follows each text file and each example.",
      .automatic = "the tokenizer's eos_token"},
     {.name = "checkpoint", .kind = VALUE_TEXT, FIELD(checkpoint), .commands = COMMAND_EXPORT,
      .placeholder = "FOLDER", .command_line_only = true,
      .help = "The checkpoint to export, such as run/checkpoints/step-100."},
 
-    {.section = "Data", .name = "data", .kind = VALUE_LIST, FIELD(data), .commands = ALL,
+    {.section = "Data", .name = "data", .kind = VALUE_LIST, FIELD(data), .commands = READING,
      .placeholder = "PATH...",
-     .help = "Files, folders or globs of text or tokens, or random for uniform tokens."},
+     .help = "Files, folders or globs of text, examples or tokens, or random for uniform tokens."},
     {.name = "eval-data", .kind = VALUE_LIST, FIELD(eval_data), .commands = TRAINING,
      .placeholder = "PATH...",
      .help = "Held-out data, whose loss is measured during the run."},
-    {.name = "token-type", .kind = VALUE_CHOICE, FIELD(token_type), .commands = ALL,
+    {.name = "token-type", .kind = VALUE_CHOICE, FIELD(token_type), .commands = READING,
      .initial = "uint16", .choices = token_types,
      .help = "The type of the ids in .bin files that have no header, such as nanoGPT's."},
-    {.name = "seq-len", .kind = VALUE_INTEGER, FIELD(seq_len), .commands = ALL, .placeholder = "N",
-     RANGE(1, 1 << 24),
+    {.name = "text-field", .kind = VALUE_TEXT, FIELD(text_field), .commands = READING,
+     .placeholder = "NAME",
+     .help = "The field or column that holds an example's text, all of which is trained.",
+     .automatic = "text"},
+    {.name = "prompt-field", .kind = VALUE_TEXT, FIELD(prompt_field), .commands = READING,
+     .placeholder = "NAME",
+     .help = "The field or column that holds an example's prompt, which is not trained.",
+     .automatic = "prompt, or instruction and input"},
+    {.name = "completion-field", .kind = VALUE_TEXT, FIELD(completion_field), .commands = READING,
+     .placeholder = "NAME",
+     .help = "The field or column that holds what follows the prompt, and is trained.",
+     .automatic = "completion, or output"},
+    {.name = "seq-len", .kind = VALUE_INTEGER, FIELD(seq_len), .commands = READING,
+     .placeholder = "N",
+     RANGE(1, MAX_SEQ_LEN),
      .help = "Input positions in a row.",
-     .automatic = "the model's, at most 1024"},
+     .automatic = "for a stream the model's, at most 1024; for examples the longest, at most the "
+                  "model's"},
+    {.name = "overlong", .kind = VALUE_CHOICE, FIELD(overlong), .commands = READING,
+     .initial = "truncate", .choices = overlongs,
+     .help = "What becomes of an example that does not fit in a row. Truncating keeps its start."},
+    {.name = "packing", .kind = VALUE_SWITCH, FIELD(packing), .commands = ALL, .initial = "on",
+     .help = "Lay a step's examples side by side in fewer rows, none attending to another."},
     {.name = "batch-size", .kind = VALUE_INTEGER, FIELD(batch_size), .commands = ALL,
      .placeholder = "N", .initial = "8", RANGE(1, 1 << 30),
-     .help = "Rows in an optimizer step, over all ranks. It need not divide evenly."},
+     .help = "Examples, or rows of a stream, in an optimizer step, over all ranks. It need not "
+             "divide evenly."},
     {.name = "shuffle", .kind = VALUE_SWITCH, FIELD(shuffle), .commands = TRAINING, .initial = "on",
      .help = "Take the rows in a new random order each epoch."},
     {.name = "seed", .kind = VALUE_INTEGER, FIELD(seed), .commands = RUNNING, .placeholder = "N",
@@ -226,9 +250,12 @@ const Option option_table[] = {
      .automatic = "65536 in fp16, otherwise off"},
 
     {.section = "Output", .name = "out", .kind = VALUE_TEXT, FIELD(out),
-     .commands = TRAINING | COMMAND_EXPORT, .placeholder = "FOLDER",
+     .commands = TRAINING | COMMAND_TOKENIZE | COMMAND_EXPORT, .placeholder = "PATH",
      .help = "The run's folder, for model/, checkpoints/ and metrics.jsonl. "
-             "For export, the model's folder."},
+             "For export, the model's folder. For tokenize, a .npy file."},
+    {.name = "show", .kind = VALUE_INTEGER, FIELD(show), .commands = COMMAND_TOKENIZE,
+     .placeholder = "N", RANGE(0, INFINITY), .command_line_only = true,
+     .help = "Print the first N rows, with the trained tokens marked."},
     {.name = "overwrite", .kind = VALUE_FLAG, FIELD(overwrite), .commands = TRAINING,
      .initial = "off",
      .help = "Replace the run that --out holds, and its checkpoints. Other files there are kept."},
@@ -272,7 +299,7 @@ const Option option_table[] = {
      .help = "Save and exit when step N is done. The schedule is unchanged.",
      .automatic = "the last step"},
 
-    {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = RUNNING,
+    {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = NAMING,
      .placeholder = "FILE", .command_line_only = true,
      .help = "A JSON object of options, such as the one in plan --json. Flags override it."},
     {.name = "paranoid", .kind = VALUE_FLAG, FIELD(paranoid), .commands = RUNNING, .initial = "off",

@@ -15,8 +15,6 @@ static const struct {
 } unbuilt[] = {
     {"frozen parameters", {"freeze"}},
     {"LoRA", {"lora-rank", "lora-alpha", "lora-dropout", "lora-targets", "merge"}},
-    {"data made of examples",
-     {"overlong", "packing", "text-field", "prompt-field", "completion-field"}},
     {"HTML reports", {"html"}},
 };
 
@@ -25,6 +23,8 @@ const char *command_name(Command command) {
         return "export";
     if (command == COMMAND_GENERATE)
         return "generate";
+    if (command == COMMAND_TOKENIZE)
+        return "tokenize";
     return command == COMMAND_TRAIN ? "train" : command == COMMAND_PLAN ? "plan" : "eval";
 }
 
@@ -114,6 +114,9 @@ static bool is_random(const TextList *data) {
 
 static Status check_data(const Options *options, Error *error) {
     bool training = options->command == COMMAND_TRAIN;
+    if (options->text_field && (options->prompt_field || options->completion_field))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "give --text-field, or --prompt-field and --completion-field, not both");
     if (training && is_random(&options->data) && options->steps == AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "--data random has no end; give --steps");
     const TextList *held_out =
@@ -140,9 +143,11 @@ Status options_check(const Options *options, Error *error) {
     bool generates = options->command == COMMAND_GENERATE;
     TRY(require(options->prompt || !generates, options, "--prompt: the text to continue", error));
     TRY(require(options->data.count > 0 || options->command == COMMAND_PLAN || generates, options,
-                "--data: files of text or tokens, or random", error));
+                "--data: files of text, examples or tokens, or random", error));
     TRY(require(options->out || options->command != COMMAND_TRAIN, options,
                 "--out: a folder for the model and its metrics", error));
+    TRY(require(options->out || options->show != AUTO || options->command != COMMAND_TOKENIZE,
+                options, "--out, a .npy file for the tokens, or --show N to print rows", error));
     if (options->steps != AUTO && options->epochs != AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "give --steps or --epochs, not both");
     if (options->overwrite && options_resume_is_auto(options))

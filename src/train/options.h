@@ -11,10 +11,13 @@ typedef enum {
     COMMAND_PLAN = 2,
     COMMAND_EVAL = 4,
     COMMAND_GENERATE = 8,
-    COMMAND_EXPORT = 16,
+    COMMAND_TOKENIZE = 16,
+    COMMAND_EXPORT = 32,
 } Command;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
+
+enum { MAX_SEQ_LEN = 1 << 24 };
 
 typedef ARRAY(const char *) TextList;
 
@@ -30,7 +33,9 @@ typedef struct {
     TextList data, eval_data;
     int64_t token_type; // a TokenType
     int64_t seq_len, batch_size, seed;
-    bool shuffle;
+    bool shuffle, packing;
+    const char *text_field, *prompt_field, *completion_field;
+    int64_t overlong; // an Overlong
 
     int64_t steps, warmup_steps;
     int64_t optimizer; // an Optimizer
@@ -63,7 +68,7 @@ typedef struct {
 
     // For the command line alone.
     const char *config, *checkpoint;
-    int64_t max_file_size;
+    int64_t max_file_size, show;
     bool json, explain;
 } Options;
 

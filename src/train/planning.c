@@ -40,20 +40,24 @@ static Status share_machine(Planning *planning, Options *options, const World *w
     return STATUS_OK;
 }
 
-static Status fill_defaults(Options *options, const ModelFacts *facts, Error *error) {
-    default_to(&options->precision, on_gpu(options) ? TYPE_BF16 : TYPE_FP32);
-    default_to(&options->shard_group, options->ranks);
+Status planning_settle_seq_len(Options *options, const ModelFacts *facts, Error *error) {
     default_to(&options->seq_len, size_min(facts->max_positions, 1024));
-    if (options->lr == AUTO)
-        options->lr = planning_starts_at_random(options) ? 6e-4 : 5e-5;
-    if (options->loss_scale == AUTO)
-        options->loss_scale = options->precision == TYPE_FP16 ? 65536 : 0;
     if (options->seq_len > facts->max_positions)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--seq-len %" PRId64 " is longer than the %" PRId64
                     " positions that %s allows; lower it",
                     options->seq_len, facts->max_positions, options->model);
     return STATUS_OK;
+}
+
+static Status fill_defaults(Options *options, const ModelFacts *facts, Error *error) {
+    default_to(&options->precision, on_gpu(options) ? TYPE_BF16 : TYPE_FP32);
+    default_to(&options->shard_group, options->ranks);
+    if (options->lr == AUTO)
+        options->lr = planning_starts_at_random(options) ? 6e-4 : 5e-5;
+    if (options->loss_scale == AUTO)
+        options->loss_scale = options->precision == TYPE_FP16 ? 65536 : 0;
+    return planning_settle_seq_len(options, facts, error);
 }
 
 static Status name_offload_folder(const Options *options, char out[PATH_MAX], Error *error) {

@@ -23,5 +23,8 @@ Status planning_choose(Planning *planning, Options *options, const World *world,
                        const Hardware *hardware, const Graph *graph, const ModelFacts *facts,
                        Error *error);
 
+// Part of that: gives --seq-len a stream's default, and refuses more than the model allows.
+Status planning_settle_seq_len(Options *options, const ModelFacts *facts, Error *error);
+
 // --from-scratch, or a --model that is a lone config.
 bool planning_starts_at_random(const Options *options);

@@ -30,7 +30,8 @@ Status run_evaluate(Run *run, Evaluation *evaluation, Error *error) {
     int64_t tokens = 0;
     for (int64_t step = 0; step < steps; step++) {
         progress_advance(run->progress, "Evaluating", PROGRESS_ITEMS, step, steps);
-        StepData data = loader_begin_step(run->eval_loader, position);
+        StepData data;
+        TRY(alone(run, loader_begin_step(run->eval_loader, position, &data, error), error));
         for (int32_t pass = 0; pass < data.passes; pass++) {
             double pass_sum = 0;
             TRY(alone(run, evaluate_pass(run, pass, &pass_sum, error), error));
@@ -57,7 +58,8 @@ static Status fill_from_loader(void *loader, int32_t pass, Batch *batch, Error *
 static Status train(Run *run, StepMetrics *metrics, Error *error) {
     const TrainerState *state = &run->trainer.state;
     double start = clock_seconds();
-    StepData data = loader_begin_step(run->loader, run->position);
+    StepData data;
+    TRY(alone(run, loader_begin_step(run->loader, run->position, &data, error), error));
     *metrics = (StepMetrics){
         .step = state->steps + 1,
         .learning_rate = schedule_rate(&run->schedule, state->updates),

@@ -59,7 +59,8 @@ typedef struct {
 } Run;
 
 // The cheap part of set-up: it locks --out, checks any checkpoint to resume from, and reads the
-// model's config. The run must not move afterwards. Call run_close whatever the status.
+// model's config, and the examples if they decide --seq-len. The run must not move afterwards.
+// Call run_close whatever the status.
 Status run_plan(Run *run, Options *options, const World *world, const Progress *progress,
                 Error *error);
 

@@ -10,23 +10,16 @@
 #include <stdlib.h>
 
 static const char *const fixed_options[] = {"from-scratch", "seq-len",   "batch-size", "shuffle",
-                                            "seed",         "optimizer", NULL};
+                                            "seed",         "optimizer", "overlong",   NULL};
 
-static const char *const stated_options[] = {"steps",
-                                             "lr",
-                                             "beta1",
-                                             "beta2",
-                                             "adam-eps",
-                                             "weight-decay",
-                                             "schedule",
-                                             "warmup-steps",
-                                             "min-lr-ratio",
-                                             "clip",
-                                             "dropout",
-                                             "precision",
-                                             "loss-scale",
-                                             "reduce-precision",
-                                             NULL};
+static const char *const stated_options[] = {"steps",        "lr",
+                                             "beta1",        "beta2",
+                                             "adam-eps",     "weight-decay",
+                                             "schedule",     "warmup-steps",
+                                             "min-lr-ratio", "clip",
+                                             "dropout",      "precision",
+                                             "loss-scale",   "reduce-precision",
+                                             "packing",      NULL};
 
 json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
                            DataPosition position) {
@@ -84,6 +77,11 @@ void run_record_adopt_training(Options *options, const Options *saved) {
         options->tokenizer = saved->tokenizer;
     if (!options->end_token)
         options->end_token = saved->end_token;
+    if (!options->text_field && !options->prompt_field && !options->completion_field) {
+        options->text_field = saved->text_field;
+        options->prompt_field = saved->prompt_field;
+        options->completion_field = saved->completion_field;
+    }
     if (options->epochs == AUTO)
         adopt(&options->steps, saved->steps);
     adopt(&options->seq_len, saved->seq_len);

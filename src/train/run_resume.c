@@ -196,10 +196,11 @@ Status resume_check_training(Run *run, Error *error) {
     const RunRecord *record = &origin->record;
     DatasetFacts facts = dataset_facts(run->inputs.data);
     if (facts.fingerprint != record->data_fingerprint || record->position.row >= facts.rows)
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "--data gives other tokens than %s was trained on; give the same files, "
-                    "--tokenizer and --end-token, or start a new run from its exported model",
-                    origin->folder);
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "--data gives other tokens than %s was trained on; give the same files, "
+            "fields, --tokenizer and --end-token, or start a new run from its exported model",
+            origin->folder);
     int64_t step = origin->checkpoint.manifest.state.steps;
     if (!origin->finished && run->options->steps < step)
         return FAIL(error, STATUS_BAD_INPUT,

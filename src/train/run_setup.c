@@ -49,6 +49,10 @@ Status run_plan(Run *run, Options *options, const World *world, const Progress *
     TRY(inputs_open_config(&run->inputs, error));
     if (options->command == COMMAND_GENERATE)
         TRY(size_for_prompt(run, error));
+    if (options->seq_len == AUTO) {
+        activity_set(world->activity, "opening the data");
+        TRY(inputs_measure_examples(&run->inputs, &options->seq_len, error));
+    }
     activity_set(world->activity, "planning");
     if (run_is_resumed(run)) {
         TRY(resume_check_model(run, error));
@@ -90,6 +94,7 @@ static Status create_loaders(Run *run, Error *error) {
         .ranks = run->world->size,
         .shuffle = options->shuffle,
         .seed = (uint64_t)options->seed,
+        .packed_length = options->packing ? (int32_t)options->seq_len : 0,
     };
     Dataset *held_out = run->inputs.data;
     if (options->command == COMMAND_TRAIN) {
@@ -143,8 +148,16 @@ static Status open_outputs(Run *run, Error *error) {
     return world_agree(world, status, error);
 }
 
+static bool holds_examples(const Dataset *dataset) {
+    return dataset && dataset_facts(dataset).examples;
+}
+
 static void note_surprises(const Run *run) {
     const Options *options = run->options;
+    if ((options->text_field || options->prompt_field || options->completion_field) &&
+        !holds_examples(run->inputs.data) && !holds_examples(run->inputs.eval_data))
+        progress_note(run->progress, "The names of fields have no effect, since the data is a "
+                                     "stream; examples come in .jsonl, .json, .csv or .tsv files");
     if (options->steps > 0 && options->warmup_steps >= options->steps)
         progress_note(run->progress, "--warmup-steps outlasts the run, so --lr is never reached");
     if (options->recompute == RECOMPUTE_NONE && options->recompute_modules)

@@ -12,12 +12,10 @@ enum { ROW_LENGTH = 1000, FIRST_DATA = 6 };
 
 static Status print_rows(Dataset *dataset, Error *error) {
     for (int64_t row = 0; row < dataset_facts(dataset).rows; row++) {
-        Slot slots[ROW_LENGTH];
-        TRY(dataset_read_row(dataset, row, 0, slots, error));
-        if (row == 0)
-            printf("%d\n", slots[0].token);
-        for (int32_t i = 0; i < dataset_row_shape(dataset, row).length; i++)
-            printf("%d\n", slots[i].target);
+        RowTokens tokens;
+        TRY(dataset_read_tokens(dataset, row, &tokens, error));
+        for (int32_t i = row > 0; i < tokens.count; i++)
+            printf("%d\n", tokens.ids[i]);
     }
     return STATUS_OK;
 }

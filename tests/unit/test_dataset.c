@@ -21,7 +21,7 @@ static void assert_stream(DatasetOptions options, const char *expected) {
     Slot slots[LONGEST];
     assert_ok(dataset_read_row(dataset, 0, 0, slots, &error));
     char text[LONGEST + 2] = {(char)slots[0].token};
-    for (int32_t i = 0; i < dataset_row_shape(dataset, 0).length; i++)
+    for (int32_t i = 0; i < dataset_facts(dataset).longest_row; i++)
         text[i + 1] = (char)(slots[i].target == 256 ? '|' : slots[i].target);
     dataset_close(dataset);
     assert_string_equal(text, expected);

@@ -58,11 +58,13 @@ static DataPosition check_step(Loader **loaders, const LoaderOptions *options, D
     for (int32_t place = 0; place < MOST_ROWS; place++)
         seen.row_at[place] = -1;
 
-    StepData step = loader_begin_step(loaders[0], position);
+    StepData step;
+    assert_ok(loader_begin_step(loaders[0], position, &step, &error));
     assert_int_equal(step.rows, rows);
     assert_int_equal(step.passes, divide_up(most, options->micro_batch));
     for (int32_t rank = 0; rank < options->ranks; rank++) {
-        StepData own = loader_begin_step(loaders[rank], position);
+        StepData own;
+        assert_ok(loader_begin_step(loaders[rank], position, &own, &error));
         assert_memory_equal(&own, &step, sizeof step);
         int64_t share = 0;
         for (int32_t pass = 0; pass < step.passes; pass++) {
@@ -129,8 +131,10 @@ static void draw_step(uint64_t seed, int32_t ranks, int64_t first_row, RandomSte
     Dataset *dataset = prepare_and_open(&data);
     assert_true(dataset_facts(dataset).endless);
     for (int32_t rank = 0; rank < ranks; rank++) {
-        Loader *loader = create(dataset, (LoaderOptions){RANDOM_ROWS, 1, rank, ranks, true, 0, 0});
-        StepData step = loader_begin_step(loader, (DataPosition){0, first_row});
+        Loader *loader =
+            create(dataset, (LoaderOptions){RANDOM_ROWS, 1, rank, ranks, true, 0, 0, 0});
+        StepData step;
+        assert_ok(loader_begin_step(loader, (DataPosition){0, first_row}, &step, &error));
         for (int32_t pass = 0; pass < step.passes; pass++) {
             Batch batch;
             assert_ok(loader_fill(loader, pass, &batch, &error));

@@ -1,0 +1,33 @@
+// Puts a dataset's facts into words.
+#include "cli/data_summary.h"
+
+#include "cli/words.h"
+
+static void show_examples(Display *display, const char *label, DatasetFacts facts, int64_t seq_len,
+                          const char *ending) {
+    display_line(display, "%-8s %s row%s, %s target token%s; %s cut, %s dropped%s", label,
+                 words_count(facts.rows).text, words_plural(facts.rows),
+                 words_count(facts.targets).text, words_plural(facts.targets),
+                 words_count(facts.cut).text, words_count(facts.dropped).text, ending);
+    int64_t overlong = facts.cut + facts.dropped;
+    if (overlong > 0)
+        display_line(display, "%-8s %s example%s did not fit in %s positions%s; see --overlong", "",
+                     words_count(overlong).text, words_plural(overlong), words_count(seq_len).text,
+                     facts.cut > 0 ? ", and lost the end" : "");
+    if (facts.idle > 0)
+        display_line(display, "%-8s %s row%s no target; see shardline tokenize --show", "",
+                     words_count(facts.idle).text, facts.idle == 1 ? " has" : "s have");
+}
+
+void data_summary_show(Display *display, const char *label, const Dataset *dataset, int64_t seq_len,
+                       const char *ending) {
+    DatasetFacts facts = dataset_facts(dataset);
+    if (facts.examples)
+        show_examples(display, label, facts, seq_len, ending);
+    else if (facts.endless)
+        display_line(display, "%-8s random tokens%s", label, ending);
+    else
+        display_line(display, "%-8s %s tokens in %s row%s%s", label,
+                     words_count(facts.targets).text, words_count(facts.rows).text,
+                     words_plural(facts.rows), ending);
+}

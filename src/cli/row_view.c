@@ -1,0 +1,97 @@
+// Each run of trained or untrained tokens gets a labelled line, so no mark can be taken for text.
+#include "cli/row_view.h"
+
+#include "base/size.h"
+#include "cli/words.h"
+#include "data/buffer.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <utf8proc.h>
+
+static bool is_trained(const RowTokens *row, int64_t at) {
+    return at > 0 && row->labels[at] != NO_TARGET;
+}
+
+static int32_t shown_id(const RowTokens *row, int64_t at) {
+    return is_trained(row, at) ? row->labels[at] : row->ids[at];
+}
+
+static bool is_unseen(int32_t point) {
+    utf8proc_category_t category = utf8proc_category(point);
+    return category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_CF ||
+           category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
+}
+
+static void print_character(int32_t point, const char *bytes, int size) {
+    static const char escaped[] = "\n\r\t\"\\";
+    const char *found = point > 0 && point < 128 ? strchr(escaped, point) : NULL;
+    if (found)
+        printf("\\%c", "nrt\"\\"[found - escaped]);
+    else if (is_unseen(point))
+        printf(point > 0xffff ? "\\U%08x" : "\\u%04x", (unsigned)point);
+    else
+        printf("%.*s", size, bytes);
+}
+
+static void print_quoted(const Bytes *text) {
+    fputs(" \"", stdout);
+    for (int32_t at = 0; at < text->count;) {
+        const char *bytes = text->items + at;
+        int32_t point = 0;
+        int size = (int)utf8proc_iterate((const uint8_t *)bytes, text->count - at, &point);
+        if (size > 0)
+            print_character(point, bytes, size);
+        else
+            printf("\\x%02x", (unsigned char)*bytes);
+        at += size > 0 ? size : 1;
+    }
+    putchar('"');
+}
+
+// A character may span tokens, so the run is decoded whole. A token with no text shows its id.
+static bool decode(Pool *pool, const RowTokens *row, Range run, const Tokenizer *tokenizer,
+                   Bytes *text) {
+    for (int64_t at = run.begin; at < run.end; at++) {
+        TokenText token = tokenizer_decode(tokenizer, shown_id(row, at), false);
+        char name[24];
+        if (token.size == 0)
+            token = (TokenText){name, snprintf(name, sizeof name, "<%d>", shown_id(row, at))};
+        if (!ARRAY_RESERVE(pool, text, token.size))
+            return false;
+        memcpy(text->items + text->count, token.bytes, (size_t)token.size);
+        text->count += token.size;
+    }
+    return true;
+}
+
+static Status print_run(const RowTokens *row, Range run, const Tokenizer *tokenizer, Error *error) {
+    fputs(is_trained(row, run.begin) ? "  TRAINED" : "  context", stdout);
+    Pool pool = {0};
+    Bytes text = {0};
+    Status status = STATUS_OK;
+    if (!tokenizer) {
+        for (int64_t at = run.begin; at < run.end; at++)
+            printf(" %d", shown_id(row, at));
+    } else if (decode(&pool, row, run, tokenizer, &text)) {
+        print_quoted(&text);
+    } else {
+        status = FAIL_NO_MEMORY(error);
+    }
+    putchar('\n');
+    pool_free(&pool);
+    return status;
+}
+
+Status row_view_print(int64_t number, const RowTokens *row, const Tokenizer *tokenizer,
+                      Error *error) {
+    printf("Row %s: %s token%s, %s trained\n", words_count(number).text,
+           words_count(row->count).text, words_plural(row->count),
+           words_count(row->shape.targets).text);
+    for (Range run = {0, 0}; run.begin < row->count; run.begin = run.end) {
+        while (run.end < row->count && is_trained(row, run.end) == is_trained(row, run.begin))
+            run.end++;
+        TRY(print_run(row, run, tokenizer, error));
+    }
+    return STATUS_OK;
+}
