@@ -10,7 +10,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read without swapping bytes");
 
-enum { MAX_HEADER = 100000000, CONVERT_CHUNK = 16384 };
+enum { MAX_HEADER = 100000000, MAX_FILES = 4096, CONVERT_CHUNK = 16384 };
 
 const char *tensors_dtype(DataType type) {
     return type == TYPE_FP32 ? "F32" : type == TYPE_BF16 ? "BF16" : "F16";
@@ -124,8 +124,12 @@ static Status read_header_size(const File *file, int64_t *size, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
                     file->path);
-    if (opening[sizeof *size] != '{' || *size < 2 || *size > MAX_HEADER)
+    if (opening[sizeof *size] != '{' || *size < 2)
         return FAIL(error, STATUS_BAD_INPUT, "%s is not a safetensors file", file->path);
+    if (*size > MAX_HEADER)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s is not a safetensors file, or its header exceeds the limit of %d bytes",
+                    file->path, MAX_HEADER);
     if (*size > file->size - (int64_t)sizeof *size)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s is cut off within its header; download or copy it again", file->path);
@@ -176,7 +180,7 @@ Status tensors_open_file(TensorFiles *set, const char *path, Error *error) {
     return sort_by_name(set, error);
 }
 
-static Status list_files(Pool *pool, const char *path, json_t *map, FileNames *names,
+static Status list_files(Pool *pool, const char *path, json_t *map, json_t *seen, FileNames *names,
                          Error *error) {
     if (json_object_size(map) == 0)
         return FAIL(error, STATUS_BAD_INPUT, "%s has no \"weight_map\" of tensors to files", path);
@@ -188,11 +192,14 @@ static Status list_files(Pool *pool, const char *path, json_t *map, FileNames *n
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: the file of tensor %s must be a .safetensors file in the same folder",
                         path, tensor);
-        int32_t known = names->count - 1; // the latest is the likeliest
-        while (known >= 0 && strcmp(names->items[known], name) != 0)
-            known--;
-        if (known < 0)
-            ARRAY_PUSH(pool, names, pool_copy_text(pool, name));
+        if (json_object_get(seen, name))
+            continue;
+        if (json_object_size(seen) == MAX_FILES)
+            return FAIL(error, STATUS_BAD_INPUT, "%s names more than the limit of %d files", path,
+                        MAX_FILES);
+        if (json_object_set_new(seen, name, json_null()) != 0)
+            return FAIL_NO_MEMORY(error);
+        ARRAY_PUSH(pool, names, pool_copy_text(pool, name));
         TRY(POOL_STATUS(pool, error));
     }
     return STATUS_OK;
@@ -201,7 +208,10 @@ static Status list_files(Pool *pool, const char *path, json_t *map, FileNames *n
 Status tensors_read_index(Pool *pool, const char *path, FileNames *names, Error *error) {
     json_t *index = NULL;
     TRY(json_read_object(path, MAX_HEADER, &index, error));
-    Status status = list_files(pool, path, json_object_get(index, "weight_map"), names, error);
+    json_t *seen = json_object();
+    Status status =
+        list_files(pool, path, json_object_get(index, "weight_map"), seen, names, error);
+    json_decref(seen);
     json_decref(index);
     return status;
 }
