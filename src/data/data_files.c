@@ -6,6 +6,7 @@
 #include "base/size.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <glob.h>
 #include <stdlib.h>
 #include <string.h>
@@ -139,10 +140,20 @@ static int compare_paths(const void *a, const void *b) {
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
+// Otherwise glob passes over a folder that it cannot list, and its files would go missing.
+static int stops_glob(const char *folder, int cause) {
+    (void)folder;
+    return cause != ENOENT && cause != ENOTDIR;
+}
+
 static Status add_matches(Search *search, const char *pattern, Error *error) {
     glob_t matches = {0};
-    int result = glob(pattern, GLOB_NOSORT | GLOB_TILDE, NULL, &matches);
-    Status status = result == GLOB_NOSPACE ? FAIL_NO_MEMORY(error) : STATUS_OK;
+    int result = glob(pattern, GLOB_NOSORT | GLOB_TILDE, stops_glob, &matches);
+    if (result == GLOB_NOSPACE)
+        return FAIL_NO_MEMORY(error); // glibc may have freed the matches, and still point to them
+    Status status = STATUS_OK;
+    if (result == GLOB_ABORTED)
+        status = FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot list a folder of %s", pattern);
     if (result == 0) {
         qsort(matches.gl_pathv, matches.gl_pathc, sizeof *matches.gl_pathv, compare_paths);
         for (size_t i = 0; i < matches.gl_pathc && status == STATUS_OK; i++)
