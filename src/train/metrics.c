@@ -74,7 +74,7 @@ json_t *metrics_number(double value) {
 static json_t *to_json(const StepMetrics *metrics) {
     const StepOutcome *outcome = &metrics->outcome;
     // clang-format off
-    return json_pack("{sI so so so sI so so sI sb so* so*}",
+    json_t *object = json_pack("{sI so so so sI so so sI sb so so}",
         "step", (json_int_t)metrics->step,
         "loss", metrics_number(outcome->loss),
         "grad_norm", metrics_number(outcome->gradient_norm),
@@ -84,9 +84,14 @@ static json_t *to_json(const StepMetrics *metrics) {
         "tokens_per_second", metrics_number((double)metrics->tokens / metrics->seconds),
         "peak_rss_bytes", (json_int_t)metrics->peak_memory,
         "skipped", outcome->skipped,
-        "loss_scale", metrics->scaled ? metrics_number(outcome->loss_scale) : NULL,
-        "eval_loss", metrics->evaluated ? metrics_number(metrics->eval_loss) : NULL);
+        "loss_scale", metrics_number(outcome->loss_scale),
+        "eval_loss", metrics_number(metrics->eval_loss));
     // clang-format on
+    if (!metrics->scaled)
+        json_object_del(object, "loss_scale");
+    if (!metrics->evaluated)
+        json_object_del(object, "eval_loss");
+    return object;
 }
 
 Status metrics_append(File *file, const StepMetrics *metrics, Error *error) {
