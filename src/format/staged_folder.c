@@ -101,7 +101,6 @@ static int try_lock(const char *folder) {
     return -1;
 }
 
-// A staging folder with a list is spared: it may be an earlier target, with a user's files in it.
 static void sweep_abandoned(const char *parent, const char *prefix) {
     DIR *folder = opendir(parent);
     if (!folder)
@@ -115,8 +114,7 @@ static void sweep_abandoned(const char *parent, const char *prefix) {
         int lock = try_lock(path);
         if (lock < 0)
             continue;
-        if (!has_list(path))
-            remove_unfinished(path);
+        remove_unfinished(path);
         close(lock);
     }
     closedir(folder);
@@ -222,16 +220,17 @@ static Status name_previous(char out[PATH_MAX], const char *target, Error *error
     return STATUS_OK;
 }
 
-// Puts the staged folder at the target, and what was there at `previous`.
+// Puts the staged folder at the target, and what was there at `previous`. The earlier folder never
+// has a hidden name, so whatever a killed process leaves under one can be thrown away.
 static Status swap(StagedFolder *staged, const char *previous, Error *error) {
-    if (renameat2(AT_FDCWD, staged->path, AT_FDCWD, staged->target, RENAME_EXCHANGE) == 0) {
+    if (rename(staged->path, previous) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot replace %s", staged->target);
+    if (renameat2(AT_FDCWD, previous, AT_FDCWD, staged->target, RENAME_EXCHANGE) == 0) {
         staged->unfinished = false;
-        if (rename(staged->path, previous) != 0)
-            return FAIL_ERRNO(error, STATUS_FAILED, "cannot rename %s", staged->path);
         return STATUS_OK;
     }
     // NFS cannot exchange, so there the target is absent for a moment.
-    if (rename(staged->target, previous) != 0)
+    if (rename(previous, staged->path) != 0 || rename(staged->target, previous) != 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot replace %s", staged->target);
     if (rename(staged->path, staged->target) != 0) {
         error_write_errno(error, "cannot replace %s", staged->target);
@@ -261,8 +260,10 @@ Status staged_commit(StagedFolder *staged, bool keep_earlier, const Progress *pr
         progress_note(progress, "the earlier %s was an input, so it is kept as %s", staged->target,
                       previous);
     else if (!dissolve(previous, staged->target))
-        progress_note(progress, "files that were changed in the earlier %s are kept in %s",
-                      staged->target, previous);
+        progress_note(
+            progress,
+            "files of the earlier %s that were changed, or could not be removed, are kept in %s",
+            staged->target, previous);
     return STATUS_OK;
 }
 
