@@ -4,8 +4,10 @@
 #include "base/pulse.h"
 #include "base/size.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +18,8 @@
 
 // The most that one system call moves, so that a slow disk still gives signs of life.
 #define PIECE_BYTES (8 * MIB)
+
+#define TEMPORARY_NAME(middle) ".shardline-" middle ".tmp"
 
 static Status copy_path(char out[PATH_MAX], const char *path, Error *error) {
     if (snprintf(out, PATH_MAX, "%s", path) >= PATH_MAX)
@@ -54,7 +58,7 @@ static Status open_temporary(File *file, const char *folder, mode_t mode, Error 
     if (getrandom(&unique, sizeof unique, 0) < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot name a file in %s", folder);
     char name[64];
-    snprintf(name, sizeof name, ".shardline-%016" PRIx64 ".tmp", unique);
+    snprintf(name, sizeof name, TEMPORARY_NAME("%016" PRIx64), unique);
     TRY(path_join(file->temporary_path, folder, name, error));
     file->descriptor = open(file->temporary_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (file->descriptor < 0)
@@ -230,4 +234,14 @@ Status folder_sync(const char *path, Error *error) {
                         : FAIL_ERRNO(error, STATUS_FAILED, "cannot sync the folder %s", path);
     close(descriptor);
     return status;
+}
+
+void folder_sweep(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder)
+        return;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (fnmatch(TEMPORARY_NAME("????????????????"), entry->d_name, 0) == 0)
+            unlinkat(dirfd(folder), entry->d_name, 0);
+    closedir(folder);
 }

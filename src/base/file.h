@@ -46,3 +46,6 @@ Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error
 
 Status folder_create(const char *path, Error *error); // and its parents; may exist already
 Status folder_sync(const char *path, Error *error);
+
+// Removes what killed processes had created there and not committed. None may be at work there.
+void folder_sweep(const char *path);

@@ -19,6 +19,7 @@ static Status check_outputs(Run *run, Error *error) {
         return STATUS_OK;
     TRY(run_folder_check_access(&run->folder, options, error));
     TRY(run_lock_take(&run->lock, options->out, run->progress, error));
+    folder_sweep(options->out);
     return run_folder_check_contents(&run->folder, options, error);
 }
 
