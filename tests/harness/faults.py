@@ -1,0 +1,94 @@
+"""Runs shardline with one allocation or file operation going wrong: see tests/faults/faults.h."""
+
+import json
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from harness import programs
+
+LIBRARY = programs.BUILD / "tests/faults/libfaults.so"
+
+EVERY = bool(os.environ.get("SHARDLINE_EVERY_FAULT"))
+
+# Only the clock and the system decide these.
+UNREPEATABLE = {"step_seconds", "tokens_per_second", "peak_rss_bytes"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    log: list[str]
+
+
+def shardline(arguments, **settings):
+    """Each keyword is one of the library's settings: at=3 for FAULT_AT."""
+    with tempfile.TemporaryDirectory() as scratch:
+        log = Path(scratch, "log")
+        env = {f"FAULT_{name.upper()}": value for name, value in settings.items()}
+        env |= {"FAULT_LOG": log, "XDG_CACHE_HOME": scratch, "LD_PRELOAD": LIBRARY}
+        # One thread keeps events in order, and a policy spares the command a restart.
+        env |= {"OMP_THREAD_LIMIT": 1, "OMP_WAIT_POLICY": "passive"}
+        done = programs.run([programs.SHARDLINE, *arguments], status=None, env=env)
+        return Outcome(done.returncode, done.stdout, done.stderr, log.read_text().splitlines())
+
+
+def check_each(check, cases):
+    """Runs check(case) on every core, and reports all the cases that fail, not just the first."""
+
+    def attempt(case):
+        try:
+            check(case)
+        except (AssertionError, OSError, ValueError) as failure:
+            return f"{case}: " + str(failure).partition("\nassert ")[0].strip()
+
+    assert cases
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failures = [failure for failure in pool.map(attempt, cases) if failure]
+    if failures:
+        pytest.fail(f"{len(failures)} of {len(cases)} failed:\n" + "\n".join(failures[:40]))
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def result_of(out):
+    """All that a run must repeat to the bit: its model's files, and its metrics."""
+    metrics = [
+        {name: value for name, value in record.items() if name not in UNREPEATABLE}
+        for record in programs.Run(out).metrics
+    ]
+    return files_of(out / "model"), metrics
+
+
+def write_job(folder):
+    """Options for about the smallest run that has a tokenizer, text, dropout and shuffling."""
+    model = folder / "tiny"
+    model.mkdir()
+    config = {"model_type": "gpt2", "vocab_size": 9, "n_positions": 4, "layer_norm_epsilon": 1e-05}
+    config |= {"n_embd": 4, "n_head": 2, "n_layer": 1, "a_name_longer_than_a_short_buffer": [1]}
+    tokenizer = {
+        "added_tokens": [{"id": 6, "content": "<end>"}],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "ByteLevel"},
+        "model": {"vocab": {"a": 0, "b": 1, "Ġ": 2, "ab": 3, "Ã": 4, "©": 5}, "merges": ["a b"]},
+    }
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"}))
+    (folder / "text").mkdir()
+    (folder / "text/1.txt").write_text("ab ba e\u0301 aab bb", encoding="utf-8")
+    (folder / "text/2.txt").write_text("b a abab<end>ba")
+    return {
+        "model": model,
+        "from_scratch": True,
+        "data": folder / "text",
+        "batch_size": 2,
+        "threads": 1,
+    }

@@ -1,0 +1,109 @@
+"""Whichever allocation fails, a command gives the right result or a clean error, and leaks nothing.
+
+Allocations from the same place, with the same callers, fail alike, so only the first from each
+place is tried. SHARDLINE_EVERY_FAULT=1 tries them all, which takes some minutes.
+"""
+
+import json
+import shutil
+
+import pytest
+from harness import faults, programs
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return faults.write_job(tmp_path_factory.mktemp("job"))
+
+
+@pytest.fixture(scope="module")
+def stopped(job, tmp_path_factory):
+    """A run that stopped after the first of two steps."""
+    out = tmp_path_factory.mktemp("stopped") / "run"
+    arguments = ["train", *programs.flags(job | {"out": out, "steps": 2, "stop_after": 1})]
+    assert faults.shardline(arguments).status == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def tried():
+    """The places that earlier tests here have tried."""
+    return set()
+
+
+@pytest.fixture
+def sweep(tmp_path, tried):
+    """sweep(prepare, result): prepare(out) gives a command, and result(out, outcome) its result."""
+
+    def run(prepare, result):
+        whole = faults.shardline(prepare(tmp_path / "00000"))
+        assert (whole.status, whole.log[-1]) == (0, "leaked 0"), whole.stderr
+        expected = result(tmp_path / "00000", whole)
+        cases = []
+        for at, site in enumerate(whole.log[:-1], 1):
+            if faults.EVERY or site not in tried:
+                cases.append((at, site))
+            tried.add(site)
+
+        def check(case):
+            out = tmp_path / f"{case[0]:05}"
+            outcome = faults.shardline(prepare(out), at=case[0])
+            assert outcome.status in (0, 1, 2), f"status {outcome.status}: {outcome.stderr}"
+            assert outcome.log == ["fault allocate", "leaked 0"], outcome.log
+            if outcome.status == 0:
+                assert result(out, outcome) == expected, "the result is wrong"
+            else:
+                assert "memory" in outcome.stderr.splitlines()[-1], outcome.stderr
+            shutil.rmtree(out, ignore_errors=True)
+
+        faults.check_each(check, cases)
+
+    return run
+
+
+def test_training_and_saving(sweep, job):
+    options = job | {"steps": 2, "offload": "all", "eval_data": job["data"] / "*.txt"}
+    sweep(
+        lambda out: ["train", *programs.flags(options), "--out", out],
+        lambda out, _: faults.result_of(out),
+    )
+
+
+def test_resuming(sweep, job, stopped):
+    def prepare(out):
+        shutil.copytree(stopped, out)
+        return ["train", *programs.flags(job | {"resume": "auto", "lr": 0.01, "out": out})]
+
+    def result(out, _):
+        """A sound checkpoint must not be passed over as damaged."""
+        return faults.result_of(out), sorted(path.name for path in out.glob("[!.]*/*"))
+
+    sweep(prepare, result)
+
+
+def test_exporting_to_several_files(sweep, stopped):
+    options = {"checkpoint": stopped / "checkpoints/step-1", "max_file_size": "1KiB"}
+    sweep(
+        lambda out: ["export", *programs.flags(options), "--out", out],
+        lambda out, _: faults.files_of(out),
+    )
+
+
+def test_evaluating_a_model_in_several_files(sweep, job, stopped, tmp_path):
+    model = tmp_path / "model"
+    programs.shardline(
+        "export", checkpoint=stopped / "checkpoints/step-1", out=model, max_file_size="1KiB"
+    )
+    options = job | {"model": model, "from_scratch": None, "json": True}
+    sweep(lambda _: ["eval", *programs.flags(options)], lambda _, outcome: outcome.stdout)
+
+
+def test_planning_from_a_config_file(sweep, job, tmp_path):
+    config = tmp_path / "options.json"
+    config.write_text(
+        json.dumps({"model": str(job["model"]), "recompute": "selective", "ranks": 2})
+    )
+    sweep(
+        lambda _: ["plan", "--json", "--config", config, "--memory-limit", "1GiB"],
+        lambda _, outcome: outcome.stdout,
+    )
