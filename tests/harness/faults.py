@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
 from harness import programs
 
 LIBRARY = programs.BUILD / "tests/faults/libfaults.so"
