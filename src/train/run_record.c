@@ -26,6 +26,7 @@ static const char *const stated_options[] = {"steps",
                                              "precision",
                                              "loss-scale",
                                              "reduce-precision",
+                                             "export-precision",
                                              NULL};
 
 json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
