@@ -41,9 +41,7 @@ foreach(ranks 1 2 3 4)
 endforeach()
 
 add_subdirectory(cuda)
-if(NOT CMAKE_C_FLAGS MATCHES "-fsanitize")
-  add_subdirectory(faults) # a sanitizer has an allocator of its own
-endif()
+add_subdirectory(faults)
 if(SHARDLINE_FUZZERS)
   add_subdirectory(fuzz)
 endif()

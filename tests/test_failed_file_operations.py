@@ -1,0 +1,163 @@
+"""Whichever file operation fails, or is a process's last, the same command then mends the run.
+
+Every operation of a fresh run on one rank is tried. Elsewhere, of several writes in a row to one
+file, the first and last are. SHARDLINE_EVERY_FAULT=1 tries them all, and a disk that stays broken.
+"""
+
+import re
+import shutil
+import signal
+
+import pytest
+from harness import faults, programs
+
+EFFECTS = ["fail", "kill", "later"] if faults.EVERY else ["fail", "kill"]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    options = {"steps": 2, "save_every": 1, "keep": 1, "resume": "auto"}
+    return faults.write_job(tmp_path_factory.mktemp("job")) | options
+
+
+@pytest.fixture(scope="module")
+def finished(job, tmp_path_factory):
+    """A finished run that has kept both of its checkpoints."""
+    out = tmp_path_factory.mktemp("finished") / "run"
+    assert faults.shardline(train(job, out, keep=2), folder=out).status == 0
+    return out
+
+
+def train(job, out, **changes):
+    return ["train", *programs.flags(job | changes | {"out": out})]
+
+
+def operations(arguments, out, **settings):
+    """The file operations of an unbroken command, with paths from `out` on."""
+    whole = faults.shardline(arguments, folder=out, **settings)
+    assert whole.status == 0, whole.stderr
+    return [line.replace(str(out), "") for line in whole.log]
+
+
+def numbered(events, every=faults.EVERY):
+    around = zip(["", *events], events, [*events[1:], ""], strict=False)
+    return [(at, three[1]) for at, three in enumerate(around, 1) if every or len(set(three)) > 1]
+
+
+def strike(arguments, out, at, effect, **settings):
+    outcome = faults.shardline(arguments, folder=out, at=at, effect=effect, **settings)
+    assert len(outcome.log) == 1, "the operation never came"
+    if effect == "kill":
+        assert outcome.status == -signal.SIGKILL if not settings else outcome.status != 0
+    elif outcome.status != 0:
+        assert outcome.status in (1, 2), outcome.stderr
+        assert str(out) in outcome.stderr, f"no file is named: {outcome.stderr}"
+    return outcome
+
+
+def litter(out):
+    """Temporary files and folders, which would fill the disk of a job that is often killed."""
+    hidden = [*out.glob(".shardline-*"), *out.glob("checkpoints/.*")]
+    return [path for path in hidden if path.suffix != ".json"]
+
+
+def assert_resumes(arguments, out, expected):
+    again = faults.shardline(arguments, folder=out)
+    assert again.status == 0, again.stderr
+    assert "damaged" not in again.stdout + again.stderr, again.stdout
+    assert faults.result_of(out) == expected, "the result differs"
+    assert not litter(out), litter(out)
+    shutil.rmtree(out)
+
+
+def check_fresh_run(job, tmp_path, effect, choose, **settings):
+    events = operations(train(job, tmp_path / "whole"), tmp_path / "whole", **settings)
+    expected = faults.result_of(tmp_path / "whole")
+
+    def check(case):
+        at, event = case
+        out = tmp_path / str(at)
+        outcome = strike(train(job, out), out, at, effect, **settings)
+        if event.startswith(("write", "sync", "rename")):
+            assert outcome.status != 0 or "not removed" in outcome.stdout, "it went unnoticed"
+        if "sync /checkpoints" in events[: at - 1]:
+            assert any(out.glob("checkpoints/step-*")), "no checkpoint is left"
+        assert_resumes(train(job, out), out, expected)
+
+    faults.check_each(check, choose(events))
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_saves_and_the_export_of_a_fresh_run(job, tmp_path, effect):
+    check_fresh_run(job, tmp_path, effect, lambda events: numbered(events, every=True))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_a_save_on_two_ranks(job, tmp_path, effect, rank):
+    def choose(events):
+        """Starting ranks is slow, so just the steps at which one depends on another."""
+        shared = r"mkdir .*saving-step-1|rename .*/(shard-|manifest|step-1$)"
+        cases = numbered(events)
+        return cases if faults.EVERY else [case for case in cases if re.match(shared, case[1])]
+
+    check_fresh_run(job | {"ranks": 2, "steps": 1}, tmp_path, effect, choose, rank=rank)
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_going_back_to_an_earlier_checkpoint(job, finished, tmp_path, effect):
+    def prepare(out):
+        shutil.copytree(finished, out)
+        return train(job, out, resume=out / "checkpoints/step-1")
+
+    events = operations(prepare(tmp_path / "whole"), tmp_path / "whole")
+    expected = faults.result_of(finished)
+
+    def check(case):
+        out = tmp_path / str(case[0])
+        strike(prepare(out), out, case[0], effect)
+        assert_resumes(train(job, out), out, expected)
+
+    first_step = events.index("write /metrics.jsonl")
+    faults.check_each(check, numbered(events if faults.EVERY else events[:first_step]))
+
+
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_an_export_that_replaces_another(finished, tmp_path, effect):
+    def export(out):
+        return ["export", "--checkpoint", finished / "checkpoints/step-1", "--out", out / "model"]
+
+    def prepare(out):
+        shutil.copytree(finished / "model", out / "model")
+        return export(out)
+
+    events = operations(prepare(tmp_path / "whole"), tmp_path / "whole")
+    old, new = faults.files_of(finished / "model"), faults.files_of(tmp_path / "whole/model")
+    assert old != new
+
+    def check(case):
+        out = tmp_path / str(case[0])
+        outcome = strike(prepare(out), out, case[0], effect)
+        allowed = [new] if outcome.status == 0 else [old, new]
+        assert faults.files_of(out / "model") in allowed, "the model is neither old nor new"
+        again = faults.shardline(export(out), folder=out)
+        assert again.status == 0, again.stderr
+        assert faults.files_of(out / "model") == new, "the model is not the new one"
+        assert not litter(out), litter(out)
+
+    faults.check_each(check, numbered(events))
+
+
+def test_all_is_synced_before_it_gets_its_name_and_before_an_old_checkpoint_goes(job, tmp_path):
+    """A kill leaves the kernel's caches whole, so only the order shows what a power cut would."""
+    unsynced = set()
+    for event in operations(train(job, tmp_path / "run"), tmp_path / "run"):
+        operation, _, path = event.partition(" ")
+        if operation == "sync":
+            unsynced.discard(path)
+        elif operation == "write":
+            unsynced.add(path)
+        elif operation == "rename":
+            assert not unsynced, event
+            unsynced.add(path.rpartition("/")[0])
+    assert not unsynced
