@@ -101,16 +101,14 @@ static size_t mutate_json(uint8_t *data, size_t size, size_t room, unsigned *see
     if (!root)
         return 0;
     mutate_tree(root, seed);
-    char *text = json_dumps(root, JSON_COMPACT);
-    json_decref(root);
+    size_t length = json_dumpb(root, NULL, 0, JSON_COMPACT);
     size_t rest = size - begin - (size_t)parsed.position;
-    size_t length = text ? strlen(text) : 0;
-    bool fits = text && begin + length + rest <= room;
+    bool fits = length > 0 && begin + length + rest <= room;
     if (fits) {
         memmove(data + begin + length, data + size - rest, rest);
-        memmove(data + begin, text, length);
+        json_dumpb(root, (char *)data + begin, length, JSON_COMPACT);
     }
-    free(text);
+    json_decref(root);
     return fits ? begin + length + rest : 0;
 }
 
