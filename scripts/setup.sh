@@ -92,10 +92,14 @@ PYTHON
 reference_from_conda() {
     command -v micromamba >/dev/null || return
     local packages
-    mapfile -t packages < <(sed '/^#/d; s/^torch=/pytorch-cpu=/' "$root/scripts/reference.txt")
+    mapfile -t packages < <(sed '/^#/d; /^tensorboard=/d; s/^torch=/pytorch-cpu=/' \
+        "$root/scripts/reference.txt")
     rm -rf "$reference"
     micromamba create -y -q -p "$reference" --override-channels -c conda-forge python=3.12 \
-        "${packages[@]}"
+        "${packages[@]}" || return
+    # Its server's grpcio conflicts with this PyTorch. Its reader needs only absl-py and protobuf.
+    micromamba install -y -q -p "$reference" --override-channels -c conda-forge --no-deps \
+        "$(grep '^tensorboard=' "$root/scripts/reference.txt")"
 }
 
 reference_from_pip() {

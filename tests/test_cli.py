@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 from harness import programs
-from harness.programs import ROOT, SHARDLINE, Run, flags, run, shardline
+from harness.programs import ROOT, RUN_FILES, SHARDLINE, Run, flags, run, shardline
 
 CONFIG = {
     "model_type": "gpt2",
@@ -49,7 +49,7 @@ def test_help_lists_what_each_command_takes():
         set(re.findall(r"^  (--[\w-]+)", run([SHARDLINE, command, "--help"]).stdout, re.M))
         for command in ("train", "plan", "eval")
     )
-    assert plan - train == {"--json", "--explain"}
+    assert plan - train == {"--json", "--explain", "--html"}
     assert "--lr" in train - evaluate
     assert re.fullmatch(r"shardline \d+\.\d+\.\d+\n", run([SHARDLINE, "--version"]).stdout)
 
@@ -60,7 +60,6 @@ def test_help_lists_what_each_command_takes():
         ("", "give a command"),
         ("trian", "did you mean train?"),
         ("generate --model gpt2", "generate needs --prompt"),
-        ("plan --model gpt2 --html plan.html", "--html is not built"),
         ("plan --model gpt2 --tokenizer /", "has no tokenizer.json"),
         ("plan --model", "--model needs a value"),
         ("plan --model gpt2 extra", "unexpected argument 'extra'"),
@@ -143,7 +142,7 @@ def test_a_run_is_replaced_only_on_request_and_other_files_stay(job, tmp_path):
     second = programs.train(out, **job, steps=1, overwrite=True)
     assert len(second.metrics) == 1
     assert weights(second.model) != before
-    assert sorted(os.listdir(out)) == ["checkpoints", "metrics.jsonl", "model", "notes.txt"]
+    assert set(os.listdir(out)) == RUN_FILES | {"notes.txt"}
 
 
 def test_training_a_runs_own_model_further_keeps_that_model(job, tmp_path):
@@ -170,7 +169,7 @@ def test_a_trace_has_every_rank_and_offloading_leaves_no_folder(job, tmp_path):
         (rank, stream) for rank in range(2) for stream in range(3)
     }
     assert all(span["ts"] >= 0 and span["dur"] >= 0 for span in spans)
-    assert sorted(os.listdir(out)) == ["checkpoints", "metrics.jsonl", "model", "trace.json"]
+    assert set(os.listdir(out)) == RUN_FILES | {"trace.json"}
 
 
 def test_a_skipped_step_lowers_the_scale_and_does_not_advance_the_schedule(job, train):
@@ -209,7 +208,7 @@ def test_a_failed_export_hangs_no_rank_and_keeps_the_old_model(job, tmp_path):
     result = shardline("train", out=model.parent, **job, **overflowing, overwrite=True, status=1)
     assert result.stderr.count("is not finite") == 1
     assert weights(model) == before
-    assert sorted(os.listdir(model.parent)) == ["checkpoints", "metrics.jsonl", "model"]
+    assert set(os.listdir(model.parent)) == RUN_FILES
 
 
 def test_a_failure_on_one_rank_ends_the_job(job, tmp_path):

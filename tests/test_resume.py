@@ -176,7 +176,7 @@ def test_a_finished_run_completes_its_export(job, unbroken, out):
     for _ in range(2):
         assert "loss" not in resume(out, **job)
         assert outcome(out) == outcome(unbroken)
-    assert sorted(path.name for path in out.iterdir()) == ["checkpoints", "metrics.jsonl", "model"]
+    assert {path.name for path in out.iterdir()} == programs.RUN_FILES
 
 
 def test_a_run_without_checkpoints_saves_when_stopped_and_knows_when_it_is_done(job, unbroken, out):

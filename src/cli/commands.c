@@ -13,11 +13,23 @@
 #include <math.h>
 #include <unistd.h>
 
+static Status draw_plan(const Run *run, Error *error) {
+    const char *path = run->options->html;
+    Status status = STATUS_OK;
+    if (path && run->world->rank == 0)
+        status = report_page_write(path, run->options, &run->planning.plan, NULL, error);
+    if (status != STATUS_OK)
+        error_prefix(error, "--html");
+    return world_agree(run->world, status, error);
+}
+
 static Status set_up(Run *run, Options *options, const World *world, Display *display,
                      Error *error) {
     TRY(run_plan(run, options, world, &display->progress, error));
-    if (options->command == COMMAND_PLAN)
-        return run_measure_data(run, error);
+    if (options->command == COMMAND_PLAN) {
+        TRY(run_measure_data(run, error));
+        return draw_plan(run, error);
+    }
     if (options->command == COMMAND_TRAIN && world->rank == 0) {
         display_clear(display);
         report_plan_summary(run);

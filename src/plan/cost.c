@@ -1,4 +1,5 @@
 // Adds up what a plan costs: memory by kind, traffic, FLOPs, and time by a simple model.
+#include "plan/forecast.h"
 #include "plan/passes.h"
 
 #include <math.h>
@@ -14,8 +15,10 @@ static void count_buffer(Usage *usage, const Buffer *buffer, int64_t sign) {
     usage->total += bytes;
 }
 
-// Raises each space's peak to the transient memory at this program's fullest moment.
-static Status find_peaks(Plan *plan, Program *program, Usage peaks[SPACE_COUNT], Error *error) {
+// Raises each space's peak to the transient memory at this program's fullest moment. Each
+// instruction's, on the device, goes to `forecasts` unless that is NULL.
+static Status find_peaks(Plan *plan, Program *program, Usage peaks[SPACE_COUNT],
+                         InstructionForecast *forecasts, Error *error) {
     Lifetime *lifetimes = find_lifetimes(plan, program);
     TRY(POOL_STATUS(&plan->pool, error));
     Usage live[SPACE_COUNT] = {0};
@@ -35,21 +38,27 @@ static Status find_peaks(Plan *plan, Program *program, Usage peaks[SPACE_COUNT],
                 if (live[buffer->space].total > peaks[buffer->space].total)
                     peaks[buffer->space] = live[buffer->space];
             }
+            if (forecasts && sign > 0)
+                memcpy(forecasts[at].memory, live[SPACE_DEVICE].bytes, sizeof forecasts->memory);
         }
     }
     pool_release(&plan->pool, lifetimes);
     return STATUS_OK;
 }
 
-static Status add_up_memory(Plan *plan, Error *error) {
-    Usage peaks[SPACE_COUNT] = {0};
-    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
-        TRY(find_peaks(plan, &plan->programs[kind], peaks, error));
+static void count_persistent(const Plan *plan, Usage usages[SPACE_COUNT]) {
     for (int32_t i = 0; i < plan->buffers.count; i++) {
         const Buffer *buffer = &plan->buffers.items[i];
         if (buffer->persistent)
-            count_buffer(&peaks[buffer->space], buffer, 1);
+            count_buffer(&usages[buffer->space], buffer, 1);
     }
+}
+
+static Status add_up_memory(Plan *plan, Error *error) {
+    Usage peaks[SPACE_COUNT] = {0};
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
+        TRY(find_peaks(plan, &plan->programs[kind], peaks, NULL, error));
+    count_persistent(plan, peaks);
     int64_t *memory = plan->totals.memory;
     memcpy(memory, peaks[SPACE_DEVICE].bytes, sizeof plan->totals.memory);
     memory[MEMORY_UNUSED] =
@@ -111,8 +120,14 @@ static double transfer_seconds(const Plan *plan, const Instruction *instruction)
     return target->collective_seconds + sent / target->link_bytes_per_second;
 }
 
-// Adds `runs` runs of a program to the totals.
-static Status add_program(Plan *plan, ProgramKind kind, int32_t runs, Error *error) {
+// Between a time with one stream at work at once, and the same with all of them.
+static double partly_overlapped(const Plan *plan, double serial, double overlapped) {
+    return serial - plan->target.overlap * (serial - overlapped);
+}
+
+// Adds `runs` runs of a program to the totals, and notes its times in `forecasts` unless NULL.
+static Status add_program(Plan *plan, ProgramKind kind, int32_t runs,
+                          InstructionForecast *forecasts, Error *error) {
     Program *program = &plan->programs[kind];
     PlanTotals *totals = &plan->totals;
     double *ends = POOL_NEW(&plan->pool, double, program->count);
@@ -136,6 +151,10 @@ static Status add_program(Plan *plan, ProgramKind kind, int32_t runs, Error *err
         serial += seconds;
         ends[at] = *clock += seconds;
         overlapped = fmax(overlapped, *clock);
+        if (forecasts) {
+            forecasts[at].end = partly_overlapped(plan, serial, *clock);
+            forecasts[at].start = forecasts[at].end - seconds;
+        }
 
         int64_t *traffic = instruction->stream == STREAM_COPY ? &totals->copied_bytes
                            : instruction->opcode == DO_GATHER ? &totals->gathered_bytes
@@ -145,7 +164,7 @@ static Status add_program(Plan *plan, ProgramKind kind, int32_t runs, Error *err
             !size_add(*traffic, bytes, traffic))
             *traffic = INT64_MAX;
     }
-    totals->seconds += runs * (serial - plan->target.overlap * (serial - overlapped));
+    totals->seconds += runs * partly_overlapped(plan, serial, overlapped);
     pool_release(&plan->pool, ends);
     return STATUS_OK;
 }
@@ -161,20 +180,74 @@ static double step_flops(const Plan *plan, ProgramKind kind) {
     return flops * (double)plan->options.batch_rows * plan->options.length;
 }
 
-Status add_up_totals(Plan *plan, Error *error) {
-    plan->totals = (PlanTotals){0};
-    TRY(add_up_memory(plan, error));
-    if (!plan->options.training) {
-        plan->totals.flops = step_flops(plan, PROGRAM_EVALUATE);
-        return add_program(plan, PROGRAM_EVALUATE, plan->passes, error);
-    }
-    ProgramKind last = plan_pass_program(plan->passes - 1, plan->passes);
-    plan->totals.flops = step_flops(plan, last);
-    // An estimate lacks some programs, and the next one then runs in their place.
+static ProgramKind last_pass(const Plan *plan) {
+    return plan->options.training ? plan_pass_program(plan->passes - 1, plan->passes)
+                                  : PROGRAM_EVALUATE;
+}
+
+// In a step. An estimate lacks some programs, and the next one then runs in their place.
+static int32_t runs_of(const Plan *plan, ProgramKind kind) {
+    if (!plan->options.training)
+        return kind == PROGRAM_EVALUATE ? plan->passes : 0;
     int32_t first_runs = plan->programs[PROGRAM_FIRST].count ? 1 : 0;
     int32_t middle_runs = plan->programs[PROGRAM_MIDDLE].count ? plan->passes - 1 - first_runs : 0;
-    TRY(add_program(plan, PROGRAM_FIRST, first_runs, error));
-    TRY(add_program(plan, PROGRAM_MIDDLE, middle_runs, error));
-    TRY(add_program(plan, last, plan->passes - first_runs - middle_runs, error));
-    return add_program(plan, PROGRAM_UPDATE, 1, error);
+    if (kind == last_pass(plan))
+        return plan->passes - first_runs - middle_runs;
+    if (kind == PROGRAM_FIRST)
+        return first_runs;
+    return kind == PROGRAM_MIDDLE ? middle_runs : kind == PROGRAM_UPDATE;
+}
+
+Status add_up_totals(Plan *plan, Error *error) {
+    plan->totals = (PlanTotals){.flops = step_flops(plan, last_pass(plan))};
+    TRY(add_up_memory(plan, error));
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
+        if (runs_of(plan, kind) > 0)
+            TRY(add_program(plan, kind, runs_of(plan, kind), NULL, error));
+    return STATUS_OK;
+}
+
+// To transient memory, adds the rest of what a rank holds.
+static void complete_memory(const Plan *plan, const Usage *persistent, int64_t *memory) {
+    memory[MEMORY_OFFLOADED] = plan->totals.memory[MEMORY_OFFLOADED];
+    memory[MEMORY_OVERHEAD] = plan->totals.memory[MEMORY_OVERHEAD];
+    int64_t used = 0;
+    for (MemoryKind kind = 0; kind < MEMORY_KIND_COUNT; kind++) {
+        memory[kind] += persistent->bytes[kind];
+        used += memory[kind];
+    }
+    memory[MEMORY_UNUSED] = plan->totals.memory_bytes - used;
+}
+
+static Status forecast_program(const Plan *plan, ProgramKind kind, ProgramForecast *forecast,
+                               Error *error) {
+    // The passes write to a plan's pool and totals, so they get a copy with its own.
+    Plan copy = *plan;
+    copy.pool = (Pool){0};
+    copy.totals = (PlanTotals){0};
+    Usage peaks[SPACE_COUNT] = {0};
+    Status status = find_peaks(&copy, &copy.programs[kind], peaks, forecast->instructions, error);
+    if (status == STATUS_OK)
+        status = add_program(&copy, kind, 1, forecast->instructions, error);
+    forecast->seconds = copy.totals.seconds;
+    pool_free(&copy.pool);
+    return status;
+}
+
+Status plan_forecast(const Plan *plan, Pool *pool, ProgramForecast forecasts[PROGRAM_KIND_COUNT],
+                     Error *error) {
+    Usage persistent[SPACE_COUNT] = {0};
+    count_persistent(plan, persistent);
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
+        ProgramForecast *forecast = &forecasts[kind];
+        *forecast = (ProgramForecast){.runs = runs_of(plan, kind)};
+        if (forecast->runs == 0)
+            continue;
+        forecast->instructions = POOL_NEW(pool, InstructionForecast, plan->programs[kind].count);
+        TRY(POOL_STATUS(pool, error));
+        TRY(forecast_program(plan, kind, forecast, error));
+        for (int32_t at = 0; at < plan->programs[kind].count; at++)
+            complete_memory(plan, &persistent[SPACE_DEVICE], forecast->instructions[at].memory);
+    }
+    return STATUS_OK;
 }

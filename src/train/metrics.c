@@ -1,7 +1,9 @@
-// Formats and appends the lines of metrics.jsonl.
+// Formats, appends and reads the lines of metrics.jsonl.
 #include "train/metrics.h"
 
+#include "base/pulse.h"
 #include "base/text.h"
+#include "format/json.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -103,4 +105,57 @@ Status metrics_append(File *file, const StepMetrics *metrics, Error *error) {
         return FAIL_NO_MEMORY(error);
     line[size++] = '\n';
     return append(file, line, (int64_t)size, error);
+}
+
+static double real_of(const json_t *object, const char *name) {
+    const json_t *value = json_object_get(object, name);
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+// Within limits that keep the sum over all steps from overflowing.
+static int64_t count_of(const json_t *object, const char *name, int64_t most) {
+    return size_max(0, size_min(json_integer_value(json_object_get(object, name)), most));
+}
+
+static StepMetrics from_json(const json_t *object) {
+    return (StepMetrics){
+        .step = count_of(object, "step", INT32_MAX),
+        .outcome = {.loss = real_of(object, "loss"),
+                    .gradient_norm = real_of(object, "grad_norm"),
+                    .loss_scale = real_of(object, "loss_scale"),
+                    .skipped = json_is_true(json_object_get(object, "skipped"))},
+        .learning_rate = real_of(object, "lr"),
+        .tokens = count_of(object, "tokens", UINT32_MAX),
+        .seconds = fmax(0, real_of(object, "step_seconds")),
+        .peak_memory = count_of(object, "peak_rss_bytes", INT64_MAX),
+        .scaled = json_object_get(object, "loss_scale") != NULL,
+        .evaluated = json_object_get(object, "eval_loss") != NULL,
+        .eval_loss = real_of(object, "eval_loss"),
+    };
+}
+
+Status metrics_read(const char *path, MetricsVisitor visit, void *context, Error *error) {
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read %s", path);
+    Status status = STATUS_OK;
+    int64_t previous = 0;
+    for (char line[LONGEST_LINE + 1]; status == STATUS_OK && fgets(line, sizeof line, file);) {
+        pulse_beat();
+        json_t *object = NULL;
+        Status parsed = json_parse(line, (int64_t)strlen(line), path, 0, &object, error);
+        if (parsed != STATUS_OK) {
+            status = parsed == STATUS_BAD_INPUT ? STATUS_OK : parsed;
+            continue;
+        }
+        StepMetrics metrics = from_json(object);
+        json_decref(object);
+        if (metrics.step > previous)
+            status = visit(context, &metrics, error);
+        previous = size_max(previous, metrics.step);
+    }
+    if (status == STATUS_OK && ferror(file))
+        status = FAIL_ERRNO(error, STATUS_FAILED, "cannot read %s", path);
+    fclose(file);
+    return status;
 }

@@ -282,6 +282,9 @@ const Option option_table[] = {
     {.name = "explain", .kind = VALUE_FLAG, FIELD(explain), .commands = COMMAND_PLAN,
      .initial = "off", .command_line_only = true,
      .help = "Also list the units and every instruction."},
+    {.name = "html", .kind = VALUE_TEXT, FIELD(html), .commands = COMMAND_PLAN,
+     .command_line_only = true, .placeholder = "FILE",
+     .help = "Also draw a step's memory and streams, as one self-contained page."},
 
     {.section = "Checkpoints", .name = "save-every", .kind = VALUE_INTEGER, FIELD(save_every),
      .commands = TRAINING, .placeholder = "N", RANGE(0, INT32_MAX),

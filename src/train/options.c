@@ -15,7 +15,6 @@ static const struct {
 } unbuilt[] = {
     {"frozen parameters", {"freeze"}},
     {"LoRA", {"lora-rank", "lora-alpha", "lora-dropout", "lora-targets", "merge"}},
-    {"HTML reports", {"html"}},
 };
 
 const char *command_name(Command command) {

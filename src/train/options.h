@@ -70,6 +70,7 @@ typedef struct {
     const char *config, *checkpoint;
     int64_t max_file_size, show;
     bool json, explain;
+    const char *html;
 } Options;
 
 // Sets every default. Call options_free afterwards, even on failure.

@@ -103,6 +103,7 @@ static Status confer(Run *run, StepMetrics *metrics, bool *due_by_clock, Error *
 
 static Status record(Run *run, const StepMetrics *metrics, Error *error) {
     Status status = run->metrics.open ? metrics_append(&run->metrics, metrics, error) : STATUS_OK;
+    pictures_add(&run->pictures, metrics);
     return world_agree(run->world, status, error);
 }
 

@@ -12,6 +12,7 @@
 #include "train/checkpoint.h"
 #include "train/inputs.h"
 #include "train/metrics.h"
+#include "train/pictures.h"
 #include "train/planning.h"
 #include "train/run_folder.h"
 #include "train/run_lock.h"
@@ -52,8 +53,9 @@ typedef struct {
     bool interrupted;               // a step ended with it set
 
     RunFolder folder;
-    RunLock lock; // these two on rank 0
+    RunLock lock; // these three on rank 0
     File metrics;
+    Pictures pictures;
     Trace trace;
     bool stranded; // this rank failed while the others may be waiting for it: end the whole job
 } Run;

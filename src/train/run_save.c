@@ -130,6 +130,7 @@ static Status save(Run *run, Error *error) {
     TRY(status);
 
     progress_note(run->progress, "Saved %s", folder);
+    pictures_update_report(&run->pictures);
     run->saved_step = step;
     run->saved_at = clock_seconds();
     run->has_surplus = true;

@@ -145,6 +145,11 @@ static Status open_outputs(Run *run, Error *error) {
     Status status = STATUS_OK;
     if (world->rank == 0)
         status = run_folder_start(&run->folder, &start, &run->metrics, run->progress, error);
+    if (world->rank == 0 && status == STATUS_OK) {
+        run->pictures = (Pictures){
+            .options = run->options, .plan = &run->planning.plan, .progress = run->progress};
+        pictures_open(&run->pictures, run->folder.metrics);
+    }
     run->saved_at = clock_seconds();
     return world_agree(world, status, error);
 }
@@ -186,6 +191,7 @@ Status run_prepare(Run *run, Error *error) {
 }
 
 void run_close(Run *run) {
+    pictures_close(&run->pictures);
     trace_close(&run->trace);
     file_close(&run->metrics);
     trainer_close(&run->trainer);

@@ -11,6 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDLINE_BUILD", ROOT / "build")).resolve()
 SHARDLINE = BUILD / "shardline"
+RUN_FILES = {"checkpoints", "metrics.jsonl", "model", "report.html", "tensorboard"}
 
 # Only a guard against hangs, far above what any test takes on a busy machine.
 TIMEOUT_SECONDS = 300

@@ -1,0 +1,22 @@
+// An HTML page that needs no script and no other file, and appears whole.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdio.h>
+
+// It must not move between the two calls.
+typedef struct {
+    FILE *out; // for the body
+    char *text;
+    size_t size;
+} Page;
+
+Status page_begin(Page *page, const char *title, Error *error);
+
+// Writes the page if `status` is STATUS_OK, and frees it anyhow. It replaces an earlier page or an
+// empty file, and refuses anything else.
+Status page_end(Page *page, Status status, const char *path, Error *error);
+
+// Any bytes, as the text of an element or of a quoted attribute.
+void page_text(FILE *out, const char *text);

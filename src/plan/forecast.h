@@ -1,0 +1,20 @@
+// The cost model's view of each instruction, for pictures of a plan.
+#pragma once
+
+#include "plan/plan.h"
+
+typedef struct {
+    double start, end; // estimated seconds from the start of its program
+    // What a rank holds meanwhile. It adds up to the plan's total, the rest being MEMORY_UNUSED.
+    int64_t memory[MEMORY_KIND_COUNT];
+} InstructionForecast;
+
+typedef struct {
+    int32_t runs;                      // in a step; if 0, the rest is zero too
+    double seconds;                    // of one run
+    InstructionForecast *instructions; // in the program's order
+} ProgramForecast;
+
+// A step runs its programs in the order of their kinds.
+Status plan_forecast(const Plan *plan, Pool *pool, ProgramForecast forecasts[PROGRAM_KIND_COUNT],
+                     Error *error);

@@ -1,0 +1,25 @@
+// A run's report.html and tensorboard/, on rank 0. They only repeat the metrics, so a failure to
+// write them is noted, and the run goes on.
+#pragma once
+
+#include "base/progress.h"
+#include "train/report_page.h"
+
+// Does nothing when zeroed. To open it, set the first three, which are borrowed.
+typedef struct {
+    const Options *options;
+    const Plan *plan;
+    const Progress *progress;
+
+    Pool pool;
+    Curves *curves;
+    File events;
+    bool stale;      // the report lacks some steps
+    bool complained; // about the report; once is enough
+} Pictures;
+
+// Replaces an earlier run's pictures with those of the steps in a metrics file.
+void pictures_open(Pictures *pictures, const char *metrics_path);
+void pictures_add(Pictures *pictures, const StepMetrics *metrics);
+void pictures_update_report(Pictures *pictures);
+void pictures_close(Pictures *pictures); // which updates it too

@@ -1,0 +1,10 @@
+// The page behind `plan --html` and a run's report.html.
+#pragma once
+
+#include "plan/plan.h"
+#include "train/curves.h"
+#include "train/options.h"
+
+// `curves` is NULL for a plan alone. No input is replaced, nor any file but an earlier page.
+Status report_page_write(const char *path, const Options *options, const Plan *plan,
+                         const Curves *curves, Error *error);

@@ -1,0 +1,231 @@
+"""TensorBoard events, `plan --html` and a run's report.html."""
+
+import json
+import math
+import re
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from harness import programs
+from harness.programs import shardline
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+TAGS = {
+    "train/loss": "loss",
+    "train/grad_norm": "grad_norm",
+    "train/lr": "lr",
+    "train/loss_scale": "loss_scale",
+    "eval/loss": "eval_loss",
+    "system/tokens_per_second": "tokens_per_second",
+    "system/peak_rss_bytes": "peak_rss_bytes",
+}
+HARMLESS_TAGS = (
+    "html|head|meta|style|title|body|h1|h2|p|section|dl|div|dt|dd|ul|li|b"
+    "|svg|g|line|text|path|rect|circle"
+)
+HEIGHT = 1000  # of every drawing
+
+
+class Page(HTMLParser):
+    """A page's elements, as dicts of their attributes, `tag`, `section` and `text`.
+
+    Reading one checks that its tags nest, and that it refers to nothing outside itself.
+    """
+
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.unclosed = [], []
+        self.feed(path.read_text(encoding="utf-8"))
+        assert not self.unclosed
+        assert not re.search(r"url\(|@import", self.find("style")[0]["text"])
+
+    def handle_starttag(self, tag, attributes):
+        assert re.fullmatch(HARMLESS_TAGS, tag)
+        for name, value in attributes:
+            assert not re.search("href|src|style|^on", name)
+            assert not re.search("nan|inf|//", value)
+        element = dict(attributes, tag=tag, text="")
+        element["section"] = next((each["id"] for each in self.unclosed if "id" in each), None)
+        self.elements.append(element)
+        if tag != "meta":
+            self.unclosed.append(element)
+
+    def handle_endtag(self, tag):
+        assert self.unclosed.pop()["tag"] == tag
+
+    def handle_data(self, data):
+        for element in self.unclosed[-2:]:
+            element["text"] += data
+
+    def find(self, tag, section=None):
+        return [e for e in self.elements if e["tag"] == tag and section in (None, e["section"])]
+
+    def texts(self, tag, section=None):
+        return [element["text"] for element in self.find(tag, section)]
+
+
+def heights(path):
+    return [HEIGHT - int(y) for y in re.findall(r"V(\d+)", path["d"])]
+
+
+def assert_events_match(run):
+    """TensorBoard's reader finds every step's metrics, and the files hold each step once."""
+    folder = run.folder / "tensorboard"
+    reader = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    for tag, field in TAGS.items():
+        rows = [row for row in run.metrics if field in row]
+        events = reader.Scalars(tag) if tag in reader.Tags()["scalars"] else []
+        assert [event.step for event in events] == [row["step"] for row in rows]
+        wanted = [math.nan if row[field] is None else row[field] for row in rows]
+        np.testing.assert_array_equal([event.value for event in events], np.float32(wanted))
+    (path,) = folder.glob("*.shardline")
+    events = LegacyEventFileLoader(str(path)).Load()
+    assert [event.step for event in events if event.HasField("summary")] == run.column("step")
+
+
+@pytest.fixture
+def job(tmp_path):
+    config = tmp_path / "tiny.json"
+    shape = {"n_layer": 2, "n_embd": 16, "n_head": 2, "n_positions": 16, "vocab_size": 64}
+    config.write_text(json.dumps({"model_type": "gpt2", **shape}))
+    return {"model": config, "data": "random", "batch_size": 2, "steps": 6, "threads": 1}
+
+
+def test_pictures_hold_each_step_once_after_resuming_and_overwriting(job, tmp_path):
+    out = tmp_path / "run"
+    np.save(tmp_path / "held.npy", np.arange(64, dtype=np.uint16))
+    job |= {"eval_data": tmp_path / "held.npy", "eval_every": 2, "save_every": 2, "keep": 3}
+    job |= {"precision": "fp16", "ranks": 2}
+    assert_events_match(programs.train(out, **job, stop_after=5))
+    assert "After step 5 of 6" in Page(out / "report.html").texts("p")
+
+    (ours,) = (out / "tensorboard").iterdir()
+    ours.rename(ours.with_name("events.out.tfevents.1.shardline"))
+    theirs = ours.with_name("events.out.tfevents.1.elsewhere")
+    theirs.touch()
+    run = programs.train(out, **job, resume=out / "checkpoints/step-4")
+    assert run.column("step") == [1, 2, 3, 4, 5, 6]
+    assert all(field in run.metrics[1] for field in TAGS.values())
+    assert_events_match(run)
+    page = Page(out / "report.html")
+    for section, field in ("loss", "loss"), ("norm", "grad_norm"):
+        wanted = [f"step {row['step']}: {row[field]:.4g}" for row in run.metrics]
+        assert page.texts("rect", section) == wanted
+    assert page.texts("circle") == [
+        f"held-out, step {row['step']}: {row['eval_loss']:.4g}" for row in run.metrics[1::2]
+    ]
+    assert page.find("path", "speed")
+    assert page.find("path", "memory")
+
+    # Without a checkpoint, only the end of the run writes the report.
+    assert_events_match(programs.train(out, **job | {"steps": 3, "save_every": 0}, overwrite=True))
+    assert len(Page(out / "report.html").find("rect", "loss")) == 3
+    assert theirs.exists()
+
+
+def test_a_run_that_diverges_still_has_its_pictures(job, tmp_path):
+    out = tmp_path / "run"
+    shardline("train", out=out, **job | {"steps": 20}, optimizer="sgd", lr=1e30, clip=0, status=1)
+    run = programs.Run(out)
+    failures = run.column("loss").count(None)
+    assert failures > 0
+    assert f"not finite {failures}" in Page(out / "report.html").texts("li", "loss")
+    assert_events_match(run)
+
+
+def test_a_long_history_is_thinned_and_keeps_its_spike(job, tmp_path):
+    out, steps = tmp_path / "run", 900
+    run = programs.train(out, **job | {"steps": steps}, stop_after=steps - 1)
+    rows = run.metrics
+    rows[500]["loss"] = 1000.0
+    lines = [json.dumps(row) + "\n" for row in rows]
+    lines[7] = '{"step": 8, damaged}\n'
+    (out / "metrics.jsonl").write_text("".join(lines))
+    programs.train(out, **job | {"steps": steps}, resume="auto")
+    page = Page(out / "report.html")
+    strips = page.texts("rect", "loss")
+    assert len(strips) == steps / 4
+    assert strips[125] == f"step 501 to 504: {np.mean([row['loss'] for row in rows[500:504]]):.4g}"
+    assert strips[-1].startswith("step 897 to 900")
+    band = page.find("path", "loss")[0]
+    assert min(int(y) for y in re.findall(r" (\d+)", band["d"])) < HEIGHT / 10
+
+
+def test_pictures_that_cannot_be_written_cost_nothing_else(job, tmp_path):
+    out = tmp_path / "run"
+    out.mkdir()
+    for name in "report.html", "tensorboard":
+        (out / name).write_text("mine")
+    said = shardline("train", out=out, **job, save_every=2).stdout
+    assert said.count("The report was not written") == 1
+    assert said.count("without TensorBoard events") == 1
+    assert (out / "model/model.safetensors").exists()
+    assert (out / "report.html").read_text() == (out / "tensorboard").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("layout", "lanes"),
+    [
+        ({"ranks": 1, "recompute": "none", "micro_batch": 8}, {"forward", "backward", "update"}),
+        (
+            {"ranks": 2, "recompute": "non-reentrant", "micro_batch": 1, "offload": "optimizer"},
+            {"recomputed", "gather", "reduce", "load", "store"},
+        ),
+    ],
+)
+def test_the_drawn_peak_is_the_plans(layout, lanes, tmp_path):
+    path = tmp_path / "plan.html"
+    plan = programs.plan(model="gpt2", batch_size=8, html=path, offload_dir=tmp_path, **layout)
+    page = Page(path)
+    (reserved,) = [line for line in page.find("line", "memory") if line.get("class") == "mark"]
+    scale = (HEIGHT - int(reserved["y1"])) / plan["memory_bytes"]
+    layers = page.find("path", "memory")
+    top = heights(layers[0])
+    # The line and the layers are each rounded to whole units.
+    used = plan["memory_bytes"] - plan["memory"]["unused"]
+    assert max(top) == pytest.approx(used * scale, abs=1)
+    assert min(top[:-1]) < 0.95 * max(top)
+    assert {layer["text"].split(":")[0] for layer in layers} >= {
+        kind for kind, size in plan["memory"].items() if size and kind != "unused"
+    }
+    assert {key.split()[0] for key in page.texts("li", "streams")} >= lanes
+    bars = page.find("rect", "streams")
+    assert len({bar["y"] for bar in bars}) == 3 or layout["ranks"] == 1
+    assert 499 <= max(float(bar["x"]) + float(bar["width"]) for bar in bars) <= 501
+
+
+def test_a_huge_plan_is_a_small_page(tmp_path):
+    config, path = tmp_path / "405b.json", tmp_path / "plan.html"
+    shape = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
+    shape |= {"num_attention_heads": 128, "num_key_value_heads": 8, "vocab_size": 128256}
+    config.write_text(json.dumps({"model_type": "llama", **shape}))
+    layout = {"ranks": 512, "batch_size": 2048, "micro_batch": 1, "recompute": "non-reentrant"}
+    programs.plan(model=config, html=path, memory_limit="1000GiB", **layout)
+    assert "405.9B" in Page(path).texts("dd")
+    assert path.stat().st_size < 250_000
+
+
+def test_users_text_stays_text(job, tmp_path):
+    model = tmp_path / "<img src=x onerror='a'>&amp;\"é\x1b\udcff.json"
+    shutil.copy(job["model"], model)
+    shardline("plan", model=model, html=tmp_path / "plan.html")
+    page = Page(tmp_path / "plan.html")
+    shown = str(model).replace("\x1b", r"\x1b").replace("\udcff", r"\xff")
+    assert page.texts("h1") == [shown]
+    assert shown in page.texts("dd", "options")
+
+
+def test_html_replaces_only_an_earlier_page(job, tmp_path):
+    config, page, link = job["model"], tmp_path / "plan.html", tmp_path / "link.html"
+    before = config.read_bytes()
+    link.symlink_to(config)
+    for path in config, link, tmp_path:
+        assert "is not a page" in shardline("plan", model=config, html=path, status=2).stderr
+    assert config.read_bytes() == before
+    assert "--html" in shardline("plan", model=config, html=tmp_path / "no/a", status=2).stderr
+    for ranks in 1, 2:
+        shardline("plan", model=config, html=page, ranks=ranks)
+    assert any("for 2 ranks" in text for text in Page(page).texts("p"))
