@@ -164,6 +164,61 @@ def test_what_cannot_be_continued_is_refused(new_model, model_folder):
     assert "generation_config.json" in said
 
 
+ANSWERS = {"sky>": "blue", "2+2>": "4", "a cat says>": "miaow, é", "no>": "yes"}
+
+
+def overfit(train, tmp_path, **options):
+    rows = [json.dumps({"prompt": key, "completion": value}) for key, value in ANSWERS.items()]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    return train(data=tmp_path / "rows.jsonl", steps=100, lr=1e-2, **options)
+
+
+def assert_answers_and_stops(model, end):
+    for prompt, answer in ANSWERS.items():
+        found = generate(model, prompt)
+        assert (found["text"], found["ids"][-1], found["stop"]) == (answer, end, "end_token")
+        assert (found["prompt_ids"], found["ids"]) == greedy_ids(model, prompt, 40)
+
+
+def test_a_model_whose_padding_is_its_end_token_learns_to_stop(new_model, train, tmp_path):
+    model = new_model(eos_token_id=EOS, pad_token_id=EOS)
+    (model / "generation_config.json").unlink()
+    run = overfit(train, tmp_path, model=model, packing="off")
+    assert set(run.column("tokens")) == {sum(len(text.encode()) + 1 for text in ANSWERS.values())}
+    assert_answers_and_stops(run.model, EOS)
+    settings = json.loads((run.model / "generation_config.json").read_text())
+    assert (settings["eos_token_id"], settings["pad_token_id"]) == (EOS, EOS)
+
+
+def test_the_export_stops_at_the_trained_end_of_turn(new_model, train, tmp_path):
+    model = new_model("llama", bos_token_id=BOS, eos_token_id=EOS)
+    change(model / "generation_config.json", repetition_penalty=1.0)
+    first = overfit(train, tmp_path, model=model, end_token="<turn>", stop_after=50)
+    checkpoint = first.folder / "checkpoints/step-50"
+    shutil.rmtree(model)
+    run = overfit(train, tmp_path, model=model, resume=checkpoint)
+    programs.shardline("export", checkpoint=checkpoint, out=tmp_path / "halfway")
+
+    assert_answers_and_stops(run.model, END_OF_TURN)
+    for folder in [run.model, tmp_path / "halfway"]:
+        settings = json.loads((folder / "generation_config.json").read_text())
+        assert (settings["eos_token_id"], settings["repetition_penalty"]) == ([END_OF_TURN, EOS], 1)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        assert (tokenizer.eos_token_id, tokenizer.chat_template) == (END_OF_TURN, TEMPLATE)
+
+
+@pytest.mark.parametrize("end_token", [None, "<turn>"])
+def test_token_files_export_a_separate_tokenizers_end_token(
+    model_folder, token_file, train, tmp_path, end_token
+):
+    save_tokenizer(tmp_path / "words", adds_bos=False)
+    model = model_folder(vocab_size=VOCABULARY, eos_token_id=7)
+    options = {"tokenizer": tmp_path / "words", "end_token": end_token}
+    run = train(model=model, data=token_file(100, VOCABULARY), **options)
+    settings = json.loads((run.model / "generation_config.json").read_text())
+    assert settings["eos_token_id"] == [END_OF_TURN if end_token else EOS, 7]
+
+
 def test_a_model_trained_on_bytes_needs_only_its_folder(train, tmp_path):
     config = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 16, "n_layer": 1, "n_head": 2}
     (tmp_path / "shape.json").write_text(json.dumps(config | {"n_positions": 32}))

@@ -73,3 +73,12 @@ def test_a_failure_of_nccl_on_one_rank_ends_the_job(job, tmp_path):
     machine = GPUS | {"HARNESS_NCCL_FAILS_AT": 9, "HARNESS_FOLDER": tmp_path}
     said = programs.shardline("train", status=1, env=machine, out=tmp_path / "run", **job())
     assert "NCCL cannot finish a collective: a pretend peer has gone" in said.stderr
+
+
+def test_generated_tokens_match_the_cpus(job):
+    options = {"model": job(LLAMA)["model"], "tokenizer": "bytes", "precision": "fp32"}
+    options |= {"prompt": "to be", "max_new_tokens": 5, "temperature": 0.1, "json": True}
+    expected = programs.shardline("generate", device="cpu", **options).stdout
+    machine = GPUS | {"HARNESS_GPUS": 2}
+    found = programs.shardline("generate", device="cuda", ranks=2, env=machine, **options).stdout
+    assert json.loads(found) == json.loads(expected)
