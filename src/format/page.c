@@ -42,7 +42,7 @@ static const char style[] =
     "path,rect,circle{fill:var(--c,transparent)}rect:hover{fill:var(--ink);opacity:.35}\n"
     ".curve{fill:none;stroke:var(--c);stroke-width:1.8;stroke-linejoin:round;"
     "stroke-linecap:round}\n"
-    ".band{opacity:.22}\n"
+    ".lone{stroke-width:6}.band{opacity:.22}\n"
     ".legend{display:flex;flex-wrap:wrap;gap:2px 18px;margin:0;padding:0;list-style:none;"
     "font-size:13px}\n"
     ".legend li:before{content:'';display:inline-block;width:10px;height:10px;margin-right:6px;"

@@ -110,7 +110,7 @@ static void draw_stretch(const Plot *plot, int32_t colour, const CurvePoint *poi
             put_vertex(plot, false, &points[at], points[at].least);
         fputs("Z\"/>\n", plot->out);
     }
-    fprintf(plot->out, "<path class=\"curve c%d\" d=\"", colour);
+    fprintf(plot->out, "<path class=\"curve%s c%d\" d=\"", count == 1 ? " lone" : "", colour);
     for (int32_t at = 0; at < count; at++)
         put_vertex(plot, at == 0, &points[at], mean(&points[at]));
     fputs("h0\"/>\n", plot->out);
