@@ -140,6 +140,12 @@ def test_overlong_examples_are_cut_dropped_or_refused(command, tmp_path):
     assert "rows.jsonl, line 3: the example takes 24 positions" in refused.stderr
 
 
+def test_evaluating_only_rows_without_a_target_is_refused(command, tmp_path):
+    options = {"data": pairs(tmp_path, (30, 1), (2, 3)), "seq_len": 8}
+    assert "without a target" in command("eval", **options, eval_rows=1, status=2).stderr
+    assert "on 4 tokens" in command("eval", **options, eval_rows=2).stdout
+
+
 GOOD = {"input_ids": [1, 2]}
 REFUSALS = {
     "id": ([GOOD, {"input_ids": [1, 257]}], {}, 'line 2: "input_ids" has 257 at offset 1'),

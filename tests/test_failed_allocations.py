@@ -107,3 +107,12 @@ def test_planning_from_a_config_file(sweep, job, tmp_path):
         lambda _: ["plan", "--json", "--config", config, "--memory-limit", "1GiB"],
         lambda _, outcome: outcome.stdout,
     )
+
+
+def test_generating(sweep, stopped, tmp_path):
+    programs.shardline("export", checkpoint=stopped / "checkpoints/step-1", out=tmp_path / "model")
+    options = {"model": tmp_path / "model", "prompt": "a", "max_new_tokens": 3, "threads": 1}
+    sweep(
+        lambda _: ["generate", "--json", *programs.flags(options)],
+        lambda _, outcome: outcome.stdout,
+    )

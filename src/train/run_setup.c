@@ -5,6 +5,7 @@
 #include "train/run_parts.h"
 #include "train/transfer.h"
 
+#include <inttypes.h>
 #include <math.h>
 
 static Status check_outputs(Run *run, Error *error) {
@@ -86,6 +87,17 @@ Status run_measure_data(Run *run, Error *error) {
     return count_steps(run->options, run->inputs.data, error);
 }
 
+static Status check_eval_rows(const Dataset *held_out, int64_t rows, Error *error) {
+    for (int64_t row = 0; row < size_min(rows, dataset_facts(held_out).rows); row++) {
+        RowShape shape;
+        TRY(dataset_row_shape(held_out, row, &shape, error));
+        if (shape.targets > 0)
+            return STATUS_OK;
+    }
+    return FAIL(error, STATUS_BAD_INPUT,
+                "--eval-rows %" PRId64 " takes only rows without a target; raise it", rows);
+}
+
 static Status create_loaders(Run *run, Error *error) {
     const Options *options = run->options;
     LoaderOptions loader = {
@@ -102,6 +114,8 @@ static Status create_loaders(Run *run, Error *error) {
         TRY(loader_create(&run->loader, run->inputs.data, &loader, error));
         held_out = run->inputs.eval_data;
     }
+    if (held_out && options->eval_rows != AUTO)
+        TRY(check_eval_rows(held_out, options->eval_rows, error));
     loader.shuffle = false;
     loader.row_limit = options->eval_rows == AUTO ? 0 : options->eval_rows;
     return held_out ? loader_create(&run->eval_loader, held_out, &loader, error) : STATUS_OK;
