@@ -95,8 +95,8 @@ def test_a_loaded_trainer_computes_and_saves_the_same(job, tmp_path, layout):
     assert contents(tmp_path / "second") == contents(tmp_path / "first")
 
 
-def test_frozen_weights_are_stored_small_and_without_moments(job, models, tmp_path):
-    options = job | {"precision": "bf16", "env": {"FREEZE": "mlp"}}
+def test_frozen_weights_are_stored_unrounded_and_without_moments(job, models, tmp_path):
+    options = job | {"precision": "bf16", "freeze": "*mlp*"}
     probe(None, tmp_path / "first", **options, ranks=2, sharding="optimizer")
     probe(tmp_path / "first", tmp_path / "second", **options)
     state = read_state(tmp_path / "first")
@@ -104,7 +104,7 @@ def test_frozen_weights_are_stored_small_and_without_moments(job, models, tmp_pa
     for name, start in models.read_weights(job["model"]).items():
         assert (f"first_moment/{name}" in state) == ("mlp" not in name)
         if "mlp" in name:
-            assert_same_tensors({name: state[f"weights/{name}"]}, {name: start.to(torch.bfloat16)})
+            assert_same_tensors({name: state[f"weights/{name}"]}, {name: start})
     thawed = probe(tmp_path / "first", tmp_path / "third", **job, status=1)
     assert "no AdamW moments" in thawed.stdout
 

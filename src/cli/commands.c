@@ -56,8 +56,8 @@ static Status pause_training(Run *run, Display *display, Error *error) {
 
 static Status train(Run *run, Display *display, Error *error) {
     if (run->origin.finished) {
-        display_line(display, "The run has finished already. The model is in %s",
-                     run->folder.model);
+        display_line(display, "The run has finished already. The %s is in %s",
+                     run->options->merge ? "model" : "adapter", run_result(run));
         return STATUS_OK;
     }
     int64_t steps = run->schedule.steps;
@@ -83,8 +83,11 @@ static Status train(Run *run, Display *display, Error *error) {
             show_held_out_loss(display, metrics.eval_loss, metrics.step, steps);
     }
     TRY(run_export(run, error));
-    display_line(display, "Done in %s. The model is in %s",
-                 words_duration(clock_seconds() - start).text, run->folder.model);
+    if (run->options->lora_rank > 0 && run->options->merge)
+        display_line(display, "The adapter is in %s", run->folder.adapter);
+    display_line(display, "Done in %s. The %s is in %s",
+                 words_duration(clock_seconds() - start).text,
+                 run->options->merge ? "model" : "adapter", run_result(run));
     return STATUS_OK;
 }
 

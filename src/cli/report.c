@@ -32,6 +32,17 @@ static void print_choices(const Options *options) {
     putchar('\n');
 }
 
+static void print_trained(const Graph *graph) {
+    int64_t trained = graph_parameter_count(graph, true), all = graph_parameter_count(graph, false);
+    if (trained == all)
+        return;
+    printf("Trained  %s of them (%.3g%%)", words_count(trained).text,
+           100 * (double)trained / (double)all);
+    if (graph->adapters.count > 0)
+        printf(", in %d adapter%s", graph->adapters.count, words_plural(graph->adapters.count));
+    putchar('\n');
+}
+
 static void print_setting(const Run *run) {
     const Options *options = run->options;
     const Plan *plan = &run->planning.plan;
@@ -39,6 +50,7 @@ static void print_setting(const Run *run) {
            words_count(graph_parameter_count(&run->inputs.graph, false)).text,
            type_name(plan->options.precision),
            planning_starts_at_random(options) ? ", random weights" : "");
+    print_trained(&run->inputs.graph);
     printf("Ranks    %s on ", words_count(options->ranks).text);
     if (options->device == DEVICE_CUDA)
         printf("GPU (%s, %s)", words_escape(run->hardware.facts.name).text,

@@ -77,12 +77,12 @@ int32_t builder_joined_parameter(Builder *builder, const char *name, const Weigh
     int32_t index = graph->parameters.count;
     Parameter parameter = {.name = full_name(builder, name), .module = builder->module};
     for (const WeightSpec *spec = weights; spec < weights + count; spec++) {
-        Weight weight = {full_name(builder, spec->name),
-                         spec->rows,
-                         spec->columns,
-                         spec->initial,
-                         index,
-                         parameter.elements};
+        Weight weight = {.name = full_name(builder, spec->name),
+                         .rows = spec->rows,
+                         .columns = spec->columns,
+                         .initial = spec->initial,
+                         .parameter = index,
+                         .offset = parameter.elements};
         if (has_failed(builder))
             return NONE;
         if (size_max(weight.rows, weight.columns) > MAX_WIDTH ||
@@ -114,6 +114,8 @@ Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
     const OpDescription *description = op_describe(kind);
     if (kind == OP_NORM || kind == OP_ATTENTION)
         attributes.dropout_site = builder->dropout_sites++;
+    if (kind == OP_DROPOUT)
+        attributes.dropout_site = LAST_DROPOUT_SITE - builder->dropout_ops++ % LAST_DROPOUT_SITE;
     Op op = {kind, attributes, builder->module, graph->ops.count, {0}, {0}};
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
         op.inputs[slot] = slot < input_count ? inputs[slot] : NONE;
@@ -126,6 +128,16 @@ Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
     memcpy(op.outputs, outputs.tensors, sizeof op.outputs);
     ARRAY_PUSH(&graph->pool, &graph->ops, op);
     return outputs;
+}
+
+void builder_adapter(Builder *builder, Adapter adapter) {
+    if (has_failed(builder))
+        return;
+    Graph *graph = builder->graph;
+    adapter.a = graph->weights.count - 2;
+    adapter.b = graph->weights.count - 1;
+    graph->weights.items[adapter.a].in_adapter = graph->weights.items[adapter.b].in_adapter = true;
+    ARRAY_PUSH(&graph->pool, &graph->adapters, adapter);
 }
 
 int64_t builder_width(const Builder *builder, int32_t tensor) {

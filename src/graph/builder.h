@@ -7,8 +7,9 @@
 typedef struct {
     Graph *graph;
     int32_t module;
-    uint32_t dropout_sites;
-    int64_t elements; // in all weights so far
+    uint32_t dropout_sites, dropout_ops;
+    const struct Tuning *tuning; // for the layers in model/, which define it
+    int64_t elements;            // in all weights so far
     Status status;
     Error *error;
 } Builder;
@@ -45,5 +46,8 @@ Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
 #define BUILD_OP(builder, kind, attributes, ...)                                                   \
     builder_op(builder, kind, attributes, (const int32_t[]){__VA_ARGS__},                          \
                (int32_t)(sizeof((const int32_t[]){__VA_ARGS__}) / sizeof(int32_t)))
+
+// Records the adapter whose A and B are the latest two weights; those fields are filled in here.
+void builder_adapter(Builder *builder, Adapter adapter);
 
 int64_t builder_width(const Builder *builder, int32_t tensor); // 0 for NONE

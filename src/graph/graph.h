@@ -21,8 +21,8 @@ typedef struct {
 } Tensor;
 
 typedef struct {
-    enum { INITIAL_CONSTANT, INITIAL_NORMAL } kind;
-    float value; // the constant, or the standard deviation
+    enum { INITIAL_CONSTANT, INITIAL_NORMAL, INITIAL_UNIFORM } kind;
+    float value; // the constant, the standard deviation, or the bound on either side of 0
 } Initial;
 
 // One tensor of a model's files.
@@ -32,8 +32,16 @@ typedef struct {
     int64_t columns;
     Initial initial;
     int32_t parameter;
-    int64_t offset; // of its first element within the parameter
+    int64_t offset;  // of its first element within the parameter
+    bool in_adapter; // so a model's files do not have it
 } Weight;
+
+// LoRA's branch beside a linear layer, which adds alpha / rank · B·A·dropout(x) to its output.
+typedef struct {
+    int32_t base, a, b; // weights: the layer's own, [rank, in] and [out, rank]
+    bool inputs_first;  // the layer's own is [in, out]
+    double alpha, dropout;
+} Adapter;
 
 // What an op reads: one weight, or several end to end (q, k and v).
 typedef struct {
@@ -75,6 +83,7 @@ typedef struct {
     ARRAY(Module) modules;
     ARRAY(Parameter) parameters;
     ARRAY(Weight) weights;
+    ARRAY(Adapter) adapters;
     int32_t forward_count;
 } Graph;
 
@@ -88,4 +97,8 @@ double graph_op_flops(const Op *op, int64_t length);
 
 static inline int64_t weight_elements(const Weight *weight) {
     return (weight->rows ? weight->rows : 1) * weight->columns;
+}
+
+static inline bool weight_is_frozen(const Graph *graph, int32_t weight) {
+    return graph->parameters.items[graph->weights.items[weight].parameter].frozen;
 }

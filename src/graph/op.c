@@ -116,6 +116,10 @@ static const OpDescription descriptions[] = {
         .in_place = {true, 0, 0}, .passes_gradient = true,
         .backward = {{OP_SCALE, {D_OUT(0)}, 1, {1}}}},
     [OP_SCALE] = {.name = "scale"},
+
+    [OP_DROPOUT] = {
+        .name = "dropout", .output_count = 1, .output_names = {"kept"}, .output_shape = shape_width,
+        .in_place = {true, 0, 0}, .backward = {{OP_DROPOUT, {D_OUT(0)}, 1, {0}}}},
 };
 // clang-format on
 

@@ -50,10 +50,12 @@ typedef enum {
     // Adds each target's cross entropy to `loss`, an ExactSum. The gradients are those of the
     // loss times StepSettings.gradient_scale.
     OP_HEAD_LOSS,
-    // a [width], b [out_width] → y = a, plus scale·b in the columns from `column` on
+    // a? [width], b [out_width] → y = a (or zeros), plus scale·b in the columns from `column` on
     OP_ADD,
     // x [width] → y [out_width] = scale·(x's columns from `column` on)
     OP_SCALE,
+    // x → y = dropout(x). It is its own backward op.
+    OP_DROPOUT,
     OP_KIND_COUNT
 } OpKind;
 
@@ -88,10 +90,13 @@ typedef struct {
     Rope rope;
     float scale; // of attention scores; of add and scale
     int64_t column;
-    float dropout;         // rate: of a norm's x; of attention probabilities
-    uint32_t dropout_site; // counts the graph's norms and attentions from 0, in forward order
+    float dropout; // rate: of a norm's or a dropout's x; of attention probabilities
+    // In forward order, norms and attentions count up from 0, and dropout ops down from
+    // LAST_DROPOUT_SITE, so that adding those changes no other mask.
+    uint32_t dropout_site;
 } OpAttributes;
 
+enum { LAST_DROPOUT_SITE = 0xffff };
 enum { OP_MAX_INPUTS = 5, OP_MAX_OUTPUTS = 4, OP_MAX_BACKWARD = 2 };
 
 typedef struct {

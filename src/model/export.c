@@ -2,6 +2,7 @@
 #include "model/export.h"
 
 #include "format/staged_folder.h"
+#include "model/export_adapter.h"
 #include "model/family.h"
 #include "model/weights.h"
 
@@ -78,27 +79,48 @@ Status export_description(const Export *request, Error *error) {
     return tokenizer && *tokenizer ? copy_tokenizer(tokenizer, request->folder, error) : STATUS_OK;
 }
 
-static Status write_weights(const Export *request, Error *error) {
+// The model's tensors are the graph's weights without the adapters'.
+typedef struct {
+    Merger merger;
+    Pool pool;
+    ARRAY(NamedShape) tensors;
+    ARRAY(int32_t) weights;
+} Listing;
+
+static Status read_merged(void *context, int32_t tensor, Range elements, float *out, Error *error) {
+    Listing *listing = context;
+    return merger_read(&listing->merger, listing->weights.items[tensor], elements, out, error);
+}
+
+static Status write_listed(const Export *request, Listing *listing, Error *error) {
     const Graph *graph = request->graph;
-    Pool pool = {0};
-    NamedShape *tensors = POOL_NEW(&pool, NamedShape, graph->weights.count);
-    if (!tensors)
-        return FAIL_NO_MEMORY(error);
-    for (int32_t i = 0; i < graph->weights.count; i++)
-        tensors[i] =
-            (NamedShape){graph->weights.items[i].name, weight_shape(&graph->weights.items[i])};
+    for (int32_t i = 0; i < graph->weights.count; i++) {
+        const Weight *weight = &graph->weights.items[i];
+        if (weight->in_adapter)
+            continue;
+        ARRAY_PUSH(&listing->pool, &listing->tensors,
+                   (NamedShape){weight->name, weight_shape(weight)});
+        ARRAY_PUSH(&listing->pool, &listing->weights, i);
+    }
+    TRY(POOL_STATUS(&listing->pool, error));
     TensorStream stream = {
-        .tensors = tensors,
-        .count = graph->weights.count,
+        .tensors = listing->tensors.items,
+        .count = listing->tensors.count,
         .type = request->type,
-        .read = request->read,
-        .context = request->context,
+        .read = read_merged,
+        .context = listing,
         .progress = request->progress,
         .task = "saving the model",
     };
     int64_t limit = request->file_limit ? request->file_limit : DEFAULT_FILE_LIMIT;
-    Status status = tensors_write_folder(&stream, request->folder, limit, error);
-    pool_free(&pool);
+    return tensors_write_folder(&stream, request->folder, limit, error);
+}
+
+static Status write_weights(const Export *request, Error *error) {
+    Listing listing = {.merger = {.request = request}};
+    Status status = write_listed(request, &listing, error);
+    pool_free(&listing.merger.pool);
+    pool_free(&listing.pool);
     return status;
 }
 
@@ -114,12 +136,25 @@ static Status stage_and_commit(StagedFolder *staged, const Export *request, Erro
     return staged_commit(staged, holds_input, request->progress, error);
 }
 
+static Status stage_adapter(StagedFolder *staged, const Export *request, Error *error) {
+    TRY(staged_open(staged, request->adapter_folder, error));
+    TRY(adapter_write(request, staged->path, error));
+    return staged_commit(staged, false, request->progress, error);
+}
+
 Status export_check(const char *folder, Error *error) {
     return staged_check(folder, error);
 }
 
 Status export_model(const Export *request, Error *error) {
     StagedFolder staged;
+    if (request->adapter_folder) {
+        Status status = stage_adapter(&staged, request, error);
+        staged_close(&staged);
+        TRY(status);
+    }
+    if (!request->folder)
+        return STATUS_OK;
     Status status = stage_and_commit(&staged, request, error);
     staged_close(&staged);
     return status;

@@ -8,15 +8,17 @@
 enum { EXPORT_CHUNK = TENSORS_CHUNK }; // the most elements that `read` is asked for at once
 
 typedef struct {
-    const char *folder;
-    const Source *source; // its config and generation_config.json
+    const char *folder;         // for the model, with any adapters merged in; or NULL
+    const char *adapter_folder; // for the adapters as PEFT reads them; or NULL
+    const char *base_model;     // what they are to be loaded onto; NULL if it has no name
+    const Source *source;       // its config and generation_config.json
     const Graph *graph;
     // A folder with a tokenizer's files, or a tokenizer's JSON file. NULL for the source's, if it
     // has one; "" for none.
     const char *tokenizer;
     DataType type;
     int64_t file_limit; // bytes of weights in one file; 0 for 5 GB
-    // Called for each of the graph's weights in turn, with consecutive ranges of its elements.
+    // Called with any range of any of the graph's weights, mostly in their order.
     Status (*read)(void *context, int32_t weight, Range elements, float *out, Error *error);
     void *context;
     const Progress *progress;
@@ -25,8 +27,8 @@ typedef struct {
 // Refuses a place that holds anything but an earlier export. Call it before training, too.
 Status export_check(const char *folder, Error *error);
 
-// The folder appears whole. It may replace an earlier export; files that the user added to that one
-// stay. If that one is the source or holds the tokenizer, it is kept as <folder>.previous-N.
+// Each folder appears whole. It may replace an earlier export; files that the user added to that
+// one stay. If that one is the source or holds the tokenizer, it is kept as <folder>.previous-N.
 Status export_model(const Export *request, Error *error);
 
 // Writes all but the weights into a folder that exists, which source_open can then read. With it a

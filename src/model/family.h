@@ -8,6 +8,7 @@ typedef struct {
     const char *model_type;   // config.json's name for it
     const char *architecture; // its class in transformers
     void (*build)(Builder *builder, Config *config);
+    const char *lora_targets; // PEFT's default
 } Family;
 
 Status family_find(const Source *source, const Family **family, Error *error);

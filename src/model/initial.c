@@ -1,4 +1,4 @@
-// Normal deviates by the Box-Muller transform: block n of Philox gives elements 4n to 4n + 3.
+// Block n of Philox gives elements 4n to 4n + 3; normal ones by the Box-Muller transform.
 #include "model/initial.h"
 
 #include "base/pulse.h"
@@ -21,6 +21,16 @@ static void normal_pair(const uint32_t bits[2], float deviation, float pair[2]) 
     pair[1] = radius * sinf(angle);
 }
 
+static void draw_block(Initial initial, RandomBlock bits, float values[BLOCK]) {
+    if (initial.kind == INITIAL_UNIFORM) {
+        for (int i = 0; i < BLOCK; i++)
+            values[i] = initial.value * (2 * unit_interval(bits.words[i]) - 1);
+        return;
+    }
+    normal_pair(bits.words, initial.value, values);
+    normal_pair(bits.words + 2, initial.value, values + 2);
+}
+
 void initial_values(const Weight *weight, uint64_t seed, Range elements, float *out) {
     pulse_beat();
     if (weight->initial.kind == INITIAL_CONSTANT) {
@@ -34,8 +44,7 @@ void initial_values(const Weight *weight, uint64_t seed, Range elements, float *
     for (int64_t block = elements.begin / BLOCK; block < end_block; block++) {
         RandomBlock bits = random_block(key, (uint32_t)block, (uint32_t)(block >> 32), 0, 0);
         float values[BLOCK];
-        normal_pair(bits.words, weight->initial.value, values);
-        normal_pair(bits.words + 2, weight->initial.value, values + 2);
+        draw_block(weight->initial, bits, values);
         Range wanted = range_intersect(elements, (Range){block * BLOCK, (block + 1) * BLOCK});
         for (int64_t element = wanted.begin; element < wanted.end; element++)
             out[element - elements.begin] = values[element % BLOCK];

@@ -1,6 +1,9 @@
-// Builds each layer's module, parameters and op.
+// Builds each layer's module, parameters and op, and any adapter beside it.
 #include "model/layers.h"
 
+#include "model/tuning.h"
+
+#include <math.h>
 #include <stdio.h>
 
 static int32_t matrix(Builder *builder, int64_t rows, int64_t columns, float deviation) {
@@ -33,9 +36,67 @@ Hidden layer_norm(Builder *builder, const char *name, Hidden x, NormKind kind, f
     return (Hidden){outputs.tensors[0], outputs.tensors[1]};
 }
 
+typedef struct {
+    char text[256];
+} WeightName;
+
+static WeightName weight_name(const Builder *builder, const char *layer, const char *kind) {
+    WeightName name = {""};
+    if (builder->status == STATUS_OK)
+        snprintf(name.text, sizeof name.text, "%s.%s.%s",
+                 builder->graph->modules.items[builder->module].name, layer, kind);
+    return name;
+}
+
+static int32_t adapter_factor(Builder *builder, const char *name, int32_t x, int64_t out_width,
+                              Initial initial) {
+    OpAttributes shape = {.width = builder_width(builder, x), .out_width = out_width};
+    builder_enter(builder, MODULE_PLAIN, "%s", name);
+    int32_t weight =
+        builder_parameter(builder, (WeightSpec){"weight", out_width, shape.width, initial});
+    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight).tensors[0];
+    builder_leave(builder);
+    return y;
+}
+
+// A layer's place in an output y, which other layers may share.
+typedef struct {
+    int32_t weight; // its number among the graph's
+    bool inputs_first;
+    int64_t column, out_width;
+} Placed;
+
+// In the layer's module: adds its adapter's output to y.
+static int32_t adapt(Builder *builder, Placed layer, int32_t x, int32_t y) {
+    const Tuning *tuning = builder->tuning;
+    int64_t width = builder_width(builder, x);
+    if (tuning->dropout > 0) {
+        OpAttributes dropout = {.width = width, .dropout = (float)tuning->dropout};
+        x = BUILD_OP(builder, OP_DROPOUT, dropout, x).tensors[0];
+    }
+    Initial uniform = {INITIAL_UNIFORM, 1 / sqrtf((float)width)};
+    x = adapter_factor(builder, ADAPTER_A, x, tuning->rank, uniform);
+    x = adapter_factor(builder, ADAPTER_B, x, layer.out_width, initial_constant(0));
+    builder_adapter(builder, (Adapter){.base = layer.weight,
+                                       .inputs_first = layer.inputs_first,
+                                       .alpha = tuning->alpha,
+                                       .dropout = tuning->dropout});
+    OpAttributes add = {.width = builder_width(builder, y),
+                        .out_width = layer.out_width,
+                        .column = layer.column,
+                        .scale = (float)(tuning->alpha / (double)tuning->rank)};
+    return BUILD_OP(builder, OP_ADD, add, y, x).tensors[0];
+}
+
+static bool has_adapter(const Builder *builder, const char *layer) {
+    return tuning_adapts(builder->tuning, weight_name(builder, layer, "weight").text);
+}
+
 int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_width,
                      Linear linear) {
     int64_t width = builder_width(builder, x);
+    bool adapted = has_adapter(builder, name);
+    Placed placed = {builder->graph->weights.count, linear.inputs_first, 0, out_width};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
     int32_t weight = linear.inputs_first ? matrix(builder, width, out_width, linear.deviation)
                                          : matrix(builder, out_width, width, linear.deviation);
@@ -43,6 +104,8 @@ int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_
     OpAttributes shape = {
         .width = width, .out_width = out_width, .inputs_first = linear.inputs_first};
     int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias).tensors[0];
+    if (adapted)
+        y = adapt(builder, placed, x, y);
     builder_leave(builder);
     return y;
 }
@@ -63,15 +126,53 @@ static int32_t join(Builder *builder, const char *name, const Projection *parts,
     return builder_joined_parameter(builder, joined, specs, count);
 }
 
+// A parameter is frozen whole or not at all. With LoRA, all that the layers own are.
+static bool are_frozen_alike(const Builder *builder, const Projection *parts, int32_t count,
+                             const char *kind) {
+    int32_t frozen = 0;
+    for (int32_t i = 0; i < count; i++)
+        frozen += tuning_freezes(builder->tuning, weight_name(builder, parts[i].name, kind).text);
+    return builder->tuning->rank > 0 || frozen == 0 || frozen == count;
+}
+
+static int32_t side_by_side(Builder *builder, int32_t x, const Projection *parts, int32_t count,
+                            int64_t total_width, Linear linear) {
+    OpAttributes place = {.width = total_width, .scale = 1};
+    int32_t y = NONE;
+    for (const Projection *part = parts; part < parts + count; part++) {
+        place.out_width = part->out_width;
+        int32_t own = layer_linear(builder, part->name, x, part->out_width, linear);
+        y = BUILD_OP(builder, OP_ADD, place, y, own).tensors[0];
+        place.column += part->out_width;
+    }
+    return y;
+}
+
 int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
                             int32_t count, Linear linear) {
     OpAttributes shape = {.width = builder_width(builder, x)};
     for (int32_t i = 0; i < count; i++)
         shape.out_width += parts[i].out_width;
+    if (!are_frozen_alike(builder, parts, count, "weight") ||
+        (linear.bias && !are_frozen_alike(builder, parts, count, "bias")))
+        return side_by_side(builder, x, parts, count, shape.out_width, linear);
+
+    Placed placed = {.weight = builder->graph->weights.count};
     int32_t weight =
         join(builder, name, parts, count, shape.width, initial_normal(linear.deviation));
     int32_t bias = linear.bias ? join(builder, name, parts, count, 0, initial_constant(0)) : NONE;
-    return BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias).tensors[0];
+    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias).tensors[0];
+    for (const Projection *part = parts; part < parts + count; part++) {
+        placed.out_width = part->out_width;
+        if (has_adapter(builder, part->name)) {
+            builder_enter(builder, MODULE_PLAIN, "%s", part->name);
+            y = adapt(builder, placed, x, y);
+            builder_leave(builder);
+        }
+        placed.column += part->out_width;
+        placed.weight++;
+    }
+    return y;
 }
 
 void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float deviation,

@@ -1,5 +1,5 @@
 // The layers that families are assembled from. Each opens a module of the given name, which holds
-// its parameters and its op.
+// its parameters and its op. Linear layers obey the builder's tuning.
 #pragma once
 
 #include "graph/builder.h"
@@ -49,7 +49,8 @@ typedef struct {
 enum { MAX_PROJECTIONS = 3 };
 
 // Several [out, in] layers on one input, as one product. They keep their own names in files, so
-// this one stays in the current module, and `name` only names the joined parameters.
+// this one stays in the current module, and `name` only names the joined parameters. Layers of
+// which only some are frozen get a product each.
 int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
                             int32_t count, Linear linear);
 

@@ -7,9 +7,11 @@
 #include <stdio.h>
 
 static const Family families[] = {
-    {"gpt2", "GPT2LMHeadModel", gpt2_build},          {"llama", "LlamaForCausalLM", llama_build},
-    {"mistral", "MistralForCausalLM", mistral_build}, {"qwen2", "Qwen2ForCausalLM", qwen2_build},
-    {"qwen3", "Qwen3ForCausalLM", qwen3_build},
+    {"gpt2", "GPT2LMHeadModel", gpt2_build, "c_attn"},
+    {"llama", "LlamaForCausalLM", llama_build, "q_proj,v_proj"},
+    {"mistral", "MistralForCausalLM", mistral_build, "q_proj,v_proj"},
+    {"qwen2", "Qwen2ForCausalLM", qwen2_build, "q_proj,v_proj"},
+    {"qwen3", "Qwen3ForCausalLM", qwen3_build, "q_proj,v_proj"},
 };
 
 static Fields fields_of(const Source *source, Error *error) {
@@ -43,6 +45,11 @@ static void forbid_other_models(Config *config) {
 
 Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts *facts,
                    Error *error) {
+    return model_build_tuned(source, dropout, (Tuning){0}, graph, facts, error);
+}
+
+Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
+                         ModelFacts *facts, Error *error) {
     *graph = (Graph){0};
     const Family *family = NULL;
     TRY(family_find(source, &family, error));
@@ -50,10 +57,17 @@ Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts
     Config config = {fields_of(source, error), dropout, facts};
     forbid_other_models(&config);
     Builder builder = builder_start(graph, error);
+    if (!tuning.targets)
+        tuning.targets = family->lora_targets;
+    builder.tuning = &tuning;
     family->build(&builder, &config);
     if (config.fields.status != STATUS_OK)
         builder.status = config.fields.status;
     else if (builder.status == STATUS_BAD_INPUT)
         error_prefix(error, "%s", source->config_name);
-    return builder_finish(&builder);
+    TRY(builder_finish(&builder));
+    Status status = tuning_apply(&tuning, graph, error);
+    if (status != STATUS_OK)
+        graph_free(graph);
+    return status;
 }

@@ -3,6 +3,7 @@
 
 #include "graph/graph.h"
 #include "model/source.h"
+#include "model/tuning.h"
 
 typedef struct {
     const char *family; // the config's model_type: "gpt2", "llama"; static text
@@ -18,3 +19,7 @@ typedef struct {
 // the source; free it with graph_free.
 Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts *facts,
                    Error *error);
+
+// Likewise, with frozen parameters or adapters. NULL `targets` are the family's usual ones.
+Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
+                         ModelFacts *facts, Error *error);

@@ -17,7 +17,7 @@ struct WeightReader {
     const Graph *graph;
     uint64_t seed;
     TensorFiles files;
-    const StoredTensor **stored;   // for each weight; NULL for random weights
+    const StoredTensor **stored;   // for each weight but an adapter's; NULL for random weights
     int32_t head;                  // the weight that the head reads
     const StoredTensor *head_copy; // the head's own tensor, if it is tied and stored all the same
 };
@@ -110,6 +110,8 @@ static Status match_tensors(WeightReader *reader, const char *folder, Error *err
         return FAIL_NO_MEMORY(error);
     const char *missing = NULL;
     for (int32_t weight = 0; weight < graph->weights.count; weight++) {
+        if (graph->weights.items[weight].in_adapter)
+            continue;
         const StoredTensor *tensor = reader->stored[weight] = find_stored(reader, weight);
         if (tensor) {
             TRY(check_shape(reader, weight, tensor, error));
@@ -186,7 +188,7 @@ static Status compare_head_copy(const WeightReader *reader, Range elements, cons
 
 Status weights_read(const WeightReader *reader, int32_t weight, Range elements, float *out,
                     Error *error) {
-    if (!reader->stored) {
+    if (!reader->stored || !reader->stored[weight]) {
         initial_values(&reader->graph->weights.items[weight], reader->seed, elements, out);
         return STATUS_OK;
     }
@@ -209,11 +211,30 @@ DataType weights_type(const WeightReader *reader) {
     DataType commonest = TYPE_FP32;
     for (int32_t weight = 0; reader->stored && weight < reader->graph->weights.count; weight++) {
         const StoredTensor *tensor = reader->stored[weight];
+        if (!tensor)
+            continue;
         elements[tensor->type] += tensor->elements;
         if (elements[tensor->type] > elements[commonest])
             commonest = tensor->type;
     }
     return commonest;
+}
+
+DataType weights_frozen_type(const WeightReader *reader) {
+    const Graph *graph = reader->graph;
+    const StoredTensor *previous = NULL;
+    for (int32_t weight = 0; reader->stored && weight < graph->weights.count; weight++) {
+        if (!weight_is_frozen(graph, weight))
+            continue;
+        if (previous && reader->stored[weight]->type != previous->type)
+            return TYPE_FP32;
+        previous = reader->stored[weight];
+    }
+    return previous ? previous->type : TYPE_FP32;
+}
+
+void weights_set_seed(WeightReader *reader, uint64_t seed) {
+    reader->seed = seed;
 }
 
 void weights_close(WeightReader *reader) {

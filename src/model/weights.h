@@ -22,6 +22,12 @@ Status weights_read(const WeightReader *reader, int32_t weight, Range elements, 
 // The type that most of the files' elements have; fp32 for random weights.
 DataType weights_type(const WeightReader *reader);
 
+// The narrowest type that holds every frozen weight exactly.
+DataType weights_frozen_type(const WeightReader *reader);
+
+// For the initial values of adapters, which no file has. weights_open leaves it 0.
+void weights_set_seed(WeightReader *reader, uint64_t seed);
+
 void weights_close(WeightReader *reader); // NULL is allowed
 
 Shape weight_shape(const Weight *weight); // as files give it

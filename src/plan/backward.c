@@ -131,7 +131,8 @@ static Status differentiate_op(Derivation *derivation, int32_t index, Error *err
                     graph->tensors.items[forward.outputs[0]].name);
     for (int32_t i = 0; i < OP_MAX_BACKWARD; i++)
         apply_rule(derivation, &forward, &description->backward[i]);
-    if (description->passes_gradient && derivation->wanted[forward.inputs[0]])
+    if (description->passes_gradient && forward.inputs[0] != NONE &&
+        derivation->wanted[forward.inputs[0]])
         add_term(derivation, &forward, forward.inputs[0], incoming);
     return POOL_STATUS(derivation->pool, error);
 }

@@ -98,13 +98,18 @@ static void prepend_backward_pass(Listing *listing) {
     const Graph *graph = listing->graph;
     int32_t backward = graph->ops.count - 1;
     int32_t next_region = 0;
+    int32_t differentiated = NONE; // the latest op that has backward ops
     for (int32_t origin = 0; origin < graph->forward_count; origin++) {
-        while (backward >= graph->forward_count && graph->ops.items[backward].origin == origin)
+        while (backward >= graph->forward_count && graph->ops.items[backward].origin == origin) {
             prepend(listing, backward--, 1);
+            differentiated = origin;
+        }
         for (; next_region < listing->regions.count; next_region++) {
             Region region = listing->regions.items[next_region];
             if (region.end_op != origin + 1)
                 break;
+            if (differentiated < region.first_op) // frozen, as is all that it depends on
+                continue;
             for (int32_t index = origin; index >= region.first_op; index--) {
                 if (is_replayed(listing, &graph->ops.items[index], region.mode))
                     prepend(listing, index, region.outer ? 2 + next_region : 1);

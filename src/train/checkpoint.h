@@ -22,7 +22,7 @@ typedef struct {
 Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error);
 
 // At least the bytes that a save takes, apart from the config, the tokenizer and `run`.
-int64_t checkpoint_size(const Plan *plan);
+int64_t checkpoint_size(const Trainer *trainer);
 
 // Its folder can be given to source_open, for the config and the tokenizer.
 typedef struct {
@@ -46,12 +46,26 @@ Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progre
 Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Progress *progress,
                        Error *error);
 
+// Reads the weights of a checkpoint that is known to match the graph; not collective.
+// It keeps one shard open, as a checkpoint may have more than a process can open.
+typedef struct {
+    const Checkpoint *checkpoint;
+    const Graph *graph;
+    int64_t shard; // or NONE
+    TensorFiles file;
+} ShardReader;
+
+ShardReader shard_reader_open(const Checkpoint *checkpoint, const Graph *graph);
+Status shard_reader_read(void *reader, int32_t weight, Range elements, float *out, Error *error);
+Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error);
+void shard_reader_close(ShardReader *reader); // also of a zeroed one; a later read reopens it
+
 // The rest are for one process, while no other saves in the same parent folder.
 
 // Checks a checkpoint and writes its model as a Hugging Face folder. `type` is a DataType or AUTO.
-// `file_limit` is as in Export.
+// `file_limit` is as in Export. Without `merge`, it writes the adapters as a PEFT folder instead.
 Status checkpoint_export(const char *folder, const char *out, int64_t type, int64_t file_limit,
-                         const Progress *progress, Error *error);
+                         bool merge, const Progress *progress, Error *error);
 
 // The name goes at once, and then the files that a save writes. Any others stay, in
 // <folder>.kept-N, and a note says so. Refuses a link, and a checkpoint of a later Shardline.

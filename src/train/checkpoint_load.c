@@ -2,18 +2,21 @@
 #include "model/model.h"
 #include "model/weights.h"
 #include "train/checkpoint_parts.h"
+#include "train/planning.h"
+#include "train/run_record.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-// Keeps one shard open, as a checkpoint may have more than a process can open.
-typedef struct {
-    const Checkpoint *checkpoint;
-    const Graph *graph;
-    int64_t shard; // or NONE
-    TensorFiles file;
-} ShardReader;
+ShardReader shard_reader_open(const Checkpoint *checkpoint, const Graph *graph) {
+    return (ShardReader){.checkpoint = checkpoint, .graph = graph, .shard = NONE};
+}
+
+void shard_reader_close(ShardReader *reader) {
+    tensors_close(&reader->file);
+    reader->shard = NONE;
+}
 
 static Status turn_to(ShardReader *reader, int64_t shard, Error *error) {
     if (reader->shard == shard)
@@ -104,13 +107,12 @@ static Status load_share(ShardReader *reader, Trainer *trainer, float *chunk,
 
 Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Progress *progress,
                        Error *error) {
-    ShardReader reader = {
-        .checkpoint = checkpoint, .graph = &trainer->plan->evaluation, .shard = NONE};
+    ShardReader reader = shard_reader_open(checkpoint, &trainer->plan->evaluation);
     float *chunk = malloc(TENSORS_CHUNK * sizeof *chunk);
     Status status =
         chunk ? load_share(&reader, trainer, chunk, progress, error) : FAIL_NO_MEMORY(error);
     free(chunk);
-    tensors_close(&reader.file);
+    shard_reader_close(&reader);
     TRY(world_agree(trainer->world, status, error));
     TRY(world_agree(trainer->world, runtime_spread_weights(trainer->runtime, error), error));
 
@@ -121,15 +123,36 @@ Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Pro
     return STATUS_OK;
 }
 
-static Status read_for_export(void *context, int32_t weight, Range elements, float *out,
-                              Error *error) {
+Status shard_reader_read(void *context, int32_t weight, Range elements, float *out, Error *error) {
     ShardReader *reader = context;
     return read_state(reader, &reader->graph->weights.items[weight], &saved_kinds[0], elements, out,
                       error);
 }
 
+// A save gives all frozen weights one type.
+Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error) {
+    int32_t weight = 0;
+    while (!weight_is_frozen(reader->graph, weight))
+        weight++;
+    float first = 0;
+    TRY(shard_reader_read(reader, weight, (Range){0, 1}, &first, error));
+    char name[2 * MANIFEST_MAX_NAME];
+    snprintf(name, sizeof name, "%s%s", saved_kinds[0].prefix,
+             reader->graph->weights.items[weight].name);
+    *type = tensors_find(&reader->file, name)->type;
+    return STATUS_OK;
+}
+
+static bool has_adapters(const Manifest *manifest) {
+    for (int32_t i = 0; i < manifest->weights.count; i++)
+        if (strstr(manifest->weights.items[i].name, "." ADAPTER_A "."))
+            return true;
+    return false;
+}
+
 typedef struct {
     Checkpoint checkpoint;
+    RunRecord record; // read only if there are adapters, which its options describe
     Source source;
     Graph graph;
 } SavedModel;
@@ -142,30 +165,41 @@ static Status open_saved_model(SavedModel *model, const char *folder, const Prog
     TRY(checkpoint_open(&model->checkpoint, &alone, folder, error));
     TRY(checkpoint_check(&model->checkpoint, &alone, progress, error));
     TRY(source_open(&model->source, &request, error));
-    TRY(model_build(&model->source, DROPOUT_FROM_CONFIG, &model->graph, &facts, error));
+    if (has_adapters(&model->checkpoint.manifest))
+        TRY(run_record_read(&model->record, model->checkpoint.manifest.run, folder, error));
+    Tuning tuning = options_tuning(&model->record.options);
+    TRY(model_build_tuned(&model->source, DROPOUT_FROM_CONFIG, tuning, &model->graph, &facts,
+                          error));
     return match_weights(&model->checkpoint, &model->graph, error);
 }
 
 Status checkpoint_export(const char *folder, const char *out, int64_t type, int64_t file_limit,
-                         const Progress *progress, Error *error) {
+                         bool merge, const Progress *progress, Error *error) {
     TRY(export_check(out, error));
     SavedModel model = {0};
-    ShardReader reader = {.checkpoint = &model.checkpoint, .graph = &model.graph, .shard = NONE};
+    ShardReader reader = shard_reader_open(&model.checkpoint, &model.graph);
     Status status = open_saved_model(&model, folder, progress, error);
+    if (status == STATUS_OK && !merge && model.graph.adapters.count == 0)
+        status = FAIL(error, STATUS_BAD_INPUT,
+                      "%s was trained without LoRA, so it has no adapter; leave out --merge off",
+                      folder);
     if (status == STATUS_OK) {
         Export request = {
-            .folder = out,
+            .folder = merge ? out : NULL,
+            .adapter_folder = merge ? NULL : out,
+            .base_model = merge ? NULL : planning_base_model(&model.record.options),
             .source = &model.source,
             .graph = &model.graph,
             .type = type == AUTO ? model.checkpoint.manifest.export_type : (DataType)type,
             .file_limit = file_limit,
-            .read = read_for_export,
+            .read = shard_reader_read,
             .context = &reader,
             .progress = progress,
         };
         status = export_model(&request, error);
     }
-    tensors_close(&reader.file);
+    shard_reader_close(&reader);
+    options_free(&model.record.options);
     graph_free(&model.graph);
     source_close(&model.source);
     checkpoint_close(&model.checkpoint);

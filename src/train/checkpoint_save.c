@@ -22,19 +22,19 @@ SavedWeight weight_as_planned(const Plan *plan, const Weight *weight) {
     };
 }
 
-// A frozen weight has no fp32 original.
-static DataType stored_type(const Plan *plan, const SavedWeight *weight) {
-    return weight->frozen ? plan->options.precision : TYPE_FP32;
+static DataType stored_type(const Trainer *trainer, const SavedWeight *weight) {
+    return weight->frozen ? trainer->originals.type : TYPE_FP32;
 }
 
-int64_t checkpoint_size(const Plan *plan) {
+int64_t checkpoint_size(const Trainer *trainer) {
+    const Plan *plan = trainer->plan;
     enum { ENTRY_BYTES = 256, FILE_BYTES = 8192 }; // but for a name; with a partly filled block
     int64_t bytes = (int64_t)(plan->shares + 1) * FILE_BYTES;
     for (int32_t i = 0; i < plan->evaluation.weights.count; i++) {
         SavedWeight weight = weight_as_planned(plan, &plan->evaluation.weights.items[i]);
         int64_t entry = ENTRY_BYTES + (int64_t)strlen(weight.name);
         int64_t pieces = range_size(saved_shards(&weight, (Range){0, weight.elements}));
-        int64_t kind = weight.elements * type_size(stored_type(plan, &weight)) + pieces * entry;
+        int64_t kind = weight.elements * type_size(stored_type(trainer, &weight)) + pieces * entry;
         bytes += entry + kind * kind_count(plan->options.optimizer, weight.frozen);
     }
     return bytes;
@@ -43,8 +43,8 @@ int64_t checkpoint_size(const Plan *plan) {
 // Where a tensor of this rank's shard comes from.
 typedef struct {
     StateKind kind;
-    int32_t parameter;
-    int64_t first; // element, within the parameter
+    int32_t weight;
+    int64_t first; // element
 } Origin;
 
 typedef struct {
@@ -64,8 +64,9 @@ static const char *shard_name(Pool *pool, int32_t shard) {
     return pool_format(pool, SHARD_PREFIX "%05d" SHARD_SUFFIX, shard);
 }
 
-static void list_tensors(Save *save, const Weight *weight, int32_t shard) {
+static void list_tensors(Save *save, int32_t index, int32_t shard) {
     const Plan *plan = save->trainer->plan;
+    const Weight *weight = &plan->evaluation.weights.items[index];
     SavedWeight saved = weight_as_planned(plan, weight);
     Range piece = saved_piece(&saved, shard);
     if (range_size(piece) == 0)
@@ -73,23 +74,28 @@ static void list_tensors(Save *save, const Weight *weight, int32_t shard) {
     for (int32_t i = 0; i < kind_count(plan->options.optimizer, saved.frozen); i++) {
         const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, weight->name);
         ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
-        ARRAY_PUSH(&save->pool, &save->types, stored_type(plan, &saved));
-        ARRAY_PUSH(&save->pool, &save->origins,
-                   (Origin){saved_kinds[i].kind, weight->parameter, weight->offset + piece.begin});
+        ARRAY_PUSH(&save->pool, &save->types, stored_type(save->trainer, &saved));
+        ARRAY_PUSH(&save->pool, &save->origins, (Origin){saved_kinds[i].kind, index, piece.begin});
     }
 }
 
 static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     const Save *save = context;
     const Origin *origin = &save->origins.items[tensor];
-    return runtime_read_state(save->trainer->runtime, origin->kind, origin->parameter,
-                              range_shift(elements, origin->first), out, error);
+    const Graph *graph = &save->trainer->plan->evaluation;
+    const Weight *weight = &graph->weights.items[origin->weight];
+    const Originals *originals = &save->trainer->originals;
+    elements = range_shift(elements, origin->first);
+    if (originals->read && weight_is_frozen(graph, origin->weight))
+        return originals->read(originals->context, origin->weight, elements, out, error);
+    return runtime_read_state(save->trainer->runtime, origin->kind, weight->parameter,
+                              range_shift(elements, weight->offset), out, error);
 }
 
 static Status write_shard(Save *save, int32_t shard, Error *error) {
     const Graph *graph = &save->trainer->plan->evaluation;
     for (int32_t i = 0; i < graph->weights.count; i++)
-        list_tensors(save, &graph->weights.items[i], shard);
+        list_tensors(save, i, shard);
     const char *name = shard_name(&save->pool, shard);
     TRY(POOL_STATUS(&save->pool, error));
     char path[PATH_MAX];

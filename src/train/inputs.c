@@ -45,7 +45,8 @@ static Status open_config(void *context, bool lead, Error *error) {
         TRY(check_tokenizer(options->tokenizer, error));
     TRY(reopen_source(inputs, (SourceRequest){0}, lead, error));
     float dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : (float)options->dropout;
-    return model_build(&inputs->source, dropout, &inputs->graph, &inputs->facts, error);
+    return model_build_tuned(&inputs->source, dropout, options_tuning(options), &inputs->graph,
+                             &inputs->facts, error);
 }
 
 Status inputs_open_config(Inputs *inputs, Error *error) {
@@ -120,7 +121,9 @@ static Status open_weights(void *context, bool lead, Error *error) {
     bool exports_tokenizer = options->command == COMMAND_TRAIN && !options->tokenizer;
     SourceRequest request = {.tokenizer = exports_tokenizer, .weights = true};
     TRY(reopen_source(inputs, request, lead, error));
-    return weights_open(&inputs->source, &inputs->graph, &inputs->weights, error);
+    TRY(weights_open(&inputs->source, &inputs->graph, &inputs->weights, error));
+    weights_set_seed(inputs->weights, (uint64_t)options->seed);
+    return STATUS_OK;
 }
 
 Status inputs_open_weights(Inputs *inputs, Error *error) {

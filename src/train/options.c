@@ -13,8 +13,6 @@ static const struct {
     const char *feature;
     const char *names[7];
 } unbuilt[] = {
-    {"frozen parameters", {"freeze"}},
-    {"LoRA", {"lora-rank", "lora-alpha", "lora-dropout", "lora-targets", "merge"}},
     {"data made of examples",
      {"overlong", "packing", "text-field", "prompt-field", "completion-field"}},
     {"reader for .bin files", {"token-type"}},
@@ -125,6 +123,30 @@ static Status check_data(const Options *options, Error *error) {
     return STATUS_OK;
 }
 
+static Status check_lora(const Options *options, Error *error) {
+    const char *idle = options->lora_alpha != AUTO ? "lora-alpha"
+                       : options->lora_dropout > 0 ? "lora-dropout"
+                       : options->lora_targets     ? "lora-targets"
+                       : !options->merge           ? "merge off"
+                                                   : NULL;
+    if (idle && options->lora_rank == 0)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs --lora-rank, such as 8", idle);
+    if (options->lora_alpha == 0)
+        return FAIL(error, STATUS_BAD_INPUT, "--lora-alpha must be above 0, or nothing is learnt");
+    return check_below_one("lora-dropout", options->lora_dropout, error);
+}
+
+Tuning options_tuning(const Options *options) {
+    return (Tuning){
+        .freeze = options->freeze.items,
+        .freeze_count = options->freeze.count,
+        .rank = options->lora_rank,
+        .alpha = options->lora_alpha == AUTO ? (double)options->lora_rank : options->lora_alpha,
+        .dropout = options->lora_dropout,
+        .targets = options->lora_targets,
+    };
+}
+
 bool options_resume_is_auto(const Options *options) {
     return options->resume && strcasecmp(options->resume, "auto") == 0;
 }
@@ -150,6 +172,7 @@ Status options_check(const Options *options, Error *error) {
     TRY(check_below_one("beta1", options->beta1, error));
     TRY(check_below_one("beta2", options->beta2, error));
     TRY(check_below_one("dropout", options->dropout, error));
+    TRY(check_lora(options, error));
     if (options->loss_scale > 0 && options->loss_scale < 0x1p-14)
         return FAIL(error, STATUS_BAD_INPUT, "--loss-scale %g is too small; 0 turns scaling off",
                     options->loss_scale);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
+#include "model/tuning.h"
 #include "plan/options.h"
 
 #include <jansson.h>
@@ -29,6 +30,12 @@ typedef struct {
     int64_t optimizer; // an Optimizer
     int64_t schedule;  // a ScheduleKind
     double epochs, lr, beta1, beta2, adam_eps, weight_decay, min_lr_ratio, clip, dropout;
+
+    TextList freeze;
+    int64_t lora_rank; // 0 for no LoRA
+    double lora_alpha, lora_dropout;
+    const char *lora_targets;
+    bool merge;
 
     int64_t device; // a DeviceKind
     int64_t ranks, threads;
@@ -71,6 +78,8 @@ Status options_read_config(Options *options, const char *path, Error *error);
 
 // Refuses what is missing or contradictory, without touching a file.
 Status options_check(const Options *options, Error *error);
+
+Tuning options_tuning(const Options *options); // refers to the options' texts
 
 bool options_resume_is_auto(const Options *options);
 

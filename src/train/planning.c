@@ -44,6 +44,10 @@ static Status fill_defaults(Options *options, const ModelFacts *facts, Error *er
     default_to(&options->precision, on_gpu(options) ? TYPE_BF16 : TYPE_FP32);
     default_to(&options->shard_group, options->ranks);
     default_to(&options->seq_len, size_min(facts->max_positions, 1024));
+    if (options->lora_rank > 0)
+        options->lora_alpha = options_tuning(options).alpha;
+    if (options->lr == AUTO && options->lora_rank > 0)
+        options->lr = 2e-4;
     if (options->lr == AUTO)
         options->lr = planning_starts_at_random(options) ? 6e-4 : 5e-5;
     if (options->loss_scale == AUTO)

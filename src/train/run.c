@@ -145,7 +145,9 @@ Status run_step(Run *run, StepMetrics *metrics, Error *error) {
 static Status write_model(Run *run, Error *error) {
     activity_set(run->world->activity, "exporting the model");
     Export request = {
-        .folder = run->folder.model,
+        .folder = run->options->merge ? run->folder.model : NULL,
+        .adapter_folder = run->options->lora_rank > 0 ? run->folder.adapter : NULL,
+        .base_model = planning_base_model(run->options),
         .source = &run->inputs.source,
         .graph = &run->inputs.graph,
         .tokenizer = inputs_exported_tokenizer(&run->inputs),
@@ -165,6 +167,6 @@ Status run_export(Run *run, Error *error) {
     Error ignored;
     if (write_model(run, &ignored) == STATUS_OK)
         error_prefix(error, "the model is complete in %s, but the last checkpoint is not",
-                     run->folder.model);
+                     run_result(run));
     return status;
 }

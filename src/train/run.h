@@ -25,7 +25,8 @@ typedef struct {
     char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a run that starts
                            // afresh
     bool finished;         // it ended without a checkpoint, so that there is nothing to load or do
-    Checkpoint checkpoint; // open until it is loaded
+    Checkpoint checkpoint; // open until it is loaded, or while frozen weights are read from it
+    ShardReader reader;    // for those
     RunRecord record;
 } Origin;
 
@@ -81,6 +82,11 @@ static inline bool run_is_over(const Run *run) {
 
 static inline bool run_is_resumed(const Run *run) {
     return run->origin.folder[0] != '\0';
+}
+
+// The model's folder, or under --merge off the adapter's.
+static inline const char *run_result(const Run *run) {
+    return run->options->merge ? run->folder.model : run->folder.adapter;
 }
 
 static inline bool run_should_pause(const Run *run) {

@@ -16,6 +16,7 @@
 Status run_folder_name(RunFolder *folder, const char *out, Error *error) {
     folder->out = out;
     TRY(path_join(folder->model, out, "model", error));
+    TRY(path_join(folder->adapter, out, "adapter", error));
     TRY(path_join(folder->metrics, out, "metrics.jsonl", error));
     TRY(path_join(folder->checkpoints, out, "checkpoints", error));
     TRY(path_join(folder->description, out, ".shardline-description", error));
@@ -121,6 +122,8 @@ Status run_folder_check_access(const RunFolder *folder, const Options *options, 
     TRY(check_writable(folder->out, folder->out, error));
     TRY(check_writable(folder->out, folder->checkpoints, error));
     TRY(check_files(options, folder->model, error));
+    if (options->lora_rank > 0)
+        TRY(check_files(options, folder->adapter, error));
     TRY(check_files(options, folder->metrics, error));
     TRY(check_files(options, folder->checkpoints, error));
     TRY(check_input("model", options->model, folder->checkpoints, error));
@@ -141,5 +144,7 @@ Status run_folder_check_contents(const RunFolder *folder, const Options *options
                     "--out %s already holds a run; give --resume auto to continue it or "
                     "--overwrite to replace it, or choose another folder",
                     options->out);
+    if (options->lora_rank > 0)
+        TRY(export_check(folder->adapter, error));
     return export_check(folder->model, error);
 }

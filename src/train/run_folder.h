@@ -9,6 +9,7 @@
 typedef struct {
     const char *out; // borrowed
     char model[PATH_MAX];
+    char adapter[PATH_MAX];
     char metrics[PATH_MAX];
     char checkpoints[PATH_MAX];
     char finished[PATH_MAX];    // the record of a run that ended without a checkpoint
@@ -40,6 +41,7 @@ typedef struct {
     bool overwrite;      // later checkpoints are removed, instead of set aside
     int64_t kept_step;   // checkpoints after it are later; NONE makes them all so
     bool keeps_model;    // or else it is set aside
+    bool keeps_adapter;  // likewise
     const char *history; // a metrics file, which need not exist
     int64_t step;        // its lines up to this one open the new metrics
 } RunStart;

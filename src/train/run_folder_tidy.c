@@ -122,6 +122,12 @@ static Status make_way(Aside *aside, const RunStart *start, Pool *pool, Error *e
         TRY(make_aside(aside, error));
         TRY(move(aside, folder->model, aside->folder.model, error));
     }
+    Error foreign;
+    if (!start->keeps_adapter && path_exists(folder->adapter) &&
+        export_check(folder->adapter, &foreign) == STATUS_OK) {
+        TRY(make_aside(aside, error));
+        TRY(move(aside, folder->adapter, aside->folder.adapter, error));
+    }
     return clear_later(aside, start, &steps, error);
 }
 

@@ -10,22 +10,14 @@
 #include <stdlib.h>
 
 static const char *const fixed_options[] = {"from-scratch", "seq-len",   "batch-size", "shuffle",
-                                            "seed",         "optimizer", NULL};
+                                            "seed",         "optimizer", "lora-rank",  "lora-alpha",
+                                            "lora-targets", NULL};
 
-static const char *const stated_options[] = {"steps",
-                                             "lr",
-                                             "beta1",
-                                             "beta2",
-                                             "adam-eps",
-                                             "weight-decay",
-                                             "schedule",
-                                             "warmup-steps",
-                                             "min-lr-ratio",
-                                             "clip",
-                                             "dropout",
-                                             "precision",
-                                             "loss-scale",
-                                             "reduce-precision",
+static const char *const stated_options[] = {"steps",     "lr",           "beta1",
+                                             "beta2",     "adam-eps",     "weight-decay",
+                                             "schedule",  "warmup-steps", "min-lr-ratio",
+                                             "clip",      "dropout",      "lora-dropout",
+                                             "precision", "loss-scale",   "reduce-precision",
                                              NULL};
 
 json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
@@ -91,6 +83,9 @@ void run_record_adopt_training(Options *options, const Options *saved) {
     adopt(&options->export_precision, saved->export_precision);
     adopt_real(&options->lr, saved->lr);
     adopt_real(&options->dropout, saved->dropout);
+    adopt_real(&options->lora_alpha, saved->lora_alpha);
+    if (!options->lora_targets)
+        options->lora_targets = saved->lora_targets;
     if (options->precision == saved->precision)
         adopt_real(&options->loss_scale, saved->loss_scale);
 }
@@ -138,6 +133,13 @@ static bool find_change(const char *name, const Options *options, const Options 
     return changed;
 }
 
+static bool same_list(const TextList *a, const TextList *b) {
+    for (int32_t i = 0; a->count == b->count && i < a->count; i++)
+        if (strcmp(a->items[i], b->items[i]) != 0)
+            return false;
+    return a->count == b->count;
+}
+
 Status run_record_refuse_changes(const Options *options, const Options *saved, const char *name,
                                  Error *error) {
     char list[512] = "";
@@ -148,6 +150,8 @@ Status run_record_refuse_changes(const Options *options, const Options *saved, c
             snprintf(list + used, sizeof list - used, "%s--%s %.24s (not %.24s)", used ? ", " : "",
                      *option, change.before.text, change.after.text);
     }
+    if (!*list && !same_list(&options->freeze, &saved->freeze))
+        snprintf(list, sizeof list, "%s --freeze", saved->freeze.count > 0 ? "another" : "no");
     if (!*list)
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,

@@ -47,10 +47,10 @@ static Status open_newest(Run *run, const StepList *steps, Error *error) {
     return STATUS_OK;
 }
 
-// The exported model stands in for a checkpoint's config and tokenizer.
+// The exported model stands in for a checkpoint's config and tokenizer. An adapter has neither.
 static Status open_finished(Run *run, Error *error) {
     run->origin.finished = true;
-    snprintf(run->origin.folder, sizeof run->origin.folder, "%s", run->folder.model);
+    snprintf(run->origin.folder, sizeof run->origin.folder, "%s", run_result(run));
     json_t *object = NULL;
     TRY(json_read_object(run->folder.finished, MANIFEST_MAX_BYTES, &object, error));
     Status status = run_record_read(&run->origin.record, object, run->folder.finished, error);
@@ -60,7 +60,7 @@ static Status open_finished(Run *run, Error *error) {
 
 static Status find_automatically(Run *run, Error *error) {
     const World *world = run->world;
-    bool finished = path_exists(run->folder.finished) && path_exists(run->folder.model);
+    bool finished = path_exists(run->folder.finished) && path_exists(run_result(run));
     TRY(world_broadcast(world, 0, &finished, sizeof finished, error));
     if (finished)
         return world_agree(world, open_finished(run, error), error);
@@ -99,8 +99,10 @@ Status resume_find(Run *run, Error *error) {
         return STATUS_OK;
     const Options *saved = &run->origin.record.options;
     run_record_adopt_training(options, saved);
-    run->inputs.saved_model = run->origin.folder;
-    run->inputs.saved_tokenizer = same_text(options->tokenizer, saved->tokenizer);
+    if (!run->origin.finished || options->merge) {
+        run->inputs.saved_model = run->origin.folder;
+        run->inputs.saved_tokenizer = same_text(options->tokenizer, saved->tokenizer);
+    }
     return run_record_refuse_changes(options, saved, run->origin.folder, error);
 }
 
@@ -123,10 +125,10 @@ static bool names_another_shape(const Run *run) {
     Graph graph = {0};
     ModelFacts facts;
     Error ignored;
-    bool differs =
-        source_open(&source, &request, &ignored) == STATUS_OK &&
-        model_build(&source, DROPOUT_FROM_CONFIG, &graph, &facts, &ignored) == STATUS_OK &&
-        !same_weights(&graph, &run->inputs.graph);
+    bool differs = source_open(&source, &request, &ignored) == STATUS_OK &&
+                   model_build_tuned(&source, DROPOUT_FROM_CONFIG, options_tuning(run->options),
+                                     &graph, &facts, &ignored) == STATUS_OK &&
+                   !same_weights(&graph, &run->inputs.graph);
     graph_free(&graph);
     source_close(&source);
     return differs;
@@ -233,7 +235,9 @@ Status resume_load(Run *run, Error *error) {
     if (run->options->loss_scale != record->options.loss_scale)
         run->trainer.state.scaler = loss_scaler_start(run->options->loss_scale);
     run->position = record->position;
-    checkpoint_close(&run->origin.checkpoint);
+    TRY(frozen_find_originals(run, error));
+    if (!run->trainer.originals.read)
+        checkpoint_close(&run->origin.checkpoint);
     Status status = run->world->rank == 0 ? copy_description(run, error) : STATUS_OK;
     TRY(world_agree(run->world, status, error));
     run->inputs.source.folder = run->folder.description;
@@ -263,7 +267,8 @@ Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_
     *start = (RunStart){
         .overwrite = options->overwrite,
         .kept_step = NONE,
-        .keeps_model = !options->resume || model_is_input,
+        .keeps_model = (!options->resume && options->merge) || model_is_input,
+        .keeps_adapter = !options->resume && options->lora_rank > 0,
     };
     if (!run_is_resumed(run))
         return STATUS_OK;
@@ -276,7 +281,8 @@ Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_
     if (in_place || path_lies_within(origin, run->folder.checkpoints))
         start->kept_step = start->step - !in_place;
     bool replaceable = options->overwrite || (in_place && run_is_over(run));
-    start->keeps_model = (replaceable && !model_is_input) ||
+    start->keeps_adapter = replaceable && options->lora_rank > 0;
+    start->keeps_model = (replaceable && options->merge && !model_is_input) ||
                          lies_in_model(run, inputs_exported_tokenizer(&run->inputs));
     start->history = history;
     return find_history(run, history, error);

@@ -52,8 +52,7 @@ static Status measure_need(const Run *run, const RunStart *start, Pool *pool, Ne
         replaced += stays || start->overwrite ? folder_bytes(path) : 0;
     }
     need->count = size_min(count, run->options->keep + 1);
-    need->bytes =
-        (double)need->count * (double)checkpoint_size(&run->planning.plan) - (double)replaced;
+    need->bytes = (double)need->count * (double)checkpoint_size(&run->trainer) - (double)replaced;
     return STATUS_OK;
 }
 
@@ -72,7 +71,7 @@ static Status check_free(const Run *run, const char *folder, double bytes, int64
                 "--save-every 0, none is saved)",
                 folder, text_bytes((int64_t)available).text,
                 text_bytes(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX).text, checkpoints,
-                checkpoints == 1 ? "" : "s", text_bytes(checkpoint_size(&run->planning.plan)).text);
+                checkpoints == 1 ? "" : "s", text_bytes(checkpoint_size(&run->trainer)).text);
 }
 
 static Status check_room(const Run *run, const RunStart *start, Error *error) {
@@ -84,7 +83,10 @@ static Status check_room(const Run *run, const RunStart *start, Error *error) {
     pool_free(&pool);
     TRY(status);
     double model = (double)graph_parameter_count(&run->inputs.graph, false) *
-                   (double)type_size((DataType)run->options->export_precision);
+                   (double)type_size((DataType)run->options->export_precision) *
+                   run->options->merge;
+    if (run->options->lora_rank > 0)
+        model += (double)graph_parameter_count(&run->inputs.graph, true) * sizeof(float);
     struct stat outer;
     struct stat inner;
     if (stat(folder->out, &outer) != 0 || stat(folder->checkpoints, &inner) != 0 ||
@@ -132,7 +134,7 @@ static Status save(Run *run, Error *error) {
     run->saved_step = step;
     run->saved_at = clock_seconds();
     run->has_surplus = true;
-    return STATUS_OK;
+    return frozen_follow_checkpoint(run, folder, error);
 }
 
 static bool is_failing(const Run *run) {

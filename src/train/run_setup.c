@@ -101,7 +101,8 @@ static Status start_trainer(Run *run, Error *error) {
                      run->planning.offload_folder, error));
     if (run_is_resumed(run))
         return resume_load(run, error);
-    return transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error);
+    TRY(transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error));
+    return frozen_find_originals(run, error);
 }
 
 static Status open_trace(Run *run, Error *error) {
@@ -165,6 +166,7 @@ void run_close(Run *run) {
     loader_free(run->loader);
     plan_free(&run->planning.plan);
     inputs_close(&run->inputs);
+    shard_reader_close(&run->origin.reader);
     checkpoint_close(&run->origin.checkpoint);
     options_free(&run->origin.record.options);
     if (run->lock.held)

@@ -14,6 +14,14 @@ typedef struct {
     LossScaler scaler;
 } TrainerState;
 
+// The frozen weights as they came, before they were rounded to the run's precision.
+typedef struct {
+    DataType type; // holds them exactly
+    // NULL if the runtime's copies are exact.
+    Status (*read)(void *context, int32_t weight, Range elements, float *out, Error *error);
+    void *context;
+} Originals;
+
 typedef struct {
     const World *world; // these three are borrowed
     const Options *options;
@@ -22,6 +30,7 @@ typedef struct {
     Communicator *communicator;
     Runtime *runtime;
     TrainerState state;
+    Originals originals; // for the caller to set, if it freezes any
 } Trainer;
 
 // The weights start as zeros. All ranks get the same status; call trainer_close whatever it is.

@@ -104,6 +104,8 @@ static Status collect(void *context, int32_t index, Range elements, float *out, 
     const Transfer *transfer = context;
     const Trainer *trainer = transfer->trainer;
     const Weight *weight = &transfer->graph->weights.items[index];
+    if (trainer->originals.read && weight_is_frozen(transfer->graph, index))
+        return trainer->originals.read(trainer->originals.context, index, elements, out, error);
     Range wanted = range_shift(elements, weight->offset);
     for (int32_t share = 0; share < trainer->plan->shares; share++) {
         Range owned = runtime_share_range(trainer->runtime, weight->parameter, share);

@@ -51,8 +51,9 @@ Operands operands_of(OpKind kind, const OpAttributes *attributes, int64_t tokens
         [OP_ATTENTION] = {{qkv}, {mixed, log_sums}},
         [OP_ATTENTION_BACKWARD] = {{mixed, qkv, mixed, log_sums}, {qkv}},
         [OP_HEAD_LOSS] = {{x, stored(table)}, {loss, maybe(x), gradient(table)}},
-        [OP_ADD] = {{x, y}, {x}},
+        [OP_ADD] = {{maybe(x), y}, {x}},
         [OP_SCALE] = {{x}, {y}},
+        [OP_DROPOUT] = {{x}, {x}},
     };
     return operands[kind];
 }

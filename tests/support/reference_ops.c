@@ -274,6 +274,12 @@ static void add_or_scale(const ReferenceOp *op, int64_t t) {
                attributes->out_width);
 }
 
+static void dropout_alone(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width;
+    for (int64_t i = 0; i < width; i++)
+        op->outputs[0][t * width + i] = op->inputs[0][t * width + i] * dropout(op, t, 0, i);
+}
+
 void reference_run(const ReferenceOp *op) {
     static void (*const for_token[OP_KIND_COUNT])(const ReferenceOp *, int64_t) = {
         [OP_EMBED] = embed,
@@ -296,6 +302,7 @@ void reference_run(const ReferenceOp *op) {
         [OP_HEAD_LOSS] = head_loss,
         [OP_ADD] = add_or_scale,
         [OP_SCALE] = add_or_scale,
+        [OP_DROPOUT] = dropout_alone,
     };
     for (int64_t t = 0; t < op->tokens; t++)
         for_token[op->kind](op, t);

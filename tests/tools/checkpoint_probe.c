@@ -1,7 +1,6 @@
 // Saves and loads checkpoints without a run folder: checkpoint_probe FROM TO OPTIONS...
 // It sets up a trainer from the options, and then either takes every step (FROM is -) or loads
 // FROM. It saves TO, and prints as JSON the loss on --eval-data and the size that was foreseen.
-// With FREEZE set, parameters whose names contain its value are frozen.
 #include "cli/arguments.h"
 #include "cli/launch.h"
 #include "train/checkpoint.h"
@@ -9,18 +8,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
-
-static Status freeze(Run *run, const char *part, Error *error) {
-    Graph *graph = &run->inputs.graph;
-    for (int32_t i = 0; i < graph->parameters.count; i++)
-        graph->parameters.items[i].frozen = strstr(graph->parameters.items[i].name, part) != NULL;
-    Plan *plan = &run->planning.plan;
-    PlanOptions options = plan->options;
-    Target target = plan->target;
-    plan_free(plan);
-    return plan_compile(graph, &options, &target, plan, error);
-}
 
 static Status load(Run *run, Checkpoint *checkpoint, const char *folder, Error *error) {
     TRY(checkpoint_open(checkpoint, run->world, folder, error));
@@ -30,9 +17,6 @@ static Status load(Run *run, Checkpoint *checkpoint, const char *folder, Error *
 
 static Status work(Run *run, Checkpoint *checkpoint, const char *from, const char *to,
                    Error *error) {
-    const char *frozen = getenv("FREEZE");
-    if (frozen)
-        TRY(freeze(run, frozen, error));
     TRY(run_prepare(run, error));
     bool trains = strcmp(from, "-") == 0;
     for (StepMetrics metrics; trains && !run_is_over(run);)
@@ -51,7 +35,7 @@ static Status work(Run *run, Checkpoint *checkpoint, const char *from, const cha
         TRY(run_evaluate(run, &evaluation, error));
     if (run->world->rank == 0)
         printf("{\"loss\": %.17g, \"bytes\": %" PRId64 "}\n", evaluation.loss,
-               checkpoint_size(&run->planning.plan));
+               checkpoint_size(&run->trainer));
     return STATUS_OK;
 }
 

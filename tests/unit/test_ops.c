@@ -145,6 +145,13 @@ static void adding_and_scaling_match(void **state) {
     }
 }
 
+static void dropout_matches_and_copies_at_rate_zero(void **state) {
+    OpAttributes dropout = {.width = 157, .dropout_site = LAST_DROPOUT_SITE};
+    check_both_ways(state, packed(OP_DROPOUT, 2, 9, dropout), 2);
+    dropout.dropout = 0.3F;
+    check_both_ways(state, packed(OP_DROPOUT, 2, 9, dropout), 2);
+}
+
 // Devices take faster paths where widths are multiples of 8.
 static void ops_match_at_even_sizes(void **state) {
     const OpAttributes even = {.width = 72,
@@ -159,8 +166,9 @@ static void ops_match_at_even_sizes(void **state) {
                                .head_size = 16,
                                .rope = {.theta = 100},
                                .dropout = 0.25F};
-    const OpKind kinds[] = {OP_EMBED,   OP_LINEAR, OP_NORM,      OP_ACTIVATION, OP_SWIGLU,
-                            OP_QK_NORM, OP_ROPE,   OP_ATTENTION, OP_HEAD_LOSS,  OP_ADD};
+    const OpKind kinds[] = {OP_EMBED,     OP_LINEAR,  OP_NORM,   OP_ACTIVATION,
+                            OP_SWIGLU,    OP_QK_NORM, OP_ROPE,   OP_ATTENTION,
+                            OP_HEAD_LOSS, OP_ADD,     OP_DROPOUT};
     for (int32_t i = 0; i < COUNT_OF(kinds); i++)
         check_both_ways(state, packed(kinds[i], 2, 24, even), 3);
 }
@@ -233,6 +241,7 @@ int main(void) {
         cmocka_unit_test(the_head_matches),
         cmocka_unit_test(the_head_matches_across_chunks),
         cmocka_unit_test(adding_and_scaling_match),
+        cmocka_unit_test(dropout_matches_and_copies_at_rate_zero),
         cmocka_unit_test(ops_match_at_even_sizes),
         cmocka_unit_test(ops_match_on_wide_rows_and_many_tokens),
         cmocka_unit_test(no_op_swallows_a_nan),

@@ -60,7 +60,7 @@ static void bad_names_and_values_are_refused_with_the_reason(void **state) {
         {"batchsize", "1", "did you mean --batch-size?"},
         {"warmup", "1", "did you mean --warmup-steps?"},
         {"stpes", "1", "did you mean --steps?"},
-        {"lora_rank", "1", "--lora-rank is not built"},
+        {"lora_rank", "-1", "at least 0"},
         {"json", "on", "does not apply to train"},
         {"batch-size", "0", "at least 1"},
         {"batch-size", "auto", "whole number"},

@@ -66,6 +66,8 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
         return of_floats(0, 2 * padded(width));
     case OP_NORM_BACKWARD: // dgain, dbias, dropout's factors
         return of_floats(0, 3 * padded(width));
+    case OP_DROPOUT: // its factors
+        return of_floats(0, padded(width));
     case OP_QK_NORM_BACKWARD: // both gains' gradients
         return of_floats(0, 2 * padded(attributes->head_size));
     case OP_ROPE:

@@ -39,6 +39,7 @@ static const struct {
     [OP_HEAD_LOSS] = {.composed = cuda_head_loss},
     [OP_ADD] = {.kernel = cuda_add},
     [OP_SCALE] = {.kernel = cuda_scale},
+    [OP_DROPOUT] = {.kernel = cuda_dropout},
 };
 
 static_assert(COUNT_OF(ops) == OP_KIND_COUNT, "every op needs a kernel");

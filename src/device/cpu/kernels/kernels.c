@@ -24,6 +24,7 @@ const KernelSet ISA(kernels) = {
             [OP_HEAD_LOSS] = ISA(head_loss),
             [OP_ADD] = ISA(add),
             [OP_SCALE] = ISA(scale),
+            [OP_DROPOUT] = ISA(dropout),
         },
     .add_squares = ISA(add_squares),
     .update = ISA(update),

@@ -8,7 +8,7 @@
 
 Kernel ISA(embed), ISA(embed_backward);
 Kernel ISA(linear), ISA(linear_backward), ISA(linear_weight_backward);
-Kernel ISA(norm), ISA(norm_backward), ISA(qk_norm), ISA(qk_norm_backward);
+Kernel ISA(norm), ISA(norm_backward), ISA(qk_norm), ISA(qk_norm_backward), ISA(dropout);
 Kernel ISA(activation), ISA(activation_backward), ISA(swiglu), ISA(swiglu_backward);
 Kernel ISA(rope), ISA(attention), ISA(attention_backward), ISA(head_loss), ISA(add), ISA(scale);
 

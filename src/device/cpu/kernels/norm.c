@@ -1,5 +1,5 @@
 // LayerNorm and RMSNorm: of the residual stream, fused with dropout and the addition before it,
-// and of query and key heads.
+// and of query and key heads. Also that dropout alone.
 #include "device/cpu/kernels/kernels.h"
 #include "device/cpu/kernels/masks.h"
 
@@ -77,6 +77,21 @@ static void draw_factors(const Dropout *dropout, Slot slot, Row factors) {
         for (int64_t i = 0; i < 8; i++)
             store(factors, first + i * LANES,
                   dropout_factors(dropout, __builtin_convertvector(bits[i], Words)));
+    }
+}
+
+void ISA(dropout)(const OpLaunch *launch, Worker *worker) {
+    int64_t width = launch->attributes.width;
+    Row factors = float_row(worker->scratch, width);
+    Dropout dropout = dropout_of(launch, 0);
+    Range tokens = token_share(launch, worker);
+    for (int64_t t = tokens.begin; t < tokens.end; t++) {
+        Row x = row_of(launch->inputs[0], launch->type, width, t);
+        Row y = row_of(launch->outputs[0], launch->type, width, t);
+        if (dropout.active)
+            draw_factors(&dropout, launch->slots[t], factors);
+        for (int64_t i = 0; i < width; i += LANES)
+            store(y, i, dropout.active ? load(x, i) * load(factors, i) : load(x, i));
     }
 }
 

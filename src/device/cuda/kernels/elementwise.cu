@@ -1,4 +1,5 @@
-// Adding and scaling columns, and conversions between floats and stored types.
+// Adding and scaling columns, dropout, and conversions between floats and stored types.
+#include "device/cuda/kernels/masks.cuh"
 #include "device/cuda/kernels/packs.cuh"
 
 namespace {
@@ -14,7 +15,8 @@ template <typename P> __global__ void add_kernel(OpLaunch launch, int64_t first,
     bool adds = column >= 0 && column < attributes.out_width;
     auto b = P::load_or_zeros(adds ? launch.inputs[1] : nullptr,
                               place.row * attributes.out_width + column);
-    P::store(launch.outputs[0], index, P::load(launch.inputs[0], index) + b * attributes.scale);
+    auto a = P::load_or_zeros(launch.inputs[0], index);
+    P::store(launch.outputs[0], index, a + b * attributes.scale);
 }
 
 template <typename P> __global__ void scale_kernel(OpLaunch launch) {
@@ -26,6 +28,15 @@ template <typename P> __global__ void scale_kernel(OpLaunch launch) {
         P::load(launch.inputs[0], place.row * attributes.width + attributes.column + place.column);
     P::store(launch.outputs[0], place.row * attributes.out_width + place.column,
              x * attributes.scale);
+}
+
+template <typename P> __global__ void dropout_kernel(OpLaunch launch) {
+    Place place = place_in_rows_of<P::size>(launch.attributes.width);
+    if (place.row >= token_count(launch))
+        return;
+    int64_t index = place.row * launch.attributes.width + place.column;
+    auto factors = dropout_factors<P::size>(launch, place.row, 0, place.column);
+    P::store(launch.outputs[0], index, P::load(launch.inputs[0], index) * factors);
 }
 
 template <typename P>
@@ -69,6 +80,14 @@ void cuda_scale(cudaStream_t stream, const OpLaunch *launch) {
     with_packs_of_columns(launch, [&](auto packs) {
         launch_threads(stream, scale_kernel<decltype(packs)>,
                        token_count(*launch) * launch->attributes.out_width / packs.size, *launch);
+    });
+}
+
+void cuda_dropout(cudaStream_t stream, const OpLaunch *launch) {
+    int64_t width = launch->attributes.width;
+    with_packs(launch->type, allow_wide(launch, {width}), [&](auto packs) {
+        launch_threads(stream, dropout_kernel<decltype(packs)>,
+                       token_count(*launch) * width / packs.size, *launch);
     });
 }
 

@@ -24,6 +24,7 @@ void cuda_qk_norm_backward(cudaStream_t stream, const OpLaunch *launch);
 void cuda_rope(cudaStream_t stream, const OpLaunch *launch); // and its backward op
 void cuda_add(cudaStream_t stream, const OpLaunch *launch);
 void cuda_scale(cudaStream_t stream, const OpLaunch *launch);
+void cuda_dropout(cudaStream_t stream, const OpLaunch *launch);
 
 // The dbias of an OP_LINEAR_WEIGHT_BACKWARD, if present. It uses the start of the workspace.
 void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch);

@@ -1,0 +1,221 @@
+// Adapters under the names and the config that PEFT reads, and their products added to weights.
+#include "model/export_adapter.h"
+
+#include "base/pulse.h"
+#include "base/text.h"
+#include "model/weights.h"
+
+#include <math.h>
+
+#define ADAPTER_CONFIG_FILE "adapter_config.json"
+#define ADAPTER_TENSORS_FILE "adapter_model.safetensors"
+#define PEFT_PREFIX "base_model.model."
+#define WEIGHT_ENDING ".weight"
+
+enum { MERGE_COLUMNS = 512 };
+
+static int64_t adapter_rank(const Graph *graph, const Adapter *adapter) {
+    return graph->weights.items[adapter->a].rows;
+}
+
+static const char *base_name(const Graph *graph, int32_t adapter) {
+    return graph->weights.items[graph->adapters.items[adapter].base].name;
+}
+
+// ".q_proj.weight"
+static const char *last_two_parts(const char *name) {
+    const char *dot = strrchr(name, '.') - 1;
+    while (*dot != '.')
+        dot--;
+    return dot;
+}
+
+static bool all_are_adapted(const Graph *graph, const char *ending) {
+    int32_t without = 0;
+    for (int32_t i = 0; i < graph->weights.count; i++)
+        without += text_ends_with(graph->weights.items[i].name, ending);
+    for (int32_t i = 0; i < graph->adapters.count; i++)
+        without -= text_ends_with(base_name(graph, i), ending);
+    return without == 0;
+}
+
+static bool is_first_adapted(const Graph *graph, int32_t adapter, const char *ending) {
+    for (int32_t i = 0; i < adapter; i++)
+        if (text_ends_with(base_name(graph, i), ending))
+            return false;
+    return true;
+}
+
+// "q_proj" where every such layer has an adapter, and otherwise whole names.
+static json_t *target_modules(const Graph *graph) {
+    json_t *list = json_array();
+    for (int32_t i = 0; i < graph->adapters.count; i++) {
+        const char *name = base_name(graph, i);
+        const char *ending = last_two_parts(name);
+        if (all_are_adapted(graph, ending)) {
+            if (!is_first_adapted(graph, i, ending))
+                continue;
+            name = ending + 1;
+        }
+        json_t *module = json_stringn(name, strlen(name) - strlen(WEIGHT_ENDING));
+        if (json_array_append_new(list, module) != 0) {
+            json_decref(list);
+            return NULL;
+        }
+    }
+    return list;
+}
+
+// A Hub name may end in "@revision". Bytes that are not UTF-8 are escaped, as JSON has no others.
+static bool name_base_model(json_t *config, const char *model) {
+    char name[PATH_MAX];
+    text_escape(name, sizeof name, model);
+    char *at = path_exists(model) ? NULL : strchr(name, '@');
+    if (at)
+        *at = '\0';
+    json_t *names =
+        json_pack("{ss ss?}", "base_model_name_or_path", name, "revision", at ? at + 1 : NULL);
+    return json_object_update_new(config, names) == 0;
+}
+
+static Status write_config(const Export *request, const char *folder, Error *error) {
+    const Graph *graph = request->graph;
+    const Adapter *first = &graph->adapters.items[0];
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, ADAPTER_CONFIG_FILE, error));
+    json_t *alpha = first->alpha == floor(first->alpha) ? json_integer((json_int_t)first->alpha)
+                                                        : json_real(first->alpha);
+    // clang-format off
+    json_t *config = json_pack("{ss ss sI so sf so sb ss sb}",
+        "peft_type", "LORA",
+        "task_type", "CAUSAL_LM",
+        "r", (json_int_t)adapter_rank(graph, first),
+        "lora_alpha", alpha,
+        "lora_dropout", first->dropout,
+        "target_modules", target_modules(graph),
+        "fan_in_fan_out", first->inputs_first,
+        "bias", "none",
+        "inference_mode", true);
+    // clang-format on
+    bool made = config && (!request->base_model || name_base_model(config, request->base_model));
+    Status status = made ? json_write_file(path, config, error) : FAIL_NO_MEMORY(error);
+    json_decref(config);
+    return status;
+}
+
+// The file's tensors are each adapter's A and then its B.
+static int32_t weight_of_tensor(const Graph *graph, int32_t tensor) {
+    const Adapter *adapter = &graph->adapters.items[tensor / 2];
+    return tensor % 2 ? adapter->b : adapter->a;
+}
+
+static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
+    const Export *request = context;
+    return request->read(request->context, weight_of_tensor(request->graph, tensor), elements, out,
+                         error);
+}
+
+static Status write_tensors(Export request, const char *folder, Pool *pool, Error *error) {
+    const Graph *graph = request.graph;
+    int32_t count = 2 * graph->adapters.count;
+    NamedShape *tensors = POOL_NEW(pool, NamedShape, count);
+    for (int32_t i = 0; tensors && i < count; i++) {
+        const Weight *weight = &graph->weights.items[weight_of_tensor(graph, i)];
+        tensors[i] =
+            (NamedShape){pool_format(pool, PEFT_PREFIX "%s", weight->name), weight_shape(weight)};
+    }
+    TRY(POOL_STATUS(pool, error));
+    TensorStream stream = {
+        .tensors = tensors,
+        .count = count,
+        .type = TYPE_FP32,
+        .read = read_tensor,
+        .context = &request,
+        .progress = request.progress,
+        .task = "saving the adapter",
+    };
+    char path[PATH_MAX];
+    Digest digest;
+    TRY(path_join(path, folder, ADAPTER_TENSORS_FILE, error));
+    return tensors_write_file(&stream, path, &digest, error);
+}
+
+Status adapter_write(const Export *request, const char *folder, Error *error) {
+    TRY(write_config(request, folder, error));
+    Pool pool = {0};
+    Status status = write_tensors(*request, folder, &pool, error);
+    pool_free(&pool);
+    return status;
+}
+
+static Status read_whole(Merger *merger, int32_t weight, float **values, Error *error) {
+    const Export *request = merger->request;
+    int64_t count = weight_elements(&request->graph->weights.items[weight]);
+    *values = POOL_NEW(&merger->pool, float, count);
+    if (!*values)
+        return FAIL_NO_MEMORY(error);
+    for (int64_t begin = 0; begin < count; begin += EXPORT_CHUNK) {
+        Range part = {begin, size_min(begin + EXPORT_CHUNK, count)};
+        TRY(request->read(request->context, weight, part, *values + begin, error));
+    }
+    return STATUS_OK;
+}
+
+static Status hold(Merger *merger, const Adapter *adapter, Error *error) {
+    pool_free(&merger->pool);
+    merger->adapter = NULL;
+    float *b = NULL;
+    TRY(read_whole(merger, adapter->a, &merger->a, error));
+    TRY(read_whole(merger, adapter->b, &b, error));
+    const Weight *shape = &merger->request->graph->weights.items[adapter->b];
+    merger->b = POOL_NEW(&merger->pool, float, weight_elements(shape));
+    if (!merger->b)
+        return FAIL_NO_MEMORY(error);
+    for (int64_t row = 0; row < shape->rows; row++)
+        for (int64_t column = 0; column < shape->columns; column++)
+            merger->b[column * shape->rows + row] = b[row * shape->columns + column];
+    merger->adapter = adapter;
+    return STATUS_OK;
+}
+
+// The product is summed before it meets the weight, beside which its terms may be tiny.
+static void add_product(const Merger *merger, Range elements, float *out) {
+    const Graph *graph = merger->request->graph;
+    const Adapter *adapter = merger->adapter;
+    const Weight *base = &graph->weights.items[adapter->base];
+    const float *by_row = adapter->inputs_first ? merger->a : merger->b;
+    const float *by_column = adapter->inputs_first ? merger->b : merger->a;
+    int64_t rank = adapter_rank(graph, adapter);
+    float scale = (float)(adapter->alpha / (double)rank);
+    for (int64_t at = elements.begin; at < elements.end;) {
+        int64_t row = at / base->columns, column = at % base->columns;
+        int64_t count =
+            size_min(size_min(base->columns - column, elements.end - at), MERGE_COLUMNS);
+        float product[MERGE_COLUMNS] = {0};
+        for (int64_t k = 0; k < rank; k++) {
+            float factor = by_row[k * base->rows + row];
+            const float *terms = by_column + k * base->columns + column;
+#pragma omp simd
+            for (int64_t i = 0; i < count; i++)
+                product[i] += factor * terms[i];
+        }
+        for (int64_t i = 0; i < count; i++)
+            out[at - elements.begin + i] += scale * product[i];
+        at += count;
+    }
+    pulse_beat();
+}
+
+Status merger_read(Merger *merger, int32_t weight, Range elements, float *out, Error *error) {
+    const Export *request = merger->request;
+    TRY(request->read(request->context, weight, elements, out, error));
+    for (int32_t i = 0; i < request->graph->adapters.count; i++) {
+        const Adapter *adapter = &request->graph->adapters.items[i];
+        if (adapter->base != weight)
+            continue;
+        if (adapter != merger->adapter)
+            TRY(hold(merger, adapter, error));
+        add_product(merger, elements, out);
+    }
+    return STATUS_OK;
+}

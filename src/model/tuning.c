@@ -1,0 +1,115 @@
+// Matches --freeze and --lora-targets against the names that transformers gives to weights.
+#include "model/tuning.h"
+
+#include "base/text.h"
+
+#include <fnmatch.h>
+#include <string.h>
+
+#define WEIGHT_ENDING ".weight"
+
+bool tuning_freezes(const Tuning *tuning, const char *weight) {
+    for (int32_t i = 0; i < tuning->freeze_count; i++)
+        if (fnmatch(tuning->freeze[i], weight, 0) == 0)
+            return true;
+    return false;
+}
+
+typedef struct {
+    const char *text;
+    size_t length;
+} LoraTarget;
+
+// Returns false at the end of the list.
+static bool next_target(const char **list, LoraTarget *target) {
+    *list += strspn(*list, ", ");
+    *target = (LoraTarget){*list, strcspn(*list, ", ")};
+    *list += target->length;
+    return target->length > 0;
+}
+
+// As in PEFT, a target is a module's whole name, or what follows one of its dots.
+static bool target_matches(LoraTarget target, const char *weight) {
+    if (target.length == strlen(ALL_LINEAR) && text_starts_with(target.text, ALL_LINEAR))
+        return true;
+    size_t module_length = strlen(weight) - strlen(WEIGHT_ENDING);
+    if (!text_ends_with(weight, WEIGHT_ENDING) || target.length > module_length)
+        return false;
+    const char *start = weight + (module_length - target.length);
+    return memcmp(start, target.text, target.length) == 0 && (start == weight || start[-1] == '.');
+}
+
+bool tuning_adapts(const Tuning *tuning, const char *weight) {
+    if (tuning->rank == 0 || tuning_freezes(tuning, weight))
+        return false;
+    const char *list = tuning->targets;
+    for (LoraTarget target; next_target(&list, &target);)
+        if (target_matches(target, weight))
+            return true;
+    return false;
+}
+
+// The first block's first weight of a linear layer.
+static const char *example_weight(const Graph *graph) {
+    const Op *op = graph->ops.items;
+    while (op->kind != OP_LINEAR)
+        op++;
+    const Weight *weight = graph->weights.items;
+    while (weight->parameter != graph->tensors.items[op->inputs[1]].parameter)
+        weight++;
+    return weight->name;
+}
+
+static Status check_glob(const char *glob, const Graph *graph, Error *error) {
+    for (int32_t i = 0; i < graph->weights.count; i++) {
+        const Weight *weight = &graph->weights.items[i];
+        if (!weight->in_adapter && fnmatch(glob, weight->name, 0) == 0)
+            return STATUS_OK;
+    }
+    bool means_tied_head = fnmatch(glob, "lm_head.weight", 0) == 0;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "--freeze '%s' matches no parameter%s; this model's have names like '%s', and a "
+                "glob such as '*.mlp.*' must match the whole name",
+                glob, means_tied_head ? ", as the head is tied to the token embedding" : "",
+                example_weight(graph));
+}
+
+static Status check_target(LoraTarget target, const Tuning *tuning, const Graph *graph,
+                           Error *error) {
+    for (int32_t i = 0; i < graph->adapters.count; i++)
+        if (target_matches(target, graph->weights.items[graph->adapters.items[i].base].name))
+            return STATUS_OK;
+    const char *example = example_weight(graph);
+    return FAIL(error, STATUS_BAD_INPUT,
+                "--lora-targets: '%.*s' matches no linear layer in a block%s; give the ends of "
+                "names like '%.*s', or " ALL_LINEAR,
+                (int)target.length, target.text,
+                tuning->freeze_count > 0 ? " that --freeze leaves to train" : "",
+                (int)(strlen(example) - strlen(WEIGHT_ENDING)), example);
+}
+
+static Status check_targets(const Tuning *tuning, const Graph *graph, Error *error) {
+    const char *list = tuning->targets;
+    for (LoraTarget target; next_target(&list, &target);)
+        TRY(check_target(target, tuning, graph, error));
+    if (graph->adapters.count == 0)
+        return FAIL(error, STATUS_BAD_INPUT, "--lora-targets names no layer; try " ALL_LINEAR);
+    return STATUS_OK;
+}
+
+Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error) {
+    for (int32_t i = 0; i < tuning->freeze_count; i++)
+        TRY(check_glob(tuning->freeze[i], graph, error));
+    if (tuning->rank > 0)
+        TRY(check_targets(tuning, graph, error));
+    // The layers join only weights that agree in this.
+    for (int32_t i = 0; i < graph->weights.count; i++) {
+        const Weight *weight = &graph->weights.items[i];
+        graph->parameters.items[weight->parameter].frozen =
+            tuning->rank > 0 ? !weight->in_adapter : tuning_freezes(tuning, weight->name);
+    }
+    if (graph_parameter_count(graph, true) == 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--freeze matches every parameter, so there is nothing to train");
+    return STATUS_OK;
+}

@@ -1,0 +1,25 @@
+// Which of a model's weights are trained: all but those that --freeze names, or LoRA's adapters.
+#pragma once
+
+#include "graph/graph.h"
+
+#define ALL_LINEAR "all-linear"
+#define ADAPTER_A "lora_A"
+#define ADAPTER_B "lora_B"
+
+// Trains everything when zeroed. The texts are borrowed.
+typedef struct Tuning {
+    const char *const *freeze; // globs of weights' names
+    int32_t freeze_count;
+    int64_t rank; // of the adapters; 0 for none
+    double alpha, dropout;
+    const char *targets; // ends of modules' names with commas between, or ALL_LINEAR
+} Tuning;
+
+bool tuning_freezes(const Tuning *tuning, const char *weight);
+
+// Whether the linear layer with this weight gets an adapter. One that --freeze names does not.
+bool tuning_adapts(const Tuning *tuning, const char *weight);
+
+// Marks a finished graph's frozen parameters. Refuses a glob or a target that matches nothing.
+Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error);
