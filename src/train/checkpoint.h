@@ -46,20 +46,6 @@ Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progre
 Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Progress *progress,
                        Error *error);
 
-// Reads the weights of a checkpoint that is known to match the graph; not collective.
-// It keeps one shard open, as a checkpoint may have more than a process can open.
-typedef struct {
-    const Checkpoint *checkpoint;
-    const Graph *graph;
-    int64_t shard; // or NONE
-    TensorFiles file;
-} ShardReader;
-
-ShardReader shard_reader_open(const Checkpoint *checkpoint, const Graph *graph);
-Status shard_reader_read(void *reader, int32_t weight, Range elements, float *out, Error *error);
-Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error);
-void shard_reader_close(ShardReader *reader); // also of a zeroed one; a later read reopens it
-
 // The rest are for one process, while no other saves in the same parent folder.
 
 // Checks a checkpoint and writes its model as a Hugging Face folder. `type` is a DataType or AUTO.

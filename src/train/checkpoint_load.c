@@ -15,7 +15,6 @@ ShardReader shard_reader_open(const Checkpoint *checkpoint, const Graph *graph) 
 
 void shard_reader_close(ShardReader *reader) {
     tensors_close(&reader->file);
-    reader->shard = NONE;
 }
 
 static Status turn_to(ShardReader *reader, int64_t shard, Error *error) {

@@ -82,14 +82,8 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
 static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     const Save *save = context;
     const Origin *origin = &save->origins.items[tensor];
-    const Graph *graph = &save->trainer->plan->evaluation;
-    const Weight *weight = &graph->weights.items[origin->weight];
-    const Originals *originals = &save->trainer->originals;
-    elements = range_shift(elements, origin->first);
-    if (originals->read && weight_is_frozen(graph, origin->weight))
-        return originals->read(originals->context, origin->weight, elements, out, error);
-    return runtime_read_state(save->trainer->runtime, origin->kind, weight->parameter,
-                              range_shift(elements, weight->offset), out, error);
+    return trainer_read_state(save->trainer, origin->kind, origin->weight,
+                              range_shift(elements, origin->first), out, error);
 }
 
 static Status write_shard(Save *save, int32_t shard, Error *error) {

@@ -20,13 +20,20 @@
 
 #include <stdatomic.h>
 
+// A rank's share of the frozen weights, as floats.
+typedef struct {
+    Pool pool;
+    File file;
+    int64_t *places; // by weight: where its element 0 would be
+} FrozenCopy;
+
 // What a resumed run continues.
 typedef struct {
     char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a run that starts
                            // afresh
     bool finished;         // it ended without a checkpoint, so that there is nothing to load or do
-    Checkpoint checkpoint; // open until it is loaded, or while frozen weights are read from it
-    ShardReader reader;    // for those
+    Checkpoint checkpoint; // open until it is loaded
+    FrozenCopy frozen;
     RunRecord record;
 } Origin;
 

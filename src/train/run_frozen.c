@@ -1,5 +1,7 @@
 // A frozen weight has no master copy, so a 16-bit run may hold only a rounded one. Checkpoints and
-// exports then take it from where it came: the model's files, or a resumed run's checkpoint.
+// exports then take it from the model's files. A resumed run's checkpoint may be gone by then, so
+// there each rank keeps its share in a file without a name.
+#include "train/checkpoint_parts.h"
 #include "train/run_parts.h"
 
 static Status read_from_model(void *weights, int32_t weight, Range elements, float *out,
@@ -7,31 +9,79 @@ static Status read_from_model(void *weights, int32_t weight, Range elements, flo
     return weights_read(weights, weight, elements, out, error);
 }
 
-Status frozen_find_originals(Run *run, Error *error) {
-    const Graph *graph = &run->inputs.graph;
-    if (graph_parameter_count(graph, true) == graph_parameter_count(graph, false))
-        return STATUS_OK;
-    Originals originals = {.read = read_from_model, .context = run->inputs.weights};
-    if (run_is_resumed(run)) {
-        run->origin.reader = shard_reader_open(&run->origin.checkpoint, graph);
-        originals = (Originals){.read = shard_reader_read, .context = &run->origin.reader};
-        Status status = shard_reader_frozen_type(&run->origin.reader, &originals.type, error);
-        shard_reader_close(&run->origin.reader);
-        TRY(world_agree(run->world, status, error));
-    } else {
-        originals.type = weights_frozen_type(run->inputs.weights);
+static int64_t float_bytes(int64_t count) {
+    return count * (int64_t)sizeof(float);
+}
+
+static Status read_from_copy(void *context, int32_t weight, Range elements, float *out,
+                             Error *error) {
+    const FrozenCopy *copy = context;
+    return file_read(&copy->file, float_bytes(copy->places[weight] + elements.begin), out,
+                     float_bytes(range_size(elements)), error);
+}
+
+// Replicas neither save nor export.
+static Range own_piece(const Run *run, int32_t weight) {
+    const Plan *plan = &run->planning.plan;
+    if (!weight_is_frozen(&run->inputs.graph, weight) || run->world->rank >= plan->shares)
+        return (Range){0, 0};
+    SavedWeight planned = weight_as_planned(plan, &run->inputs.graph.weights.items[weight]);
+    return saved_piece(&planned, run->world->rank);
+}
+
+static Status copy_share(Run *run, ShardReader *reader, Error *error) {
+    FrozenCopy *copy = &run->origin.frozen;
+    int32_t count = run->inputs.graph.weights.count;
+    copy->places = POOL_NEW(&copy->pool, int64_t, count);
+    float *chunk = POOL_NEW(&copy->pool, float, TENSORS_CHUNK);
+    TRY(POOL_STATUS(&copy->pool, error));
+    int64_t total = 0;
+    for (int32_t weight = 0; weight < count; weight++) {
+        Range own = own_piece(run, weight);
+        copy->places[weight] = total - own.begin;
+        total += range_size(own);
     }
-    DataType precision = run->planning.plan.options.precision;
-    if (precision == TYPE_FP32 || precision == originals.type)
-        originals.read = NULL;
-    run->trainer.originals = originals;
+    if (total > 0)
+        TRY(file_create_scratch(&copy->file, run->folder.out, float_bytes(total), error));
+    for (int32_t weight = 0; weight < count; weight++) {
+        Range own = own_piece(run, weight);
+        for (int64_t begin = own.begin; begin < own.end; begin += TENSORS_CHUNK) {
+            Range part = {begin, size_min(begin + TENSORS_CHUNK, own.end)};
+            TRY(shard_reader_read(reader, weight, part, chunk, error));
+            TRY(file_write(&copy->file, float_bytes(copy->places[weight] + begin), chunk,
+                           float_bytes(range_size(part)), error));
+        }
+    }
+    pool_release(&copy->pool, chunk);
     return STATUS_OK;
 }
 
-Status frozen_follow_checkpoint(Run *run, const char *folder, Error *error) {
-    if (run->trainer.originals.read != shard_reader_read)
+static bool rounds(const Run *run, DataType type) {
+    DataType precision = run->planning.plan.options.precision;
+    return precision != TYPE_FP32 && precision != type;
+}
+
+static Status take_from_checkpoint(Run *run, ShardReader *reader, Error *error) {
+    Originals *originals = &run->trainer.originals;
+    TRY(shard_reader_frozen_type(reader, &originals->type, error));
+    if (!rounds(run, originals->type))
         return STATUS_OK;
-    shard_reader_close(&run->origin.reader);
-    checkpoint_close(&run->origin.checkpoint);
-    return checkpoint_open(&run->origin.checkpoint, run->world, folder, error);
+    *originals = (Originals){originals->type, read_from_copy, &run->origin.frozen};
+    return copy_share(run, reader, error);
+}
+
+Status frozen_keep_originals(Run *run, Error *error) {
+    const Graph *graph = &run->inputs.graph;
+    if (graph_parameter_count(graph, true) == graph_parameter_count(graph, false))
+        return STATUS_OK;
+    if (run_is_resumed(run)) {
+        ShardReader reader = shard_reader_open(&run->origin.checkpoint, graph);
+        Status status = take_from_checkpoint(run, &reader, error);
+        shard_reader_close(&reader);
+        return world_agree(run->world, status, error);
+    }
+    DataType type = weights_frozen_type(run->inputs.weights);
+    run->trainer.originals =
+        (Originals){type, rounds(run, type) ? read_from_model : NULL, run->inputs.weights};
+    return STATUS_OK;
 }

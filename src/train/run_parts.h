@@ -14,10 +14,8 @@ Status resume_load(Run *run, Error *error);
 // Not collective. `history` is room for the path that `start` refers to.
 Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_MAX], Error *error);
 
-// run_frozen.c. The first follows the loading of weights, and the second each save, after
-// which the checkpoint that a run was resumed from may be removed.
-Status frozen_find_originals(Run *run, Error *error);
-Status frozen_follow_checkpoint(Run *run, const char *folder, Error *error);
+// run_frozen.c. Sets the trainer's originals, once its weights are loaded.
+Status frozen_keep_originals(Run *run, Error *error);
 
 // run_save.c
 Status save_check_room(const Run *run, const RunStart *start, Error *error);

@@ -235,9 +235,8 @@ Status resume_load(Run *run, Error *error) {
     if (run->options->loss_scale != record->options.loss_scale)
         run->trainer.state.scaler = loss_scaler_start(run->options->loss_scale);
     run->position = record->position;
-    TRY(frozen_find_originals(run, error));
-    if (!run->trainer.originals.read)
-        checkpoint_close(&run->origin.checkpoint);
+    TRY(frozen_keep_originals(run, error));
+    checkpoint_close(&run->origin.checkpoint);
     Status status = run->world->rank == 0 ? copy_description(run, error) : STATUS_OK;
     TRY(world_agree(run->world, status, error));
     run->inputs.source.folder = run->folder.description;

@@ -134,7 +134,7 @@ static Status save(Run *run, Error *error) {
     run->saved_step = step;
     run->saved_at = clock_seconds();
     run->has_surplus = true;
-    return frozen_follow_checkpoint(run, folder, error);
+    return STATUS_OK;
 }
 
 static bool is_failing(const Run *run) {

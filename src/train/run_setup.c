@@ -102,7 +102,7 @@ static Status start_trainer(Run *run, Error *error) {
     if (run_is_resumed(run))
         return resume_load(run, error);
     TRY(transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error));
-    return frozen_find_originals(run, error);
+    return frozen_keep_originals(run, error);
 }
 
 static Status open_trace(Run *run, Error *error) {
@@ -166,7 +166,8 @@ void run_close(Run *run) {
     loader_free(run->loader);
     plan_free(&run->planning.plan);
     inputs_close(&run->inputs);
-    shard_reader_close(&run->origin.reader);
+    file_close(&run->origin.frozen.file);
+    pool_free(&run->origin.frozen.pool);
     checkpoint_close(&run->origin.checkpoint);
     options_free(&run->origin.record.options);
     if (run->lock.held)

@@ -101,3 +101,13 @@ Status trainer_step(Trainer *trainer, const Passes *passes, double learning_rate
     state->updates += !outcome->skipped;
     return STATUS_OK;
 }
+
+Status trainer_read_state(const Trainer *trainer, StateKind kind, int32_t weight, Range elements,
+                          float *out, Error *error) {
+    const Graph *graph = &trainer->plan->evaluation;
+    if (trainer->originals.read && weight_is_frozen(graph, weight))
+        return trainer->originals.read(trainer->originals.context, weight, elements, out, error);
+    const Weight *place = &graph->weights.items[weight];
+    return runtime_read_state(trainer->runtime, kind, place->parameter,
+                              range_shift(elements, place->offset), out, error);
+}

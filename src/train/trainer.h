@@ -17,7 +17,7 @@ typedef struct {
 // The frozen weights as they came, before they were rounded to the run's precision.
 typedef struct {
     DataType type; // holds them exactly
-    // NULL if the runtime's copies are exact.
+    // For elements in this rank's share. NULL if the runtime's copies are exact.
     Status (*read)(void *context, int32_t weight, Range elements, float *out, Error *error);
     void *context;
 } Originals;
@@ -60,3 +60,8 @@ Status trainer_step(Trainer *trainer, const Passes *passes, double learning_rate
 // What the device needs to know for the step that follows `state`.
 StepSettings trainer_settings(const Options *options, const TrainerState *state, int64_t targets,
                               double learning_rate);
+
+// Some elements of a weight, within this rank's share. STATE_MASTER of a frozen one is its
+// original.
+Status trainer_read_state(const Trainer *trainer, StateKind kind, int32_t weight, Range elements,
+                          float *out, Error *error);

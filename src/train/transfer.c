@@ -54,7 +54,7 @@ Status transfer_in(Trainer *trainer, const Graph *graph, const WeightReader *rea
 }
 
 typedef struct {
-    int64_t parameter; // NONE: the export is over
+    int64_t weight; // NONE: the export is over
     Range elements;
 } Request;
 
@@ -69,8 +69,8 @@ static int64_t float_bytes(Range elements) {
 }
 
 static Status read_share(const Trainer *trainer, const Request *request, float *out, Error *error) {
-    return runtime_read_state(trainer->runtime, STATE_MASTER, (int32_t)request->parameter,
-                              request->elements, out, error);
+    return trainer_read_state(trainer, STATE_MASTER, (int32_t)request->weight, request->elements,
+                              out, error);
 }
 
 static Status serve(const Transfer *transfer, Error *error) {
@@ -78,7 +78,7 @@ static Status serve(const Transfer *transfer, Error *error) {
     for (;;) {
         Request request;
         TRY(world_receive(world, 0, &request, sizeof request, error));
-        if (request.parameter == NONE)
+        if (request.weight == NONE)
             return STATUS_OK;
         Reply reply = {0};
         reply.status = read_share(transfer->trainer, &request, transfer->chunk, &reply.error);
@@ -104,14 +104,11 @@ static Status collect(void *context, int32_t index, Range elements, float *out, 
     const Transfer *transfer = context;
     const Trainer *trainer = transfer->trainer;
     const Weight *weight = &transfer->graph->weights.items[index];
-    if (trainer->originals.read && weight_is_frozen(transfer->graph, index))
-        return trainer->originals.read(trainer->originals.context, index, elements, out, error);
-    Range wanted = range_shift(elements, weight->offset);
     for (int32_t share = 0; share < trainer->plan->shares; share++) {
         Range owned = runtime_share_range(trainer->runtime, weight->parameter, share);
-        Request request = {weight->parameter, range_intersect(wanted, owned)};
+        Request request = {index, range_intersect(elements, range_shift(owned, -weight->offset))};
         if (range_size(request.elements) > 0)
-            TRY(fetch(trainer, share, &request, out + (request.elements.begin - wanted.begin),
+            TRY(fetch(trainer, share, &request, out + (request.elements.begin - elements.begin),
                       error));
     }
     for (int64_t at = 0; at < range_size(elements); at++)
@@ -126,7 +123,7 @@ static Status write_and_dismiss(Transfer *transfer, Export *request, Error *erro
     request->read = collect;
     request->context = transfer;
     Status status = export_model(request, error);
-    Request stop = {.parameter = NONE};
+    Request stop = {.weight = NONE};
     for (int32_t owner = 1; owner < transfer->trainer->plan->shares; owner++)
         TRY(world_send(transfer->trainer->world, owner, &stop, sizeof stop, error));
     return status;
