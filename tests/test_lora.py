@@ -205,6 +205,7 @@ def test_a_bf16_run_resumes_and_merges_into_the_unrounded_model(sgd_case, tmp_pa
         )
         assert runs.contents(out) == runs.contents(folder)
 
+    shutil.copytree(case["model"], base)  # PEFT looks at its config
     assert len(changed_weights(case, whole.model)) == 4
     merged = with_adapter(case, adapter_of(whole)).merge_and_unload().state_dict()
     for name, tensor in read_weights(whole.model).items():

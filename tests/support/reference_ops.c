@@ -269,7 +269,8 @@ static void add_or_scale(const ReferenceOp *op, int64_t t) {
                    op->inputs[0] + whole + attributes->column, attributes->out_width);
         return;
     }
-    add_scaled(op->outputs[0] + whole, 1, op->inputs[0] + whole, attributes->width);
+    if (op->inputs[0])
+        add_scaled(op->outputs[0] + whole, 1, op->inputs[0] + whole, attributes->width);
     add_scaled(op->outputs[0] + whole + attributes->column, attributes->scale, op->inputs[1] + part,
                attributes->out_width);
 }
