@@ -2,11 +2,15 @@
 #include "train/option_table.h"
 
 #include "base/size.h"
+#include "data/dataset.h"
 
 #include <float.h>
 #include <math.h>
 
 enum { TRAINING = COMMAND_TRAIN | COMMAND_PLAN, ALL = TRAINING | COMMAND_EVAL };
+enum { RUNNING = ALL | COMMAND_GENERATE }; // those that run a model, with data or without
+enum { READING = ALL | COMMAND_TOKENIZE }; // those that read data
+enum { NAMING = RUNNING | READING };       // those that name a model
 
 #define FIELD(member) .offset = offsetof(Options, member)
 #define RANGE(low, high) .least = (low), .most = (high)
@@ -14,10 +18,13 @@ enum { TRAINING = COMMAND_TRAIN | COMMAND_PLAN, ALL = TRAINING | COMMAND_EVAL };
 // clang-format off
 static const Choice switches[] = {{"on", 1}, {"off", 0}, {"true", 1}, {"false", 0}, {0}};
 static const Choice optimizers[] = {{"adamw", OPTIMIZER_ADAMW}, {"sgd", OPTIMIZER_SGD}, {0}};
+static const Choice token_types[] = {{"uint16", TOKEN_UINT16}, {"uint32", TOKEN_UINT32}, {0}};
 static const Choice devices[] = {{"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {0}};
 static const Choice reduce_precisions[] = {{"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {0}};
 static const Choice precisions[] = {
     {"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {"fp16", TYPE_FP16}, {0}};
+static const Choice overlongs[] = {
+    {"truncate", OVERLONG_TRUNCATE}, {"drop", OVERLONG_DROP}, {"error", OVERLONG_ERROR}, {0}};
 static const Choice schedules[] = {
     {"constant", SCHEDULE_CONSTANT}, {"linear", SCHEDULE_LINEAR}, {"cosine", SCHEDULE_COSINE}, {0}};
 static const Choice prefetches[] = {
@@ -39,44 +46,67 @@ static const Choice shardings[] = {
     {"full_shard", SHARDING_FULL}, {0}};
 
 const Option option_table[] = {
-    {.section = "Model", .name = "model", .kind = VALUE_TEXT, FIELD(model), .commands = ALL,
+    {.section = "Model", .name = "model", .kind = VALUE_TEXT, FIELD(model), .commands = NAMING,
      .placeholder = "MODEL",
      .help = "A Hugging Face folder, a Hub name, or a config.json for random weights. The shapes "
              "of gpt2, gpt2-medium, gpt2-large, gpt2-xl and distilgpt2 are known offline."},
-    {.name = "from-scratch", .kind = VALUE_FLAG, FIELD(from_scratch), .commands = ALL,
+    {.name = "from-scratch", .kind = VALUE_FLAG, FIELD(from_scratch), .commands = RUNNING,
      .initial = "off",
      .help = "Take only the model's shape, with random weights."},
-    {.name = "tokenizer", .kind = VALUE_TEXT, FIELD(tokenizer), .commands = ALL,
+    {.name = "tokenizer", .kind = VALUE_TEXT, FIELD(tokenizer), .commands = NAMING,
      .placeholder = "TOKENIZER",
      .help = "A folder, a tokenizer.json, or bytes (ids 0 to 255, end token 256). Needed only "
              "for text.",
      .automatic = "the model's"},
-    {.name = "end-token", .kind = VALUE_TEXT, FIELD(end_token), .commands = ALL,
+    {.name = "end-token", .kind = VALUE_TEXT, FIELD(end_token), .commands = NAMING,
      .placeholder = "TOKEN",
-     .help = "The token that follows each text file.",
+     .help = "The token that follows each text file and each example.",
      .automatic = "the tokenizer's eos_token"},
     {.name = "checkpoint", .kind = VALUE_TEXT, FIELD(checkpoint), .commands = COMMAND_EXPORT,
      .placeholder = "FOLDER", .command_line_only = true,
      .help = "The checkpoint to export, such as run/checkpoints/step-100."},
 
-    {.section = "Data", .name = "data", .kind = VALUE_LIST, FIELD(data), .commands = ALL,
+    {.section = "Data", .name = "data", .kind = VALUE_LIST, FIELD(data), .commands = READING,
      .placeholder = "PATH...",
-     .help = "Files, folders or globs of text or tokens, or random for uniform tokens."},
+     .help = "Files, folders or globs of text, examples or tokens, or random for uniform tokens."},
     {.name = "eval-data", .kind = VALUE_LIST, FIELD(eval_data), .commands = TRAINING,
      .placeholder = "PATH...",
      .help = "Held-out data, whose loss is measured during the run."},
-    {.name = "seq-len", .kind = VALUE_INTEGER, FIELD(seq_len), .commands = ALL, .placeholder = "N",
-     RANGE(1, 1 << 24),
+    {.name = "token-type", .kind = VALUE_CHOICE, FIELD(token_type), .commands = READING,
+     .initial = "uint16", .choices = token_types,
+     .help = "The type of the ids in .bin files that have no header, such as nanoGPT's."},
+    {.name = "text-field", .kind = VALUE_TEXT, FIELD(text_field), .commands = READING,
+     .placeholder = "NAME",
+     .help = "The field or column that holds an example's text, all of which is trained.",
+     .automatic = "text"},
+    {.name = "prompt-field", .kind = VALUE_TEXT, FIELD(prompt_field), .commands = READING,
+     .placeholder = "NAME",
+     .help = "The field or column that holds an example's prompt, which is not trained.",
+     .automatic = "prompt, or instruction and input"},
+    {.name = "completion-field", .kind = VALUE_TEXT, FIELD(completion_field), .commands = READING,
+     .placeholder = "NAME",
+     .help = "The field or column that holds what follows the prompt, and is trained.",
+     .automatic = "completion, or output"},
+    {.name = "seq-len", .kind = VALUE_INTEGER, FIELD(seq_len), .commands = READING,
+     .placeholder = "N",
+     RANGE(1, MAX_SEQ_LEN),
      .help = "Input positions in a row.",
-     .automatic = "the model's, at most 1024"},
+     .automatic = "for a stream the model's, at most 1024; for examples the longest, at most the "
+                  "model's"},
+    {.name = "overlong", .kind = VALUE_CHOICE, FIELD(overlong), .commands = READING,
+     .initial = "truncate", .choices = overlongs,
+     .help = "What becomes of an example that does not fit in a row. Truncating keeps its start."},
+    {.name = "packing", .kind = VALUE_SWITCH, FIELD(packing), .commands = ALL, .initial = "on",
+     .help = "Lay a step's examples side by side in fewer rows, none attending to another."},
     {.name = "batch-size", .kind = VALUE_INTEGER, FIELD(batch_size), .commands = ALL,
      .placeholder = "N", .initial = "8", RANGE(1, 1 << 30),
-     .help = "Rows in an optimizer step, over all ranks. It need not divide evenly."},
+     .help = "Examples, or rows of a stream, in an optimizer step, over all ranks. It need not "
+             "divide evenly."},
     {.name = "shuffle", .kind = VALUE_SWITCH, FIELD(shuffle), .commands = TRAINING, .initial = "on",
      .help = "Take the rows in a new random order each epoch."},
-    {.name = "seed", .kind = VALUE_INTEGER, FIELD(seed), .commands = ALL, .placeholder = "N",
+    {.name = "seed", .kind = VALUE_INTEGER, FIELD(seed), .commands = RUNNING, .placeholder = "N",
      .initial = "0", RANGE(0, INFINITY),
-     .help = "Decides random weights, random tokens, shuffling and dropout."},
+     .help = "Decides random weights, random tokens, shuffling, dropout and sampling."},
 
     {.section = "Optimization", .name = "steps", .kind = VALUE_INTEGER, FIELD(steps),
      .commands = TRAINING, .placeholder = "N", RANGE(0, INT32_MAX),
@@ -145,39 +175,52 @@ const Option option_table[] = {
      .help = "With LoRA, write the model with the adapters merged in. Off, a run writes only "
              "adapter/, and export writes the adapter in place of the model."},
 
+    {.section = "Generation", .name = "prompt", .kind = VALUE_TEXT, FIELD(prompt),
+     .commands = COMMAND_GENERATE, .placeholder = "TEXT",
+     .help = "The text to continue. No chat template is applied."},
+    {.name = "max-new-tokens", .kind = VALUE_INTEGER, FIELD(max_new_tokens),
+     .commands = COMMAND_GENERATE, .placeholder = "N", .initial = "64", RANGE(1, 1 << 24),
+     .help = "Stop after this many tokens, if no end token comes first."},
+    {.name = "temperature", .kind = VALUE_REAL, FIELD(temperature), .commands = COMMAND_GENERATE,
+     .placeholder = "X", .initial = "0", RANGE(0, FLT_MAX),
+     .help = "Sample from the softmax of the logits divided by this; 0 takes the likeliest token."},
+
     {.section = "Processes and sharding", .name = "device", .kind = VALUE_CHOICE, FIELD(device),
-     .commands = ALL, .choices = devices,
+     .commands = RUNNING, .choices = devices,
      .help = "Where to compute.",
      .automatic = "cuda if there is a GPU, else cpu"},
-    {.name = "ranks", .kind = VALUE_INTEGER, FIELD(ranks), .commands = ALL, .placeholder = "N",
+    {.name = "ranks", .kind = VALUE_INTEGER, FIELD(ranks), .commands = RUNNING, .placeholder = "N",
      RANGE(1, 1 << 24),
      .help = "Processes to start on this host. For plan, the ranks on all hosts.",
      .automatic = "one a GPU, 1 on CPU, or those of mpirun or srun"},
-    {.name = "threads", .kind = VALUE_INTEGER, FIELD(threads), .commands = ALL, .placeholder = "N",
+    {.name = "threads", .kind = VALUE_INTEGER, FIELD(threads), .commands = RUNNING,
+     .placeholder = "N",
      RANGE(1, 1024),
      .help = "Threads in each rank.",
      .automatic = "a rank's share of the cores"},
-    {.name = "timeout", .kind = VALUE_REAL, FIELD(timeout), .commands = ALL,
+    {.name = "timeout", .kind = VALUE_REAL, FIELD(timeout), .commands = RUNNING,
      .placeholder = "SECONDS", .initial = "600", RANGE(1, 1e9),
      .help = "End the job if a rank is silent, or no rank gets anything done, for this long."},
-    {.name = "sharding", .kind = VALUE_CHOICE, FIELD(sharding), .commands = ALL, .initial = "full",
+    {.name = "sharding", .kind = VALUE_CHOICE, FIELD(sharding), .commands = RUNNING,
+     .initial = "full",
      .choices = shardings,
      .help = "What is divided among ranks: nothing, optimizer state, gradients too, or weights "
              "too."},
-    {.name = "shard-group", .kind = VALUE_INTEGER, FIELD(shard_group), .commands = ALL,
+    {.name = "shard-group", .kind = VALUE_INTEGER, FIELD(shard_group), .commands = RUNNING,
      .placeholder = "N", RANGE(1, 1 << 24),
      .help = "Shard within groups of this many ranks, and replicate across groups.",
      .automatic = "all ranks"},
-    {.name = "wrap", .kind = VALUE_TEXT, FIELD(wrap), .commands = ALL, .placeholder = "POLICY",
+    {.name = "wrap", .kind = VALUE_TEXT, FIELD(wrap), .commands = RUNNING, .placeholder = "POLICY",
      .initial = "block",
      .help = "What is gathered as one unit: block, root, size:N for at least N parameters, or a "
              "glob of module names."},
     {.name = "reshard-after-forward", .kind = VALUE_CHOICE, FIELD(reshard_after_forward),
-     .commands = ALL, .choices = switches,
+     .commands = RUNNING, .choices = switches,
      .help = "Release a unit's weights after its forward pass, and gather them again for its "
              "backward pass.",
      .automatic = "the planner's choice"},
-    {.name = "forward-prefetch", .kind = VALUE_INTEGER, FIELD(forward_prefetch), .commands = ALL,
+    {.name = "forward-prefetch", .kind = VALUE_INTEGER, FIELD(forward_prefetch),
+     .commands = RUNNING,
      .placeholder = "N", RANGE(0, 1 << 16),
      .help = "Units to gather ahead in the forward pass.",
      .automatic = "the planner's choice"},
@@ -188,7 +231,7 @@ const Option option_table[] = {
      .automatic = "the planner's choice"},
 
     {.section = "Memory", .name = "memory-limit", .kind = VALUE_BYTES, FIELD(memory_limit),
-     .commands = ALL, .placeholder = "SIZE", RANGE(1, INFINITY),
+     .commands = RUNNING, .placeholder = "SIZE", RANGE(1, INFINITY),
      .help = "A rank's memory. The planner picks the fastest plan that fits.",
      .automatic = "a rank's share of the GPU's, machine's or cgroup's total, less a margin"},
     {.name = "micro-batch", .kind = VALUE_INTEGER, FIELD(micro_batch), .commands = ALL,
@@ -208,17 +251,17 @@ const Option option_table[] = {
     {.name = "recompute-group", .kind = VALUE_INTEGER, FIELD(recompute_group), .commands = TRAINING,
      .placeholder = "N", .initial = "0", RANGE(0, INT32_MAX),
      .help = "Also nest every N blocks in an outer region; 0 is off."},
-    {.name = "offload", .kind = VALUE_SET, FIELD(offload), .commands = ALL, .choices = offloads,
+    {.name = "offload", .kind = VALUE_SET, FIELD(offload), .commands = RUNNING, .choices = offloads,
      .help = "What to keep in files, or in a GPU's host memory, between uses; several may be "
              "joined with commas.",
      .automatic = "the planner's choice on a GPU or under --memory-limit, else none"},
-    {.name = "offload-dir", .kind = VALUE_TEXT, FIELD(offload_dir), .commands = ALL,
+    {.name = "offload-dir", .kind = VALUE_TEXT, FIELD(offload_dir), .commands = RUNNING,
      .placeholder = "FOLDER",
      .help = "Offload to files in this folder. On tmpfs they count as memory.",
      .automatic = "host memory from a GPU; else a folder in --out, or for eval in the cache folder"},
 
     {.section = "Precision", .name = "precision", .kind = VALUE_CHOICE, FIELD(precision),
-     .commands = ALL, .choices = precisions,
+     .commands = RUNNING, .choices = precisions,
      .help = "The type of gathered weights and activations. Master weights and optimizer state "
              "stay fp32.",
      .automatic = "bf16 on a GPU, fp32 on CPU"},
@@ -231,9 +274,12 @@ const Option option_table[] = {
      .automatic = "65536 in fp16, otherwise off"},
 
     {.section = "Output", .name = "out", .kind = VALUE_TEXT, FIELD(out),
-     .commands = TRAINING | COMMAND_EXPORT, .placeholder = "FOLDER",
+     .commands = TRAINING | COMMAND_TOKENIZE | COMMAND_EXPORT, .placeholder = "PATH",
      .help = "The run's folder, for model/, checkpoints/ and metrics.jsonl. "
-             "For export, the model's folder."},
+             "For export, the model's folder. For tokenize, a .npy file."},
+    {.name = "show", .kind = VALUE_INTEGER, FIELD(show), .commands = COMMAND_TOKENIZE,
+     .placeholder = "N", RANGE(0, INFINITY), .command_line_only = true,
+     .help = "Print the first N rows, with the trained tokens marked."},
     {.name = "overwrite", .kind = VALUE_FLAG, FIELD(overwrite), .commands = TRAINING,
      .initial = "off",
      .help = "Replace the run that --out holds, and its checkpoints. Other files there are kept."},
@@ -253,7 +299,8 @@ const Option option_table[] = {
      .placeholder = "N", RANGE(1, INFINITY),
      .help = "Evaluate only the first N rows.",
      .automatic = "all"},
-    {.name = "json", .kind = VALUE_FLAG, FIELD(json), .commands = COMMAND_PLAN | COMMAND_EVAL,
+    {.name = "json", .kind = VALUE_FLAG, FIELD(json),
+     .commands = COMMAND_PLAN | COMMAND_EVAL | COMMAND_GENERATE,
      .initial = "off", .command_line_only = true,
      .help = "Print one JSON object, and nothing else."},
     {.name = "explain", .kind = VALUE_FLAG, FIELD(explain), .commands = COMMAND_PLAN,
@@ -276,13 +323,13 @@ const Option option_table[] = {
      .help = "Save and exit when step N is done. The schedule is unchanged.",
      .automatic = "the last step"},
 
-    {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = ALL,
+    {.section = "Other", .name = "config", .kind = VALUE_TEXT, FIELD(config), .commands = NAMING,
      .placeholder = "FILE", .command_line_only = true,
      .help = "A JSON object of options, such as the one in plan --json. Flags override it."},
-    {.name = "paranoid", .kind = VALUE_FLAG, FIELD(paranoid), .commands = ALL, .initial = "off",
+    {.name = "paranoid", .kind = VALUE_FLAG, FIELD(paranoid), .commands = RUNNING, .initial = "off",
      .help = "Check the plan while it runs: fill released memory with NaN, and delay streams at "
              "random."},
-    {.name = "trace", .kind = VALUE_TEXT, FIELD(trace), .commands = ALL, .placeholder = "FILE",
+    {.name = "trace", .kind = VALUE_TEXT, FIELD(trace), .commands = RUNNING, .placeholder = "FILE",
      .help = "Write a Chrome trace of every instruction on every rank."},
 };
 // clang-format on

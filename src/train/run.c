@@ -30,7 +30,8 @@ Status run_evaluate(Run *run, Evaluation *evaluation, Error *error) {
     int64_t tokens = 0;
     for (int64_t step = 0; step < steps; step++) {
         progress_advance(run->progress, "Evaluating", PROGRESS_ITEMS, step, steps);
-        StepData data = loader_begin_step(run->eval_loader, position);
+        StepData data;
+        TRY(alone(run, loader_begin_step(run->eval_loader, position, &data, error), error));
         for (int32_t pass = 0; pass < data.passes; pass++) {
             double pass_sum = 0;
             TRY(alone(run, evaluate_pass(run, pass, &pass_sum, error), error));
@@ -45,6 +46,11 @@ Status run_evaluate(Run *run, Evaluation *evaluation, Error *error) {
     return STATUS_OK;
 }
 
+Status run_predict(Run *run, const Batch *batch, float *logits, Error *error) {
+    TRY(alone(run, runtime_predict(run->trainer.runtime, batch, logits, error), error));
+    return trace_append(&run->trace, &run->trainer, error);
+}
+
 static Status fill_from_loader(void *loader, int32_t pass, Batch *batch, Error *error) {
     return loader_fill(loader, pass, batch, error);
 }
@@ -52,7 +58,8 @@ static Status fill_from_loader(void *loader, int32_t pass, Batch *batch, Error *
 static Status train(Run *run, StepMetrics *metrics, Error *error) {
     const TrainerState *state = &run->trainer.state;
     double start = clock_seconds();
-    StepData data = loader_begin_step(run->loader, run->position);
+    StepData data;
+    TRY(alone(run, loader_begin_step(run->loader, run->position, &data, error), error));
     *metrics = (StepMetrics){
         .step = state->steps + 1,
         .learning_rate = schedule_rate(&run->schedule, state->updates),
@@ -151,6 +158,7 @@ static Status write_model(Run *run, Error *error) {
         .source = &run->inputs.source,
         .graph = &run->inputs.graph,
         .tokenizer = inputs_exported_tokenizer(&run->inputs),
+        .end_token = run->inputs.end_token,
         .type = (DataType)run->options->export_precision,
         .progress = run->progress,
     };

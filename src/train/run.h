@@ -5,6 +5,7 @@
 //            or until run_should_pause and then run_pause
 //     eval:  run_plan, run_prepare, run_evaluate
 //     plan:  run_plan, run_measure_data
+//     generate: run_plan, run_prepare, and then generation.h
 #pragma once
 
 #include "data/loader.h"
@@ -66,7 +67,8 @@ typedef struct {
 } Run;
 
 // The cheap part of set-up: it locks --out, checks any checkpoint to resume from, and reads the
-// model's config. The run must not move afterwards. Call run_close whatever the status.
+// model's config, and the examples if they decide --seq-len. The run must not move afterwards.
+// Call run_close whatever the status.
 Status run_plan(Run *run, Options *options, const World *world, const Progress *progress,
                 Error *error);
 
@@ -82,6 +84,7 @@ typedef struct {
 } Evaluation;
 
 Status run_evaluate(Run *run, Evaluation *evaluation, Error *error); // needs `eval_loader`
+Status run_predict(Run *run, const Batch *batch, float *logits, Error *error); // for generate
 
 static inline bool run_is_over(const Run *run) {
     return run->trainer.state.steps >= run->schedule.steps;

@@ -21,7 +21,7 @@ static void assert_stream(DatasetOptions options, const char *expected) {
     Slot slots[LONGEST];
     assert_ok(dataset_read_row(dataset, 0, 0, slots, &error));
     char text[LONGEST + 2] = {(char)slots[0].token};
-    for (int32_t i = 0; i < dataset_row_shape(dataset, 0).length; i++)
+    for (int32_t i = 0; i < dataset_facts(dataset).longest_row; i++)
         text[i + 1] = (char)(slots[i].target == 256 ? '|' : slots[i].target);
     dataset_close(dataset);
     assert_string_equal(text, expected);
@@ -64,12 +64,12 @@ static void arguments_without_readable_files_are_refused(void **state) {
     (void)state;
     write_text("hidden/.a.txt", "a");
     write_text("mixed/a.txt", "a");
-    write_text("mixed/b.CSV", "b");
+    write_text("mixed/b.XLSX", "b");
     assert_int_equal(mkfifo("pipe", 0600), 0);
     assert_refused(DATA("absent.txt"), "--data: cannot open absent.txt");
     assert_refused(DATA("mixed/a.txt", "*.text"), "found no files in *.text");
     assert_refused(DATA("hidden"), "found no files in hidden");
-    assert_refused(DATA("mixed"), "mixed/b.CSV: .csv files are not supported");
+    assert_refused(DATA("mixed"), "mixed/b.XLSX: .xlsx files are not supported");
     assert_refused(DATA("pipe"), "pipe is not a regular file");
     assert_refused(DATA("mixed/a.txt", "random"), "do not mix");
 }
