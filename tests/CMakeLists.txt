@@ -41,6 +41,7 @@ foreach(ranks 1 2 3 4)
 endforeach()
 
 add_subdirectory(cuda)
+add_subdirectory(faults)
 if(SHARDLINE_FUZZERS)
   add_subdirectory(fuzz)
 endif()

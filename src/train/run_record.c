@@ -13,14 +13,23 @@ static const char *const fixed_options[] = {"from-scratch", "seq-len",   "batch-
                                             "seed",         "optimizer", "lora-rank",  "lora-alpha",
                                             "lora-targets", "overlong",  NULL};
 
-static const char *const stated_options[] = {"steps",        "lr",
-                                             "beta1",        "beta2",
-                                             "adam-eps",     "weight-decay",
-                                             "schedule",     "warmup-steps",
-                                             "min-lr-ratio", "clip",
-                                             "dropout",      "precision",
-                                             "loss-scale",   "reduce-precision",
-                                             "packing",      NULL};
+static const char *const stated_options[] = {"steps",
+                                             "lr",
+                                             "beta1",
+                                             "beta2",
+                                             "adam-eps",
+                                             "weight-decay",
+                                             "schedule",
+                                             "warmup-steps",
+                                             "min-lr-ratio",
+                                             "clip",
+                                             "dropout",
+                                             "precision",
+                                             "loss-scale",
+                                             "reduce-precision",
+                                             "export-precision",
+                                             "packing",
+                                             NULL};
 
 json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
                            DataPosition position) {
