@@ -37,6 +37,7 @@ def options(model_folder):
         {"ranks": 4, "reshard_after_forward": "on"},
         {"ranks": 2, "sharding": "optimizer"},
         {"ranks": 1, "offload": "all"},
+        {"ranks": 2, "lora_rank": 4},
     ],
     ids=str,
 )

@@ -40,7 +40,7 @@ typedef struct {
 extern const Option option_table[];
 extern const int32_t option_count;
 
-// Takes `_` for `-`. Refuses a name that is unknown, not built, or not for this command.
+// Takes `_` for `-`. Refuses a name that is unknown, or not for this command.
 Status option_find(const char *name, Command command, const Option **option, Error *error);
 
 Status option_parse(const Option *option, Options *options, const char *value, Error *error);

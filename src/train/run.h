@@ -22,12 +22,20 @@
 
 #include <stdatomic.h>
 
+// A rank's share of the frozen weights, as floats.
+typedef struct {
+    Pool pool;
+    File file;
+    int64_t *places; // by weight: where its element 0 would be
+} FrozenCopy;
+
 // What a resumed run continues.
 typedef struct {
     char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a run that starts
                            // afresh
     bool finished;         // it ended without a checkpoint, so that there is nothing to load or do
     Checkpoint checkpoint; // open until it is loaded
+    FrozenCopy frozen;
     RunRecord record;
 } Origin;
 
@@ -86,6 +94,11 @@ static inline bool run_is_over(const Run *run) {
 
 static inline bool run_is_resumed(const Run *run) {
     return run->origin.folder[0] != '\0';
+}
+
+// The model's folder, or under --merge off the adapter's.
+static inline const char *run_result(const Run *run) {
+    return run->options->merge ? run->folder.model : run->folder.adapter;
 }
 
 static inline bool run_should_pause(const Run *run) {

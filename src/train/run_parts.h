@@ -14,6 +14,9 @@ Status resume_load(Run *run, Error *error);
 // Not collective. `history` is room for the path that `start` refers to.
 Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_MAX], Error *error);
 
+// run_frozen.c. Sets the trainer's originals, once its weights are loaded.
+Status frozen_keep_originals(Run *run, Error *error);
+
 // run_save.c
 Status save_check_room(const Run *run, const RunStart *start, Error *error);
 bool save_is_due_by_clock(const Run *run); // this rank's opinion; not collective

@@ -10,7 +10,8 @@
 #include <stdlib.h>
 
 static const char *const fixed_options[] = {"from-scratch", "seq-len",   "batch-size", "shuffle",
-                                            "seed",         "optimizer", "overlong",   NULL};
+                                            "seed",         "optimizer", "lora-rank",  "lora-alpha",
+                                            "lora-targets", "overlong",  NULL};
 
 static const char *const stated_options[] = {"steps",
                                              "lr",
@@ -23,6 +24,7 @@ static const char *const stated_options[] = {"steps",
                                              "min-lr-ratio",
                                              "clip",
                                              "dropout",
+                                             "lora-dropout",
                                              "precision",
                                              "loss-scale",
                                              "reduce-precision",
@@ -98,6 +100,9 @@ void run_record_adopt_training(Options *options, const Options *saved) {
     adopt(&options->export_precision, saved->export_precision);
     adopt_real(&options->lr, saved->lr);
     adopt_real(&options->dropout, saved->dropout);
+    adopt_real(&options->lora_alpha, saved->lora_alpha);
+    if (!options->lora_targets)
+        options->lora_targets = saved->lora_targets;
     if (options->precision == saved->precision)
         adopt_real(&options->loss_scale, saved->loss_scale);
 }
@@ -145,6 +150,13 @@ static bool find_change(const char *name, const Options *options, const Options 
     return changed;
 }
 
+static bool same_list(const TextList *a, const TextList *b) {
+    for (int32_t i = 0; a->count == b->count && i < a->count; i++)
+        if (strcmp(a->items[i], b->items[i]) != 0)
+            return false;
+    return a->count == b->count;
+}
+
 Status run_record_refuse_changes(const Options *options, const Options *saved, const char *name,
                                  Error *error) {
     char list[512] = "";
@@ -155,6 +167,8 @@ Status run_record_refuse_changes(const Options *options, const Options *saved, c
             snprintf(list + used, sizeof list - used, "%s--%s %.24s (not %.24s)", used ? ", " : "",
                      *option, change.before.text, change.after.text);
     }
+    if (!*list && !same_list(&options->freeze, &saved->freeze))
+        snprintf(list, sizeof list, "%s --freeze", saved->freeze.count > 0 ? "another" : "no");
     if (!*list)
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,

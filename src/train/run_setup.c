@@ -135,7 +135,8 @@ static Status start_trainer(Run *run, Error *error) {
                      run->planning.offload_folder, error));
     if (run_is_resumed(run))
         return resume_load(run, error);
-    return transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error);
+    TRY(transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error));
+    return frozen_keep_originals(run, error);
 }
 
 static Status open_trace(Run *run, Error *error) {
@@ -213,6 +214,8 @@ void run_close(Run *run) {
     loader_free(run->loader);
     plan_free(&run->planning.plan);
     inputs_close(&run->inputs);
+    file_close(&run->origin.frozen.file);
+    pool_free(&run->origin.frozen.pool);
     checkpoint_close(&run->origin.checkpoint);
     options_free(&run->origin.record.options);
     if (run->lock.held)

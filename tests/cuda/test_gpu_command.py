@@ -53,6 +53,14 @@ def test_two_ranks_match_the_cpu(job, train, tmp_path, config, gpus):
     assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
 
 
+def test_lora_with_dropout_matches_the_cpu(job, train):
+    options = job(LLAMA) | {"optimizer": "sgd", "lr": 0.5, "lora_rank": 4, "lora_dropout": 0.2}
+    expected = train(**options, device="cpu")
+    found = train(**options, device="cuda", ranks=1, env=GPUS | {"HARNESS_GPUS": 1})
+    assert found.column("loss") == pytest.approx(expected.column("loss"), abs=1e-5)
+    assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("machine", "words"),
     [

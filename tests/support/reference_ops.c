@@ -277,9 +277,16 @@ static void add_or_scale(const ReferenceOp *op, int64_t t) {
                    op->inputs[0] + whole + attributes->column, attributes->out_width);
         return;
     }
-    add_scaled(op->outputs[0] + whole, 1, op->inputs[0] + whole, attributes->width);
+    if (op->inputs[0])
+        add_scaled(op->outputs[0] + whole, 1, op->inputs[0] + whole, attributes->width);
     add_scaled(op->outputs[0] + whole + attributes->column, attributes->scale, op->inputs[1] + part,
                attributes->out_width);
+}
+
+static void dropout_alone(const ReferenceOp *op, int64_t t) {
+    int64_t width = op->attributes.width;
+    for (int64_t i = 0; i < width; i++)
+        op->outputs[0][t * width + i] = op->inputs[0][t * width + i] * dropout(op, t, 0, i);
 }
 
 void reference_run(const ReferenceOp *op) {
@@ -305,6 +312,7 @@ void reference_run(const ReferenceOp *op) {
         [OP_HEAD_LOGITS] = head_logits,
         [OP_ADD] = add_or_scale,
         [OP_SCALE] = add_or_scale,
+        [OP_DROPOUT] = dropout_alone,
     };
     for (int64_t t = 0; t < op->tokens; t++)
         for_token[op->kind](op, t);

@@ -40,6 +40,7 @@ static const struct {
     [OP_HEAD_LOGITS] = {.composed = cuda_head_logits},
     [OP_ADD] = {.kernel = cuda_add},
     [OP_SCALE] = {.kernel = cuda_scale},
+    [OP_DROPOUT] = {.kernel = cuda_dropout},
 };
 
 static_assert(COUNT_OF(ops) == OP_KIND_COUNT, "every op needs a kernel");

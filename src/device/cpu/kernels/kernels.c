@@ -25,6 +25,7 @@ const KernelSet ISA(kernels) = {
             [OP_HEAD_LOGITS] = ISA(head_logits),
             [OP_ADD] = ISA(add),
             [OP_SCALE] = ISA(scale),
+            [OP_DROPOUT] = ISA(dropout),
         },
     .add_squares = ISA(add_squares),
     .update = ISA(update),
