@@ -170,8 +170,8 @@ bool layout_is_chat(const Cells *row, const Cell *cell) {
 
 Status layout_refuse_chat(const Cells *row, const Cell *cell, Error *error) {
     return REFUSE_ROW(row, error,
-                      "the field \"%.80s\" holds a chat, and chat templates are not applied here; "
-                      "write rows of \"input_ids\" and \"labels\" with transformers' "
-                      "tokenizer.apply_chat_template, as \"Chats\" in docs/data.md shows",
+                      "the field \"%.80s\" holds a chat; convert the file with `shardline-chat "
+                      "--model MODEL --data FILE --out ids.jsonl`, a command of the Python "
+                      "package that applies the model's chat template (docs/chat.md)",
                       cell_name(row, cell));
 }

@@ -1,0 +1,1 @@
+"""The shardline-chat command: conversations to rows of `input_ids` and `labels`."""

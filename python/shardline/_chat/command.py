@@ -1,0 +1,149 @@
+"""Reads the arguments, loads the tokenizer, and writes the rows whole or not at all."""
+
+import argparse
+import gzip
+import json
+import os
+import re
+import secrets
+import shlex
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shardline._chat.conversation import read_conversation
+from shardline._chat.rows import read_rows
+from shardline._chat.template import IGNORE, Template
+from shardline._errors import InputError
+
+NAME = "shardline-chat"
+
+
+def parse_arguments(words: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog=NAME,
+        description="Turns conversations into rows of input_ids and labels for `shardline train`, "
+        "with the model's chat template, and loss on the assistant's turns.",
+    )
+    parser.add_argument("--model", required=True, help="a Hugging Face folder or a Hub name")
+    parser.add_argument(
+        "--data",
+        required=True,
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help='JSON Lines or a JSON array of rows with "messages", plain or gzip',
+    )
+    parser.add_argument("--out", required=True, metavar="FILE", help="a .jsonl or .jsonl.gz file")
+    return parser.parse_args(words)
+
+
+def check_paths(inputs: list[str], out: str) -> None:
+    for path in inputs:
+        if not os.path.exists(path):
+            raise InputError(f"--data {path} does not exist")
+        if os.path.exists(out) and os.path.samefile(path, out):
+            raise InputError(f"--out {out} would replace the input {path}; name another file")
+    if not re.search(r"\.(jsonl|ndjson|json)(\.gz)?$", out, re.IGNORECASE):
+        raise InputError(f"--out {out} must end with .jsonl, or training would take it for text")
+    if os.path.exists(out) and not os.path.isfile(out):
+        raise InputError(f"--out {out} exists, and is not a file")
+    if not Path(out).resolve().parent.is_dir():
+        raise InputError(f"the folder of --out {out} does not exist")
+
+
+def load_template(model: str) -> Template:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns that PyTorch is missing
+    try:
+        import jinja2  # noqa: F401
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise InputError(f"{error}; run `pip install transformers jinja2`") from None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        reason = " ".join(str(error).split())
+        raise InputError(f"cannot load the tokenizer of --model {model}: {reason}") from None
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"--model {model} has no chat template, as is usual for a base model; name its "
+            "instruction-tuned variant, or a folder with the tokenizer and a chat_template.jinja"
+        )
+    if not tokenizer.is_fast:
+        raise InputError(f"--model {model} needs a tokenizer.json")
+    return Template(tokenizer)
+
+
+@contextmanager
+def whole_file(name: str) -> Iterator[Any]:
+    """A binary file that takes its name only if the block ends well."""
+    path = Path(name).resolve()
+    draft = path.with_name(f".{NAME}-{secrets.token_hex(8)}")
+    try:
+        with draft.open("xb") as file:
+            if name.lower().endswith(".gz"):
+                with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as packed:
+                    yield packed
+            else:
+                yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def convert(template: Template, path: str, out: Any) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for line, fields in read_rows(path):
+        try:
+            rows = list(template.rows(read_conversation(fields)))
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+        counts.update(conversations=1, rows=len(rows))
+        for row in rows:
+            out.write(json.dumps(row, separators=(",", ":")).encode() + b"\n")
+            labels = row["labels"]
+            counts.update(tokens=len(labels), trained=len(labels) - labels.count(IGNORE))
+    if not counts:
+        raise InputError(f"{path} has no conversations")
+    return counts
+
+
+def run(model: str, inputs: list[str], out: str) -> None:
+    check_paths(inputs, out)
+    template = load_template(model)
+    counts: Counter[str] = Counter()
+    with whole_file(out) as file:
+        for path in inputs:
+            counts += convert(template, path, file)
+    print(f"Wrote {out}:", ", ".join(f"{name} {count:,}" for name, count in counts.items()))
+    if counts["rows"] > counts["conversations"]:
+        print("The template rewrites earlier turns, so some replies have a row of their own.")
+    words = ["--model", model, "--data", out, "--end-token", template.end_token, "--out", "run"]
+    print("Train with: shardline train", shlex.join(words))
+
+
+def main(words: list[str] | None = None) -> int:
+    arguments = parse_arguments(words)
+    try:
+        run(arguments.model, arguments.data, arguments.out)
+    except InputError as error:
+        print(f"{NAME}: {error}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        print(f"{NAME}: cannot write {arguments.out}: {error.strerror}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def start() -> None:
+    """The installed command. A signal unwinds it, so that no draft is left behind."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    sys.exit(main())

@@ -1,0 +1,313 @@
+"""shardline-chat: which tokens are trained, which files are read, and what is refused.
+
+The templates are small ones with the habits of published ones.
+"""
+
+import gzip
+import itertools
+import json
+import shlex
+import shutil
+import sys
+
+import pytest
+import torch
+import transformers
+from harness import programs, tokenizer_kinds
+from harness.examples import write_rows
+from shardline._chat import command, rows
+
+TURN = "<|start|>{{ m.role }}\n{{ m.content }}<|stop|>\n"
+OPENING = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+
+
+def looping(turn, before="", after=OPENING):
+    return before + "{% for m in messages %}" + turn + "{% endfor %}" + after
+
+
+APPENDS = looping(TURN, before="{{ bos_token }}")
+FORGETS_THOUGHTS = looping(
+    TURN.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
+)
+MOVES_SYSTEM = looping(
+    "{% if m.role == 'user' %}[Q] {% if loop.last and messages[0].role == 'system' %}"
+    "{{ messages[0].content }}: {% endif %}{{ m.content }} [A]"
+    "{% elif m.role == 'assistant' %} {{ m.content }}<|stop|>{% endif %}",
+    before="{{ bos_token }}",
+    after="",
+)
+CALLS_TOOLS = looping(
+    "<|start|>{{ m.role }}\n{% if 'tool_calls' in m %}"
+    "{{ m.tool_calls[0].function.arguments | tojson }}{% else %}{{ m.content }}{% endif %}<|stop|>",
+    before="{{ tools[0].name if tools }}{{ mood }}",
+)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+SYSTEM = {"role": "system", "content": "Be brief"}
+TALK = [SYSTEM, user("yes"), assistant("yes"), user("Sure?"), assistant("Quite.")]
+CALL = [{"type": "function", "function": {"name": "add", "arguments": '{"x": 1}'}}]
+GOOD = json.dumps({"messages": TALK}) + "\n"
+
+
+@pytest.fixture(scope="module")
+def tokenizers(tmp_path_factory):
+    def make(family):
+        file = tokenizer_kinds.FAMILIES[family](tmp_path_factory.mktemp(family))
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_file=str(file), bos_token="<s>", eos_token=tokenizer_kinds.END
+        )
+        tokenizer.add_tokens(["<|start|>", "<|stop|>"], special_tokens=True)
+        return tokenizer
+
+    return {family: make(family) for family in ("llama3", "gpt2", "mistral")}
+
+
+class Chat:
+    """The command, in this process, on files in one folder."""
+
+    def __init__(self, folder, tokenizers, capsys):
+        self.folder, self.tokenizers, self.capsys = folder, tokenizers, capsys
+        self.model, self.out = folder / "model", folder / "ids.jsonl"
+        self.use(APPENDS)
+
+    def use(self, template, family="llama3"):
+        shutil.rmtree(self.model, ignore_errors=True)
+        self.tokenizer = self.tokenizers[family]
+        self.tokenizer.chat_template = template
+        self.tokenizer.save_pretrained(self.model)
+
+    def run(self, data, status=0, out=None):
+        if isinstance(data, list):
+            data = write_rows(self.folder / "chats.jsonl", data)
+        words = programs.flags({"model": self.model, "data": data, "out": out or self.out})
+        assert command.main(words) == status, self.capsys.readouterr()
+        return "".join(self.capsys.readouterr())
+
+    def rows(self, data):
+        self.run(data)
+        return [json.loads(line) for line in self.out.read_text().splitlines()]
+
+    def marked(self, *data):
+        """Each row's text, with «» around what is trained."""
+
+        def show(row):
+            pairs = zip(row["input_ids"], row["labels"], strict=True)
+            for trained, run in itertools.groupby(pairs, lambda pair: pair[1] != -100):
+                ids, labels = zip(*run, strict=True)
+                assert not trained or ids == labels
+                text = "".join(self.tokenizer.convert_ids_to_tokens(list(ids)))
+                text = text.replace("<0x0A>", "\n").translate(str.maketrans("Ġ▁Ċ", "  \n"))
+                yield f"«{text}»" if trained else text
+
+        return ["".join(show(row)) for row in self.rows(list(data))]
+
+
+@pytest.fixture
+def chat(tmp_path, tokenizers, capsys):
+    return Chat(tmp_path, tokenizers, capsys)
+
+
+@pytest.mark.parametrize("family", ["llama3", "mistral"])
+def test_ids_and_mask_are_those_of_transformers_with_one_bos(chat, family):
+    chat.use(APPENDS, family)
+    assert chat.tokenizer.encode("a")[0] == chat.tokenizer.bos_token_id
+    talk = [*TALK, user("漢字  and   more!"), assistant("漢字,  then   a mark!<|stop|>No?")]
+    (row,) = chat.rows([{"messages": talk}])
+
+    with_marks = APPENDS.replace(
+        "{{ m.content }}<|stop|>",
+        "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|stop|>{% endgeneration %}"
+        "{% else %}{{ m.content }}<|stop|>{% endif %}",
+    ).replace("{% endif %}\n", "{% endif %}{{ '\\n' }}")
+    want = chat.tokenizer.apply_chat_template(
+        talk, chat_template=with_marks, return_assistant_tokens_mask=True
+    )
+    assert row["input_ids"] == want["input_ids"]
+    assert [int(label != -100) for label in row["labels"]] == want["assistant_masks"]
+    assert row["input_ids"].count(chat.tokenizer.bos_token_id) == 1
+
+
+@pytest.mark.parametrize(("family", "bos"), [("llama3", "<s>"), ("gpt2", "")])
+def test_a_template_without_bos_gets_one_if_the_tokenizer_adds_one(chat, family, bos):
+    chat.use(looping(TURN), family)
+    assert chat.marked({"messages": TALK[1:3]}) == [
+        f"{bos}<|start|>user\nyes<|stop|>\n<|start|>assistant\n«yes<|stop|>»\n"
+    ]
+
+
+def test_a_reply_that_later_loses_its_thinking_is_trained_with_it_in_a_row_of_its_own(chat):
+    chat.use(FORGETS_THOUGHTS, "gpt2")
+    talk = [user("a"), assistant("hm</think>b"), user("c"), assistant("d"), user("e")]
+    start = "<|start|>user\na<|stop|>\n<|start|>assistant\n"
+    assert chat.marked({"messages": [*talk, assistant("oh</think>f")]}) == [
+        start + "«hm</think>b<|stop|>»\n",
+        start + "b<|stop|>\n<|start|>user\nc<|stop|>\n<|start|>assistant\n«d<|stop|>»\n"
+        "<|start|>user\ne<|stop|>\n<|start|>assistant\n«oh</think>f<|stop|>»\n",
+    ]
+
+
+def test_a_system_message_that_moves_is_where_each_reply_would_see_it(chat):
+    chat.use(MOVES_SYSTEM)
+    assert chat.marked({"messages": TALK}, {"messages": TALK[1:]}) == [
+        "<s>[Q] Be brief: yes [A]« yes<|stop|>»",
+        "<s>[Q] yes [A] yes<|stop|>[Q] Be brief: Sure? [A]« Quite.<|stop|>»",
+        "<s>[Q] yes [A]« yes<|stop|>»[Q] Sure? [A]« Quite.<|stop|>»",
+    ]
+
+
+def test_the_clock_stands_still_and_what_follows_the_turn_is_not_trained(chat):
+    closing = OPENING.replace("{% endif", "{% else %}{{ eos_token }}{% endif")
+    chat.use(looping(TURN, before="{{ strftime_now('%S%f') }}", after=closing), "gpt2")
+    (text,) = chat.marked({"messages": TALK})
+    assert text[:8].isdigit()
+    assert text.count("«") == 2
+    assert text.endswith("assistant\n«Quite.<|stop|>»\n<|endoftext|>")
+    assert "--end-token '<|stop|>'" in chat.run([{"messages": TALK}])
+
+
+def test_a_header_that_swallows_a_replys_spaces_is_not_trained(chat):
+    chat.use(looping("{{ m.content }}{{ 'right' if m.role == 'user' else '<|stop|>' }}", after=""))
+    assert chat.marked({"messages": [user("a"), assistant("  b")]}) == ["<s>aright«b<|stop|>»"]
+
+
+def test_tools_and_variables_reach_the_template(chat):
+    chat.use(CALLS_TOOLS, "gpt2")
+    talk = [user("a") | {"tool_calls": None}, assistant(None, tool_calls=CALL)]
+    row = {"messages": talk, "tools": '[{"name": "add"}]', "chat_template_kwargs": {"mood": "!"}}
+    assert chat.marked(row) == [
+        'add!<|start|>user\na<|stop|><|start|>assistant\n«{"x": 1}<|stop|>»'
+    ]
+
+
+def test_only_wanted_replies_are_trained(chat):
+    weighted = [*TALK[:2], assistant("yes", weight=0), *TALK[3:], user("unanswered")]
+    first, second = chat.marked(
+        {"messages": weighted}, {"prompt": TALK[:4], "completion": TALK[4:]}
+    )
+    (whole,) = chat.marked({"messages": TALK})
+    assert first == second == whole.replace("«yes<|stop|>»", "yes<|stop|>") != whole
+    assert chat.marked({"messages": TALK[2:]})[0].count("«") == 1
+
+
+SHAREGPT = [
+    {"from": {"user": "human", "assistant": "gpt"}[turn["role"]], "value": turn["content"]}
+    for turn in TALK[1:]
+]
+PARTS = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in TALK]
+SAME_FILES = {
+    "windows": ("\ufeff" + GOOD + "\n" + GOOD.strip()).replace("\n", "\r\n").encode(),
+    "joined": ("\ufeff" + GOOD).encode() * 2,
+    "utf-16": (GOOD * 2).encode("utf-16"),
+    "gzip": gzip.compress(GOOD.encode("utf-8-sig")) + gzip.compress(GOOD.encode()),
+    "array": json.dumps([{"messages": TALK, "id": 1}, {"Messages ": PARTS}], indent=2).encode(),
+    "sharegpt": json.dumps([{"system": "Be brief", "conversations": SHAREGPT}] * 2).encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAME_FILES)
+def test_the_form_of_a_file_makes_no_difference(chat, monkeypatch, name):
+    want = chat.rows([{"messages": TALK}] * 2)
+    monkeypatch.setattr(rows, "CHUNK", 7)
+    (chat.folder / name).write_bytes(SAME_FILES[name])
+    assert chat.rows(chat.folder / name) == want
+
+
+def test_a_file_is_read_only_as_far_as_its_rows_are_taken(tmp_path):
+    packed = gzip.compress(("[" + ",".join([GOOD] * 20000)).encode())
+    (tmp_path / "cut.gz").write_bytes(packed[: len(packed) // 2])
+    assert [line for line, _ in itertools.islice(rows.read_rows(tmp_path / "cut.gz"), 2)] == [1, 2]
+
+
+def second(*messages):
+    return GOOD + json.dumps({"messages": messages})
+
+
+BAD_FILES = [
+    (GOOD + '\n{"text": "a"}', 'line 3: the field "messages" is missing or null; the row has "t'),
+    (GOOD + '{"messages": "hi"}', 'line 2: the field "messages" is text, but must be a list'),
+    (second(user("a"), assistant(None)), 'line 2: the field "messages[1].content" is missing'),
+    (second(user(4), assistant("b")), '"messages[0].content" is a number, but must be text'),
+    (second({"role": "bot", "content": "a"}), "\"messages[0].role\" is 'bot'"),
+    (second(user([{"type": "image"}])), "\"messages[0].content[0]\" is 'image'"),
+    (second(user("a")), 'line 2: the field "messages" has no reply'),
+    (second(user("\ud83d"), assistant("b")), '"messages[0].content" has bytes that are not UTF-8'),
+    (second(user("a"), assistant("", tool_calls=CALL)), "leaves out tool_calls"),
+    (GOOD.replace("Sure", "Sûre").encode("cp1252"), 'line 1: the field "messages[3].content" has'),
+    (GOOD.replace("{", '{"messages": [], ', 1), 'line 1: the field "messages" appears twice'),
+    (GOOD + GOOD[:40] + "\n" + GOOD, "line 2: the row is cut off"),
+    ("[" + GOOD, "its array has no closing ]"),
+    ('{"messages": ' + "[" * 100000, "line 1: the row cannot be read"),
+    ("```json\n" + GOOD, "line 1: expected a JSON object"),
+    (gzip.compress(GOOD.encode())[:-3], "is cut off or damaged"),
+    ("", "has no conversations"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), BAD_FILES, ids=range(len(BAD_FILES)))
+def test_a_bad_row_is_named_and_the_earlier_output_is_kept(chat, content, message):
+    data = chat.folder / "bad.jsonl"
+    data.write_bytes(content if isinstance(content, bytes) else content.encode())
+    chat.out.write_text("earlier")
+    said = chat.run(data, status=2)
+    assert message in said and str(data) in said
+    assert chat.out.read_text() == "earlier"
+    assert {path.name for path in chat.folder.iterdir()} == {"bad.jsonl", "ids.jsonl", "model"}
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (None, "has no chat template"),
+        (looping("{{ m.role }}: {{ m.content }}\n"), "could not learn to stop"),
+        (looping(TURN, after=OPENING.replace("\n", "\n<think>")), "cannot be told from the rest"),
+        (looping(TURN.replace("m.content", "m.content.split('.')[0]")), "leaves out some"),
+        ("{{ raise_exception('No!') if messages[2] }}" + APPENDS, '"messages[2]", the chat temp'),
+    ],
+)
+def test_a_template_that_cannot_be_masked_is_refused(chat, template, message):
+    chat.use(template)
+    assert message in chat.run([{"messages": TALK}], status=2)
+    assert not chat.out.exists()
+
+
+def test_the_output_never_replaces_an_input_and_is_named_for_what_it_holds(chat):
+    data = write_rows(chat.folder / "in.jsonl", [{"messages": TALK}])
+    (chat.folder / "link.jsonl").symlink_to(data)
+    assert "would replace the input" in chat.run(data, status=2, out=chat.folder / "link.jsonl")
+    assert data.read_text() == GOOD
+    assert "must end with .jsonl" in chat.run(data, status=2, out=chat.folder / "ids.txt")
+    chat.run(data, out=chat.folder / "ids.jsonl.gz")
+    assert [json.loads(gzip.decompress((chat.folder / "ids.jsonl.gz").read_bytes()))] == chat.rows(
+        data
+    )
+
+
+def test_without_transformers_it_says_what_to_install(chat, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install transformers" in chat.run([{"messages": TALK}], status=2)
+
+
+def test_a_model_tuned_by_the_printed_command_stops_at_the_end_of_its_turn(chat, models):
+    answers = {"one": "the first", "two": "of the", "three": "x", "four": "The last."}
+    end = chat.tokenizer.eos_token_id
+    models.make_model(chat.model, "llama", vocab_size=len(chat.tokenizer), eos_token_id=end)
+    said = chat.run([{"messages": [user(q), assistant(a)]} for q, a in answers.items()])
+    words = shlex.split(said.partition("Train with: shardline")[2])
+    out = chat.folder / "run"
+    programs.run([programs.SHARDLINE, *words[:-1], out, "--steps=120", "--lr=1e-2", "--threads=1"])
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out / "model")
+    model = models.load_model(out / "model")
+    for question, answer in answers.items():
+        prompt = tokenizer.apply_chat_template([user(question)], add_generation_prompt=True)
+        ids = torch.tensor([prompt["input_ids"]])
+        made = model.generate(ids, max_new_tokens=20, do_sample=False)[0, ids.shape[1] :]
+        assert tokenizer.decode(made) == answer + "<|stop|>"
