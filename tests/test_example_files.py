@@ -1,6 +1,7 @@
 """From files of rows to examples: ids, masks, limits, refusals, the cache, and resuming."""
 
 import json
+import os
 import random
 
 import numpy as np
@@ -140,6 +141,17 @@ def test_overlong_examples_are_cut_dropped_or_refused(command, tmp_path):
     assert "rows.jsonl, line 3: the example takes 24 positions" in refused.stderr
 
 
+def test_likely_mistakes_are_pointed_out(command, tmp_path):
+    sheet, renamed = tmp_path / "sheet.csv", tmp_path / "sheet.csv.txt"
+    for path in sheet, renamed:
+        path.write_text("q,a\nask,tell\nblank,\nunfinished,\nshort,a\n")
+    options = {"prompt_field": "q", "completion_field": "a", "show": 0}
+    said = command("tokenize", data=sheet, **options).stderr
+    assert "2 rows have an empty completion" in said
+    assert "stream" not in said
+    assert "--data is read as a stream" in command("tokenize", data=renamed, **options).stderr
+
+
 def test_evaluating_only_rows_without_a_target_is_refused(command, tmp_path):
     options = {"data": pairs(tmp_path, (30, 1), (2, 3)), "seq_len": 8}
     assert "without a target" in command("eval", **options, eval_rows=1, status=2).stderr
@@ -222,3 +234,16 @@ def test_tokenize_writes_a_stream_and_spares_its_inputs(command, tmp_path):
     ]:
         assert words in command("tokenize", **options, status=2).stderr
     assert np.load(out).tolist() == expected
+
+
+@pytest.mark.parametrize("name", ["book.txt", "rows.json"])
+def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
+    def peak(rows):
+        (tmp_path / name).write_text(json.dumps([{"text": "some words " * 20}] * rows))
+        options = byte_model(tmp_path) | {"data": tmp_path / name, "show": 0}
+        env = {"XDG_CACHE_HOME": tmp_path / "cache", "ASAN_OPTIONS": "quarantine_size_mb=0"}
+        command = ["taskset", "-c", core, programs.SHARDLINE, "tokenize", *programs.flags(options)]
+        return programs.peak_bytes(command, env=env)
+
+    core = min(os.sched_getaffinity(0))  # each thread holds some text, so one is soonest full
+    assert peak(100_000) < peak(10_000) + 8 * 2**20  # the larger file has 21 MB more

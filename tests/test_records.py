@@ -67,6 +67,7 @@ FORMS = {
     "title.csv": "Answers, 2024;\nBy;someone\n;\n" + table(ROWS, delimiter=";"),
     "empty-rows.csv": "\n" + table(ROWS).replace("space\n", "space\n,\n\n \n") + ",\n",
     "trailing.csv": table([row | {"": "", " ": ""} for row in ROWS]),
+    "notes.csv": table([row | {"": "check" * (row is ROWS[1])} for row in ROWS]),
     "padded.csv": table(ROWS, delimiter="~").replace("~", ", "),
     "joined.csv": table(ROWS[:2]) + "\ufeff" + table(ROWS[2:]),
     "renamed.csv": table(RENAMED),
@@ -122,6 +123,15 @@ def test_ids_and_labels_are_read_as_given(read):
     assert read("a.jsonl", '{"input_ids": [1, 2.0]}') == [{"input_ids": [1, 2]}]
 
 
+PADDED = {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}
+
+
+def test_padding_after_the_last_target_is_accepted(read):
+    row = {"input_ids": [5, 6, 0], "labels": [5, 6, -100]}
+    masks = [[1, 1, 0], [1.0, 1.0, 1.0], None, "0"]
+    assert read("a.jsonl", lines(row | {"attention_mask": mask} for mask in masks)) == [row] * 4
+
+
 def test_options_name_fields_and_settle_a_choice(read):
     row = lines([{"text": "a\0", "Text": "b", "instruction": "c", "output": "d", "réponse": "e"}])
     assert read("a.jsonl", row, "text=text") == [{"text": "a\0"}]
@@ -160,12 +170,19 @@ REFUSED = {
     "huge.jsonl": ('{"input_ids": [4294967297]}', ', line 1: item 1 of the field "input_ids"'),
     "short.jsonl": ('{"input_ids": [1, 2], "labels": [1]}', '"labels" has 1 items for 2 ids'),
     "unlabelled.jsonl": ('{"input_ids": [], "labels": []}{"input_ids": []}', '"labels" is missing'),
+    "padded.jsonl": (lines([PADDED]), ', line 1: item 3 of the field "attention_mask" marks'),
+    "left.csv": (
+        table([PADDED | {"attention_mask": [0, 1, 1], "labels": [-100, -100, 0]}]),
+        ', line 2: item 1 of the field "attention_mask" marks padding',
+    ),
     "cut.jsonl.gz": (PACKED[:-1], f" is cut off at byte {len(PACKED) - 1}"),
     "checksum.jsonl.gz": (PACKED[:-8] + bytes(4) + PACKED[-4:], " has damaged gzip data"),
     "appended.jsonl.gz": (PACKED + GOOD.encode(), " has damaged gzip data"),
     "latin.csv": ("text\ncafé\n".encode("cp1252"), "iconv -f WINDOWS-1252"),
     "twice.csv": ("text,Text\na,b\n", ', line 1: duplicate columns "text" and "Text"'),
     "long.csv": ("text,id\na,1\nb,c,2\n", ", line 3: the row has 3 values, but the header names 2"),
+    "ragged.csv": ("text,id,\na,1\nb,c,2\n", ", line 3: the row has 3 values"),
+    "wide.csv": ("text,id,\nb,c,2,\n", ", line 2: the row has 3 values"),
     "short.csv": ("id,text\n1\n2,a\n", ', line 2: the field "text" is missing'),
     "cut.csv": ("text,id\na,1\nb", ', line 3: the row is cut off before the field "id"'),
     "open.csv": ('id,text\n1,"a\n2,b\n', ', line 2: column 2 ("text") is cut off'),

@@ -17,6 +17,9 @@ static void show_examples(Display *display, const char *label, DatasetFacts fact
     if (facts.idle > 0)
         display_line(display, "%-8s %s row%s no target; see shardline tokenize --show", "",
                      words_count(facts.idle).text, facts.idle == 1 ? " has" : "s have");
+    if (facts.unanswered > 0)
+        display_line(display, "%-8s %s row%s an empty completion, which teaches saying nothing", "",
+                     words_count(facts.unanswered).text, facts.unanswered == 1 ? " has" : "s have");
 }
 
 void data_summary_show(Display *display, const char *label, const Dataset *dataset, int64_t seq_len,

@@ -190,6 +190,7 @@ Status csv_rows_start(CsvRows *rows, const RecordFields *fields, Error *error) {
             return FAIL(error, STATUS_BAD_INPUT, "%s is empty; fill it or leave it out", row->path);
         TRY(read_cells(rows, error));
     } while (row->line < best.line || count_filled(row) == 0);
+    rows->width = row->cells.count;
     row->cells.count = count_to_last_filled(row);
     rows->header_size = row->text.count;
     for (int32_t i = 0; i < row->cells.count; i++)
@@ -220,8 +221,12 @@ Status csv_rows_read(CsvRows *rows, bool *found, Error *error) {
         filled = count_to_last_filled(row);
     } while (filled == 0 || repeats_header(rows));
 
+    // A spreadsheet writes all rows equally wide, and notes beside the table have no heading. In a
+    // ragged file, a further value may as well be the rest of one that lacks its quotes.
+    if (row->cells.count != rows->width)
+        rows->width = 0;
     int32_t columns = rows->names.count;
-    if (filled > columns)
+    if (filled > columns && rows->width == 0)
         return REFUSE_ROW(row, error,
                           "the row has %d values, but the header names %d; put quotes around a "
                           "value that holds the separator '%c' or a line break",

@@ -12,6 +12,7 @@ typedef struct {
     bool padded;          // a space follows each separator
     ARRAY(int32_t) names; // offsets in the row's text, which keeps the header at its start
     int32_t header_size;
+    int32_t width; // of the header, with unnamed columns at its end; 0 once a row has another
 } CsvRows;
 
 // Finds the separator and the header, and leaves the header in the row. That is the first line with

@@ -76,6 +76,13 @@ Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Erro
 Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
     Survey survey;
     Status status = survey_contents(&survey, options, error);
+    const RecordFields *fields = &options->fields;
+    if (status == STATUS_OK && !survey.examples &&
+        (fields->text || fields->prompt || fields->completion))
+        progress_note(progress,
+                      "%s is read as a stream, so the named fields do not apply to it; files of "
+                      "examples end in .jsonl, .json, .csv or .tsv",
+                      options->option);
     if (status == STATUS_OK && !is_random(options))
         status = survey.examples ? examples_prepare(&survey.files, options, progress, error)
                                  : token_cache_prepare(options, progress, error);

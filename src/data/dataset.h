@@ -53,6 +53,7 @@ typedef struct {
     bool examples;        // rather than a stream; the rest is for them alone
     int64_t cut, dropped; // for being overlong
     int64_t idle;         // rows without a target
+    int64_t unanswered;   // rows with a prompt and an empty completion
 } DatasetFacts;
 
 DatasetFacts dataset_facts(const Dataset *dataset);

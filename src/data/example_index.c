@@ -14,7 +14,7 @@ typedef struct {
     uint64_t checksum; // of the rest of the summary
     uint64_t fingerprint;
     int64_t rows, targets, longest_row;
-    int64_t cut, dropped, idle;
+    int64_t cut, dropped, idle, unanswered;
 } Summary;
 
 typedef struct {
@@ -73,6 +73,7 @@ static Status add_row(Indexer *indexer, int64_t offset, const ExampleHeader *hea
     summary->rows++;
     summary->targets += row.shape.targets;
     summary->idle += row.shape.targets == 0;
+    summary->unanswered += header->prompt_size > 0 && header->count == header->prompt_size + 1;
     summary->longest_row = size_max(summary->longest_row, count - 1);
     return indexer->pending.count < ROWS_A_WRITE ? STATUS_OK : write_pending(indexer, error);
 }
@@ -165,6 +166,7 @@ Status example_index_open(File *index, const char *path, DatasetFacts *facts, Er
         .cut = summary.cut,
         .dropped = summary.dropped,
         .idle = summary.idle,
+        .unanswered = summary.unanswered,
     };
     return STATUS_OK;
 }

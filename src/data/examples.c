@@ -10,7 +10,7 @@
 #include <string.h>
 #include <xxhash.h>
 
-enum { CACHE_VERSION = 1 }; // raise it when the same files would give other examples or rows
+enum { CACHE_VERSION = 2 }; // raise it when the same files would give other examples or rows
 
 typedef struct {
     char examples[PATH_MAX], index[PATH_MAX];

@@ -223,6 +223,33 @@ static Status decode_ids(Cells *row, const Cell *cell, bool are_labels, Ids *ids
     return status;
 }
 
+// All ids up to the last target are attended to, so padding is harmless only after it.
+static Status check_padding(Cells *row, const Record *record, Error *error) {
+    const Cell *cell = NULL;
+    TRY(layout_find_cell(row, (FieldName){.name = "attention_mask"}, &cell, error));
+    if (!cell || !strchr(cell_value(row, cell), '0'))
+        return STATUS_OK;
+    int32_t used = record->id_count;
+    while (record->labels && used > 0 && record->labels[used - 1] == LABEL_IGNORED)
+        used--;
+    json_t *mask = NULL;
+    TRY(parse_cell(row, cell, &mask, error));
+    int32_t at = 0;
+    for (; at < used; at++) {
+        const json_t *item = json_array_get(mask, (size_t)at);
+        if (json_is_number(item) && json_number_value(item) == 0)
+            break;
+    }
+    json_decref(mask);
+    if (at < used)
+        return REFUSE_ROW(
+            row, error,
+            "item %d of the field \"%.80s\" marks padding, which would be trained on; "
+            "tokenise without padding, or pad on the right and label it -100",
+            at + 1, cell_name(row, cell));
+    return STATUS_OK;
+}
+
 static Status read_ids(RecordReader *reader, Record *record, Error *error) {
     Cells *row = &reader->row;
     const Cell *cell = NULL;
@@ -266,7 +293,8 @@ static Status read_record(RecordReader *reader, Record *record, Error *error) {
         return read_instruction(reader, record, error);
     default:
         record->kind = RECORD_IDS;
-        return read_ids(reader, record, error);
+        TRY(read_ids(reader, record, error));
+        return check_padding(&reader->row, record, error);
     }
 }
 
