@@ -140,7 +140,7 @@ def test_a_long_history_is_thinned_and_keeps_its_spike(job, tmp_path):
     out, steps = tmp_path / "run", 900
     run = programs.train(out, **job | {"steps": steps}, stop_after=steps - 1)
     rows = run.metrics
-    rows[500]["loss"] = 1000.0
+    rows[500] |= {"loss": 1000.0, "peak_rss_bytes": 300 * 2**30}
     lines = [json.dumps(row) + "\n" for row in rows]
     lines[7] = '{"step": 8, damaged}\n'
     (out / "metrics.jsonl").write_text("".join(lines))
@@ -148,6 +148,7 @@ def test_a_long_history_is_thinned_and_keeps_its_spike(job, tmp_path):
     page = Page(out / "report.html")
     strips = page.texts("rect", "loss")
     assert len(strips) == steps / 4
+    assert "300 GiB" in page.texts("dd")
     assert strips[125] == f"step 501 to 504: {np.mean([row['loss'] for row in rows[500:504]]):.4g}"
     assert strips[-1].startswith("step 897 to 900")
     band = page.find("path", "loss")[0]
@@ -204,7 +205,7 @@ def test_a_huge_plan_is_a_small_page(tmp_path):
     config.write_text(json.dumps({"model_type": "llama", **shape}))
     layout = {"ranks": 512, "batch_size": 2048, "micro_batch": 1, "recompute": "non-reentrant"}
     programs.plan(model=config, html=path, memory_limit="1000GiB", **layout)
-    assert "405.9B" in Page(path).texts("dd")
+    assert {"405.9B", "1000 GiB"} <= set(Page(path).texts("dd"))
     assert path.stat().st_size < 250_000
 
 

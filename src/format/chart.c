@@ -29,6 +29,8 @@ static Multiple multiple_for(AxisUnit unit, double value) {
         [AXIS_SECONDS] = {{1e-6, " µs"}, {1e-3, " ms"}, {1, " s"}, {60, " min"}, {3600, " h"}},
     };
     const Multiple *multiple = multiples[unit];
+    if (unit == AXIS_COUNT && value <= 9999) // 500 reads better than 0.5k
+        return *multiple;
     while (multiple[1].suffix && value >= multiple[1].size)
         multiple++;
     return *multiple;

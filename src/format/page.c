@@ -34,7 +34,7 @@ static const char style[] =
     "dd{font-size:19px;font-weight:600}\n"
     ".options{columns:280px;column-gap:28px;margin-top:8px;font:13px/1.7 ui-monospace,monospace}\n"
     ".options div{display:flex;justify-content:space-between;gap:12px;break-inside:avoid;"
-    "border-bottom:1px solid var(--rule)}.options dt{flex:none}\n"
+    "border-bottom:1px solid var(--rule)}.options dt{flex:none}.options dd{text-align:right}\n"
     ".chart{display:block;width:calc(100% - 88px);margin:20px 12px 30px 76px;overflow:visible}\n"
     ".chart svg{overflow:visible}.chart *{vector-effect:non-scaling-stroke}\n"
     "text{fill:var(--dim);font-size:11px}line{stroke:var(--rule)}\n"

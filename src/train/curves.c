@@ -18,7 +18,7 @@ static const struct {
     [CURVE_LOSS] = {"loss", "Loss by step", "training", AXIS_NUMBER, 0},
     [CURVE_HELD_OUT] = {NULL, NULL, "held-out", AXIS_NUMBER, 2},
     [CURVE_NORM] = {"norm", "Gradient norm by step", "before clipping", AXIS_NUMBER, 3},
-    [CURVE_SPEED] = {"speed", "Speed by step", "tokens a second", AXIS_COUNT, 6},
+    [CURVE_SPEED] = {"speed", "Speed by step", "target tokens a second", AXIS_COUNT, 6},
 };
 
 static CurvePoint join(CurvePoint a, CurvePoint b) {
@@ -70,6 +70,7 @@ void curves_add(Curves *curves, const StepMetrics *metrics) {
     }
     curves->seconds += metrics->seconds;
     curves->tokens += metrics->tokens;
+    curves->peak_memory = size_max(curves->peak_memory, metrics->peak_memory);
     curves->last = *metrics;
 }
 

@@ -18,8 +18,9 @@ typedef struct {
 // Empty when zeroed.
 typedef struct {
     int64_t first_step, steps_per_point;
-    double seconds; // of all steps
-    int64_t tokens; // likewise
+    double seconds;      // of all steps
+    int64_t tokens;      // likewise
+    int64_t peak_memory; // over all parts of a resumed run
     StepMetrics last;
     bool evaluated;
     double held_out; // the latest

@@ -26,7 +26,7 @@ static void put_run_totals(FILE *out, const Options *options, const Curves *curv
         put_total(out, "Held-out loss", axis_text(AXIS_NUMBER, curves->held_out));
     put_total(out, "Tokens trained", axis_text(AXIS_COUNT, (double)curves->tokens));
     put_total(out, "Time in steps", axis_text(AXIS_SECONDS, curves->seconds));
-    put_total(out, "Resident, at most", text_bytes(last->peak_memory));
+    put_total(out, "Resident, at most", text_bytes(curves->peak_memory));
     fputs("</dl>\n", out);
 }
 
@@ -74,6 +74,8 @@ static void put_options(FILE *out, const Options *options) {
                 put_option(out, option, list->items[item]);
         } else if (option->kind == VALUE_TEXT) {
             put_option(out, option, *(const char *const *)field);
+        } else if (option->kind == VALUE_BYTES && *(const int64_t *)field > 0) {
+            put_option(out, option, text_bytes(*(const int64_t *)field).text);
         } else if (option->kind == VALUE_REAL && *(const double *)field != AUTO) {
             char brief[32];
             snprintf(brief, sizeof brief, "%.12g", *(const double *)field);
