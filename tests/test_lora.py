@@ -12,6 +12,7 @@ import pytest
 import torch
 from harness import compare, dropout, programs, reference, runs
 from harness.models import load_model, read_weights
+from safetensors.torch import load_file
 
 LAST_DROPOUT_SITE = 0xFFFF
 ADAMW = {"optimizer": "adamw", "lr": 1e-2, "clip": 1, "weight_decay": 0.1}
@@ -227,6 +228,27 @@ def test_a_folder_never_mixes_two_runs_results(sgd_case, tmp_path):
     programs.train(tmp_path, **case, overwrite=True)
     assert run.model.exists()
     assert not adapter_of(run).exists()
+
+
+def test_an_adapter_does_not_name_a_base_that_its_merged_model_replaced(sgd_case, tmp_path):
+    case = sgd_case() | {"steps": 1, "save_every": 0, "lora_rank": 2}
+    run = programs.train(tmp_path, **case)
+    for merge, base in (("off", str(run.model)), ("on", None)):
+        programs.train(tmp_path, **case | {"model": run.model}, merge=merge, overwrite=True)
+        config = json.loads((adapter_of(run) / "adapter_config.json").read_text())
+        assert config.get("base_model_name_or_path") == base
+
+
+def test_a_checkpoint_has_moments_for_the_adapters_alone(train, sgd_case):
+    case = sgd_case("llama") | ADAMW | {"steps": 1, "ranks": 2}
+    run = train(**case, lora_rank=4)
+
+    def size(tensors):
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    shards = runs.checkpoint(run.folder, 1).glob("shard-*.safetensors")
+    saved = sum(size(load_file(shard)) for shard in shards)
+    assert saved == size(read_weights(run.model)) + 3 * size(read_weights(adapter_of(run)))
 
 
 def test_lora_on_gpt2_plans_under_half_the_memory_and_its_own_rate():

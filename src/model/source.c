@@ -79,6 +79,11 @@ static Status check_weights(const char *folder, Error *error) {
     for (int32_t i = 0; i < COUNT_OF(pickle_names); i++)
         if (folder_has(folder, pickle_names[i]))
             return refuse_pickle(folder, error);
+    if (folder_has(folder, "manifest.json") && folder_has(folder, "shard-00000.safetensors"))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s is a checkpoint, not a model; make one of it with shardline export "
+                    "--checkpoint %s --out FOLDER, or train on with --resume",
+                    folder, folder);
     return FAIL(error, STATUS_BAD_INPUT,
                 "%s has no " TENSORS_FILE "; to train from random weights, add --from-scratch",
                 folder);
@@ -90,7 +95,9 @@ static Status refuse_folder(const char *folder, Error *error) {
                     folder, folder, text_ends_with(folder, "/") ? "" : "/");
     if (folder_has(folder, "adapter_config.json"))
         return FAIL(error, STATUS_BAD_INPUT,
-                    "%s holds an adapter, not a model; merge it into its base model first", folder);
+                    "%s holds an adapter, not a model; give the merged model, which a run writes "
+                    "beside it, and shardline export makes from a checkpoint",
+                    folder);
     return FAIL(error, STATUS_BAD_INPUT, "%s has no " CONFIG_FILE ", so it is not a model's folder",
                 folder);
 }

@@ -163,6 +163,10 @@ static Status write_model(Run *run, Error *error) {
         .type = (DataType)run->options->export_precision,
         .progress = run->progress,
     };
+    // Where the merged model takes its base's place, PEFT would add the adapter a second time.
+    if (request.folder && request.base_model &&
+        path_lies_within(request.base_model, request.folder))
+        request.base_model = NULL;
     return transfer_out(&run->trainer, request, error);
 }
 
