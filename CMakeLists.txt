@@ -32,7 +32,7 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
 find_path(RANDOM123_INCLUDE Random123/philox.h REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c)
-list(FILTER core_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+list(FILTER core_sources EXCLUDE REGEX "/src/(api|cli)/[^/]*$")
 add_library(shardline_core STATIC ${core_sources})
 target_include_directories(shardline_core PUBLIC src)
 target_include_directories(shardline_core SYSTEM PUBLIC ${RANDOM123_INCLUDE})
@@ -49,6 +49,8 @@ file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(shardline ${command_sources})
 target_link_libraries(shardline PRIVATE shardline_core)
 install(TARGETS shardline DESTINATION bin)
+
+include(cmake/library.cmake)
 
 if(SHARDLINE_TESTS)
   enable_testing()

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # From the top down.
-LAYERS = "cli train data model runtime comm device plan graph format base".split()  # noqa: SIM905
+LAYERS = "cli api train data model runtime comm device plan graph format base".split()  # noqa: SIM905
 
 # Lower layers that a layer must know nothing of.
 HIDDEN = {
+    "cli": {"api"},
     "data": {"model", "runtime", "comm", "device", "plan"},
     "model": {"runtime", "comm", "device", "plan"},
     "comm": {"plan"},

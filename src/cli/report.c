@@ -131,34 +131,8 @@ Status report_json(json_t *object, Error *error) {
     return failed ? FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result") : STATUS_OK;
 }
 
-static json_t *memory_to_json(const PlanTotals *totals) {
-    json_t *object = json_object();
-    for (int kind = 0; kind < MEMORY_KIND_COUNT; kind++)
-        if (json_object_set_new(object, memory_kind_name((MemoryKind)kind),
-                                json_integer(totals->memory[kind])) != 0) {
-            json_decref(object);
-            return NULL;
-        }
-    return object;
-}
-
 Status report_plan_json(const Run *run, Error *error) {
-    const Graph *graph = &run->inputs.graph;
-    const Plan *plan = &run->planning.plan;
-    const PlanTotals *totals = &plan->totals;
-    // clang-format off
-    return report_json(json_pack("{sI sI sI so sb sI sI sI so so}",
-        "parameters", (json_int_t)graph_parameter_count(graph, false),
-        "trainable_parameters", (json_int_t)graph_parameter_count(graph, true),
-        "memory_bytes", (json_int_t)totals->memory_bytes,
-        "memory", memory_to_json(totals),
-        "fits", !run->planning.exceeds_limit,
-        "offload_bytes", (json_int_t)plan->space_bytes[SPACE_OFFLOAD],
-        "gathered_bytes", (json_int_t)totals->gathered_bytes,
-        "reduced_bytes", (json_int_t)totals->reduced_bytes,
-        "flops", metrics_number(totals->flops),
-        "options", options_to_json(run->options)), error);
-    // clang-format on
+    return report_json(run_plan_to_json(run), error);
 }
 
 void report_evaluation(const Evaluation *evaluation) {

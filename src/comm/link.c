@@ -54,3 +54,14 @@ Status link_meet(MPI_Comm ranks, Error *error) {
     MPI_Request request;
     return link_finish(MPI_Ibarrier(ranks, &request), &request, "meet the other ranks", error);
 }
+
+bool link_mpi_has_ended(void) {
+    int ended = 0;
+    MPI_Finalized(&ended);
+    return ended;
+}
+
+void link_free(MPI_Comm *ranks) {
+    if (!link_mpi_has_ended())
+        MPI_Comm_free(ranks);
+}

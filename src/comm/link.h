@@ -21,3 +21,9 @@ Status link_finish(int result, MPI_Request *request, const char *action, Error *
 
 // MPI's blocking calls spin, so ranks meet here before they make one.
 Status link_meet(MPI_Comm ranks, Error *error);
+
+// Makes a world of a copy of `members`, starting MPI if need be.
+Status link_join(World *world, MPI_Comm members, Error *error);
+
+bool link_mpi_has_ended(void);
+void link_free(MPI_Comm *ranks); // does nothing if the application has shut MPI down

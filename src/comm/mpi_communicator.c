@@ -93,7 +93,7 @@ static void destroy(Communicator *communicator) {
     MpiCommunicator *self = (MpiCommunicator *)communicator;
     for (int32_t group = 0; group < COUNT_OF(self->teams); group++)
         if (self->teams[group].size > 1)
-            MPI_Comm_free(&self->teams[group].ranks);
+            link_free(&self->teams[group].ranks);
     free(self);
 }
 

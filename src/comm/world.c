@@ -15,10 +15,8 @@ World world_alone(void) {
 
 static Status start_mpi(WorldLink *link, Error *error) {
     int started = 0;
-    int ended = 0;
     MPI_Initialized(&started);
-    MPI_Finalized(&ended);
-    if (ended)
+    if (link_mpi_has_ended())
         return FAIL(error, STATUS_FAILED, "cannot join a job twice: MPI has been shut down");
 
     int threading = MPI_THREAD_SINGLE;
@@ -33,11 +31,11 @@ static Status start_mpi(WorldLink *link, Error *error) {
     return STATUS_OK;
 }
 
-static Status find_place(World *world, Error *error) {
+static Status find_place(World *world, MPI_Comm members, Error *error) {
     const char *action = "find the other ranks";
     MPI_Comm *ranks = &world->link->ranks;
     MPI_Request request;
-    TRY(link_finish(MPI_Comm_idup(MPI_COMM_WORLD, ranks, &request), &request, action, error));
+    TRY(link_finish(MPI_Comm_idup(members, ranks, &request), &request, action, error));
     TRY(link_check(MPI_Comm_set_errhandler(*ranks, MPI_ERRORS_RETURN), action, error));
     MPI_Comm_rank(*ranks, &world->rank);
     MPI_Comm_size(*ranks, &world->size);
@@ -50,7 +48,7 @@ static Status find_place(World *world, Error *error) {
     return link_check(MPI_Comm_free(&host), action, error);
 }
 
-Status world_join(World *world, Error *error) {
+Status link_join(World *world, MPI_Comm members, Error *error) {
     *world = world_alone();
     world->link = malloc(sizeof *world->link);
     if (!world->link)
@@ -58,7 +56,7 @@ Status world_join(World *world, Error *error) {
     *world->link = (WorldLink){.ranks = MPI_COMM_NULL};
     Status status = start_mpi(world->link, error);
     if (status == STATUS_OK)
-        status = find_place(world, error);
+        status = find_place(world, members, error);
     if (status != STATUS_OK) {
         // Shutting MPI down would wait for ranks that may never come.
         free(world->link);
@@ -67,17 +65,25 @@ Status world_join(World *world, Error *error) {
     return status;
 }
 
-void world_leave(World *world) {
-    WorldLink *link = world->link;
-    if (link) {
-        Error ignored;
-        link_meet(link->ranks, &ignored);
-        MPI_Comm_free(&link->ranks);
-        if (link->owns_mpi)
-            MPI_Finalize();
-        free(link);
-    }
+Status world_join(World *world, Error *error) {
+    return link_join(world, MPI_COMM_WORLD, error);
+}
+
+void world_drop(World *world) {
+    if (world->link)
+        link_free(&world->link->ranks);
+    free(world->link);
     *world = world_alone();
+}
+
+void world_leave(World *world) {
+    Error ignored;
+    bool owns_mpi = world->link && world->link->owns_mpi;
+    if (world->link)
+        link_meet(world->link->ranks, &ignored);
+    world_drop(world);
+    if (owns_mpi)
+        MPI_Finalize();
 }
 
 void world_abort(const World *world, int exit_status) {

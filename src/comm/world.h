@@ -20,6 +20,7 @@ typedef struct {
 World world_alone(void);
 Status world_join(World *world, Error *error); // the job of the launcher that started us
 void world_leave(World *world);
+void world_drop(World *world); // leaves MPI running, and waits for no rank; not collective
 void world_abort(const World *world, int exit_status); // ends every rank; not collective
 
 // Gives every rank the status and message of the lowest rank that failed, or STATUS_OK.

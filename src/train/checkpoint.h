@@ -9,7 +9,8 @@
 #include "train/manifest.h"
 
 typedef struct {
-    const char *folder;   // must not exist; its parents are made
+    const char *folder;   // its parents are made
+    bool replaces;        // an earlier checkpoint or an empty folder; otherwise it must not exist
     const Source *source; // these three as in Export: the config and the tokenizer are copied
     const char *tokenizer;
     EndToken end_token;
@@ -19,7 +20,8 @@ typedef struct {
 } CheckpointRequest;
 
 // Collective, between steps. On success the folder is whole and durable; otherwise it is whole
-// or absent. State that is not finite is refused.
+// or as it was. Files that others added to an earlier checkpoint stay. State that is not finite is
+// refused.
 Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error);
 
 // At least the bytes that a save takes, apart from the config, the tokenizer and `run`.
@@ -40,6 +42,9 @@ void checkpoint_close(Checkpoint *checkpoint); // also of a zeroed one
 // Collective. Compares every file with the manifest; the ranks divide the files among them.
 Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progress *progress,
                         Error *error);
+
+// Refuses a checkpoint whose weights have other names or shapes. Not collective.
+Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error);
 
 // Collective, for a checked checkpoint. Sets the weights, the moments and trainer->state; a trainer
 // that scales its loss where the saved one did not, or the reverse, keeps its own scaler. Refuses

@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -98,15 +99,20 @@ static Status remove_files(const char *hidden, const SavedFiles *description, Er
     return remove_file(hidden, MANIFEST_FILE, error);
 }
 
-static Status keep_the_rest(const char *hidden, const char *folder, const Progress *progress,
-                            Error *error) {
-    char kept[PATH_MAX];
+static Status name_kept(char kept[PATH_MAX], const char *folder, Error *error) {
     int32_t number = 0;
     do {
         char suffix[32];
         snprintf(suffix, sizeof suffix, ".kept-%d", ++number);
         TRY(respell(kept, folder, "", suffix, error));
     } while (path_exists(kept));
+    return STATUS_OK;
+}
+
+static Status keep_the_rest(const char *hidden, const char *folder, const Progress *progress,
+                            Error *error) {
+    char kept[PATH_MAX];
+    TRY(name_kept(kept, folder, error));
     if (rename(hidden, kept) != 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot rename %s", hidden);
     progress_note(progress, "Files that were added to %s are kept in %s", folder, kept);
@@ -137,23 +143,101 @@ Status draft_name(char draft[PATH_MAX], const char *folder, Error *error) {
     return respell(draft, folder, SAVING_PREFIX, "", error);
 }
 
-Status draft_create(const char *draft, const char *folder, const Progress *progress, Error *error) {
-    if (path_exists(folder))
+static bool is_empty(const char *folder) {
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return false;
+    const struct dirent *entry = readdir(listing);
+    while (entry && !path_is_component(entry->d_name))
+        entry = readdir(listing);
+    closedir(listing);
+    return !entry;
+}
+
+// Only a sound manifest shows that a folder is ours, and which of its files are.
+static Status check_replaceable(const char *folder, Error *error) {
+    char name[PATH_MAX];
+    TRY(respell(name, folder, "", "", error));
+    if (!path_is_component(name + last_component(name).begin) || !is_true_folder(name))
+        return FAIL(error, STATUS_BAD_INPUT, "it cannot be replaced; name a new folder");
+    if (is_empty(name))
+        return STATUS_OK;
+    World alone = world_alone();
+    Checkpoint checkpoint;
+    Status status = checkpoint_open(&checkpoint, &alone, name, error);
+    checkpoint_close(&checkpoint);
+    if (status == STATUS_BAD_INPUT)
+        error_prefix(error, "it is neither empty nor a sound checkpoint, so name another folder");
+    return status;
+}
+
+Status draft_create(const char *draft, const CheckpointRequest *request, Error *error) {
+    const char *folder = request->folder;
+    if (path_exists(folder) && !request->replaces)
         return FAIL(error, STATUS_BAD_INPUT, "it exists already; move it away");
+    if (path_exists(folder))
+        TRY(check_replaceable(folder, error));
     char parent[PATH_MAX];
     parent_of(parent, folder);
     if (!path_is_folder(parent)) {
         TRY(folder_create(parent, error));
         TRY(sync_parent(parent, error));
     }
-    TRY(dissolve(draft, folder, progress, error));
+    TRY(dissolve(draft, folder, request->progress, error));
     if (mkdir(draft, 0777) != 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a folder in %s", parent);
     return STATUS_OK;
 }
 
+// NFS cannot exchange. There the earlier checkpoint has another name for a moment, but not a hidden
+// one, so that it outlives a kill.
+static Status exchange(const char *draft, const char *folder, Error *error) {
+    if (renameat2(AT_FDCWD, draft, AT_FDCWD, folder, RENAME_EXCHANGE) == 0)
+        return STATUS_OK;
+    char kept[PATH_MAX];
+    TRY(name_kept(kept, folder, error));
+    if (rename(folder, kept) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot rename %s", folder);
+    if (rename(draft, folder) != 0) {
+        error_write_errno(error, "cannot rename %s", draft);
+        rename(kept, folder);
+        return STATUS_FAILED;
+    }
+    rename(kept, draft); // or else it stays
+    return STATUS_OK;
+}
+
+// Moves what others added to the earlier checkpoint. What cannot move is left for `dissolve`.
+static void hand_on(const char *earlier, const char *folder) {
+    World alone = world_alone();
+    Checkpoint checkpoint;
+    Error ignored;
+    bool opened = checkpoint_open(&checkpoint, &alone, earlier, &ignored) == STATUS_OK;
+    DIR *listing = opened ? opendir(earlier) : NULL;
+    for (const struct dirent *entry; listing && (entry = readdir(listing));) {
+        char moved[PATH_MAX];
+        if (!is_ours(entry->d_name, &checkpoint.manifest.description) &&
+            path_join(moved, folder, entry->d_name, &ignored) == STATUS_OK && !path_exists(moved))
+            renameat(dirfd(listing), entry->d_name, AT_FDCWD, moved);
+    }
+    if (listing)
+        closedir(listing);
+    checkpoint_close(&checkpoint);
+}
+
+static Status replace(const char *draft, const CheckpointRequest *request, Error *error) {
+    TRY(check_replaceable(request->folder, error)); // again, since writing takes a while
+    TRY(exchange(draft, request->folder, error));
+    TRY(sync_parent(request->folder, error));
+    hand_on(draft, request->folder);
+    return dissolve(draft, request->folder, request->progress, error);
+}
+
 // Each file was synced as it was written, and the draft with it.
-Status draft_publish(const char *draft, const char *folder, Error *error) {
+Status draft_publish(const char *draft, const CheckpointRequest *request, Error *error) {
+    const char *folder = request->folder;
+    if (request->replaces && path_exists(folder))
+        return replace(draft, request, error);
     if (rename(draft, folder) != 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot rename %s", draft);
     return sync_parent(folder, error);

@@ -53,7 +53,7 @@ static bool same_shape(Shape a, Shape b) {
     return a.rank == b.rank && memcmp(a.sizes, b.sizes, (size_t)a.rank * sizeof *a.sizes) == 0;
 }
 
-static Status match_weights(const Checkpoint *checkpoint, const Graph *graph, Error *error) {
+Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error) {
     for (int32_t i = 0; i < graph->weights.count; i++) {
         const Weight *weight = &graph->weights.items[i];
         const SavedWeight *saved = manifest_find(&checkpoint->manifest, weight->name);
@@ -95,7 +95,7 @@ static Status load_weight(ShardReader *reader, Trainer *trainer, const Weight *w
 static Status load_share(ShardReader *reader, Trainer *trainer, float *chunk,
                          const Progress *progress, Error *error) {
     const Graph *graph = reader->graph;
-    TRY(match_weights(reader->checkpoint, graph, error));
+    TRY(checkpoint_match(reader->checkpoint, graph, error));
     for (int32_t i = 0; i < graph->weights.count; i++) {
         TRY(load_weight(reader, trainer, &graph->weights.items[i], chunk, error));
         progress_advance(progress, "Loading the checkpoint", PROGRESS_ITEMS, i + 1,
@@ -169,7 +169,7 @@ static Status open_saved_model(SavedModel *model, const char *folder, const Prog
     Tuning tuning = options_tuning(&model->record.options);
     TRY(model_build_tuned(&model->source, DROPOUT_FROM_CONFIG, tuning, &model->graph, &facts,
                           error));
-    return match_weights(&model->checkpoint, &model->graph, error);
+    return checkpoint_match(&model->checkpoint, &model->graph, error);
 }
 
 Status checkpoint_export(const char *folder, const char *out, int64_t type, int64_t file_limit,

@@ -32,8 +32,8 @@ const char *description_name(int32_t index);
 
 // The hidden name under which `folder` is written.
 Status draft_name(char draft[PATH_MAX], const char *folder, Error *error);
-Status draft_create(const char *draft, const char *folder, const Progress *progress, Error *error);
-Status draft_publish(const char *draft, const char *folder, Error *error);
+Status draft_create(const char *draft, const CheckpointRequest *request, Error *error);
+Status draft_publish(const char *draft, const CheckpointRequest *request, Error *error);
 void draft_discard(const char *draft, const char *folder);
 
 // Reads the weights of a checkpoint that is known to match the graph; not collective.

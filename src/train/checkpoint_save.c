@@ -155,7 +155,7 @@ static Status begin(Save *save, Error *error) {
         return FAIL_NO_MEMORY(error);
     if (save->trainer->world->rank != 0)
         return STATUS_OK;
-    TRY(draft_create(save->draft, request->folder, request->progress, error));
+    TRY(draft_create(save->draft, request, error));
     Export description = {
         .folder = save->draft,
         .source = request->source,
@@ -176,7 +176,7 @@ static Status finish(const Save *save, Error *error) {
     Status status = write_manifest(save, &manifest, error);
     manifest_free(&manifest);
     TRY(status);
-    return draft_publish(save->draft, save->request->folder, error);
+    return draft_publish(save->draft, save->request, error);
 }
 
 static Status save_together(Save *save, Error *error) {

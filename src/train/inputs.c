@@ -168,7 +168,7 @@ static Status open_weights(void *context, bool lead, Error *error) {
     const Options *options = inputs->options;
     if (planning_starts_at_random(options))
         return weights_random(&inputs->graph, (uint64_t)options->seed, &inputs->weights, error);
-    bool exports_tokenizer = options->command == COMMAND_TRAIN && !options->tokenizer;
+    bool exports_tokenizer = options_train(options) && !options->tokenizer;
     SourceRequest request = {.tokenizer = exports_tokenizer, .weights = true};
     TRY(reopen_source(inputs, request, lead, error));
     TRY(weights_open(&inputs->source, &inputs->graph, &inputs->weights, error));

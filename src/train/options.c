@@ -9,6 +9,8 @@
 #include <strings.h>
 
 const char *command_name(Command command) {
+    if (command == COMMAND_LIBRARY)
+        return "the library";
     if (command == COMMAND_EXPORT)
         return "export";
     if (command == COMMAND_GENERATE)
@@ -27,6 +29,11 @@ Status option_find(const char *name, Command command, const Option **option, Err
             hint_offer(&hint, (*option)->name);
         if (!spelling_matches(name, (*option)->name, false))
             continue;
+        if (!taken && command == COMMAND_LIBRARY)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--%s belongs to the shardline command; the library leaves the data, the "
+                        "learning rate and the loop to its caller",
+                        (*option)->name);
         return taken ? STATUS_OK
                      : FAIL(error, STATUS_BAD_INPUT,
                             "--%s does not apply to %s; see shardline %s --help", (*option)->name,
@@ -45,6 +52,28 @@ Status options_init(Options *options, Command command, Error *error) {
 
 void options_free(Options *options) {
     pool_free(&options->pool);
+}
+
+static Status copy_texts(const Option *option, Options *copy, const Options *options,
+                         Error *error) {
+    const void *field = option_field(option, options);
+    if (option->kind == VALUE_TEXT && *(const char *const *)field)
+        return option_parse(option, copy, *(const char *const *)field, error);
+    if (option->kind != VALUE_LIST)
+        return STATUS_OK;
+    const TextList *list = field;
+    *(TextList *)((char *)copy + option->offset) = (TextList){0};
+    for (int32_t index = 0; index < list->count; index++)
+        TRY(option_parse(option, copy, list->items[index], error));
+    return STATUS_OK;
+}
+
+Status options_copy(Options *copy, const Options *options, Error *error) {
+    *copy = *options;
+    copy->pool = (Pool){0};
+    for (int32_t index = 0; index < option_count; index++)
+        TRY(copy_texts(&option_table[index], copy, options, error));
+    return STATUS_OK;
 }
 
 Status options_set(Options *options, const char *name, const char *value, Error *error) {
@@ -150,7 +179,8 @@ Status options_check(const Options *options, Error *error) {
     TRY(require(options->model, options, "--model: a folder, a Hub name or a config.json", error));
     bool generates = options->command == COMMAND_GENERATE;
     TRY(require(options->prompt || !generates, options, "--prompt: the text to continue", error));
-    TRY(require(options->data.count > 0 || options->command == COMMAND_PLAN || generates, options,
+    bool needs_data = !(options->command & (COMMAND_PLAN | COMMAND_GENERATE | COMMAND_LIBRARY));
+    TRY(require(options->data.count > 0 || !needs_data, options,
                 "--data: files of text, examples or tokens, or random", error));
     TRY(require(options->out || options->command != COMMAND_TRAIN, options,
                 "--out: a folder for the model and its metrics", error));

@@ -14,6 +14,7 @@ typedef enum {
     COMMAND_GENERATE = 8,
     COMMAND_TOKENIZE = 16,
     COMMAND_EXPORT = 32,
+    COMMAND_LIBRARY = 64, // no word of the command line: a trainer whose caller has the loop
 } Command;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
@@ -83,6 +84,14 @@ typedef struct {
 // Sets every default. Call options_free afterwards, even on failure.
 Status options_init(Options *options, Command command, Error *error);
 void options_free(Options *options);
+
+// With texts of its own. Call options_free on it, even on failure.
+Status options_copy(Options *copy, const Options *options, Error *error);
+
+// Whether the command takes optimizer steps, and can export the result.
+static inline bool options_train(const Options *options) {
+    return options->command == COMMAND_TRAIN || options->command == COMMAND_LIBRARY;
+}
 
 // `name` is without dashes in front. A list gains the value; any other option is replaced.
 Status options_set(Options *options, const char *name, const char *value, Error *error);

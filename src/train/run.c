@@ -150,11 +150,11 @@ Status run_step(Run *run, StepMetrics *metrics, Error *error) {
     return save_after_step(run, metrics, due_by_clock, error);
 }
 
-static Status write_model(Run *run, Error *error) {
+Status run_write_model(Run *run, const char *folder, const char *adapter_folder, Error *error) {
     activity_set(run->world->activity, "exporting the model");
     Export request = {
-        .folder = run->options->merge ? run->folder.model : NULL,
-        .adapter_folder = run->options->lora_rank > 0 ? run->folder.adapter : NULL,
+        .folder = folder,
+        .adapter_folder = adapter_folder,
         .base_model = planning_base_model(run->options),
         .source = &run->inputs.source,
         .graph = &run->inputs.graph,
@@ -168,6 +168,11 @@ static Status write_model(Run *run, Error *error) {
         path_lies_within(request.base_model, request.folder))
         request.base_model = NULL;
     return transfer_out(&run->trainer, request, error);
+}
+
+static Status write_model(Run *run, Error *error) {
+    return run_write_model(run, run->options->merge ? run->folder.model : NULL,
+                           run->options->lora_rank > 0 ? run->folder.adapter : NULL, error);
 }
 
 // The model is smaller than a checkpoint, and matters more: it may fit where that did not.

@@ -6,6 +6,7 @@
 //     eval:  run_plan, run_prepare, run_evaluate
 //     plan:  run_plan, run_measure_data
 //     generate: run_plan, run_prepare, and then generation.h
+//     the library: run_plan, run_prepare, and then the trainer itself and run_library.h
 #pragma once
 
 #include "data/loader.h"
@@ -73,6 +74,8 @@ typedef struct {
 // Call run_close whatever the status.
 Status run_plan(Run *run, Options *options, const World *world, const Progress *progress,
                 Error *error);
+
+json_t *run_plan_to_json(const Run *run); // NULL when memory runs out; not collective
 
 // Opens the data, if there is any, and works out --steps from it.
 Status run_measure_data(Run *run, Error *error);

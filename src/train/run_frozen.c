@@ -2,6 +2,7 @@
 // exports then take it from the model's files. A resumed run's checkpoint may be gone by then, so
 // there each rank keeps its share in a file without a name.
 #include "train/checkpoint_parts.h"
+#include "train/machine.h"
 #include "train/run_parts.h"
 
 static Status read_from_model(void *weights, int32_t weight, Range elements, float *out,
@@ -29,8 +30,22 @@ static Range own_piece(const Run *run, int32_t weight) {
     return saved_piece(&planned, run->world->rank);
 }
 
+// The library's trainer has no folder of its own.
+static Status create_file(const Run *run, File *file, int64_t bytes, Error *error) {
+    const char *folder = run->folder.out ? run->folder.out : run->options->offload_dir;
+    char cache[PATH_MAX];
+    if (!folder) {
+        TRY(machine_cache_folder("frozen", NULL, cache, error));
+        folder = cache;
+    }
+    TRY(folder_create(folder, error));
+    return file_create_scratch(file, folder, bytes, error);
+}
+
 static Status copy_share(Run *run, ShardReader *reader, Error *error) {
     FrozenCopy *copy = &run->origin.frozen;
+    file_close(&copy->file); // the library may resume again and again
+    pool_free(&copy->pool);
     int32_t count = run->inputs.graph.weights.count;
     copy->places = POOL_NEW(&copy->pool, int64_t, count);
     float *chunk = POOL_NEW(&copy->pool, float, TENSORS_CHUNK);
@@ -42,7 +57,7 @@ static Status copy_share(Run *run, ShardReader *reader, Error *error) {
         total += range_size(own);
     }
     if (total > 0)
-        TRY(file_create_scratch(&copy->file, run->folder.out, float_bytes(total), error));
+        TRY(create_file(run, &copy->file, float_bytes(total), error));
     for (int32_t weight = 0; weight < count; weight++) {
         Range own = own_piece(run, weight);
         for (int64_t begin = own.begin; begin < own.end; begin += TENSORS_CHUNK) {
@@ -63,6 +78,7 @@ static bool rounds(const Run *run, DataType type) {
 
 static Status take_from_checkpoint(Run *run, ShardReader *reader, Error *error) {
     Originals *originals = &run->trainer.originals;
+    *originals = (Originals){0};
     TRY(shard_reader_frozen_type(reader, &originals->type, error));
     if (!rounds(run, originals->type))
         return STATUS_OK;

@@ -9,9 +9,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const char *const fixed_options[] = {"from-scratch", "seq-len",   "batch-size", "shuffle",
-                                            "seed",         "optimizer", "lora-rank",  "lora-alpha",
-                                            "lora-targets", "overlong",  NULL};
+// Neither kind may change. The first decide what the saved state means, and the second what the
+// command's place in its data does.
+static const char *const state_options[] = {"optimizer", "lora-rank", "lora-alpha", "lora-targets",
+                                            NULL};
+static const char *const loop_options[] = {"from-scratch", "seq-len",  "batch-size", "shuffle",
+                                           "seed",         "overlong", NULL};
 
 static const char *const stated_options[] = {"steps",
                                              "lr",
@@ -36,8 +39,10 @@ json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
                            DataPosition position) {
     char fingerprint[17];
     snprintf(fingerprint, sizeof fingerprint, "%016" PRIx64, data_fingerprint);
-    json_t *record = json_pack("{s{ss sI sI}}", "data", "fingerprint", fingerprint, "epoch",
-                               (json_int_t)position.epoch, "row", (json_int_t)position.row);
+    json_t *record = options->command == COMMAND_LIBRARY
+                         ? json_object()
+                         : json_pack("{s{ss sI sI}}", "data", "fingerprint", fingerprint, "epoch",
+                                     (json_int_t)position.epoch, "row", (json_int_t)position.row);
     if (json_object_set_new(record, "options", options_to_json(options)) == 0)
         return record;
     json_decref(record);
@@ -63,7 +68,8 @@ Status run_record_read(RunRecord *record, json_t *object, const char *name, Erro
         return status;
     }
     Fields data = {json_object_get(object, "data"), name, "data", STATUS_OK, error};
-    if (!record->options.model || !json_is_object(data.object))
+    record->has_data = json_is_object(data.object);
+    if (!record->options.model)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s does not record a run of shardline train, so it cannot be resumed", name);
     record->data_fingerprint = strtoull(field_text(&data, "fingerprint", ""), NULL, 16);
@@ -157,16 +163,23 @@ static bool same_list(const TextList *a, const TextList *b) {
     return a->count == b->count;
 }
 
-Status run_record_refuse_changes(const Options *options, const Options *saved, const char *name,
-                                 Error *error) {
-    char list[512] = "";
-    for (const char *const *option = fixed_options; *option; option++) {
+static void list_changes(const char *const *names, const Options *options, const Options *saved,
+                         char *list, size_t size) {
+    for (const char *const *option = names; *option; option++) {
         Change change;
         size_t used = strlen(list);
         if (find_change(*option, options, saved, &change))
-            snprintf(list + used, sizeof list - used, "%s--%s %.24s (not %.24s)", used ? ", " : "",
+            snprintf(list + used, size - used, "%s--%s %.24s (not %.24s)", used ? ", " : "",
                      *option, change.before.text, change.after.text);
     }
+}
+
+Status run_record_refuse_changes(const Options *options, const Options *saved, const char *name,
+                                 Error *error) {
+    char list[512] = "";
+    if (options->command != COMMAND_LIBRARY)
+        list_changes(loop_options, options, saved, list, sizeof list);
+    list_changes(state_options, options, saved, list, sizeof list);
     if (!*list && !same_list(&options->freeze, &saved->freeze))
         snprintf(list, sizeof list, "%s --freeze", saved->freeze.count > 0 ? "another" : "no");
     if (!*list)

@@ -8,11 +8,12 @@
 
 typedef struct {
     Options options; // as chosen
+    bool has_data;   // false if the library saved it
     uint64_t data_fingerprint;
     DataPosition position;
 } RunRecord;
 
-// NULL when memory runs out.
+// NULL when memory runs out. The library's has only the options.
 json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
                            DataPosition position);
 

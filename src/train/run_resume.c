@@ -9,6 +9,16 @@ static bool same_text(const char *a, const char *b) {
     return a && b && strcmp(a, b) == 0;
 }
 
+static Status read_record(Run *run, json_t *object, const char *name, Error *error) {
+    TRY(run_record_read(&run->origin.record, object, name, error));
+    if (!run->origin.record.has_data)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s was saved through the library, so it has no schedule or place in the data "
+                    "to go on from; resume it there, or use shardline export and train that model",
+                    name);
+    return STATUS_OK;
+}
+
 static Status open_sound(Run *run, const char *folder, Error *error) {
     Checkpoint *checkpoint = &run->origin.checkpoint;
     activity_set(run->world->activity, "checking a checkpoint");
@@ -16,7 +26,7 @@ static Status open_sound(Run *run, const char *folder, Error *error) {
     TRY(checkpoint_open(checkpoint, run->world, folder, error));
     TRY(checkpoint_check(checkpoint, run->world, run->progress, error));
     snprintf(run->origin.folder, sizeof run->origin.folder, "%s", folder);
-    Status status = run_record_read(&run->origin.record, checkpoint->manifest.run, folder, error);
+    Status status = read_record(run, checkpoint->manifest.run, folder, error);
     return world_agree(run->world, status, error);
 }
 
@@ -53,7 +63,7 @@ static Status open_finished(Run *run, Error *error) {
     snprintf(run->origin.folder, sizeof run->origin.folder, "%s", run_result(run));
     json_t *object = NULL;
     TRY(json_read_object(run->folder.finished, MANIFEST_MAX_BYTES, &object, error));
-    Status status = run_record_read(&run->origin.record, object, run->folder.finished, error);
+    Status status = read_record(run, object, run->folder.finished, error);
     json_decref(object);
     return status;
 }

@@ -109,14 +109,8 @@ static Status prepare_record(const Run *run, json_t **record, Error *error) {
     return *record ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
-static Status save(Run *run, Error *error) {
-    int64_t step = run->trainer.state.steps;
-    if (run->saved_step == step)
-        return STATUS_OK;
-    activity_set(run->world->activity, "saving a checkpoint");
-    char folder[PATH_MAX];
-    TRY(run_folder_checkpoint(&run->folder, step, folder, error));
-    CheckpointRequest request = {
+CheckpointRequest save_request(const Run *run, const char *folder) {
+    return (CheckpointRequest){
         .folder = folder,
         .source = &run->inputs.source,
         .tokenizer = inputs_exported_tokenizer(&run->inputs),
@@ -124,6 +118,16 @@ static Status save(Run *run, Error *error) {
         .export_type = (DataType)run->options->export_precision,
         .progress = run->progress,
     };
+}
+
+static Status save(Run *run, Error *error) {
+    int64_t step = run->trainer.state.steps;
+    if (run->saved_step == step)
+        return STATUS_OK;
+    activity_set(run->world->activity, "saving a checkpoint");
+    char folder[PATH_MAX];
+    TRY(run_folder_checkpoint(&run->folder, step, folder, error));
+    CheckpointRequest request = save_request(run, folder);
     Status status = run->world->rank == 0 ? prepare_record(run, &request.run, error) : STATUS_OK;
     status = world_agree(run->world, status, error);
     if (status == STATUS_OK)

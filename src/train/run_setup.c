@@ -126,7 +126,7 @@ static Status start_trainer(Run *run, Error *error) {
     activity_set(run->world->activity, "loading the weights");
     if (!run_is_resumed(run))
         TRY(inputs_open_weights(inputs, error));
-    if (run->options->command == COMMAND_TRAIN)
+    if (options_train(run->options))
         TRY(inputs_find_end_token(inputs, error));
     if (run->options->export_precision == AUTO)
         run->options->export_precision =

@@ -100,13 +100,19 @@ static Status fetch(const Trainer *trainer, int32_t owner, const Request *reques
     return world_receive(trainer->world, owner, out, float_bytes(request->elements), error);
 }
 
+static Range share_of_weight(const Trainer *trainer, const Weight *weight, int32_t share) {
+    Range owned = runtime_share_range(trainer->runtime, weight->parameter, share);
+    return range_intersect(range_shift(owned, -weight->offset),
+                           (Range){0, weight_elements(weight)});
+}
+
 static Status collect(void *context, int32_t index, Range elements, float *out, Error *error) {
     const Transfer *transfer = context;
     const Trainer *trainer = transfer->trainer;
     const Weight *weight = &transfer->graph->weights.items[index];
     for (int32_t share = 0; share < trainer->plan->shares; share++) {
-        Range owned = runtime_share_range(trainer->runtime, weight->parameter, share);
-        Request request = {index, range_intersect(elements, range_shift(owned, -weight->offset))};
+        Request request = {index,
+                           range_intersect(elements, share_of_weight(trainer, weight, share))};
         if (range_size(request.elements) > 0)
             TRY(fetch(trainer, share, &request, out + (request.elements.begin - elements.begin),
                       error));
@@ -142,4 +148,22 @@ Status transfer_out(Trainer *trainer, Export request, Error *error) {
     }
     free(transfer.chunk);
     return status;
+}
+
+Status transfer_to_all(const Trainer *trainer, StateKind kind, int32_t index, float *values,
+                       Error *error) {
+    const World *world = trainer->world;
+    const Weight *weight = &trainer->plan->evaluation.weights.items[index];
+    for (int32_t share = 0; share < trainer->plan->shares; share++) {
+        Range part = share_of_weight(trainer, weight, share);
+        if (range_size(part) == 0)
+            continue;
+        float *out = values + part.begin;
+        Status status = share == world->rank
+                            ? trainer_read_state(trainer, kind, index, part, out, error)
+                            : STATUS_OK;
+        TRY(world_agree(world, status, error));
+        TRY(world_broadcast(world, share, out, float_bytes(part), error));
+    }
+    return STATUS_OK;
 }

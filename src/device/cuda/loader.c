@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <glob.h>
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -49,12 +50,29 @@ GpuPresence cuda_gpu_presence(const char *root) {
     return possible ? GPU_POSSIBLE : GPU_ABSENT;
 }
 
-static Status find_module(char path[PATH_MAX], Error *error) {
-    char folder[PATH_MAX] = "";
-    if (readlink("/proc/self/exe", folder, sizeof folder - 1) < 0)
+// From the folder of the program or the shared library: in the build tree, from bin/ or lib/, and
+// from a folder such as lib/x86_64-linux-gnu/.
+static const char *const places[] = {MODULE_FILE, "../lib/shardline/" MODULE_FILE,
+                                     "../shardline/" MODULE_FILE};
+
+// The folder of the file that holds this code. To the dynamic linker, only a program has no name.
+static Status find_own_folder(char folder[PATH_MAX], Error *error) {
+    Dl_info symbol;
+    struct link_map *file = NULL;
+    if (dladdr1(places, &symbol, (void **)&file, RTLD_DL_LINKMAP) && *file->l_name &&
+        dlinfo(file, RTLD_DI_ORIGIN, folder) == 0)
+        return STATUS_OK;
+    ssize_t length = readlink("/proc/self/exe", folder, PATH_MAX - 1);
+    if (length < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot find this program at /proc/self/exe");
+    folder[length] = '\0';
     *strrchr(folder, '/') = '\0';
-    static const char *const places[] = {MODULE_FILE, "../lib/shardline/" MODULE_FILE};
+    return STATUS_OK;
+}
+
+static Status find_module(char path[PATH_MAX], Error *error) {
+    char folder[PATH_MAX];
+    TRY(find_own_folder(folder, error));
     for (int32_t i = 0; i < COUNT_OF(places); i++) {
         TRY(path_join(path, folder, places[i], error));
         if (path_exists(path))

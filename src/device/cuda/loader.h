@@ -13,5 +13,5 @@ typedef enum {
 GpuPresence cuda_gpu_presence(const char *root);
 
 // Loads the file that SHARDLINE_CUDA_MODULE names, or else libshardline_cuda.so from beside the
-// program or from ../lib/shardline. It stays loaded.
+// program or shared library, or from its installation's lib/shardline. It stays loaded.
 Status cuda_module_load(const CudaModule **module, Error *error);

@@ -1,0 +1,37 @@
+// Sets the host's settings aside for the length of a call, and keeps each thread's last message.
+#include "api/call.h"
+
+#include <omp.h>
+
+static _Thread_local Error latest_failure;
+
+const char *sl_version(void) {
+    return SHARDLINE_VERSION;
+}
+
+const char *sl_message(void) {
+    return latest_failure.message;
+}
+
+// glibc's C locale is static, so asking for it cannot fail.
+void call_begin(Call *call) {
+    *call = (Call){.locale = newlocale(LC_ALL_MASK, "C", (locale_t)0),
+                   .host_threads = omp_get_max_threads()};
+    call->host_locale = uselocale(call->locale);
+    fegetenv(&call->host_mode);
+    fesetenv(FE_DFL_ENV);
+}
+
+sl_status call_end(Call *call, Status status) {
+    static const sl_status statuses[] = {[STATUS_BAD_INPUT] = SL_BAD_INPUT,
+                                         [STATUS_FAILED] = SL_FAILED,
+                                         [STATUS_NO_MEMORY] = SL_NO_MEMORY};
+    omp_set_num_threads(call->host_threads); // OpenBLAS changes it
+    fesetenv(&call->host_mode);
+    uselocale(call->host_locale);
+    freelocale(call->locale);
+    if (status == STATUS_OK)
+        return SL_OK;
+    latest_failure = call->error;
+    return call->out_of_order ? SL_BAD_STATE : statuses[status];
+}

@@ -1,0 +1,32 @@
+// The way in and out of every public function. In between, the thread has the C locale and the
+// default floating-point mode, whatever the host has set.
+//
+//     Call call;
+//     call_begin(&call);
+//     return call_end(&call, work(..., &call.error));
+#pragma once
+
+#include "base/error.h"
+
+#include <fenv.h>
+#include <locale.h>
+#include <shardline.h>
+#include <stdbool.h>
+
+typedef struct {
+    Error error;
+    bool out_of_order; // makes a failure SL_BAD_STATE
+    locale_t locale, host_locale;
+    fenv_t host_mode;
+    int host_threads;
+} Call;
+
+void call_begin(Call *call);
+sl_status call_end(Call *call, Status status); // keeps a failure's message for sl_message
+
+#define FAIL_OUT_OF_ORDER(call, ...)                                                               \
+    ((call)->out_of_order = true, FAIL(&(call)->error, STATUS_FAILED, __VA_ARGS__))
+
+// Refuses a NULL argument by its name.
+#define REQUIRE(pointer, error)                                                                    \
+    TRY((pointer) ? STATUS_OK : FAIL(error, STATUS_BAD_INPUT, "%s is NULL", #pointer))

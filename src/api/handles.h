@@ -1,0 +1,50 @@
+// What lies behind the public handles, and what their files share.
+#pragma once
+
+#include "api/call.h"
+#include "api/rows.h"
+#include "train/run.h"
+
+struct sl_options {
+    Options options;
+};
+
+struct sl_plan {
+    char *json;
+};
+
+struct sl_trainer {
+    Options options;
+    World world;
+    Run run;
+    char *plan_json;
+    Feeder feeder;
+    double gradient_scale; // the loss scale in the gradients that are held; 0 if there are none
+    bool broken;
+    Error breakage; // why
+};
+
+Status plan_print(const Run *run, char **json, Error *error); // the caller frees the text
+
+// Refuses a trainer that is NULL or of no more use. Not collective.
+Status trainer_check(const sl_trainer *trainer, Call *call);
+
+typedef enum {
+    ACTION_STEP,
+    ACTION_EVALUATE,
+    ACTION_READ_PARAMETER,
+    ACTION_READ_GRADIENT,
+    ACTION_SAVE,
+    ACTION_RESUME,
+    ACTION_EXPORT,
+    ACTION_DESTROY,
+} Action;
+
+// Opens every collective call, given this rank's `verdict` on its arguments. It fails on all ranks
+// if they are in different calls, if any refuses its arguments, or if they differ in the `size`
+// bytes of the one argument that they must have in `common`.
+Status trainer_meet(sl_trainer *trainer, Action action, Status verdict, const void *common,
+                    size_t size, Call *call);
+
+// Passes on the status of work that cannot be undone. A failure ends the trainer's use.
+Status trainer_settle(sl_trainer *trainer, Status status, const Error *error);

@@ -1,0 +1,104 @@
+// Options, and plans that are made without a trainer.
+#include "api/handles.h"
+
+#include <stdlib.h>
+
+static Status create_options(sl_options **options, Error *error) {
+    REQUIRE(options, error);
+    *options = malloc(sizeof **options);
+    if (!*options)
+        return FAIL_NO_MEMORY(error);
+    Status status = options_init(&(*options)->options, COMMAND_LIBRARY, error);
+    if (status != STATUS_OK) {
+        sl_options_destroy(*options);
+        *options = NULL;
+    }
+    return status;
+}
+
+sl_status sl_options_create(sl_options **options) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, create_options(options, &call.error));
+}
+
+void sl_options_destroy(sl_options *options) {
+    if (options)
+        options_free(&options->options);
+    free(options);
+}
+
+static Status set_option(sl_options *options, const char *name, const char *value, Error *error) {
+    REQUIRE(options, error);
+    REQUIRE(name, error);
+    REQUIRE(value, error);
+    return options_set(&options->options, name, value, error);
+}
+
+sl_status sl_options_set(sl_options *options, const char *name, const char *value) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, set_option(options, name, value, &call.error));
+}
+
+Status plan_print(const Run *run, char **json, Error *error) {
+    json_t *object = run_plan_to_json(run);
+    *json = object ? json_print(object, JSON_INDENT(2)) : NULL;
+    json_decref(object);
+    return *json ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+static Status plan_alone(Options *options, char **json, Error *error) {
+    World alone = world_alone();
+    Run run;
+    options->command = COMMAND_PLAN;
+    Status status = run_plan(&run, options, &alone, NULL, error);
+    if (status == STATUS_OK)
+        status = plan_print(&run, json, error);
+    run_close(&run);
+    return status;
+}
+
+static Status create_plan(const sl_options *options, sl_plan **plan, Error *error) {
+    REQUIRE(plan, error);
+    *plan = NULL;
+    REQUIRE(options, error);
+    sl_plan *made = calloc(1, sizeof *made);
+    if (!made)
+        return FAIL_NO_MEMORY(error);
+    Options chosen;
+    Status status = options_copy(&chosen, &options->options, error);
+    if (status == STATUS_OK)
+        status = plan_alone(&chosen, &made->json, error);
+    options_free(&chosen);
+    if (status == STATUS_OK)
+        *plan = made;
+    else
+        sl_plan_destroy(made);
+    return status;
+}
+
+sl_status sl_plan_create(const sl_options *options, sl_plan **plan) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, create_plan(options, plan, &call.error));
+}
+
+void sl_plan_destroy(sl_plan *plan) {
+    if (plan)
+        free(plan->json);
+    free(plan);
+}
+
+static Status get_json(const sl_plan *plan, const char **json, Error *error) {
+    REQUIRE(plan, error);
+    REQUIRE(json, error);
+    *json = plan->json;
+    return STATUS_OK;
+}
+
+sl_status sl_plan_json(const sl_plan *plan, const char **json) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, get_json(plan, json, &call.error));
+}

@@ -1,0 +1,145 @@
+// What a trainer tells of itself: counts, its plan, and its parameters and their gradients.
+#include "api/handles.h"
+
+#include "base/spelling.h"
+#include "train/transfer.h"
+
+#include <inttypes.h>
+
+static Status get_count(const sl_trainer *trainer, const char *name, int64_t *count, Call *call) {
+    TRY(trainer_check(trainer, call));
+    REQUIRE(name, &call->error);
+    REQUIRE(count, &call->error);
+    const struct {
+        const char *name;
+        int64_t value;
+    } counts[] = {
+        {"rank", trainer->world.rank},
+        {"ranks", trainer->world.size},
+        {"steps", trainer->run.trainer.state.steps},
+        {"updates", trainer->run.trainer.state.updates},
+        {"max_rows", trainer->feeder.max_rows},
+        {"max_length", trainer->feeder.max_length},
+        {"vocabulary", trainer->feeder.vocabulary},
+        {"parameters", trainer->run.inputs.graph.weights.count},
+    };
+    Hint hint = {.typed = name};
+    for (int32_t i = 0; i < COUNT_OF(counts); i++) {
+        if (strcmp(name, counts[i].name) == 0) {
+            *count = counts[i].value;
+            return STATUS_OK;
+        }
+        hint_offer(&hint, counts[i].name);
+    }
+    return FAIL(&call->error, STATUS_BAD_INPUT, "there is no count '%s'; did you mean %s?", name,
+                hint.nearest);
+}
+
+sl_status sl_trainer_count(const sl_trainer *trainer, const char *name, int64_t *count) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, get_count(trainer, name, count, &call));
+}
+
+static Status get_plan(const sl_trainer *trainer, const char **json, Call *call) {
+    TRY(trainer_check(trainer, call));
+    REQUIRE(json, &call->error);
+    *json = trainer->plan_json;
+    return STATUS_OK;
+}
+
+sl_status sl_trainer_plan_json(const sl_trainer *trainer, const char **json) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, get_plan(trainer, json, &call));
+}
+
+static Status check_index(const sl_trainer *trainer, int64_t index, Call *call) {
+    TRY(trainer_check(trainer, call));
+    int32_t count = trainer->run.inputs.graph.weights.count;
+    if (index < 0 || index >= count)
+        return FAIL(&call->error, STATUS_BAD_INPUT,
+                    "there is no parameter %" PRId64 "; they count from 0 to %d", index, count - 1);
+    return STATUS_OK;
+}
+
+sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const char **name,
+                               int64_t *rows, int64_t *columns, int *trainable) {
+    Call call;
+    call_begin(&call);
+    Status status = check_index(trainer, index, &call);
+    if (status != STATUS_OK)
+        return call_end(&call, status);
+    const Graph *graph = &trainer->run.inputs.graph;
+    const Weight *weight = &graph->weights.items[index];
+    if (name)
+        *name = weight->name;
+    if (rows)
+        *rows = weight->rows ? weight->rows : weight->columns;
+    if (columns)
+        *columns = weight->rows ? weight->columns : 0;
+    if (trainable)
+        *trainable = !weight_is_frozen(graph, (int32_t)index);
+    return call_end(&call, STATUS_OK);
+}
+
+static Status find_weight(const Inputs *inputs, const char *name, int32_t *index, Error *error) {
+    const Graph *graph = &inputs->graph;
+    for (*index = 0; *index < graph->weights.count; ++*index)
+        if (strcmp(name, graph->weights.items[*index].name) == 0)
+            return STATUS_OK;
+    if (inputs->facts.tied && strcmp(name, "lm_head.weight") == 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "lm_head.weight is tied to the token embedding; read %s",
+                    graph->weights.items[0].name);
+    Hint hint = {.typed = name};
+    for (int32_t i = 0; i < graph->weights.count; i++)
+        hint_offer(&hint, graph->weights.items[i].name);
+    return FAIL(error, STATUS_BAD_INPUT, "there is no parameter '%s'; did you mean %s?", name,
+                hint.nearest);
+}
+
+static Status check_read(const Inputs *inputs, StateKind kind, const char *name,
+                         const float *values, int64_t count, int32_t *index, Error *error) {
+    REQUIRE(name, error);
+    REQUIRE(values, error);
+    TRY(find_weight(inputs, name, index, error));
+    int64_t elements = weight_elements(&inputs->graph.weights.items[*index]);
+    if (count != elements)
+        return FAIL(error, STATUS_BAD_INPUT, "%s has %" PRId64 " elements, not %" PRId64, name,
+                    elements, count);
+    if (kind == STATE_GRADIENT && weight_is_frozen(&inputs->graph, *index))
+        return FAIL(error, STATUS_BAD_INPUT, "%s is frozen, so it has no gradient", name);
+    return STATUS_OK;
+}
+
+static Status read_whole(sl_trainer *trainer, StateKind kind, const char *name, float *values,
+                         int64_t count, Call *call) {
+    Error *error = &call->error;
+    TRY(trainer_check(trainer, call));
+    int32_t index = NONE;
+    Status verdict = check_read(&trainer->run.inputs, kind, name, values, count, &index, error);
+    Action action = kind == STATE_GRADIENT ? ACTION_READ_GRADIENT : ACTION_READ_PARAMETER;
+    TRY(trainer_meet(trainer, action, verdict, &index, sizeof index, call));
+    if (kind == STATE_GRADIENT && trainer->gradient_scale == 0)
+        return FAIL_OUT_OF_ORDER(call, "there is no gradient before a step, after a resume, or "
+                                       "after a step without targets; take a step first");
+    TRY(transfer_to_all(&trainer->run.trainer, kind, index, values, error));
+    for (int64_t at = 0; kind == STATE_GRADIENT && at < count; at++)
+        values[at] = (float)(values[at] / trainer->gradient_scale);
+    return STATUS_OK;
+}
+
+sl_status sl_trainer_read_parameter(sl_trainer *trainer, const char *name, float *values,
+                                    int64_t count) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, read_whole(trainer, STATE_MASTER, name, values, count, &call));
+}
+
+sl_status sl_trainer_read_gradient(sl_trainer *trainer, const char *name, float *values,
+                                   int64_t count) {
+    Call call;
+    call_begin(&call);
+    return call_end(&call, read_whole(trainer, STATE_GRADIENT, name, values, count, &call));
+}

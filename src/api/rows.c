@@ -1,0 +1,144 @@
+// A row's padding is dropped, so its positions count from its first token. Its last token is only
+// ever a target, and so takes no slot.
+#include "api/rows.h"
+
+#include <inttypes.h>
+#include <shardline.h>
+
+Status feeder_open(Feeder *feeder, const World *world, const Plan *plan, int64_t vocabulary,
+                   Error *error) {
+    *feeder = (Feeder){
+        .world = world,
+        .max_rows = divide_up(plan->options.batch_rows, world->size),
+        .max_length = plan->options.length,
+        .micro_batch = plan->options.micro_batch,
+        .vocabulary = vocabulary,
+    };
+    feeder->slots = POOL_NEW(&feeder->pool, Slot, feeder->micro_batch * feeder->max_length);
+    feeder->counts = POOL_NEW(&feeder->pool, int64_t, world->size + 1);
+    return POOL_STATUS(&feeder->pool, error);
+}
+
+void feeder_close(Feeder *feeder) {
+    pool_free(&feeder->pool);
+}
+
+// A row without the padding at its ends, as indices into the arrays.
+static Range unpadded(const Rows *rows, int64_t row) {
+    Range span = {row * rows->length, (row + 1) * rows->length};
+    while (rows->mask && span.begin < span.end && rows->mask[span.begin] == 0)
+        span.begin++;
+    while (rows->mask && span.begin < span.end && rows->mask[span.end - 1] == 0)
+        span.end--;
+    return span;
+}
+
+static Status check_shape(const Feeder *feeder, const Rows *rows, Error *error) {
+    if (rows->count < 0 || rows->length < 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "there cannot be %" PRId64 " rows of %" PRId64 " tokens", rows->count,
+                    rows->length);
+    if (rows->count > feeder->max_rows)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%" PRId64 " rows are more than the %" PRId64
+                    " a rank that were planned; raise --batch-size",
+                    rows->count, feeder->max_rows);
+    if (rows->length > feeder->max_length)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "rows of %" PRId64 " tokens are longer than the %" PRId64
+                    " that were planned; shorten them, or raise --seq-len",
+                    rows->length, feeder->max_length);
+    if (!rows->tokens && rows->count * rows->length > 0)
+        return FAIL(error, STATUS_BAD_INPUT, "tokens is NULL");
+    return STATUS_OK;
+}
+
+static Status check_position(const Feeder *feeder, const Rows *rows, int64_t at, Error *error) {
+    int64_t token = rows->tokens[at];
+    int64_t label = rows->labels[at];
+    if (rows->mask && rows->mask[at] == 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "the mask has a hole; padding belongs at the start or the end of a row");
+    if (rows->mask && rows->mask[at] != 1)
+        return FAIL(error, STATUS_BAD_INPUT, "the mask is %" PRId64 ", not 0 or 1", rows->mask[at]);
+    if (token < 0 || token >= feeder->vocabulary)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "token %" PRId64 " is outside the model's vocabulary of %" PRId64, token,
+                    feeder->vocabulary);
+    if (label != SL_IGNORE && (label < 0 || label >= feeder->vocabulary))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "label %" PRId64 " is neither %d nor in the model's vocabulary of %" PRId64,
+                    label, SL_IGNORE, feeder->vocabulary);
+    return STATUS_OK;
+}
+
+Status feeder_check(Feeder *feeder, Rows rows, Error *error) {
+    TRY(check_shape(feeder, &rows, error));
+    if (!rows.labels)
+        rows.labels = rows.tokens;
+    feeder->rows = rows;
+    feeder->targets = 0;
+    for (int64_t row = 0; rows.tokens && row < rows.count; row++) {
+        Range span = unpadded(&rows, row);
+        for (int64_t at = span.begin; at < span.end; at++) {
+            if (check_position(feeder, &rows, at, error) != STATUS_OK) {
+                error_prefix(error, "row %" PRId64 ", position %" PRId64, row,
+                             at - row * rows.length);
+                return STATUS_BAD_INPUT;
+            }
+            feeder->targets += at > span.begin && rows.labels[at] != SL_IGNORE;
+        }
+    }
+    return STATUS_OK;
+}
+
+static void fill_row(const Feeder *feeder, int64_t row, Slot *slots, int64_t length) {
+    const Rows *rows = &feeder->rows;
+    Range span = unpadded(rows, row);
+    int32_t position = 0;
+    for (int64_t at = span.begin; at + 1 < span.end; at++, position++) {
+        int64_t label = rows->labels[at + 1];
+        slots[position] = (Slot){
+            .token = (int32_t)rows->tokens[at],
+            .target = label == SL_IGNORE ? NO_TARGET : (int32_t)label,
+            .position = position,
+            .example = (int32_t)(feeder->first_example + row),
+        };
+    }
+    for (; position < length; position++)
+        slots[position] = (Slot){.target = NO_TARGET};
+}
+
+// A rank that has run out of rows passes one slot of padding.
+static Status fill_pass(void *context, int32_t pass, Batch *batch, Error *error) {
+    (void)error;
+    const Feeder *feeder = context;
+    int64_t first = pass * feeder->micro_batch;
+    int64_t end = size_min(first + feeder->micro_batch, feeder->rows.count);
+    int64_t length = 1;
+    for (int64_t row = first; row < end; row++)
+        length = size_max(length, range_size(unpadded(&feeder->rows, row)) - 1);
+    feeder->slots[0] = (Slot){.target = NO_TARGET};
+    for (int64_t row = first; row < end; row++)
+        fill_row(feeder, row, feeder->slots + (row - first) * length, length);
+    *batch = (Batch){(int32_t)size_max(1, end - first), (int32_t)length, feeder->slots};
+    return STATUS_OK;
+}
+
+Status feeder_divide(Feeder *feeder, Passes *passes, Error *error) {
+    const World *world = feeder->world;
+    int64_t *counts = feeder->counts;
+    for (int32_t rank = 0; rank < world->size; rank++)
+        counts[rank] = rank == world->rank ? feeder->rows.count : 0;
+    counts[world->size] = feeder->targets;
+    TRY(world_combine(world, COMBINE_SUM, counts, world->size + 1, error));
+    int64_t most = 0;
+    feeder->first_example = 0;
+    for (int32_t rank = 0; rank < world->size; rank++) {
+        most = size_max(most, counts[rank]);
+        feeder->first_example += rank < world->rank ? counts[rank] : 0;
+    }
+    *passes = (Passes){(int32_t)divide_up(most, feeder->micro_batch), counts[world->size],
+                       fill_pass, feeder};
+    return STATUS_OK;
+}

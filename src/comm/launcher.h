@@ -1,0 +1,25 @@
+// Who started this process, as its environment tells, and whether that makes a job.
+#pragma once
+
+#include "comm/world.h"
+
+typedef struct {
+    const char *name; // NULL if no launcher started us
+    int32_t rank;
+    int32_t size;  // -1 if it does not say
+    bool connects; // it offers MPI a way to find the other ranks
+} Launcher;
+
+Launcher launcher_find(void);
+
+// Whether there may be other ranks. If not, the process never starts MPI.
+static inline bool launcher_has_peers(const Launcher *launcher) {
+    return launcher->name && launcher->size != 1;
+}
+
+// Both refuse processes that would each train alone: before joining their world, and after.
+Status launcher_check(const Launcher *launcher, Error *error);
+Status launcher_check_world(const Launcher *launcher, const World *world, Error *error);
+
+// Adds to the environment the settings that MPI should start with.
+void launcher_configure_mpi(void);

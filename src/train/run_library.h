@@ -1,0 +1,15 @@
+// Saving, resuming and export for a prepared run whose caller has the loop and names the folders.
+// All are collective, and all ranks get the same status.
+#pragma once
+
+#include "train/run.h"
+
+// Makes absolute the paths that later saves and exports copy from, as the caller may change its
+// working folder.
+Status run_anchor_paths(Run *run, Error *error);
+
+Status run_save_as(Run *run, const char *folder, Error *error); // may replace a checkpoint
+Status run_export_as(Run *run, const char *folder, Error *error);
+
+// STATUS_BAD_INPUT has changed nothing. After another failure the state may be half loaded.
+Status run_resume_from(Run *run, const char *folder, Error *error);
