@@ -2,14 +2,15 @@
 #include "cli/arguments.h"
 
 #include "base/text.h"
-#include "train/option_table.h"
+#include "train/aliases.h"
 
 #include <stdio.h>
 #include <string.h>
 
-// An option with the values that follow it.
+// A name with the values that follow it.
 typedef struct {
-    const Option *option;
+    char name[128];
+    Meaning meaning;
     const char *attached; // after "=", or NULL
     char *const *values;
     int32_t value_count;
@@ -20,6 +21,13 @@ static bool is_value(const char *argument) {
     return argument && !text_starts_with(argument, "--");
 }
 
+// A refused flag takes all the values that follow, so that reading goes on to find the others.
+static ValueKind kind_of(const Meaning *meaning) {
+    if (meaning->alias)
+        return alias_may_stand_alone(meaning->alias) ? VALUE_FLAG : VALUE_TEXT;
+    return meaning->option ? meaning->option->kind : VALUE_LIST;
+}
+
 static Status read_flag(char *const **cursor, Command command, Flag *flag, Error *error) {
     const char *argument = *(*cursor)++;
     if (is_value(argument))
@@ -28,33 +36,35 @@ static Status read_flag(char *const **cursor, Command command, Flag *flag, Error
                     "pattern needs quotes",
                     argument);
     const char *equals = strchr(argument, '=');
-    char name[128];
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(argument + 2, "="), argument + 2);
     *flag = (Flag){.attached = equals ? equals + 1 : NULL, .values = *cursor};
-    TRY(option_find(name, command, &flag->option, error));
+    snprintf(flag->name, sizeof flag->name, "%.*s", (int)strcspn(argument + 2, "="), argument + 2);
+    TRY(meaning_find(flag->name, command, &flag->meaning, error));
 
-    ValueKind kind = flag->option->kind;
+    ValueKind kind = kind_of(&flag->meaning);
     int32_t most = kind == VALUE_LIST ? INT32_MAX : equals ? 0 : 1;
     for (; flag->value_count < most && is_value(**cursor); ++*cursor)
         flag->value_count++;
-    if (equals || flag->value_count > 0)
+    if (equals || flag->value_count > 0 || flag->meaning.advice)
         return STATUS_OK;
     if (kind != VALUE_FLAG)
-        return FAIL(error, STATUS_BAD_INPUT, "--%s needs a value", flag->option->name);
-    flag->attached = "on";
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs a value", flag->name);
+    flag->attached = "True";
     return STATUS_OK;
 }
 
 static Status apply(const Flag *flag, Options *options, Error *error) {
+    const Option *option = flag->meaning.option;
+    if (!option)
+        return STATUS_OK;
     if (flag->attached)
-        TRY(option_parse(flag->option, options, flag->attached, error));
+        TRY(option_parse(option, options, flag->attached, error));
     for (int32_t index = 0; index < flag->value_count; index++)
-        TRY(option_parse(flag->option, options, flag->values[index], error));
+        TRY(option_parse(option, options, flag->values[index], error));
     return STATUS_OK;
 }
 
 static Status read_config(const Flag *flag, Options *options, Error *error) {
-    if (flag->option->offset != offsetof(Options, config))
+    if (!flag->meaning.option || flag->meaning.option->offset != offsetof(Options, config))
         return STATUS_OK;
     TRY(apply(flag, options, error));
     return options_read_config(options, options->config, error);
@@ -63,12 +73,19 @@ static Status read_config(const Flag *flag, Options *options, Error *error) {
 // A flag replaces a config's list rather than adding to it, and either way of giving the run's
 // length replaces the other.
 static Status forget_overridden(const Flag *flag, Options *options, Error *error) {
-    size_t offset = flag->option->offset;
+    if (!flag->meaning.option)
+        return STATUS_OK;
+    size_t offset = flag->meaning.option->offset;
     if (offset == offsetof(Options, steps) || offset == offsetof(Options, epochs)) {
         options->steps = AUTO;
         options->epochs = AUTO;
     }
-    return option_reset(flag->option, options, error);
+    return option_reset(flag->meaning.option, options, error);
+}
+
+static Status note(const Flag *flag, Options *options, Error *error) {
+    const char *value = flag->value_count > 0 ? flag->values[0] : flag->attached;
+    return aliases_note(options, flag->name, flag->meaning, value, NULL, error);
 }
 
 static Status for_each_flag(Options *options, char *const *arguments,
@@ -84,6 +101,8 @@ static Status for_each_flag(Options *options, char *const *arguments,
 
 Status arguments_parse(Options *options, char *const *arguments, Error *error) {
     TRY(for_each_flag(options, arguments, read_config, error));
+    TRY(for_each_flag(options, arguments, note, error));
+    TRY(aliases_refuse_others(options, error));
     TRY(for_each_flag(options, arguments, forget_overridden, error));
     return for_each_flag(options, arguments, apply, error);
 }

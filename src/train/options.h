@@ -79,6 +79,7 @@ typedef struct {
     int64_t max_file_size, show;
     bool json, explain;
     const char *html;
+    ARRAY(struct Mention) mentions; // what the user named, and where; see aliases.h
 } Options;
 
 // Sets every default. Call options_free afterwards, even on failure.
@@ -99,7 +100,8 @@ Status options_set(Options *options, const char *name, const char *value, Error 
 // Likewise for a JSON value, which replaces a list too. A null restores the default.
 Status options_set_json(Options *options, const char *name, const json_t *value, Error *error);
 
-// Sets each member of the JSON object in a file. A null restores the default.
+// Sets each member of the JSON object in a file. A null restores the default. Trainer's names are
+// only noted, with `path`, which must last; see aliases.h.
 Status options_read_config(Options *options, const char *path, Error *error);
 
 // Refuses what is missing or contradictory, without touching a file.

@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "format/json.h"
+#include "train/aliases.h"
 
 #include <stdio.h>
 
@@ -41,14 +42,24 @@ Status options_set_json(Options *options, const char *name, const json_t *value,
     return STATUS_OK;
 }
 
-static Status set_members(Options *options, json_t *object, Error *error) {
+static Status set_member(Options *options, const char *name, const json_t *value, const char *path,
+                         Error *error) {
+    name += strspn(name, "-");
+    Meaning meaning;
+    TRY(meaning_find(name, options->command, &meaning, error));
+    if (meaning.option)
+        TRY(options_set_json(options, name, value, error));
+    return aliases_note_json(options, name, meaning, value, path, error);
+}
+
+static Status set_members(Options *options, json_t *object, const char *path, Error *error) {
     if (!json_is_object(object))
         return FAIL(error, STATUS_BAD_INPUT, "expected an object such as {\"model\": \"gpt2\"}");
     if (json_object_get(object, "model_type"))
         return FAIL(error, STATUS_BAD_INPUT,
                     "this describes a model; give it as --model, not as --config");
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
-        TRY(options_set_json(options, json_object_iter_key(at), json_object_iter_value(at), error));
+        TRY(set_member(options, json_object_iter_key(at), json_object_iter_value(at), path, error));
     return STATUS_OK;
 }
 
@@ -60,7 +71,7 @@ Status options_read_config(Options *options, const char *path, Error *error) {
     Status status = json_parse(text, size, path, JSON_REJECT_DUPLICATES, &object, error);
     pool_release(&options->pool, text);
     TRY(status);
-    status = set_members(options, object, error);
+    status = set_members(options, object, path, error);
     json_decref(object);
     if (status != STATUS_OK)
         error_prefix(error, "%s", path);

@@ -1,6 +1,7 @@
 // All that comes before a run's first step, from the cheapest check to the slowest.
 #include "train/run.h"
 
+#include "train/aliases.h"
 #include "train/ranks.h"
 #include "train/run_parts.h"
 #include "train/transfer.h"
@@ -40,6 +41,7 @@ Status run_plan(Run *run, Options *options, const World *world, const Progress *
     run->inputs = (Inputs){.world = world, .options = options, .progress = progress};
     if (options->ranks == AUTO)
         options->ranks = world->size;
+    TRY(aliases_apply(options, world, error));
     TRY(ranks_compare_options(world, options, error));
     TRY(world_agree(world, options_check(options, error), error));
     TRY(world_agree(world, check_outputs(run, error), error));

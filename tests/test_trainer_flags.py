@@ -1,0 +1,240 @@
+"""The flags of transformers' Trainer mean here what they mean there, or are refused by name."""
+
+import dataclasses
+import json
+import re
+import shlex
+from types import SimpleNamespace
+
+import pytest
+from harness.jobs import MPIEXEC_ALLOWANCES
+from harness.programs import SHARDLINE, Run, run
+
+ROWS = 22  # no multiple of any batch here, so each epoch's last step is short
+CONFIG = {"model_type": "gpt2", "vocab_size": 64, "n_positions": 8, "n_embd": 24, "n_layer": 2}
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "model.json").write_text(json.dumps(CONFIG))
+
+
+@pytest.fixture
+def rows(tmp_path):
+    ids = [[(row * 7 + place * place * 3) % 64 for place in range(8)] for row in range(ROWS)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"input_ids": row}) for row in ids))
+    return ids
+
+
+def command(words, config=None, *, status=0, launcher=()):
+    arguments = shlex.split(words)
+    if config is not None:
+        with open("flags.json", "w") as file:
+            json.dump(config, file)
+        arguments += ["--config", "flags.json"]
+    return run([*launcher, SHARDLINE, *arguments], status=status, env=MPIEXEC_ALLOWANCES)
+
+
+def planned(words, config=None):
+    return json.loads(command(f"plan --json --model model.json {words}", config).stdout)["options"]
+
+
+@pytest.mark.parametrize(
+    ("words", "ranks"),
+    [
+        ("--num_train_epochs 1.6 --max_steps -1 --gradient_accumulation_steps 3", 2),
+        ("--max_steps 5 --num_train_epochs 9 --max_grad_norm 0 --lr_scheduler_type cosine", 1),
+        ("--max_steps 4 --lr_scheduler_type constant --gradient_checkpointing --bf16 False", 1),
+        (
+            "--max_steps 5 --lr_scheduler_type constant_with_warmup --warmup_steps 2 "
+            "--max_grad_norm 0.5 --gradient_accumulation_steps 2 --save_steps 2",
+            1,
+        ),
+    ],
+)
+def test_a_command_line_trains_as_it_does_in_trainer(
+    models, model_folder, rows, tmp_path, words, ranks
+):
+    """Trainer runs in one process, which takes the rows of all ranks."""
+    import transformers
+    from harness import compare
+
+    folder = model_folder("llama")
+    words += " --learning_rate 0.2 --per_device_train_batch_size"
+    theirs = f"{words} {2 * ranks} --output_dir theirs --optim sgd --use_cpu --logging_steps 1"
+    theirs += " --train_sampling_strategy sequential --report_to none --disable_tqdm True"
+    parser = transformers.HfArgumentParser(transformers.TrainingArguments)
+    (arguments,) = parser.parse_args_into_dataclasses(theirs.split())
+    dataset = [{"input_ids": row, "labels": row} for row in rows]
+    trainer = transformers.Trainer(models.load_model(folder), arguments, train_dataset=dataset)
+    trainer.train()
+    trainer.save_model("theirs/model")
+    steps = [record for record in trainer.state.log_history if "loss" in record]
+
+    command(
+        f"train {words} 2 --output_dir ours --optimizer sgd --model_name_or_path {folder} "
+        f"--data rows.jsonl --shuffle off --ranks {ranks} --keep 9"
+    )
+    ours = Run(tmp_path / "ours")
+    assert ours.column("lr") == pytest.approx([step["learning_rate"] for step in steps], rel=1e-6)
+    losses = [step["loss"] for step in steps]
+    assert ours.column("loss") == pytest.approx(losses, abs=compare.LOSS_TOLERANCE)
+    weights = {"start": models.read_weights(folder), "weights": models.read_weights("theirs/model")}
+    compare.assert_weights_match(ours, SimpleNamespace(**weights))
+    saved = [
+        sorted(path.name.split("-")[1] for path in tmp_path.glob(pattern))
+        for pattern in ("ours/checkpoints/step-*", "theirs/checkpoint-*")
+    ]
+    assert saved[0] == saved[1]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--bf16", "--precision bf16"),
+        ("--bf16 True --fp16 False", "--precision bf16"),
+        ("--fp16=yes --bf16 False", "--precision fp16"),
+        ("--bf16 False --device cuda", "--precision fp32 --device cuda"),
+        ("--fp16 False --precision bf16", "--precision bf16"),
+        ("--gradient_checkpointing", "--recompute non-reentrant"),
+        ("--gradient_checkpointing False", "--recompute none"),
+        ("--gradient_checkpointing True --recompute reentrant", "--recompute reentrant"),
+        ("--fsdp", "--sharding full"),
+        ("--fsdp ''", "--sharding none"),
+        ("--fsdp False", "--sharding none"),
+        ("--fsdp no_shard", "--sharding none"),
+        ("--fsdp 'full_shard auto_wrap'", "--sharding full --wrap block"),
+        ("--fsdp 'auto_wrap shard_grad_op' --wrap size:99", "--sharding gradients --wrap size:99"),
+        ("--fsdp 'full_shard offload'", "--offload params,optimizer"),
+        ("--fsdp hybrid_shard --shard-group 2", "--shard-group 2"),
+        ("--fsdp hybrid_shard_zero2 --shard-group 2", "--sharding gradients --shard-group 2"),
+        ("--per-device-train-batch-size 3", "--batch-size 12 --micro-batch 3"),
+        ("--gradient_accumulation_steps 2", "--batch-size 64 --micro-batch 8"),
+        ("--gradient_accumulation_steps 2 --micro-batch 3", "--batch-size 24 --micro-batch 3"),
+        ("--learning_rate 1e-3 --lr 0.001", "--lr 0.001"),
+        ("--learning_rate 1e-3 --learning_rate 2e-3", "--lr 0.002"),
+        ("--max_steps -1 --steps 7", "--steps 7"),
+        ("--save_steps 500.0", "--save-every 500"),
+        ("--resume_from_checkpoint False", ""),
+    ],
+)
+def test_flags_stand_for_options(theirs, ours):
+    assert planned(f"--ranks 4 {theirs}") == planned(f"--ranks 4 {ours}")
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "ours"),
+    [
+        (
+            {"bf16": True, "learning_rate": 1e-3, "max_steps": None},
+            "",
+            "--precision bf16 --lr 1e-3",
+        ),
+        ({"fsdp": ["shard_grad_op", "auto_wrap"]}, "", "--sharding gradients"),
+        ({"fsdp": []}, "", "--sharding none"),
+        ({"bf16": True}, "--fp16", "--precision fp16"),
+        ({"bf16": True}, "--precision fp32", "--precision fp32"),
+        ({"precision": "bf16"}, "--bf16 False", "--precision fp32"),
+        ({"lr": 1}, "--learning_rate 2", "--lr 2"),
+        ({"max_steps": 9, "num_train_epochs": 2}, "--max_steps -1", "--epochs 2"),
+        ({"max_steps": 9}, "--epochs 2", "--epochs 2"),
+        ({"num_train_epochs": 2}, "--steps 9", "--steps 9"),
+        ({"epochs": 2}, "--max_steps 9", "--steps 9"),
+        ({"steps": 9}, "--num_train_epochs 2", "--epochs 2"),
+        ({"warmup_steps": 9}, "--lr_scheduler_type constant", "--schedule constant"),
+        (
+            {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2},
+            "--gradient_accumulation_steps 5 --ranks 2",
+            "--batch-size 30 --micro-batch 3 --ranks 2",
+        ),
+    ],
+)
+def test_a_config_takes_them_and_flags_override_it_under_either_name(config, words, ours):
+    assert planned(words, config) == planned(ours)
+
+
+@pytest.mark.parametrize(
+    ("words", "config", "message"),
+    [
+        ("--learning_rate 0.1 --lr 0.2", None, "means --lr 0.1, but --lr is 0.2;"),
+        ("", {"learning_rate": 1, "lr": 2}, "flags.json: --learning_rate 1: that means --lr 1"),
+        ("--model_name_or_path gpt2", None, "but --model is model.json"),
+        ("--bf16 --fp16", None, "--bf16 is True too"),
+        ("--bf16 --precision fp32", None, "but --precision is fp32"),
+        ("--bf16 False --precision bf16", None, "but --precision is bf16"),
+        ("--bf16 maybe", None, "--bf16 maybe: give True or False"),
+        ("--gradient_checkpointing --recompute none", None, "but --recompute is none"),
+        ("--per_device_train_batch_size 4 --ranks 2 --batch-size 4", None, "means --batch-size 8"),
+        ("--per_device_train_batch_size 4 --micro-batch 2", None, "but --micro-batch is 2"),
+        ("--per_device_train_batch_size 0", None, "a whole number from 1"),
+        ("--gradient_accumulation_steps 2e9 --ranks 999", None, "too large a batch"),
+        ("--max_steps 0", None, "or -1"),
+        ("--max_steps 5 --epochs 1", None, "not both"),
+        ("--max_steps 5 --num_train_epochs many", None, "--num_train_epochs many: "),
+        ("--max_grad_norm -1", None, "--max_grad_norm -1: --clip must be at least 0"),
+        ("--lr_scheduler_type polynomial", None, "polynomial: not offered"),
+        ("--lr_scheduler_type constant --warmup_steps 5", None, "give constant_with_warmup"),
+        ("--fsdp 'full_shard no_shard'", None, "give full_shard or no_shard"),
+        ("--fsdp 'full_shard wrap'", None, "'wrap' is unknown"),
+        ("--fsdp full_shard --sharding none", None, "but --sharding is none"),
+        ("--fsdp auto_wrap --wrap root", None, "but --wrap is root"),
+        ("--fsdp hybrid_shard --ranks 16", None, "give them as --shard-group"),
+        ("--save_steps 0.1", None, "--save_steps 0.1: give a whole number"),
+        ("--resume_from_checkpoint a --resume auto", None, "but --resume is auto"),
+        ("--output_dir", None, "--output_dir needs a value"),
+        ("", {"output_dir": True}, "--output_dir takes a string or a number"),
+        ("", {"fsdp": [1]}, "--fsdp takes a string or a number"),
+        ("--learning_rat 1", None, "did you mean --learning_rate?"),
+        (
+            "--do_train --warmup_ratio 0.03 --report_to a b --train_file=x",
+            {"save_total_limit": 1},
+            "save_total_limit in flags.json (give --keep), --do_train (leave it out), "
+            "--warmup_ratio (give --warmup-steps), --report_to (metrics.jsonl and tensorboard/ "
+            "have every step), --train_file (give --data)\n",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_in_one_line(words, config, message):
+    refusal = command(f"plan --model model.json {words}", config, status=2).stderr
+    assert message in refusal
+    assert refusal.count("\n") == 1
+
+
+def test_other_commands_name_their_own_option():
+    assert "stands for --model" in command("eval --model_name_or_path gpt2", status=2).stderr
+
+
+def test_every_argument_of_trainer_is_taken_or_refused_with_advice_that_holds():
+    from transformers import TrainingArguments
+
+    taken = set(re.findall(r"^  --([\w-]+)", command("train --help").stdout, re.M))
+    for field in dataclasses.fields(TrainingArguments):
+        if field.init and not {field.name, field.name.replace("_", "-")} & taken:
+            refusal = command(f"train --{field.name} 1", status=2).stderr
+            advice = re.fullmatch(rf".*not taken: --{field.name} \((.*)\)\n", refusal)
+            assert advice, refusal
+            assert set(re.findall(r"--([\w-]+)", advice[1])) <= taken
+
+
+def test_the_ranks_of_mpirun_multiply_the_batch_and_a_host_is_a_shard_group(rows, tmp_path):
+    words = "train --model model.json --data rows.jsonl --output_dir run --max_steps 1 "
+    words += "--per_device_train_batch_size 3 --gradient_accumulation_steps 2 --fsdp hybrid_shard"
+    command(words, launcher=["mpiexec", "-n", 2])
+    assert Run(tmp_path / "run").column("tokens") == [3 * 2 * 2 * 7]
+    manifest = json.loads((tmp_path / "run/checkpoints/step-1/manifest.json").read_text())
+    assert manifest["run"]["options"]["shard_group"] == 2
+
+
+def test_resuming_needs_a_checkpoint_of_shardlines(rows, tmp_path):
+    words = "train --model model.json --data rows.jsonl --output_dir run --max_steps 4 "
+    words += "--save_steps 1 --resume_from_checkpoint"
+    assert "no checkpoint" in command(f"{words} True --ranks 2", status=2).stderr
+    assert not (tmp_path / "run").exists()
+    command(f"{words} False --stop-after 2")
+    assert "after step 1," in command(f"{words} run/checkpoints/step-1 --stop-after 3").stdout
+    assert "after step 3," in command(f"{words} True").stdout
+    (tmp_path / "checkpoint-500").mkdir()
+    (tmp_path / "checkpoint-500/trainer_state.json").write_text("{}")
+    assert "give it as --model" in command(f"{words} checkpoint-500", status=2).stderr
