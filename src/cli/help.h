@@ -1,4 +1,5 @@
-// Help and the reference page, both from the option table. All print to standard output.
+// Help, the reference page and the man page, from the tables of options. All print to standard
+// output.
 #pragma once
 
 #include "train/options.h"
@@ -6,3 +7,4 @@
 void help_overview(void);
 void help_command(Command command);
 void help_reference(void); // docs/options.md
+void help_man_page(void);

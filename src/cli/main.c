@@ -77,12 +77,15 @@ static int run_command(Command command, char **argv) {
 static bool answer_question(int argc, char **argv) {
     bool help = is_help(argv[1]) || is(argv[1], "help");
     bool reference = help && is(argv[2], "--markdown");
-    if (!is(argv[1], "--version") && !reference && !(help && argc == 2))
+    bool man_page = help && is(argv[2], "--man");
+    if (!is(argv[1], "--version") && !reference && !man_page && !(help && argc == 2))
         return false;
     if (!launch_is_first())
         return true;
     if (reference)
         help_reference();
+    else if (man_page)
+        help_man_page();
     else if (help)
         help_overview();
     else

@@ -1,0 +1,94 @@
+// Puts the commands, the options and Trainer's flags into words.
+#include "cli/help_text.h"
+
+#include <stdio.h>
+#include <string.h>
+
+const CommandHelp help_commands[COMMAND_HELP_COUNT] = {
+    {COMMAND_TRAIN, "Train a model, and write it as a Hugging Face folder",
+     "--model MODEL --data PATH... --out FOLDER",
+     "Trains a model, and writes FOLDER/model and FOLDER/metrics.jsonl."},
+    {COMMAND_PLAN, "Show the memory, traffic and work that training would take",
+     "--model MODEL [--json | --explain]",
+     "Shows what training with these options would take. Needs no weights or data."},
+    {COMMAND_EVAL, "Measure a model's loss on some data", "--model MODEL --data PATH... [--json]",
+     "Measures a model's loss on each token of the data, and its perplexity."},
+    {COMMAND_GENERATE, "Continue a prompt, to see what a model has learnt",
+     "--model MODEL --prompt TEXT [--json]",
+     "Prints the model's continuation of the prompt, up to an end token."},
+    {COMMAND_TOKENIZE, "Show the rows that training would see, or save text as tokens",
+     "--model MODEL --data PATH... (--show N | --out FILE.npy)",
+     "Prints rows with the trained tokens marked, or saves a stream's tokens."},
+    {COMMAND_EXPORT, "Write a checkpoint's model as a Hugging Face folder",
+     "--checkpoint FOLDER --out FOLDER",
+     "Checks a checkpoint, and writes its model as a Hugging Face folder."},
+};
+
+const char *const help_examples[EXAMPLE_COUNT] = {
+    "shardline train --model gpt2 --data book.txt --out run --ranks 2",
+    "shardline plan  --model gpt2-xl --ranks 8",
+    "shardline eval  --model run/model --data held-out.txt",
+};
+
+const char help_purpose[] = "trains GPT-2 and Llama models, sharded over many processes";
+
+const char help_spelling[] =
+    "`_` may stand for `-` in a name, and `--name=value` for `--name value`. Choices ignore letter "
+    "case. `2GiB` and `2g` are 2*2^30 bytes; `2GB` is 2*10^9.";
+
+const char help_config[] =
+    "`--config FILE` reads options from a JSON object, such as `{\"model\": \"gpt2\", \"data\": "
+    "[\"book.txt\"], \"batch_size\": 16}`. Flags override it, and `null` stands for the default. "
+    "The `options` of `plan --json` are such an object, and repeat that plan.";
+
+const char help_exit_statuses[] =
+    "Exit status: 0 done; 2 bad options or input, found before any training; 1 failed while "
+    "running; 75 stopped by a signal, and resumable.";
+
+const char help_alias_heading[] = "Flags of transformers' Trainer";
+
+const char help_alias_rules[] =
+    "`train` and `plan` take these, also in `--config`. One that contradicts its own option is "
+    "refused. What is not given keeps Shardline's default, not Trainer's.";
+
+static void add_sentence(HelpEntry *entry, const char *label, const char *text) {
+    size_t used = strlen(entry->meaning);
+    if (*text)
+        snprintf(entry->meaning + used, sizeof entry->meaning - used, " %s: %s.", label, text);
+}
+
+static void list_commands(HelpEntry *entry, int commands) {
+    for (int32_t index = 0; index < COMMAND_HELP_COUNT; index++) {
+        Command command = help_commands[index].command;
+        size_t used = strlen(entry->commands);
+        if (commands & (int)command)
+            snprintf(entry->commands + used, sizeof entry->commands - used, "%s%s",
+                     used ? ", " : "", command_name(command));
+    }
+}
+
+HelpEntry help_option_entry(const Option *option) {
+    HelpEntry entry = {0};
+    const char *value = option->kind == VALUE_SWITCH ? "on|off"
+                        : option->choices            ? "CHOICE"
+                                                     : option->placeholder;
+    snprintf(entry.synopsis, sizeof entry.synopsis, "--%s%s%s", option->name, value ? " " : "",
+             value ? value : "");
+    list_commands(&entry, option->commands);
+    snprintf(entry.meaning, sizeof entry.meaning, "%s", option->help);
+    if (option->choices) {
+        add_sentence(&entry, "Choices", option_list_choices(option, false).text);
+        add_sentence(&entry, "Also", option_list_choices(option, true).text);
+    }
+    if (option->kind != VALUE_FLAG)
+        entry.initial = option->initial ? option->initial : option->automatic;
+    return entry;
+}
+
+HelpEntry help_alias_entry(const Alias *alias) {
+    HelpEntry entry = {0};
+    snprintf(entry.synopsis, sizeof entry.synopsis, "--%s %s", alias->name, alias->placeholder);
+    snprintf(entry.meaning, sizeof entry.meaning, "Sets --%s.%s%s", alias->option,
+             alias->help ? " " : "", alias->help ? alias->help : "");
+    return entry;
+}
