@@ -49,7 +49,7 @@ file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(shardline ${command_sources})
 target_link_libraries(shardline PRIVATE shardline_core)
 install(TARGETS shardline DESTINATION bin)
-include(cmake/ManPage.cmake)
+include(cmake/man_page.cmake)
 
 include(cmake/library.cmake)
 
