@@ -154,7 +154,9 @@ static void the_matrix_library_starts_no_threads(void **state) {
     (void)state;
     enum { SIZE = 512 };
     Error error;
+    setenv("SHARDLINE_CPU_KERNELS", "baseline", 1); // these always use the library
     Device *device = open_device();
+    unsetenv("SHARDLINE_CPU_KERNELS");
     void *x, *y;
     assert_ok(device->allocate(device, sizeof(float[SIZE][SIZE]), &x, &error));
     assert_ok(device->allocate(device, sizeof(float[SIZE][SIZE]), &y, &error));

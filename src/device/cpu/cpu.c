@@ -27,7 +27,7 @@ typedef struct {
     Device device;
     int32_t threads;
     const KernelSet *kernels;
-    bool multiplies_bf16;
+    bool uses_library, multiplies_bf16;
     Streams *streams;
     Mapping *mappings;
 } Cpu;
@@ -123,6 +123,7 @@ static void run_on_team(Device *device, Job *job, const void *argument) {
         omp_set_num_threads(1); // the matrix library starts none; this ends with the region
         Worker worker = {.index = omp_get_thread_num(),
                          .count = omp_get_num_threads(),
+                         .uses_library = cpu->uses_library,
                          .multiplies_bf16 = cpu->multiplies_bf16};
         run_without_subnormals(job, cpu, argument, &worker);
         pulse_beat();
@@ -190,18 +191,19 @@ static Status choose_kernels(Cpu *cpu, Error *error) {
     const struct {
         const char *name;
         const KernelSet *kernels;
-        bool runs, multiplies_bf16;
+        bool runs, uses_library, multiplies_bf16;
     } choices[] = {
 #ifdef __x86_64__
-        {"avx512", &kernels_avx512, avx512, gemm_has_bf16()},
-        {"avx2", &kernels_avx2, avx2, false},
+        {"avx512", &kernels_avx512, avx512, true, gemm_has_bf16()},
+        {"avx2", &kernels_avx2, avx2, false, false}, // the blocked product is faster there,
 #endif
-        {"baseline", &kernels_baseline, true, false},
+        {"baseline", &kernels_baseline, true, true, false},
     };
     const char *wanted = getenv("SHARDLINE_CPU_KERNELS");
     for (int32_t i = 0; i < COUNT_OF(choices); i++) {
         if (choices[i].runs && (!wanted || !*wanted || strcmp(wanted, choices[i].name) == 0)) {
             cpu->kernels = choices[i].kernels;
+            cpu->uses_library = choices[i].uses_library;
             cpu->multiplies_bf16 = choices[i].multiplies_bf16;
             return STATUS_OK;
         }

@@ -9,6 +9,7 @@ typedef struct {
     void *shared;          // the whole team's part of the workspace
     void *scratch;         // this worker's part; the next worker's follows it
     int64_t scratch_bytes; // of one worker's part
+    bool uses_library;     // for matrix products
     bool multiplies_bf16;  // without converting it to fp32 first
     bool failed;           // the matrix library did
 } Worker;

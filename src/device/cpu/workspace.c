@@ -16,15 +16,18 @@ static Workspace of_floats(int64_t shared, int64_t scratch) {
                        round_up(4 * scratch, BUFFER_ALIGNMENT)};
 }
 
-// A panel of each of a product's three matrices. In fp32, only b may need one.
+// For the library, a panel of a and of b, though in fp32 only b may need one. For a blocked
+// product, a slab and a block. For either, a panel of a 16-bit c.
 static int64_t panel_floats(DataType type, int64_t rows, int64_t columns, int64_t depth) {
+    int64_t blocked = SLAB_FLOATS + padded(size_min(depth, BLOCK_DEPTH)) *
+                                        round_up(size_min(columns, BLOCK_COLUMNS), 4 * MOST_LANES);
     bool may_collide = stride_collides(padded(columns));
     rows = panel_stride(size_min(rows, PANEL_ROWS));
     columns = panel_stride(size_min(columns, PANEL_COLUMNS));
     depth = panel_stride(size_min(depth, PANEL_DEPTH));
     if (type == TYPE_FP32)
-        return may_collide ? depth * columns : 0;
-    return rows * depth + depth * columns + rows * columns;
+        return size_max(blocked, may_collide ? depth * columns : 0);
+    return size_max(blocked, rows * depth + depth * columns) + rows * columns;
 }
 
 // Shared: a chunk's logits, x and dx.

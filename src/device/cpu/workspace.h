@@ -11,6 +11,12 @@ enum {
     PANEL_ROWS = 1024,
     PANEL_COLUMNS = 768,
     PANEL_DEPTH = 384,
+    // A blocked product packs this much of b, and of a.
+    BLOCK_DEPTH = 256,
+    BLOCK_COLUMNS = 384,
+    SLAB_ROWS = 48,
+    SLAB_STRIDE = BLOCK_DEPTH + MOST_LANES,
+    SLAB_FLOATS = SLAB_ROWS * SLAB_STRIDE,
     // Attention works on tiles of this many queries and keys.
     TILE_QUERIES = 64,
     TILE_KEYS = 64,

@@ -21,6 +21,9 @@ void ISA(update)(const UpdateLaunch *launch, const Worker *worker);
 // `bias`, which may be absent, is added to each row of a product that does not accumulate.
 void ISA(multiply)(Product product, Row bias, Worker *worker);
 
+// All of a product whose c is fp32, without the library.
+void ISA(multiply_blocked)(Product product, Row bias, float *scratch);
+
 // This worker's share of `count` things, which are dealt out `grain` at a time.
 static inline Range share_of(const Worker *worker, int64_t count, int64_t grain) {
     int64_t grains = divide_up(count, grain);

@@ -1,19 +1,9 @@
 // Matrix products of any storage type, divided among a team. Sums are always fp32; whatever the
 // matrix library cannot read goes through fp32 panels of bounded size.
 #include "device/cpu/kernels/kernels.h"
+#include "device/cpu/kernels/pack.h"
 
 #include "base/pulse.h"
-
-static Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
-    int64_t offset =
-        matrix.transposed ? column * matrix.stride + row : row * matrix.stride + column;
-    matrix.data = (char *)matrix.data + offset * type_size(matrix.type);
-    return matrix;
-}
-
-INLINE Row stored_row(Matrix matrix, int64_t index, int64_t width) {
-    return row_part(row_of(matrix.data, matrix.type, matrix.stride, index), 0, width);
-}
 
 static Product product_part(Product product, Range rows, Range columns) {
     product.rows = range_size(rows);
@@ -47,7 +37,7 @@ static bool needs_panel_of_b(const Product *product) {
 }
 
 // c is fp32.
-static void multiply_into_floats(Product product, Row bias, float *scratch, Worker *worker) {
+static void multiply_by_library(Product product, Row bias, float *scratch, Worker *worker) {
     if (bias.data) {
         for (int64_t i = 0; i < product.rows; i++)
             row_copy(stored_row(product.c, i, product.columns), bias);
@@ -79,7 +69,10 @@ static void multiply_panel(Product product, Row bias, Worker *worker) {
         int64_t stride = panel_stride(product.columns);
         product.c = (Matrix){carve(&rest, product.rows * stride), TYPE_FP32, stride, false};
     }
-    multiply_into_floats(product, bias, rest, worker);
+    if (worker->uses_library)
+        multiply_by_library(product, bias, rest, worker);
+    else
+        ISA(multiply_blocked)(product, bias, rest);
     if (c.type != TYPE_FP32)
         matrix_copy(c, product.c, product.rows, product.columns);
 }
@@ -111,9 +104,11 @@ void ISA(multiply)(Product product, Row bias, Worker *worker) {
     Range rows, columns;
     choose_share(&product, worker, &rows, &columns);
     Product own = product_part(product, rows, columns);
-    bool whole = !needs_panel_of_b(&own);
+    bool whole = worker->uses_library ? !needs_panel_of_b(&own) : own.c.type == TYPE_FP32;
     int64_t height = whole ? product.rows : PANEL_ROWS;
-    int64_t width = whole ? strip_columns(&own) : PANEL_COLUMNS;
+    int64_t width = !whole                 ? PANEL_COLUMNS
+                    : worker->uses_library ? strip_columns(&own)
+                                           : product.columns;
     for (int64_t top = rows.begin; top < rows.end; top += height) {
         for (int64_t left = columns.begin; left < columns.end; left += width) {
             Range down = {top, size_min(top + height, rows.end)};

@@ -28,8 +28,8 @@ INLINE void multiply_block(const TileProduct *product, int64_t top, int64_t left
             Vector factor = splat(a[k * product->a_depth_step + i * row_step]);
 #pragma GCC unroll 4
             for (int64_t j = 0; j < vectors; j++)
-                sums[i][j] = multiply_add(factor, vector_at(b + k * product->b_stride + j * LANES),
-                                          sums[i][j]);
+                sums[i][j] = add_product(sums[i][j], factor,
+                                         vector_at(b + k * product->b_stride + j * LANES));
         }
     }
     bool accumulate = product->accumulate;

@@ -83,6 +83,17 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
 #endif
 }
 
+// The same, for a sum that must keep its register. In an unrolled loop GCC would move the sums
+// about, and spill one.
+INLINE Vector add_product(Vector sum, Vector a, Vector b) {
+#if defined(__AVX2__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return multiply_add(a, b, sum);
+#endif
+}
+
 // Gives b if either is NaN.
 INLINE Vector greater(Vector a, Vector b) {
 #ifdef X86
@@ -118,6 +129,35 @@ INLINE float lane_sum(Vector vector) {
     for (int i = 1; i < LANES / 4; i++)
         quarters[0] += quarters[i];
     return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
+}
+
+// Exchanges a square's rows and columns.
+INLINE void transpose(Vector square[LANES]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    Vector fours[LANES]; // each half holds a column of four rows
+#pragma GCC unroll 2
+    for (int i = 0; i < LANES; i += 4) {
+        Vector low = _mm256_unpacklo_ps(square[i], square[i + 1]);
+        Vector high = _mm256_unpackhi_ps(square[i], square[i + 1]);
+        Vector next_low = _mm256_unpacklo_ps(square[i + 2], square[i + 3]);
+        Vector next_high = _mm256_unpackhi_ps(square[i + 2], square[i + 3]);
+        fours[i] = _mm256_shuffle_ps(low, next_low, 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(low, next_low, 0xee);
+        fours[i + 2] = _mm256_shuffle_ps(high, next_high, 0x44);
+        fours[i + 3] = _mm256_shuffle_ps(high, next_high, 0xee);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        square[i] = _mm256_insertf128_ps(fours[i], _mm256_castps256_ps128(fours[i + 4]), 1);
+        square[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+#else
+    float values[LANES][LANES];
+    for (int i = 0; i < LANES; i++)
+        for (int j = 0; j < LANES; j++)
+            values[j][i] = square[i][j];
+    memcpy(square, values, sizeof values);
+#endif
 }
 
 // The whole product of each pair's low word and the factor.
