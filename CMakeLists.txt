@@ -45,6 +45,10 @@ add_subdirectory(src/device/cuda)
 add_executable(bench_kernels EXCLUDE_FROM_ALL bench/kernels.c)
 target_link_libraries(bench_kernels PRIVATE shardline_core)
 
+add_executable(bench_peak EXCLUDE_FROM_ALL bench/peak.c)
+target_compile_options(bench_peak PRIVATE -march=native)
+target_link_libraries(bench_peak PRIVATE shardline_core)
+
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(shardline ${command_sources})
 target_link_libraries(shardline PRIVATE shardline_core)

@@ -1,161 +1,63 @@
 """Times Shardline and PyTorch, in turns, on the same model, batch and options.
 
-Prints each trainer's median tokens/s and its peak memory: that of its largest process, or of the
-fullest GPU. Run it through bench/run, on a quiet machine.
+Prints each trainer's median tokens/s, its share of the processor's peak, and its peak memory: that
+of its largest process, or of the fullest GPU. Run it through bench/run, on a quiet machine.
 """
 
 import argparse
 import json
 import os
-import shutil
-import statistics
-import subprocess
-import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-BENCH = Path(__file__).resolve().parent
-MEBIBYTE = 2**20
-WARM_UP_STEPS = {"cpu": 1, "cuda": 3}
-GPT2_124M = {
-    "model_type": "gpt2",
-    "n_layer": 12,
-    "n_embd": 768,
-    "n_head": 12,
-    "n_positions": 1024,
-    "vocab_size": 50257,
-}
+from by_op import time_by_op
+from turns import (
+    BUILD,
+    GPT2_124M,
+    MEBIBYTE,
+    TRAINERS,
+    WARM_UP_STEPS,
+    Peak,
+    Timing,
+    Workload,
+    measure_peak,
+    take_turn,
+)
+from variations import time_variations
 
 
-@dataclass(frozen=True)
-class Workload:
-    """AdamW with clipping on random tokens, from random weights."""
-
-    model: Path
-    seq_len: int
-    batch_size: int
-    steps: int
-    dropout: float
-    recompute: str
-    ranks: int
-    threads: int
-    device: str
-    precision: str
-
-    def flags(self) -> list[str]:
-        """Both trainers spell their options alike."""
-        return [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items()]
-
-
-@dataclass(frozen=True)
-class Turn:
-    tokens_per_second: list[float]
-    peak_bytes: int
+def report(timings: dict[str, Timing], share_per_token: float | None) -> None:
+    print(f"\n{'':16}{'median tokens/s':>16}{'range':>20}{'of the peak':>13}{'MiB a rank':>12}")
+    for name, timing in timings.items():
+        spread = f"{min(timing.tokens_per_second):.1f} to {max(timing.tokens_per_second):.1f}"
+        share = f"{timing.speed * share_per_token:.1%}" if share_per_token else ""
+        memory = timing.peak_bytes / MEBIBYTE
+        print(f"{name:16}{timing.speed:16.1f}{spread:>20}{share:>13}{memory:12.0f}")
+    print()
+    (first, ours), *rivals = timings.items()
+    for name, rival in rivals:
+        ratio = f"{first} has {ours.speed / rival.speed:.2f} times the speed of {name}"
+        known = rival.peak_bytes > 0
+        print(
+            f"{ratio}, in {ours.peak_bytes / rival.peak_bytes:.0%} of its memory"
+            if known
+            else ratio
+        )
 
 
-# A trainer gives the commands to run side by side. They leave metrics.jsonl in the folder.
-Trainer = Callable[[Workload, Path], list[list[str]]]
-
-
-def shardline(workload: Workload, out: Path) -> list[list[str]]:
-    program = Path(os.environ.get("SHARDLINE_BUILD", BENCH.parent / "build")) / "shardline"
-    options = ["--data=random", "--sharding=full", "--save-every=0", f"--out={out}"]
-    return [[str(program), "train", *workload.flags(), *options]]
-
-
-def fsdp2(workload: Workload, out: Path) -> list[list[str]]:
-    command = [sys.executable, str(BENCH / "fsdp2_rank.py"), *workload.flags(), f"--out={out}"]
-    return [[*command, f"--rank={rank}"] for rank in range(workload.ranks)]
-
-
-def compiled_fsdp2(workload: Workload, out: Path) -> list[list[str]]:
-    return [[*command, "--compile"] for command in fsdp2(workload, out)]
-
-
-TRAINERS: dict[str, Trainer] = {
-    "Shardline": shardline,
-    "PyTorch FSDP2": fsdp2,
-    "compiled FSDP2": compiled_fsdp2,
-}
-
-
-@contextmanager
-def gpu_memory_samples(workload: Workload) -> Iterator[list[int]]:
-    """Gives a list that holds, afterwards, the bytes in use on each GPU five times a second."""
-    samples: list[int] = []
-    if workload.device != "cuda" or not shutil.which("nvidia-smi"):
-        yield samples
-        return
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    query.append("--loop-ms=200")
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        query.append(f"--id={visible}")
-    with tempfile.TemporaryFile("w+") as output, subprocess.Popen(query, stdout=output) as sampler:
-        try:
-            yield samples
-        finally:
-            sampler.terminate()
-            sampler.wait()
-        output.seek(0)
-        samples += [int(word) * MEBIBYTE for word in output.read().split() if word.isdigit()]
-
-
-def run_side_by_side(commands: list[list[str]], log: Path) -> int:
-    """Returns the peak resident bytes of the largest process, descendants included."""
-    with log.open("w") as output:
-        started = [subprocess.Popen(words, stdout=output, stderr=output) for words in commands]
-    running = {process.pid: process for process in started}
-    peak_bytes = 0
-    try:
-        while running:
-            pid, status, usage = os.wait4(-1, 0)
-            if pid not in running:
-                continue
-            process = running.pop(pid)
-            process.returncode = os.waitstatus_to_exitcode(status)
-            if process.returncode != 0:
-                sys.exit(f"{process.args!r} failed:\n{log.read_text()}")
-            peak_bytes = max(peak_bytes, usage.ru_maxrss * 1024)
-    finally:
-        for process in running.values():
-            process.terminate()
-            process.wait()
-    return peak_bytes
-
-
-def take_turn(trainer: Trainer, workload: Workload, scratch: Path) -> Turn:
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        out = Path(folder)
-        with gpu_memory_samples(workload) as samples:
-            peak_bytes = run_side_by_side(trainer(workload, out), scratch / "log")
-        records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    if workload.device == "cuda":
-        peak_bytes = max(samples, default=0)
-        print((scratch / "log").read_text())  # it says if a slower kernel had to stand in
-    timed = [record for record in records if record["step"] > WARM_UP_STEPS[workload.device]]
-    return Turn([record["tokens"] / record["step_seconds"] for record in timed], peak_bytes)
-
-
-def report(turns: dict[str, list[Turn]], json_file: Path | None) -> None:
-    rates = {
-        name: [rate for turn in taken for rate in turn.tokens_per_second]
-        for name, taken in turns.items()
-    }
-    speed = {name: statistics.median(rates[name]) for name in turns}
-    peak = {name: max(turn.peak_bytes for turn in taken) for name, taken in turns.items()}
-    if json_file:
-        json_file.write_text(json.dumps({name: [speed[name], peak[name]] for name in turns}))
-    print(f"\n{'':16}{'median tokens/s':>16}{'range':>20}{'peak MiB a rank':>18}")
-    for name in turns:
-        spread = f"{min(rates[name]):.1f} to {max(rates[name]):.1f}"
-        print(f"{name:16}{speed[name]:16.1f}{spread:>20}{peak[name] / MEBIBYTE:18.0f}")
-    ours, *rivals = turns
-    for name in rivals:
-        memory = f", in {peak[ours] / peak[name]:.0%} of its memory" if peak[name] else ""
-        print(f"\n{ours} has {speed[ours] / speed[name]:.2f} times the speed of {name}{memory}.")
+def compare(workload: Workload, names: list[str], turns: int, scratch: Path) -> dict[str, Timing]:
+    timings = dict.fromkeys(names, Timing())
+    peak = Peak(0, 0)
+    for number in range(1, turns + 1):
+        for name in names:
+            print(f"turn {number} of {turns}: {name}", flush=True)
+            if workload.device == "cpu" and (BUILD / "bench_peak").exists():
+                peak = peak.best_of(measure_peak())
+            timings[name] += take_turn(TRAINERS[name], workload, scratch)
+    if peak.flops:
+        print(f"\n{peak}\nA token takes {workload.flops_per_token() / 1e9:.3f} GFLOP")
+    report(timings, workload.flops_per_token() / peak.flops if peak.flops else None)
+    return timings
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -172,9 +74,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--turns", type=int, default=2, help="runs of each trainer")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS)[:2])
+    parser.add_argument("--lora-rank", type=int, default=0)
+    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
     parser.add_argument("--json", type=Path, help="write {trainer: [tokens/s, peak bytes]} here")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--by-op", action="store_true", help="Shardline's time by op, with floors")
+    mode.add_argument(
+        "--variations",
+        nargs="*",
+        metavar="WORD",
+        help="Shardline alone, as threads, dropout, precision, model and length vary; "
+        "with words, only the variations that have one in their names",
+    )
     arguments = parser.parse_args()
+    if arguments.device != "cpu" and (arguments.by_op or arguments.variations is not None):
+        parser.error("--by-op and --variations compare with a CPU's peak")
     if min(arguments.ranks, arguments.steps, arguments.turns) < 1:
         parser.error("--ranks, --steps and --turns must be at least 1")
     if arguments.batch_size % arguments.ranks:
@@ -199,14 +113,18 @@ def main() -> None:
             threads=max(1, len(os.sched_getaffinity(0)) // arguments.ranks),
             device=arguments.device,
             precision=arguments.precision,
+            lora_rank=arguments.lora_rank,
         )
         print(arguments.model or "GPT-2 124M", *workload.flags()[1:])
-        turns: dict[str, list[Turn]] = {name: [] for name in arguments.trainers}
-        for number in range(1, arguments.turns + 1):
-            for name in turns:
-                print(f"turn {number} of {arguments.turns}: {name}", flush=True)
-                turns[name].append(take_turn(TRAINERS[name], workload, scratch))
-    report(turns, arguments.json)
+        if arguments.by_op:
+            time_by_op(workload, scratch)
+        elif arguments.variations is not None:
+            time_variations(workload, arguments.variations, arguments.turns, scratch)
+        else:
+            timings = compare(workload, arguments.trainers, arguments.turns, scratch)
+            if arguments.json:
+                pairs = {name: [each.speed, each.peak_bytes] for name, each in timings.items()}
+                arguments.json.write_text(json.dumps(pairs))
 
 
 if __name__ == "__main__":

@@ -89,23 +89,44 @@ static int64_t moved_bytes(const Plan *plan, const Instruction *instruction) {
     }
 }
 
-// A step's rows need not fill all its passes: `fullness` is how full they are on average.
-static double kernel_seconds(const Plan *plan, ProgramKind kind, Instruction *instruction,
-                             double fullness) {
-    const PlanOptions *options = &plan->options;
+static double operand_bytes(const Plan *plan, const Operand *operands, int32_t count,
+                            double fullness) {
     double bytes = 0;
-    for (int32_t index = 0; index < OP_MAX_INPUTS + OP_MAX_OUTPUTS; index++) {
-        const Operand *operand = operand_at(instruction, index);
+    for (const Operand *operand = operands; operand < operands + count; operand++) {
         bool by_token = plan->buffers.items[operand->buffer].kind == MEMORY_ACTIVATIONS;
         bytes += (double)operand->bytes * (by_token ? fullness : 1);
     }
-    double flops = 0;
+    return bytes;
+}
+
+// A step's rows need not fill all its passes: `fullness` is how full they are on average.
+static InstructionWork kernel_work(const Plan *plan, ProgramKind kind,
+                                   const Instruction *instruction, double fullness) {
+    const PlanOptions *options = &plan->options;
+    InstructionWork work = {.bytes =
+                                operand_bytes(plan, instruction->reads, OP_MAX_INPUTS, fullness) +
+                                operand_bytes(plan, instruction->writes, OP_MAX_OUTPUTS, fullness)};
     if (instruction->opcode == DO_OP)
-        flops =
+        work.flops =
             fullness * options->micro_batch * options->length *
             graph_op_flops(&plan_graph(plan, kind)->ops.items[instruction->op], options->length);
-    return plan->target.instruction_seconds + bytes / plan->target.memory_bytes_per_second +
-           flops / plan->target.flops_per_second[options->precision];
+    return work;
+}
+
+InstructionWork instruction_work(const Plan *plan, ProgramKind kind,
+                                 const Instruction *instruction) {
+    if (instruction->opcode == DO_RELEASE)
+        return (InstructionWork){0};
+    if (instruction->stream != STREAM_COMPUTE)
+        return (InstructionWork){.bytes = (double)moved_bytes(plan, instruction)};
+    return kernel_work(plan, kind, instruction, 1);
+}
+
+static double kernel_seconds(const Plan *plan, ProgramKind kind, const Instruction *instruction,
+                             double fullness) {
+    InstructionWork work = kernel_work(plan, kind, instruction, fullness);
+    return plan->target.instruction_seconds + work.bytes / plan->target.memory_bytes_per_second +
+           work.flops / plan->target.flops_per_second[plan->options.precision];
 }
 
 static double transfer_seconds(const Plan *plan, const Instruction *instruction) {

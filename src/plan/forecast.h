@@ -15,6 +15,15 @@ typedef struct {
     InstructionForecast *instructions; // in the program's order
 } ProgramForecast;
 
+// What an instruction has to do in a full pass.
+typedef struct {
+    double flops;
+    double bytes; // its operands', or for a collective or a copy those of the buffer that it moves
+} InstructionWork;
+
+InstructionWork instruction_work(const Plan *plan, ProgramKind kind,
+                                 const Instruction *instruction);
+
 // A step runs its programs in the order of their kinds.
 Status plan_forecast(const Plan *plan, Pool *pool, ProgramForecast forecasts[PROGRAM_KIND_COUNT],
                      Error *error);

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/progress.h"
 #include "plan/explain.h"
+#include "plan/forecast.h"
 
 #include <sys/stat.h>
 
@@ -64,11 +65,13 @@ static void write_spans(FILE *file, const Plan *plan, int32_t rank, double origi
         const Instruction *instruction = &plan->programs[span->program].items[span->instruction];
         char label[256];
         instruction_label(plan, span->program, instruction, label, sizeof label);
+        InstructionWork work = instruction_work(plan, span->program, instruction);
         fprintf(file,
                 ",\n{\"name\":\"%s\",\"cat\":\"%s\",\"ph\":\"X\",\"ts\":%.3f,\"dur\":%.3f,"
-                "\"pid\":%d,\"tid\":%d}",
+                "\"pid\":%d,\"tid\":%d,\"args\":{\"op\":\"%s\",\"flops\":%.0f,\"bytes\":%.0f}}",
                 label, program_name(span->program), (span->begin - origin) * 1e6,
-                (span->end - span->begin) * 1e6, rank, (int)instruction->stream);
+                (span->end - span->begin) * 1e6, rank, (int)instruction->stream,
+                instruction_verb(plan, span->program, instruction), work.flops, work.bytes);
     }
 }
 

@@ -1,4 +1,4 @@
-"""One rank of the PyTorch side of throughput.py: a transformers model under FSDP2."""
+"""One rank of the PyTorch side of throughput.py: a transformers model under FSDP2, or alone."""
 
 import argparse
 import json
@@ -20,16 +20,17 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("model", "out"):
         parser.add_argument(f"--{name}", type=Path, required=True)
-    for name in ("seq-len", "batch-size", "steps", "ranks", "rank", "threads"):
+    for name in ("seq-len", "batch-size", "steps", "ranks", "rank", "threads", "lora-rank"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--dropout", type=float, required=True)
     for name in ("recompute", "device", "precision"):
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--compile", action="store_true", help="each block, and the loss")
+    parser.add_argument("--alone", action="store_true", help="without FSDP2")
     return parser.parse_args()
 
 
-def build_sharded_model(arguments: argparse.Namespace) -> Any:
+def build_model(arguments: argparse.Namespace) -> Any:
     config = transformers.AutoConfig.from_pretrained(arguments.model, use_cache=False)
     config.update({name: arguments.dropout for name in DROPOUT_FIELDS if hasattr(config, name)})
     models: Any = transformers.AutoModelForCausalLM
@@ -37,17 +38,26 @@ def build_sharded_model(arguments: argparse.Namespace) -> Any:
         model = models.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
     if arguments.recompute != "none":
         model.gradient_checkpointing_enable({"use_reentrant": arguments.recompute == "reentrant"})
+    if arguments.lora_rank:
+        import peft
+
+        layers = ["c_attn"] if config.model_type == "gpt2" else ["q_proj", "v_proj"]
+        lora = peft.LoraConfig(r=arguments.lora_rank, target_modules=layers)
+        peft.inject_adapter_in_model(lora, model)
+    return model.train()
+
+
+def shard(model: Any, arguments: argparse.Namespace) -> None:
     sharding = {"mesh": init_device_mesh(arguments.device, (arguments.ranks,))}
     if arguments.precision == "bf16":
         sharding["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
-    for block in model.transformer.h if config.model_type == "gpt2" else model.model.layers:
+    for block in model.transformer.h if model.config.model_type == "gpt2" else model.model.layers:
         if arguments.compile:
             block.compile()
         fully_shard(block, **sharding)
     if arguments.compile:
         model.loss_function = torch.compile(model.loss_function)
     fully_shard(model, **sharding)
-    return model.train()
 
 
 def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
@@ -55,11 +65,14 @@ def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
     optimizer = torch.optim.AdamW(model.parameters(), 6e-4, weight_decay=0.0, fused=on_gpu or None)
     shape = (arguments.batch_size // arguments.ranks, arguments.seq_len)
     tokens = arguments.batch_size * arguments.seq_len
+    autocasts = arguments.alone and arguments.precision == "bf16"
     records = []
     for step in range(1, arguments.steps + 1):
         rows = torch.randint(model.config.vocab_size, shape, device=arguments.device)
         start = time.perf_counter()
-        model(rows, labels=rows).loss.backward()
+        with torch.autocast(arguments.device, torch.bfloat16, autocasts):
+            loss = model(rows, labels=rows).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -84,7 +97,10 @@ def main() -> None:
         backend, init_method=meeting_place, world_size=arguments.ranks, rank=arguments.rank
     )
     torch.manual_seed(arguments.rank)
-    records = train(build_sharded_model(arguments), arguments)
+    model = build_model(arguments)
+    if not arguments.alone:
+        shard(model, arguments)
+    records = train(model, arguments)
     if arguments.rank == 0:
         lines = [json.dumps(record) + "\n" for record in records]
         (arguments.out / "metrics.jsonl").write_text("".join(lines))

@@ -1,0 +1,63 @@
+// Measures what this machine's cores can do together, and prints it as JSON: fp32 FLOP/s in fused
+// multiply-adds, and the bytes a second that a loop over large arrays reads or writes.
+#include "base/progress.h"
+#include "device/cpu/kernels/vector.h"
+
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+// The best of many short bursts: whatever disturbs one can only slow it.
+enum { BURSTS = 20, CHAINS = 12, ROUNDS = 4 * 1000 * 1000, ARRAY_FLOATS = 64 << 20 };
+
+static float multiply_many(float factor) {
+    Vector sums[CHAINS];
+    for (int i = 0; i < CHAINS; i++)
+        sums[i] = splat((float)i);
+    for (int round = 0; round < ROUNDS; round++)
+#pragma GCC unroll 12
+        for (int i = 0; i < CHAINS; i++)
+            sums[i] = multiply_add(sums[i], splat(factor), splat(1));
+    for (int i = 1; i < CHAINS; i++)
+        sums[0] += sums[i];
+    return lane_sum(sums[0]);
+}
+
+// Each thread's factor and result pass through `values`, so that the work stays between the clocks.
+static double flops_of_burst(float *values) {
+    double flops = 0;
+#pragma omp parallel reduction(+ : flops)
+    {
+        float *own = values + omp_get_thread_num();
+        *own = 0.5F;
+#pragma omp barrier
+        double start = clock_seconds();
+        *own = multiply_many(*own);
+        flops = 2.0 * LANES * CHAINS * ROUNDS / (clock_seconds() - start);
+    }
+    return flops;
+}
+
+static double bytes_of_burst(float *to, const float *from) {
+    double start = clock_seconds();
+#pragma omp parallel for
+    for (int64_t i = 0; i < ARRAY_FLOATS; i++)
+        to[i] += from[i];
+    return 3.0 * sizeof(float) * ARRAY_FLOATS / (clock_seconds() - start);
+}
+
+int main(void) {
+    float *arrays = malloc(2 * sizeof(float) * ARRAY_FLOATS);
+    if (!arrays)
+        return 1;
+    for (int64_t i = 0; i < 2 * (int64_t)ARRAY_FLOATS; i++)
+        arrays[i] = 1;
+    double flops = 0, bytes = 0;
+    for (int burst = 0; burst < BURSTS; burst++) {
+        flops = fmax(flops, flops_of_burst(arrays));
+        bytes = fmax(bytes, bytes_of_burst(arrays, arrays + ARRAY_FLOATS));
+    }
+    free(arrays);
+    printf("{\"flops\": %.0f, \"bytes\": %.0f}\n", flops, bytes);
+    return 0;
+}

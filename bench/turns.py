@@ -1,0 +1,182 @@
+"""A workload, the trainers that can run it, and one timed turn of one of them."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+BENCH = Path(__file__).resolve().parent
+BUILD = Path(os.environ.get("SHARDLINE_BUILD", BENCH.parent / "build"))
+MEBIBYTE = 2**20
+WARM_UP_STEPS = {"cpu": 1, "cuda": 3}
+GPT2_124M = {
+    "model_type": "gpt2",
+    "n_layer": 12,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_positions": 1024,
+    "vocab_size": 50257,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """AdamW with clipping on random tokens, from random weights."""
+
+    model: Path
+    seq_len: int
+    batch_size: int
+    steps: int
+    dropout: float
+    recompute: str
+    ranks: int
+    threads: int
+    device: str
+    precision: str
+    lora_rank: int
+
+    def flags(self) -> list[str]:
+        """All trainers spell their options alike."""
+        return [f"--{name.replace('_', '-')}={value}" for name, value in vars(self).items()]
+
+    def command(self, verb: str) -> list[str]:
+        options = ["--data=random", "--sharding=full", "--save-every=0"]
+        return [str(BUILD / "shardline"), verb, *self.flags(), *options]
+
+    def plan(self) -> Any:
+        return json.loads(subprocess.check_output([*self.command("plan"), "--json"]))
+
+    def flops_per_token(self) -> float:
+        """The needed work, recomputation included: the causal half of attention, logits once."""
+        return float(self.plan()["flops"]) / (self.batch_size * self.seq_len)
+
+    def on_one_rank(self) -> "Workload":
+        return replace(self, ranks=1, threads=self.ranks * self.threads)
+
+
+@dataclass(frozen=True)
+class Peak:
+    """What all of this machine's cores do in a second."""
+
+    flops: float
+    bytes: float
+
+    def __str__(self) -> str:
+        return f"Peak: {self.flops / 1e9:.0f} GFLOP/s, and {self.bytes / 1e9:.0f} GB/s of memory"
+
+    def best_of(self, other: "Peak") -> "Peak":
+        return Peak(max(self.flops, other.flops), max(self.bytes, other.bytes))
+
+
+def measure_peak() -> Peak:
+    return Peak(**json.loads(subprocess.check_output(BUILD / "bench_peak")))
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Every timed step of one or more turns."""
+
+    tokens_per_second: tuple[float, ...] = ()
+    peak_bytes: int = 0
+
+    def __add__(self, other: "Timing") -> "Timing":
+        rates = self.tokens_per_second + other.tokens_per_second
+        return Timing(rates, max(self.peak_bytes, other.peak_bytes))
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.tokens_per_second)
+
+
+# A trainer gives the commands to run side by side. They leave metrics.jsonl in the folder.
+Trainer = Callable[[Workload, Path], list[list[str]]]
+
+
+def shardline(workload: Workload, out: Path) -> list[list[str]]:
+    return [[*workload.command("train"), f"--out={out}"]]
+
+
+def fsdp2(workload: Workload, out: Path) -> list[list[str]]:
+    command = [sys.executable, str(BENCH / "pytorch_rank.py"), *workload.flags(), f"--out={out}"]
+    return [[*command, f"--rank={rank}"] for rank in range(workload.ranks)]
+
+
+def compiled_fsdp2(workload: Workload, out: Path) -> list[list[str]]:
+    return [[*command, "--compile"] for command in fsdp2(workload, out)]
+
+
+def lone_pytorch(workload: Workload, out: Path) -> list[list[str]]:
+    return [[*command, "--alone"] for command in fsdp2(workload.on_one_rank(), out)]
+
+
+TRAINERS: dict[str, Trainer] = {
+    "Shardline": shardline,
+    "PyTorch FSDP2": fsdp2,
+    "compiled FSDP2": compiled_fsdp2,
+    "PyTorch alone": lone_pytorch,
+}
+
+
+@contextmanager
+def gpu_memory_samples(workload: Workload) -> Iterator[list[int]]:
+    """Gives a list that holds, afterwards, the bytes in use on each GPU five times a second."""
+    samples: list[int] = []
+    if workload.device != "cuda" or not shutil.which("nvidia-smi"):
+        yield samples
+        return
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    query.append("--loop-ms=200")
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        query.append(f"--id={visible}")
+    with tempfile.TemporaryFile("w+") as output, subprocess.Popen(query, stdout=output) as sampler:
+        try:
+            yield samples
+        finally:
+            sampler.terminate()
+            sampler.wait()
+        output.seek(0)
+        samples += [int(word) * MEBIBYTE for word in output.read().split() if word.isdigit()]
+
+
+def run_side_by_side(commands: list[list[str]], log: Path) -> int:
+    """Returns the peak resident bytes of the largest process, descendants included."""
+    with log.open("w") as output:
+        started = [subprocess.Popen(words, stdout=output, stderr=output) for words in commands]
+    running = {process.pid: process for process in started}
+    peak_bytes = 0
+    try:
+        while running:
+            pid, status, usage = os.wait4(-1, 0)
+            if pid not in running:
+                continue
+            process = running.pop(pid)
+            process.returncode = os.waitstatus_to_exitcode(status)
+            if process.returncode != 0:
+                sys.exit(f"{process.args!r} failed:\n{log.read_text()}")
+            peak_bytes = max(peak_bytes, usage.ru_maxrss * 1024)
+    finally:
+        for process in running.values():
+            process.terminate()
+            process.wait()
+    return peak_bytes
+
+
+def take_turn(trainer: Trainer, workload: Workload, scratch: Path) -> Timing:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        out = Path(folder)
+        with gpu_memory_samples(workload) as samples:
+            peak_bytes = run_side_by_side(trainer(workload, out), scratch / "log")
+        records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    if workload.device == "cuda":
+        peak_bytes = max(samples, default=0)
+        print((scratch / "log").read_text())  # it says if a slower kernel had to stand in
+    timed = [record for record in records if record["step"] > WARM_UP_STEPS[workload.device]]
+    return Timing(tuple(step["tokens"] / step["step_seconds"] for step in timed), peak_bytes)
