@@ -39,6 +39,7 @@ def sweep(tmp_path, tried):
         whole = faults.shardline(prepare(tmp_path / "00000"))
         assert (whole.status, whole.log[-1]) == (0, "leaked 0"), whole.stderr
         expected = result(tmp_path / "00000", whole)
+        pictures = faults.pictures_of(tmp_path / "00000")
         cases = []
         for at, site in enumerate(whole.log[:-1], 1):
             if faults.EVERY or site not in tried:
@@ -52,6 +53,7 @@ def sweep(tmp_path, tried):
             assert outcome.log == ["fault allocate", "leaked 0"], outcome.log
             if outcome.status == 0:
                 assert result(out, outcome) == expected, "the result is wrong"
+                faults.assert_pictures_are_whole_or_noted(out, outcome, pictures)
             else:
                 assert "memory" in outcome.stderr.splitlines()[-1], outcome.stderr
             shutil.rmtree(out, ignore_errors=True)
@@ -76,7 +78,8 @@ def test_resuming(sweep, job, stopped):
 
     def result(out, _):
         """A sound checkpoint must not be passed over as damaged."""
-        return faults.result_of(out), sorted(path.name for path in out.glob("[!.]*/*"))
+        kept = [path for path in out.glob("[!.]*/*") if path.parent.name != "tensorboard"]
+        return faults.result_of(out), sorted(path.name for path in kept)
 
     sweep(prepare, result)
 

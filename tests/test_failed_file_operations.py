@@ -57,8 +57,23 @@ def strike(arguments, out, at, effect, **settings):
 
 def litter(out):
     """Temporary files and folders, which would fill the disk of a job that is often killed."""
-    hidden = [*out.glob(".shardline-*"), *out.glob("checkpoints/.*")]
+    hidden = [*out.glob(".shardline-*"), *out.glob("checkpoints/.*"), *out.glob("tensorboard/.*")]
     return [path for path in hidden if path.suffix != ".json"]
+
+
+def picture_notes(events):
+    """{number: the note that must follow if that operation fails}, for those that write pictures."""
+    notes = {}
+    for at, event in enumerate(events, 1):
+        if re.match(r"(create|write|sync|rename|open|mkdir) /tensorboard", event):
+            notes[at] = faults.NO_EVENTS
+        elif event == "open /report.html":
+            notes[at] = faults.NO_REPORT + "cannot open"
+        elif event == "rename /report.html":
+            # From creating the temporary file to syncing the folder.
+            first = max(i for i in range(1, at) if events[i - 1].startswith("create"))
+            notes |= dict.fromkeys(range(first, at + 3), faults.NO_REPORT)
+    return notes
 
 
 def assert_resumes(arguments, out, expected):
@@ -67,22 +82,32 @@ def assert_resumes(arguments, out, expected):
     assert "damaged" not in again.stdout + again.stderr, again.stdout
     assert faults.result_of(out) == expected, "the result differs"
     assert not litter(out), litter(out)
-    shutil.rmtree(out)
 
 
 def check_fresh_run(job, tmp_path, effect, choose, **settings):
     events = operations(train(job, tmp_path / "whole"), tmp_path / "whole", **settings)
     expected = faults.result_of(tmp_path / "whole")
+    pictures = faults.pictures_of(tmp_path / "whole")
+    notes = picture_notes(events)
 
     def check(case):
         at, event = case
         out = tmp_path / str(at)
         outcome = strike(train(job, out), out, at, effect, **settings)
-        if event.startswith(("write", "sync", "rename")):
+        if effect == "fail" and at in notes:
+            assert outcome.status == 0, f"a picture ended the run: {outcome.stderr}"
+            assert outcome.stdout.count(notes[at]) == 1, f"it was not noted: {outcome.stdout}"
+            assert faults.result_of(out) == expected, "a picture changed the result"
+        elif at not in notes and event.startswith(("write", "sync", "rename")):
             assert outcome.status != 0 or "not removed" in outcome.stdout, "it went unnoticed"
+        if outcome.status == 0:
+            faults.assert_pictures_are_whole_or_noted(out, outcome, pictures)
         if "sync /checkpoints" in events[: at - 1]:
             assert any(out.glob("checkpoints/step-*")), "no checkpoint is left"
         assert_resumes(train(job, out), out, expected)
+        if effect == "kill":
+            assert faults.pictures_of(out) == pictures, "the pictures were not mended"
+        shutil.rmtree(out)
 
     faults.check_each(check, choose(events))
 
@@ -117,6 +142,7 @@ def test_going_back_to_an_earlier_checkpoint(job, finished, tmp_path, effect):
         out = tmp_path / str(case[0])
         strike(prepare(out), out, case[0], effect)
         assert_resumes(train(job, out), out, expected)
+        shutil.rmtree(out)
 
     first_step = events.index("write /metrics.jsonl")
     faults.check_each(check, numbered(events if faults.EVERY else events[:first_step]))

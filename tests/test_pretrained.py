@@ -32,9 +32,8 @@ def test_loss_on_real_text_matches_transformers_and_the_export_loads(train, tmp_
     assert result["tokens"] == count
     assert result["loss"] == pytest.approx(before, abs=1e-4)
 
-    run = train(
-        model=name, **options, eval_data=data, steps=1, dropout=0, ranks=2, export_precision="fp32"
-    )
+    options |= {"eval_data": data, "steps": 1, "dropout": 0, "ranks": 2, "save_every": 0}
+    run = train(model=name, **options, export_precision="fp32")
     after, _ = reference.evaluate(run.model, tokens, LENGTH)
     assert run.column("loss") == pytest.approx([before], abs=1e-4)
     assert run.metrics[-1]["eval_loss"] == pytest.approx(after, abs=1e-4)

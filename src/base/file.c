@@ -137,8 +137,15 @@ static bool sync_in_pieces(int descriptor) {
     return synced;
 }
 
+Status file_sync(const File *file, Error *error) {
+    if (!sync_in_pieces(file->descriptor))
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
+    return STATUS_OK;
+}
+
 Status file_commit(File *file, Error *error) {
-    if (!sync_in_pieces(file->descriptor) || rename(file->temporary_path, file->path) != 0)
+    TRY(file_sync(file, error));
+    if (rename(file->temporary_path, file->path) != 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
     file->temporary = false;
     char folder[PATH_MAX];

@@ -28,6 +28,8 @@ Status file_create_scratch(File *file, const char *folder, int64_t size, Error *
 Status file_read(const File *file, int64_t offset, void *data, int64_t size, Error *error);
 Status file_write(const File *file, int64_t offset, const void *data, int64_t size, Error *error);
 
+Status file_sync(const File *file, Error *error); // for one that grows after its commit
+
 // Syncs, renames and syncs the folder. The file stays open.
 Status file_commit(File *file, Error *error);
 

@@ -81,11 +81,13 @@ static Status check_replaceable(const char *path, Error *error) {
         return STATUS_OK;
     File file = {0};
     char start[sizeof opening] = "";
-    bool ours = S_ISREG(facts.st_mode) && file_open(&file, path, error) == STATUS_OK &&
-                file_read(&file, 0, start, sizeof start - 1, error) == STATUS_OK &&
-                strcmp(start, opening) == 0;
-    file_close(&file);
-    if (!ours)
+    if (S_ISREG(facts.st_mode) && facts.st_size >= (off_t)strlen(opening)) {
+        TRY(file_open(&file, path, error));
+        Status status = file_read(&file, 0, start, sizeof start - 1, error);
+        file_close(&file);
+        TRY(status);
+    }
+    if (strcmp(start, opening) != 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s exists and is not a page that Shardline wrote; move it, or write elsewhere",
                     path);

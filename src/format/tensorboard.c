@@ -112,6 +112,7 @@ Status tensorboard_create(File *file, const char *folder, double now, Error *err
     snprintf(name, sizeof name, NAME_PREFIX "%.0f" NAME_SUFFIX, now);
     TRY(path_join(path, folder, name, error));
     TRY(folder_create(folder, error));
+    folder_sweep(folder);
     TRY(remove_earlier(folder, error));
     TRY(file_create(file, path, error));
     static const char version[] = "brain.Event:2";

@@ -63,12 +63,6 @@ Status metrics_create(File *file, const char *path, const char *history, int64_t
     return file_commit(file, error);
 }
 
-Status metrics_sync(const File *file, Error *error) {
-    if (fsync(file->descriptor) != 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
-    return STATUS_OK;
-}
-
 json_t *metrics_number(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }

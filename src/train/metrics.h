@@ -20,7 +20,6 @@ typedef struct {
 // that does not exist, or NULL. Close the file after a failure too.
 Status metrics_create(File *file, const char *path, const char *history, int64_t last_step,
                       Error *error);
-Status metrics_sync(const File *file, Error *error);
 Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
 
 // Visits a file's steps in rising order, and passes over damaged lines. A null is read as NaN.

@@ -59,6 +59,22 @@ static Status open_events(Pictures *pictures, const char *metrics_path, Error *e
     return metrics_read(metrics_path, replay_to_events, &replay, error);
 }
 
+static Status write_report(const Pictures *pictures, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, pictures->options->out, "report.html", error));
+    return report_page_write(path, pictures->options, pictures->plan, pictures->curves, error);
+}
+
+static void update_report(Pictures *pictures) {
+    if (!pictures->stale)
+        return;
+    Error cause;
+    pictures->stale = write_report(pictures, &cause) != STATUS_OK;
+    if (pictures->stale && !pictures->complained)
+        progress_note(pictures->progress, "The report was not written: %s", cause.message);
+    pictures->complained = pictures->stale;
+}
+
 void pictures_open(Pictures *pictures, const char *metrics_path) {
     Error cause;
     Curves *curves = POOL_NEW(&pictures->pool, Curves, 1);
@@ -72,7 +88,7 @@ void pictures_open(Pictures *pictures, const char *metrics_path) {
     if (open_events(pictures, metrics_path, &cause) != STATUS_OK)
         give_up_events(pictures, &cause);
     pictures->stale = true;
-    pictures_update_report(pictures);
+    update_report(pictures);
 }
 
 void pictures_add(Pictures *pictures, const StepMetrics *metrics) {
@@ -86,24 +102,15 @@ void pictures_add(Pictures *pictures, const StepMetrics *metrics) {
         give_up_events(pictures, &cause);
 }
 
-static Status write_report(const Pictures *pictures, Error *error) {
-    char path[PATH_MAX];
-    TRY(path_join(path, pictures->options->out, "report.html", error));
-    return report_page_write(path, pictures->options, pictures->plan, pictures->curves, error);
-}
-
-void pictures_update_report(Pictures *pictures) {
-    if (!pictures->stale)
-        return;
+void pictures_flush(Pictures *pictures) {
     Error cause;
-    pictures->stale = write_report(pictures, &cause) != STATUS_OK;
-    if (pictures->stale && !pictures->complained)
-        progress_note(pictures->progress, "The report was not written: %s", cause.message);
-    pictures->complained = pictures->stale;
+    if (pictures->events.open && file_sync(&pictures->events, &cause) != STATUS_OK)
+        give_up_events(pictures, &cause);
+    update_report(pictures);
 }
 
 void pictures_close(Pictures *pictures) {
-    pictures_update_report(pictures);
+    update_report(pictures);
     file_close(&pictures->events);
     pool_free(&pictures->pool);
     *pictures = (Pictures){0};

@@ -21,5 +21,8 @@ typedef struct {
 // Replaces an earlier run's pictures with those of the steps in a metrics file.
 void pictures_open(Pictures *pictures, const char *metrics_path);
 void pictures_add(Pictures *pictures, const StepMetrics *metrics);
-void pictures_update_report(Pictures *pictures);
-void pictures_close(Pictures *pictures); // which updates it too
+
+// Puts every step on the disk. A run that is known to have finished never opens its pictures again.
+void pictures_flush(Pictures *pictures);
+
+void pictures_close(Pictures *pictures); // which updates the report too

@@ -102,8 +102,9 @@ Status save_check_room(const Run *run, const RunStart *start, Error *error) {
 }
 
 // Metrics reach the disk first, so that no saved step lacks its line.
-static Status prepare_record(const Run *run, json_t **record, Error *error) {
-    TRY(metrics_sync(&run->metrics, error));
+static Status prepare_record(Run *run, json_t **record, Error *error) {
+    TRY(file_sync(&run->metrics, error));
+    pictures_flush(&run->pictures);
     *record = run_record_to_json(run->options, dataset_facts(run->inputs.data).fingerprint,
                                  run->position);
     return *record ? STATUS_OK : FAIL_NO_MEMORY(error);
@@ -136,7 +137,6 @@ static Status save(Run *run, Error *error) {
     TRY(status);
 
     progress_note(run->progress, "Saved %s", folder);
-    pictures_update_report(&run->pictures);
     run->saved_step = step;
     run->saved_at = clock_seconds();
     run->has_surplus = true;
@@ -181,7 +181,7 @@ Status save_before_export(Run *run, Error *error) {
     return run->options->save_every == 0 ? STATUS_OK : save(run, error);
 }
 
-static Status mark_finished(const Run *run, Error *error) {
+static Status mark_finished(Run *run, Error *error) {
     json_t *record = NULL;
     TRY(prepare_record(run, &record, error));
     Status status = json_write_file(run->folder.finished, record, error);

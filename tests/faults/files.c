@@ -91,12 +91,13 @@ INTERPOSED int ftruncate64(int file, off64_t size) {
     return fails("truncate", file, "", EIO) ? -1 : REAL(ftruncate64)(file, size);
 }
 
+// No real sync: nothing short of a power cut could tell, and a sweep would mostly wait for them.
 INTERPOSED int fsync(int file) {
-    return fails("sync", file, "", EIO) ? -1 : REAL(fsync)(file);
+    return fails("sync", file, "", EIO) || fcntl(file, F_GETFD) < 0 ? -1 : 0;
 }
 
 INTERPOSED int fdatasync(int file) {
-    return fails("sync", file, "", EIO) ? -1 : REAL(fdatasync)(file);
+    return fsync(file);
 }
 
 INTERPOSED int renameat2(int from_folder, const char *from, int to_folder, const char *to,

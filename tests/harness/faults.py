@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ EVERY = bool(os.environ.get("SHARDLINE_EVERY_FAULT"))
 
 # Only the clock and the system decide these.
 UNREPEATABLE = {"step_seconds", "tokens_per_second", "peak_rss_bytes"}
+
+NO_EVENTS = "Going on without TensorBoard events: "
+NO_REPORT = "The report was not written: "
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,31 @@ def result_of(out):
         for record in programs.Run(out).metrics
     ]
     return files_of(out / "model"), metrics
+
+
+def pictures_of(out):
+    """Both pictures, less what the clock, the system and the folder's name decide.
+
+    These are the sizes of the records in each event file, and the text of the report.
+    """
+    events = []
+    for path in out.glob("tensorboard/events.*"):
+        data, sizes = path.read_bytes(), []
+        while data:
+            size = 16 + int.from_bytes(data[:8], "little")
+            sizes.append(min(size, len(data)))
+            data = data[size:]
+        events.append(sizes)
+    page = "".join(path.read_text() for path in out.glob("report.html")).replace(str(out), "")
+    page = re.sub(r"(?s)<section id=.speed.*?</section>", "", page)
+    return events, re.sub(r"<dt>(Time in steps|Resident, at most|--resume)<.*", "", page)
+
+
+def assert_pictures_are_whole_or_noted(out, outcome, expected):
+    events, page = pictures_of(out)
+    if "Going on without pictures: " not in outcome.stdout:
+        assert events == expected[0] or NO_EVENTS in outcome.stdout, "events were lost unnoticed"
+        assert page == expected[1] or NO_REPORT in outcome.stdout, "the report is wrong"
 
 
 def write_job(folder):
