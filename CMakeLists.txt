@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
-project(shardline VERSION 0.1.0 LANGUAGES C)
+project(shardline VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Trains GPT-2 and Llama models, sharded over processes")
 
 option(SHARDLINE_TESTS "Build the C tests" OFF)
 option(SHARDLINE_CUDA "Build the CUDA module if nvcc is found" ON)
@@ -56,6 +57,10 @@ install(TARGETS shardline DESTINATION bin)
 include(cmake/man_page.cmake)
 
 include(cmake/library.cmake)
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+  include(cmake/package.cmake)
+endif()
 
 if(SHARDLINE_TESTS)
   enable_testing()

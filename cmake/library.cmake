@@ -12,6 +12,9 @@ target_link_libraries(shardline_library PRIVATE shardline_core)
 # It is never unloaded, since OpenMP's threads and a handler at exit outlive every trainer.
 target_link_options(shardline_library PRIVATE
                     LINKER:--version-script=${version_script} LINKER:-z,nodelete)
+# With a RUNPATH, a host's RPATH would apply to our libraries' needs but not to ours. In conda's
+# Python that pairs its libssl with the system's libcrypto, which fails to load.
+target_link_options(shardline_library PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(shardline_library PROPERTIES
                       OUTPUT_NAME shardline EXPORT_NAME shardline
                       VERSION ${PROJECT_VERSION} SOVERSION 0 LINK_DEPENDS ${version_script})

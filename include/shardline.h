@@ -10,13 +10,20 @@
 //     sl_trainer_destroy(trainer);
 //     sl_options_destroy(options);
 //
-// Errors    A call that can fail returns a status, and sl_message says why. Nothing here prints,
-//           exits or installs a signal handler.
+// Errors    A call that can fail returns a status, and sl_message says why. A _create function that
+//           fails gives a NULL handle. SL_BAD_INPUT changes nothing.
+// Host      Nothing here prints, exits or installs a signal handler. The caller's locale,
+//           floating-point mode and OpenMP thread count make no difference, and are kept.
 // Ranks     Every sl_trainer_ function is collective unless it says otherwise: all ranks call it,
-//           in the same order. SL_BAD_INPUT on one rank is returned on all, and changes nothing.
-// Failure   After any other failure of a step, an evaluation or a resume, the trainer answers
-//           every call but sl_trainer_destroy with SL_BAD_STATE.
-// Threads   One thread at a time may use a handle. Handles are independent of each other.
+//           in the same order, with the same options, names, folders and learning rate.
+//           SL_BAD_INPUT on one rank is returned on all, unless it is for a NULL trainer or a bad
+//           communicator. Ranks that make different calls all get SL_BAD_STATE.
+// Failure   After SL_FAILED or SL_NO_MEMORY from a step, an evaluation or a resume, or once another
+//           rank has destroyed it, a trainer answers every call but sl_trainer_destroy with
+//           SL_BAD_STATE. Such a step or evaluation may fail on one rank alone, while the others
+//           wait: exit, or call MPI_Abort.
+// Threads   One thread at a time may use a handle. Handles are independent of each other, but
+//           threads that create trainers at the same time need different communicators.
 // Pointers  Arguments are borrowed for the call only. An output that is "optional" may be NULL.
 #ifndef SHARDLINE_H
 #define SHARDLINE_H
@@ -40,7 +47,8 @@ typedef enum sl_status {
 // The library's version, such as "0.1.0".
 SL_API const char *sl_version(void);
 
-// One line on this thread's latest failure. It lasts until the thread's next call that fails.
+// One line on this thread's latest failure, or "". It lasts until the thread's next call that
+// fails.
 SL_API const char *sl_message(void);
 
 // Options
@@ -52,17 +60,17 @@ SL_API void sl_options_destroy(sl_options *options); // NULL is allowed
 
 // Names and values are those of `shardline train`, without the dashes in front: ("sharding",
 // "full"), ("lora_rank", "8"), ("paranoid", "on"). A list gains the value. Options of the command's
-// own loop (data, schedule, run folder) are refused by name.
+// own loop (data, learning rate and schedule, run folder, timeout, trace) are refused by name.
 //
-// A step may have up to "batch-size" rows over all ranks, which is that divided by the ranks and
-// rounded up on each, and up to "seq-len" tokens in a row.
+// In a step or an evaluation, each rank may have up to "batch-size" / ranks rows, rounded up, of up
+// to "seq-len" tokens, padding included.
 SL_API sl_status sl_options_set(sl_options *options, const char *name, const char *value);
 
 // Plans
 
 typedef struct sl_plan sl_plan;
 
-// Plans and verifies a step for "ranks" ranks. It needs no weights, MPI or GPU.
+// Plans and verifies a step for "ranks" ranks, or for one. It needs no weights, MPI or GPU.
 SL_API sl_status sl_plan_create(const sl_options *options, sl_plan **plan);
 SL_API void sl_plan_destroy(sl_plan *plan); // NULL is allowed
 
@@ -73,11 +81,15 @@ SL_API sl_status sl_plan_json(const sl_plan *plan, const char **json);
 
 typedef struct sl_trainer sl_trainer;
 
-// Plans, reserves all the memory that the trainer will use, and loads the model.
+// Plans, reserves all the memory that steps will use, and loads the model. The model's and the
+// tokenizer's files must stay, since saves and exports copy from them.
 //
-// `communicator` points to an MPI_Comm, which is duplicated; MPI must have been started with
-// MPI_THREAD_MULTIPLE. With NULL, the ranks are those of the mpirun or srun that started this
-// process, or this process alone.
+// `communicator` points to an MPI_Comm, which is duplicated. With NULL, the ranks are those of the
+// mpirun or srun that started this process, or this process alone. "ranks", if set, must agree.
+//
+// If you start MPI, ask for MPI_THREAD_MULTIPLE; MPI_THREAD_SERIALIZED will do while no other
+// thread uses MPI during a call. If the library has to, it first adds settings for MPI to the
+// environment, and it shuts MPI down when the process exits with 0. A lone process never starts it.
 SL_API sl_status sl_trainer_create(const sl_options *options, const void *communicator,
                                    sl_trainer **trainer);
 SL_API void sl_trainer_destroy(sl_trainer *trainer); // NULL is allowed
@@ -97,11 +109,12 @@ SL_API sl_status sl_trainer_plan_json(const sl_trainer *trainer, const char **js
 //
 // As in transformers, labels line up with the tokens: position i is trained to predict label i + 1.
 // NULL labels stand for the tokens. `mask` is 0 at padding, on either side, and 1 elsewhere; NULL
-// means no padding.
+// means no padding. Tokens and labels under padding are ignored. Positions count from a row's first
+// token, which is never a target.
 //
 // The outputs are optional, and the same on all ranks. `loss` is the mean over all ranks' targets,
-// and `gradient_norm` is before clipping. A step with no targets, or whose gradient is not finite,
-// changes no weight, sets `skipped` to 1 and returns SL_OK.
+// and `gradient_norm` is before clipping; both are NaN without targets. A step with no targets, or
+// whose loss or gradient is not finite, changes no weight, sets `skipped` to 1 and returns SL_OK.
 SL_API sl_status sl_trainer_step(sl_trainer *trainer, const int64_t *tokens, const int64_t *labels,
                                  const int64_t *mask, int64_t rows, int64_t length,
                                  double learning_rate, double *loss, double *gradient_norm,
@@ -112,8 +125,9 @@ SL_API sl_status sl_trainer_evaluate(sl_trainer *trainer, const int64_t *tokens,
                                      const int64_t *labels, const int64_t *mask, int64_t rows,
                                      int64_t length, double *loss, int64_t *targets);
 
-// Not collective. Parameter `index`, by its name and shape in transformers, or in PEFT for an
-// adapter. A vector has 0 columns. The outputs are optional; the name lasts as long as the trainer.
+// Not collective. Parameter `index`, by its name and shape in transformers. A tied head is not
+// listed, and an adapter is <module>.lora_A.weight and <module>.lora_B.weight. A vector has 0
+// columns. The outputs are optional; the name lasts as long as the trainer.
 SL_API sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const char **name,
                                       int64_t *rows, int64_t *columns, int *trainable);
 
@@ -121,19 +135,24 @@ SL_API sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, 
 SL_API sl_status sl_trainer_read_parameter(sl_trainer *trainer, const char *name, float *values,
                                            int64_t count);
 
-// Likewise the gradient of the latest step's loss, before clipping.
+// Likewise the gradient of the latest step's loss, before clipping and free of any loss scale. A
+// frozen parameter has none: SL_BAD_INPUT. Nor has any other before a step, after a resume, or
+// after a step without targets: SL_BAD_STATE.
 SL_API sl_status sl_trainer_read_gradient(sl_trainer *trainer, const char *name, float *values,
                                           int64_t count);
 
 // Writes a checkpoint, atomically, as `folder`, which all ranks must share. It replaces an earlier
-// checkpoint there, and nothing else.
+// checkpoint or an empty folder, and refuses anything else. Files that you added there stay.
 SL_API sl_status sl_trainer_save(sl_trainer *trainer, const char *folder);
 
-// Continues from a checkpoint of the same model, written on any number of ranks.
+// Takes the weights, the optimizer's state, the loss scale and the counts of steps from a
+// checkpoint that the library or the command wrote, on any number of ranks. The trainer keeps its
+// own config and options. The weights' names and shapes must match, and so must "optimizer",
+// "freeze", "lora-rank", "lora-alpha" and "lora-targets".
 SL_API sl_status sl_trainer_resume(sl_trainer *trainer, const char *folder);
 
 // Writes a Hugging Face model as `folder`. With LoRA that is the merged model, or under "merge" off
-// the PEFT adapter.
+// the PEFT adapter. It replaces an earlier export as sl_trainer_save does a checkpoint.
 SL_API sl_status sl_trainer_export(sl_trainer *trainer, const char *folder);
 
 #ifdef __cplusplus

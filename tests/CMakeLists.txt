@@ -40,6 +40,7 @@ foreach(ranks 1 2 3 4)
   add_test_on_ranks(random_plans ${ranks} 26)
 endforeach()
 
+add_subdirectory(api)
 add_subdirectory(cuda)
 add_subdirectory(faults)
 if(SHARDLINE_FUZZERS)

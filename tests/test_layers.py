@@ -23,6 +23,8 @@ def test_includes_may_point_down_or_stay_in_their_layer(tmp_path, header):
 @pytest.mark.parametrize(
     ("name", "line"),
     [
+        ("api/steps.c", '#include "cli/launch.h"'),
+        ("cli/main.c", '#include "api/call.h"'),
         ("base/file.c", '#include "graph/op.h"'),
         ("plan/plan.h", "#  include <device/device.h>"),
         ("device/cpu/norm.c", '#include "comm/world.h"'),

@@ -90,8 +90,7 @@ static Status find_weight(const Inputs *inputs, const char *name, int32_t *index
             return STATUS_OK;
     if (inputs->facts.tied && strcmp(name, "lm_head.weight") == 0)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "lm_head.weight is tied to the token embedding; read %s",
-                    graph->weights.items[0].name);
+                    "lm_head.weight is tied to the token embedding; read it by that one's name");
     Hint hint = {.typed = name};
     for (int32_t i = 0; i < graph->weights.count; i++)
         hint_offer(&hint, graph->weights.items[i].name);

@@ -58,8 +58,9 @@ static void add_sentence(HelpEntry *entry, const char *label, const char *text) 
 }
 
 static void list_commands(HelpEntry *entry, int commands) {
-    for (int32_t index = 0; index < COMMAND_HELP_COUNT; index++) {
-        Command command = help_commands[index].command;
+    for (int32_t index = 0; index <= COMMAND_HELP_COUNT; index++) {
+        Command command =
+            index < COMMAND_HELP_COUNT ? help_commands[index].command : COMMAND_LIBRARY;
         size_t used = strlen(entry->commands);
         if (commands & (int)command)
             snprintf(entry->commands + used, sizeof entry->commands - used, "%s%s",
