@@ -61,6 +61,7 @@ if(NOT SKBUILD)
   include(cmake/install.cmake)
   include(cmake/package.cmake)
 endif()
+add_subdirectory(python)
 
 if(SHARDLINE_TESTS)
   enable_testing()

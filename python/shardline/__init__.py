@@ -1,1 +1,23 @@
-"""Trains GPT-2 and Llama models, sharded over processes, on batches that you supply."""
+"""Trains GPT-2 and Llama models, sharded over processes, on batches that you supply.
+
+with shardline.Trainer(model="gpt2", sharding="full") as trainer:
+    for batch in loader:
+        print(trainer.step(**batch).loss)
+    trainer.export("tuned")
+"""
+
+from shardline._errors import Error, InputError, OutOfMemoryError, RunError, StateError
+from shardline._options import plan
+from shardline._trainer import Evaluation, Step, Trainer
+
+__all__ = [
+    "Error",
+    "Evaluation",
+    "InputError",
+    "OutOfMemoryError",
+    "RunError",
+    "StateError",
+    "Step",
+    "Trainer",
+    "plan",
+]

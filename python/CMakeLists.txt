@@ -1,0 +1,12 @@
+# What a wheel holds beside the Python files. The GPU modules are looked for in the same folder.
+if(SKBUILD)
+  set(place DESTINATION shardline/_native COMPONENT python)
+  # As files, they keep the search paths that they were linked with, such as a cluster's MPI.
+  install(PROGRAMS $<TARGET_FILE:shardline> ${place})
+  install(PROGRAMS $<TARGET_FILE:shardline_library> RENAME libshardline.so ${place})
+  foreach(module shardline_cuda shardline_cudnn)
+    if(TARGET ${module})
+      install(PROGRAMS $<TARGET_FILE:${module}> ${place})
+    endif()
+  endforeach()
+endif()

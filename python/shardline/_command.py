@@ -1,0 +1,13 @@
+"""The installed `shardline` command. It becomes the program, which lies beside its GPU modules."""
+
+import os
+import signal
+import sys
+
+from shardline._library import FOLDER
+
+
+def start() -> None:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(FOLDER / "shardline", sys.argv)

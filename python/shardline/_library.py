@@ -1,0 +1,134 @@
+"""Loads libshardline, declares the functions of shardline.h, and turns statuses into exceptions."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from ctypes import c_char_p, c_double, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from shardline._errors import InputError, OutOfMemoryError, RunError, StateError
+
+FOLDER = Path(__file__).parent / "_native"
+
+ERRORS = {1: InputError, 2: RunError, 3: OutOfMemoryError, 4: StateError}  # by sl_status
+ROWS = [c_void_p, c_void_p, c_void_p, c_int64, c_int64]
+ARGUMENTS: dict[str, list[Any]] = {
+    "sl_options_create": [c_void_p],
+    "sl_options_destroy": [c_void_p],
+    "sl_options_set": [c_void_p, c_char_p, c_char_p],
+    "sl_plan_create": [c_void_p, c_void_p],
+    "sl_plan_destroy": [c_void_p],
+    "sl_plan_json": [c_void_p, c_void_p],
+    "sl_trainer_create": [c_void_p, c_void_p, c_void_p],
+    "sl_trainer_destroy": [c_void_p],
+    "sl_trainer_count": [c_void_p, c_char_p, c_void_p],
+    "sl_trainer_plan_json": [c_void_p, c_void_p],
+    "sl_trainer_step": [c_void_p, *ROWS, c_double, c_void_p, c_void_p, c_void_p],
+    "sl_trainer_evaluate": [c_void_p, *ROWS, c_void_p, c_void_p],
+    "sl_trainer_parameter": [c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_void_p],
+    "sl_trainer_read_parameter": [c_void_p, c_char_p, c_void_p, c_int64],
+    "sl_trainer_read_gradient": [c_void_p, c_char_p, c_void_p, c_int64],
+    "sl_trainer_save": [c_void_p, c_char_p],
+    "sl_trainer_resume": [c_void_p, c_char_p],
+    "sl_trainer_export": [c_void_p, c_char_p],
+}
+DEBIAN_PACKAGES = {
+    "libcrypto": "libssl-dev",
+    "libcurl": "libcurl4-openssl-dev",
+    "libdnnl": "libdnnl-dev",
+    "libgomp": "libgomp1",
+    "libjansson": "libjansson-dev",
+    "libmpi": "openmpi-bin",
+    "libmpich": "mpich",
+    "libomp": "libomp-dev",
+    "libopenblas": "libopenblas-openmp-dev",
+    "libpcre2-8": "libpcre2-dev",
+    "libutf8proc": "libutf8proc-dev",
+    "libxxhash": "libxxhash-dev",
+    "libz": "zlib1g",
+}
+SHARED_WITH_PYTHON = (
+    "libgcc_s.so.1",
+    "libstdc++.so.6",
+    "libz.so.1",
+    "libcrypto.so.3",
+    "libssl.so.3",
+)
+
+
+def explain(path: str, reason: str) -> str:
+    """What to do about the dynamic linker's complaint, which begins with the file at fault."""
+    if not os.path.exists(path):
+        return (
+            f"there is no {path}; install the package with `pip install .`, or name a built "
+            "libshardline.so in SHARDLINE_LIBRARY"
+        )
+    culprit = Path(reason.partition(":")[0]).name.partition(".so")[0]
+    rebuild = "build the package on this machine, with `pip install .` in a checkout"
+    if culprit in DEBIAN_PACKAGES and "No such file" in reason:
+        return (
+            f"{reason}; install it (on Debian or Ubuntu, `apt install {DEBIAN_PACKAGES[culprit]}`)"
+            f", or if this system has another version of it, {rebuild}"
+        )
+    return f"{reason}; {rebuild}"
+
+
+def load_environments_libraries() -> None:
+    """A process holds one library of a name. conda's packages need its own, which are newer than
+    the system's and serve Shardline as well, so those must come first."""
+    if Path(sys.base_prefix, "conda-meta").is_dir():
+        for name in SHARED_WITH_PYTHON:
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(os.path.join(sys.base_prefix, "lib", name))
+
+
+def load(path: str) -> ctypes.CDLL:
+    load_environments_libraries()
+    # Idle OpenMP threads would spin on cores that other ranks need. The runtime reads these when
+    # it is loaded, so they do not affect one that PyTorch has loaded already.
+    settings = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
+    if settings.keys() & os.environ.keys():
+        settings = {}
+    os.environ.update(settings)
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        raise ImportError(f"cannot load Shardline: {explain(path, str(error))}") from None
+    finally:
+        for name in settings:
+            del os.environ[name]
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loaded on first use: `shardline-chat` needs none of it, and other packages imported by then
+    have loaded their own, often newer, copies of the libraries that both use."""
+    loaded = load(os.environ.get("SHARDLINE_LIBRARY") or str(FOLDER / "libshardline.so"))
+    loaded.sl_message.restype = c_char_p
+
+    def check(status: Any, _function: Any, _arguments: Any) -> Any:
+        if status:
+            raise ERRORS[status](loaded.sl_message().decode(errors="replace"))
+
+    for name, arguments in ARGUMENTS.items():
+        function = getattr(loaded, name)
+        function.argtypes = arguments
+        if name.endswith("_destroy"):
+            function.restype = None
+        else:
+            function.errcheck = check
+    return loaded
+
+
+def c_text(text: Any, what: str) -> bytes:
+    """A string or a path, which C must see whole."""
+    try:
+        encoded = os.fsencode(text)
+    except (TypeError, UnicodeError):
+        raise InputError(f"{what} must be text or a path, not {text!r}") from None
+    if b"\0" in encoded:
+        raise InputError(f"{what} has a null character")
+    return encoded

@@ -1,0 +1,248 @@
+"""The Trainer: each method is one call of shardline.h, made on the trainer's own thread."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char_p, c_double, c_int, c_int64, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardline._batch import Batch
+from shardline._errors import Error, InputError, OutOfMemoryError, RunError, StateError
+from shardline._library import c_text, library
+from shardline._options import c_options, learning_rate, parse_plan
+from shardline._worker import Worker
+
+NO_BATCH = (None, None, None, -1, -1)  # which the library refuses, on all ranks
+NO_BATCH_MESSAGE = re.compile(r"there cannot be -1 rows.*")
+
+
+class Step(NamedTuple):
+    """The same on all ranks."""
+
+    loss: float  # the mean over all ranks' targets, before the update
+    grad_norm: float  # before clipping
+    skipped: bool  # no weight changed: there was no target, or the gradient was not finite
+
+
+class Evaluation(NamedTuple):
+    """The same on all ranks."""
+
+    loss: float  # the mean over all ranks' targets; NaN if there is none
+    tokens: int  # how many there are
+
+
+def address_of(comm: Any) -> int | None:
+    if comm is None:
+        return None
+    mpi = sys.modules.get("mpi4py.MPI")
+    if not mpi or not isinstance(comm, mpi.Comm):
+        raise InputError(f"comm must be an mpi4py communicator, not {comm!r}")
+    return int(mpi._addressof(comm))
+
+
+class Trainer:
+    """A model and its optimizer, sharded over the ranks of `comm`, or else of mpirun or srun.
+
+    `options` are those of `shardline train`, such as `sharding="full"` or `lora_rank=8`. A step may
+    have `batch_size` rows over all ranks, divided evenly and rounded up, of `seq_len` tokens.
+
+    Every method but `parameter_names` is collective: all ranks call it, in the same order. An
+    InputError on one rank is raised on all, and changes nothing. After KeyboardInterrupt the call
+    that was running still takes effect, and the trainer can be used on.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        lr: float | None = None,
+        comm: Any = None,
+        **options: Any,
+    ) -> None:
+        self._library = loaded = library()
+        self._handle = handle = c_void_p()
+        self._worker = Worker(lambda: loaded.sl_trainer_destroy(handle))
+        try:
+            self._worker.call(lambda: self._create(options | {"model": model}, lr, comm))
+        except BaseException:
+            self._worker.failed = True
+            self._worker.stop()
+            raise
+        self._worker.has_state = True
+
+    def _create(self, options: dict[str, Any], lr: float | None, comm: Any) -> None:
+        create, communicator = self._library.sl_trainer_create, address_of(comm)
+        with contextlib.ExitStack() as stack:
+            with self._telling_others(lambda: create(None, communicator, None)):
+                rate = None if lr is None else learning_rate(lr)
+                given = stack.enter_context(c_options(options))
+            create(given, communicator, byref(self._handle))
+        text = c_char_p()
+        self._library.sl_trainer_plan_json(self._handle, byref(text))
+        self._plan = parse_plan(text)
+        self._lr = self._plan["options"]["lr"] if rate is None else rate
+        self._plan["options"]["lr"] = self._lr
+        self._rank, self._ranks = self._count("rank"), self._count("ranks")
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._trainable: list[str] = []
+        for index in range(self._count("parameters")):
+            rows, columns, trainable = c_int64(), c_int64(), c_int()
+            outputs = map(byref, (text, rows, columns, trainable))
+            self._library.sl_trainer_parameter(self._handle, index, *outputs)
+            name = (text.value or b"").decode()
+            self._shapes[name] = (rows.value, columns.value) if columns else (rows.value,)
+            self._trainable += [name] * trainable.value
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def ranks(self) -> int:
+        return self._ranks
+
+    @property
+    def steps(self) -> int:
+        """Steps taken so far, skipped ones and those before `resume` included."""
+        return self._worker.call(lambda: self._count("steps"))
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        """As from `shardline.plan`, for the plan that this trainer runs."""
+        return self._plan
+
+    def step(
+        self,
+        input_ids: ArrayLike,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        *,
+        lr: float | None = None,
+    ) -> Step:
+        """One optimizer step on all ranks' rows. These are this rank's, and may be none.
+
+        The arrays have the shape (rows, length). As in transformers, `labels` line up with
+        `input_ids`, which they default to, and -100 is not trained. `attention_mask` is 0 at
+        padding, on either side. `lr` is for this step only, and must be the same on all ranks.
+        """
+        function = self._library.sl_trainer_step
+        with self._telling_others(lambda: self._call(function, *NO_BATCH, 0, None, None, None)):
+            batch = Batch(input_ids, labels, attention_mask)
+            rate = self._lr if lr is None else learning_rate(lr)
+        loss, norm, skipped = c_double(), c_double(), c_int()
+        self._run(function, batch, rate, byref(loss), byref(norm), byref(skipped))
+        return Step(loss.value, norm.value, bool(skipped))
+
+    def evaluate(
+        self,
+        input_ids: ArrayLike,
+        labels: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+    ) -> Evaluation:
+        """The loss on all ranks' rows, without dropout. The arrays are as for `step`."""
+        function = self._library.sl_trainer_evaluate
+        with self._telling_others(lambda: self._call(function, *NO_BATCH, None, None)):
+            batch = Batch(input_ids, labels, attention_mask)
+        loss, tokens = c_double(), c_int64()
+        self._run(function, batch, byref(loss), byref(tokens))
+        return Evaluation(loss.value, tokens.value)
+
+    def parameter_names(self, *, trainable_only: bool = False) -> list[str]:
+        """As in transformers, or in PEFT's files for an adapter."""
+        return list(self._trainable if trainable_only else self._shapes)
+
+    def parameter(self, name: str) -> NDArray[np.float32]:
+        """A copy of the whole parameter, on every rank."""
+        return self._read(self._library.sl_trainer_read_parameter, name)
+
+    def gradient(self, name: str) -> NDArray[np.float32]:
+        """A copy of the whole gradient of the latest step's loss, before clipping."""
+        return self._read(self._library.sl_trainer_read_gradient, name)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, atomically. It replaces an earlier one there, and nothing else."""
+        self._use_folder(self._library.sl_trainer_save, folder)
+
+    def resume(self, folder: str | os.PathLike[str]) -> None:
+        """Continues from a checkpoint of the same model, written on any number of ranks."""
+        self._use_folder(self._library.sl_trainer_resume, folder)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a Hugging Face model: with LoRA the merged one, or the adapter if not `merge`."""
+        self._use_folder(self._library.sl_trainer_export, folder)
+
+    def close(self) -> None:
+        """Frees the trainer, once any call that is running has ended. It may be repeated."""
+        self._worker.close(patient=True)
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        ends_well = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._worker.failed |= not ends_well
+        self._worker.close(patient=ends_well)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_worker"):
+            self._worker.abandon()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Trainer cannot be pickled or copied; use save and resume")
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _telling_others(refused_call: Callable[[], object]) -> Iterator[None]:
+        """If this rank refuses its arguments, it still makes a call, so that all ranks fail."""
+        try:
+            yield
+        except InputError:
+            with contextlib.suppress(Error):
+                refused_call()
+            raise
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        self._worker.call(lambda: function(self._handle, *arguments))
+
+    def _count(self, name: str) -> int:
+        count = c_int64()
+        self._library.sl_trainer_count(self._handle, name.encode(), byref(count))
+        return count.value
+
+    def _run(self, function: Any, batch: Batch, *arguments: Any) -> None:
+        def work() -> None:
+            try:
+                function(self._handle, *batch.arguments(), *arguments)
+            except InputError as error:
+                problem = "its batch or lr was refused, and its own error says why"
+                raise InputError(NO_BATCH_MESSAGE.sub(problem, str(error))) from None
+            except (RunError, OutOfMemoryError):
+                self._worker.stranded = self._ranks > 1
+                raise
+
+        self._worker.call(work)
+
+    def _read(self, function: Any, name: str) -> NDArray[np.float32]:
+        with self._telling_others(lambda: self._call(function, None, None, 0)):
+            text = c_text(name, "a parameter's name")
+        values = np.empty(self._shapes.get(name, 1), np.float32)
+        self._call(function, text, values.ctypes.data_as(c_void_p), values.size)  # which holds it
+        return values
+
+    def _use_folder(self, function: Any, folder: str | os.PathLike[str]) -> None:
+        with self._telling_others(lambda: self._call(function, None)):
+            text = c_text(folder, "folder")
+        try:
+            self._call(function, text)
+        except StateError as first:
+            # A signal or an exception stops ranks at different places. Those that had gone on to
+            # another call have now been turned back, and may come to save as well.
+            try:
+                self._call(function, text)
+            except StateError:
+                raise first from None
