@@ -26,12 +26,12 @@ ANSWERS = {
 TRAINING = "--model distilgpt2 --batch-size 24 --steps 30 --lr 4e-4 --dropout 0 --save-every 0"
 
 
-def count_right(shardline, folder):
+def count_right(shardline: Path, folder: Path) -> int:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     right = 0
     for prompt, answer in ANSWERS.items():
-        command = [shardline, "generate", "--model", folder, "--prompt", prompt, "--json"]
+        command = [str(shardline), "generate", f"--model={folder}", "--prompt", prompt, "--json"]
         found = json.loads(subprocess.check_output(command))
         inputs = tokenizer(prompt, return_tensors="pt")
         expected = model.generate(**inputs, max_new_tokens=64, do_sample=False)[0].tolist()
@@ -41,9 +41,10 @@ def count_right(shardline, folder):
     return right
 
 
-def main():
+def main() -> bool:
     transformers.logging.set_verbosity_error()
-    shardline = sys.argv[1] if sys.argv[1:] else Path(__file__).parents[1] / "build/shardline"
+    built = Path(__file__).parents[1] / "build/shardline"
+    shardline = Path(sys.argv[1]) if sys.argv[1:] else built
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         data, out = Path(scratch, "rows.jsonl"), Path(scratch, "run")

@@ -9,7 +9,6 @@ import struct
 
 import numpy as np
 import pytest
-import torch
 from harness import checkpoints, programs, reference
 from harness.checkpoints import assert_same_tensors, read_manifest, read_state
 

@@ -62,7 +62,7 @@ def litter(out):
 
 
 def picture_notes(events):
-    """{number: the note that must follow if that operation fails}, for those that write pictures."""
+    """{number: the note that must follow if that operation fails}, for those on pictures."""
     notes = {}
     for at, event in enumerate(events, 1):
         if re.match(r"(create|write|sync|rename|open|mkdir) /tensorboard", event):
