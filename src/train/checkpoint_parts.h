@@ -46,6 +46,6 @@ typedef struct {
 } ShardReader;
 
 ShardReader shard_reader_open(const Checkpoint *checkpoint, const Graph *graph);
-Status shard_reader_read(void *reader, int32_t weight, Range elements, float *out, Error *error);
+Status shard_reader_read(void *context, int32_t weight, Range elements, float *out, Error *error);
 Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error);
 void shard_reader_close(ShardReader *reader);

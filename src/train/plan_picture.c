@@ -251,7 +251,7 @@ static void draw_streams(const Picture *picture) {
     chart_begin(out, "What each stream does over a step", 130, picture->time);
     for (Stream stream = 0; stream < STREAM_COUNT; stream++)
         fprintf(out, "<text x=\"-6\" y=\"%.1f%%\" dy=\"4\" text-anchor=\"end\">%s</text>\n",
-                100 * (stream + 0.5) / STREAM_COUNT, stream_name(stream));
+                100 * ((double)stream + 0.5) / STREAM_COUNT, stream_name(stream));
     chart_begin_drawing(out);
     // Crisp edges hide the seams between bars that touch, but would lose the thin ones that do not.
     fputs("<g shape-rendering=\"crispEdges\">\n", out);

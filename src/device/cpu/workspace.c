@@ -19,8 +19,8 @@ static Workspace of_floats(int64_t shared, int64_t scratch) {
 // For the library, a panel of a and of b, though in fp32 only b may need one. For a blocked
 // product, a slab and a block. For either, a panel of a 16-bit c.
 static int64_t panel_floats(DataType type, int64_t rows, int64_t columns, int64_t depth) {
-    int64_t blocked = SLAB_FLOATS + padded(size_min(depth, BLOCK_DEPTH)) *
-                                        round_up(size_min(columns, BLOCK_COLUMNS), 4 * MOST_LANES);
+    int64_t strips = round_up(size_min(columns, BLOCK_COLUMNS), WIDEST_STRIP);
+    int64_t blocked = SLAB_FLOATS + padded(size_min(depth, BLOCK_DEPTH)) * strips;
     bool may_collide = stride_collides(padded(columns));
     rows = panel_stride(size_min(rows, PANEL_ROWS));
     columns = panel_stride(size_min(columns, PANEL_COLUMNS));

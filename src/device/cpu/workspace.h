@@ -14,6 +14,7 @@ enum {
     // A blocked product packs this much of b, and of a.
     BLOCK_DEPTH = 256,
     BLOCK_COLUMNS = 384,
+    WIDEST_STRIP = 4 * MOST_LANES,
     SLAB_ROWS = 48,
     SLAB_STRIDE = BLOCK_DEPTH + MOST_LANES,
     SLAB_FLOATS = SLAB_ROWS * SLAB_STRIDE,

@@ -12,8 +12,8 @@ enum {
     PATCH_COLUMNS = PATCH_VECTORS * LANES,
     UNROLLED = LANES < 8 ? LANES : 8,
     LINE_BYTES = 64,
-    FETCH_ROWS = 16, // a patch fetches one line from each of this many stored rows
-    FETCH_SLABS = 5, // the next block is fetched during this many of the last slabs
+    FETCH_ROWS = 16,            // a patch fetches one line from each of this many stored rows
+    FETCH_LEAD = 5 * SLAB_ROWS, // the next block is fetched during this many of the last rows
 };
 
 // The part of a matrix that is still to be fetched.
@@ -55,10 +55,10 @@ typedef struct {
 INLINE void multiply_patch(Patch patch, int rows) {
     Vector sums[PATCH_ROWS][PATCH_VECTORS];
 #pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) {
+    for (int64_t i = 0; i < rows; i++) {
         __builtin_prefetch(patch.c + i * patch.c_stride + PATCH_COLUMNS - 1);
 #pragma GCC unroll 4
-        for (int j = 0; j < PATCH_VECTORS; j++)
+        for (int64_t j = 0; j < PATCH_VECTORS; j++)
             sums[i][j] = splat(0);
     }
     const float *a = patch.a, *b = patch.b, *end = a + patch.depth;
@@ -70,18 +70,18 @@ INLINE void multiply_patch(Patch patch, int rows) {
 #pragma GCC unroll 8
         for (int k = 0; k < UNROLLED; k++, a++, b += PATCH_COLUMNS) {
 #pragma GCC unroll 6
-            for (int i = 0; i < rows; i++) {
+            for (int64_t i = 0; i < rows; i++) {
                 Vector factor = splat(a[i * SLAB_STRIDE]);
 #pragma GCC unroll 4
-                for (int j = 0; j < PATCH_VECTORS; j++)
+                for (int64_t j = 0; j < PATCH_VECTORS; j++)
                     sums[i][j] = add_product(sums[i][j], factor, vector_at(b + j * LANES));
             }
         }
     } while (a < end);
 #pragma GCC unroll 6
-    for (int i = 0; i < rows; i++)
+    for (int64_t i = 0; i < rows; i++)
 #pragma GCC unroll 4
-        for (int j = 0; j < PATCH_VECTORS; j++)
+        for (int64_t j = 0; j < PATCH_VECTORS; j++)
             vector_put(patch.c + i * patch.c_stride + j * LANES,
                        sums[i][j] + vector_at(patch.addend + i * patch.addend_stride + j * LANES));
 }
@@ -141,7 +141,7 @@ static void multiply_block(Product block, Product next, const float *addend, flo
         Fetch next_a = rest > 0 ? fetch_of(matrix_from(block.a, top + rows, 0),
                                            size_min(SLAB_ROWS, rest), block.depth)
                                 : fetch_of(next.a, size_min(SLAB_ROWS, next.rows), next.depth);
-        if (!next_b.rows && rest <= FETCH_SLABS * SLAB_ROWS)
+        if (!next_b.rows && rest <= FETCH_LEAD)
             next_b = fetch_of(next.b, next.depth, next.columns);
         float *c = matrix_from(block.c, top, 0).data;
         Patch corner = {.depth = depth,
