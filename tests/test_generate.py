@@ -86,6 +86,26 @@ def test_a_prompt_that_has_its_bos_gets_no_second(new_model):
     assert generate(model, "<s>hi", max_new_tokens=1)["prompt_ids"].count(BOS) == 1
 
 
+def test_a_prompt_that_has_only_part_of_the_prefix_gets_all_of_it(new_model):
+    model = new_model("llama")
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> <turn> $A", special_tokens=[("<s>", BOS), ("<turn>", END_OF_TURN)]
+    )
+    tokenizer.save(str(model / "tokenizer.json"))
+    for prompt, same in [("<s>hi", "<s>hi"), ("<s><turn>hi", "hi")]:
+        found = generate(model, prompt, max_new_tokens=1)["prompt_ids"]
+        assert found == tokenizer.encode(same).ids
+
+
+def test_a_tokenizer_in_a_folder_named_like_bytes_is_read(new_model, tmp_path, monkeypatch):
+    model = new_model("llama")
+    save_tokenizer(tmp_path / "Bytes", adds_bos=True)
+    monkeypatch.chdir(tmp_path)
+    found = generate(model, "hi", tokenizer="Bytes", max_new_tokens=1)["prompt_ids"]
+    assert found == transformers.AutoTokenizer.from_pretrained("Bytes")("hi").input_ids
+
+
 def test_it_stops_at_each_kind_of_end_token_and_at_the_models_length(new_model):
     model = new_model("llama")
     whole = generate(model, "Grüße", max_new_tokens=500)

@@ -119,29 +119,19 @@ static Status add_ids(Chunk *chunk, Tokens tokens) {
     return STATUS_OK;
 }
 
-static bool starts_with(Tokens tokens, Tokens prefix) {
-    for (int64_t i = 0; i < prefix.count; i++)
-        if (i >= tokens.count || tokens.ids[i] != prefix.ids[i])
-            return false;
-    return true;
-}
-
 static Status encode(Encoder *encoder, RecordText text, Tokens *tokens, Error *error) {
     *tokens = (Tokens){0};
     return text.size > 0 ? encoder_encode(encoder, text.bytes, text.size, tokens, error)
                          : STATUS_OK;
 }
 
-// Text that went through a chat template has its BOS already, and gets no second one.
 static Status encode_record(const Tokenizer *tokenizer, Encoder *encoder, const Record *record,
                             Chunk *chunk, int32_t *prompt_size) {
     bool has_prompt = record->kind == RECORD_PROMPT;
-    Tokens prefix = tokenizer_prefix(tokenizer);
     Tokens tokens;
     chunk->ids.count = 0;
     TRY(encode(encoder, has_prompt ? record->prompt : record->text, &tokens, &chunk->error));
-    if (!starts_with(tokens, prefix))
-        TRY(add_ids(chunk, prefix));
+    TRY(add_ids(chunk, tokenizer_missing_prefix(tokenizer, tokens)));
     TRY(add_ids(chunk, tokens));
     if (has_prompt) {
         *prompt_size = chunk->ids.count;

@@ -5,7 +5,6 @@
 #include "data/post_processor.h"
 
 #include <string.h>
-#include <strings.h>
 #include <xxhash.h>
 
 enum { FILE_LIMIT = 256 * MIB, BYTES_END_TOKEN = 256 };
@@ -16,7 +15,7 @@ typedef struct {
 } Paths;
 
 static bool is_plain_bytes(const TokenizerOptions *options) {
-    return options->path && strcasecmp(options->path, "bytes") == 0;
+    return options->path && strcmp(options->path, "bytes") == 0;
 }
 
 // Fails if the path is, or holds, a tokenizer in a format that came before tokenizer.json.
@@ -181,6 +180,14 @@ Tokens tokenizer_prefix(const Tokenizer *tokenizer) {
     static const int32_t none[1]; // so that callers may pass the ids to memcpy
     const Ids *prefix = &tokenizer->prefix;
     return (Tokens){prefix->count > 0 ? prefix->items : none, prefix->count};
+}
+
+Tokens tokenizer_missing_prefix(const Tokenizer *tokenizer, Tokens text) {
+    Tokens prefix = tokenizer_prefix(tokenizer);
+    for (int64_t i = 0; i < prefix.count; i++)
+        if (i >= text.count || text.ids[i] != prefix.ids[i])
+            return prefix;
+    return (Tokens){prefix.ids, 0};
 }
 
 TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id, bool opens_text) {

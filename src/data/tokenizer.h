@@ -25,6 +25,9 @@ int32_t tokenizer_end_token(const Tokenizer *tokenizer);
 // The ids that the post-processor puts before a text: a BOS, or nothing.
 Tokens tokenizer_prefix(const Tokenizer *tokenizer);
 
+// Likewise, but nothing for a text that starts with them, as one from a chat template does.
+Tokens tokenizer_missing_prefix(const Tokenizer *tokenizer, Tokens text);
+
 // Lasts as long as the tokenizer. It has no NUL after it, and may start or end inside a character.
 typedef struct {
     const char *bytes;

@@ -24,13 +24,10 @@ static void append(Prompt *prompt, Tokens tokens) {
         ARRAY_PUSH(&prompt->pool, &prompt->ids, tokens.ids[i]);
 }
 
-// A chat template may have put the BOS into the text already.
 static Status encode(Prompt *prompt, Encoder *encoder, const char *text, Error *error) {
     Tokens tokens;
     TRY(encoder_encode(encoder, text, (int64_t)strlen(text), &tokens, error));
-    Tokens prefix = tokenizer_prefix(prompt->tokenizer);
-    if (prefix.count > 0 && (tokens.count == 0 || tokens.ids[0] != prefix.ids[0]))
-        append(prompt, prefix);
+    append(prompt, tokenizer_missing_prefix(prompt->tokenizer, tokens));
     append(prompt, tokens);
     return POOL_STATUS(&prompt->pool, error);
 }
