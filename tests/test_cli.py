@@ -229,15 +229,34 @@ def test_a_failure_on_one_rank_ends_the_job(job, tmp_path):
     assert re.fullmatch(r"shardline: rank \d: step \d+: .* is cut off.*\n", stderr)
 
 
-def test_ranks_with_different_options_are_refused(job, tmp_path):
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([], ["--lr", 1]),
+        (["--freeze", "*.0.ln_1.*"], ["--freeze", "*.1.ln_1.*"]),
+        (["--end-token", "a" * 300 + "b"], ["--end-token", "a" * 300 + "c"]),
+    ],
+    ids=["number", "list", "long text"],
+)
+def test_ranks_with_different_options_are_refused(job, tmp_path, first, second):
     command = [SHARDLINE, "train", *flags(job), "--out", tmp_path / "run"]
     permissions = {
         "OMPI_ALLOW_RUN_AS_ROOT": 1,
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
         "OMPI_MCA_rmaps_base_oversubscribe": 1,
     }
-    both = ["mpiexec", "-n", 1, *command, ":", "-n", 1, *command, "--lr", 1]
-    assert run(both, status=2, env=permissions).stderr.count("different values of --lr") == 1
+    both = ["mpiexec", "-n", 1, *command, *first, ":", "-n", 1, *command, *second]
+    message = run(both, status=2, env=permissions).stderr
+    assert message.count(f"different values of {second[0]}") == 1
+
+
+@pytest.mark.parametrize("command", ["eval", "tokenize"])
+def test_a_write_beyond_the_file_size_limit_is_reported(job, tmp_path, command):
+    job["data"].write_text("to be or not to " * 1000)
+    out = ["--out", tmp_path / "tokens.npy"] if command == "tokenize" else []
+    limited = ["sh", "-c", 'ulimit -c 0; ulimit -f 8; exec "$@"', "sh", SHARDLINE, command]
+    assert "File too large" in run([*limited, *flags(job), *out], status=2).stderr
+    assert list(tmp_path.rglob("*.tmp")) == []
 
 
 def test_text_is_tokenised_even_without_a_cache_folder(job, tmp_path):

@@ -3,10 +3,7 @@
 #include "cli/display.h"
 #include "train/checkpoint.h"
 
-#include <signal.h>
-
 int command_export(const Options *options) {
-    signal(SIGXFSZ, SIG_IGN); // a write beyond `ulimit -f` then fails, and is reported
     Display display;
     display_open(&display, stdout);
     Error error;

@@ -8,6 +8,7 @@
 #include "train/hardware.h"
 #include "train/option_table.h"
 
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -42,6 +43,7 @@ static Status find_command(const char *name, Command *command, Error *error) {
 }
 
 static int launch(Options *options, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); // a write beyond `ulimit -f` then fails, and is reported
     if (options->command == COMMAND_EXPORT)
         return launch_is_first() ? command_export(options) : EXIT_DONE;
     if (options->command == COMMAND_TOKENIZE)

@@ -49,7 +49,6 @@ void signals_catch(void) {
         if (sigaction(STOP_SIGNALS[index], NULL, &old) == 0 && old.sa_handler != SIG_IGN)
             sigaction(STOP_SIGNALS[index], &action, NULL);
     }
-    signal(SIGXFSZ, SIG_IGN); // a write beyond `ulimit -f` then fails, and is reported
 }
 
 const atomic_bool *signals_defer(bool speaks) {

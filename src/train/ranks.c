@@ -25,14 +25,28 @@ Status ranks_compare(const World *world, uint64_t value, const char *what, Error
     return world_agree(world, status, error);
 }
 
+static uint64_t hash_text(const char *text, uint64_t seed) {
+    return XXH3_64bits_withSeed(text, strlen(text), seed);
+}
+
 // Hosts may keep data and scratch files in different places. Data is compared by its contents.
 static uint64_t option_digest(const Option *option, const Options *options) {
-    if (option->kind == VALUE_LIST)
-        return ((const TextList *)option_field(option, options))->count > 0;
-    if (option->offset == offsetof(Options, offload_dir) || option->command_line_only)
+    const void *field = option_field(option, options);
+    if (field == &options->offload_dir || option->command_line_only)
         return 0;
-    OptionText value = option_format(option, options);
-    return XXH3_64bits(value.text, strlen(value.text));
+    if (field == &options->data || field == &options->eval_data)
+        return ((const TextList *)field)->count > 0;
+    if (option->kind == VALUE_TEXT) { // option_format would cut a long one
+        const char *text = *(const char *const *)field;
+        return text ? hash_text(text, 0) : 0;
+    }
+    if (option->kind != VALUE_LIST)
+        return hash_text(option_format(option, options).text, 0);
+    const TextList *list = field;
+    uint64_t digest = 0;
+    for (int32_t index = 0; index < list->count; index++)
+        digest = hash_text(list->items[index], digest);
+    return digest;
 }
 
 Status ranks_compare_options(const World *world, const Options *options, Error *error) {
