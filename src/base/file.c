@@ -21,24 +21,10 @@
 
 #define TEMPORARY_NAME(middle) ".shardline-" middle ".tmp"
 
-static Status copy_path(char out[PATH_MAX], const char *path, Error *error) {
-    if (snprintf(out, PATH_MAX, "%s", path) >= PATH_MAX)
-        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", path);
-    return STATUS_OK;
-}
-
-static void folder_of(char out[PATH_MAX], const char *path) {
-    const char *slash = strrchr(path, '/');
-    if (slash)
-        snprintf(out, PATH_MAX, "%.*s", (int)(slash - path) + (slash == path), path);
-    else
-        snprintf(out, PATH_MAX, ".");
-}
-
 Status file_open(File *file, const char *path, Error *error) {
     *file = (File){0};
     pulse_beat();
-    TRY(copy_path(file->path, path, error));
+    TRY(path_copy(file->path, path, error));
     file->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (file->descriptor < 0)
         return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot open %s", path);
@@ -70,9 +56,9 @@ static Status open_temporary(File *file, const char *folder, mode_t mode, Error 
 
 Status file_create(File *file, const char *path, Error *error) {
     *file = (File){0};
-    TRY(copy_path(file->path, path, error));
+    TRY(path_copy(file->path, path, error));
     char folder[PATH_MAX];
-    folder_of(folder, path);
+    path_parent(folder, path);
     return open_temporary(file, folder, 0666, error);
 }
 
@@ -149,7 +135,7 @@ Status file_commit(File *file, Error *error) {
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
     file->temporary = false;
     char folder[PATH_MAX];
-    folder_of(folder, file->path);
+    path_parent(folder, file->path);
     return folder_sync(folder, error);
 }
 
@@ -191,56 +177,8 @@ Status file_write_whole(const char *path, const void *data, int64_t size, Error 
     return status;
 }
 
-bool path_exists(const char *path) {
-    struct stat facts;
-    return lstat(path, &facts) == 0;
-}
-
-bool path_is_folder(const char *path) {
-    struct stat facts;
-    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
-}
-
-bool path_is_component(const char *name) {
-    return *name && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
-}
-
-Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error) {
-    size_t length = strlen(folder);
-    const char *slash = length == 0 || folder[length - 1] == '/' ? "" : "/";
-    if (snprintf(out, PATH_MAX, "%s%s%s", folder, slash, name) >= PATH_MAX)
-        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", folder);
-    return STATUS_OK;
-}
-
-Status folder_create(const char *path, Error *error) {
-    char part[PATH_MAX];
-    TRY(copy_path(part, path, error));
-    size_t length = strlen(path);
-    for (size_t end = 1; end <= length; end++) {
-        if (end < length && path[end] != '/')
-            continue;
-        part[end] = '\0';
-        int cause = mkdir(part, 0777) == 0 ? 0 : errno;
-        if (cause != 0 && !path_is_folder(part)) {
-            errno = cause == EEXIST ? ENOTDIR : cause;
-            return FAIL_ERRNO(error, STATUS_FAILED, "cannot create the folder %s", part);
-        }
-        part[end] = path[end];
-    }
-    return STATUS_OK;
-}
-
-Status folder_sync(const char *path, Error *error) {
-    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (descriptor < 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot open the folder %s", path);
-    // Some network file systems cannot sync a folder, and say so with EINVAL.
-    Status status = fsync(descriptor) == 0 || errno == EINVAL
-                        ? STATUS_OK
-                        : FAIL_ERRNO(error, STATUS_FAILED, "cannot sync the folder %s", path);
-    close(descriptor);
-    return status;
+bool file_name_is_temporary(const char *name) {
+    return fnmatch(TEMPORARY_NAME("????????????????"), name, 0) == 0;
 }
 
 void folder_sweep(const char *path) {
@@ -248,7 +186,7 @@ void folder_sweep(const char *path) {
     if (!folder)
         return;
     for (const struct dirent *entry; (entry = readdir(folder));)
-        if (fnmatch(TEMPORARY_NAME("????????????????"), entry->d_name, 0) == 0)
+        if (file_name_is_temporary(entry->d_name))
             unlinkat(dirfd(folder), entry->d_name, 0);
     closedir(folder);
 }

@@ -1,9 +1,8 @@
 // Reading regular files, and writing files that appear whole or not at all.
 #pragma once
 
+#include "base/path.h"
 #include "base/pool.h"
-
-#include <limits.h>
 
 // Closed when zeroed.
 typedef struct {
@@ -41,13 +40,8 @@ Status file_read_whole(Pool *pool, const char *path, int64_t limit, char **data,
                        Error *error);
 Status file_write_whole(const char *path, const void *data, int64_t size, Error *error);
 
-bool path_exists(const char *path);
-bool path_is_folder(const char *path);
-bool path_is_component(const char *name); // not empty, "." or "..", and without a slash
-Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error);
-
-Status folder_create(const char *path, Error *error); // and its parents; may exist already
-Status folder_sync(const char *path, Error *error);
+// Whether file_create may have given this name to a file that is not yet committed.
+bool file_name_is_temporary(const char *name);
 
 // Removes what killed processes had created there and not committed. None may be at work there.
 void folder_sweep(const char *path);

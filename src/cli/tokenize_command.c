@@ -7,7 +7,6 @@
 #include "format/npy.h"
 #include "train/inputs.h"
 #include "train/planning.h"
-#include "train/run_folder.h"
 
 typedef struct {
     Options *options;

@@ -42,8 +42,8 @@ static Status find_paths(const char *path, Paths *paths, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and the model has none; %s",
                     advice);
     bool is_folder = path_is_folder(path);
-    TRY(path_join(paths->tokenizer, is_folder ? path : "", is_folder ? "tokenizer.json" : path,
-                  error));
+    TRY(is_folder ? path_join(paths->tokenizer, path, "tokenizer.json", error)
+                  : path_copy(paths->tokenizer, path, error));
     if (!is_folder || !path_exists(paths->tokenizer))
         TRY(refuse_older_format(path, error));
     if (!path_exists(paths->tokenizer))

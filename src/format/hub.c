@@ -214,7 +214,7 @@ static void explain_refusal(const Hub *hub, const HttpResponse *response, Error 
 
 static Status create_parent(const char *path, Error *error) {
     char parent[PATH_MAX];
-    snprintf(parent, sizeof parent, "%.*s", (int)(strrchr(path, '/') - path), path);
+    path_parent(parent, path);
     return folder_create(parent, error);
 }
 

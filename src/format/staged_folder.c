@@ -28,12 +28,6 @@ static const struct dirent *next_entry(DIR *folder) {
     return entry;
 }
 
-static bool has_list(const char *folder) {
-    char path[PATH_MAX];
-    Error ignored;
-    return path_join(path, folder, LIST_FILE, &ignored) == STATUS_OK && path_exists(path);
-}
-
 // An absolute path without links, if the target exists; at least without trailing slashes.
 static Status resolve(char out[PATH_MAX], const char *target, Error *error) {
     if (realpath(target, out))
@@ -46,15 +40,9 @@ static Status resolve(char out[PATH_MAX], const char *target, Error *error) {
     return STATUS_OK;
 }
 
-// Of a resolved path, which has a slash.
-static void parent_of(char out[PATH_MAX], const char *path) {
-    const char *slash = strrchr(path, '/');
-    snprintf(out, PATH_MAX, "%.*s", (int)(slash - path) + (slash == path), path);
-}
-
 static bool is_mount_point(const char *path) {
     char parent[PATH_MAX];
-    parent_of(parent, path);
+    path_parent(parent, path);
     struct stat inner;
     struct stat outer;
     return stat(path, &inner) == 0 && stat(parent, &outer) == 0 && inner.st_dev != outer.st_dev;
@@ -70,7 +58,7 @@ Status staged_check(const char *target, Error *error) {
         return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot write a folder at %s", target);
     bool empty = !next_entry(folder);
     closedir(folder);
-    if (!empty && !has_list(path))
+    if (!empty && !folder_has(path, LIST_FILE))
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s holds files that Shardline did not write; move it away, or choose another "
                     "--out",
@@ -80,16 +68,6 @@ Status staged_check(const char *target, Error *error) {
                     "%s is a mount point, which cannot be replaced; name a folder inside it",
                     target);
     return STATUS_OK;
-}
-
-static void remove_unfinished(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder)
-        return;
-    for (const struct dirent *entry; (entry = next_entry(folder)); pulse_beat())
-        unlinkat(dirfd(folder), entry->d_name, 0);
-    closedir(folder);
-    rmdir(path);
 }
 
 // Returns a descriptor that holds the lock, or -1.
@@ -114,7 +92,7 @@ static void sweep_abandoned(const char *parent, const char *prefix) {
         int lock = try_lock(path);
         if (lock < 0)
             continue;
-        remove_unfinished(path);
+        folder_discard(path);
         close(lock);
     }
     closedir(folder);
@@ -125,7 +103,7 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
     TRY(staged_check(target, error));
     TRY(resolve(staged->target, target, error));
     char parent[PATH_MAX];
-    parent_of(parent, staged->target);
+    path_parent(parent, staged->target);
     TRY(folder_create(parent, error));
 
     char name[NAME_MAX];
@@ -142,14 +120,6 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
     staged->unfinished = true;
     staged->lock = try_lock(staged->path);
     return STATUS_OK;
-}
-
-bool staged_replaces(const StagedFolder *staged, const char *path) {
-    char real[PATH_MAX];
-    if (!realpath(path, real) || !text_starts_with(real, staged->target))
-        return false;
-    char next = real[strlen(staged->target)];
-    return next == '\0' || next == '/';
 }
 
 // -1 for anything but a regular file.
@@ -244,9 +214,9 @@ static Status swap(StagedFolder *staged, const char *previous, Error *error) {
 Status staged_commit(StagedFolder *staged, bool keep_earlier, const Progress *progress,
                      Error *error) {
     char parent[PATH_MAX];
-    parent_of(parent, staged->target);
+    path_parent(parent, staged->target);
     TRY(write_list(staged->path, error));
-    if (!has_list(staged->target)) {
+    if (!folder_has(staged->target, LIST_FILE)) {
         if (rename(staged->path, staged->target) != 0) // replaces nothing but an empty folder
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", staged->target);
         staged->unfinished = false;
@@ -269,7 +239,7 @@ Status staged_commit(StagedFolder *staged, bool keep_earlier, const Progress *pr
 
 void staged_close(StagedFolder *staged) {
     if (staged->unfinished)
-        remove_unfinished(staged->path);
+        folder_discard(staged->path);
     if (staged->lock >= 0)
         close(staged->lock);
     *staged = (StagedFolder){.lock = -1};

@@ -18,9 +18,6 @@ Status staged_check(const char *target, Error *error);
 // Also clears away what a killed process left for this target. Close it after a failure too.
 Status staged_open(StagedFolder *staged, const char *target, Error *error);
 
-// Whether `path` lies in the folder that will be replaced.
-bool staged_replaces(const StagedFolder *staged, const char *path);
-
 // Files that others added to the earlier folder move to the new one. With `keep_earlier`, or if
 // they cannot move, the earlier folder stays as <target>.previous-N, and a note says so.
 Status staged_commit(StagedFolder *staged, bool keep_earlier, const Progress *progress,

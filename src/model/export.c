@@ -136,8 +136,8 @@ static Status stage_and_commit(StagedFolder *staged, const Export *request, Erro
     TRY(export_description(&inner, error));
     TRY(write_weights(&inner, error));
     bool holds_input =
-        (request->source->folder && staged_replaces(staged, request->source->folder)) ||
-        (request->tokenizer && staged_replaces(staged, request->tokenizer));
+        (request->source->folder && path_lies_within(request->source->folder, staged->target)) ||
+        (request->tokenizer && path_lies_within(request->tokenizer, staged->target));
     return staged_commit(staged, holds_input, request->progress, error);
 }
 

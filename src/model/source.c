@@ -53,12 +53,6 @@ static Status open_known_shape(Source *source, const KnownModel *known, Error *e
     return source->config ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
-static bool folder_has(const char *folder, const char *name) {
-    char path[PATH_MAX];
-    Error ignored;
-    return path_join(path, folder, name, &ignored) == STATUS_OK && path_exists(path);
-}
-
 static Status read_config(Source *source, const char *path, Error *error) {
     source->config_name = pool_copy_text(&source->pool, path);
     TRY(POOL_STATUS(&source->pool, error));

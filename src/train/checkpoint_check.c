@@ -30,12 +30,6 @@ static Status measure(Checkpoint *checkpoint, const char *path, int64_t *bytes, 
     return STATUS_OK;
 }
 
-static bool holds_config(const char *folder) {
-    char path[PATH_MAX];
-    Error ignored;
-    return path_join(path, folder, CONFIG_FILE, &ignored) == STATUS_OK && path_exists(path);
-}
-
 static Status read_manifest(Checkpoint *checkpoint, Pool *pool, const char *folder, Error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, MANIFEST_FILE, error));
@@ -46,7 +40,8 @@ static Status read_manifest(Checkpoint *checkpoint, Pool *pool, const char *fold
                     folder);
     int64_t size = 0;
     Status status = measure(checkpoint, path, &size, error);
-    if (status != STATUS_OK && checkpoint->fault == FAULT_DAMAGED && !holds_config(folder))
+    if (status != STATUS_OK && checkpoint->fault == FAULT_DAMAGED &&
+        !folder_has(folder, CONFIG_FILE))
         error_prefix(error, "%s does not look like a checkpoint, such as run/checkpoints/step-100",
                      folder);
     TRY(status);

@@ -66,7 +66,7 @@ static bool is_shard(const char *name) {
 
 // `description` is NULL where there is no manifest to say which of those files were written.
 static bool is_ours(const char *name, const SavedFiles *description) {
-    if (is_shard(name) || (text_starts_with(name, ".shardline-") && text_ends_with(name, ".tmp")))
+    if (is_shard(name) || file_name_is_temporary(name))
         return true;
     bool listed = !description;
     for (int32_t i = 0; description && i < description->count; i++)

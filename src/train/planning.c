@@ -66,7 +66,7 @@ static Status fill_defaults(Options *options, const ModelFacts *facts, Error *er
 
 static Status name_offload_folder(const Options *options, char out[PATH_MAX], Error *error) {
     if (options->offload_dir)
-        return path_join(out, "", options->offload_dir, error);
+        return path_copy(out, options->offload_dir, error);
     if (on_gpu(options))
         return STATUS_OK;
     if (options->out || options->command == COMMAND_PLAN)

@@ -1,11 +1,11 @@
 // Lays out the page: totals, a run's curves, the plan's pictures, and the options.
 #include "train/report_page.h"
 
+#include "base/path.h"
 #include "format/chart.h"
 #include "format/page.h"
 #include "train/option_table.h"
 #include "train/plan_picture.h"
-#include "train/run_folder.h"
 
 #include <inttypes.h>
 

@@ -73,7 +73,7 @@ Status run_folder_list(const RunFolder *folder, Pool *pool, StepList *steps, Err
 // Judges by the nearest folder that exists.
 static Status check_writable(const char *out, const char *path, Error *error) {
     char nearest[PATH_MAX];
-    TRY(path_join(nearest, "", path, error));
+    TRY(path_copy(nearest, path, error));
     while (!path_exists(nearest) && strcmp(nearest, ".") != 0) {
         char *slash = strrchr(nearest, '/');
         if (slash)
@@ -87,16 +87,6 @@ static Status check_writable(const char *out, const char *path, Error *error) {
     if (access(nearest, W_OK | X_OK) != 0)
         return FAIL_ERRNO(error, STATUS_BAD_INPUT, "--out %s: cannot write in %s", out, nearest);
     return STATUS_OK;
-}
-
-bool path_lies_within(const char *path, const char *place) {
-    char real_path[PATH_MAX];
-    char real_place[PATH_MAX];
-    if (!realpath(path, real_path) || !realpath(place, real_place) ||
-        !text_starts_with(real_path, real_place))
-        return false;
-    char next = real_path[strlen(real_place)];
-    return next == '\0' || next == '/';
 }
 
 static Status check_input(const char *option, const char *path, const char *output, Error *error) {

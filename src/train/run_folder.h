@@ -34,8 +34,6 @@ Status run_folder_list(const RunFolder *folder, Pool *pool, StepList *steps, Err
 Status run_folder_prune(const RunFolder *folder, int64_t keep, const Progress *progress,
                         Error *error);
 
-void run_folder_remove_description(const RunFolder *folder); // which need not exist
-
 // Where a run starts from, and so which of the folder's contents no longer belong to it.
 typedef struct {
     bool overwrite;      // later checkpoints are removed, instead of set aside
@@ -50,6 +48,3 @@ typedef struct {
 // is laid out as a run's folder. After a kill at any point, the same start can be made again.
 Status run_folder_start(const RunFolder *folder, const RunStart *start, File *metrics,
                         const Progress *progress, Error *error);
-
-// Whether both exist, and the first is or lies in the second once links are followed.
-bool path_lies_within(const char *path, const char *place);

@@ -3,9 +3,7 @@
 #include "train/metrics.h"
 #include "train/run_folder.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -30,22 +28,6 @@ Status run_folder_prune(const RunFolder *folder, int64_t keep, const Progress *p
         status = prune(folder, &steps, keep, progress, error);
     pool_free(&pool);
     return status;
-}
-
-void run_folder_remove_description(const RunFolder *folder) {
-    int descriptor = open(folder->description, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (descriptor < 0)
-        return;
-    DIR *entries = fdopendir(descriptor);
-    if (!entries) {
-        close(descriptor);
-        return;
-    }
-    for (const struct dirent *entry; (entry = readdir(entries));)
-        if (path_is_component(entry->d_name))
-            unlinkat(descriptor, entry->d_name, 0);
-    closedir(entries);
-    rmdir(folder->description);
 }
 
 // Made when it is first needed.

@@ -234,7 +234,7 @@ static Status copy_description(const Run *run, Error *error) {
         .source = &run->inputs.source,
         .type = (DataType)run->options->export_precision,
     };
-    run_folder_remove_description(&run->folder);
+    folder_discard(run->folder.description);
     TRY(folder_create(request.folder, error));
     return export_description(&request, error);
 }

@@ -221,6 +221,6 @@ void run_close(Run *run) {
     checkpoint_close(&run->origin.checkpoint);
     options_free(&run->origin.record.options);
     if (run->lock.held)
-        run_folder_remove_description(&run->folder);
+        folder_discard(run->folder.description);
     run_lock_release(&run->lock);
 }

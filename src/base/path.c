@@ -1,0 +1,112 @@
+// Paths and folders over POSIX calls.
+#include "base/path.h"
+
+#include "base/pulse.h"
+#include "base/text.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+Status path_copy(char out[PATH_MAX], const char *path, Error *error) {
+    if (snprintf(out, PATH_MAX, "%s", path) >= PATH_MAX)
+        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", path);
+    return STATUS_OK;
+}
+
+Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error) {
+    size_t length = strlen(folder);
+    const char *slash = length == 0 || folder[length - 1] == '/' ? "" : "/";
+    if (snprintf(out, PATH_MAX, "%s%s%s", folder, slash, name) >= PATH_MAX)
+        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", folder);
+    return STATUS_OK;
+}
+
+void path_parent(char out[PATH_MAX], const char *path) {
+    const char *slash = strrchr(path, '/');
+    if (slash)
+        snprintf(out, PATH_MAX, "%.*s", (int)(slash - path) + (slash == path), path);
+    else
+        snprintf(out, PATH_MAX, ".");
+}
+
+bool path_is_component(const char *name) {
+    return *name && !strchr(name, '/') && strcmp(name, ".") != 0 && strcmp(name, "..") != 0;
+}
+
+bool path_exists(const char *path) {
+    struct stat facts;
+    return lstat(path, &facts) == 0;
+}
+
+bool path_is_folder(const char *path) {
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
+bool path_lies_within(const char *path, const char *place) {
+    char real_path[PATH_MAX];
+    char real_place[PATH_MAX];
+    if (!realpath(path, real_path) || !realpath(place, real_place) ||
+        !text_starts_with(real_path, real_place))
+        return false;
+    char next = real_path[strlen(real_place)];
+    return next == '\0' || next == '/';
+}
+
+bool folder_has(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    Error ignored;
+    return path_join(path, folder, name, &ignored) == STATUS_OK && path_exists(path);
+}
+
+Status folder_create(const char *path, Error *error) {
+    char part[PATH_MAX];
+    TRY(path_copy(part, path, error));
+    size_t length = strlen(path);
+    for (size_t end = 1; end <= length; end++) {
+        if (end < length && path[end] != '/')
+            continue;
+        part[end] = '\0';
+        int cause = mkdir(part, 0777) == 0 ? 0 : errno;
+        if (cause != 0 && !path_is_folder(part)) {
+            errno = cause == EEXIST ? ENOTDIR : cause;
+            return FAIL_ERRNO(error, STATUS_FAILED, "cannot create the folder %s", part);
+        }
+        part[end] = path[end];
+    }
+    return STATUS_OK;
+}
+
+Status folder_sync(const char *path, Error *error) {
+    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot open the folder %s", path);
+    // Some network file systems cannot sync a folder, and say so with EINVAL.
+    Status status = fsync(descriptor) == 0 || errno == EINVAL
+                        ? STATUS_OK
+                        : FAIL_ERRNO(error, STATUS_FAILED, "cannot sync the folder %s", path);
+    close(descriptor);
+    return status;
+}
+
+void folder_discard(const char *path) {
+    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (descriptor < 0)
+        return;
+    DIR *entries = fdopendir(descriptor);
+    if (!entries) {
+        close(descriptor);
+        return;
+    }
+    for (const struct dirent *entry; (entry = readdir(entries)); pulse_beat())
+        if (path_is_component(entry->d_name))
+            unlinkat(descriptor, entry->d_name, 0);
+    closedir(entries);
+    rmdir(path);
+}

@@ -1,0 +1,26 @@
+// Putting paths together, asking what they name, and making and removing folders.
+#pragma once
+
+#include "base/error.h"
+
+#include <limits.h>
+#include <stdbool.h>
+
+// These look only at the text. The first two refuse a result that is too long.
+Status path_copy(char out[PATH_MAX], const char *path, Error *error);
+Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error);
+void path_parent(char out[PATH_MAX], const char *path); // of one that does not end in a slash
+bool path_is_component(const char *name); // not empty, "." or "..", and without a slash
+
+bool path_exists(const char *path); // a broken link does
+bool path_is_folder(const char *path);
+
+// Whether both exist, and the first is or lies in the second once links are followed.
+bool path_lies_within(const char *path, const char *place);
+
+bool folder_has(const char *folder, const char *name);
+Status folder_create(const char *path, Error *error); // and its parents; may exist already
+Status folder_sync(const char *path, Error *error);
+
+// Removes a folder of Shardline's own with the files in it, as far as it can. Follows no link.
+void folder_discard(const char *path);
