@@ -143,9 +143,7 @@ static Status work(Run *run, Display *display, Error *error) {
     } else {
         TRY(run->options->command == COMMAND_PLAN ? show_plan(run, error) : evaluate(run, error));
     }
-    if (fflush(stdout) != 0 || ferror(stdout))
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result");
-    return STATUS_OK;
+    return report_flush(error);
 }
 
 void command_print_error(const Error *error) {

@@ -3,12 +3,11 @@
 #include "cli/generate_command.h"
 
 #include "cli/report.h"
+#include "data/buffer.h"
 #include "train/generation.h"
 
 #include <stdio.h>
 #include <utf8proc.h>
-
-typedef ARRAY(char) Bytes;
 
 typedef struct {
     Pool pool;
@@ -17,11 +16,6 @@ typedef struct {
     int32_t taken; // how many of those have been printed, or put into `text`
     Bytes text;    // for JSON: valid UTF-8
 } Output;
-
-static void append(Pool *pool, Bytes *bytes, const char *more, int64_t size) {
-    for (int64_t i = 0; i < size; i++)
-        ARRAY_PUSH(pool, bytes, more[i]);
-}
 
 // Whether these bytes are the start of a character that has more.
 static bool is_unfinished(const utf8proc_uint8_t *bytes, int32_t size) {
@@ -36,7 +30,8 @@ static void put_character(Output *output, const char *bytes, int32_t size, int32
     bool plain = point == '\n' || point == '\t' ||
                  (point >= 0 && utf8proc_category(point) != UTF8PROC_CATEGORY_CC);
     if (output->json)
-        append(&output->pool, &output->text, point < 0 ? "\uFFFD" : bytes, point < 0 ? 3 : size);
+        bytes_append(&output->pool, &output->text, point < 0 ? "\uFFFD" : bytes,
+                     point < 0 ? 3 : size);
     else if (plain)
         fwrite(bytes, 1, (size_t)size, stdout);
     else
@@ -46,7 +41,7 @@ static void put_character(Output *output, const char *bytes, int32_t size, int32
 
 static Status take_token(Output *output, const Generation *generation, Error *error) {
     TokenText token = generation_newest_text(generation);
-    append(&output->pool, &output->raw, token.bytes, token.size);
+    bytes_append(&output->pool, &output->raw, token.bytes, token.size);
     while (output->taken < output->raw.count) {
         const char *next = output->raw.items + output->taken;
         int32_t left = output->raw.count - output->taken;
@@ -60,18 +55,14 @@ static Status take_token(Output *output, const Generation *generation, Error *er
     }
     if (generation->stop && !output->json)
         putchar('\n');
-    if (fflush(stdout) != 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result");
+    TRY(report_flush(error));
     return POOL_STATUS(&output->pool, error);
 }
 
 static json_t *ids_to_json(const Slot *slots, int32_t count) {
     json_t *ids = json_array();
     for (int32_t i = 0; i < count; i++)
-        if (json_array_append_new(ids, json_integer(slots[i].token)) != 0) {
-            json_decref(ids);
-            return NULL;
-        }
+        ids = json_with_item(ids, json_integer(slots[i].token));
     return ids;
 }
 

@@ -121,7 +121,12 @@ void report_plan_table(const Run *run) {
     }
 }
 
-// Takes the reference.
+Status report_flush(Error *error) {
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result");
+    return STATUS_OK;
+}
+
 Status report_json(json_t *object, Error *error) {
     if (!object)
         return FAIL_NO_MEMORY(error);
@@ -141,8 +146,8 @@ void report_evaluation(const Evaluation *evaluation) {
 }
 
 Status report_evaluation_json(const Evaluation *evaluation, Error *error) {
-    json_t *object =
-        json_pack("{so so sI}", "loss", metrics_number(evaluation->loss), "perplexity",
-                  metrics_number(exp(evaluation->loss)), "tokens", (json_int_t)evaluation->tokens);
+    json_t *object = json_pack("{so so sI}", "loss", json_real_or_null(evaluation->loss),
+                               "perplexity", json_real_or_null(exp(evaluation->loss)), "tokens",
+                               (json_int_t)evaluation->tokens);
     return report_json(object, error);
 }

@@ -11,3 +11,5 @@ void report_evaluation(const Evaluation *evaluation);
 Status report_evaluation_json(const Evaluation *evaluation, Error *error);
 
 Status report_json(json_t *object, Error *error); // releases it; NULL means that memory ran out
+
+Status report_flush(Error *error); // fails if any of the output could not be written

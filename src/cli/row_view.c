@@ -57,10 +57,8 @@ static bool decode(Pool *pool, const RowTokens *row, Range run, const Tokenizer 
         char name[24];
         if (token.size == 0)
             token = (TokenText){name, snprintf(name, sizeof name, "<%d>", shown_id(row, at))};
-        if (!ARRAY_RESERVE(pool, text, token.size))
+        if (!bytes_append(pool, text, token.bytes, token.size))
             return false;
-        memcpy(text->items + text->count, token.bytes, (size_t)token.size);
-        text->count += token.size;
     }
     return true;
 }

@@ -1,6 +1,7 @@
 // The tokenize command: opens the data as training would, then shows its rows or saves its tokens.
 #include "cli/commands.h"
 #include "cli/data_summary.h"
+#include "cli/report.h"
 #include "cli/row_view.h"
 #include "cli/words.h"
 #include "data/data_files.h"
@@ -83,9 +84,7 @@ static Status show_rows(Job *job, Error *error) {
         TRY(dataset_read_tokens(data, row, &tokens, error));
         TRY(row_view_print(row + 1, &tokens, job->tokenizer, error));
     }
-    if (fflush(stdout) != 0 || ferror(stdout))
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result");
-    return STATUS_OK;
+    return report_flush(error);
 }
 
 // Each row of a stream starts with the token that ends the one before it.

@@ -3,6 +3,8 @@
 
 #include "base/pool.h"
 
+#include <string.h>
+
 typedef ARRAY(char) Bytes;
 typedef ARRAY(int32_t) Ids;
 
@@ -12,7 +14,7 @@ static inline void *array_reserve(Pool *pool, void *items, int64_t needed, int32
     if (needed <= *capacity)
         return items;
     int64_t generous = needed + needed / 2 + 16;
-    void *grown = generous <= INT32_MAX ? pool_resize(pool, items, generous, size) : NULL;
+    void *grown = pool_resize(pool, items, generous > INT32_MAX ? -1 : generous, size);
     if (!grown)
         return items;
     *capacity = (int32_t)generous;
@@ -24,3 +26,12 @@ static inline void *array_reserve(Pool *pool, void *items, int64_t needed, int32
     ((array)->items = array_reserve(pool, (array)->items, (int64_t)(array)->count + (extra),       \
                                     &(array)->capacity, sizeof(__typeof__(*(array)->items))),      \
      (array)->items && (int64_t)(array)->count + (extra) <= (array)->capacity)
+
+// False if memory ran out.
+static inline bool bytes_append(Pool *pool, Bytes *out, const void *bytes, int64_t size) {
+    if (!ARRAY_RESERVE(pool, out, size + 1))
+        return false;
+    memcpy(out->items + out->count, bytes, (size_t)size);
+    out->count += (int32_t)size;
+    return true;
+}

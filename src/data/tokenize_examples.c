@@ -3,10 +3,10 @@
 #include "data/tokenize_examples.h"
 
 #include "base/size.h"
+#include "data/encoders.h"
 #include "data/example_file.h"
 
 #include <inttypes.h>
-#include <omp.h>
 #include <string.h>
 
 enum {
@@ -30,8 +30,7 @@ typedef struct {
     Pool pool;
     const DataFiles *files;
     const DatasetOptions *options;
-    Tokenizer *tokenizer; // NULL if there is no text
-    Encoder **encoders;   // one a thread
+    Encoders encoders; // closed if there is no text
     Chunk *chunks;
     int32_t chunk_count, chunk_capacity;
 
@@ -92,7 +91,7 @@ static Status read_chunk(Job *job, Chunk *chunk, Error *error) {
             job->file++;
             break;
         }
-        if (record.kind != RECORD_IDS && !job->tokenizer)
+        if (record.kind != RECORD_IDS && !job->encoders.tokenizer)
             return FAIL(error, STATUS_BAD_INPUT, "%s changed while it was read", file->path);
         TRY(keep_record(chunk, record, error));
     }
@@ -172,7 +171,7 @@ static Status add_example(const Job *job, Encoder *encoder, const Record *record
     const int32_t *ids = record->ids;
     bool given = record->kind == RECORD_IDS;
     if (!given) {
-        TRY(encode_record(job->tokenizer, encoder, record, chunk, &header.prompt_size));
+        TRY(encode_record(job->encoders.tokenizer, encoder, record, chunk, &header.prompt_size));
         ids = chunk->ids.items;
         header.count = chunk->ids.count;
     }
@@ -197,7 +196,7 @@ static void encode_chunk(const Job *job, Encoder *encoder, Chunk *chunk) {
 static Status finish_round(Job *job, File *out, Error *error) {
 #pragma omp parallel for schedule(dynamic) num_threads(job->options->threads)
     for (int32_t i = 0; i < job->chunk_count; i++)
-        encode_chunk(job, job->encoders[omp_get_thread_num()], &job->chunks[i]);
+        encode_chunk(job, encoders_own(&job->encoders), &job->chunks[i]);
 
     for (Chunk *chunk = job->chunks; chunk < job->chunks + job->chunk_count; chunk++) {
         if (chunk->status != STATUS_OK) {
@@ -212,17 +211,13 @@ static Status finish_round(Job *job, File *out, Error *error) {
 
 static Status start(Job *job, Error *error) {
     int32_t threads = job->options->threads;
-    job->encoders = POOL_NEW(&job->pool, Encoder *, threads);
     job->chunks = POOL_NEW(&job->pool, Chunk, (int64_t)threads * CHUNKS_A_THREAD);
-    if (!job->encoders || !job->chunks)
+    if (!job->chunks)
         return FAIL_NO_MEMORY(error);
     job->chunk_capacity = threads * CHUNKS_A_THREAD;
     if (!job->files->has_text)
         return STATUS_OK;
-    TRY(tokenizer_load(&job->tokenizer, &job->options->tokenizer, error));
-    for (int32_t thread = 0; thread < threads; thread++)
-        TRY(encoder_create(&job->encoders[thread], job->tokenizer, error));
-    return STATUS_OK;
+    return encoders_open(&job->encoders, &job->options->tokenizer, threads, error);
 }
 
 static Status run(Job *job, File *out, const Progress *progress, Error *error) {
@@ -249,9 +244,7 @@ Status tokenize_examples(const DataFiles *files, const DatasetOptions *options, 
     Status status = run(&job, out, progress, error);
     for (int32_t i = 0; i < job.chunk_count; i++)
         pool_free(&job.chunks[i].pool);
-    for (int32_t thread = 0; job.encoders && thread < options->threads; thread++)
-        encoder_free(job.encoders[thread]);
-    tokenizer_free(job.tokenizer);
+    encoders_close(&job.encoders);
     records_close(job.reader);
     pool_free(&job.pool);
     return status;

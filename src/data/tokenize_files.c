@@ -4,10 +4,10 @@
 
 #include "base/size.h"
 #include "base/text.h"
+#include "data/encoders.h"
 #include "data/text_file.h"
 
 #include <inttypes.h>
-#include <omp.h>
 #include <string.h>
 
 enum {
@@ -32,8 +32,7 @@ typedef struct {
     Pool pool;
     const DataFiles *files;
     const DatasetOptions *options;
-    Tokenizer *tokenizer;
-    Encoder **encoders; // one a thread
+    Encoders encoders;
     Chunk *chunks;
     int32_t chunk_count, chunk_capacity;
 
@@ -57,9 +56,10 @@ static Status read_to_cut(Job *job, int64_t *cut, Error *error) {
                         text->file.path, first_line, text_bytes(CHUNK_LIMIT).text);
         TRY(text_file_read(text, BLOCK_SIZE, &job->pool, &job->pending, error));
         job->bytes_read += text->offset - offset;
-        *cut = text_file_ended(text) ? job->pending.count
-                                     : encoder_find_cut(job->encoders[0], job->pending.items,
-                                                        job->pending.count, searched);
+        *cut = text_file_ended(text)
+                   ? job->pending.count
+                   : encoder_find_cut(job->encoders.by_thread[0], job->pending.items,
+                                      job->pending.count, searched);
     }
     return STATUS_OK;
 }
@@ -118,7 +118,7 @@ static void encode_round(Job *job) {
 #pragma omp parallel for schedule(dynamic) num_threads(job->options->threads)
     for (int32_t i = 0; i < job->chunk_count; i++) {
         Chunk *chunk = &job->chunks[i];
-        chunk->status = encode_chunk(job->tokenizer, job->encoders[omp_get_thread_num()], chunk);
+        chunk->status = encode_chunk(job->encoders.tokenizer, encoders_own(&job->encoders), chunk);
     }
 }
 
@@ -140,15 +140,11 @@ static Status write_chunk(const Job *job, const Chunk *chunk, NpyFile *out, int6
 
 static Status start(Job *job, Error *error) {
     int32_t threads = job->options->threads;
-    TRY(tokenizer_load(&job->tokenizer, &job->options->tokenizer, error));
-    job->encoders = POOL_NEW(&job->pool, Encoder *, threads);
     job->chunks = POOL_NEW(&job->pool, Chunk, (int64_t)threads * CHUNKS_A_THREAD);
-    if (!job->encoders || !job->chunks)
+    if (!job->chunks)
         return FAIL_NO_MEMORY(error);
     job->chunk_capacity = threads * CHUNKS_A_THREAD;
-    for (int32_t thread = 0; thread < threads; thread++)
-        TRY(encoder_create(&job->encoders[thread], job->tokenizer, error));
-    return STATUS_OK;
+    return encoders_open(&job->encoders, &job->options->tokenizer, threads, error);
 }
 
 static Status run(Job *job, NpyFile *out, int64_t *counts, const Progress *progress, Error *error) {
@@ -178,9 +174,7 @@ Status tokenize_files(const DataFiles *files, const DatasetOptions *options, Npy
     Status status = run(&job, out, counts, progress, error);
     for (int32_t i = 0; i < job.chunk_count; i++)
         pool_free(&job.chunks[i].pool);
-    for (int32_t thread = 0; job.encoders && thread < options->threads; thread++)
-        encoder_free(job.encoders[thread]);
-    tokenizer_free(job.tokenizer);
+    encoders_close(&job.encoders);
     text_file_close(&job.text);
     pool_free(&job.pool);
     return status;

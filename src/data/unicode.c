@@ -65,14 +65,6 @@ bool is_inert_in_nfc(int32_t point) {
            parts[0] == point;
 }
 
-static bool append(Pool *pool, Bytes *out, const void *bytes, int64_t size) {
-    if (!ARRAY_RESERVE(pool, out, size + 1))
-        return false;
-    memcpy(out->items + out->count, bytes, (size_t)size);
-    out->count += (int32_t)size;
-    return true;
-}
-
 static bool append_composed(Pool *pool, const char *text, int32_t size, Normalized *out) {
     // No character decomposes into more than 3 for each 2 of its bytes.
     int64_t room = 2 * (int64_t)size;
@@ -80,7 +72,7 @@ static bool append_composed(Pool *pool, const char *text, int32_t size, Normaliz
         return false;
     int32_t *points = out->points.items;
     utf8proc_ssize_t count = utf8proc_decompose((const uint8_t *)text, size, points, room, NFC);
-    return append(pool, &out->text, points, utf8proc_reencode(points, count, NFC));
+    return bytes_append(pool, &out->text, points, utf8proc_reencode(points, count, NFC));
 }
 
 // Only the runs from U+0300 up can change, each with the character before it.
@@ -98,10 +90,10 @@ bool normalize_nfc(Pool *pool, const char *text, int32_t size, Normalized *out) 
         while (at < size && (character = character_at(text + at)).point >= FIRST_MARK &&
                character.point != HANGUL_O_YAE)
             at += character.size;
-        if (!append(pool, &out->text, text + done, begin - done) ||
+        if (!bytes_append(pool, &out->text, text + done, begin - done) ||
             !append_composed(pool, text + begin, at - begin, out))
             return false;
         done = at;
     }
-    return append(pool, &out->text, text + done, size - done);
+    return bytes_append(pool, &out->text, text + done, size - done);
 }

@@ -4,6 +4,7 @@
 #include "base/file.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -66,6 +67,24 @@ Status json_write_file(const char *path, const json_t *value, Error *error) {
     Status status = file_write_whole(path, text, (int64_t)length + 1, error);
     free(text);
     return status;
+}
+
+json_t *json_with_item(json_t *array, json_t *item) {
+    if (json_array_append_new(array, item) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
+}
+
+json_t *json_with_member(json_t *object, const char *name, json_t *value) {
+    if (json_object_set_new(object, name, value) == 0)
+        return object;
+    json_decref(object);
+    return NULL;
+}
+
+json_t *json_real_or_null(double value) {
+    return isfinite(value) ? json_real(value) : json_null();
 }
 
 const json_t *field_find(const Fields *fields, const char *name) {

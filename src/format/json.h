@@ -25,6 +25,13 @@ char *json_print(const json_t *value, size_t flags);
 // Indented. Appears whole.
 Status json_write_file(const char *path, const json_t *value, Error *error);
 
+// Both take the two values, and return the first with the second added. They give NULL if either is
+// NULL or memory runs out, so a run of them is checked once.
+json_t *json_with_item(json_t *array, json_t *item);
+json_t *json_with_member(json_t *object, const char *name, json_t *value);
+
+json_t *json_real_or_null(double value); // JSON has no NaN or infinity
+
 // Reads one object's fields. After a failure, `status` keeps the first one and the functions still
 // return something in range, so a run of reads is checked once. Null counts as absent.
 typedef struct {

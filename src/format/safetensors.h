@@ -5,6 +5,8 @@
 #include "base/floats.h"
 #include "base/size.h"
 
+#include <string.h>
+
 #define TENSORS_FILE "model.safetensors"
 #define TENSORS_INDEX "model.safetensors.index.json"
 
@@ -14,6 +16,10 @@ typedef struct {
     int32_t rank;
     int64_t sizes[SHAPE_MAX_RANK];
 } Shape;
+
+static inline bool shapes_are_equal(Shape a, Shape b) {
+    return a.rank == b.rank && memcmp(a.sizes, b.sizes, (size_t)a.rank * sizeof *a.sizes) == 0;
+}
 
 typedef struct {
     const char *name;

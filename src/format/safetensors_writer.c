@@ -34,12 +34,8 @@ static int64_t tensor_bytes(const TensorStream *stream, int32_t tensor) {
 
 static json_t *shape_to_json(const Shape *shape) {
     json_t *sizes = json_array();
-    for (int32_t axis = 0; axis < shape->rank; axis++) {
-        if (json_array_append_new(sizes, json_integer(shape->sizes[axis])) != 0) {
-            json_decref(sizes);
-            return NULL;
-        }
-    }
+    for (int32_t axis = 0; axis < shape->rank; axis++)
+        sizes = json_with_item(sizes, json_integer(shape->sizes[axis]));
     return sizes;
 }
 
@@ -52,10 +48,7 @@ static json_t *make_header(const TensorStream *stream, int32_t first, int32_t en
         json_t *entry =
             json_pack("{sssos[II]}", "dtype", tensors_dtype(tensor_type(stream, tensor)), "shape",
                       shape_to_json(&stream->tensors[tensor].shape), "data_offsets", offset, next);
-        if (json_object_set_new(header, stream->tensors[tensor].name, entry) != 0) {
-            json_decref(header);
-            return NULL;
-        }
+        header = json_with_member(header, stream->tensors[tensor].name, entry);
         offset = next;
     }
     return header;

@@ -13,17 +13,13 @@
 static json_t *make_vocabulary(void) {
     json_t *vocabulary = json_object();
     int32_t next_spare = 256;
-    int failed = 0;
     for (int32_t byte = 0; byte < 256; byte++) {
         bool visible = (byte > 0x20 && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
         utf8proc_uint8_t name[5] = {0};
         utf8proc_encode_char(visible ? byte : next_spare++, name);
-        failed |= json_object_set_new(vocabulary, (const char *)name, json_integer(byte));
+        vocabulary = json_with_member(vocabulary, (const char *)name, json_integer(byte));
     }
-    if (json_object_set_new(vocabulary, END_TOKEN, json_integer(256)) == 0 && !failed)
-        return vocabulary;
-    json_decref(vocabulary);
-    return NULL;
+    return json_with_member(vocabulary, END_TOKEN, json_integer(256));
 }
 
 static json_t *make_byte_level(void) {

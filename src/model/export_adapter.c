@@ -57,11 +57,7 @@ static json_t *target_modules(const Graph *graph) {
                 continue;
             name = ending + 1;
         }
-        json_t *module = json_stringn(name, strlen(name) - strlen(WEIGHT_ENDING));
-        if (json_array_append_new(list, module) != 0) {
-            json_decref(list);
-            return NULL;
-        }
+        list = json_with_item(list, json_stringn(name, strlen(name) - strlen(WEIGHT_ENDING)));
     }
     return list;
 }

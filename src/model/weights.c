@@ -82,8 +82,7 @@ Shape weight_shape(const Weight *weight) {
 static Status check_shape(const WeightReader *reader, int32_t weight, const StoredTensor *tensor,
                           Error *error) {
     Shape wanted = weight_shape(&reader->graph->weights.items[weight]);
-    if (tensor->shape.rank == wanted.rank &&
-        memcmp(tensor->shape.sizes, wanted.sizes, (size_t)wanted.rank * sizeof(int64_t)) == 0)
+    if (shapes_are_equal(tensor->shape, wanted))
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,
                 "%s: tensor %s has shape [%s], but config.json calls for [%s]",

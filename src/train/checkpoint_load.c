@@ -49,15 +49,11 @@ static Status read_state(ShardReader *reader, const Weight *weight, const SavedK
     return STATUS_OK;
 }
 
-static bool same_shape(Shape a, Shape b) {
-    return a.rank == b.rank && memcmp(a.sizes, b.sizes, (size_t)a.rank * sizeof *a.sizes) == 0;
-}
-
 Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error) {
     for (int32_t i = 0; i < graph->weights.count; i++) {
         const Weight *weight = &graph->weights.items[i];
         const SavedWeight *saved = manifest_find(&checkpoint->manifest, weight->name);
-        if (!saved || !same_shape(saved->shape, weight_shape(weight)))
+        if (!saved || !shapes_are_equal(saved->shape, weight_shape(weight)))
             return FAIL(error, STATUS_BAD_INPUT, "%s is of another model: %s %s",
                         checkpoint->folder, weight->name,
                         saved ? "has another shape there" : "is not in it");

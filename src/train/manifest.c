@@ -223,22 +223,14 @@ void manifest_free(Manifest *manifest) {
     *manifest = (Manifest){0};
 }
 
-// Takes both. Returns NULL if either is, or if memory runs out.
-static json_t *with_entry(json_t *list, json_t *entry) {
-    if (json_array_append_new(list, entry) == 0)
-        return list;
-    json_decref(list);
-    return NULL;
-}
-
 static json_t *files_to_json(const SavedFiles *files) {
     json_t *list = json_array();
     for (int32_t i = 0; i < files->count; i++) {
         const SavedFile *file = &files->items[i];
         char digits[CHECKSUM_DIGITS + 1];
         snprintf(digits, sizeof digits, "%016" PRIx64, file->digest.checksum);
-        list = with_entry(list, json_pack("{ss sI ss}", "file", file->name, "bytes",
-                                          (json_int_t)file->digest.bytes, "checksum", digits));
+        list = json_with_item(list, json_pack("{ss sI ss}", "file", file->name, "bytes",
+                                              (json_int_t)file->digest.bytes, "checksum", digits));
     }
     return list;
 }
@@ -249,11 +241,11 @@ static json_t *weights_to_json(const Manifest *manifest) {
         const SavedWeight *weight = &manifest->weights.items[i];
         json_t *shape = json_array();
         for (int32_t axis = 0; axis < weight->shape.rank; axis++)
-            shape = with_entry(shape, json_integer(weight->shape.sizes[axis]));
-        list =
-            with_entry(list, json_pack("{ss so sb sI sI}", "name", weight->name, "shape", shape,
-                                       "frozen", weight->frozen, "start", (json_int_t)weight->start,
-                                       "stride", (json_int_t)weight->stride));
+            shape = json_with_item(shape, json_integer(weight->shape.sizes[axis]));
+        list = json_with_item(list, json_pack("{ss so sb sI sI}", "name", weight->name, "shape",
+                                              shape, "frozen", weight->frozen, "start",
+                                              (json_int_t)weight->start, "stride",
+                                              (json_int_t)weight->stride));
     }
     return list;
 }

@@ -63,25 +63,21 @@ Status metrics_create(File *file, const char *path, const char *history, int64_t
     return file_commit(file, error);
 }
 
-json_t *metrics_number(double value) {
-    return isfinite(value) ? json_real(value) : json_null();
-}
-
 static json_t *to_json(const StepMetrics *metrics) {
     const StepOutcome *outcome = &metrics->outcome;
     // clang-format off
     json_t *object = json_pack("{sI so so so sI so so sI sb so so}",
         "step", (json_int_t)metrics->step,
-        "loss", metrics_number(outcome->loss),
-        "grad_norm", metrics_number(outcome->gradient_norm),
-        "lr", metrics_number(metrics->learning_rate),
+        "loss", json_real_or_null(outcome->loss),
+        "grad_norm", json_real_or_null(outcome->gradient_norm),
+        "lr", json_real_or_null(metrics->learning_rate),
         "tokens", (json_int_t)metrics->tokens,
-        "step_seconds", metrics_number(metrics->seconds),
-        "tokens_per_second", metrics_number((double)metrics->tokens / metrics->seconds),
+        "step_seconds", json_real_or_null(metrics->seconds),
+        "tokens_per_second", json_real_or_null((double)metrics->tokens / metrics->seconds),
         "peak_rss_bytes", (json_int_t)metrics->peak_memory,
         "skipped", outcome->skipped,
-        "loss_scale", metrics_number(outcome->loss_scale),
-        "eval_loss", metrics_number(metrics->eval_loss));
+        "loss_scale", json_real_or_null(outcome->loss_scale),
+        "eval_loss", json_real_or_null(metrics->eval_loss));
     // clang-format on
     if (!metrics->scaled)
         json_object_del(object, "loss_scale");

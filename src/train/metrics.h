@@ -25,6 +25,3 @@ Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
 // Visits a file's steps in rising order, and passes over damaged lines. A null is read as NaN.
 typedef Status (*MetricsVisitor)(void *context, const StepMetrics *metrics, Error *error);
 Status metrics_read(const char *path, MetricsVisitor visit, void *context, Error *error);
-
-// A real number that keeps every digit, or null if it is not finite.
-json_t *metrics_number(double value);

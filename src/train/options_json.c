@@ -91,10 +91,7 @@ static json_t *text_to_json(const char *text) {
 static json_t *list_to_json(const TextList *list) {
     json_t *array = json_array();
     for (int32_t index = 0; index < list->count; index++)
-        if (json_array_append_new(array, text_to_json(list->items[index])) != 0) {
-            json_decref(array);
-            return NULL;
-        }
+        array = json_with_item(array, text_to_json(list->items[index]));
     return array;
 }
 
@@ -129,10 +126,7 @@ json_t *options_to_json(const Options *options) {
         snprintf(key, sizeof key, "%s", option->name);
         for (char *dash = strchr(key, '-'); dash; dash = strchr(dash, '-'))
             *dash = '_';
-        if (json_object_set_new(object, key, value_to_json(option, options)) != 0) {
-            json_decref(object);
-            return NULL;
-        }
+        object = json_with_member(object, key, value_to_json(option, options));
     }
     return object;
 }

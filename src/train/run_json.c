@@ -6,11 +6,8 @@
 static json_t *memory_to_json(const PlanTotals *totals) {
     json_t *object = json_object();
     for (int kind = 0; kind < MEMORY_KIND_COUNT; kind++)
-        if (json_object_set_new(object, memory_kind_name((MemoryKind)kind),
-                                json_integer(totals->memory[kind])) != 0) {
-            json_decref(object);
-            return NULL;
-        }
+        object = json_with_member(object, memory_kind_name((MemoryKind)kind),
+                                  json_integer(totals->memory[kind]));
     return object;
 }
 
@@ -30,7 +27,7 @@ json_t *run_plan_to_json(const Run *run) {
         "offload_bytes", (json_int_t)plan->space_bytes[SPACE_OFFLOAD],
         "gathered_bytes", (json_int_t)totals->gathered_bytes,
         "reduced_bytes", (json_int_t)totals->reduced_bytes,
-        "flops", metrics_number(totals->flops),
+        "flops", json_real_or_null(totals->flops),
         "options", options_to_json(&options));
     // clang-format on
 }

@@ -43,10 +43,7 @@ json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
                          ? json_object()
                          : json_pack("{s{ss sI sI}}", "data", "fingerprint", fingerprint, "epoch",
                                      (json_int_t)position.epoch, "row", (json_int_t)position.row);
-    if (json_object_set_new(record, "options", options_to_json(options)) == 0)
-        return record;
-    json_decref(record);
-    return NULL;
+    return json_with_member(record, "options", options_to_json(options));
 }
 
 // An option that only a later release knows is passed over.
