@@ -103,3 +103,7 @@ static inline int64_t weight_elements(const Weight *weight) {
 static inline bool weight_is_frozen(const Graph *graph, int32_t weight) {
     return graph->parameters.items[graph->weights.items[weight].parameter].frozen;
 }
+
+static inline int64_t adapter_rank(const Graph *graph, const Adapter *adapter) {
+    return graph->weights.items[adapter->a].rows;
+}

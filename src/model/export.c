@@ -5,6 +5,7 @@
 #include "model/byte_tokenizer.h"
 #include "model/export_adapter.h"
 #include "model/family.h"
+#include "model/merger.h"
 #include "model/weights.h"
 
 #include <stdio.h>

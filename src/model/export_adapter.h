@@ -1,18 +1,7 @@
-// The two ways in which export.c writes LoRA's adapters: as PEFT's files, or merged into weights.
+// Writes LoRA's adapters as PEFT's files.
 #pragma once
 
 #include "model/export.h"
 
 // Writes adapter_config.json and adapter_model.safetensors into a folder that exists.
 Status adapter_write(const Export *request, const char *folder, Error *error);
-
-// Set `request`, and zero the rest. Free the pool afterwards.
-typedef struct {
-    const Export *request;
-    Pool pool;
-    const Adapter *adapter; // the one that is held, or NULL
-    float *a, *b;           // [rank, in] and [rank, out]
-} Merger;
-
-// As Export.read, plus scale·B·A where the weight has an adapter. It holds one adapter at a time.
-Status merger_read(Merger *merger, int32_t weight, Range elements, float *out, Error *error);

@@ -1,5 +1,6 @@
-// Opening a checkpoint and comparing its files with its manifest. A file that the system will not
-// let us read is not called damaged: it may be sound tomorrow.
+// Opening a checkpoint, and comparing its manifest with its files and with a model. A file that the
+// system will not let us read is not called damaged: it may be sound tomorrow.
+#include "model/weights.h"
 #include "train/checkpoint.h"
 
 #include <errno.h>
@@ -102,4 +103,19 @@ Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progre
                         Error *error) {
     checkpoint->fault = FAULT_OTHER;
     return agree(checkpoint, world, check_own_files(checkpoint, world, progress, error), error);
+}
+
+Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error) {
+    for (int32_t i = 0; i < graph->weights.count; i++) {
+        const Weight *weight = &graph->weights.items[i];
+        const SavedWeight *saved = manifest_find(&checkpoint->manifest, weight->name);
+        if (!saved || !shapes_are_equal(saved->shape, weight_shape(weight)))
+            return FAIL(error, STATUS_BAD_INPUT, "%s is of another model: %s %s",
+                        checkpoint->folder, weight->name,
+                        saved ? "has another shape there" : "is not in it");
+    }
+    if (checkpoint->manifest.weights.count != graph->weights.count)
+        return FAIL(error, STATUS_BAD_INPUT, "%s is of another model: it has %d weights, not %d",
+                    checkpoint->folder, checkpoint->manifest.weights.count, graph->weights.count);
+    return STATUS_OK;
 }

@@ -1,4 +1,5 @@
-// What the files behind checkpoint.h share: names on disk, and the folder that a save fills.
+// What the files behind checkpoint.h share: names on disk, how weights are cut into shards, and the
+// folder that a save fills.
 #pragma once
 
 #include "train/checkpoint.h"
@@ -35,17 +36,3 @@ Status draft_name(char draft[PATH_MAX], const char *folder, Error *error);
 Status draft_create(const char *draft, const CheckpointRequest *request, Error *error);
 Status draft_publish(const char *draft, const CheckpointRequest *request, Error *error);
 void draft_discard(const char *draft, const char *folder);
-
-// Reads the weights of a checkpoint that is known to match the graph; not collective.
-// It keeps one shard open, as a checkpoint may have more than a process can open.
-typedef struct {
-    const Checkpoint *checkpoint;
-    const Graph *graph;
-    int64_t shard; // or NONE
-    TensorFiles file;
-} ShardReader;
-
-ShardReader shard_reader_open(const Checkpoint *checkpoint, const Graph *graph);
-Status shard_reader_read(void *context, int32_t weight, Range elements, float *out, Error *error);
-Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error);
-void shard_reader_close(ShardReader *reader);

@@ -1,9 +1,9 @@
 // A frozen weight has no master copy, so a 16-bit run may hold only a rounded one. Checkpoints and
 // exports then take it from the model's files. A resumed run's checkpoint may be gone by then, so
 // there each rank keeps its share in a file without a name.
-#include "train/checkpoint_parts.h"
 #include "train/machine.h"
 #include "train/run_parts.h"
+#include "train/shard_reader.h"
 
 static Status read_from_model(void *weights, int32_t weight, Range elements, float *out,
                               Error *error) {

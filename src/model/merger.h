@@ -1,0 +1,15 @@
+// Reads an export's weights with LoRA's adapters merged in.
+#pragma once
+
+#include "model/export.h"
+
+// Set `request`, and zero the rest. Free the pool afterwards.
+typedef struct {
+    const Export *request;
+    Pool pool;
+    const Adapter *adapter; // the one that is held, or NULL
+    float *a, *b;           // [rank, in] and [rank, out]
+} Merger;
+
+// As Export.read, plus scale·B·A where the weight has an adapter. It holds one adapter at a time.
+Status merger_read(Merger *merger, int32_t weight, Range elements, float *out, Error *error);
