@@ -15,8 +15,8 @@ static Status settle_alone(sl_trainer *trainer, Status status, Error *error) {
     return trainer_settle(trainer, status, error);
 }
 
-static Status run_step_on_rows(sl_trainer *trainer, double learning_rate, StepOutcome *outcome,
-                               Error *error) {
+static Status step_on_rows(sl_trainer *trainer, double learning_rate, StepOutcome *outcome,
+                           Error *error) {
     Passes passes;
     TRY(feeder_divide(&trainer->feeder, &passes, error));
     TRY(trainer_step(&trainer->run.trainer, &passes, learning_rate, outcome, error));
@@ -34,7 +34,7 @@ static Status step(sl_trainer *trainer, Rows rows, double learning_rate, StepOut
             : FAIL(error, STATUS_BAD_INPUT, "the learning rate must be from 0 to %g, not %g",
                    FLT_MAX, learning_rate);
     TRY(trainer_meet(trainer, ACTION_STEP, verdict, &learning_rate, sizeof learning_rate, call));
-    return settle_alone(trainer, run_step_on_rows(trainer, learning_rate, outcome, error), error);
+    return settle_alone(trainer, step_on_rows(trainer, learning_rate, outcome, error), error);
 }
 
 sl_status sl_trainer_step(sl_trainer *trainer, const int64_t *tokens, const int64_t *labels,

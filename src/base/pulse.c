@@ -5,8 +5,8 @@
 
 #include <time.h>
 
-// The library's only mutable global. Being alive is a property of the process, and no result
-// depends on it; the alternative is a pointer through every kernel, file, parser and transfer.
+// Global, because being alive is a property of the process, and no result depends on it; the
+// alternative is a pointer through every kernel, file, parser and transfer.
 // It has a cache line to itself, which is written only once after each pulse_take.
 static struct { _Alignas(128) atomic_uint kinds; } pulse;
 

@@ -32,6 +32,6 @@ typedef enum { COMBINE_SUM, COMBINE_MIN, COMBINE_MAX } Combine;
 
 Status world_combine(const World *world, Combine how, int64_t *values, int32_t count, Error *error);
 
-// Between two ranks.
+// Between two ranks; not collective.
 Status world_send(const World *world, int32_t to, const void *data, int64_t bytes, Error *error);
 Status world_receive(const World *world, int32_t from, void *data, int64_t bytes, Error *error);

@@ -157,8 +157,9 @@ Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, 
     return STATUS_OK;
 }
 
-Status weights_open(const Source *source, const Graph *graph, WeightReader **reader, Error *error) {
-    TRY(weights_random(graph, 0, reader, error));
+Status weights_open(const Source *source, const Graph *graph, uint64_t seed, WeightReader **reader,
+                    Error *error) {
+    TRY(weights_random(graph, seed, reader, error));
     Status status = open_files(*reader, source, error);
     if (status != STATUS_OK) {
         weights_close(*reader);
@@ -230,10 +231,6 @@ DataType weights_frozen_type(const WeightReader *reader) {
         previous = reader->stored[weight];
     }
     return previous ? previous->type : TYPE_FP32;
-}
-
-void weights_set_seed(WeightReader *reader, uint64_t seed) {
-    reader->seed = seed;
 }
 
 void weights_close(WeightReader *reader) {

@@ -9,8 +9,9 @@
 typedef struct WeightReader WeightReader;
 
 // Checks the source's files against the graph. Missing, unknown, misshapen and quantised tensors
-// are refused by name.
-Status weights_open(const Source *source, const Graph *graph, WeightReader **reader, Error *error);
+// are refused by name. The seed is for the initial values of adapters, which no file has.
+Status weights_open(const Source *source, const Graph *graph, uint64_t seed, WeightReader **reader,
+                    Error *error);
 
 // Initial values: each depends on the seed, the weight's name and the element, and nothing else.
 Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, Error *error);
@@ -24,9 +25,6 @@ DataType weights_type(const WeightReader *reader);
 
 // The narrowest type that holds every frozen weight exactly.
 DataType weights_frozen_type(const WeightReader *reader);
-
-// For the initial values of adapters, which no file has. weights_open leaves it 0.
-void weights_set_seed(WeightReader *reader, uint64_t seed);
 
 void weights_close(WeightReader *reader); // NULL is allowed
 

@@ -45,7 +45,7 @@ typedef struct {
     StateKind kind;
     int32_t weight;
     int64_t first; // element
-} Origin;
+} TensorOrigin;
 
 typedef struct {
     Trainer *trainer;
@@ -57,7 +57,7 @@ typedef struct {
     // These three are parallel.
     ARRAY(NamedShape) tensors;
     ARRAY(DataType) types;
-    ARRAY(Origin) origins;
+    ARRAY(TensorOrigin) origins;
 } Save;
 
 static const char *shard_name(Pool *pool, int32_t shard) {
@@ -75,13 +75,14 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
         const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, weight->name);
         ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
         ARRAY_PUSH(&save->pool, &save->types, stored_type(save->trainer, &saved));
-        ARRAY_PUSH(&save->pool, &save->origins, (Origin){saved_kinds[i].kind, index, piece.begin});
+        ARRAY_PUSH(&save->pool, &save->origins,
+                   (TensorOrigin){saved_kinds[i].kind, index, piece.begin});
     }
 }
 
 static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     const Save *save = context;
-    const Origin *origin = &save->origins.items[tensor];
+    const TensorOrigin *origin = &save->origins.items[tensor];
     return trainer_read_state(save->trainer, origin->kind, origin->weight,
                               range_shift(elements, origin->first), out, error);
 }

@@ -171,9 +171,8 @@ static Status open_weights(void *context, bool lead, Error *error) {
     bool exports_tokenizer = options_train(options) && !options->tokenizer;
     SourceRequest request = {.tokenizer = exports_tokenizer, .weights = true};
     TRY(reopen_source(inputs, request, lead, error));
-    TRY(weights_open(&inputs->source, &inputs->graph, &inputs->weights, error));
-    weights_set_seed(inputs->weights, (uint64_t)options->seed);
-    return STATUS_OK;
+    return weights_open(&inputs->source, &inputs->graph, (uint64_t)options->seed, &inputs->weights,
+                        error);
 }
 
 Status inputs_open_weights(Inputs *inputs, Error *error) {

@@ -36,7 +36,7 @@ Status inputs_open_config(Inputs *inputs, Error *error); // and builds the graph
 // If --data holds examples, opens them and any held-out ones, and sets `seq_len` to the longest.
 Status inputs_measure_examples(Inputs *inputs, int64_t *seq_len, Error *error);
 
-Status inputs_open_data(Inputs *inputs, Error *error); // once --seq-len and --threads are known
+Status inputs_open_data(Inputs *inputs, Error *error); // once --seq-len is known
 Status inputs_open_weights(Inputs *inputs, Error *error);
 Status inputs_open_prompt(Inputs *inputs, Error *error);
 Status inputs_find_end_token(Inputs *inputs, Error *error); // of a training run, after the rest

@@ -15,11 +15,11 @@ typedef struct {
     double longest; // the share of the instruction that takes most, which is this one:
     ProgramKind program;
     int32_t at;
-} Slot;
+} Cell;
 
 typedef struct {
     const int64_t *memory; // at its fullest moment, by kind
-    Slot slots[STREAM_COUNT];
+    Cell cells[STREAM_COUNT];
 } Column;
 
 typedef struct {
@@ -79,11 +79,11 @@ static void hold_memory(Picture *picture, const int64_t *memory, double left, do
 static void occupy(Picture *picture, ProgramKind kind, int32_t at, double left, double right) {
     Stream stream = picture->plan->programs[kind].items[at].stream;
     for (int32_t x = column_at(left); x <= column_at(right); x++) {
-        Slot *slot = &picture->columns[x].slots[stream];
+        Cell *cell = &picture->columns[x].cells[stream];
         double share = fmax(0, fmin(right, x + 1) - fmax(left, x));
-        slot->busy += share;
-        if (share > slot->longest)
-            *slot = (Slot){slot->busy, share, kind, at};
+        cell->busy += share;
+        if (share > cell->longest)
+            *cell = (Cell){cell->busy, share, kind, at};
     }
 }
 
@@ -196,16 +196,16 @@ static void draw_memory(const Picture *picture) {
 }
 
 // A bar is as wide as its columns are busy, so that many brief instructions do not fill a lane.
-static void draw_bar(const Picture *picture, const Slot *slot, int32_t x, double width) {
-    const Instruction *instruction = &picture->plan->programs[slot->program].items[slot->at];
-    const InstructionForecast *forecast = &picture->programs[slot->program].instructions[slot->at];
+static void draw_bar(const Picture *picture, const Cell *cell, int32_t x, double width) {
+    const Instruction *instruction = &picture->plan->programs[cell->program].items[cell->at];
+    const InstructionForecast *forecast = &picture->programs[cell->program].instructions[cell->at];
     int32_t lane = CHART_HEIGHT / STREAM_COUNT;
     fprintf(picture->out,
             "<rect class=\"c%d\" x=\"%d\" y=\"%d\" width=\"%.2f\" height=\"%d\"><title>",
             works[work_of(instruction)].colour, x, (int32_t)instruction->stream * lane + lane / 8,
             fmax(width, 0.35), lane * 3 / 4);
     char label[256];
-    instruction_label(picture->plan, slot->program, instruction, label, sizeof label);
+    instruction_label(picture->plan, cell->program, instruction, label, sizeof label);
     page_text(picture->out, label);
     fprintf(picture->out, ": %s</title></rect>\n",
             axis_text(AXIS_SECONDS, forecast->end - forecast->start).text);
@@ -213,10 +213,10 @@ static void draw_bar(const Picture *picture, const Slot *slot, int32_t x, double
 
 static void draw_lane(const Picture *picture, Stream stream) {
     for (int32_t x = 0, end = 0; x < CHART_WIDTH; x = end) {
-        const Slot *first = &picture->columns[x].slots[stream];
+        const Cell *first = &picture->columns[x].cells[stream];
         double width = first->busy;
         for (end = x + 1; width > 0 && end < CHART_WIDTH; end++) {
-            const Slot *next = &picture->columns[end].slots[stream];
+            const Cell *next = &picture->columns[end].cells[stream];
             if (next->busy == 0 || next->program != first->program || next->at != first->at)
                 break;
             width += next->busy;

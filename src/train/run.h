@@ -32,8 +32,7 @@ typedef struct {
 
 // What a resumed run continues.
 typedef struct {
-    char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a run that starts
-                           // afresh
+    char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a fresh run
     bool finished;         // it ended without a checkpoint, so that there is nothing to load or do
     Checkpoint checkpoint; // open until it is loaded
     FrozenCopy frozen;

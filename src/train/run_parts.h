@@ -3,15 +3,15 @@
 
 #include "train/run.h"
 
-// run_resume.c, in the order of set-up. The first does nothing without --resume, and the rest need
-// run_is_resumed.
+// run_resume.c, in the order of set-up. The first does nothing without --resume, and the next four
+// need run_is_resumed.
 Status resume_find(Run *run, Error *error);
 Status resume_check_model(Run *run, Error *error);
 Status resume_plan(Run *run, Error *error);
 Status resume_check_training(Run *run, Error *error);
 Status resume_load(Run *run, Error *error);
 
-// Not collective. `history` is room for the path that `start` refers to.
+// For any training run; not collective. `history` is room for the path that `start` refers to.
 Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_MAX], Error *error);
 
 // run.c. Either folder may be NULL, as in Export.

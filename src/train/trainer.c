@@ -71,8 +71,8 @@ StepSettings trainer_settings(const Options *options, const TrainerState *state,
     };
 }
 
-static Status run_step(Runtime *runtime, const StepSettings *settings, const Passes *passes,
-                       StepResult *result, Error *error) {
+static Status run_passes(Runtime *runtime, const StepSettings *settings, const Passes *passes,
+                         StepResult *result, Error *error) {
     runtime_begin_step(runtime, settings);
     for (int32_t pass = 0; pass < passes->passes; pass++) {
         Batch batch;
@@ -91,7 +91,7 @@ Status trainer_step(Trainer *trainer, const Passes *passes, double learning_rate
         StepSettings settings =
             trainer_settings(trainer->options, state, passes->targets, learning_rate);
         StepResult result;
-        TRY(run_step(trainer->runtime, &settings, passes, &result, error));
+        TRY(run_passes(trainer->runtime, &settings, passes, &result, error));
         outcome->loss = result.loss_sum / (double)passes->targets;
         outcome->gradient_norm = result.gradient_norm;
         outcome->skipped = result.skipped;

@@ -1,5 +1,5 @@
 // A model in training on this rank: a plan, what runs it, and the optimizer's counters. It knows
-// nothing of where batches and learning rates come from. Every function is collective.
+// nothing of where batches and learning rates come from. Opening and steps are collective.
 #pragma once
 
 #include "runtime/runtime.h"
