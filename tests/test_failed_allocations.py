@@ -112,6 +112,14 @@ def test_planning_from_a_config_file(sweep, job, tmp_path):
     )
 
 
+def test_drawing_a_plan(sweep, job):
+    def prepare(out):
+        out.mkdir()
+        return ["plan", "--model", job["model"], "--memory-limit", "1GiB", "--html", out / "a.html"]
+
+    sweep(prepare, lambda out, _: (out / "a.html").read_text())
+
+
 def test_generating(sweep, stopped, tmp_path):
     programs.shardline("export", checkpoint=stopped / "checkpoints/step-1", out=tmp_path / "model")
     options = {"model": tmp_path / "model", "prompt": "a", "max_new_tokens": 3, "threads": 1}

@@ -4,7 +4,6 @@
 #include "base/file.h"
 #include "base/text.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -62,9 +61,21 @@ void page_text(FILE *out, const char *text) {
     }
 }
 
+// Not open_memstream, which drops text without a sign when it cannot grow.
+static ssize_t take_text(void *context, const char *text, size_t size) {
+    Page *page = context;
+    char *grown = pool_resize(&page->pool, page->text, page->size + (int64_t)size, 1);
+    if (!grown)
+        return 0;
+    memcpy(grown + page->size, text, size);
+    page->text = grown;
+    page->size += (int64_t)size;
+    return (ssize_t)size;
+}
+
 Status page_begin(Page *page, const char *title, Error *error) {
     *page = (Page){0};
-    page->out = open_memstream(&page->text, &page->size);
+    page->out = fopencookie(page, "w", (cookie_io_functions_t){.write = take_text});
     if (!page->out)
         return FAIL_NO_MEMORY(error);
     fprintf(page->out, "%s%s<style>\n%s</style>\n<title>", opening, head, style);
@@ -96,12 +107,11 @@ static Status check_replaceable(const char *path, Error *error) {
 
 Status page_end(Page *page, Status status, const char *path, Error *error) {
     fputs("</body>\n</html>\n", page->out);
-    bool failed = ferror(page->out) != 0;
-    failed |= fclose(page->out) != 0;
+    fclose(page->out); // only memory can fail it, and the pool says so
     if (status == STATUS_OK)
-        status = failed || !page->text ? FAIL_NO_MEMORY(error) : check_replaceable(path, error);
+        status = page->pool.failed ? FAIL_NO_MEMORY(error) : check_replaceable(path, error);
     if (status == STATUS_OK)
-        status = file_write_whole(path, page->text, (int64_t)page->size, error);
-    free(page->text);
+        status = file_write_whole(path, page->text, page->size, error);
+    pool_free(&page->pool);
     return status;
 }

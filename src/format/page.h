@@ -1,15 +1,16 @@
 // An HTML page that needs no script and no other file, and appears whole.
 #pragma once
 
-#include "base/error.h"
+#include "base/pool.h"
 
 #include <stdio.h>
 
 // It must not move between the two calls.
 typedef struct {
     FILE *out; // for the body
+    Pool pool;
     char *text;
-    size_t size;
+    int64_t size;
 } Page;
 
 Status page_begin(Page *page, const char *title, Error *error);
