@@ -171,16 +171,8 @@ static Status open_outputs(Run *run, Error *error) {
     return world_agree(world, status, error);
 }
 
-static bool holds_examples(const Dataset *dataset) {
-    return dataset && dataset_facts(dataset).examples;
-}
-
 static void note_surprises(const Run *run) {
     const Options *options = run->options;
-    if ((options->text_field || options->prompt_field || options->completion_field) &&
-        !holds_examples(run->inputs.data) && !holds_examples(run->inputs.eval_data))
-        progress_note(run->progress, "The names of fields have no effect, since the data is a "
-                                     "stream; examples come in .jsonl, .json, .csv or .tsv files");
     if (options->steps > 0 && options->warmup_steps >= options->steps)
         progress_note(run->progress, "--warmup-steps outlasts the run, so --lr is never reached");
     if (options->recompute == RECOMPUTE_NONE && options->recompute_modules)
