@@ -2,6 +2,9 @@
 if(SKBUILD)
   set(place DESTINATION shardline/_native COMPONENT python)
   # As files, they keep the search paths that they were linked with, such as a cluster's MPI.
+  # CMake pads a build's search path with an empty entry, which means the current folder.
+  set_target_properties(shardline PROPERTIES
+                        BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
   install(PROGRAMS $<TARGET_FILE:shardline> ${place})
   install(PROGRAMS $<TARGET_FILE:shardline_library> RENAME libshardline.so ${place})
   foreach(module shardline_cuda shardline_cudnn)

@@ -87,6 +87,12 @@ def test_the_command_trains_on_two_ranks_and_saves_on_a_signal(installed, tmp_pa
     assert runs.saved_steps(out)[-1] == saved + 1
 
 
+def test_libraries_in_the_current_folder_are_not_loaded(installed, tmp_path, monkeypatch):
+    (tmp_path / "libjansson.so.4").write_text("no library")
+    monkeypatch.chdir(tmp_path)
+    programs.run([installed / "shardline", "--version"])
+
+
 def test_the_chat_command_says_that_it_needs_transformers(installed, tmp_path):
     options = {"model": "gpt2", "data": __file__, "out": tmp_path / "ids.jsonl"}
     ended = programs.run([installed / "shardline-chat", *programs.flags(options)], status=2)
