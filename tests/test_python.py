@@ -58,6 +58,8 @@ def test_arrays_tensors_and_lists_are_alike(make):
         )
         assert padded == want
         assert trainer.step([]).skipped
+        ones = np.ones_like(IDS)
+        assert trainer.evaluate(ones, ones).tokens == trainer.evaluate(IDS, ones, ones).tokens == 6
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,7 @@ def test_arrays_tensors_and_lists_are_alike(make):
         ({"input_ids": torch.ones(1, 2, requires_grad=True)}, "integers, not float32"),
         ({"labels": np.full((2, 4), 2**64 - 100, np.uint64)}, "no 64-bit integer"),
         ({"labels": [[1, 2, 3, 4]]}, "labels has the shape"),
+        ({"labels": [[1, 1, 1, 1], [1, 1, 0, 0]]}, "pass a mask as attention_mask="),
         ({"attention_mask": np.full((2, 4), 0.5)}, "attention_mask has a value"),
         ({"input_ids": [[1, 257]]}, "position 1.*257"),
         ({"input_ids": [[1] * 9]}, "seq-len"),
@@ -98,9 +101,10 @@ def test_the_learning_rate_is_the_steps_or_the_options_or_the_default(make, opti
 
 
 def test_a_plan_is_the_commands(config):
-    options = {"model": config, "ranks": 3, "lr": 0.1, "freeze": ["*.wte.*", "*.ln_f.*"]}
+    options = {"ranks": 3, "lr": 0.1, "freeze": ["*.wte.*", "*.ln_f.*"]}
     options |= {"reshard_after_forward": "off", "memory_limit": 2**30, "threads": 1}
-    assert shardline.plan(**options | {"reshard_after_forward": False}) == programs.plan(**options)
+    ours = shardline.plan(config, **options | {"reshard_after_forward": False})
+    assert ours == programs.plan(model=config, **options)
 
 
 @pytest.mark.parametrize(
@@ -108,10 +112,12 @@ def test_a_plan_is_the_commands(config):
     [
         ({"shardng": "full"}, "did you mean --sharding"),
         ({"data": "book.txt"}, "--data"),
-        ({"learning_rate": 1}, "give lr"),
+        ({"learning_rate": 1}, "stands for --lr"),
+        ({"bf16": True}, "stands for --precision"),
+        ({"lr": float("inf")}, "lr must be"),
         ({"lr": -1}, "lr must be"),
         ({"wrap": "block\0"}, "null character"),
-        ({"clip": object()}, "clip must be"),
+        ({"tokenizer": torch.nn.Linear(1, 1)}, "tokenizer must be text or a path, not Linear$"),
         ({"comm": 0}, "mpi4py communicator"),
     ],
 )

@@ -29,6 +29,10 @@ def to_integers(value: Any, name: str, kinds: str) -> NDArray[np.int64]:
     return integers
 
 
+def is_binary(array: NDArray[np.int64] | None) -> bool:
+    return array is not None and bool(((array == 0) | (array == 1)).all())
+
+
 class Batch:
     """It is a copy, because an interrupted call goes on reading it."""
 
@@ -36,6 +40,12 @@ class Batch:
         self.tokens = to_integers(input_ids, "input_ids", "iu")
         self.labels = self.beside_tokens(labels, "labels", "iu")
         self.mask = self.beside_tokens(attention_mask, "attention_mask", "iubf")
+        # The models of transformers take the mask second, and it would train without complaint.
+        if self.mask is None and is_binary(self.labels) and not is_binary(self.tokens):
+            raise InputError(
+                "labels has only 0 and 1; pass a mask as attention_mask=, or if these are the "
+                "labels, give an attention_mask as well"
+            )
 
     def beside_tokens(self, value: Any, name: str, kinds: str) -> NDArray[np.int64] | None:
         if value is None:

@@ -128,7 +128,8 @@ def c_text(text: Any, what: str) -> bytes:
     try:
         encoded = os.fsencode(text)
     except (TypeError, UnicodeError):
-        raise InputError(f"{what} must be text or a path, not {text!r}") from None
+        found = repr(text) if isinstance(text, str) else type(text).__name__  # a model's is long
+        raise InputError(f"{what} must be text or a path, not {found}") from None
     if b"\0" in encoded:
         raise InputError(f"{what} has a null character")
     return encoded

@@ -1,7 +1,9 @@
 """Keywords as the library's options, and plans made from them."""
 
 import json
+import math
 import numbers
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_void_p
@@ -30,8 +32,6 @@ def spell(name: str, value: Any) -> list[bytes]:
 
 @contextmanager
 def c_options(options: dict[str, Any]) -> Iterator[c_void_p]:
-    if "learning_rate" in options:
-        raise InputError("there is no option learning_rate; give lr")
     handle = c_void_p()
     library().sl_options_create(byref(handle))
     try:
@@ -45,7 +45,7 @@ def c_options(options: dict[str, Any]) -> Iterator[c_void_p]:
 
 def learning_rate(value: Any) -> float:
     try:
-        if float(value) >= 0:
+        if 0 <= float(value) < math.inf:
             return float(value)
     except (TypeError, ValueError):
         pass
@@ -56,14 +56,16 @@ def parse_plan(text: c_char_p) -> dict[str, Any]:
     return dict(json.loads(text.value or b""))
 
 
-def plan(*, lr: float | None = None, **options: Any) -> dict[str, Any]:
+def plan(
+    model: str | os.PathLike[str], *, lr: float | None = None, **options: Any
+) -> dict[str, Any]:
     """What `shardline plan --json` prints for a Trainer with these options, on `ranks` ranks.
 
     It needs no weights, MPI or GPU.
     """
     handle, text = c_void_p(), c_char_p()
     try:
-        with c_options(options) as given:
+        with c_options(options | {"model": model}) as given:
             library().sl_plan_create(given, byref(handle))
         library().sl_plan_json(handle, byref(text))
         found = parse_plan(text)

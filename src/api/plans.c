@@ -1,6 +1,8 @@
 // Options, and plans that are made without a trainer.
 #include "api/handles.h"
 
+#include "train/alias_table.h"
+
 #include <stdlib.h>
 
 static Status create_options(sl_options **options, Error *error) {
@@ -32,6 +34,11 @@ static Status set_option(sl_options *options, const char *name, const char *valu
     REQUIRE(options, error);
     REQUIRE(name, error);
     REQUIRE(value, error);
+    Meaning meaning;
+    if (meaning_find(name, COMMAND_LIBRARY, &meaning, error) != STATUS_OK && meaning.alias)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "only the shardline command takes Trainer's --%s, which stands for --%s",
+                    meaning.alias->name, meaning.alias->option);
     return options_set(&options->options, name, value, error);
 }
 
