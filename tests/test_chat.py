@@ -197,6 +197,12 @@ def test_only_wanted_replies_are_trained(chat):
     assert chat.marked({"messages": TALK[2:]})[0].count("«") == 1
 
 
+@pytest.mark.parametrize("fields", [{"Weight": 0}, {"weight": "0"}, {"weight ": False}])
+def test_a_weight_counts_however_it_is_spelt(chat, fields):
+    (row,) = chat.marked({"messages": [user("a"), assistant("b", **fields), *TALK[3:]]})
+    assert row.count("«") == 1
+
+
 SHAREGPT = [
     {"from": {"user": "human", "assistant": "gpt"}[turn["role"]], "value": turn["content"]}
     for turn in TALK[1:]
@@ -240,6 +246,8 @@ BAD_FILES = [
     (second(user("a")), 'line 2: the field "messages" has no reply'),
     (second(user("\ud83d"), assistant("b")), '"messages[0].content" has bytes that are not UTF-8'),
     (second(user("a"), assistant("", tool_calls=CALL)), "leaves out tool_calls"),
+    (second(user("a"), assistant("", Tool_Calls=CALL)), "leaves out tool_calls"),
+    (second(user("a"), assistant("b", weight="n/a")), '"messages[1].weight" is "n/a", but must'),
     (GOOD.replace("Sure", "Sûre").encode("cp1252"), 'line 1: the field "messages[3].content" has'),
     (GOOD.replace("{", '{"messages": [], ', 1), 'line 1: the field "messages" appears twice'),
     (GOOD + GOOD[:40] + "\n" + GOOD, "line 2: the row is cut off"),

@@ -13,6 +13,7 @@ CHAT_FIELDS = ("messages", "conversations", "conversation")
 # Many templates skip a role that they do not know, so a misspelt one must not reach them.
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+BLANK: tuple[Any, ...] = (None, [], "")
 KINDS = {
     type(None): "missing or null",
     bool: "true or false",
@@ -82,6 +83,12 @@ def read_tool_calls(calls: Any, field: str) -> Any:
     return calls
 
 
+def read_weight(weight: Any, field: str) -> int:
+    if weight not in (0, 1, "0", "1"):
+        raise InputError(f'the field "{field}" is {json.dumps(weight)[:40]}, but must be 0 or 1')
+    return int(weight)
+
+
 def read_message(fields: Any, field: str) -> Message:
     expect(fields, Fields, field)
     within = f"{field}."
@@ -95,13 +102,13 @@ def read_message(fields: Any, field: str) -> Message:
             f'the field "{within}{role_name}" is {given!r}, which is none of {", ".join(ROLES)}'
         )
     # Tables pad each message with the others' fields, and templates ask only if a field is there.
-    message = {name: value for name, value in fields.items() if value not in (None, [], "")}
+    message = {name: value for name, value in fields.items() if value not in BLANK}
     content = member(fields, content_name, within)
-    if "tool_calls" in message:
-        message["tool_calls"] = read_tool_calls(message["tool_calls"], within + "tool_calls")
+    if (calls := member(fields, "tool_calls", within)) not in BLANK:
+        message["tool_calls"] = read_tool_calls(calls, within + "tool_calls")
         content = content or ""
-    if message.get("weight", 1) not in (0, 1):
-        raise InputError(f'the field "{within}weight" must be 0 or 1')
+    if (weight := member(fields, "weight", within)) not in BLANK:
+        message["weight"] = read_weight(weight, within + "weight")
     message |= {"role": role, "content": read_content(content, within + content_name)}
     check_unicode(message["content"], within + content_name)
     check_unicode(message, field)
