@@ -174,6 +174,13 @@ def test_a_missing_system_library_is_named_with_its_package(tmp_path):
         _library.load(str(tmp_path / "other.so"))
 
 
+def test_an_editable_install_finds_what_was_built(tmp_path, monkeypatch):
+    (tmp_path / "_native").mkdir()
+    (tmp_path / "_native/shardline").touch()
+    monkeypatch.setattr(shardline, "__path__", [*shardline.__path__, str(tmp_path)])
+    assert _library.built_file("shardline") == str(tmp_path / "_native/shardline")
+
+
 def test_torch_can_be_imported_after_a_trainer_has_run(program):
     program("""
 trainer = shardline.Trainer(sys.argv[1], seq_len=8, threads=2)

@@ -4,10 +4,10 @@ import os
 import signal
 import sys
 
-from shardline._library import FOLDER
+from shardline._library import built_file
 
 
 def start() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
         signal.signal(number, signal.SIG_DFL)
-    os.execv(FOLDER / "shardline", sys.argv)
+    os.execv(built_file("shardline"), sys.argv)

@@ -11,8 +11,6 @@ from typing import Any
 
 from shardline._errors import InputError, OutOfMemoryError, RunError, StateError
 
-FOLDER = Path(__file__).parent / "_native"
-
 ERRORS = {1: InputError, 2: RunError, 3: OutOfMemoryError, 4: StateError}  # by sl_status
 ROWS = [c_void_p, c_void_p, c_void_p, c_int64, c_int64]
 ARGUMENTS: dict[str, list[Any]] = {
@@ -57,6 +55,12 @@ SHARED_WITH_PYTHON = (
     "libcrypto.so.3",
     "libssl.so.3",
 )
+
+
+def built_file(name: str) -> str:
+    """After `pip install -e`, the package has two folders: the checkout's and the build's."""
+    paths = [os.path.join(each, "_native", name) for each in sys.modules["shardline"].__path__]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def explain(path: str, reason: str) -> str:
@@ -106,7 +110,7 @@ def load(path: str) -> ctypes.CDLL:
 def library() -> ctypes.CDLL:
     """Loaded on first use: `shardline-chat` needs none of it, and other packages imported by then
     have loaded their own, often newer, copies of the libraries that both use."""
-    loaded = load(os.environ.get("SHARDLINE_LIBRARY") or str(FOLDER / "libshardline.so"))
+    loaded = load(os.environ.get("SHARDLINE_LIBRARY") or built_file("libshardline.so"))
     loaded.sl_message.restype = c_char_p
 
     def check(status: Any, _function: Any, _arguments: Any) -> Any:
