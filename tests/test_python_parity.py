@@ -1,17 +1,22 @@
 """The Python package on two ranks gives the numbers of the same loop in PyTorch."""
 
+import json
+import os
 import pickle
+import signal
+import sys
 
 import peft
 import pytest
 import torch
 import transformers
-from harness import compare, programs, reference, tokenizer_kinds
+from harness import compare, programs, reference, runs, tokenizer_kinds
 from harness.models import read_weights
-from harness.python_jobs import python
+from harness.python_jobs import ENVIRONMENT, launcher, python
 from torch.utils.data import DataLoader
 
 LR = 0.3
+EXAMPLE = programs.ROOT / "examples/python/train.py"
 
 # Takes each case's steps, with a new trainer from a checkpoint before the last, and records them.
 REPLAY = """
@@ -152,11 +157,14 @@ def test_the_example_matches_its_loop_in_pytorch(tmp_path, models, tokenizer):
     folder = models.make_model(tmp_path / "model", "gpt2", vocab_size=len(tokenizer))
     tokenizer.padding_side = "right"
     tokenizer.save_pretrained(folder)
+    settings = folder / "tokenizer_config.json"
+    extra = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
     lines = [f"line {number} " + "of text " * (number % 4) for number in range(11)]
     (tmp_path / "lines.txt").write_text("\n".join(lines))
     options = {"model": folder, "data": tmp_path / "lines.txt", "out": tmp_path / "run"}
     options |= {"batch_size": 5, "lr": LR, "optimizer": "sgd"}  # its last step has one line
-    said = python(programs.ROOT / "examples/python/train.py", *programs.flags(options), ranks=2)
+    said = python(EXAMPLE, *programs.flags(options), ranks=2)
 
     model = reference.load_for_training(folder, None)
     start = reference.copy_weights(model)
@@ -171,3 +179,18 @@ def test_the_example_matches_its_loop_in_pytorch(tmp_path, models, tokenizer):
         assert float(line.split()[3]) == pytest.approx(loss.item(), abs=compare.LOSS_TOLERANCE)
         assert float(line.split()[5]) == pytest.approx(norm, rel=compare.GRADIENT_TOLERANCE)
     assert_moved_alike(read_weights(tmp_path / "run/model"), reference.copy_weights(model), start)
+
+
+def test_the_example_saves_when_mpirun_is_signalled(tmp_path, models, tokenizer):
+    folder = models.make_model(tmp_path / "model", "gpt2", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    (tmp_path / "lines.txt").write_text("a line\n" * 10**5)
+    options = {"model": folder, "data": tmp_path / "lines.txt", "out": tmp_path / "run"}
+    settings = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
+    command = ["env", *settings, *launcher(2), sys.executable, "-u", EXAMPLE, "--save-every=999999"]
+    with runs.started([*command, *programs.flags(options)]) as process:
+        runs.read_until(process, "step 2 ")
+        os.kill(process.pid, signal.SIGUSR1)
+        status, said = runs.finish(process)
+    assert status != 0 and not (tmp_path / "run/model").exists(), said
+    assert json.loads((tmp_path / "run/checkpoint/manifest.json").read_text())["steps"] >= 2

@@ -1,9 +1,14 @@
 """Fine-tunes a model on the lines of a text file, fed by a PyTorch DataLoader.
 
 mpirun -n 2 --bind-to none python train.py --model gpt2 --data lines.txt --out run
+
+To save and stop, send mpirun SIGUSR1, or press Ctrl-C if there is no mpirun. The same command then
+goes on, with any number of ranks.
 """
 
 import argparse
+import math
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +25,11 @@ parser.add_argument("--batch-size", type=int, default=8, help="lines a step, ove
 parser.add_argument("--seq-len", type=int, default=64)
 parser.add_argument("--lr", type=float, default=5e-5)
 parser.add_argument("--optimizer", default="adamw")
+parser.add_argument("--save-every", type=int, default=100)
 arguments = parser.parse_args()
+
+# mpirun passes this signal on, whereas Ctrl-C makes it kill the ranks.
+signal.signal(signal.SIGUSR1, signal.default_int_handler)
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -37,11 +46,17 @@ with shardline.Trainer(
 
     def collate(batch: list[str]) -> Any:
         """This rank's part of a step. Unlike DistributedSampler, it repeats no line."""
-        own = batch[trainer.rank :: trainer.ranks]
+        share = math.ceil(len(batch) / trainer.ranks)
+        own = batch[trainer.rank * share : (trainer.rank + 1) * share]
         if not own:
             return {"input_ids": []}
         return tokenizer(
-            own, padding=True, truncation=True, max_length=arguments.seq_len, return_tensors="pt"
+            own,
+            padding=True,
+            truncation=True,
+            max_length=arguments.seq_len,
+            return_token_type_ids=False,
+            return_tensors="pt",
         )
 
     order = torch.Generator().manual_seed(0)  # the same on all ranks
@@ -59,6 +74,8 @@ with shardline.Trainer(
             step = trainer.step(**batch, lr=arguments.lr * (1 - index / len(loader)))
             if trainer.rank == 0:
                 print(f"step {index + 1} loss {step.loss:.7f} grad_norm {step.grad_norm:.7f}")
+            if trainer.steps % arguments.save_every == 0:
+                trainer.save(checkpoint)
     finally:
-        trainer.save(checkpoint)  # after Ctrl-C too
+        trainer.save(checkpoint)  # after a signal too
     trainer.export(arguments.out / "model")
