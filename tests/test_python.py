@@ -41,6 +41,21 @@ def program(config, tmp_path):
     return lambda text, **keywords: python("-c", START + text, config, tmp_path / "out", **keywords)
 
 
+def test_the_public_names_are_the_promised_ones():
+    def public(owner):
+        return " ".join(name for name in dir(owner) if not name.startswith("_"))
+
+    assert public(shardline) == (
+        "Error Evaluation InputError OutOfMemoryError RunError StateError Step Trainer plan"
+    )
+    assert public(shardline.Trainer) == (
+        "close evaluate export gradient parameter parameter_names plan rank ranks resume save "
+        "step steps"
+    )
+    assert shardline.Step._fields == ("loss", "grad_norm", "skipped")
+    assert shardline.Evaluation._fields == ("loss", "tokens")
+
+
 def test_arrays_tensors_and_lists_are_alike(make):
     forms = [
         np.array(IDS, np.uint16),
