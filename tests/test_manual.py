@@ -29,7 +29,8 @@ NOT_RUN = [
 ]
 
 # Other programs' options, and the manual's word for any option.
-FOREIGN = {"--bind-to", "--map-by", "--mpi", "--only", "--peak", "--stand-in", "--name", "--help"}
+FOREIGN = {"--allow-run-as-root", "--bind-to", "--map-by", "--mpi"}
+FOREIGN |= {"--only", "--peak", "--stand-in", "--name", "--help"}
 
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
