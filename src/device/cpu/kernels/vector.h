@@ -169,9 +169,30 @@ INLINE WordPairs multiply_low_words(WordPairs pairs, uint32_t factor) {
 #endif
 }
 
+// GCC would make several instructions of each of these two.
+INLINE Words words_of(Halves halves) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_cvtepu16_epi32((__m256i)halves);
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+    return __builtin_convertvector(halves, Words);
+#endif
+}
+
+INLINE Halves high_halves(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    __m256i high = (__m256i)(words >> 16);
+    return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(high),
+                                    _mm256_extracti128_si256(high, 1));
+#else
+    return __builtin_convertvector(words >> 16, Halves);
+#endif
+}
+
 INLINE Vector widen(Halves halves, DataType type) {
     if (type == TYPE_BF16)
-        return (Vector)(__builtin_convertvector(halves, Words) << 16);
+        return (Vector)(words_of(halves) << 16);
 #if defined(__AVX512F__)
     return _mm512_cvtph_ps((__m256i)halves);
 #elif defined(__AVX2__)
@@ -192,7 +213,7 @@ INLINE Halves narrow(Vector vector, DataType type) {
         Words rounded = bits + 0x7fff + (bits >> 16 & 1);
         Mask is_nan = (Mask)(bits & 0x7fffffff) > 0x7f800000;
         Words kept = (Words)choose(is_nan, (Vector)(bits | 0x400000), (Vector)rounded);
-        return __builtin_convertvector(kept >> 16, Halves);
+        return high_halves(kept);
     }
 #if defined(__AVX2__)
     return (Halves)X86(cvtps_ph)(vector, _MM_FROUND_TO_NEAREST_INT);
