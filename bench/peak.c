@@ -1,5 +1,6 @@
 // Measures what this machine's cores can do together, and prints it as JSON: fp32 FLOP/s in fused
-// multiply-adds, and the bytes a second that a loop over large arrays reads or writes.
+// multiply-adds, at best and on average, and the bytes a second that a loop over large arrays reads
+// or writes.
 #include "base/progress.h"
 #include "device/cpu/kernels/vector.h"
 
@@ -8,7 +9,8 @@
 #include <stdlib.h>
 
 // The best of many short bursts: whatever disturbs one can only slow it.
-enum { BURSTS = 20, CHAINS = 12, ROUNDS = 4 * 1000 * 1000, ARRAY_FLOATS = 64 << 20 };
+enum { FLOP_BURSTS = 200, BYTE_BURSTS = 10 };
+enum { CHAINS = 12, ROUNDS = 4 * 1000 * 1000, ARRAY_FLOATS = 64 << 20 };
 
 static float multiply_many(float factor) {
     Vector sums[CHAINS];
@@ -52,12 +54,15 @@ int main(void) {
         return 1;
     for (int64_t i = 0; i < 2 * (int64_t)ARRAY_FLOATS; i++)
         arrays[i] = 1;
-    double flops = 0, bytes = 0;
-    for (int burst = 0; burst < BURSTS; burst++) {
-        flops = fmax(flops, flops_of_burst(arrays));
-        bytes = fmax(bytes, bytes_of_burst(arrays, arrays + ARRAY_FLOATS));
+    double flops = 0, usual = 0, bytes = 0;
+    for (int burst = 0; burst < FLOP_BURSTS; burst++) {
+        double rate = flops_of_burst(arrays);
+        flops = fmax(flops, rate);
+        usual += rate / FLOP_BURSTS;
     }
+    for (int burst = 0; burst < BYTE_BURSTS; burst++)
+        bytes = fmax(bytes, bytes_of_burst(arrays, arrays + ARRAY_FLOATS));
     free(arrays);
-    printf("{\"flops\": %.0f, \"bytes\": %.0f}\n", flops, bytes);
+    printf("{\"flops\": %.0f, \"usual\": [%.0f], \"bytes\": %.0f}\n", flops, usual, bytes);
     return 0;
 }

@@ -47,7 +47,7 @@ def report(timings: dict[str, Timing], share_per_token: float | None) -> None:
 
 def compare(workload: Workload, names: list[str], turns: int, scratch: Path) -> dict[str, Timing]:
     timings = dict.fromkeys(names, Timing())
-    peak = Peak(0, 0)
+    peak = Peak(0, 0, [])
     for number in range(1, turns + 1):
         for name in names:
             print(f"turn {number} of {turns}: {name}", flush=True)

@@ -68,12 +68,17 @@ class Peak:
 
     flops: float
     bytes: float
+    usual: list[float]  # each measurement's mean FLOP/s, which other tenants of the host lower
 
     def __str__(self) -> str:
-        return f"Peak: {self.flops / 1e9:.0f} GFLOP/s, and {self.bytes / 1e9:.0f} GB/s of memory"
+        return (
+            f"Peak: {self.flops / 1e9:.0f} GFLOP/s, and {self.bytes / 1e9:.0f} GB/s of memory. "
+            f"Its own loop averaged {statistics.mean(self.usual) / self.flops:.1%} of the peak"
+        )
 
     def best_of(self, other: "Peak") -> "Peak":
-        return Peak(max(self.flops, other.flops), max(self.bytes, other.bytes))
+        usual = self.usual + other.usual
+        return Peak(max(self.flops, other.flops), max(self.bytes, other.bytes), usual)
 
 
 def measure_peak() -> Peak:
