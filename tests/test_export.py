@@ -65,7 +65,7 @@ def test_mistaken_folders_are_refused(checkpoint, tmp_path):
         ({"checkpoint": checkpoint}, "needs --out"),
         ({"checkpoint": tmp_path / "absent", "out": out}, "there is no checkpoint"),
         ({"checkpoint": checkpoint.parents[1], "out": out}, "such as run/checkpoints/step-100"),
-        ({"checkpoint": checkpoint, "out": checkpoint}, "choose another --out"),
+        ({"checkpoint": checkpoint, "out": checkpoint}, "is not a model that Shardline exported"),
     ]:
         assert words in programs.shardline("export", **options, status=2).stderr
     assert contents(checkpoint) == before

@@ -199,7 +199,7 @@ def test_the_tokenizer_comes_from_the_source_or_from_elsewhere(gpt2, tmp_path):
 
 def test_a_folder_that_shardline_did_not_write_is_never_replaced(gpt2):
     before = {path: path.read_bytes() for path in gpt2.iterdir()}
-    assert "did not write" in copy_model(gpt2, out=gpt2, seed=1, status=2).stderr
+    assert "not a model that" in copy_model(gpt2, out=gpt2, seed=1, status=2).stderr
     assert {path: path.read_bytes() for path in gpt2.iterdir()} == before
 
 

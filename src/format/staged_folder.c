@@ -60,8 +60,8 @@ Status staged_check(const char *target, Error *error) {
     closedir(folder);
     if (!empty && !folder_has(path, LIST_FILE))
         return FAIL(error, STATUS_BAD_INPUT,
-                    "%s holds files that Shardline did not write; move it away, or choose another "
-                    "--out",
+                    "%s holds files, and is not a model that Shardline exported; move it away, or "
+                    "write elsewhere",
                     target);
     if (is_mount_point(path))
         return FAIL(error, STATUS_BAD_INPUT,

@@ -273,7 +273,7 @@ const Option option_table[] = {
     {.name = "offload-dir", .kind = VALUE_TEXT, FIELD(offload_dir), .commands = RUNNING | LIBRARY,
      .placeholder = "FOLDER",
      .help = "Offload to files in this folder. On tmpfs they count as memory.",
-     .automatic = "host memory from a GPU; else a folder in --out, or for eval in the cache folder"},
+     .automatic = "host memory from a GPU; else a folder in --out, or in the cache folder"},
 
     {.section = "Precision", .name = "precision", .kind = VALUE_CHOICE, FIELD(precision),
      .commands = RUNNING | LIBRARY, .choices = precisions,
