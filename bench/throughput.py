@@ -71,7 +71,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=2, help="timed steps a turn, after a warm-up")
-    parser.add_argument("--turns", type=int, default=2, help="runs of each trainer")
+    parser.add_argument(
+        "--turns", type=int, default=2, help="runs of each trainer that is compared"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--lora-rank", type=int, default=0)
@@ -119,7 +121,7 @@ def main() -> None:
         if arguments.by_op:
             time_by_op(workload, scratch)
         elif arguments.variations is not None:
-            time_variations(workload, arguments.variations, arguments.turns, scratch)
+            time_variations(workload, arguments.variations, scratch)
         else:
             timings = compare(workload, arguments.trainers, arguments.turns, scratch)
             if arguments.json:

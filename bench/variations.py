@@ -6,7 +6,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from turns import BUILD, MEBIBYTE, Timing, Workload, measure_peak, shardline, take_turn
+from slices import time_in_slices
+from turns import BUILD, MEBIBYTE, Workload
 
 BASE = "as given"
 SMOLLM2_135M = {
@@ -27,24 +28,36 @@ def write_config(path: Path, config: dict[str, object]) -> Path:
     return path
 
 
-def variations_of(base: Workload, scratch: Path) -> dict[str, Workload]:
+def groups_of(base: Workload, scratch: Path) -> list[dict[str, Workload]]:
+    """The variations of a group, and the base, are in memory together."""
     config = json.loads(base.model.read_text())
     positions = "n_positions" if config["model_type"] == "gpt2" else "max_position_embeddings"
     long_model = write_config(scratch / "long.json", config | {positions: 4096})
-    return {
-        BASE: base,
+    settings = {
         "one rank": base.on_one_rank(),
         "one thread": replace(base, ranks=1, threads=1),
         "dropout 0.1": replace(base, dropout=0.1),
         "bf16": replace(base, precision="bf16"),
+    }
+    shapes = {
         "SmolLM2-135M": replace(base, model=write_config(scratch / "smol.json", SMOLLM2_135M)),
         "LoRA": replace(base, lora_rank=8),
         "4 rows of 256": replace(base, batch_size=4, seq_len=256),
-        **{
-            f"length {length}": replace(base, model=long_model, seq_len=length)
-            for length in (400, 2000, 4000)
-        },
     }
+    lengths = {f"length {n}": replace(base, model=long_model, seq_len=n) for n in (400, 2000, 4000)}
+    return [settings, shapes, lengths]
+
+
+def time_group(base: Workload, group: dict[str, Workload], scratch: Path) -> None:
+    workloads = {BASE: base} | group
+    timings, peak = time_in_slices(list(workloads.values()), scratch)
+    print(f"\n{peak}\n{'':16}{'tokens/s':>10}{'ratio':>8}{'of the peak':>13}{'MiB a rank':>12}")
+    for (name, workload), timing in zip(workloads.items(), timings, strict=True):
+        speed, memory = timing.speed, timing.peak_bytes / MEBIBYTE
+        cores = workload.ranks * workload.threads / (base.ranks * base.threads)
+        share = speed * workload.flops_per_token() / (peak.flops * cores)
+        ratio = speed / timings[0].speed
+        print(f"{name:16}{speed:10.1f}{ratio:8.3f}{share:13.1%}{memory:12.0f}", flush=True)
 
 
 def planning_seconds(layers: int, scratch: Path) -> float:
@@ -70,26 +83,13 @@ def seconds_to_first_step(workload: Workload, scratch: Path) -> float:
     return metrics.stat().st_mtime - float(json.loads(metrics.read_text())["step_seconds"]) - start
 
 
-def time_variations(base: Workload, words: list[str], turns: int, scratch: Path) -> None:
+def time_variations(base: Workload, words: list[str], scratch: Path) -> None:
     def wanted(name: str) -> bool:
-        return not words or name == BASE or any(word in name for word in words)
+        return not words or any(word in name for word in words)
 
-    workloads = {name: each for name, each in variations_of(base, scratch).items() if wanted(name)}
-    timings = dict.fromkeys(workloads, Timing())
-    peak = measure_peak()
-    for number in range(1, turns + 1):
-        for name, workload in workloads.items():
-            print(f"turn {number} of {turns}: {name}", flush=True)
-            timings[name] += take_turn(shardline, workload, scratch)
-            peak = peak.best_of(measure_peak())
-    print(f"\n{peak}\n\n{'':16}{'tokens/s':>10}{'ratio':>8}{'of the peak':>13}{'MiB a rank':>12}")
-    for name, workload in workloads.items():
-        speed, memory = timings[name].speed, timings[name].peak_bytes / MEBIBYTE
-        cores = workload.ranks * workload.threads / (base.ranks * base.threads)
-        share = speed * workload.flops_per_token() / (peak.flops * cores)
-        print(
-            f"{name:16}{speed:10.1f}{speed / timings[BASE].speed:8.3f}{share:13.1%}{memory:12.0f}"
-        )
+    for group in groups_of(base, scratch):
+        if chosen := {name: workload for name, workload in group.items() if wanted(name)}:
+            time_group(base, chosen, scratch)
     if wanted("planning"):
         few, many = planning_seconds(100, scratch), planning_seconds(1000, scratch)
         print(f"\nPlanning takes {few:.3f} s for 100 layers, and {many:.3f} s for 1,000")
