@@ -1,0 +1,18 @@
+// A model's description: the files of its Hugging Face folder other than the weights.
+#pragma once
+
+#include "base/floats.h"
+#include "model/end_tokens.h"
+
+typedef struct {
+    const char *folder;   // exists, and is empty
+    const Source *source; // its config and generation_config.json
+    // A folder with a tokenizer's files, a tokenizer's JSON file, or "bytes". NULL for the
+    // source's, if it has one; "" for none.
+    const char *tokenizer;
+    EndToken end_token;
+    DataType type; // of the weights
+} DescriptionRequest;
+
+// source_open can read the folder afterwards. Describing that source again gives the same files.
+Status description_write(const DescriptionRequest *request, Error *error);
