@@ -1,6 +1,7 @@
 // File access over POSIX calls.
 #include "base/file.h"
 
+#include "base/access.h"
 #include "base/pulse.h"
 #include "base/size.h"
 
@@ -59,7 +60,12 @@ Status file_create(File *file, const char *path, Error *error) {
     TRY(path_copy(file->path, path, error));
     char folder[PATH_MAX];
     path_parent(folder, path);
-    return open_temporary(file, folder, 0666, error);
+    struct stat earlier;
+    bool replaces = stat(path, &earlier) == 0 && S_ISREG(earlier.st_mode);
+    TRY(open_temporary(file, folder, replaces ? 0600 : 0666, error));
+    if (replaces)
+        access_copy(path, file->temporary_path);
+    return STATUS_OK;
 }
 
 Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error) {

@@ -18,6 +18,7 @@ typedef struct {
 Status file_open(File *file, const char *path, Error *error);
 
 // Starts a file under a hidden temporary name beside `path`. Only file_commit gives it that name.
+// It has the permissions of any file that it will replace.
 Status file_create(File *file, const char *path, Error *error);
 
 // A private file in `folder` with `size` bytes of zeros reserved on disk, and no name.

@@ -295,9 +295,10 @@ const Option option_table[] = {
     {.name = "show", .kind = VALUE_INTEGER, FIELD(show), .commands = COMMAND_TOKENIZE,
      .placeholder = "N", RANGE(0, INFINITY), .command_line_only = true,
      .help = "Print the first N rows, with the trained tokens marked."},
-    {.name = "overwrite", .kind = VALUE_FLAG, FIELD(overwrite), .commands = TRAINING,
-     .initial = "off",
-     .help = "Replace the run that --out holds, and its checkpoints. Other files there are kept."},
+    {.name = "overwrite", .kind = VALUE_FLAG, FIELD(overwrite),
+     .commands = TRAINING | COMMAND_TOKENIZE | COMMAND_EXPORT | LIBRARY, .initial = "off",
+     .help = "Replace the run, model or file that is in the output's place, once the new one is "
+             "whole. Files that were added to a folder are kept."},
     {.name = "export-precision", .kind = VALUE_CHOICE, FIELD(export_precision),
      .commands = TRAINING | COMMAND_EXPORT | LIBRARY, .choices = precisions,
      .help = "The type of the exported weights.",
