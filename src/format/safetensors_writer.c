@@ -1,6 +1,7 @@
 // Shapes fix every offset, so each header is written first and the values stream in behind it.
 #include "format/safetensors_writer.h"
 
+#include "base/rounding.h"
 #include "format/json.h"
 
 #include <math.h>
@@ -12,8 +13,8 @@ enum { HEADER_ALIGNMENT = 8 };
 typedef struct {
     const TensorStream *stream;
     Pool pool;
-    float *values; // a chunk
-    void *stored;  // the same in the file's type
+    float *values;     // a chunk
+    uint16_t *rounded; // the same in a 16-bit type
     int64_t written, total;
     json_t *weight_map;
     int64_t offset;         // within the present file
@@ -110,8 +111,11 @@ static Status write_tensor(Writer *writer, const File *file, int32_t tensor, Err
         Range range = {begin, begin + count};
         TRY(stream->read(stream->context, tensor, range, writer->values, error));
         TRY(check_values(writer, tensor, count, error));
-        floats_to_stored(writer->stored, writer->values, type, count);
-        TRY(append(writer, file, writer->stored, bytes, error));
+        if (type != TYPE_FP32)
+            round_weights(writer->rounded, writer->values, type, stream->tensors[tensor].name,
+                          range);
+        const void *stored = type == TYPE_FP32 ? (void *)writer->values : writer->rounded;
+        TRY(append(writer, file, stored, bytes, error));
         writer->written += bytes;
         progress_advance(stream->progress, stream->task, PROGRESS_BYTES, writer->written,
                          writer->total);
@@ -184,8 +188,8 @@ static bool start_writer(Writer *writer, const TensorStream *stream) {
     for (int32_t tensor = 0; tensor < stream->count; tensor++)
         writer->total += tensor_bytes(stream, tensor);
     writer->values = POOL_NEW(&writer->pool, float, TENSORS_CHUNK);
-    writer->stored = POOL_NEW(&writer->pool, float, TENSORS_CHUNK);
-    return writer->values && writer->stored;
+    writer->rounded = POOL_NEW(&writer->pool, uint16_t, TENSORS_CHUNK);
+    return writer->values && writer->rounded;
 }
 
 Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,

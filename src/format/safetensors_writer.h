@@ -1,4 +1,5 @@
-// Writes safetensors files from values that arrive a range at a time.
+// Writes safetensors files from values that arrive a range at a time. A value that a 16-bit type
+// does not hold is rounded as base/rounding.h says.
 #pragma once
 
 #include "base/progress.h"
