@@ -1,8 +1,11 @@
 """Downloads from a mock Hub, into a cache that is shared with huggingface_hub."""
 
+import base64
+import hashlib
 import json
 import os
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
@@ -11,6 +14,10 @@ from harness import programs
 from harness.hub import REPOSITORY, MockHub
 
 WEIGHTS = "model.safetensors"
+SETTINGS = "tokenizer_config.json"
+TEMPLATES = "additional_chat_templates"
+BUSY = (503, {"Retry-After": 0})
+HANG_UP = (None, {})
 
 
 @pytest.fixture
@@ -36,14 +43,24 @@ def cache(tmp_path):
     return tmp_path / "hub"
 
 
-def fetch(what="all", name=REPOSITORY, **keywords):
-    return programs.tool("copy_model", name, f"fetch={what}", **keywords).stderr
+def fetch(what="all", name=REPOSITORY, retries="on", **keywords):
+    return programs.tool(
+        "copy_model", name, f"fetch={what}", f"retries={retries}", **keywords
+    ).stderr
 
 
 def cached(cache, file, revision="main"):
     """The bytes that huggingface_hub finds without the network, or None."""
     path = huggingface_hub.try_to_load_from_cache(REPOSITORY, file, cache, revision)
     return (cache / path).read_bytes() if isinstance(path, str) else None
+
+
+def download_with_huggingface_hub(hub, cache, files):
+    hub.cdn_host = "localhost"  # huggingface_hub tells a CDN from the Hub by its host name alone
+    for file in files:
+        huggingface_hub.hf_hub_download(
+            REPOSITORY, file, cache_dir=cache, endpoint=hub.endpoint, token=False
+        )
 
 
 def test_only_what_is_asked_for_is_downloaded_and_only_once(hub):
@@ -65,11 +82,7 @@ def test_huggingface_hub_accepts_our_cache(hub, cache, revision):
 
 
 def test_we_accept_huggingface_hubs_cache(hub, cache):
-    hub.cdn_host = "localhost"  # huggingface_hub tells a CDN from the Hub by its host name alone
-    for file in hub.files:
-        huggingface_hub.hf_hub_download(
-            REPOSITORY, file, cache_dir=cache, endpoint=hub.endpoint, token=False
-        )
+    download_with_huggingface_hub(hub, cache, hub.files)
     hub.requests.clear()
     fetch("cached")
     assert hub.requests == []
@@ -129,7 +142,7 @@ def test_a_cut_off_download_goes_on_by_itself(hub, cache):
 def test_the_next_run_resumes_a_failed_download(hub, cache, serves_ranges, sound):
     start = hub.files[WEIGHTS][:1000] if sound else bytes(1000)
     hub.damage = lambda body: start if body == hub.files[WEIGHTS] else b""
-    assert "run again to resume" in fetch(status=2)
+    assert "run again to resume" in fetch(retries="off", status=2)
     assert cached(cache, WEIGHTS) is None
     hub.damage, hub.serves_ranges = lambda body: body, serves_ranges
     hub.requests.clear()
@@ -155,12 +168,11 @@ def test_processes_share_one_download(hub):
     assert sum(request.on_cdn for request in hub.downloads()) == 1
 
 
-@pytest.mark.parametrize(
-    "headers", [{"X-Linked-Etag": '"../../../escaped"'}, {"X-Linked-Size": -1}]
-)
-def test_a_hash_or_size_that_is_neither_is_refused(hub, tmp_path, headers):
-    hub.weight_headers = headers
+def test_a_bad_size_is_refused_and_a_tag_cannot_lead_out_of_the_cache(hub, tmp_path):
+    hub.weight_headers = {"X-Linked-Size": -1}
     assert "no valid size and hash" in fetch(status=2)
+    hub.weight_headers = {"X-Linked-Etag": '"../../../escaped"'}
+    fetch()
     assert not list(tmp_path.rglob("*escaped*"))
 
 
@@ -185,7 +197,7 @@ def test_a_redirect_to_a_local_file_is_not_followed(hub, tmp_path):
     ("name", "refusals", "words"),
     [
         (REPOSITORY, [(401, {"X-Error-Code": "GatedRepo"})], "accept its terms"),
-        (REPOSITORY, [(503, {})], "cannot reach"),
+        (REPOSITORY, [BUSY] * 6, "cannot reach"),
         (REPOSITORY + "@nothing", [], "no revision nothing"),
         ("some-owner/tinny", [], "check its spelling"),
     ],
@@ -195,9 +207,151 @@ def test_a_refusal_is_explained(hub, name, refusals, words):
     assert words in fetch(name=name, status=2)
 
 
-def test_a_rate_limit_is_waited_out(hub):
-    hub.refusals = [(429, {"RateLimit": '"resolvers";r=0;t=0'})]
-    assert "asks for a pause" in fetch()
+@pytest.mark.parametrize(
+    ("refusals", "waits"),
+    [
+        ([(503, {})], [1]),
+        ([BUSY, (429, {})], [0, 2]),
+        ([(429, {"Retry-After": 0})] * 5, [0] * 5),
+        ([BUSY, (429, {"RateLimit": '"resolvers";r=0;t=0'})], [0, 1]),
+        ([HANG_UP], [1]),
+    ],
+)
+def test_an_outage_or_a_rate_limit_is_waited_out(hub, cache, refusals, waits):
+    hub.refusals = list(refusals)
+    assert list(map(int, re.findall(r"trying again in (\d+) s", fetch()))) == waits
+    assert cached(cache, WEIGHTS) == hub.files[WEIGHTS]
+
+
+def test_a_download_backs_off_too(hub, cache):
+    hub.file_refusals["cdn"] = [BUSY] * 5
+    fetch()
+    assert cached(cache, WEIGHTS) == hub.files[WEIGHTS]
+
+
+@pytest.mark.parametrize("file", [SETTINGS, "generation_config.json", f"{TEMPLATES}/tools.jinja"])
+def test_no_failure_leaves_a_file_out(hub, cache, file):
+    hub.files[file] = b"{ }"
+    asked = file.split("/")[0]
+    hub.file_refusals[asked] = [BUSY] * 6
+    assert asked in fetch("tokenizer", status=2).splitlines()[-1]
+    fetch("tokenizer", env={"HF_HUB_OFFLINE": 1}, status=2)
+    hub.file_refusals[asked] = [BUSY]
+    fetch("tokenizer")
+    assert cached(cache, file) == b"{ }"
+
+
+def test_a_busy_hub_is_asked_for_what_a_cached_copy_lacks(hub, cache):
+    hub.files[SETTINGS] = b"{ }"
+    fetch("")
+    hub.refusals = [BUSY] * 2
+    fetch()
+    assert cached(cache, SETTINGS) == b"{ }"
+
+
+def test_out_of_reach_another_programs_cache_serves_at_once_if_it_is_complete(hub, cache):
+    hub.files[SETTINGS] = b"{ }"
+    download_with_huggingface_hub(hub, cache, hub.files)
+    hub.stop()
+    assert "trying again" not in fetch()
+    next(cache.glob(f"*/snapshots/*/{SETTINGS}")).unlink()
+    assert SETTINGS in fetch(retries="off", status=2)
+    assert SETTINGS in fetch(env={"HF_HUB_OFFLINE": 1}, status=2)
+
+
+def test_a_mirror_need_not_list_folders(hub):
+    hub.file_refusals[TEMPLATES] = [(403, {})]
+    fetch()
+    assert not hub.file_refusals[TEMPLATES]
+
+
+def test_a_source_that_is_opened_again_keeps_its_commit(hub, cache):
+    fetch()
+    hub.commit, hub.files[WEIGHTS] = "d" * 40, b"newer"
+    hub.refusals = [BUSY]
+    programs.tool("copy_model", REPOSITORY, "fetch=all", "reopen=on")
+    assert cached(cache, WEIGHTS) != b"newer"
+
+
+def test_a_read_only_cache_serves(hub, cache):
+    download_with_huggingface_hub(hub, cache, hub.files)
+    programs.run(["chmod", "-R", "a-w", cache])
+    unprivileged = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.geteuid() == 0)
+    command = [*unprivileged, programs.BUILD / "tests/copy_model", REPOSITORY, "fetch=all"]
+    try:
+        programs.run(command)
+        hub.refusals = [(200, {"X-Repo-Commit": "d" * 40})]
+        assert "read-only; using the cached copy" in programs.run(command).stderr
+        assert not list(cache.rglob(".no_exist"))
+    finally:
+        programs.run(["chmod", "-R", "u+w", cache])
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Content-Length": None},
+        {"ETag": f'"{hashlib.md5(b"").hexdigest()}"'},
+        {"ETag": '"5f3a-1"', "Content-Length": None},
+    ],
+)
+def test_a_mirror_may_give_no_size_and_any_tag(hub, cache, tmp_path, headers):
+    hub.small_headers = headers
+    download_with_huggingface_hub(hub, tmp_path / "theirs", ["config.json"])
+    fetch()
+    assert {file: cached(cache, file) for file in hub.files} == hub.files
+
+
+def test_a_redirect_to_another_port_is_followed_without_the_token(hub, cache):
+    front = MockHub({})
+    front.resolve = lambda path, _: (308, {"Location": hub.endpoint + path}, b"")
+    try:
+        fetch(env={"HF_ENDPOINT": front.endpoint, "HF_TOKEN": "secret"})
+    finally:
+        front.stop()
+    assert {file: cached(cache, file) for file in hub.files} == hub.files
+    assert {request.token for request in hub.requests} == {None}
+
+
+def test_an_expired_token_is_named_as_the_cause(hub, tmp_path):
+    (tmp_path / "token").write_text("secret")
+    hub.refusals = [(401, {"X-Error-Message": "Invalid credentials in Authorization header"})]
+    message = fetch(status=2)
+    assert f"{tmp_path}/token, which is invalid or has expired" in message
+    assert "secret" not in message
+
+
+def test_the_endpoints_password_goes_to_it_alone(hub):
+    endpoint = hub.endpoint.replace("//", "//me:p%40ss@")
+    fetch(env={"HF_ENDPOINT": endpoint, "HF_TOKEN": "token"})
+    sent = {(request.on_cdn, request.token) for request in hub.requests}
+    assert sent == {(False, "Basic " + base64.b64encode(b"me:p@ss").decode()), (True, None)}
+
+
+def test_no_message_shows_a_password_or_a_signature(hub):
+    place = hub.endpoint.removeprefix("http://")
+    env = {"HF_ENDPOINT": f"http://me:secret@{place}"}
+    messages = []
+    for refusals in [
+        [BUSY] * 6,
+        [(401, {})],
+        [(403, {})],
+        [(403, {"X-Error-Code": "GatedRepo"})],
+        [(200, {"X-Repo-Commit": hub.commit})],
+        [(302, {"Location": f"ftp://me:secret@{place}/file"})],
+        [(302, {"Location": f"ftp://{place}/file?Signature=secret"})],
+    ]:
+        hub.refusals = refusals
+        messages.append(fetch(env=env, status=2))
+    hub.stop()
+    for variables in [
+        env,
+        {"HF_ENDPOINT": f"me:secret@{place}"},
+        {"HF_ENDPOINT": f"http://me:se/secret@{place}"},
+        {"http_proxy": f"http://me:secret@{place}"},
+    ]:
+        messages.append(fetch(env=variables, retries="off", status=2))
+    assert [text for text in messages if "secret" in text or place not in text] == []
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
@@ -210,9 +364,9 @@ def test_out_of_reach_the_cache_serves_what_it_has(hub):
     fetch("tokenizer")
     hub.stop()
     assert "using the cached copy" in fetch("tokenizer")
-    message = fetch(status=2).splitlines()[-1]
+    message = fetch(retries="off", status=2).splitlines()[-1]
     assert "cannot reach" in message and WEIGHTS in message
-    assert "cannot reach" in fetch("tokenizer", name="gpt2", status=2)
+    assert "cannot reach" in fetch("tokenizer", name="gpt2", retries="off", status=2)
 
 
 def test_offline_nothing_is_sent(hub):
@@ -222,9 +376,12 @@ def test_offline_nothing_is_sent(hub):
 
 
 def test_a_model_that_transformers_cached_under_its_alias_serves_offline(hub, cache):
+    hub.files[SETTINGS] = b"{ }"
     fetch()
     (cache / "models--some-owner--tiny").rename(cache / "models--gpt2")
     fetch(name="gpt2", env={"HF_HUB_OFFLINE": "1"})
+    hub.stop()
+    assert "trying again" not in fetch(name="gpt2")
 
 
 @pytest.mark.parametrize(

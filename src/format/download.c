@@ -15,7 +15,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { MAX_IDLE_TRIES = 3, HASH_CHUNK = 1 << 16 };
+enum { HASH_CHUNK = 1 << 16 };
 
 typedef struct {
     const Download *download;
@@ -27,44 +27,48 @@ static Status take_bytes(void *context, int64_t offset, const void *data, int64_
                          Error *error) {
     Partial *partial = context;
     const Download *download = partial->download;
-    if (size > download->size - offset)
+    if (download->size >= 0 && size > download->size - offset)
         return FAIL(error, STATUS_BAD_INPUT,
                     "the server sent more of %s than the %" PRId64 " bytes that it announced",
                     download->name, download->size);
     TRY(file_write(&partial->file, offset, data, size, error));
     partial->file.size = size_max(partial->file.size, offset + size);
-    progress_advance(download->progress, partial->task, PROGRESS_BYTES, offset + size,
-                     download->size);
+    if (download->size >= 0)
+        progress_advance(download->progress, partial->task, PROGRESS_BYTES, offset + size,
+                         download->size);
     return STATUS_OK;
 }
 
-// Tries again for as long as tries bring new bytes.
+// Tries again at once for as long as tries bring new bytes.
 static Status receive(Http *http, Partial *partial, Error *error) {
     const Download *download = partial->download;
-    for (int32_t idle = 0; partial->file.size < download->size;) {
+    Retries retries = {.limit = download->retries, .progress = download->progress};
+    while (download->size < 0 || partial->file.size < download->size) {
         HttpBody body = {partial->file.size, take_bytes, partial};
         HttpResponse response = {0};
         TRY(http_get(http, download->url, download->patience_seconds, &body, &response, error));
-        idle = partial->file.size > body.from ? 0 : idle + 1;
-        if (idle < MAX_IDLE_TRIES)
+        if (download->size < 0 && (response.code == HTTP_OK || response.code == HTTP_PARTIAL))
+            break;
+        if (partial->file.size > body.from) {
+            retries.done = 0;
             continue;
-        char cause[128];
-        if (response.code == 0)
-            snprintf(cause, sizeof cause, "%s", response.failure);
-        else
-            snprintf(cause, sizeof cause, "HTTP status %ld", response.code);
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "cannot reach the rest of %s after %" PRId64 " of %" PRId64
-                    " bytes (%s); run again to resume the download",
-                    download->name, partial->file.size, download->size, cause);
+        }
+        char status[32];
+        snprintf(status, sizeof status, "HTTP status %ld", response.code);
+        Error why;
+        error_write(&why, "cannot reach the rest of %s after %" PRId64 " bytes (%s)",
+                    download->name, partial->file.size, response.code ? status : response.failure);
+        if (!http_back_off(&retries, &response, why.message))
+            return FAIL(error, STATUS_BAD_INPUT, "%s; run again to resume the download",
+                        why.message);
     }
     return STATUS_OK;
 }
 
-static Status hash_file(EVP_MD_CTX *hasher, const File *file, bool as_blob,
+static Status hash_file(EVP_MD_CTX *hasher, const File *file, const EVP_MD *method, bool as_blob,
                         char hex[SHA256_DIGITS + 1], Error *error) {
     char chunk[HASH_CHUNK];
-    int working = EVP_DigestInit_ex(hasher, as_blob ? EVP_sha1() : EVP_sha256(), NULL);
+    int working = EVP_DigestInit_ex(hasher, method, NULL);
     if (working && as_blob) {
         int length = snprintf(chunk, sizeof chunk, "blob %" PRId64, file->size);
         working = EVP_DigestUpdate(hasher, chunk, (size_t)length + 1);
@@ -86,25 +90,39 @@ static Status hash_file(EVP_MD_CTX *hasher, const File *file, bool as_blob,
 static Status receive_and_check(Http *http, Partial *partial, bool *sound, Error *error) {
     TRY(receive(http, partial, error));
     const char *expected = partial->download->hash;
+    *sound = partial->download->size < 0 || partial->file.size == partial->download->size;
+    if (!expected || !*sound)
+        return STATUS_OK;
     char hex[SHA256_DIGITS + 1] = "";
     EVP_MD_CTX *hasher = EVP_MD_CTX_new();
     if (!hasher)
         return FAIL_NO_MEMORY(error);
-    Status status = hash_file(hasher, &partial->file, strlen(expected) == SHA1_DIGITS, hex, error);
+    bool sha1 = strlen(expected) == SHA1_DIGITS;
+    const EVP_MD *method = sha1 ? EVP_sha1() : EVP_sha256();
+    Status status = hash_file(hasher, &partial->file, method, sha1, hex, error);
+    if (status == STATUS_OK && sha1 && strcmp(hex, expected) != 0) // a mirror that is not git
+        status = hash_file(hasher, &partial->file, method, false, hex, error);
     EVP_MD_CTX_free(hasher);
-    *sound = partial->file.size == partial->download->size && strcmp(hex, expected) == 0;
+    *sound = strcmp(hex, expected) == 0;
     return status;
+}
+
+static Status start_over(File *file, Error *error) {
+    if (ftruncate(file->descriptor, 0) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->temporary_path);
+    file->size = 0;
+    return STATUS_OK;
 }
 
 static Status complete(Http *http, Partial *partial, Error *error) {
     File *file = &partial->file;
+    if (partial->download->size < 0) // what is there may be all, and then no rest can be asked for
+        TRY(start_over(file, error));
     bool resumed = file->size > 0;
     bool sound = false;
     TRY(receive_and_check(http, partial, &sound, error));
     if (!sound && resumed) { // the fault may lie in the bytes from before
-        if (ftruncate(file->descriptor, 0) != 0)
-            return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->temporary_path);
-        file->size = 0;
+        TRY(start_over(file, error));
         TRY(receive_and_check(http, partial, &sound, error));
     }
     file->temporary = true; // from here, closing it without a commit removes it
@@ -148,7 +166,8 @@ static int take_lock(const Download *download) {
 
 static bool is_done(const Download *download) {
     struct stat facts;
-    return stat(download->path, &facts) == 0 && facts.st_size == download->size;
+    return stat(download->path, &facts) == 0 &&
+           (download->size < 0 || facts.st_size == download->size);
 }
 
 Status download_file(Http *http, const Download *download, Error *error) {

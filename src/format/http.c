@@ -13,7 +13,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum { MAX_REDIRECTS = 10, MAX_HEADERS = 500, HTTP_OK = 200, HTTP_PARTIAL = 206 };
+enum { MAX_REDIRECTS = 10, MAX_HEADERS = 500 };
 
 typedef struct {
     Http *http;
@@ -56,10 +56,34 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
     return transfer->status == STATUS_OK ? size : 0;
 }
 
+static char *url_part(const char *url, CURLUPart which) {
+    CURLU *parsed = curl_url();
+    char *part = NULL;
+    if (parsed && curl_url_set(parsed, CURLUPART_URL, url, 0) == CURLUE_OK)
+        curl_url_get(parsed, which, &part, CURLU_DEFAULT_PORT | CURLU_URLDECODE);
+    curl_url_cleanup(parsed);
+    return part;
+}
+
+// By the text alone: a URL that is at fault may not parse, and its password may hold any character.
+ShownUrl http_shown(const char *url) {
+    size_t letters = strspn(url, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789");
+    size_t scheme = text_starts_with(url + letters, "://") ? letters + strlen("://") : 0;
+    const char *at = strrchr(url, '@');
+    const char *rest = at ? at : url + scheme;
+    bool may_be_query = strcspn(url, "?") < (size_t)(rest - url);
+    ShownUrl shown;
+    snprintf(shown.text, sizeof shown.text, "%.*s%s%.*s", (int)scheme, url, at ? "***" : "",
+             may_be_query ? 0 : (int)strcspn(rest, "?"), rest);
+    return shown;
+}
+
 Status http_open(Http *http, Error *error) {
     CURL *curl = http->curl = curl_easy_init();
     if (!curl)
         return FAIL(error, STATUS_FAILED, "cannot start libcurl");
+    http->user = url_part(http->origin, CURLUPART_USER);
+    http->password = url_part(http->origin, CURLUPART_PASSWORD);
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "shardline/" SHARDLINE_VERSION);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_ACCEPT_ENCODING, "identity");
@@ -79,8 +103,10 @@ Status http_open(Http *http, Error *error) {
 
 void http_close(Http *http) {
     curl_easy_cleanup(http->curl);
-    http->curl = NULL;
+    curl_free(http->user);
+    curl_free(http->password);
     pool_free(&http->pool);
+    *http = (Http){0};
 }
 
 const char *http_header(const HttpResponse *response, const char *name) {
@@ -91,15 +117,6 @@ const char *http_header(const HttpResponse *response, const char *name) {
             return line + length + 1 + strspn(line + length + 1, " \t");
     }
     return NULL;
-}
-
-static char *url_part(const char *url, CURLUPart which) {
-    CURLU *parsed = curl_url();
-    char *part = NULL;
-    if (parsed && curl_url_set(parsed, CURLUPART_URL, url, 0) == CURLUE_OK)
-        curl_url_get(parsed, which, &part, CURLU_DEFAULT_PORT);
-    curl_url_cleanup(parsed);
-    return part;
 }
 
 bool http_is_origin(const Http *http, const char *url) {
@@ -121,7 +138,8 @@ static Status set_request(Transfer *transfer, const char *url, long patience_sec
     char range[32];
     int64_t from = transfer->body ? transfer->body->from : 0;
     snprintf(range, sizeof range, "%" PRId64 "-", from);
-    const char *token = http_is_origin(http, url) ? http->token : NULL;
+    bool trusted = http_is_origin(http, url);
+    const char *token = trusted && !http->user ? http->token : NULL;
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, token ? CURLAUTH_BEARER : CURLAUTH_BASIC);
     curl_easy_setopt(curl, transfer->body ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, patience_seconds);
@@ -132,9 +150,19 @@ static Status set_request(Transfer *transfer, const char *url, long patience_sec
     // These copy their text.
     if (curl_easy_setopt(curl, CURLOPT_URL, url) != CURLE_OK ||
         curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, token) != CURLE_OK ||
+        curl_easy_setopt(curl, CURLOPT_USERNAME, trusted ? http->user : NULL) != CURLE_OK ||
+        curl_easy_setopt(curl, CURLOPT_PASSWORD, trusted ? http->password : NULL) != CURLE_OK ||
         curl_easy_setopt(curl, CURLOPT_RANGE, from > 0 ? range : NULL) != CURLE_OK)
         return FAIL_NO_MEMORY(transfer->error);
     return STATUS_OK;
+}
+
+static bool may_pass(CURL *curl, CURLcode result) {
+    long proxy_code = 0;
+    curl_easy_getinfo(curl, CURLINFO_HTTP_CONNECTCODE, &proxy_code);
+    bool proxy_refuses = proxy_code / 100 == 4;
+    return result != CURLE_OK && !proxy_refuses && result != CURLE_URL_MALFORMAT &&
+           result != CURLE_PEER_FAILED_VERIFICATION && result != CURLE_SSL_CACERT_BADFILE;
 }
 
 // `url` may be the latest response's redirect.
@@ -142,7 +170,8 @@ static Status send_request(Http *http, const char *url, long patience_seconds, c
                            HttpResponse *response, Error *error) {
     if (strncasecmp(url, "https://", strlen("https://")) != 0 &&
         strncasecmp(url, "http://", strlen("http://")) != 0)
-        return FAIL(error, STATUS_BAD_INPUT, "%.200s is not an http:// or https:// address", url);
+        return FAIL(error, STATUS_BAD_INPUT, "%s is not an http:// or https:// address",
+                    http_shown(url).text);
     Transfer transfer = {http, response, body, 0, STATUS_OK, error};
     TRY(set_request(&transfer, url, patience_seconds));
     pool_free(&http->pool);
@@ -155,6 +184,7 @@ static Status send_request(Http *http, const char *url, long patience_seconds, c
         curl_easy_getinfo(http->curl, CURLINFO_REDIRECT_URL, &redirect);
     }
     response->failure = curl_easy_strerror(result);
+    response->may_pass = may_pass(http->curl, result);
     response->redirect = redirect ? pool_copy_text(&http->pool, redirect) : NULL;
     return POOL_STATUS(&http->pool, error);
 }

@@ -3,10 +3,15 @@
 
 #include "base/pool.h"
 
+enum { HTTP_OK = 200, HTTP_PARTIAL = 206 };
+
 // Ready for http_open when its first two fields are set and the rest are zero.
 typedef struct {
+    // The token, or in its place any user and password in `origin`, goes only to the origin's
+    // scheme, host and port.
     const char *origin; // a URL
-    const char *token;  // or NULL; sent only to the origin's scheme, host and port
+    const char *token;  // or NULL
+    char *user, *password;
     void *curl;
     Pool pool; // holds the latest response
 } Http;
@@ -18,12 +23,20 @@ void http_close(Http *http);
 typedef struct {
     long code;            // 0 if the connection failed, even part-way
     const char *failure;  // why it did
+    bool may_pass;        // that failure is the network's, not one of settings or certificates
     const char *redirect; // an absolute URL, or NULL
     ARRAY(const char *) headers;
 } HttpResponse;
 
 const char *http_header(const HttpResponse *response, const char *name); // NULL if absent
 bool http_is_origin(const Http *http, const char *url);
+
+// For messages: a URL with any user and password masked, and without its query, which may sign it.
+typedef struct {
+    char text[256];
+} ShownUrl;
+
+ShownUrl http_shown(const char *url);
 
 // Follows no redirect.
 Status http_head(Http *http, const char *url, long patience_seconds, HttpResponse *response,

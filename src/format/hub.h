@@ -10,19 +10,37 @@ typedef struct Hub Hub;
 // Whether `name` has the form "name" or "owner/name", with an optional "@revision".
 bool hub_is_name(const char *name);
 
-// With `cache_only`, the network is never used.
-Status hub_open(Hub **hub, const char *name, bool cache_only, const Progress *progress,
-                Error *error);
+typedef struct {
+    const char *name;
+    const char *commit; // what hub_commit gave for this name before; or NULL
+    bool cache_only;    // never use the network
+    bool no_retries;
+    const Progress *progress;
+} HubRequest;
+
+Status hub_open(Hub **hub, const HubRequest *request, Error *error);
 void hub_close(Hub *hub); // NULL is allowed
 
+// What to do about a file of which the cache has neither a copy nor a record that it is absent.
+// A Hub that has answered, or says that it is busy, is always waited for, and its failure an error.
 typedef enum {
-    HUB_PRESENT,
-    HUB_ABSENT,  // the repository has no such file
-    HUB_UNKNOWN, // the cache lacks it and the Hub is out of reach; the Error says "cannot reach"
-} HubFile;
+    HUB_MUST_ASK,     // fail, with "cannot reach", if the Hub cannot be asked
+    HUB_IF_REACHABLE, // then take the file for absent, without waiting
+} HubNeed;
 
-// The first fetch pins the revision to a commit, from which all later files come.
-Status hub_fetch(Hub *hub, const char *file, HubFile *found, Error *error);
+// `file` is a name, or "folder/name". The first fetch pins the revision to a commit, from which all
+// later files come: the cached commit, if it has that file and the Hub does not answer.
+Status hub_fetch(Hub *hub, const char *file, HubNeed need, bool *found, Error *error);
 
-// The folder that holds the files, once one is present.
-const char *hub_folder(const Hub *hub);
+// Fetches the files of a top-level folder whose names have that ending. Not as the first fetch.
+Status hub_fetch_folder(Hub *hub, const char *folder, const char *ending, HubNeed need,
+                        Error *error);
+
+typedef enum { HUB_PRESENT, HUB_ABSENT, HUB_UNKNOWN } HubFile;
+
+HubFile hub_find_in_cache(Hub *hub, const char *file);
+bool hub_is_offline(const Hub *hub); // by the request, or by the user's setting
+
+// Both once a file is present.
+const char *hub_commit(const Hub *hub);
+const char *hub_folder(const Hub *hub); // holds the files

@@ -12,7 +12,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { DEFAULT_SECONDS = 10 };
+enum { DEFAULT_SECONDS = 10, MAX_SECONDS = INT_MAX / 1000 }; // libcurl takes no more: 24 days
 
 // An empty variable counts as unset.
 static const char *variable(const char *name, const char *fallback) {
@@ -28,7 +28,7 @@ static bool is_on(const char *name) {
 
 static long seconds(const char *name) {
     long value = strtol(variable(name, ""), NULL, 10);
-    return value > 0 && value <= INT_MAX / 1000 ? value : DEFAULT_SECONDS;
+    return value > 0 ? size_min(value, MAX_SECONDS) : DEFAULT_SECONDS;
 }
 
 static const char *expand_home(Pool *pool, const char *path) {
@@ -43,7 +43,7 @@ static const char *expand_home(Pool *pool, const char *path) {
     return pool_format(pool, "%s%s", home ? home : "", path + 1);
 }
 
-static Status read_token(Pool *pool, const char *path, const char **token, Error *error) {
+static Status read_token(Pool *pool, const char *path, HubSettings *settings, Error *error) {
     const char *text = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN", NULL));
     const char *place = text ? "HF_TOKEN" : path;
     char *stored = NULL;
@@ -60,7 +60,8 @@ static Status read_token(Pool *pool, const char *path, const char **token, Error
         length++;
     if (text[(size_t)length + strspn(text + length, blank)] != '\0')
         return FAIL(error, STATUS_BAD_INPUT, "the Hub token in %s must be one word", place);
-    *token = length > 0 ? pool_format(pool, "%.*s", length, text) : NULL;
+    settings->token_place = place;
+    settings->token = length > 0 ? pool_format(pool, "%.*s", length, text) : NULL;
     return STATUS_OK;
 }
 
@@ -83,6 +84,6 @@ Status hub_read_settings(Pool *pool, HubSettings *settings, Error *error) {
         expand_home(pool, variable("HF_TOKEN_PATH", pool_format(pool, "%s/token", home)));
     TRY(POOL_STATUS(pool, error));
     if (!is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
-        TRY(read_token(pool, token_path, &settings->token, error));
+        TRY(read_token(pool, token_path, settings, error));
     return POOL_STATUS(pool, error);
 }

@@ -8,9 +8,11 @@
 
 #include <stdio.h>
 
+#define TOKENIZER_SETTINGS "tokenizer_config.json"
+
 const char *const tokenizer_file_names[] = {
     TOKENIZER_FILE,
-    "tokenizer_config.json",
+    TOKENIZER_SETTINGS,
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
@@ -122,28 +124,38 @@ static Status open_file(Source *source, const char *path, Error *error) {
 }
 
 static Status fetch_required(Hub *hub, const char *name, const char *file, Error *error) {
-    HubFile found = HUB_UNKNOWN;
-    TRY(hub_fetch(hub, file, &found, error));
-    if (found == HUB_ABSENT)
-        return FAIL(error, STATUS_BAD_INPUT, "%s on the Hub has no %s", name, file);
-    return found == HUB_PRESENT ? STATUS_OK : STATUS_BAD_INPUT;
+    bool found = false;
+    TRY(hub_fetch(hub, file, HUB_MUST_ASK, &found, error));
+    return found ? STATUS_OK : FAIL(error, STATUS_BAD_INPUT, "%s on the Hub has no %s", name, file);
+}
+
+static Status fetch_optional(Hub *hub, const char *file, HubNeed need, Error *error) {
+    bool found = false;
+    return hub_fetch(hub, file, need, &found, error);
+}
+
+static bool is_cached(Hub *hub, const char *file) {
+    return hub_find_in_cache(hub, file) == HUB_PRESENT;
+}
+
+// Other programs do not record all the files that a model lacks. So once the cache has the weights,
+// or the tokenizer and its settings, it is taken to have all that goes with them. To keep that
+// true, those are fetched last.
+static HubNeed need_unless(const Hub *hub, bool cache_is_complete) {
+    return cache_is_complete || hub_is_offline(hub) ? HUB_IF_REACHABLE : HUB_MUST_ASK;
 }
 
 static Status fetch_weights(Source *source, Hub *hub, const char *name, Error *error) {
-    HubFile single = HUB_UNKNOWN;
-    HubFile index = HUB_UNKNOWN;
-    TRY(hub_fetch(hub, TENSORS_FILE, &single, error));
-    if (single == HUB_PRESENT)
+    bool indexed = is_cached(hub, TENSORS_INDEX);
+    HubNeed need = need_unless(hub, indexed || is_cached(hub, TENSORS_FILE));
+    TRY(fetch_optional(hub, GENERATION_FILE, need, error));
+    bool found = false;
+    TRY(hub_fetch(hub, TENSORS_FILE, indexed ? HUB_IF_REACHABLE : HUB_MUST_ASK, &found, error));
+    if (found)
         return STATUS_OK;
-    Error index_error;
-    Status status = hub_fetch(hub, TENSORS_INDEX, &index, &index_error);
-    if (status != STATUS_OK || (index == HUB_UNKNOWN && single == HUB_ABSENT))
-        *error = index_error;
-    TRY(status);
-    if (index == HUB_ABSENT && single == HUB_ABSENT)
+    TRY(hub_fetch(hub, TENSORS_INDEX, HUB_MUST_ASK, &found, error));
+    if (!found)
         return refuse_pickle(name, error);
-    if (index != HUB_PRESENT)
-        return STATUS_BAD_INPUT; // out of reach, as the Error says
     char path[PATH_MAX];
     FileNames files = {0};
     TRY(path_join(path, hub_folder(hub), TENSORS_INDEX, error));
@@ -153,15 +165,19 @@ static Status fetch_weights(Source *source, Hub *hub, const char *name, Error *e
     return STATUS_OK;
 }
 
-// Offline, cached weights are enough: token files need no tokenizer.
-static Status fetch_tokenizer(Hub *hub, bool required, Error *error) {
-    for (const char *const *file = tokenizer_file_names; *file; file++) {
-        HubFile found = HUB_UNKNOWN;
-        TRY(hub_fetch(hub, *file, &found, error));
-        if (found == HUB_UNKNOWN && required && file == tokenizer_file_names)
-            return STATUS_BAD_INPUT;
-    }
-    return STATUS_OK;
+static Status fetch_tokenizer(Hub *hub, const SourceRequest *request, Error *error) {
+    // Its settings name the end token. Other ranks follow one that has asked.
+    bool cached = is_cached(hub, TOKENIZER_FILE);
+    bool has_settings = hub_find_in_cache(hub, TOKENIZER_SETTINGS) != HUB_UNKNOWN;
+    HubNeed need = need_unless(hub, cached && has_settings);
+    if (cached && !request->cache_only)
+        TRY(fetch_optional(hub, TOKENIZER_SETTINGS, HUB_MUST_ASK, error));
+    for (const char *const *file = tokenizer_file_names + 1; *file; file++)
+        TRY(fetch_optional(hub, *file, need, error));
+    TRY(fetch_optional(hub, GENERATION_FILE, need, error));
+    TRY(hub_fetch_folder(hub, "additional_chat_templates", ".jinja", need, error));
+    // Offline, cached weights are enough: token files need no tokenizer.
+    return fetch_optional(hub, TOKENIZER_FILE, request->weights ? need : HUB_MUST_ASK, error);
 }
 
 // Finds a fault in the config before gigabytes are downloaded for nothing.
@@ -176,40 +192,61 @@ static Status check_supported(const Source *source, Error *error) {
 static Status fetch_files(Source *source, Hub *hub, const SourceRequest *request, Error *error) {
     TRY(fetch_required(hub, request->name, CONFIG_FILE, error));
     TRY(open_folder(source, hub_folder(hub), error));
+    source->name = pool_copy_text(&source->pool, request->name);
+    source->commit = pool_copy_text(&source->pool, hub_commit(hub));
+    TRY(POOL_STATUS(&source->pool, error));
     if (request->tokenizer)
-        TRY(fetch_tokenizer(hub, !request->weights, error));
+        TRY(fetch_tokenizer(hub, request, error));
     if (!request->weights)
         return STATUS_OK;
     TRY(check_supported(source, error));
-    HubFile found = HUB_UNKNOWN;
-    TRY(hub_fetch(hub, GENERATION_FILE, &found, error));
     TRY(fetch_weights(source, hub, request->name, error));
     source->has_weights = true;
     return STATUS_OK;
 }
 
-static Status open_repository(Source *source, const SourceRequest *request, Error *error) {
+static Status open_repository(Source *source, const SourceRequest *request, const Source *earlier,
+                              Error *error) {
+    bool again = earlier->name && strcmp(earlier->name, request->name) == 0;
+    HubRequest wanted = {.name = request->name,
+                         .commit = again ? earlier->commit : NULL,
+                         .cache_only = request->cache_only,
+                         .no_retries = request->no_retries,
+                         .progress = request->progress};
     Hub *hub = NULL;
-    TRY(hub_open(&hub, request->name, request->cache_only, request->progress, error));
+    TRY(hub_open(&hub, &wanted, error));
     Status status = fetch_files(source, hub, request, error);
     hub_close(hub);
     return status;
 }
 
-static Status open_known(Source *source, const KnownModel *known, SourceRequest request,
-                         Error *error) {
-    if (!request.tokenizer && !request.weights)
-        return open_known_shape(source, known, error);
-    request.name = known->repository;
-    Status status = open_repository(source, &request, error);
-    if (status == STATUS_OK)
-        return STATUS_OK;
-    // transformers caches a model under the name that it was asked by, often the alias.
-    source_close(source);
+// transformers caches a model under the name that it was asked by, often the alias. All the known
+// models have a tokenizer and its settings.
+static bool open_cached_alias(Source *source, const KnownModel *known, SourceRequest request,
+                              const Source *earlier) {
     request.name = known->alias;
     request.cache_only = true;
-    Error ignored;
-    return open_repository(source, &request, &ignored) == STATUS_OK ? STATUS_OK : status;
+    return open_repository(source, &request, earlier, &(Error){0}) == STATUS_OK &&
+           (!request.tokenizer || (folder_has(source->folder, TOKENIZER_FILE) &&
+                                   folder_has(source->folder, TOKENIZER_SETTINGS)));
+}
+
+static Status open_known(Source *source, const KnownModel *known, SourceRequest request,
+                         const Source *earlier, Error *error) {
+    if (!request.tokenizer && !request.weights)
+        return open_known_shape(source, known, error);
+    Source spare = {0};
+    bool has_spare = open_cached_alias(&spare, known, request, earlier);
+    request.name = known->repository;
+    request.no_retries |= has_spare;
+    Status status = open_repository(source, &request, earlier, error);
+    if (status == STATUS_OK || !has_spare) {
+        source_close(&spare);
+        return status;
+    }
+    source_close(source);
+    *source = spare;
+    return STATUS_OK;
 }
 
 // What looks like a mistyped path is not sent to the Hub.
@@ -233,7 +270,8 @@ static Status check_hub_name(const char *name, Error *error) {
     return STATUS_OK;
 }
 
-static Status open_any(Source *source, const SourceRequest *request, Error *error) {
+static Status open_any(Source *source, const SourceRequest *request, const Source *earlier,
+                       Error *error) {
     const char *name = request->name;
     const KnownModel *known = find_known(name);
     if (path_is_folder(name) && (!known || folder_has(name, CONFIG_FILE))) {
@@ -242,11 +280,11 @@ static Status open_any(Source *source, const SourceRequest *request, Error *erro
         return request->weights ? check_weights(name, error) : STATUS_OK;
     }
     if (known)
-        return open_known(source, known, *request, error);
+        return open_known(source, known, *request, earlier, error);
     if (path_exists(name))
         return open_file(source, name, error);
     TRY(check_hub_name(name, error));
-    Status status = open_repository(source, request, error);
+    Status status = open_repository(source, request, earlier, error);
     if (status != STATUS_OK && !source->folder)
         error_prefix(error, "--model %s is not a local file or folder", name);
     return status;
@@ -254,7 +292,14 @@ static Status open_any(Source *source, const SourceRequest *request, Error *erro
 
 Status source_open(Source *source, const SourceRequest *request, Error *error) {
     *source = (Source){0};
-    Status status = open_any(source, request, error);
+    return source_reopen(source, request, error);
+}
+
+Status source_reopen(Source *source, const SourceRequest *request, Error *error) {
+    Source earlier = *source;
+    *source = (Source){0};
+    Status status = open_any(source, request, &earlier, error);
+    source_close(&earlier);
     if (status != STATUS_OK)
         source_close(source);
     return status;

@@ -18,6 +18,7 @@ typedef struct {
     bool tokenizer;   // fetch the tokenizer's files, if the model has any
     bool weights;     // fetch the weights; a folder or Hub model without any is refused
     bool cache_only;  // never use the network: for the other ranks, once one has fetched
+    bool no_retries;  // fail at once where the Hub does
     const Progress *progress;
 } SourceRequest;
 
@@ -28,10 +29,15 @@ typedef struct {
     // Holds tokenizer.json and the rest, if they exist and were asked for. NULL for a built-in
     // shape with nothing asked for, and for a config that is not named config.json.
     const char *folder;
-    bool has_weights; // they were asked for, and `name` is not a lone config
+    const char *name, *commit; // of a model from the Hub; else NULL
+    bool has_weights;          // they were asked for, and `name` is not a lone config
 } Source;
 
 // The message contains "cannot reach" if the Hub is out of reach and the cache lacks the files.
 // Several processes may do this at once: they share one download.
 Status source_open(Source *source, const SourceRequest *request, Error *error);
+
+// Opens it again for more of its files, which come from the same commit whatever the Hub has
+// become. A zeroed source, or one of another name, is opened afresh.
+Status source_reopen(Source *source, const SourceRequest *request, Error *error);
 void source_close(Source *source); // also of a zeroed one, or after a failure

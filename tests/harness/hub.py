@@ -1,6 +1,8 @@
 """A stand-in for the Hugging Face Hub and its CDN, on two loopback ports."""
 
 import hashlib
+import json
+import re
 import threading
 import time
 from dataclasses import dataclass
@@ -29,15 +31,18 @@ class Handler(BaseHTTPRequestHandler):
         request = Request(
             on_cdn,
             self.command,
-            unquote(self.path.rsplit("/", 1)[1]),
+            unquote(re.sub(r"^(.*/(resolve|tree)/[^/]+)?/", "", self.path)),
             self.headers["Authorization"],
             self.headers["Range"],
         )
         hub.requests.append(request)
-        code, headers, body = hub.send_bytes(request) if on_cdn else hub.resolve(self.path, request)
+        code, headers, body = hub.answer(self.path, request)
+        if code is None:
+            return
         self.send_response(code)
         for name, value in ({"Content-Length": len(body)} | headers).items():
-            self.send_header(name, str(value))
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
         if self.command != "GET":
             return
@@ -59,8 +64,10 @@ class MockHub:
         self.files = files
         self.commit = "c0ffee" + "0" * 34
         self.requests = []
-        self.refusals = []  # (status, headers) for the next requests
+        self.refusals = []  # (status, headers) for the next requests; None hangs up
+        self.file_refusals = {}  # the same by a file's name, and by "cdn"
         self.weight_headers = {}  # replace those that describe a file of weights
+        self.small_headers = {}  # replace those that describe any other file; None removes one
         self.damage = lambda body: body  # changes what the CDN sends, but not its Content-Length
         self.serves_ranges = True
         self.seconds_a_download = 0  # over which the CDN spreads a file
@@ -80,11 +87,27 @@ class MockHub:
             server.server_close()
 
     def downloads(self):
-        return [request for request in self.requests if request.method == "GET"]
+        return [
+            request for request in self.requests if request.method == "GET" and "." in request.file
+        ]
+
+    def answer(self, path, request):
+        refusals = self.file_refusals.get("cdn" if request.on_cdn else request.file)
+        if refusals := refusals or self.refusals:
+            return *refusals.pop(0), b""
+        if request.on_cdn:
+            return self.send_bytes(request)
+        if path.startswith(f"/api/models/{REPOSITORY}/tree/"):
+            return self.list_folder(request.file)
+        return self.resolve(path, request)
+
+    def list_folder(self, folder):
+        paths = [path for path in self.files if path.startswith(folder + "/")]
+        if not paths:
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        return 200, {}, json.dumps([{"type": "file", "path": path} for path in paths]).encode()
 
     def resolve(self, path, request):
-        if self.refusals:
-            return *self.refusals.pop(0), b""
         repository, _, rest = path.removeprefix("/moved")[1:].partition("/resolve/")
         if repository != REPOSITORY:
             return 401, {}, b""
@@ -103,7 +126,7 @@ class MockHub:
         if not path.startswith("/moved"):
             return 307, {"Location": "/moved" + path}, b"Moved"
         blob = hashlib.sha1(b"blob %d\0" % len(body) + body)
-        return 200, headers | {"ETag": f'W/"{blob.hexdigest()}"'}, body
+        return 200, headers | {"ETag": f'W/"{blob.hexdigest()}"'} | self.small_headers, body
 
     def send_bytes(self, request):
         body = self.files[request.file]

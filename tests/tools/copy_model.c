@@ -1,7 +1,7 @@
 // Opens a model as --model does, prints its facts, and may export it unchanged.
 //
 //   copy_model NAME [fetch=tokenizer|all|cached] [out=FOLDER] [type=bf16|fp16] [limit=BYTES]
-//                   [seed=N, for random weights] [tokenizer=PATH]
+//                   [seed=N, for random weights] [tokenizer=PATH] [retries=off] [reopen=on]
 #include "base/text.h"
 #include "model/export.h"
 #include "model/model.h"
@@ -62,8 +62,11 @@ static Status run(Job *job, Error *error) {
                              .tokenizer = *fetch != '\0',
                              .weights = *fetch && strcmp(fetch, "tokenizer") != 0,
                              .cache_only = strcmp(fetch, "cached") == 0,
+                             .no_retries = strcmp(option(job, "retries=", "on"), "off") == 0,
                              .progress = &progress};
-    TRY(source_open(&job->source, &request, error));
+    if (option(job, "reopen=", NULL)) // the config first, as a run does
+        TRY(source_open(&job->source, &(SourceRequest){.name = request.name}, error));
+    TRY(source_reopen(&job->source, &request, error));
     ModelFacts facts;
     TRY(model_build(&job->source, DROPOUT_FROM_CONFIG, &job->graph, &facts, error));
     printf("{\"family\": \"%s\", \"parameters\": %" PRId64 ", \"vocabulary\": %" PRId64
