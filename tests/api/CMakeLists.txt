@@ -1,10 +1,12 @@
 # Tests of the shared library, which they use as any other program would.
-foreach(name test_api test_api_ranks)
+foreach(name test_api test_api_ranks test_api_signals)
   add_executable(${name} ${name}.c fixture.c)
   target_link_libraries(${name} PRIVATE shardline_library test_support)
 endforeach()
-add_test(NAME test_api COMMAND test_api)
-set_tests_properties(test_api PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+foreach(name test_api test_api_signals)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+endforeach()
 
 # Open MPI's permission for root and for few cores, which the command gives by flags.
 set(mpi_settings OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

@@ -1,6 +1,10 @@
 // The only calls into the matrix library.
 #include "device/cpu/gemm.h"
 
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #ifdef SHARDLINE_CBLAS
 
 #include <cblas.h>
@@ -15,7 +19,7 @@ bool gemm_has_bf16(void) {
     return false;
 }
 
-bool gemm(const Product *product) {
+static bool call_library(const Product *product) {
     Matrix a = product->a, b = product->b, c = product->c;
     cblas_sgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
                 b.transposed ? CblasTrans : CblasNoTrans, (int)product->rows, (int)product->columns,
@@ -48,7 +52,7 @@ bool gemm_has_bf16(void) {
 #endif
 }
 
-bool gemm(const Product *product) {
+static bool call_library(const Product *product) {
     Matrix a = product->a, b = product->b, c = product->c;
     char transpose_a = a.transposed ? 'T' : 'N';
     char transpose_b = b.transposed ? 'T' : 'N';
@@ -64,3 +68,16 @@ bool gemm(const Product *product) {
 }
 
 #endif
+
+// For large depths, oneDNN's sgemm (2.6 and 3.7, at least) points the stack pointer into a heap
+// block, where a signal's frame would overwrite its neighbours. So no library runs with signals
+// open: one that arrives goes to another thread, or waits for the end of this call.
+//
+// Not pthread_sigmask, which leaves open the signals that glibc sends for setuid and its kin.
+bool gemm(const Product *product) {
+    uint64_t all = UINT64_MAX, before = 0;
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
+    bool done = call_library(product);
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
+    return done;
+}

@@ -26,5 +26,6 @@ void gemm_forbid_threads(void);
 bool gemm_has_bf16(void);
 
 // c is fp32; a and b are both fp32, or both bf16 if gemm_has_bf16. The library takes its thread
-// count from OpenMP. Returns false if it failed.
+// count from OpenMP. Returns false if it failed. The thread takes no signal meanwhile, so keep the
+// work to a fraction of a second.
 bool gemm(const Product *product);

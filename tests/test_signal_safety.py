@@ -1,0 +1,65 @@
+"""Signals that arrive inside the matrix library's kernels harm nothing."""
+
+import json
+import signal
+import time
+
+import pytest
+from harness import programs
+from harness.jobs import background
+from harness.python_jobs import python
+from harness.runs import saved_steps
+
+# In narrower models and shorter batches, oneDNN never works on the heap.
+WIDE = {
+    "model_type": "llama",
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "vocab_size": 320,
+}
+ON_THE_LIBRARY = {"SHARDLINE_CPU_KERNELS": "baseline"}
+
+PROFILED = """
+import signal, sys, numpy, shardline
+ids = numpy.arange(4 * 512).reshape(4, 512) % 317
+def train():
+    with shardline.Trainer(sys.argv[1], seq_len=512, batch_size=4, threads=2) as trainer:
+        return [trainer.step(ids, lr=1e-3) for _ in range(3)]
+quiet, samples = train(), []
+signal.signal(signal.SIGPROF, lambda *_: samples.append(1))
+signal.setitimer(signal.ITIMER_PROF, 1e-3, 1e-3)
+profiled = train()
+signal.setitimer(signal.ITIMER_PROF, 0)
+assert samples and profiled == quiet
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "wide.json").write_text(json.dumps(WIDE))
+    return tmp_path / "wide.json"
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_hail_of_stop_signals_ends_in_the_right_checkpoint(config, tmp_path, threads):
+    job = {"model": config, "data": "random", "seq_len": 512, "batch_size": 4, "threads": threads}
+    job |= {"steps": 10**9, "save_every": 0}
+    out, whole = tmp_path / "run", tmp_path / "whole"
+    words = [programs.SHARDLINE, "train", *programs.flags(job | {"out": out})]
+    with background(words, out, ON_THE_LIBRARY) as running:
+        running.reach(1)
+        while running.command.poll() is None:
+            running.command.send_signal(signal.SIGUSR1)
+            time.sleep(0.001)
+        status, errors = running.finish()
+    assert status == 75, errors
+    [step] = saved_steps(out)
+    programs.train(whole, **job, stop_after=step, env=ON_THE_LIBRARY)
+    shard = f"checkpoints/step-{step}/shard-00000.safetensors"
+    assert (out / shard).read_bytes() == (whole / shard).read_bytes()
+
+
+def test_a_python_profilers_handler_changes_no_result(config):
+    python("-c", PROFILED, config, env=ON_THE_LIBRARY)
