@@ -1,18 +1,71 @@
-"""Ctrl-C, SIGTERM and SIGUSR1 save a run at a step that all ranks agree on."""
+"""A stop signal, to any process of a job, saves the run at a step that all ranks agree on."""
 
+import contextlib
+import fcntl
 import os
+import pty
 import signal
-import subprocess
+import time
+from pathlib import Path
 
 import pytest
 from harness import programs
-from harness.runs import finish, rank_processes, read_until, saved_steps, tiny_job, training
+from harness.jobs import background, descendants, is_running, state_and_parent, wait_until
+from harness.runs import (
+    contents,
+    finish,
+    rank_processes,
+    read_until,
+    saved_steps,
+    training,
+    wide_job,
+)
+
+NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM XCPU VTALRM PROF IO PWR STKFLT RTMIN RTMAX"
+STOP_SIGNALS = [signal.Signals[f"SIG{name}"] for name in NAMES.split()]
+LONG_STEP = {"data": "random", "seq_len": 512, "batch_size": 10**5, "micro_batch": 1}
 
 
 @pytest.fixture
 def job(tmp_path):
     """It never ends by itself, and its first steps do not depend on its length."""
-    return tiny_job(tmp_path) | {"steps": 10**9, "schedule": "constant", "out": tmp_path / "run"}
+    return wide_job(tmp_path) | {"steps": 10**9, "schedule": "constant", "out": tmp_path / "run"}
+
+
+def start(job, *wrapper, **streams):
+    words = [*wrapper, programs.SHARDLINE, "train", *programs.flags({"save_every": 0} | job)]
+    return background(words, job["out"], **streams)
+
+
+def assert_stops_and_saves(run, job):
+    status, errors = run.finish()
+    assert status == 75, errors
+    assert saved_steps(job["out"]) == [run.steps()]
+
+
+def catches(process, number):
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1
+
+
+@contextlib.contextmanager
+def ends(pair):
+    """The two ends of a pipe or a terminal, as files."""
+    with open(pair[0], "rb", buffering=0) as ours, open(pair[1], "wb", buffering=0) as theirs:
+        yield ours, theirs
+
+
+def fill(pipe):
+    pipe.write(b"\n" * fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
+
+
+def read_to(stream, text):
+    seen = b""
+    while text not in seen:
+        piece = stream.read(2**16)
+        assert piece, seen
+        seen += piece
+    return seen
 
 
 @pytest.mark.parametrize(
@@ -34,6 +87,48 @@ def test_a_signal_saves_and_the_run_goes_on_from_there(job, tmp_path, number, ra
     assert resumed.column("loss") == whole.column("loss")
 
 
+@pytest.mark.parametrize("number", STOP_SIGNALS, ids=NAMES.split())
+def test_every_stop_signal_saves(job, number):
+    with start(job) as run:
+        run.reach(1)
+        run.command.send_signal(number)
+        assert_stops_and_saves(run, job)
+
+
+def test_a_signal_that_the_caller_ignores_stops_nothing(job):
+    with start(job | {"ranks": 2}, "nohup") as run:
+        run.reach(1)
+        for process in set(run.processes) - set(run.ranks.values()):
+            os.kill(process, signal.SIGHUP)
+        run.reach(run.steps() + 50)
+
+
+@pytest.mark.parametrize(
+    ("receivers", "numbers"),
+    [
+        ("all", [signal.SIGTERM]),
+        ("all", STOP_SIGNALS),
+        ("mpiexec", [signal.SIGTERM]),
+        ("mpiexec", [signal.SIGQUIT]),
+        ("command", [signal.SIGXCPU]),
+    ],
+    ids=["TERM to all", "all to all", "TERM to mpiexec", "QUIT to mpiexec", "XCPU to the command"],
+)
+def test_any_process_of_a_job_may_get_the_signal(job, receivers, numbers):
+    with start(job | {"ranks": 2}) as run:
+        run.reach(1)
+        processes = {
+            "all": run.processes,
+            "mpiexec": [state_and_parent(run.ranks[0])[1]],
+            "command": [run.command.pid],
+        }
+        for process in processes[receivers]:
+            for number in numbers:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, number)
+        assert_stops_and_saves(run, job)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_signal_before_the_first_step_ends_the_run_at_once(job, ranks):
     with training(**job, ranks=ranks, eval_data="random", eval_rows=10**9) as process:
@@ -41,6 +136,76 @@ def test_a_signal_before_the_first_step_ends_the_run_at_once(job, ranks):
         process.terminate()
         assert finish(process)[0] == 75
     assert saved_steps(job["out"]) == []
+
+
+def test_a_signal_at_the_start_does_not_wait_for_mpiexec(job):
+    """One that is signalled while it starts may never end. A stopped one is sure not to."""
+    with start(job | {"ranks": 2}) as run:
+        while len(processes := descendants(run.command.pid)) < 2:
+            assert run.command.poll() is None
+        run.processes = processes
+        os.kill(processes[1], signal.SIGSTOP)
+        wait_until(lambda: state_and_parent(processes[1])[0] == "T", "mpiexec has not stopped")
+        run.command.terminate()
+        if len(descendants(processes[1])) > 1:  # too late: the ranks may need it, to finish
+            os.kill(processes[1], signal.SIGCONT)
+        assert run.finish() == (75, "")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_at_any_time_in_the_start_gives_75(job, ranks):
+    for delay in [0, 0.002, 0.005, 0.01, 0.02, 0.04, 0.06, 0.09, 0.15, 0.3]:
+        with start(job | {"ranks": ranks, "overwrite": True}) as run:
+            while not catches(run.command.pid, signal.SIGTERM):
+                assert run.command.poll() is None
+            time.sleep(delay)
+            run.processes = descendants(run.command.pid)
+            for process in run.processes:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGTERM)
+            assert run.finish() == (75, ""), delay
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("make", "number"),
+    [(os.pipe, signal.SIGINT), (pty.openpty, signal.SIGHUP)],
+    ids=["pipe", "terminal"],
+)
+def test_a_run_outlives_its_reader(job, ranks, make, number):
+    options = job | {"ranks": ranks, "eval_data": "random", "eval_rows": 1, "eval_every": 1}
+    with ends(make()) as (ours, theirs), start(options, stdout=theirs, stderr=theirs) as run:
+        read_to(ours, b"step")
+        ours.close()
+        run.reach(run.steps() + 3)
+        os.killpg(run.command.pid, number)
+        assert_stops_and_saves(run, job)
+
+
+def test_closed_output_is_written_into_no_file(job):
+    words = [programs.SHARDLINE, "train", *programs.flags(job | {"steps": 3})]
+    programs.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *words])
+    assert not [name for name, data in contents(job["out"]).items() if b"  loss " in data]
+    assert programs.Run(job["out"]).column("step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stalled_reader_holds_up_neither_training_nor_a_stop(job, ranks):
+    with ends(os.pipe()) as (_, pipe):
+        fill(pipe)
+        with start(job | {"ranks": ranks, "timeout": 5}, stdout=pipe, stderr=pipe) as run:
+            run.reach(3)
+            run.command.send_signal(signal.SIGINT)
+            assert_stops_and_saves(run, job)
+
+
+def test_a_reader_that_goes_on_gets_what_it_missed(job):
+    with ends(os.pipe()) as (ours, pipe):
+        fill(pipe)
+        with start(job, stdout=pipe) as run:
+            pipe.close()
+            run.reach(3)
+            assert read_to(ours, b"tokens/s").lstrip().startswith(b"Model ")
 
 
 def test_a_job_killed_at_any_moment_resumes(job, tmp_path):
@@ -58,20 +223,37 @@ def test_a_job_killed_at_any_moment_resumes(job, tmp_path):
     assert os.listdir(job["out"] / "checkpoints") == [f"step-{options['stop_after']}"]
 
 
-def test_a_second_interrupt_does_not_wait_for_the_step(job, tmp_path):
-    """A resumed run is not evaluated first, and the evaluation in its second has no end."""
-    programs.train(**job, stop_after=0)
-    endless = {"eval_data": "random", "eval_rows": 10**9, "eval_every": 2}
-    with training(**job, **endless, resume="auto") as process:
-        read_until(process, "step")
-        process.send_signal(signal.SIGINT)
-        read_until(process, "Saving after this step")
-        for _ in range(1000):  # one that follows at once counts as the first one's echo
-            process.send_signal(signal.SIGINT)
-            try:
-                process.wait(0.05)
-                break
-            except subprocess.TimeoutExpired:
-                continue
-        assert process.poll() == -signal.SIGINT
-    assert saved_steps(job["out"]) == [0]
+def interrupt_a_long_step(run, output):
+    """Presses Ctrl-C once the step has begun, and returns the answer."""
+    read_to(output, b"Data")
+    run.reach_state(lambda: True)
+
+    def processor_ticks():
+        fields = Path(f"/proc/{run.processes[-1]}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11])
+
+    before = processor_ticks()
+    wait_until(lambda: processor_ticks() > before + 10, "the step has not begun")
+    run.command.send_signal(signal.SIGINT)
+    return read_to(output, b"Saving after this step")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_second_interrupt_does_not_wait_for_the_step(job, ranks):
+    options = job | LONG_STEP | {"ranks": ranks}
+    with ends(pty.openpty()) as (ours, theirs), start(options, stdout=theirs, stderr=theirs) as run:
+        assert b"Ctrl-C again" in interrupt_a_long_step(run, ours)
+        while run.command.poll() is None:  # each comes after a pause, in which one could read
+            time.sleep(1.2)
+            run.command.send_signal(signal.SIGINT)
+        assert run.finish()[0] == -signal.SIGINT
+    assert saved_steps(job["out"]) == []
+
+
+def test_a_second_interrupt_quits_only_where_a_terminal_has_offered_that(job):
+    with ends(os.pipe()) as (ours, pipe), start(job | LONG_STEP, stdout=pipe, stderr=pipe) as run:
+        assert b"again" not in interrupt_a_long_step(run, ours)
+        time.sleep(1.2)
+        run.command.send_signal(signal.SIGINT)
+        time.sleep(0.3)
+        assert is_running(run.command.pid)

@@ -6,11 +6,26 @@
 #include <errno.h>
 #include <signal.h>
 
+Status thread_start(pthread_t *thread, void *(*run)(void *), void *argument, Error *error) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int result = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    errno = result;
+    return result == 0 ? STATUS_OK : FAIL_ERRNO(error, STATUS_FAILED, "cannot start a thread");
+}
+
+struct timespec time_after(double seconds) {
+    double due = clock_seconds() + seconds;
+    struct timespec time = {.tv_sec = (time_t)due};
+    time.tv_nsec = (long)((due - (double)time.tv_sec) * 1e9);
+    return time;
+}
+
 // Returns whether the ticker still runs.
 static bool await_tick(Ticker *ticker) {
-    double due = clock_seconds() + ticker->seconds;
-    struct timespec until = {.tv_sec = (time_t)due};
-    until.tv_nsec = (long)((due - (double)until.tv_sec) * 1e9);
+    struct timespec until = time_after(ticker->seconds);
     pthread_mutex_lock(&ticker->lock);
     for (int result = 0; ticker->running && result == 0;)
         result = pthread_cond_timedwait(&ticker->stopped, &ticker->lock, &until);
@@ -35,16 +50,10 @@ Status ticker_start(Ticker *ticker, double seconds, void (*tick)(void *context),
     pthread_cond_init(&ticker->stopped, &attributes);
     pthread_condattr_destroy(&attributes);
 
-    sigset_t all, before; // signals are left to the program's own threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int result = pthread_create(&ticker->thread, NULL, keep_ticking, ticker);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (result == 0)
-        return STATUS_OK;
-    ticker->running = false;
-    errno = result;
-    return FAIL_ERRNO(error, STATUS_FAILED, "cannot start a thread");
+    Status status = thread_start(&ticker->thread, keep_ticking, ticker, error);
+    if (status != STATUS_OK)
+        ticker->running = false;
+    return status;
 }
 
 void ticker_stop(Ticker *ticker) {

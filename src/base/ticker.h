@@ -6,6 +6,11 @@
 #include <pthread.h>
 #include <stdbool.h>
 
+// Any thread of ours starts with signals blocked, which leaves them to the program's own threads.
+Status thread_start(pthread_t *thread, void *(*run)(void *), void *argument, Error *error);
+
+struct timespec time_after(double seconds); // from now, on CLOCK_MONOTONIC
+
 // Stopped when zeroed. It must not move while it runs.
 typedef struct {
     void (*tick)(void *context);

@@ -19,16 +19,21 @@ enum {
 static const double redraw_seconds = 0.1;
 static const double log_seconds = 5;
 
+// Not fileno, which the streams of output_protect lack.
+static int descriptor_of(const FILE *out) {
+    return out == stdout ? STDOUT_FILENO : STDERR_FILENO;
+}
+
 static int terminal_columns(FILE *out) {
     struct winsize size;
-    return ioctl(fileno(out), TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;
+    return ioctl(descriptor_of(out), TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;
 }
 
 // mpirun gives a rank a pseudo-terminal even when its own output is a file. That one has no size,
 // and standard error is then a pipe.
 static bool is_terminal(FILE *out) {
     const char *kind = getenv("TERM");
-    return isatty(fileno(out)) && (terminal_columns(out) > 0 || isatty(STDERR_FILENO)) &&
+    return isatty(descriptor_of(out)) && (terminal_columns(out) > 0 || isatty(STDERR_FILENO)) &&
            !(kind && strcmp(kind, "dumb") == 0);
 }
 

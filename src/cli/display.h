@@ -9,7 +9,7 @@
 
 typedef struct {
     Progress progress; // for library code
-    FILE *out;         // NULL shows nothing, as on every rank but the first
+    FILE *out;         // stdout or stderr; NULL shows nothing, as on every rank but the first
     bool terminal, unicode;
     bool bar_visible;
     double drawn_at; // the latest bar or progress line, in clock_seconds

@@ -2,6 +2,7 @@
 #include "cli/launch.h"
 
 #include "cli/launch_local.h"
+#include "cli/launch_signals.h"
 #include "cli/launch_watchdog.h"
 #include "comm/launcher.h"
 
@@ -40,18 +41,20 @@ static Status find_program(char path[PATH_MAX], Error *error) {
 static void restart_with_sleeping_threads(char **argv) {
     char program[PATH_MAX];
     Error ignored;
+    stop_signals_block();
     if (ask_threads_to_sleep() && find_program(program, &ignored) == STATUS_OK)
         execv(program, argv);
+    stop_signals_unblock();
 }
 
 static Status join(const Launcher *launcher, double timeout, World *world, Error *error) {
     launcher_configure_mpi();
-    LocalParent parent;
-    TRY(local_rank_attach(&parent, error));
-    WatchdogSetup setup = {timeout, launcher->rank, .managed = true, .note = parent.note};
+    int note = -1;
+    TRY(local_rank_attach(&note, error));
+    WatchdogSetup setup = {timeout, launcher->rank, .managed = true, .note = note};
     TRY(watchdog_start(&setup, error));
     TRY(world_join(world, error));
-    local_rank_report_joined(&parent);
+    local_rank_report_joined();
     return launcher_check_world(launcher, world, error);
 }
 
@@ -83,5 +86,6 @@ int launch_end(World *world, int exit_status) {
     watchdog_release(world);
     world_leave(world);
     watchdog_stop();
+    local_rank_report_exit(exit_status);
     return exit_status;
 }

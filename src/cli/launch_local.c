@@ -1,8 +1,8 @@
 // Both ends of the socket between the command and the ranks that it starts.
 #include "cli/launch_local.h"
 
-#include "base/size.h"
 #include "cli/launch_mpiexec.h"
+#include "cli/launch_signals.h"
 #include "cli/launch_watchdog.h"
 
 #include <errno.h>
@@ -26,7 +26,18 @@
 // Holds the socket's name, which is abstract: it has no file to clean up.
 static const char PARENT_VARIABLE[] = "SHARDLINE_PARENT";
 
-static const int RELAYED_SIGNALS[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGTSTP};
+// How often the parent looks for signals that were sent to mpiexec.
+enum { LOOK_MILLISECONDS = 50 };
+
+// Open MPI 4's mpiexec now and then deadlocks as it ends a job whose rank did not exit with 0. So
+// ranks tell the parent their status, and after a death mpiexec gets only this long to explain it.
+enum { LOOKS_AFTER_A_DEATH = 10 * 1000 / LOOK_MILLISECONDS };
+
+// A rank sends one byte when it has joined the job, and then one with its exit status.
+enum { JOINED = 255, UNTOLD = -1 };
+
+// A rank's end of the socket. It stays open: its closing tells of this rank's end.
+static volatile sig_atomic_t to_parent = -1;
 
 // The descriptors that a rank is given.
 typedef struct {
@@ -83,8 +94,8 @@ static bool accept_gifts(int connection, int *note) {
     return adopted && die_with(gifts.lifeline);
 }
 
-Status local_rank_attach(LocalParent *parent, Error *error) {
-    *parent = (LocalParent){-1, -1};
+Status local_rank_attach(int *note, Error *error) {
+    *note = -1;
     const char *name = getenv(PARENT_VARIABLE);
     if (!name)
         return STATUS_OK;
@@ -97,17 +108,25 @@ Status local_rank_attach(LocalParent *parent, Error *error) {
     if (connection < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot make a socket");
     if (connect(connection, (struct sockaddr *)&address, size) != 0 ||
-        !accept_gifts(connection, &parent->note)) {
+        !accept_gifts(connection, note)) {
         close(connection);
         return FAIL(error, STATUS_FAILED, "the command that started this rank has gone");
     }
-    parent->connection = connection;
+    to_parent = connection;
     return STATUS_OK;
 }
 
-void local_rank_report_joined(const LocalParent *parent) {
-    if (parent->connection >= 0) // it stays open: its closing tells of this rank's end
-        send(parent->connection, "", 1, MSG_NOSIGNAL);
+static void tell_parent(uint8_t news) {
+    if (to_parent >= 0)
+        send(to_parent, &news, 1, MSG_NOSIGNAL);
+}
+
+void local_rank_report_joined(void) {
+    tell_parent(JOINED);
+}
+
+void local_rank_report_exit(int exit_status) {
+    tell_parent((uint8_t)exit_status);
 }
 
 typedef struct {
@@ -120,25 +139,24 @@ typedef struct {
     int32_t rank_count, attached;
     int listener, signals, log;
     int endings;        // an epoll instance, which lists the ranks in the order of their ending
+    bool lost_one;      // a rank has ended
     WatchdogNote first; // of the rank that ended first
-    sigset_t old_mask;
-    pid_t mpiexec;   // 0 once it has ended
-    int outcome;     // as waitpid gives it
+    int code;           // the exit status that it told, or UNTOLD
+    int32_t looks_since_death;
+    Mpiexec mpiexec;
+    sigset_t relayed;
     int last_signal; // that was relayed, or 0
 } Job;
 
-// Signals that the caller ignores, as under nohup, stay ignored.
 static Status catch_signals(Job *job, Error *error) {
-    sigset_t caught;
-    sigemptyset(&caught);
+    sigset_t caught = *stop_signals();
     sigaddset(&caught, SIGCHLD);
     signal(SIGCHLD, SIG_DFL);
-    for (int32_t i = 0; i < COUNT_OF(RELAYED_SIGNALS); i++) {
-        struct sigaction action;
-        if (sigaction(RELAYED_SIGNALS[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
-            sigaddset(&caught, RELAYED_SIGNALS[i]);
-    }
-    sigprocmask(SIG_BLOCK, &caught, &job->old_mask);
+    struct sigaction suspension;
+    if (sigaction(SIGTSTP, NULL, &suspension) == 0 && suspension.sa_handler != SIG_IGN)
+        sigaddset(&caught, SIGTSTP);
+    sigemptyset(&job->relayed);
+    sigprocmask(SIG_BLOCK, &caught, NULL);
     job->signals = signalfd(-1, &caught, SFD_CLOEXEC);
     return job->signals < 0 ? FAIL_ERRNO(error, STATUS_FAILED, "cannot catch signals") : STATUS_OK;
 }
@@ -171,10 +189,12 @@ static Status attach_rank(Job *job, Error *error) {
     int ends[2] = {-1, -1};
     Status status = STATUS_OK;
     int note = memfd_create("rank", MFD_CLOEXEC);
-    struct epoll_event ending = {EPOLLRDHUP, {.fd = note}};
+    struct epoll_event ending = {EPOLLRDHUP, {.u32 = (uint32_t)job->attached}};
+    // A rank may have been stopped since it connected, and EPIPE is then the first news of its end.
     if (note < 0 || pipe2(ends, O_CLOEXEC) != 0 ||
         epoll_ctl(job->endings, EPOLL_CTL_ADD, connection, &ending) != 0 ||
-        !send_gifts(connection, (Gifts){STDOUT_FILENO, STDERR_FILENO, note, ends[0]}))
+        (!send_gifts(connection, (Gifts){STDOUT_FILENO, STDERR_FILENO, note, ends[0]}) &&
+         errno != EPIPE))
         status = FAIL_ERRNO(error, STATUS_FAILED, "cannot connect to %d ranks", job->rank_count);
     close(ends[0]);
     job->ranks[job->attached++] = (Rank){peer.pid, connection, ends[1], note};
@@ -190,11 +210,8 @@ static void signal_ranks(const Job *job, int number) {
 
 // Returns whether the job goes on.
 static bool handle_signal(Job *job, int number) {
-    if (number == SIGCHLD) {
-        if (waitpid(job->mpiexec, &job->outcome, WNOHANG) == job->mpiexec)
-            job->mpiexec = 0;
-        return job->mpiexec != 0;
-    }
+    if (number == SIGCHLD)
+        return !mpiexec_has_ended(&job->mpiexec);
     if (number == SIGTSTP) {
         signal_ranks(job, SIGSTOP);
         raise(SIGSTOP);
@@ -202,8 +219,20 @@ static bool handle_signal(Job *job, int number) {
         return true;
     }
     job->last_signal = number;
+    sigaddset(&job->relayed, number);
     signal_ranks(job, number);
     return job->attached == job->rank_count;
+}
+
+// A stop signal to mpiexec counts as one to this process. It stays pending there, so only once.
+static bool handle_mpiexec_signals(Job *job) {
+    pid_t rank = job->attached > 0 ? job->ranks[0].process : 0;
+    uint64_t pending = mpiexec_pending_signals(&job->mpiexec, rank);
+    for (int number = 1; pending != 0; number++, pending >>= 1)
+        if ((pending & 1) && sigismember(stop_signals(), number) == 1 &&
+            sigismember(&job->relayed, number) == 0)
+            return handle_signal(job, number);
+    return true;
 }
 
 // Returns whether the job goes on. Once one rank is lost, the launcher will kill the others, and
@@ -212,19 +241,32 @@ static bool handle_first_ending(Job *job) {
     struct epoll_event ending;
     if (epoll_wait(job->endings, &ending, 1, 0) != 1)
         return true;
-    if (pread(ending.data.fd, &job->first, sizeof job->first, 0) != sizeof job->first)
+    const Rank *rank = &job->ranks[ending.data.u32];
+    if (pread(rank->note, &job->first, sizeof job->first, 0) != sizeof job->first)
         job->first = (WatchdogNote){0};
-    close(job->endings);
-    job->endings = -1;
-    return !job->first.expired;
+    uint8_t news[2];
+    ssize_t count = recv(rank->connection, news, sizeof news, MSG_DONTWAIT | MSG_PEEK);
+    if (count > 0 && news[count - 1] != JOINED)
+        job->code = news[count - 1];
+    job->lost_one = true;
+    return !job->first.expired && job->code <= EXIT_SUCCESS;
+}
+
+// Returns whether the job goes on.
+static bool await_explanation(Job *job) {
+    if (!job->lost_one || job->code != UNTOLD || ++job->looks_since_death < LOOKS_AFTER_A_DEATH)
+        return true;
+    job->code = 128 + (job->last_signal ? job->last_signal : SIGKILL);
+    return false;
 }
 
 static Status supervise(Job *job, Error *error) {
     for (;;) {
         struct pollfd sources[] = {{.fd = job->signals, .events = POLLIN},
-                                   {.fd = job->endings, .events = POLLIN},
+                                   {.fd = job->lost_one ? -1 : job->endings, .events = POLLIN},
                                    {.fd = job->listener, .events = POLLIN}};
-        if (poll(sources, job->attached < job->rank_count ? 3 : 2, -1) < 0 && errno != EINTR)
+        nfds_t count = job->attached < job->rank_count ? 3 : 2;
+        if (poll(sources, count, LOOK_MILLISECONDS) < 0 && errno != EINTR)
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot wait for the ranks");
         if (sources[1].revents && !handle_first_ending(job))
             return STATUS_OK;
@@ -233,6 +275,8 @@ static Status supervise(Job *job, Error *error) {
         struct signalfd_siginfo caught;
         if (sources[0].revents && read(job->signals, &caught, sizeof caught) == sizeof caught &&
             !handle_signal(job, (int)caught.ssi_signo))
+            return STATUS_OK;
+        if (!handle_mpiexec_signals(job) || !await_explanation(job))
             return STATUS_OK;
     }
 }
@@ -243,18 +287,16 @@ static int32_t end_processes(Job *job) {
     signal_ranks(job, SIGKILL);
     for (int32_t i = 0; i < job->attached; i++)
         close(job->ranks[i].lifeline);
-    if (job->mpiexec > 0) {
-        kill(job->mpiexec, SIGTERM);
-        waitpid(job->mpiexec, &job->outcome, 0);
-    }
+    mpiexec_end(&job->mpiexec);
     int32_t joined = 0;
     for (int32_t i = 0; i < job->attached; i++) {
-        char byte;
-        joined += recv(job->ranks[i].connection, &byte, 1, MSG_DONTWAIT) == 1;
+        uint8_t news;
+        joined += recv(job->ranks[i].connection, &news, 1, MSG_DONTWAIT) == 1 && news == JOINED;
         close(job->ranks[i].connection);
         close(job->ranks[i].note);
         waitpid(job->ranks[i].process, NULL, 0); // ours only if mpiexec left it behind
     }
+    mpiexec_remove_files(&job->mpiexec);
     return joined;
 }
 
@@ -265,33 +307,48 @@ static void show_log(int log) {
         fwrite(text, 1, (size_t)size, stderr);
 }
 
+// Does to this process what the signal did to the job, so that a shell loop stops at Ctrl-C. While
+// the ranks are starting, any handler of the command's own decides.
+static _Noreturn void end_by_signal(int number, bool started) {
+    if (started)
+        signal(number, SIG_DFL);
+    raise(number);
+    stop_signals_unblock();
+    exit(128 + number);
+}
+
 // Ranks that exit with one of our own statuses have said why.
 static Status conclude(const Job *job, int32_t joined, Error *error) {
-    int code = WIFEXITED(job->outcome) ? WEXITSTATUS(job->outcome) : 128 + WTERMSIG(job->outcome);
+    int outcome = job->mpiexec.outcome;
+    int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 128 + WTERMSIG(outcome);
+    bool told = job->code > EXIT_SUCCESS;
+    if (told)
+        code = job->code;
     if (job->first.expired)
         exit(EXIT_FAILURE);
     bool started = joined == job->rank_count;
-    if (started && (code == EXIT_SUCCESS || code == EX_TEMPFAIL))
+    if (code == EX_TEMPFAIL || (started && code == EXIT_SUCCESS))
         exit(code);
-    // MPICH reports a rank's death from a signal as the signal's number.
-    if (started && (code == EXIT_FAILURE || code == 2) && code != job->last_signal)
+    if (!started && job->last_signal)
+        end_by_signal(job->last_signal, started);
+    if (!started && code > 128 && sigismember(stop_signals(), code - 128) == 1)
+        end_by_signal(code - 128, started); // it met a rank that was still being loaded
+    bool ours = code == EXIT_FAILURE || code == 2;
+    // Open MPI adds 128 to the number of a signal that ends a rank, and MPICH does not.
+    if (sigismember(&job->relayed, code % 128) == 1 && !(ours && told))
+        end_by_signal(code % 128, started);
+    if (started && ours)
         exit(code);
-    if (job->last_signal) {
-        if (started) // before that, any handler of the command's own decides
-            signal(job->last_signal, SIG_DFL);
-        raise(job->last_signal); // so that a shell loop stops at Ctrl-C
-        exit(128 + job->last_signal);
-    }
 
+    stop_signals_unblock();
     show_log(job->log);
-    if (WIFSIGNALED(job->outcome))
-        return FAIL(error, STATUS_FAILED, "mpiexec died of signal %d", WTERMSIG(job->outcome));
+    if (WIFSIGNALED(outcome) && !told)
+        return FAIL(error, STATUS_FAILED, "mpiexec died of signal %d", WTERMSIG(outcome));
     if (!started)
         return FAIL(error, STATUS_FAILED,
                     "mpiexec could not start %d ranks; check that MPI's programs are installed, "
                     "and that `mpiexec -n 2 true` works",
                     job->rank_count);
-    // Open MPI adds 128 to a signal's number, and MPICH does not.
     bool killed = code % 128 == SIGKILL;
     const char *fate = killed ? "was killed, perhaps for lack of memory" : "crashed";
     if (!*job->first.place)
@@ -314,11 +371,16 @@ static Status start(Job *job, char *program, char **arguments, Error *error) {
     if (job->log < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot keep mpiexec's output");
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    return mpiexec_start(job->rank_count, program, arguments, job->log, &job->mpiexec, error);
+    return mpiexec_start(&job->mpiexec, job->rank_count, program, arguments, job->log, error);
 }
 
 Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error) {
-    Job job = {.rank_count = ranks, .listener = -1, .signals = -1, .log = -1, .endings = -1};
+    Job job = {.rank_count = ranks,
+               .listener = -1,
+               .signals = -1,
+               .log = -1,
+               .endings = -1,
+               .code = UNTOLD};
     Status status = start(&job, program, arguments, error);
     if (status == STATUS_OK)
         status = supervise(&job, error);
@@ -326,9 +388,9 @@ Status local_job_run(int32_t ranks, char *program, char **arguments, Error *erro
     free(job.ranks);
     close(job.signals);
     close(job.endings);
-    sigprocmask(SIG_SETMASK, &job.old_mask, NULL);
     if (status == STATUS_OK)
         status = conclude(&job, joined, error);
+    stop_signals_unblock();
     close(job.log);
     return status;
 }

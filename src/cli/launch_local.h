@@ -11,11 +11,10 @@
 // In the parent. Exits as the ranks did, and returns only with a failure that they could not tell.
 Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error);
 
-// A rank's view of its parent. Both are -1 if another launcher started it.
-typedef struct {
-    int connection;
-    int note; // a file in memory for a WatchdogNote, which the parent reads if the rank ends early
-} LocalParent;
+// In a rank; all do nothing if another launcher started it. `note` is then -1, and otherwise a file
+// in memory for a WatchdogNote, which the parent reads if the rank ends early.
+Status local_rank_attach(int *note, Error *error);
+void local_rank_report_joined(void);
 
-Status local_rank_attach(LocalParent *parent, Error *error);
-void local_rank_report_joined(const LocalParent *parent);
+// Once a rank has ended with any status but 0, the parent kills the rest. Safe in a signal handler.
+void local_rank_report_exit(int exit_status);

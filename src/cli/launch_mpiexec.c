@@ -3,14 +3,17 @@
 
 #include "base/size.h"
 #include "base/text.h"
+#include "comm/launcher.h"
+#include "train/machine.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 // Debian installs each MPI's launcher under a suffix, and points the plain name at either.
@@ -40,7 +43,11 @@ static const char *const SETTINGS[][2] = {
 static const char *const SCHEDULER_PREFIXES[] = {"SLURM_", "PBS_",      "LSB_",
                                                  "PMI_",   "PMIX_RANK", "PMIX_NAMESPACE"};
 
-static void prepare_environment(void) {
+static void prepare_environment(const char *folder) {
+    launcher_share_memory_in(folder);
+    setenv("OMPI_MCA_orte_top_session_dir", folder, 0); // which Open MPI 4 removes if we cannot
+    setenv("OMPI_MCA_orte_tmpdir_base", folder, 0);
+    setenv("PRTE_MCA_prte_tmpdir_base", folder, 0);
     for (int32_t i = 0; i < COUNT_OF(SETTINGS); i++)
         setenv(SETTINGS[i][0], SETTINGS[i][1], 0);
     char **kept = environ;
@@ -55,17 +62,17 @@ static void prepare_environment(void) {
 }
 
 // command[0] is left for the launcher's path.
-static _Noreturn void become_mpiexec(char **command, int log, pid_t parent) {
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+static _Noreturn void become_mpiexec(char **command, int log, const char *folder) {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGCHLD);
+    sigprocmask(SIG_SETMASK, &blocked, NULL);
     setpgid(0, 0);
-    prctl(PR_SET_PDEATHSIG, SIGTERM);
     int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
-    if (getppid() != parent || nothing < 0 || dup2(nothing, STDIN_FILENO) < 0 ||
-        dup2(log, STDOUT_FILENO) < 0 || dup2(log, STDERR_FILENO) < 0)
+    if (nothing < 0 || dup2(nothing, STDIN_FILENO) < 0 || dup2(log, STDOUT_FILENO) < 0 ||
+        dup2(log, STDERR_FILENO) < 0)
         _exit(EXIT_FAILURE);
-    prepare_environment();
+    prepare_environment(folder);
 
     char *const paths[] = {(SHARDLINE_MPIEXEC MPIEXEC_SUFFIX), SHARDLINE_MPIEXEC,
                            ("mpiexec" MPIEXEC_SUFFIX), "mpiexec"};
@@ -77,13 +84,24 @@ static _Noreturn void become_mpiexec(char **command, int log, pid_t parent) {
     _exit(EXIT_FAILURE);
 }
 
-Status mpiexec_start(int32_t ranks, char *program, char **arguments, int log, pid_t *process,
+static Status make_folder(Mpiexec *mpiexec, int32_t ranks, Error *error) {
+    const char *place = NULL;
+    char folder[PATH_MAX];
+    TRY(launcher_find_room(ranks, &place, error));
+    TRY(path_join(folder, place, "shardline-XXXXXX", error));
+    if (!mkdtemp(folder))
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot make a folder for MPI in %s", place);
+    return path_copy(mpiexec->folder, folder, error);
+}
+
+Status mpiexec_start(Mpiexec *mpiexec, int32_t ranks, char *program, char **arguments, int log,
                      Error *error) {
     size_t argument_count = 0;
     for (; arguments[argument_count]; argument_count++)
         if (strcmp(arguments[argument_count], ":") == 0)
             return FAIL(error, STATUS_BAD_INPUT,
                         "mpiexec would take the argument ':' for its own; write './:'");
+    TRY(make_folder(mpiexec, ranks, error));
 
     char count[16];
     snprintf(count, sizeof count, "%d", ranks);
@@ -96,12 +114,51 @@ Status mpiexec_start(int32_t ranks, char *program, char **arguments, int log, pi
     end = mempcpy(end, job, sizeof job);
     memcpy(end, arguments, argument_count * sizeof *arguments);
 
-    pid_t parent = getpid();
-    *process = fork();
-    if (*process == 0)
-        become_mpiexec(command, log, parent);
+    pid_t process = fork();
+    if (process == 0)
+        become_mpiexec(command, log, mpiexec->folder);
     Status status =
-        *process < 0 ? FAIL_ERRNO(error, STATUS_FAILED, "cannot start mpiexec") : STATUS_OK;
+        process < 0 ? FAIL_ERRNO(error, STATUS_FAILED, "cannot start mpiexec") : STATUS_OK;
+    mpiexec->process = process < 0 ? 0 : process;
     free(command);
     return status;
+}
+
+// 0 if there is no such process.
+static uint64_t status_number(pid_t process, const char *key, int base) {
+    char path[32];
+    char text[PATH_MAX];
+    snprintf(path, sizeof path, "/proc/%d/status", process);
+    return machine_read_after(path, key, text) ? strtoull(text, NULL, base) : 0;
+}
+
+uint64_t mpiexec_pending_signals(const Mpiexec *mpiexec, pid_t rank) {
+    pid_t helper = (pid_t)status_number(rank, "PPid:", 10);
+    return status_number(mpiexec->process, "ShdPnd:", 16) | status_number(helper, "ShdPnd:", 16);
+}
+
+bool mpiexec_has_ended(Mpiexec *mpiexec) {
+    if (mpiexec->process && waitpid(mpiexec->process, &mpiexec->outcome, WNOHANG) > 0)
+        mpiexec->process = 0;
+    return !mpiexec->process;
+}
+
+void mpiexec_end(Mpiexec *mpiexec) {
+    if (mpiexec_has_ended(mpiexec))
+        return;
+    kill(mpiexec->process, SIGKILL);
+    waitpid(mpiexec->process, &mpiexec->outcome, 0);
+    mpiexec->process = 0;
+}
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    (void)facts, (void)kind, (void)place;
+    remove(path);
+    return 0;
+}
+
+void mpiexec_remove_files(const Mpiexec *mpiexec) {
+    enum { OPEN_FOLDERS = 8 };
+    if (*mpiexec->folder)
+        nftw(mpiexec->folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }

@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/launch.h"
+#include "cli/output.h"
 #include "cli/signals.h"
 #include "train/hardware.h"
 #include "train/option_table.h"
@@ -49,8 +50,6 @@ static int launch(Options *options, char **argv) {
     if (options->command == COMMAND_TOKENIZE)
         return launch_is_first() ? command_tokenize(options) : EXIT_DONE;
     World world = world_alone();
-    if (options->command == COMMAND_TRAIN)
-        signals_catch();
     if (options->ranks == AUTO && !launch_is_managed())
         options->ranks = hardware_default_ranks(options);
     if (options->command == COMMAND_PLAN)
@@ -58,10 +57,17 @@ static int launch(Options *options, char **argv) {
     Error error;
     int32_t ranks = options->ranks == AUTO ? 0 : (int32_t)options->ranks;
     Status status = launch_begin(ranks, options->timeout, argv, &world, &error);
-    if (status == STATUS_OK)
-        return launch_end(&world, command_run(options, &world));
-    int refusal = refuse(&error);
-    return launch_end(&world, status == STATUS_BAD_INPUT ? refusal : EXIT_FAILED);
+    bool trains = options->command == COMMAND_TRAIN;
+    if (status == STATUS_OK && trains)
+        status = world_agree(&world, output_protect(&error), &error);
+    if (status != STATUS_OK) {
+        int refusal = refuse(&error);
+        return launch_end(&world, status == STATUS_BAD_INPUT ? refusal : EXIT_FAILED);
+    }
+    int exit_status = command_run(options, &world);
+    if (trains)
+        output_finish();
+    return launch_end(&world, exit_status);
 }
 
 static int run_command(Command command, char **argv) {
@@ -96,6 +102,9 @@ static bool answer_question(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    if (is(argv[1], command_name(COMMAND_TRAIN)))
+        signals_catch();
+    output_reserve_descriptors();
     if (answer_question(argc, argv))
         return EXIT_DONE;
     bool help_first = is_help(argv[1]) || is(argv[1], "help");

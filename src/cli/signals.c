@@ -1,40 +1,42 @@
 // The handler, which does only what is safe in one.
 #include "cli/signals.h"
 
-#include "base/size.h"
 #include "cli/commands.h"
+#include "cli/launch_local.h"
+#include "cli/launch_signals.h"
+#include "cli/output.h"
 
 #include <errno.h>
-#include <signal.h>
 #include <time.h>
 #include <unistd.h>
 
-static const int STOP_SIGNALS[] = {SIGINT, SIGTERM, SIGUSR1};
+// Only someone who has read the offer gives a run up. A Ctrl-C that follows another sooner than
+// this is a held key, a double tap, or a wrapper such as `timeout` passing the first one on.
+enum { READING_MILLISECONDS = 1000 };
 
-// `timeout` signals its child and then the whole group, which is not a second Ctrl-C.
-enum { ECHO_MILLISECONDS = 100 };
-
-static atomic_bool deferring, speaking, stop_wanted;
-static atomic_llong first_interrupt; // in milliseconds; 0 before it
+static atomic_bool deferring, speaking, offers_to_quit, stop_wanted;
+static atomic_llong last_interrupt; // in milliseconds; 0 before the first
 
 static void interrupt(void) {
-    static const char notice[] = "\nSaving after this step; Ctrl-C again to quit without saving\n";
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     long long now = time.tv_sec * 1000 + time.tv_nsec / 1000000 + 1;
-    long long first = 0;
-    if (atomic_compare_exchange_strong(&first_interrupt, &first, now)) {
-        if (speaking && write(STDERR_FILENO, notice, sizeof notice - 1) < 0)
-            speaking = false;
-    } else if (now - first >= ECHO_MILLISECONDS) {
+    long long last = atomic_exchange(&last_interrupt, now);
+    if (last == 0 && speaking)
+        output_announce(offers_to_quit
+                            ? "\nSaving after this step; Ctrl-C again to quit without saving\n"
+                            : "\nSaving after this step\n");
+    if (last != 0 && offers_to_quit && now - last >= READING_MILLISECONDS) {
         signal(SIGINT, SIG_DFL);
         raise(SIGINT);
     }
 }
 
 static void handle(int number) {
-    if (!deferring)
+    if (!deferring) {
+        local_rank_report_exit(EXIT_STOPPED);
         _exit(EXIT_STOPPED);
+    }
     int cause = errno;
     stop_wanted = true;
     if (number == SIGINT)
@@ -43,16 +45,18 @@ static void handle(int number) {
 }
 
 void signals_catch(void) {
-    struct sigaction action = {.sa_handler = handle, .sa_flags = SA_RESTART};
-    for (int32_t index = 0; index < COUNT_OF(STOP_SIGNALS); index++) {
-        struct sigaction old;
-        if (sigaction(STOP_SIGNALS[index], NULL, &old) == 0 && old.sa_handler != SIG_IGN)
-            sigaction(STOP_SIGNALS[index], &action, NULL);
-    }
+    const sigset_t *stops = stop_signals();
+    struct sigaction action = {.sa_handler = handle, .sa_mask = *stops, .sa_flags = SA_RESTART};
+    for (int number = 1; number < NSIG; number++)
+        if (sigismember(stops, number) == 1)
+            sigaction(number, &action, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    stop_signals_unblock();
 }
 
 const atomic_bool *signals_defer(bool speaks) {
     speaking = speaks;
+    offers_to_quit = isatty(STDERR_FILENO);
     deferring = true;
     return &stop_wanted;
 }

@@ -1,4 +1,4 @@
-// Ctrl-C, SIGTERM and SIGUSR1 during `train`. Any that the caller ignores stay ignored.
+// What the stop signals of launch_signals.h do during `train`.
 #pragma once
 
 #include <stdatomic.h>
@@ -7,6 +7,6 @@
 // From here on, each ends the process at once with EXIT_STOPPED, as there is nothing to save yet.
 void signals_catch(void);
 
-// From here on, each only sets the flag that is returned; but a second Ctrl-C ends the process.
-// The rank that `speaks` says so at the first.
+// From here on, each only sets the flag that is returned. The rank that `speaks` answers the first
+// Ctrl-C. Where a terminal shows that answer, it offers a second Ctrl-C, which ends the process.
 const atomic_bool *signals_defer(bool speaks);

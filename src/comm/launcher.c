@@ -1,7 +1,12 @@
 // Reads the variables that mpirun, srun and torchrun set, and sets those that MPI reads.
 #include "comm/launcher.h"
 
+#include "base/size.h"
+#include "base/text.h"
+
+#include <mpi.h>
 #include <stdlib.h>
+#include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -95,7 +100,56 @@ static void keep_mpi_from_gpus(void) {
     setenv("OMPI_MCA_accelerator", "null", 0);
 }
 
+// Open MPI's segment for each rank, and the tables of its launcher.
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
+#define BYTES_A_RANK (4 * MIB)
+#else
+#define BYTES_A_RANK (16 * MIB)
+#endif
+#define LAUNCHER_BYTES (16 * MIB)
+
+static const char SHARED_MEMORY[] = "/dev/shm";
+
+static bool has_room(const char *folder, int64_t bytes) {
+    struct statvfs disk;
+    if (!folder || folder[0] != '/' || access(folder, W_OK | X_OK) != 0 ||
+        statvfs(folder, &disk) != 0)
+        return false;
+    bool unlimited = disk.f_blocks == 0; // as a tmpfs of size 0 is
+    return unlimited || disk.f_bavail * disk.f_frsize >= (uint64_t)bytes;
+}
+
+Status launcher_find_room(int32_t ranks, const char **folder, Error *error) {
+    const char *folders[] = {SHARED_MEMORY, getenv("TMPDIR"), "/tmp", "/var/tmp"};
+    int64_t bytes = LAUNCHER_BYTES + ranks * BYTES_A_RANK;
+    for (int32_t i = 0; i < COUNT_OF(folders); i++) {
+        *folder = folders[i];
+        if (has_room(*folder, bytes))
+            return STATUS_OK;
+    }
+    return FAIL(error, STATUS_FAILED,
+                "%d ranks need %s for MPI's files, but /dev/shm, TMPDIR, /tmp and /var/tmp are "
+                "full or cannot be written; make room, or set TMPDIR to a folder that has it",
+                ranks, text_bytes(bytes).text);
+}
+
+void launcher_share_memory_in(const char *folder) {
+    setenv("OMPI_MCA_btl_vader_backing_directory", folder, 0);
+}
+
+// Without room anywhere, MPI may still have a network.
+static void avoid_full_shared_memory(void) {
+    int32_t ranks = number_from("OMPI_COMM_WORLD_LOCAL_SIZE");
+    if (ranks < 0) // at most
+        ranks = (int32_t)size_min(launcher_find().size, sysconf(_SC_NPROCESSORS_ONLN));
+    const char *folder = NULL;
+    Error ignored;
+    if (launcher_find_room(ranks, &folder, &ignored) == STATUS_OK && folder != SHARED_MEMORY)
+        launcher_share_memory_in(folder);
+}
+
 void launcher_configure_mpi(void) {
+    avoid_full_shared_memory();
     avoid_forbidden_copies();
     keep_mpi_from_gpus();
 }

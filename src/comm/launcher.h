@@ -21,5 +21,10 @@ static inline bool launcher_has_peers(const Launcher *launcher) {
 Status launcher_check(const Launcher *launcher, Error *error);
 Status launcher_check_world(const Launcher *launcher, const World *world, Error *error);
 
+// MPI's ranks on one host talk through files that they map. This names the first of /dev/shm and
+// the temporary folders with room for those of `ranks`, and tells MPI to keep them in a folder.
+Status launcher_find_room(int32_t ranks, const char **folder, Error *error);
+void launcher_share_memory_in(const char *folder);
+
 // Adds to the environment the settings that MPI should start with.
 void launcher_configure_mpi(void);

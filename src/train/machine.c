@@ -14,8 +14,8 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-// What follows `key` in the first line that holds it. These files have no size, so not file_read.
-static bool read_after(const char *path, const char *key, char out[PATH_MAX]) {
+// These files have no size, so not file_read.
+bool machine_read_after(const char *path, const char *key, char out[PATH_MAX]) {
     FILE *file = fopen(path, "re");
     if (!file)
         return false;
@@ -36,7 +36,8 @@ static int64_t read_number(const char *folder, const char *name, const char *key
     char path[PATH_MAX];
     char text[PATH_MAX];
     Error ignored;
-    if (path_join(path, folder, name, &ignored) != STATUS_OK || !read_after(path, key, text))
+    if (path_join(path, folder, name, &ignored) != STATUS_OK ||
+        !machine_read_after(path, key, text))
         return 0;
     return size_max(0, strtoll(text, NULL, 10));
 }
@@ -62,7 +63,7 @@ static int64_t limit_by_cgroups(int64_t limit, const char *mount, const char *ke
                                 int64_t (*limit_in)(const char *group)) {
     char own[PATH_MAX];
     char group[PATH_MAX];
-    if (!read_after("/proc/self/cgroup", key, own) ||
+    if (!machine_read_after("/proc/self/cgroup", key, own) ||
         snprintf(group, sizeof group, "%s%s", mount, own) >= PATH_MAX)
         return limit;
     for (; text_starts_with(group, mount); *strrchr(group, '/') = '\0') {

@@ -3,6 +3,9 @@
 
 #include "base/file.h"
 
+// What follows `key` in the first line that holds it, in a file of /proc or /sys.
+bool machine_read_after(const char *path, const char *key, char out[PATH_MAX]);
+
 // A rank's share of the cores that affinity and the cgroup's quota allow; at least 1. Ranks that a
 // launcher has `bound_apart` do not divide their affinity again.
 int32_t machine_thread_share(int32_t local_ranks, bool bound_apart);

@@ -50,6 +50,12 @@ def rank_of(process):
     return None
 
 
+def hear_signals():
+    """For a new process: nohup and a shell's background jobs start deaf to these."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def wait_until(condition, complaint):
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
@@ -75,7 +81,7 @@ class Job:
         assert self.command.poll() is None, self.log.read_text()
         self.processes = descendants(self.command.pid)
         self.ranks = {rank_of(process): process for process in self.processes}
-        del self.ranks[None]
+        self.ranks.pop(None, None)
 
     def finish(self):
         """Waits for the command and all that it started, and returns its status and errors."""
@@ -86,17 +92,20 @@ class Job:
 
 
 @contextlib.contextmanager
-def background(words, out, env=None):
-    """Starts a command that trains into `out`. Whatever is left of it at the end is killed."""
+def background(words, out, env=None, **streams):
+    """Starts a command that trains into `out`. Whatever is left of it at the end is killed.
+
+    `streams` are Popen's stdin, stdout and stderr.
+    """
     log = out.with_suffix(".errors")
     with log.open("w") as errors:
         command = subprocess.Popen(
             [str(word) for word in words],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
+            **{"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": errors}
+            | streams,
             env=os.environ | MPIEXEC_ALLOWANCES | (env or {}),
             start_new_session=True,
+            preexec_fn=hear_signals,
         )
     job = Job(command, out, log)
     try:

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from harness import programs
-from harness.jobs import descendants, rank_of
+from harness.jobs import descendants, hear_signals, rank_of
 
 CONFIG = {
     "model_type": "gpt2",
@@ -17,6 +17,15 @@ CONFIG = {
     "n_embd": 32,
     "n_head": 4,
     "n_positions": 64,
+    "vocab_size": 257,
+}
+WIDE_CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 512,
     "vocab_size": 257,
 }
 
@@ -38,6 +47,13 @@ def tiny_job(folder):
         "schedule": "cosine",
         "threads": 1,
     }
+
+
+def wide_job(folder):
+    """tiny_job with a Llama whose matmuls are large enough for the tuned kernels' deepest paths."""
+    job = tiny_job(folder)
+    job["model"].write_text(json.dumps(WIDE_CONFIG))
+    return job
 
 
 def saved_steps(out):
@@ -66,16 +82,13 @@ def outcome(out):
 def started(command):
     """Starts a command whose output can be followed, and kills it afterwards if it still runs."""
 
-    def hear_interrupts():  # a shell starts its background jobs deaf to them
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     with subprocess.Popen(
         [str(word) for word in command],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        preexec_fn=hear_interrupts,
+        preexec_fn=hear_signals,
     ) as process:
         try:
             yield process

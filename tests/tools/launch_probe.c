@@ -3,6 +3,7 @@
 //   exit    all exit with STATUS        abort   the last rank ends the job with STATUS
 //   wait    until a signal ends it      stop    until SIGTERM, then two seconds more, and exits 75
 #include "cli/launch.h"
+#include "cli/launch_signals.h"
 
 #include <sched.h>
 #include <signal.h>
@@ -24,7 +25,13 @@ static void describe(const World *world) {
     fflush(stdout);
 }
 
-static int act(const World *world, const char *action, int status, const sigset_t *stop) {
+static volatile sig_atomic_t told_to_stop;
+
+static void note_signal(int number) {
+    told_to_stop = number;
+}
+
+static int act(const World *world, const char *action, int status) {
     Error error;
     if (world_agree(world, STATUS_OK, &error) != STATUS_OK)
         return 1;
@@ -34,7 +41,8 @@ static int act(const World *world, const char *action, int status, const sigset_
         return status;
     }
     if (strcmp(action, "stop") == 0) {
-        sigwaitinfo(stop, NULL);
+        while (!told_to_stop)
+            usleep(10000);
         sleep(2); // longer than any mpiexec allows after SIGTERM
         return 75;
     }
@@ -47,11 +55,9 @@ static int act(const World *world, const char *action, int status, const sigset_
 int main(int argc, char **argv) {
     if (argc < 3)
         return 2;
-    sigset_t stop;
-    sigemptyset(&stop);
+    stop_signals();
     if (strcmp(argv[2], "stop") == 0)
-        sigaddset(&stop, SIGTERM);
-    sigprocmask(SIG_BLOCK, &stop, NULL);
+        signal(SIGTERM, note_signal);
 
     World world;
     Error error;
@@ -63,5 +69,5 @@ int main(int argc, char **argv) {
     }
     describe(&world);
     int exit_status = argc > 3 ? (int)strtol(argv[3], NULL, 10) : 0;
-    return launch_end(&world, act(&world, argv[2], exit_status, &stop));
+    return launch_end(&world, act(&world, argv[2], exit_status));
 }
