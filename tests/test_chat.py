@@ -84,15 +84,15 @@ class Chat:
         self.tokenizer.chat_template = template
         self.tokenizer.save_pretrained(self.model)
 
-    def run(self, data, status=0, out=None):
+    def run(self, data, status=0, out=None, overwrite=False):
         if isinstance(data, list):
             data = write_rows(self.folder / "chats.jsonl", data)
         words = programs.flags({"model": self.model, "data": data, "out": out or self.out})
-        assert command.main(words) == status, self.capsys.readouterr()
+        assert command.main(words + ["--overwrite"] * overwrite) == status, self.capsys.readouterr()
         return "".join(self.capsys.readouterr())
 
     def rows(self, data):
-        self.run(data)
+        self.run(data, overwrite=True)
         return [json.loads(line) for line in self.out.read_text().splitlines()]
 
     def marked(self, *data):
@@ -170,7 +170,7 @@ def test_the_clock_stands_still_and_what_follows_the_turn_is_not_trained(chat):
     assert text[:8].isdigit()
     assert text.count("«") == 2
     assert text.endswith("assistant\n«Quite.<|stop|>»\n<|endoftext|>")
-    assert "--end-token '<|stop|>'" in chat.run([{"messages": TALK}])
+    assert "--end-token '<|stop|>'" in chat.run([{"messages": TALK}], overwrite=True)
 
 
 def test_a_header_that_swallows_a_replys_spaces_is_not_trained(chat):
@@ -264,7 +264,7 @@ def test_a_bad_row_is_named_and_the_earlier_output_is_kept(chat, content, messag
     data = chat.folder / "bad.jsonl"
     data.write_bytes(content if isinstance(content, bytes) else content.encode())
     chat.out.write_text("earlier")
-    said = chat.run(data, status=2)
+    said = chat.run(data, status=2, overwrite=True)
     assert message in said and str(data) in said
     assert chat.out.read_text() == "earlier"
     assert {path.name for path in chat.folder.iterdir()} == {"bad.jsonl", "ids.jsonl", "model"}
@@ -296,6 +296,31 @@ def test_the_output_never_replaces_an_input_and_is_named_for_what_it_holds(chat)
     assert [json.loads(gzip.decompress((chat.folder / "ids.jsonl.gz").read_bytes()))] == chat.rows(
         data
     )
+
+
+def test_a_file_is_replaced_only_on_request_and_keeps_its_permissions(chat):
+    data = write_rows(chat.folder / "in.jsonl", [{"messages": TALK}])
+    others = write_rows(chat.folder / "others.jsonl", [{"messages": TALK}])
+    others.chmod(0o640)
+    (chat.folder / "link.jsonl").symlink_to(others)
+    (chat.folder / "broken.jsonl").symlink_to("nothing")
+    for name in ("others.jsonl", "link.jsonl", "broken.jsonl"):
+        assert "--overwrite" in chat.run(data, status=2, out=chat.folder / name)
+    (chat.folder / "hard.jsonl").hardlink_to(data)
+    for out in (data, chat.folder / "hard.jsonl", chat.model / "tokenizer.json"):
+        assert "would replace the input" in chat.run(data, status=2, out=out, overwrite=True)
+    assert others.read_text() == data.read_text() == GOOD
+    chat.run(data, out=others, overwrite=True)
+    assert "input_ids" in others.read_text()
+    assert others.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_password_in_the_libraries_message_is_masked(chat, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("couldn't connect to 'http://me:secret@mirror' to load the files")
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", fail)
+    assert "'http://***@mirror'" in chat.run([{"messages": TALK}], status=2)
 
 
 def test_without_transformers_it_says_what_to_install(chat, monkeypatch):

@@ -9,6 +9,8 @@
 #include "train/inputs.h"
 #include "train/planning.h"
 
+#include <sys/stat.h>
+
 typedef struct {
     Options *options;
     Display display;
@@ -17,13 +19,28 @@ typedef struct {
     Tokenizer *tokenizer; // for showing rows; may be NULL
 } Job;
 
+static bool is_same_file(const char *path, const char *other) {
+    struct stat a;
+    struct stat b;
+    return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
+           a.st_ino == b.st_ino;
+}
+
+static Status check_vacant(const Options *options, Error *error) {
+    if (path_exists(options->out) && !options->overwrite)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--out %s exists; choose another name, or add --overwrite to replace it",
+                    options->out);
+    return STATUS_OK;
+}
+
 static Status check_source(const DataFile *file, const char *out, Error *error) {
     if (data_format_holds_examples(file->format))
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s holds examples, whose bounds and masks a .npy file cannot keep; give it to "
                     "train as it is, which tokenises it once, or give --show N in place of --out",
                     file->path);
-    if (path_lies_within(file->path, out))
+    if (is_same_file(file->path, out))
         return FAIL(error, STATUS_BAD_INPUT, "--out %s is one of the inputs; choose another name",
                     out);
     return STATUS_OK;
@@ -47,7 +64,7 @@ static Status check_out(const Options *options, Error *error) {
         path_is_folder(options->out))
         return FAIL(error, STATUS_BAD_INPUT, "--out %s must name a file that ends in .npy",
                     options->out);
-    return STATUS_OK;
+    return check_vacant(options, error);
 }
 
 // Data that is ids already needs no tokenizer, but reads better with one that is at hand.
@@ -97,6 +114,7 @@ static Status write_tokens(Job *job, Error *error) {
         TRY(npy_append(&job->out, tokens.ids + repeated, tokens.count - repeated, error));
         progress_advance(&job->display.progress, "writing", PROGRESS_ITEMS, row + 1, facts.rows);
     }
+    TRY(check_vacant(job->options, error)); // tokenising may have taken hours
     TRY(npy_commit(&job->out, error));
     display_line(&job->display, "Wrote %s tokens to %s", words_count(facts.targets + 1).text,
                  job->options->out);

@@ -12,7 +12,8 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,16 @@ from shardline._chat.template import IGNORE, Template
 from shardline._errors import InputError
 
 NAME = "shardline-chat"
+MODEL_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+ACCESS_LIST = "system.posix_acl_access"
 
 
 def parse_arguments(words: list[str] | None) -> argparse.Namespace:
@@ -40,13 +51,21 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
         help='JSON Lines or a JSON array of rows with "messages", plain or gzip',
     )
     parser.add_argument("--out", required=True, metavar="FILE", help="a .jsonl or .jsonl.gz file")
+    parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     return parser.parse_args(words)
 
 
-def check_paths(inputs: list[str], out: str) -> None:
+def check_vacant(out: str, overwrite: bool) -> None:
+    if os.path.lexists(out) and not overwrite:
+        raise InputError(f"--out {out} exists; name another file, or add --overwrite to replace it")
+
+
+def check_paths(model: str, inputs: list[str], out: str) -> None:
     for path in inputs:
         if not os.path.exists(path):
             raise InputError(f"--data {path} does not exist")
+    model_files = [os.path.join(model, name) for name in MODEL_FILES]
+    for path in filter(os.path.exists, inputs + model_files):
         if os.path.exists(out) and os.path.samefile(path, out):
             raise InputError(f"--out {out} would replace the input {path}; name another file")
     if not re.search(r"\.(jsonl|ndjson|json)(\.gz)?$", out, re.IGNORECASE):
@@ -59,6 +78,7 @@ def check_paths(inputs: list[str], out: str) -> None:
 
 def load_template(model: str) -> Template:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns that PyTorch is missing
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its warnings show HF_ENDPOINT's password
     try:
         import jinja2  # noqa: F401
         from transformers import AutoTokenizer
@@ -67,7 +87,7 @@ def load_template(model: str) -> Template:
     try:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        reason = " ".join(str(error).split())
+        reason = re.sub(r"://\S*@", "://***@", " ".join(str(error).split()))
         raise InputError(f"cannot load the tokenizer of --model {model}: {reason}") from None
     if not tokenizer.chat_template:
         raise InputError(
@@ -79,13 +99,34 @@ def load_template(model: str) -> Template:
     return Template(tokenizer)
 
 
+def copy_access(source: Path, descriptor: int) -> None:
+    """Gives a private file the permissions of `source`, or fewer where this user cannot."""
+    old = source.stat()
+    mode = old.st_mode & 0o777
+    with suppress(OSError):
+        os.chown(descriptor, old.st_uid, -1)
+    with suppress(OSError):
+        os.removexattr(descriptor, ACCESS_LIST)  # an inherited one
+    try:
+        os.chown(descriptor, -1, old.st_gid)
+        if ACCESS_LIST in os.listxattr(source):
+            os.setxattr(descriptor, ACCESS_LIST, os.getxattr(source, ACCESS_LIST))
+    except OSError:
+        mode &= 0o707 | (mode & 0o007) << 3  # the group gets no more than everybody has
+    with suppress(OSError):
+        os.chmod(descriptor, mode)
+
+
 @contextmanager
-def whole_file(name: str) -> Iterator[Any]:
+def whole_file(name: str, overwrite: bool) -> Iterator[Any]:
     """A binary file that takes its name only if the block ends well."""
     path = Path(name).resolve()
     draft = path.with_name(f".{NAME}-{secrets.token_hex(8)}")
+    replaces = path.exists()
     try:
-        with draft.open("xb") as file:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if replaces else 0o666)) as file:
+            if replaces:
+                copy_access(path, file.fileno())
             if name.lower().endswith(".gz"):
                 with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as packed:
                     yield packed
@@ -93,6 +134,7 @@ def whole_file(name: str) -> Iterator[Any]:
                 yield file
             file.flush()
             os.fsync(file.fileno())
+        check_vacant(name, overwrite)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -115,11 +157,12 @@ def convert(template: Template, path: str, out: Any) -> Counter[str]:
     return counts
 
 
-def run(model: str, inputs: list[str], out: str) -> None:
-    check_paths(inputs, out)
+def run(model: str, inputs: list[str], out: str, overwrite: bool) -> None:
+    check_paths(model, inputs, out)
+    check_vacant(out, overwrite)
     template = load_template(model)
     counts: Counter[str] = Counter()
-    with whole_file(out) as file:
+    with whole_file(out, overwrite) as file:
         for path in inputs:
             counts += convert(template, path, file)
     print(f"Wrote {out}:", ", ".join(f"{name} {count:,}" for name, count in counts.items()))
@@ -132,7 +175,7 @@ def run(model: str, inputs: list[str], out: str) -> None:
 def main(words: list[str] | None = None) -> int:
     arguments = parse_arguments(words)
     try:
-        run(arguments.model, arguments.data, arguments.out)
+        run(arguments.model, arguments.data, arguments.out, arguments.overwrite)
     except InputError as error:
         print(f"{NAME}: {error}", file=sys.stderr)
         return 2
