@@ -55,7 +55,10 @@ static Status add_file(Search *search, const char *path, const struct stat *fact
         return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot open %s", path);
 
     DataFiles *files = search->files;
-    int64_t stamp[] = {file.format, file.size, facts->st_mtim.tv_sec, facts->st_mtim.tv_nsec};
+    // Copies and archives set the modification time as they please, but never the change time.
+    int64_t stamp[] = {file.format,           file.size,
+                       facts->st_mtim.tv_sec, facts->st_mtim.tv_nsec,
+                       facts->st_ctim.tv_sec, facts->st_ctim.tv_nsec};
     files->fingerprint = XXH3_64bits_withSeed(real, strlen(real), files->fingerprint);
     files->fingerprint = XXH3_64bits_withSeed(stamp, sizeof stamp, files->fingerprint);
     files->has_text |= file.format == DATA_TEXT;

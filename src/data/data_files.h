@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     ARRAY(DataFile) list; // in reading order; never empty
     bool has_text;
-    uint64_t fingerprint; // of each file's real path, size and time
+    uint64_t fingerprint; // of each file's real path, size and times
 } DataFiles;
 
 Status data_files_find(Pool *pool, DataFiles *files, const DatasetOptions *options, Error *error);

@@ -3,6 +3,7 @@
 
 #include "base/random.h"
 #include "base/size.h"
+#include "data/cache_folder.h"
 #include "data/data_files.h"
 #include "data/examples.h"
 #include "data/token_cache.h"
@@ -16,9 +17,8 @@ struct Dataset {
     DatasetFacts facts;
     int32_t row_length, vocabulary;
     uint64_t random_key;
-    TokenStream stream;
-    int64_t *wide_ids; // one row of the stream, and the token after it
-    int32_t *ids;      // the same
+    CachedTokens tokens;
+    int32_t *ids; // one row of the stream, and the token after it
     Examples examples;
 };
 
@@ -73,6 +73,51 @@ Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Erro
     return status;
 }
 
+// The same options with the cache in the run's folder, whose path `folder` is room for.
+static bool move_cache(const DatasetOptions *options, char folder[PATH_MAX],
+                       DatasetOptions *moved) {
+    *moved = *options;
+    moved->cache_folder = folder;
+    return options->excluded_folder && path_is_folder(options->excluded_folder) &&
+           path_join(folder, options->excluded_folder, "token-cache", &(Error){0}) == STATUS_OK &&
+           strcmp(folder, options->cache_folder) != 0;
+}
+
+static Status open_in_cache(Dataset **dataset, const DatasetOptions *options, Error *error);
+
+static bool is_prepared(const DatasetOptions *options) {
+    Dataset *dataset = NULL;
+    bool opens = path_is_folder(options->cache_folder) &&
+                 open_in_cache(&dataset, options, &(Error){0}) == STATUS_OK;
+    dataset_close(dataset);
+    return opens;
+}
+
+static Status fill_cache(const Survey *survey, const DatasetOptions *options,
+                         const Progress *progress, Error *error) {
+    cache_folder_protect(options);
+    return survey->examples ? examples_prepare(&survey->files, options, progress, error)
+                            : token_cache_prepare(options, progress, error);
+}
+
+static Status fill_either_cache(const Survey *survey, const DatasetOptions *options,
+                                const Progress *progress, Error *error) {
+    char folder[PATH_MAX];
+    DatasetOptions moved;
+    bool can_move = move_cache(options, folder, &moved);
+    if (!can_move || !is_prepared(&moved)) {
+        Status status = fill_cache(survey, options, progress, error);
+        if (status != STATUS_FAILED)
+            return status;
+        if (!can_move) {
+            error_prefix(error, "cannot fill the token cache, which XDG_CACHE_HOME can move");
+            return status;
+        }
+        progress_note(progress, "%s; caching the tokens in %s", error->message, folder);
+    }
+    return fill_cache(survey, &moved, progress, error);
+}
+
 Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
     Survey survey;
     Status status = survey_contents(&survey, options, error);
@@ -84,8 +129,7 @@ Status dataset_prepare(const DatasetOptions *options, const Progress *progress, 
                       "examples end in .jsonl, .json, .csv or .tsv",
                       options->option);
     if (status == STATUS_OK && !is_random(options))
-        status = survey.examples ? examples_prepare(&survey.files, options, progress, error)
-                                 : token_cache_prepare(options, progress, error);
+        status = fill_either_cache(&survey, options, progress, error);
     pool_free(&survey.pool);
     return status;
 }
@@ -101,14 +145,14 @@ static Status open_stream(Dataset *dataset, const DatasetOptions *options, Error
         contents = dataset->random_key + (uint64_t)options->vocabulary;
         facts->targets = round_up(INT64_MAX / 2, options->row_length);
     } else {
-        TRY(token_cache_open(&dataset->pool, options, &dataset->stream, &contents, error));
-        facts->targets = dataset->stream.count - 1;
+        TRY(token_cache_open(&dataset->tokens, &dataset->pool, options, error));
+        contents = dataset->tokens.hash;
+        facts->targets = dataset->tokens.stream.count - 1;
     }
     facts->rows = divide_up(facts->targets, options->row_length);
     facts->longest_row = (int32_t)size_min(facts->targets, options->row_length);
     facts->fingerprint =
         XXH3_64bits_withSeed(&facts->longest_row, sizeof facts->longest_row, contents);
-    dataset->wide_ids = POOL_NEW(&dataset->pool, int64_t, (int64_t)facts->longest_row + 1);
     dataset->ids = POOL_NEW(&dataset->pool, int32_t, (int64_t)facts->longest_row + 1);
     return POOL_STATUS(&dataset->pool, error);
 }
@@ -126,7 +170,7 @@ static Status open_rows(Dataset *dataset, const DatasetOptions *options, Error *
     return status;
 }
 
-Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error) {
+static Status open_in_cache(Dataset **dataset, const DatasetOptions *options, Error *error) {
     Pool pool = {0};
     *dataset = POOL_NEW(&pool, Dataset, 1);
     if (!*dataset)
@@ -140,10 +184,18 @@ Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *err
     return status;
 }
 
+Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error) {
+    char folder[PATH_MAX];
+    DatasetOptions moved;
+    if (!is_random(options) && move_cache(options, folder, &moved) && is_prepared(&moved))
+        return open_in_cache(dataset, &moved, error);
+    return open_in_cache(dataset, options, error);
+}
+
 void dataset_close(Dataset *dataset) {
     if (!dataset)
         return;
-    token_stream_close(&dataset->stream);
+    token_cache_close(&dataset->tokens);
     examples_close(&dataset->examples);
     pool_free(&dataset->pool);
 }
@@ -179,10 +231,10 @@ Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Err
     int32_t count = shape.length + 1;
     bool endless = dataset->facts.endless;
     if (!endless)
-        TRY(token_stream_read(&dataset->stream, row * dataset->row_length, count, dataset->wide_ids,
-                              error));
-    for (int32_t i = 0; i < count; i++)
-        dataset->ids[i] = (int32_t)(endless ? random_token(dataset, row, i) : dataset->wide_ids[i]);
+        TRY(token_cache_read(&dataset->tokens, row * dataset->row_length, count, dataset->ids,
+                             error));
+    for (int32_t i = 0; endless && i < count; i++)
+        dataset->ids[i] = (int32_t)random_token(dataset, row, i);
     *tokens = (RowTokens){shape, count, dataset->ids, dataset->ids};
     return STATUS_OK;
 }

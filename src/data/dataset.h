@@ -33,7 +33,8 @@ Status dataset_holds_examples(const DatasetOptions *options, bool *examples, Err
 Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Error *error);
 
 // Tokenises text into the cache folder and checks every id, unless that was done before for the
-// same tokenizer and files. Several processes may do so at once. Progress comes on this thread.
+// same tokenizer and files. If that folder cannot take them and `excluded_folder` is a folder, they
+// go there. Several processes may do so at once. Progress comes on this thread.
 Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error);
 
 // One thread at a time.

@@ -2,6 +2,7 @@
 #include "data/example_index.h"
 
 #include "base/size.h"
+#include "data/cache_folder.h"
 #include "data/example_file.h"
 
 #include <inttypes.h>
@@ -125,6 +126,7 @@ static Status write_index(Indexer *indexer, const char *path, const Progress *pr
                           Error *error) {
     int64_t size = indexer->examples->size;
     TRY(file_create(&indexer->out, path, error));
+    cache_file_protect(&indexer->out);
     for (int64_t offset = FIRST_EXAMPLE_OFFSET, seen = 1; offset < size; seen++) {
         ExampleHeader header;
         TRY(example_read_header(indexer->examples, offset, &header, error));

@@ -2,6 +2,7 @@
 #include "data/examples.h"
 
 #include "base/size.h"
+#include "data/cache_folder.h"
 #include "data/example_index.h"
 #include "data/tokenize_examples.h"
 
@@ -46,8 +47,9 @@ static Status name_entry(const DataFiles *files, const DatasetOptions *options, 
 static Status write_examples(File *file, const char *path, const DataFiles *files,
                              const DatasetOptions *options, const Progress *progress,
                              Error *error) {
-    TRY(folder_create(options->cache_folder, error));
+    TRY(cache_folder_create(options, error));
     TRY(example_file_create(file, path, error));
+    cache_file_protect(file);
     TRY(tokenize_examples(files, options, file, progress, error));
     TRY(example_file_commit(file, error));
     file_close(file);

@@ -1,5 +1,6 @@
 // What is worked out once about some data files, and kept in the cache folder under a key:
-// KEY.npy holds the tokens of the text files, and KEY.index, written last, describes the stream.
+// KEY.npy holds the tokens of the text files, and KEY.index, written last, describes the stream
+// and has a checksum for each block of it.
 #pragma once
 
 #include "data/dataset.h"
@@ -7,6 +8,21 @@
 
 Status token_cache_prepare(const DatasetOptions *options, const Progress *progress, Error *error);
 
-// The stream lives in the pool, and the hash is of its tokens.
-Status token_cache_open(Pool *pool, const DatasetOptions *options, TokenStream *stream,
-                        uint64_t *hash, Error *error);
+// Closed when zeroed.
+typedef struct {
+    TokenStream stream;
+    uint64_t hash; // of its tokens
+    File index;
+    int64_t checksums_offset;
+    const char *text_path; // of the cache's own tokens
+    int64_t *block;        // room for one
+} CachedTokens;
+
+// It lives in the pool. Call token_cache_close whatever the status.
+Status token_cache_open(CachedTokens *tokens, Pool *pool, const DatasetOptions *options,
+                        Error *error);
+void token_cache_close(CachedTokens *tokens);
+
+// Gives the tokens that were prepared, or fails, whatever has become of their files since.
+Status token_cache_read(CachedTokens *tokens, int64_t first, int64_t count, int32_t *ids,
+                        Error *error);

@@ -4,12 +4,42 @@
 #include "base/size.h"
 
 #include <inttypes.h>
+#include <sys/resource.h>
+
+// A run has two streams, and libraries that use select() need descriptors below 1024.
+enum { MAX_HELD = 256, LIMIT_DIVISOR = 4 };
 
 Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
                            int64_t count, Error *error) {
     stream->count += count;
-    if (!ARRAY_PUSH(pool, &stream->parts, (StreamPart){path, first, stream->count}))
+    if (!ARRAY_PUSH(pool, &stream->parts, (StreamPart){path, first, stream->count, NULL}))
         return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
+}
+
+static Status hold(Pool *pool, const TokenStream *stream, StreamPart *part, Error *error) {
+    part->held = POOL_NEW(pool, NpyFile, 1);
+    return part->held ? token_file_open(part->held, part->path, stream->token_type, error)
+                      : FAIL_NO_MEMORY(error);
+}
+
+Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, Error *error) {
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    rlim_t room = limit.rlim_cur / LIMIT_DIVISOR;
+    NpyFile *shared_file = NULL;
+    for (int32_t i = 0, others = 0; i < stream->parts.count; i++) {
+        StreamPart *part = &stream->parts.items[i];
+        if (part->path == shared) {
+            part->held = shared_file;
+            if (!shared_file)
+                TRY(hold(pool, stream, part, error));
+            shared_file = part->held;
+        } else if (others < MAX_HELD && (rlim_t)others < room) {
+            TRY(hold(pool, stream, part, error));
+            others++;
+        }
+    }
     return STATUS_OK;
 }
 
@@ -25,21 +55,28 @@ static int32_t find_part(const TokenStream *stream, int64_t offset) {
     return low;
 }
 
-static Status read_file(TokenStream *stream, const char *path, int64_t first, int64_t count,
+const char *token_stream_path(const TokenStream *stream, int64_t offset) {
+    return stream->parts.items[find_part(stream, offset)].path;
+}
+
+static Status read_file(TokenStream *stream, const StreamPart *part, int64_t first, int64_t count,
                         int64_t *ids, Error *error) {
-    if (stream->open_path != path) {
-        token_stream_close(stream);
+    const char *path = part->path;
+    if (!part->held && stream->open_path != path) {
+        file_close(&stream->open.file);
+        stream->open_path = NULL;
         TRY(token_file_open(&stream->open, path, stream->token_type, error));
         stream->open_path = path;
     }
-    TRY(npy_read(&stream->open, first, count, ids, error));
+    const NpyFile *file = part->held ? part->held : &stream->open;
+    TRY(npy_read(file, first, count, ids, error));
     for (int64_t i = 0; i < count; i++)
         if (ids[i] < 0 || ids[i] >= stream->vocabulary)
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: the token at offset %" PRId64 " is %" PRId64 ", but the model's "
                         "vocabulary has %d tokens; %swrite the file with the model's own tokenizer",
                         path, first + i, ids[i], stream->vocabulary,
-                        stream->open.data_offset == 0 ? "check --token-type, and " : "");
+                        file->data_offset == 0 ? "check --token-type, and " : "");
     return STATUS_OK;
 }
 
@@ -51,14 +88,16 @@ Status token_stream_read(TokenStream *stream, int64_t first, int64_t count, int6
         const StreamPart *part = &stream->parts.items[index];
         int64_t begin = index > 0 ? stream->parts.items[index - 1].end : 0;
         int64_t taken = size_min(end, part->end) - at;
-        TRY(read_file(stream, part->path, part->first + at - begin, taken, ids + (at - first),
-                      error));
+        TRY(read_file(stream, part, part->first + at - begin, taken, ids + (at - first), error));
         at += taken;
     }
     return STATUS_OK;
 }
 
 void token_stream_close(TokenStream *stream) {
+    for (int32_t i = 0; i < stream->parts.count; i++)
+        if (stream->parts.items[i].held)
+            file_close(&stream->parts.items[i].held->file);
     file_close(&stream->open.file);
     stream->open_path = NULL;
 }
