@@ -139,6 +139,6 @@ Status feeder_divide(Feeder *feeder, Passes *passes, Error *error) {
         feeder->first_example += rank < world->rank ? counts[rank] : 0;
     }
     *passes = (Passes){(int32_t)divide_up(most, feeder->micro_batch), counts[world->size],
-                       fill_pass, feeder};
+                       fill_pass, feeder, NULL};
     return STATUS_OK;
 }

@@ -2,6 +2,7 @@
 #include "api/handles.h"
 
 #include "comm/world_guest.h"
+#include "train/run_library.h"
 
 #include <float.h>
 #include <math.h>
@@ -20,6 +21,7 @@ static Status step_on_rows(sl_trainer *trainer, double learning_rate, StepOutcom
     Passes passes;
     TRY(feeder_divide(&trainer->feeder, &passes, error));
     TRY(trainer_step(&trainer->run.trainer, &passes, learning_rate, outcome, error));
+    run_note_step(&trainer->run, learning_rate, outcome->loss);
     trainer->gradient_scale = passes.targets > 0 ? outcome->loss_scale : 0;
     return STATUS_OK;
 }

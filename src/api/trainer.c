@@ -40,7 +40,7 @@ static Status set_up(sl_trainer *trainer, const Options *asked, Error *error) {
                                 run->inputs.facts.vocabulary, error);
     TRY(world_agree(world, status, error));
     TRY(run_prepare(run, error));
-    return run_anchor_paths(run, error);
+    return run_hand_over(run, error);
 }
 
 // Takes the world, whatever the status.
@@ -153,10 +153,13 @@ static Status use_folder(sl_trainer *trainer, Action action, const char *folder,
                                : FAIL(error, STATUS_BAD_INPUT, "folder is %s",
                                       folder ? "an empty string" : "NULL");
     TRY(trainer_meet(trainer, action, status, folder, length, call));
-    if (action == ACTION_SAVE)
-        return run_save_as(&trainer->run, folder, error);
-    if (action == ACTION_EXPORT)
-        return run_export_as(&trainer->run, folder, error);
+    if (action != ACTION_RESUME) {
+        status =
+            (action == ACTION_SAVE ? run_save_as : run_export_as)(&trainer->run, folder, error);
+        if (trainer->run.stranded)
+            world_mark_stranded();
+        return trainer->run.broken ? trainer_settle(trainer, status, error) : status;
+    }
     status = run_resume_from(&trainer->run, folder, error);
     if (status == STATUS_BAD_INPUT)
         return status;

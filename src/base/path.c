@@ -7,6 +7,8 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -95,18 +97,34 @@ Status folder_sync(const char *path, Error *error) {
     return status;
 }
 
+static int discard_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
+    (void)facts;
+    (void)place;
+    pulse_beat();
+    (void)(kind == FTW_DP ? rmdir(path) : unlink(path));
+    return 0;
+}
+
 void folder_discard(const char *path) {
-    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (descriptor < 0)
-        return;
-    DIR *entries = fdopendir(descriptor);
-    if (!entries) {
-        close(descriptor);
-        return;
-    }
-    for (const struct dirent *entry; (entry = readdir(entries)); pulse_beat())
-        if (path_is_component(entry->d_name))
-            unlinkat(descriptor, entry->d_name, 0);
+    struct stat facts;
+    if (lstat(path, &facts) == 0 && S_ISDIR(facts.st_mode))
+        nftw(path, discard_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
+bool folder_is_empty(const char *path) {
+    DIR *entries = opendir(path);
+    if (!entries)
+        return false;
+    const struct dirent *entry = readdir(entries);
+    while (entry && !path_is_component(entry->d_name))
+        entry = readdir(entries);
     closedir(entries);
-    rmdir(path);
+    return !entry;
+}
+
+bool path_matches_any(const char *pattern) {
+    glob_t found = {0};
+    bool matches = path_exists(pattern) || glob(pattern, GLOB_NOSORT, NULL, &found) != GLOB_NOMATCH;
+    globfree(&found);
+    return matches;
 }

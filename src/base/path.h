@@ -14,13 +14,15 @@ bool path_is_component(const char *name); // not empty, "." or "..", and without
 
 bool path_exists(const char *path); // a broken link does
 bool path_is_folder(const char *path);
+bool path_matches_any(const char *pattern); // as a path, or else as a glob
 
 // Whether both exist, and the first is or lies in the second once links are followed.
 bool path_lies_within(const char *path, const char *place);
 
 bool folder_has(const char *folder, const char *name);
+bool folder_is_empty(const char *path);               // false if it cannot be read
 Status folder_create(const char *path, Error *error); // and its parents; may exist already
 Status folder_sync(const char *path, Error *error);
 
-// Removes a folder of Shardline's own with the files in it, as far as it can. Follows no link.
+// Removes a folder of Shardline's own with all that is in it, as far as it can. Follows no link.
 void folder_discard(const char *path);

@@ -70,6 +70,22 @@ static Status pause_training(Run *run, Display *display, Error *error) {
     return STATUS_OK;
 }
 
+static Status take_steps(Run *run, Display *display, Error *error) {
+    int64_t steps = run->schedule.steps;
+    StepMetrics metrics;
+    TRY(run_catch_up(run, &metrics, error));
+    for (;;) {
+        if (metrics.evaluated)
+            show_held_out_loss(display, metrics.eval_loss, metrics.step, steps);
+        if (run_is_over(run))
+            return run_export(run, error);
+        if (run_should_pause(run))
+            return pause_training(run, display, error);
+        TRY(run_step(run, &metrics, error));
+        display_step(display, &metrics, steps);
+    }
+}
+
 static Status train(Run *run, Display *display, Error *error) {
     if (run->origin.finished) {
         display_line(display, "The run has finished already. The %s is in %s",
@@ -89,16 +105,11 @@ static Status train(Run *run, Display *display, Error *error) {
     }
     run->stop_wanted = signals_defer(run->world->rank == 0);
     watchdog_heed(run->stop_wanted);
-    while (!run_is_over(run)) {
-        if (run_should_pause(run))
-            return pause_training(run, display, error);
-        StepMetrics metrics;
-        TRY(run_step(run, &metrics, error));
-        display_step(display, &metrics, steps);
-        if (metrics.evaluated)
-            show_held_out_loss(display, metrics.eval_loss, metrics.step, steps);
-    }
-    TRY(run_export(run, error));
+    Status status = take_steps(run, display, error);
+    if (status != STATUS_OK)
+        run_rescue(run, error);
+    if (status != STATUS_OK || !run_is_over(run))
+        return status;
     if (run->options->lora_rank > 0 && run->options->merge)
         display_line(display, "The adapter is in %s", run->folder.adapter);
     display_line(display, "Done in %s. The %s is in %s",

@@ -9,9 +9,7 @@ int command_export(const Options *options) {
     Error error;
     Status status = options_check(options, &error);
     if (status == STATUS_OK)
-        status =
-            checkpoint_export(options->checkpoint, options->out, options->export_precision,
-                              options->max_file_size, options->merge, &display.progress, &error);
+        status = checkpoint_export(options, &display.progress, &error);
     if (status == STATUS_OK) {
         display_line(&display, "The %s is in %s", options->merge ? "model" : "adapter",
                      options->out);

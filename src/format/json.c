@@ -2,6 +2,7 @@
 #include "format/json.h"
 
 #include "base/file.h"
+#include "base/text.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -81,6 +82,25 @@ json_t *json_with_member(json_t *object, const char *name, json_t *value) {
         return object;
     json_decref(object);
     return NULL;
+}
+
+json_t *json_path(const char *text) {
+    json_t *string = json_string(text);
+    if (string)
+        return string;
+    char escaped[PATH_MAX];
+    text_escape(escaped, sizeof escaped, text);
+    return json_string(escaped);
+}
+
+json_t *json_hash(uint64_t hash) {
+    char digits[17];
+    snprintf(digits, sizeof digits, "%016" PRIx64, hash);
+    return json_string(digits);
+}
+
+uint64_t json_hash_value(const json_t *value) {
+    return json_string_length(value) == 16 ? strtoull(json_string_value(value), NULL, 16) : 0;
 }
 
 json_t *json_real_or_null(double value) {

@@ -32,6 +32,12 @@ json_t *json_with_member(json_t *object, const char *name, json_t *value);
 
 json_t *json_real_or_null(double value); // JSON has no NaN or infinity
 
+json_t *json_path(const char *text); // a string, escaped if it is not UTF-8, as JSON must be
+
+// A 64-bit hash as a string of 16 hexadecimal digits, and back. Any other value reads as 0.
+json_t *json_hash(uint64_t hash);
+uint64_t json_hash_value(const json_t *value);
+
 // Reads one object's fields. After a failure, `status` keeps the first one and the functions still
 // return something in range, so a run of reads is checked once. Null counts as absent.
 typedef struct {

@@ -1,9 +1,11 @@
 // Swaps folders with rename, and keeps the list of a folder's own files in a hidden JSON file.
 #include "format/staged_folder.h"
 
-#include "base/pulse.h"
+#include "base/access.h"
+#include "base/listing.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "format/digest.h"
 #include "format/json.h"
 
 #include <dirent.h>
@@ -18,7 +20,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define LIST_FILE ".shardline-files.json" // {name: size in bytes, ...}
+#define LIST_FILE ".shardline-files.json" // {name: checksum, ...}
+#define AUTHOR_KEY "."                    // in the list, for the id of the run
 #define STAGING_PREFIX ".shardline-staging-"
 
 static const struct dirent *next_entry(DIR *folder) {
@@ -71,12 +74,18 @@ Status staged_check(const char *target, Error *error) {
 }
 
 // Returns a descriptor that holds the lock, or -1.
-static int try_lock(const char *folder) {
+static int lock_folder(const char *folder, int how) {
     int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (descriptor < 0 || flock(descriptor, LOCK_EX | LOCK_NB) == 0)
+    if (descriptor < 0 || flock(descriptor, how) == 0)
         return descriptor;
     close(descriptor);
     return -1;
+}
+
+static void unlock(StagedFolder *staged) {
+    if (staged->lock >= 0)
+        close(staged->lock);
+    staged->lock = -1;
 }
 
 static void sweep_abandoned(const char *parent, const char *prefix) {
@@ -89,7 +98,7 @@ static void sweep_abandoned(const char *parent, const char *prefix) {
         if (!text_starts_with(entry->d_name, prefix) ||
             path_join(path, parent, entry->d_name, &ignored) != STATUS_OK)
             continue;
-        int lock = try_lock(path);
+        int lock = lock_folder(path, LOCK_EX | LOCK_NB);
         if (lock < 0)
             continue;
         folder_discard(path);
@@ -110,75 +119,129 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
     int length =
         snprintf(name, sizeof name, STAGING_PREFIX "%.100s.", strrchr(staged->target, '/') + 1);
     sweep_abandoned(parent, name);
-    uint64_t unique = 0;
-    if (getrandom(&unique, sizeof unique, 0) < 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot name a folder in %s", parent);
-    snprintf(name + length, sizeof name - (size_t)length, "%016" PRIx64, unique);
-    TRY(path_join(staged->path, parent, name, error));
-    if (mkdir(staged->path, 0777) != 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a folder in %s", parent);
+    // Another process may take the new folder for an abandoned one before it is locked.
+    do {
+        unlock(staged);
+        uint64_t unique = 0;
+        if (getrandom(&unique, sizeof unique, 0) < 0)
+            return FAIL_ERRNO(error, STATUS_FAILED, "cannot name a folder in %s", parent);
+        snprintf(name + length, sizeof name - (size_t)length, "%016" PRIx64, unique);
+        TRY(path_join(staged->path, parent, name, error));
+        if (mkdir(staged->path, 0777) != 0)
+            return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a folder in %s", parent);
+        staged->lock = lock_folder(staged->path, LOCK_EX);
+    } while (access(staged->path, F_OK) != 0 && errno == ENOENT);
     staged->unfinished = true;
-    staged->lock = try_lock(staged->path);
+    access_copy(staged->target, staged->path);
     return STATUS_OK;
 }
 
-// -1 for anything but a regular file.
-static int64_t entry_size(DIR *folder, const char *name) {
-    struct stat facts;
-    bool found = fstatat(dirfd(folder), name, &facts, AT_SYMLINK_NOFOLLOW) == 0;
-    return found && S_ISREG(facts.st_mode) ? facts.st_size : -1;
+// NULL for a folder without a list, or with a damaged one.
+static Status read_list(const char *folder, json_t **list, Error *error) {
+    char path[PATH_MAX];
+    *list = NULL;
+    TRY(path_join(path, folder, LIST_FILE, error));
+    Status status = json_read_object(path, 16 * MIB, list, error);
+    return status == STATUS_BAD_INPUT ? STATUS_OK : status;
 }
 
-static Status write_list(const char *path, Error *error) {
-    char list_path[PATH_MAX];
-    TRY(path_join(list_path, path, LIST_FILE, error));
-    DIR *folder = opendir(path);
-    if (!folder)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", path);
-    json_t *list = json_object();
-    bool failed = !list;
-    for (const struct dirent *entry; (entry = next_entry(folder));)
-        failed |= json_object_set_new(list, entry->d_name,
-                                      json_integer(entry_size(folder, entry->d_name))) != 0;
-    closedir(folder);
-    Status status = failed ? FAIL_NO_MEMORY(error) : json_write_file(list_path, list, error);
+Status staged_is_own(const char *target, const Author *author, bool *own, Error *error) {
+    json_t *list = NULL;
+    TRY(read_list(target, &list, error));
+    *own = !folder_has(target, LIST_FILE) ||
+           author_wrote(author, json_hash_value(json_object_get(list, AUTHOR_KEY)));
     json_decref(list);
+    return STATUS_OK;
+}
+
+static Status checksum_file(const char *folder, const char *name, uint64_t *checksum,
+                            Error *error) {
+    char path[PATH_MAX];
+    Digest digest;
+    TRY(path_join(path, folder, name, error));
+    TRY(digest_file(path, &digest, error));
+    *checksum = digest.checksum;
+    return STATUS_OK;
+}
+
+static Status write_list(const char *folder, uint64_t author, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, LIST_FILE, error));
+    Pool pool = {0};
+    Listing names;
+    Status status = folder_list(&pool, folder, &names, error);
+    json_t *list = json_with_member(json_object(), AUTHOR_KEY, json_hash(author));
+    for (int32_t index = 0; status == STATUS_OK && index < names.count; index++) {
+        uint64_t checksum = 0;
+        status = checksum_file(folder, names.items[index], &checksum, error);
+        list = json_with_member(list, names.items[index], json_hash(checksum));
+    }
+    if (status == STATUS_OK)
+        status = list ? json_write_file(path, list, error) : FAIL_NO_MEMORY(error);
+    json_decref(list);
+    pool_free(&pool);
     return status;
 }
 
-// Deletes the files on the list, and moves the rest to `heir`. One whose size has changed was
-// edited, and stays. Returns whether only the list is left.
-static bool empty_folder(const char *path, const json_t *list, const char *heir) {
+// A file that no longer has its checksum was edited, and stays.
+static void remove_listed(const char *folder, const json_t *list) {
+    Pool pool = {0};
+    Listing names;
+    Error ignored;
+    bool listed = folder_list(&pool, folder, &names, &ignored) == STATUS_OK;
+    for (int32_t index = 0; listed && index < names.count; index++) {
+        const char *name = names.items[index];
+        uint64_t written = json_hash_value(json_object_get(list, name));
+        uint64_t found = 0;
+        if (written != 0 && checksum_file(folder, name, &found, &ignored) == STATUS_OK &&
+            found == written)
+            listed_file_remove(folder, name, &ignored);
+    }
+    pool_free(&pool);
+}
+
+// Moves what is not on the list to `heir`. Returns whether only the list is left.
+static bool hand_on(const char *path, const json_t *list, const char *heir) {
     DIR *folder = opendir(path);
     if (!folder)
         return false;
     Error ignored;
     bool emptied = true;
-    for (const struct dirent *entry; (entry = next_entry(folder)); pulse_beat()) {
+    for (const struct dirent *entry; (entry = next_entry(folder));) {
         const char *name = entry->d_name;
-        const json_t *size = json_object_get(list, name);
         char moved[PATH_MAX];
-        if (json_is_integer(size) && json_integer_value(size) == entry_size(folder, name))
-            emptied &= unlinkat(dirfd(folder), name, 0) == 0;
-        else if (strcmp(name, LIST_FILE) != 0)
-            emptied &= !size && path_join(moved, heir, name, &ignored) == STATUS_OK &&
-                       !path_exists(moved) && renameat(dirfd(folder), name, AT_FDCWD, moved) == 0;
+        if (strcmp(name, LIST_FILE) != 0)
+            emptied &= !json_object_get(list, name) &&
+                       path_join(moved, heir, name, &ignored) == STATUS_OK && !path_exists(moved) &&
+                       renameat(dirfd(folder), name, AT_FDCWD, moved) == 0;
     }
     closedir(folder);
     return emptied;
 }
 
 // Returns whether the folder is gone.
-static bool dissolve(const char *path, const char *heir) {
-    char list_path[PATH_MAX];
+static bool dissolve(const char *path, const json_t *list, const char *heir) {
     Error ignored;
+    remove_listed(path, list);
+    return list && hand_on(path, list, heir) &&
+           listed_file_remove(path, LIST_FILE, &ignored) == STATUS_OK && rmdir(path) == 0;
+}
+
+// The list is read only now, since another process may have replaced the target meanwhile.
+static void settle_earlier(const char *previous, const char *target, const Author *author,
+                           const Progress *progress) {
     json_t *list = NULL;
-    if (path_join(list_path, path, LIST_FILE, &ignored) != STATUS_OK ||
-        json_read_object(list_path, 16 * MIB, &list, &ignored) != STATUS_OK)
-        return false;
-    bool emptied = empty_folder(path, list, heir);
+    Error ignored;
+    read_list(previous, &list, &ignored);
+    if (!author->overwrite &&
+        !author_wrote(author, json_hash_value(json_object_get(list, AUTHOR_KEY))))
+        progress_note(progress, "the earlier %s is kept as %s", target, previous);
+    else if (!dissolve(previous, list, target))
+        progress_note(
+            progress,
+            "files of the earlier %s that were changed, or could not be removed, are kept in %s",
+            target, previous);
     json_decref(list);
-    return emptied && unlink(list_path) == 0 && rmdir(path) == 0;
 }
 
 static Status name_previous(char out[PATH_MAX], const char *target, Error *error) {
@@ -211,11 +274,12 @@ static Status swap(StagedFolder *staged, const char *previous, Error *error) {
     return STATUS_OK;
 }
 
-Status staged_commit(StagedFolder *staged, bool keep_earlier, const Progress *progress,
+Status staged_commit(StagedFolder *staged, const Author *author, const Progress *progress,
                      Error *error) {
     char parent[PATH_MAX];
     path_parent(parent, staged->target);
-    TRY(write_list(staged->path, error));
+    TRY(write_list(staged->path, author->id, error));
+    TRY(folder_inherit_access(staged->path, staged->target, LIST_FILE, error));
     if (!folder_has(staged->target, LIST_FILE)) {
         if (rename(staged->path, staged->target) != 0) // replaces nothing but an empty folder
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", staged->target);
@@ -226,21 +290,13 @@ Status staged_commit(StagedFolder *staged, bool keep_earlier, const Progress *pr
     TRY(name_previous(previous, staged->target, error));
     TRY(swap(staged, previous, error));
     TRY(folder_sync(parent, error));
-    if (keep_earlier)
-        progress_note(progress, "the earlier %s was an input, so it is kept as %s", staged->target,
-                      previous);
-    else if (!dissolve(previous, staged->target))
-        progress_note(
-            progress,
-            "files of the earlier %s that were changed, or could not be removed, are kept in %s",
-            staged->target, previous);
+    settle_earlier(previous, staged->target, author, progress);
     return STATUS_OK;
 }
 
 void staged_close(StagedFolder *staged) {
     if (staged->unfinished)
         folder_discard(staged->path);
-    if (staged->lock >= 0)
-        close(staged->lock);
+    unlock(staged);
     *staged = (StagedFolder){.lock = -1};
 }

@@ -1,9 +1,10 @@
 // A folder that is filled under a hidden name and then swapped into place. It keeps a list of the
-// files that it was given, so that whoever replaces it deletes those and nothing else.
+// files that it was given and their checksums, so that whoever replaces it deletes nothing else.
 #pragma once
 
 #include "base/file.h"
 #include "base/progress.h"
+#include "format/author.h"
 
 typedef struct {
     char target[PATH_MAX];
@@ -15,12 +16,15 @@ typedef struct {
 // Refuses a target that is neither absent, nor an empty folder, nor an earlier staged folder.
 Status staged_check(const char *target, Error *error);
 
+// For a target that passed that check: whether it holds nothing, or what the author wrote.
+Status staged_is_own(const char *target, const Author *author, bool *own, Error *error);
+
 // Also clears away what a killed process left for this target. Close it after a failure too.
 Status staged_open(StagedFolder *staged, const char *target, Error *error);
 
-// Files that others added to the earlier folder move to the new one. With `keep_earlier`, or if
-// they cannot move, the earlier folder stays as <target>.previous-N, and a note says so.
-Status staged_commit(StagedFolder *staged, bool keep_earlier, const Progress *progress,
+// The new folder has the earlier one's permissions, and the files that others added to that. What
+// the author may not delete, was edited or cannot move stays as <target>.previous-N, with a note.
+Status staged_commit(StagedFolder *staged, const Author *author, const Progress *progress,
                      Error *error);
 
 void staged_close(StagedFolder *staged);

@@ -1,6 +1,9 @@
 // Questions about a graph.
 #include "graph/graph.h"
 
+#include <string.h>
+#include <xxhash.h>
+
 void graph_free(Graph *graph) {
     pool_free(&graph->pool);
     *graph = (Graph){0};
@@ -31,4 +34,31 @@ double graph_op_flops(const Op *op, int64_t length) {
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
         outputs += op->outputs[slot] != NONE;
     return description->flops(&op->attributes, length, outputs);
+}
+
+// A struct's padding would make its bytes differ.
+static uint64_t hash_op(const Op *op, uint64_t hash) {
+    const OpAttributes *a = &op->attributes;
+    _Static_assert(sizeof *a == 112, "list the new attribute here");
+    // clang-format off
+    double values[] = {
+        op->kind, (double)a->width, (double)a->out_width, (double)a->vocabulary,
+        (double)a->positions, a->has_padding_token ? a->padding_token : NONE, a->inputs_first,
+        a->fp32, a->norm, a->epsilon, a->activation, a->heads, a->kv_heads, a->head_size, a->window,
+        a->rope.theta, a->rope.factor, a->rope.low_frequency_factor, a->rope.high_frequency_factor,
+        a->rope.original_length, a->scale, (double)a->column, a->dropout, a->dropout_site};
+    // clang-format on
+    hash = XXH3_64bits_withSeed(op->inputs, sizeof op->inputs, hash);
+    return XXH3_64bits_withSeed(values, sizeof values, hash);
+}
+
+uint64_t graph_hash(const Graph *graph) {
+    uint64_t hash = 0;
+    for (int32_t i = 0; i < graph->ops.count; i++)
+        hash = hash_op(&graph->ops.items[i], hash);
+    for (int32_t i = 0; i < graph->weights.count; i++) {
+        const Weight *weight = &graph->weights.items[i];
+        hash = XXH3_64bits_withSeed(weight->name, strlen(weight->name), hash);
+    }
+    return hash;
 }

@@ -93,6 +93,9 @@ void graph_free(Graph *graph);
 int64_t graph_parameter_count(const Graph *graph, bool trainable_only);
 int32_t graph_block_count(const Graph *graph);
 
+// Equal for graphs that compute the same function of the same weights, on any machine.
+uint64_t graph_hash(const Graph *graph);
+
 // A token's FLOPs in one op, for rows of `length`.
 double graph_op_flops(const Op *op, int64_t length);
 

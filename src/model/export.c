@@ -2,22 +2,29 @@
 #include "model/export.h"
 
 #include "format/staged_folder.h"
-#include "model/description.h"
 #include "model/export_adapter.h"
 #include "model/merger.h"
 #include "model/weights.h"
 
 static const int64_t DEFAULT_FILE_LIMIT = 5000000000;
 
-Status export_description(const Export *request, Error *error) {
-    DescriptionRequest description = {
-        .folder = request->folder,
-        .source = request->source,
-        .tokenizer = request->tokenizer,
-        .end_token = request->end_token,
-        .type = request->type,
-    };
-    return description_write(&description, error);
+static Status describe_within(StagedFolder *scratch, DescriptionRequest request,
+                              Snapshot *description, Error *error) {
+    const char *place = request.folder;
+    char name[PATH_MAX];
+    TRY(path_join(name, place, ".description", error));
+    TRY(staged_open(scratch, name, error));
+    request.folder = scratch->path;
+    TRY(description_write(&request, error));
+    return snapshot_take(description, scratch->path, place, error);
+}
+
+Status export_describe(const DescriptionRequest *request, Snapshot *description, Error *error) {
+    *description = (Snapshot){0};
+    StagedFolder scratch = {.lock = -1}; // never committed
+    Status status = describe_within(&scratch, *request, description, error);
+    staged_close(&scratch);
+    return status;
 }
 
 // The model's tensors are the graph's weights without the adapters'.
@@ -26,30 +33,29 @@ typedef struct {
     Pool pool;
     ARRAY(NamedShape) tensors;
     ARRAY(int32_t) weights;
-} Listing;
+} TensorList;
 
 static Status read_merged(void *context, int32_t tensor, Range elements, float *out, Error *error) {
-    Listing *listing = context;
-    return merger_read(&listing->merger, listing->weights.items[tensor], elements, out, error);
+    TensorList *list = context;
+    return merger_read(&list->merger, list->weights.items[tensor], elements, out, error);
 }
 
-static Status write_listed(const Export *request, Listing *listing, Error *error) {
+static Status write_listed(const Export *request, TensorList *list, Error *error) {
     const Graph *graph = request->graph;
     for (int32_t i = 0; i < graph->weights.count; i++) {
         const Weight *weight = &graph->weights.items[i];
         if (weight->in_adapter)
             continue;
-        ARRAY_PUSH(&listing->pool, &listing->tensors,
-                   (NamedShape){weight->name, weight_shape(weight)});
-        ARRAY_PUSH(&listing->pool, &listing->weights, i);
+        ARRAY_PUSH(&list->pool, &list->tensors, (NamedShape){weight->name, weight_shape(weight)});
+        ARRAY_PUSH(&list->pool, &list->weights, i);
     }
-    TRY(POOL_STATUS(&listing->pool, error));
+    TRY(POOL_STATUS(&list->pool, error));
     TensorStream stream = {
-        .tensors = listing->tensors.items,
-        .count = listing->tensors.count,
+        .tensors = list->tensors.items,
+        .count = list->tensors.count,
         .type = request->type,
         .read = read_merged,
-        .context = listing,
+        .context = list,
         .progress = request->progress,
         .task = "saving the model",
     };
@@ -58,45 +64,60 @@ static Status write_listed(const Export *request, Listing *listing, Error *error
 }
 
 static Status write_weights(const Export *request, Error *error) {
-    Listing listing = {.merger = {.request = request}};
-    Status status = write_listed(request, &listing, error);
-    pool_free(&listing.merger.pool);
-    pool_free(&listing.pool);
+    TensorList list = {.merger = {.request = request}};
+    Status status = write_listed(request, &list, error);
+    pool_free(&list.merger.pool);
+    pool_free(&list.pool);
     return status;
 }
 
-static Status stage_and_commit(StagedFolder *staged, const Export *request, Error *error) {
-    TRY(staged_open(staged, request->folder, error));
+// With a config.json beside it, transformers would take an adapter's folder for a model's.
+static Status write_description(const Export *request, bool adapter, const char *folder,
+                                Error *error) {
+    const Snapshot *description = request->description;
+    for (int32_t index = 0; index < description->files.count; index++) {
+        const SnapshotFile *file = &description->files.items[index];
+        bool of_model =
+            strcmp(file->name, CONFIG_FILE) == 0 || strcmp(file->name, GENERATION_FILE) == 0;
+        if (!adapter || !of_model)
+            TRY(snapshot_restore(description, file, folder, error));
+    }
+    return STATUS_OK;
+}
+
+static Status stage_and_commit(StagedFolder *staged, const Export *request, bool adapter,
+                               Error *error) {
+    const char *target = adapter ? request->adapter_folder : request->folder;
+    TRY(export_check(target, adapter, error));
+    TRY(staged_open(staged, target, error));
     Export inner = *request;
     inner.folder = staged->path;
-    TRY(export_description(&inner, error));
-    TRY(write_weights(&inner, error));
-    bool holds_input =
-        (request->source->folder && path_lies_within(request->source->folder, staged->target)) ||
-        (request->tokenizer && path_lies_within(request->tokenizer, staged->target));
-    return staged_commit(staged, holds_input, request->progress, error);
+    TRY(write_description(request, adapter, staged->path, error));
+    TRY(adapter ? adapter_write(request, staged->path, error) : write_weights(&inner, error));
+    for (int32_t index = 0; index < COUNT_OF(request->inputs); index++)
+        if (request->inputs[index] && path_lies_within(request->inputs[index], staged->target))
+            inner.author.overwrite = false;
+    return staged_commit(staged, &inner.author, request->progress, error);
 }
 
-static Status stage_adapter(StagedFolder *staged, const Export *request, Error *error) {
-    TRY(staged_open(staged, request->adapter_folder, error));
-    TRY(adapter_write(request, staged->path, error));
-    return staged_commit(staged, false, request->progress, error);
+static Status write_folder(const Export *request, bool adapter, Error *error) {
+    StagedFolder staged = {.lock = -1};
+    Status status = stage_and_commit(&staged, request, adapter, error);
+    staged_close(&staged);
+    return status;
 }
 
-Status export_check(const char *folder, Error *error) {
+Status export_check(const char *folder, bool adapter, Error *error) {
+    if (adapter && folder_has(folder, CONFIG_FILE))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s holds a model, which an adapter never replaces, since it may be the "
+                    "adapter's base; write elsewhere",
+                    folder);
     return staged_check(folder, error);
 }
 
 Status export_model(const Export *request, Error *error) {
-    StagedFolder staged;
-    if (request->adapter_folder) {
-        Status status = stage_adapter(&staged, request, error);
-        staged_close(&staged);
-        TRY(status);
-    }
-    if (!request->folder)
-        return STATUS_OK;
-    Status status = stage_and_commit(&staged, request, error);
-    staged_close(&staged);
-    return status;
+    if (request->adapter_folder)
+        TRY(write_folder(request, true, error));
+    return request->folder ? write_folder(request, false, error) : STATUS_OK;
 }

@@ -1,22 +1,22 @@
 // Writes a model as a Hugging Face folder, in memory that does not grow with the model.
 #pragma once
 
+#include "format/author.h"
 #include "format/safetensors_writer.h"
+#include "format/snapshot.h"
 #include "graph/graph.h"
-#include "model/end_tokens.h"
+#include "model/description.h"
 
 enum { EXPORT_CHUNK = TENSORS_CHUNK }; // the most elements that `read` is asked for at once
 
 typedef struct {
-    const char *folder;         // for the model, with any adapters merged in; or NULL
-    const char *adapter_folder; // for the adapters as PEFT reads them; or NULL
-    const char *base_model;     // what they are to be loaded onto; NULL if it has no name
-    const Source *source;       // its config and generation_config.json
+    const char *folder;          // for the model, with any adapters merged in; or NULL
+    const char *adapter_folder;  // for the adapters as PEFT reads them; or NULL
+    const char *base_model;      // what they are to be loaded onto; NULL if it has no name
+    const Snapshot *description; // from export_describe
     const Graph *graph;
-    // A folder with a tokenizer's files, a tokenizer's JSON file, or "bytes". NULL for the
-    // source's, if it has one; "" for none.
-    const char *tokenizer;
-    EndToken end_token;
+    Author author;
+    const char *inputs[2]; // paths that --overwrite does not give up; or NULL
     DataType type;
     int64_t file_limit; // bytes of weights in one file; 0 for 5 GB
     // Called with any range of any of the graph's weights, mostly in their order.
@@ -25,13 +25,13 @@ typedef struct {
     const Progress *progress;
 } Export;
 
-// Refuses a place that holds anything but an earlier export. Call it before training, too.
-Status export_check(const char *folder, Error *error);
+// Fixes all but the weights, so that checkpoints and exports no longer need the source's files.
+// The request's `folder` is where the copy is kept. Call snapshot_close whatever the status.
+Status export_describe(const DescriptionRequest *request, Snapshot *description, Error *error);
 
-// Each folder appears whole. It may replace an earlier export; files that the user added to that
-// one stay. If that one is the source or holds the tokenizer, it is kept as <folder>.previous-N.
+// Refuses a place that holds anything but an earlier export, and for an `adapter` one that holds a
+// model, which may be its base. Call it before training, too.
+Status export_check(const char *folder, bool adapter, Error *error);
+
+// Each folder appears whole, and replaces an earlier export as staged_commit says.
 Status export_model(const Export *request, Error *error);
-
-// Writes all but the weights into a folder that exists, which source_open can then read. With it a
-// checkpoint can be exported later. Uses `folder`, `source`, `tokenizer`, `end_token` and `type`.
-Status export_description(const Export *request, Error *error);

@@ -8,6 +8,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #define HEAD_NAME "lm_head.weight"
 
@@ -203,6 +204,23 @@ Status weights_read(const WeightReader *reader, int32_t weight, Range elements, 
                         isnan(out[i]) ? "NaN" : "infinity", elements.begin + i);
     if (weight == reader->head && reader->head_copy)
         return compare_head_copy(reader, elements, out, error);
+    return STATUS_OK;
+}
+
+Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Error *error) {
+    enum { WINDOW = 1024, WINDOWS = 3 }; // the start, the middle and the end
+    *fingerprint = 0;
+    for (int32_t index = 0; index < reader->graph->weights.count; index++) {
+        const Weight *weight = &reader->graph->weights.items[index];
+        int64_t size = size_min(WINDOW, weight_elements(weight));
+        for (int64_t window = 0; !weight->in_adapter && window < WINDOWS; window++) {
+            float values[WINDOW];
+            int64_t begin = (weight_elements(weight) - size) * window / (WINDOWS - 1);
+            TRY(weights_read(reader, index, (Range){begin, begin + size}, values, error));
+            *fingerprint =
+                XXH3_64bits_withSeed(values, (size_t)size * sizeof *values, *fingerprint);
+        }
+    }
     return STATUS_OK;
 }
 

@@ -20,6 +20,10 @@ Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, 
 Status weights_read(const WeightReader *reader, int32_t weight, Range elements, float *out,
                     Error *error);
 
+// A hash of a few thousand elements of each of the model's own weights: enough to tell it from
+// another of its shape, or from a fine-tune, without reading it all.
+Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Error *error);
+
 // The type that most of the files' elements have; fp32 for random weights.
 DataType weights_type(const WeightReader *reader);
 

@@ -248,7 +248,7 @@ static Status set_schedule(Options *options, Error *error) {
         if (options->warmup_steps > 0 && !overrides(flag, option_given(options, "warmup-steps")))
             return REFUSE(flag, error,
                           "that has no warm-up; give constant_with_warmup, or no --warmup-steps");
-        options->warmup_steps = 0;
+        TRY(options_set(options, "warmup-steps", "0", error));
     } else if (spelling_matches(name, "constant_with_warmup", true)) {
         name = "constant";
     } else if (!spelling_matches(name, "linear", true) && !spelling_matches(name, "cosine", true)) {
@@ -298,10 +298,10 @@ typedef struct {
 } Strategy;
 
 static const Strategy strategies[] = {
-    {"full_shard", "full", false},
+    {"full_shard", "full_shard", false},
     {"shard_grad_op", "gradients", false},
     {"no_shard", "none", false},
-    {"hybrid_shard", "full", true},
+    {"hybrid_shard", "full_shard", true},
     {"hybrid_shard_zero2", "gradients", true},
 };
 
@@ -356,8 +356,7 @@ static Status shard_by_host(Options *options, const Mention *flag, int64_t host_
     if (host_ranks == 0)
         return REFUSE(flag, error,
                       "every host needs as many ranks, numbered in a row; or give --shard-group");
-    options->shard_group = host_ranks;
-    return STATUS_OK;
+    return set_number(options, flag, "shard-group", host_ranks, error);
 }
 
 static Status set_sharding(Options *options, int64_t host_ranks, Error *error) {
@@ -366,13 +365,13 @@ static Status set_sharding(Options *options, int64_t host_ranks, Error *error) {
         return STATUS_OK;
     Fsdp fsdp = {0};
     TRY(read_fsdp(flag, &fsdp, error));
-    TRY(set(options, flag, "sharding", fsdp.strategy ? fsdp.strategy->sharding : "full", error));
+    const Strategy *strategy = fsdp.strategy ? fsdp.strategy : strategies;
+    TRY(set(options, flag, "sharding", strategy->sharding, error));
     if (fsdp.auto_wrap && strcasecmp(options->wrap, "root") == 0)
         TRY(set(options, flag, "wrap", "block", error));
     if (fsdp.offload && options->offload != OFFLOAD_ALL)
         TRY(set(options, flag, "offload", "params,optimizer", error));
-    return fsdp.strategy && fsdp.strategy->by_host ? shard_by_host(options, flag, host_ranks, error)
-                                                   : STATUS_OK;
+    return strategy->by_host ? shard_by_host(options, flag, host_ranks, error) : STATUS_OK;
 }
 
 static Status set_saving(Options *options, Error *error) {
@@ -424,6 +423,8 @@ static Status translate(Options *options, const World *world, int64_t host_ranks
     TRY(set_precision(options, error));
     TRY(set_recompute(options, error));
     TRY(set_sharding(options, host_ranks, error));
+    if (options->sharding_reshards && options->reshard_after_forward == AUTO)
+        options->reshard_after_forward = 1;
     TRY(set_saving(options, error));
     return set_resume(options, world, error);
 }

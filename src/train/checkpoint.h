@@ -9,19 +9,18 @@
 #include "train/manifest.h"
 
 typedef struct {
-    const char *folder;   // its parents are made
-    bool replaces;        // an earlier checkpoint or an empty folder; otherwise it must not exist
-    const Source *source; // these three as in Export: the config and the tokenizer are copied
-    const char *tokenizer;
-    EndToken end_token;
-    DataType export_type; // for an export that asks for no other
-    json_t *run;          // an object that comes back as Manifest.run, or NULL; rank 0's counts
+    const char *folder; // its parents are made
+    bool replaces;      // an earlier checkpoint or an empty folder; otherwise it must not exist
+    Author author;      // an earlier one that it may not delete stays as <folder>.previous-N
+    const Snapshot *description; // from export_describe; rank 0's counts
+    DataType export_type;        // for an export that asks for no other
+    json_t *run; // an object that comes back as Manifest.run, or NULL; rank 0's counts
     const Progress *progress;
 } CheckpointRequest;
 
 // Collective, between steps. On success the folder is whole and durable; otherwise it is whole
-// or as it was. Files that others added to an earlier checkpoint stay. State that is not finite is
-// refused.
+// or as it was. An earlier checkpoint's permissions stay, and so do files that others added to
+// it. Processes that save to one folder take turns. State that is not finite is refused.
 Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error);
 
 // At least the bytes that a save takes, apart from the config, the tokenizer and `run`.
@@ -52,15 +51,14 @@ Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error 
 Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Progress *progress,
                        Error *error);
 
-// The rest are for one process, while no other saves in the same parent folder.
+// The rest are for one process.
 
-// Checks a checkpoint and writes its model as a Hugging Face folder. `type` is a DataType or AUTO.
-// `file_limit` is as in Export. Without `merge`, it writes the adapters as a PEFT folder instead.
-Status checkpoint_export(const char *folder, const char *out, int64_t type, int64_t file_limit,
-                         bool merge, const Progress *progress, Error *error);
+// The export command: checks a checkpoint, and writes its model or its adapters.
+Status checkpoint_export(const Options *options, const Progress *progress, Error *error);
 
 // The name goes at once, and then the files that a save writes. Any others stay, in
-// <folder>.kept-N, and a note says so. Refuses a link, and a checkpoint of a later Shardline.
+// <folder>.kept-N, and a note says so. Refuses a link, a checkpoint of a later Shardline, and a
+// folder that has neither a manifest nor a shard.
 Status checkpoint_remove(const char *folder, const Progress *progress, Error *error);
 
 // Clears away what killed saves and removals left in `parent`, which need not exist. Their names

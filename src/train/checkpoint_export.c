@@ -1,6 +1,6 @@
 // Writes a checkpoint's model or adapters in one process, with no plan and no trainer.
+#include "format/staged_folder.h"
 #include "model/model.h"
-#include "train/planning.h"
 #include "train/run_record.h"
 #include "train/shard_reader.h"
 
@@ -18,6 +18,8 @@ typedef struct {
     RunRecord record; // read only if there are adapters, which its options describe
     Source source;
     Graph graph;
+    Snapshot description;
+    ShardReader reader;
 } SavedModel;
 
 static Status open_saved_model(SavedModel *model, const char *folder, const Progress *progress,
@@ -36,32 +38,72 @@ static Status open_saved_model(SavedModel *model, const char *folder, const Prog
     return checkpoint_match(&model->checkpoint, &model->graph, error);
 }
 
-Status checkpoint_export(const char *folder, const char *out, int64_t type, int64_t file_limit,
-                         bool merge, const Progress *progress, Error *error) {
-    TRY(export_check(out, error));
+static Status check_replacement(const Options *options, const Manifest *manifest,
+                                const Author *author, Error *error) {
+    if (manifest->state.diverged && path_exists(options->out) && !folder_is_empty(options->out))
+        return FAIL(error, STATUS_FAILED,
+                    "training had diverged when %s was saved, so it does not replace %s; export an "
+                    "earlier checkpoint, or give a new --out",
+                    options->checkpoint, options->out);
+    bool own = false;
+    TRY(staged_is_own(options->out, author, &own, error));
+    if (!own && !author->overwrite)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--out %s holds what another run exported, or this one with other options; "
+                    "choose another folder, or give --overwrite to replace it",
+                    options->out);
+    return STATUS_OK;
+}
+
+// The folder that --out is to appear in.
+static Status find_place(char place[PATH_MAX], const char *out, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_copy(path, out, error));
+    for (size_t length = strlen(path); length > 1 && path[length - 1] == '/'; length--)
+        path[length - 1] = '\0';
+    path_parent(place, path);
+    return STATUS_OK;
+}
+
+static Status export_saved(SavedModel *model, const Options *options, const Progress *progress,
+                           Error *error) {
+    const Manifest *manifest = &model->checkpoint.manifest;
+    bool merge = options->merge;
+    TRY(open_saved_model(model, options->checkpoint, progress, error));
+    if (!merge && model->graph.adapters.count == 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s was trained without LoRA, so it has no adapter; leave out --merge off",
+                    options->checkpoint);
+    Export request = {
+        .folder = merge ? options->out : NULL,
+        .adapter_folder = merge ? NULL : options->out,
+        .base_model = starting_model(model->record.start, model->record.options.model),
+        .description = &model->description,
+        .graph = &model->graph,
+        .author = {.id = manifest_run_id(manifest), .overwrite = options->overwrite},
+        .type = options->export_precision == AUTO ? manifest->export_type
+                                                  : (DataType)options->export_precision,
+        .file_limit = options->max_file_size,
+        .read = shard_reader_read,
+        .context = &model->reader,
+        .progress = progress,
+    };
+    TRY(check_replacement(options, manifest, &request.author, error));
+    char place[PATH_MAX];
+    TRY(find_place(place, options->out, error));
+    DescriptionRequest described = {
+        .folder = place, .source = &model->source, .type = request.type};
+    TRY(export_describe(&described, &model->description, error));
+    return export_model(&request, error);
+}
+
+Status checkpoint_export(const Options *options, const Progress *progress, Error *error) {
+    TRY(export_check(options->out, !options->merge, error));
     SavedModel model = {0};
-    ShardReader reader = shard_reader_open(&model.checkpoint, &model.graph);
-    Status status = open_saved_model(&model, folder, progress, error);
-    if (status == STATUS_OK && !merge && model.graph.adapters.count == 0)
-        status = FAIL(error, STATUS_BAD_INPUT,
-                      "%s was trained without LoRA, so it has no adapter; leave out --merge off",
-                      folder);
-    if (status == STATUS_OK) {
-        Export request = {
-            .folder = merge ? out : NULL,
-            .adapter_folder = merge ? NULL : out,
-            .base_model = merge ? NULL : planning_base_model(&model.record.options),
-            .source = &model.source,
-            .graph = &model.graph,
-            .type = type == AUTO ? model.checkpoint.manifest.export_type : (DataType)type,
-            .file_limit = file_limit,
-            .read = shard_reader_read,
-            .context = &reader,
-            .progress = progress,
-        };
-        status = export_model(&request, error);
-    }
-    shard_reader_close(&reader);
+    model.reader = shard_reader_open(&model.checkpoint, &model.graph);
+    Status status = export_saved(&model, options, progress, error);
+    shard_reader_close(&model.reader);
+    snapshot_close(&model.description);
     options_free(&model.record.options);
     graph_free(&model.graph);
     source_close(&model.source);

@@ -54,5 +54,6 @@ Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Pro
     if (state.scaler.dynamic != trainer->state.scaler.dynamic)
         state.scaler = trainer->state.scaler;
     trainer->state = state;
+    trainer->health = (Health){trainer->health.slots, trainer->health.sample, .judged = true};
     return STATUS_OK;
 }

@@ -2,6 +2,7 @@
 // folder that a save fills.
 #pragma once
 
+#include "base/file_lock.h"
 #include "train/checkpoint.h"
 
 #define SHARD_PREFIX "shard-"
@@ -28,11 +29,13 @@ static inline const Unit *weight_unit(const Plan *plan, const Weight *weight) {
 // How a plan cuts one of its weights among the shares.
 SavedWeight weight_as_planned(const Plan *plan, const Weight *weight);
 
-// Each file that export_description may write, and then NULL.
-const char *description_name(int32_t index);
+// A checkpoint while it is written, under a hidden name.
+typedef struct {
+    char path[PATH_MAX];
+    FileLock lock; // on rank 0, from draft_create to draft_close
+} Draft;
 
-// The hidden name under which `folder` is written.
-Status draft_name(char draft[PATH_MAX], const char *folder, Error *error);
-Status draft_create(const char *draft, const CheckpointRequest *request, Error *error);
-Status draft_publish(const char *draft, const CheckpointRequest *request, Error *error);
-void draft_discard(const char *draft, const char *folder);
+Status draft_name(Draft *draft, const char *folder, Error *error);
+Status draft_create(Draft *draft, const CheckpointRequest *request, Error *error);
+Status draft_publish(const Draft *draft, const CheckpointRequest *request, Error *error);
+void draft_close(Draft *draft, const char *folder); // discards what was not published

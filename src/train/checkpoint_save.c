@@ -1,5 +1,5 @@
 // Saving. Rank 0 prepares a hidden folder, the first shard group's ranks each write a shard in it,
-// and rank 0 adds the manifest and gives the folder its name.
+// and rank 0 adds the description and the manifest, and gives the folder its name.
 #include "model/weights.h"
 #include "train/checkpoint_parts.h"
 
@@ -51,7 +51,7 @@ typedef struct {
     Trainer *trainer;
     const CheckpointRequest *request;
     Pool pool;
-    char draft[PATH_MAX];
+    Draft draft;
     int64_t *digests; // bytes and checksum, for each shard
 
     // These three are parallel.
@@ -94,7 +94,7 @@ static Status write_shard(Save *save, int32_t shard, Error *error) {
     const char *name = shard_name(&save->pool, shard);
     TRY(POOL_STATUS(&save->pool, error));
     char path[PATH_MAX];
-    TRY(path_join(path, save->draft, name, error));
+    TRY(path_join(path, save->draft.path, name, error));
     TensorStream stream = {
         .tensors = save->tensors.items,
         .types = save->types.items,
@@ -111,15 +111,12 @@ static Status write_shard(Save *save, int32_t shard, Error *error) {
     return STATUS_OK;
 }
 
-static Status list_description(const Save *save, Manifest *manifest, Error *error) {
-    for (int32_t i = 0; description_name(i); i++) {
-        SavedFile file = {.name = description_name(i)};
-        char path[PATH_MAX];
-        TRY(path_join(path, save->draft, file.name, error));
-        if (!path_exists(path))
-            continue;
-        TRY(digest_file(path, &file.digest, error));
-        ARRAY_PUSH(&manifest->pool, &manifest->description, file);
+static Status write_description(const Save *save, Manifest *manifest, Error *error) {
+    const Snapshot *description = save->request->description;
+    for (int32_t i = 0; i < description->files.count; i++) {
+        const SnapshotFile *file = &description->files.items[i];
+        TRY(snapshot_restore(description, file, save->draft.path, error));
+        ARRAY_PUSH(&manifest->pool, &manifest->description, (SavedFile){file->name, file->digest});
     }
     return STATUS_OK;
 }
@@ -127,7 +124,7 @@ static Status list_description(const Save *save, Manifest *manifest, Error *erro
 static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
     const Plan *plan = save->trainer->plan;
     Pool *pool = &manifest->pool;
-    TRY(list_description(save, manifest, error));
+    TRY(write_description(save, manifest, error));
     for (int32_t shard = 0; shard < plan->shares; shard++) {
         const int64_t *digest = &save->digests[2 * (int64_t)shard];
         SavedFile file = {shard_name(pool, shard), {digest[0], (uint64_t)digest[1]}};
@@ -141,7 +138,7 @@ static Status write_manifest(const Save *save, Manifest *manifest, Error *error)
     char path[PATH_MAX];
     char *text = NULL;
     int64_t size = 0;
-    TRY(path_join(path, save->draft, MANIFEST_FILE, error));
+    TRY(path_join(path, save->draft.path, MANIFEST_FILE, error));
     TRY(manifest_print(manifest, &text, &size, error));
     Status status = file_write_whole(path, text, size, error);
     free(text);
@@ -150,21 +147,11 @@ static Status write_manifest(const Save *save, Manifest *manifest, Error *error)
 
 static Status begin(Save *save, Error *error) {
     const CheckpointRequest *request = save->request;
-    TRY(draft_name(save->draft, request->folder, error));
+    TRY(draft_name(&save->draft, request->folder, error));
     save->digests = POOL_NEW(&save->pool, int64_t, 2 * (int64_t)save->trainer->plan->shares);
     if (!save->digests)
         return FAIL_NO_MEMORY(error);
-    if (save->trainer->world->rank != 0)
-        return STATUS_OK;
-    TRY(draft_create(save->draft, request, error));
-    Export description = {
-        .folder = save->draft,
-        .source = request->source,
-        .tokenizer = request->tokenizer,
-        .end_token = request->end_token,
-        .type = request->export_type,
-    };
-    return export_description(&description, error);
+    return save->trainer->world->rank == 0 ? draft_create(&save->draft, request, error) : STATUS_OK;
 }
 
 static Status finish(const Save *save, Error *error) {
@@ -172,12 +159,13 @@ static Status finish(const Save *save, Error *error) {
         .state = save->trainer->state,
         .optimizer = save->trainer->plan->options.optimizer,
         .export_type = save->request->export_type,
+        .run_id = save->request->author.id,
         .run = json_incref(save->request->run),
     };
     Status status = write_manifest(save, &manifest, error);
     manifest_free(&manifest);
     TRY(status);
-    return draft_publish(save->draft, save->request, error);
+    return draft_publish(&save->draft, save->request, error);
 }
 
 static Status save_together(Save *save, Error *error) {
@@ -197,10 +185,8 @@ Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error
     Save save = {.trainer = trainer, .request = request};
     Status status = save_together(&save, error);
     pool_free(&save.pool);
-    if (status == STATUS_OK)
-        return STATUS_OK;
-    if (trainer->world->rank == 0 && *save.draft)
-        draft_discard(save.draft, request->folder);
-    error_prefix(error, "cannot save %s", request->folder);
+    draft_close(&save.draft, request->folder);
+    if (status != STATUS_OK)
+        error_prefix(error, "cannot save %s", request->folder);
     return status;
 }

@@ -2,6 +2,8 @@
 // with the right checksum is as its writer left it, so no later refusal counts as damage.
 #include "train/manifest.h"
 
+#include "base/listing.h"
+
 #include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -9,6 +11,7 @@
 #include <xxhash.h>
 
 #define FORMAT_NAME "shardline-checkpoint"
+#define NESTED_FIELD "subfolder_description" // apart, for readers that know no subfolders
 #define OPENING "{\n  \"checksum\": \""
 
 enum { CHECKSUM_DIGITS = 16, SEAL_BYTES = sizeof OPENING - 1 + CHECKSUM_DIGITS };
@@ -100,12 +103,15 @@ static void read_progress(Fields *top, TrainerState *state) {
     state->scaler.clean_steps = read_count(&fields, "clean_steps", 0);
     state->scaler.hopeless_steps = read_count(&fields, "hopeless_steps", 0);
     top->status = fields.status;
+    state->first_loss = field_real(top, "first_loss", 0, 0, DBL_MAX);
+    state->diverged = field_flag(top, "diverged", false);
 }
 
-static SavedFile read_file(Fields *fields, Pool *pool) {
+static SavedFile read_file(Fields *fields, Pool *pool, bool nested) {
     SavedFile file = {.name = read_name(fields, pool, "file")};
-    if (!path_is_component(file.name))
-        field_refuse(fields, "file", "must name a file in the same folder");
+    if (!listed_name_is_valid(file.name) || path_is_component(file.name) == nested)
+        field_refuse(fields, "file", "must name a file in %s",
+                     nested ? "a subfolder" : "the same folder");
     file.digest.bytes = field_integer(fields, "bytes", -1, 0, INT64_MAX);
     const char *digits = field_text(fields, "checksum", "");
     if (strlen(digits) != CHECKSUM_DIGITS || strspn(digits, "0123456789abcdef") != CHECKSUM_DIGITS)
@@ -118,7 +124,7 @@ static void read_files(Fields *top, Pool *pool, const char *name, size_t most, S
     const json_t *list = read_list(top, name, most);
     for (size_t i = 0; i < json_array_size(list) && top->status == STATUS_OK; i++) {
         Fields fields = fields_within(top, name, json_array_get(list, i));
-        SavedFile file = read_file(&fields, pool);
+        SavedFile file = read_file(&fields, pool, strcmp(name, NESTED_FIELD) == 0);
         top->status = ARRAY_PUSH(pool, files, file) ? fields.status : FAIL_NO_MEMORY(top->error);
     }
 }
@@ -170,8 +176,11 @@ static Status read_contents(Fields *top, Manifest *manifest, Error *error) {
     if (!json_is_object(manifest->run))
         field_refuse(top, "run", "must be an object");
     read_files(top, pool, "description", MANIFEST_MAX_DESCRIPTION, &manifest->description);
+    if (field_find(top, NESTED_FIELD))
+        read_files(top, pool, NESTED_FIELD, MANIFEST_MAX_DESCRIPTION, &manifest->description);
     read_files(top, pool, "shards", MANIFEST_MAX_SHARDS, &manifest->shards);
     read_weights(top, manifest);
+    manifest->run_id = json_hash_value(field_find(top, "run_id"));
     TRY(POOL_STATUS(pool, error));
     TRY(top->status);
     sort_weights(manifest);
@@ -223,14 +232,14 @@ void manifest_free(Manifest *manifest) {
     *manifest = (Manifest){0};
 }
 
-static json_t *files_to_json(const SavedFiles *files) {
+static json_t *files_to_json(const SavedFiles *files, bool nested) {
     json_t *list = json_array();
     for (int32_t i = 0; i < files->count; i++) {
         const SavedFile *file = &files->items[i];
-        char digits[CHECKSUM_DIGITS + 1];
-        snprintf(digits, sizeof digits, "%016" PRIx64, file->digest.checksum);
-        list = json_with_item(list, json_pack("{ss sI ss}", "file", file->name, "bytes",
-                                              (json_int_t)file->digest.bytes, "checksum", digits));
+        if (path_is_component(file->name) != nested)
+            list = json_with_item(list, json_pack("{ss sI so}", "file", file->name, "bytes",
+                                                  (json_int_t)file->digest.bytes, "checksum",
+                                                  json_hash(file->digest.checksum)));
     }
     return list;
 }
@@ -253,7 +262,7 @@ static json_t *weights_to_json(const Manifest *manifest) {
 static json_t *manifest_to_json(const Manifest *manifest) {
     const LossScaler *scaler = &manifest->state.scaler;
     // clang-format off
-    return json_pack("{ss ss si ss sI sI s{sb sf sI sI} ss ss so so so so}",
+    json_t *root = json_pack("{ss ss si ss sI sI s{sb sf sI sI} sf sb ss ss so so so so so so}",
         "checksum", "0000000000000000",
         "format", FORMAT_NAME,
         "version", MANIFEST_VERSION,
@@ -265,13 +274,20 @@ static json_t *manifest_to_json(const Manifest *manifest) {
             "scale", scaler->scale,
             "clean_steps", (json_int_t)scaler->clean_steps,
             "hopeless_steps", (json_int_t)scaler->hopeless_steps,
+        "first_loss", manifest->state.first_loss,
+        "diverged", manifest->state.diverged,
         "optimizer", optimizer_names[manifest->optimizer],
         "export_precision", type_name(manifest->export_type),
+        "run_id", json_hash(manifest->run_id),
         "run", manifest->run ? json_incref(manifest->run) : json_object(),
-        "description", files_to_json(&manifest->description),
-        "shards", files_to_json(&manifest->shards),
+        "description", files_to_json(&manifest->description, false),
+        NESTED_FIELD, files_to_json(&manifest->description, true),
+        "shards", files_to_json(&manifest->shards, false),
         "weights", weights_to_json(manifest));
     // clang-format on
+    if (root && json_array_size(json_object_get(root, NESTED_FIELD)) == 0)
+        json_object_del(root, NESTED_FIELD);
+    return root;
 }
 
 // A checkpoint that cannot be opened must not take the place of one that can.

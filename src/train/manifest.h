@@ -25,7 +25,7 @@ typedef enum {
 } CheckpointFault;
 
 typedef struct {
-    const char *name; // one path component
+    const char *name; // one path component; in the description, one or two
     Digest digest;
 } SavedFile;
 
@@ -45,7 +45,8 @@ typedef struct {
     TrainerState state;
     Optimizer optimizer;
     DataType export_type;
-    json_t *run; // the object that the saver's caller gave
+    uint64_t run_id; // as in Author
+    json_t *run;     // the object that the saver's caller gave
     SavedFiles description, shards;
     ARRAY(SavedWeight) weights; // sorted by name
 } Manifest;
@@ -61,6 +62,11 @@ Status manifest_print(Manifest *manifest, char **text, int64_t *size, Error *err
 // Writes the opening bytes, with the checksum of the rest, over those of any text that is long
 // enough. With it a fuzzer gets past the checksum.
 void manifest_seal(char *text, int64_t size);
+
+// The run's id, or where the manifest has none, one that stands for this checkpoint alone.
+static inline uint64_t manifest_run_id(const Manifest *manifest) {
+    return manifest->run_id ? manifest->run_id : manifest->shards.items[0].digest.checksum;
+}
 
 const SavedWeight *manifest_find(const Manifest *manifest, const char *name); // or NULL
 

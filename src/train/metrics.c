@@ -11,6 +11,8 @@
 
 enum { LONGEST_LINE = 1024, BLOCK_BYTES = 16 * LONGEST_LINE };
 
+static const char opening[] = "{\"step\":";
+
 static Status append(File *file, const char *lines, int64_t size, Error *error) {
     TRY(file_write(file, file->size, lines, size, error));
     file->size += size;
@@ -19,7 +21,6 @@ static Status append(File *file, const char *lines, int64_t size, Error *error) 
 
 // 0 for a line that a crash has torn, or filled with zeros. `end` is its newline.
 static int64_t step_of(const char *line, const char *end) {
-    static const char opening[] = "{\"step\":";
     bool whole = text_starts_with(line, opening) && end[-1] == '}' &&
                  !memchr(line, '\0', (size_t)(end - line));
     return whole ? strtoll(line + strlen(opening), NULL, 10) : 0;
@@ -95,6 +96,32 @@ Status metrics_append(File *file, const StepMetrics *metrics, Error *error) {
         return FAIL_NO_MEMORY(error);
     line[size++] = '\n';
     return append(file, line, (int64_t)size, error);
+}
+
+// The member takes the place of the line's closing brace, in one write.
+Status metrics_add_evaluation(File *file, double eval_loss, Error *error) {
+    char ending[64];
+    json_t *object = json_pack("{so}", "eval_loss", json_real_or_null(eval_loss));
+    size_t size = object ? json_dumpb(object, ending + 1, sizeof ending - 2, 0) : 0;
+    json_decref(object);
+    if (size == 0)
+        return FAIL_NO_MEMORY(error);
+    ending[0] = ',';
+    ending[1] = ' ';
+    ending[size + 1] = '\n';
+    file->size -= (int64_t)strlen("}\n");
+    return append(file, ending, (int64_t)size + 2, error);
+}
+
+Status metrics_recognise(const char *path, bool *recognised, Error *error) {
+    File file;
+    char head[sizeof opening] = "";
+    TRY(file_open(&file, path, error));
+    size_t size = (size_t)size_min(file.size, sizeof head - 1);
+    Status status = file_read(&file, 0, head, (int64_t)size, error);
+    file_close(&file);
+    *recognised = memcmp(head, opening, size) == 0;
+    return status;
 }
 
 static double real_of(const json_t *object, const char *name) {

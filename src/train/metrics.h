@@ -25,3 +25,9 @@ Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
 // Visits a file's steps in rising order, and passes over damaged lines. A null is read as NaN.
 typedef Status (*MetricsVisitor)(void *context, const StepMetrics *metrics, Error *error);
 Status metrics_read(const char *path, MetricsVisitor visit, void *context, Error *error);
+
+// For the file's last line, which has no eval_loss yet.
+Status metrics_add_evaluation(File *file, double eval_loss, Error *error);
+
+// Whether a file is empty, or begins as metrics do.
+Status metrics_recognise(const char *path, bool *recognised, Error *error);

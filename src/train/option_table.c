@@ -354,4 +354,5 @@ const Option option_table[] = {
 };
 // clang-format on
 
+_Static_assert(COUNT_OF(option_table) <= MAX_OPTIONS, "raise MAX_OPTIONS");
 const int32_t option_count = COUNT_OF(option_table);

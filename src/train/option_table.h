@@ -40,11 +40,19 @@ typedef struct {
 extern const Option option_table[];
 extern const int32_t option_count;
 
+const Option *option_named(const char *name); // one of the table's own names
+
 // Takes `_` for `-`. Refuses a name that is unknown, or not for this command.
 Status option_find(const char *name, Command command, const Option **option, Error *error);
 
+// The first marks the option as given, and the second as not.
 Status option_parse(const Option *option, Options *options, const char *value, Error *error);
 Status option_reset(const Option *option, Options *options, Error *error); // to its default
+
+// Makes the value that of `from`, whose texts it borrows.
+void option_borrow(const Option *option, Options *options, const Options *from);
+
+bool option_is_open(const Option *option, const Options *options); // not given, or given as auto
 
 // The value as it would be typed, for any kind but a list.
 typedef struct {

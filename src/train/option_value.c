@@ -155,7 +155,7 @@ static bool means_auto(const Option *option, const char *text) {
     return !option->initial && !names_file && strcasecmp(text, "auto") == 0;
 }
 
-Status option_parse(const Option *option, Options *options, const char *value, Error *error) {
+static Status parse(const Option *option, Options *options, const char *value, Error *error) {
     if (means_auto(option, value)) {
         clear(option, options);
         return STATUS_OK;
@@ -199,11 +199,44 @@ Status option_parse(const Option *option, Options *options, const char *value, E
     return STATUS_OK;
 }
 
+// DeepSpeed's and FSDP's names for full sharding promise that weights are released after use.
+static bool means_resharding(const char *sharding) {
+    return strcmp(sharding, "3") == 0 || spelling_matches(sharding, "zero3", true) ||
+           spelling_matches(sharding, "full_shard", true);
+}
+
+Status option_parse(const Option *option, Options *options, const char *value, Error *error) {
+    TRY(parse(option, options, value, error));
+    options->given[option - option_table] = true;
+    if (option->offset == offsetof(Options, sharding))
+        options->sharding_reshards = means_resharding(value);
+    return STATUS_OK;
+}
+
 Status option_reset(const Option *option, Options *options, Error *error) {
     if (option->initial)
-        return option_parse(option, options, option->initial, error);
-    clear(option, options);
+        TRY(option_parse(option, options, option->initial, error));
+    else
+        clear(option, options);
+    options->given[option - option_table] = false;
     return STATUS_OK;
+}
+
+void option_borrow(const Option *option, Options *options, const Options *from) {
+    static const size_t sizes[] = {
+        [VALUE_FLAG] = sizeof(bool),       [VALUE_SWITCH] = sizeof(bool),
+        [VALUE_INTEGER] = sizeof(int64_t), [VALUE_BYTES] = sizeof(int64_t),
+        [VALUE_CHOICE] = sizeof(int64_t),  [VALUE_SET] = sizeof(int64_t),
+        [VALUE_REAL] = sizeof(double),     [VALUE_TEXT] = sizeof(const char *),
+        [VALUE_LIST] = sizeof(TextList),
+    };
+    memcpy((char *)options + option->offset, option_field(option, from), sizes[option->kind]);
+}
+
+bool option_is_open(const Option *option, const Options *options) {
+    bool names_file = option->kind == VALUE_TEXT || option->kind == VALUE_LIST;
+    return !options->given[option - option_table] ||
+           (!names_file && strcmp(option_format(option, options).text, "auto") == 0);
 }
 
 static OptionText format_integer(const Option *option, int64_t value) {

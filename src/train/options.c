@@ -20,6 +20,17 @@ const char *command_name(Command command) {
     return command == COMMAND_TRAIN ? "train" : command == COMMAND_PLAN ? "plan" : "eval";
 }
 
+const Option *option_named(const char *name) {
+    const Option *option = option_table;
+    while (strcmp(option->name, name) != 0)
+        option++;
+    return option;
+}
+
+bool options_given(const Options *options, const char *name) {
+    return !option_is_open(option_named(name), options);
+}
+
 Status option_find(const char *name, Command command, const Option **option, Error *error) {
     Hint hint = {.typed = name};
     for (int32_t index = 0; index < option_count; index++) {
@@ -73,6 +84,7 @@ Status options_copy(Options *copy, const Options *options, Error *error) {
     copy->pool = (Pool){0};
     for (int32_t index = 0; index < option_count; index++)
         TRY(copy_texts(&option_table[index], copy, options, error));
+    memcpy(copy->given, options->given, sizeof copy->given);
     return STATUS_OK;
 }
 

@@ -19,7 +19,7 @@ typedef enum {
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 
-enum { MAX_SEQ_LEN = 1 << 24 };
+enum { MAX_SEQ_LEN = 1 << 24, MAX_OPTIONS = 128 };
 
 typedef ARRAY(const char *) TextList;
 
@@ -28,6 +28,7 @@ typedef ARRAY(const char *) TextList;
 typedef struct {
     Pool pool;
     Command command;
+    bool given[MAX_OPTIONS]; // by its row in the table: the value is no mere default
 
     const char *model, *tokenizer, *end_token;
     bool from_scratch;
@@ -57,6 +58,7 @@ typedef struct {
     // As in PlanOptions.
     int64_t sharding, shard_group, reshard_after_forward, forward_prefetch, backward_prefetch;
     int64_t micro_batch, recompute, recompute_group, precision, reduce_precision, offload;
+    bool sharding_reshards; // --sharding was given by a name that means --reshard-after-forward
     const char *wrap, *recompute_modules, *offload_dir;
     int64_t memory_limit;
     double loss_scale; // 0 for none
@@ -103,6 +105,8 @@ Status options_set_json(Options *options, const char *name, const json_t *value,
 // Sets each member of the JSON object in a file. A null restores the default. Trainer's names are
 // only noted, with `path`, which must last; see aliases.h.
 Status options_read_config(Options *options, const char *path, Error *error);
+
+bool options_given(const Options *options, const char *name); // as the table spells it
 
 // Refuses what is missing or contradictory, without touching a file.
 Status options_check(const Options *options, Error *error);

@@ -3,7 +3,6 @@
 
 #include "base/file.h"
 #include "base/size.h"
-#include "base/text.h"
 #include "format/json.h"
 #include "train/aliases.h"
 
@@ -78,20 +77,10 @@ Status options_read_config(Options *options, const char *path, Error *error) {
     return status;
 }
 
-// A path need not be UTF-8, but JSON must.
-static json_t *text_to_json(const char *text) {
-    json_t *string = json_string(text);
-    if (string)
-        return string;
-    char escaped[PATH_MAX];
-    text_escape(escaped, sizeof escaped, text);
-    return json_string(escaped);
-}
-
 static json_t *list_to_json(const TextList *list) {
     json_t *array = json_array();
     for (int32_t index = 0; index < list->count; index++)
-        array = json_with_item(array, text_to_json(list->items[index]));
+        array = json_with_item(array, json_path(list->items[index]));
     return array;
 }
 
@@ -107,8 +96,7 @@ static json_t *value_to_json(const Option *option, const Options *options) {
     case VALUE_REAL:
         return *(const double *)field == AUTO ? json_null() : json_real(*(const double *)field);
     case VALUE_TEXT:
-        return *(const char *const *)field ? text_to_json(*(const char *const *)field)
-                                           : json_null();
+        return *(const char *const *)field ? json_path(*(const char *const *)field) : json_null();
     case VALUE_LIST:
         return list_to_json(field);
     default:

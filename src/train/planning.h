@@ -28,8 +28,3 @@ Status planning_settle_seq_len(Options *options, const ModelFacts *facts, Error 
 
 // --from-scratch, or a --model that is a lone config.
 bool planning_starts_at_random(const Options *options);
-
-// The model that a run's adapters belong on; NULL for random weights.
-static inline const char *planning_base_model(const Options *options) {
-    return planning_starts_at_random(options) ? NULL : options->model;
-}

@@ -1,8 +1,8 @@
 // A command's work from start to end: inputs, a plan, a trainer, a schedule and the run's folder.
 // Every function is collective, and all ranks get the same status unless `stranded` is set.
 //
-//     train: run_plan, run_prepare, run_step until run_is_over and then run_export,
-//            or until run_should_pause and then run_pause
+//     train: run_plan, run_prepare, run_catch_up, run_step until run_is_over and then run_export,
+//            or until run_should_pause and then run_pause; run_rescue after any failure
 //     eval:  run_plan, run_prepare, run_evaluate
 //     plan:  run_plan, run_measure_data
 //     generate: run_plan, run_prepare, and then generation.h
@@ -35,8 +35,8 @@ typedef struct {
     char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a fresh run
     bool finished;         // it ended without a checkpoint, so that there is nothing to load or do
     Checkpoint checkpoint; // open until it is loaded
-    FrozenCopy frozen;
     RunRecord record;
+    bool names_model; // --model was given again
 } Origin;
 
 typedef struct {
@@ -52,19 +52,33 @@ typedef struct {
     Loader *loader, *eval_loader; // NULL without their data
     DataPosition position;
 
+    // Once these are made, nothing more is read from the model's files.
+    Snapshot description; // on rank 0
+    FrozenCopy frozen;
+    StartingPoint start;
+
     Origin origin;
-    int64_t saved_step; // of this run's newest checkpoint, or NONE
-    double saved_at;    // in clock_seconds; or when the run began
-    bool has_surplus;   // there may be more than --keep checkpoints
+    int64_t saved_step;     // of this run's newest checkpoint, or NONE
+    int64_t healthy_step;   // of the newest that is known not to have diverged, or NONE
+    int64_t saved_updates;  // that the newest holds, or that the run began with
+    double saved_at;        // in clock_seconds; or when the run began
+    bool owes_evaluation;   // the latest step's was cut short, or has not begun
+    StepMetrics unrecorded; // a line that could not be written, or zeros
+
+    // The library's caller decides the data and the learning rate, so its id follows its steps.
+    uint64_t library_id;
+    ARRAY(uint64_t) library_ids; // that it has saved, exported or resumed; in the options' pool
 
     const atomic_bool *stop_wanted; // the caller may point this at a flag, and set that on any rank
-    bool interrupted;               // a step ended with it set
+    bool interrupted;               // the ranks have agreed that it is set
 
     RunFolder folder;
-    RunLock lock; // these three on rank 0
+    RunLock lock; // these four on rank 0
+    EarlierRun earlier;
     File metrics;
     Pictures pictures;
     Trace trace;
+    bool broken;   // a program failed, so the state cannot be saved
     bool stranded; // this rank failed while the others may be waiting for it: end the whole job
 } Run;
 
@@ -75,6 +89,10 @@ Status run_plan(Run *run, Options *options, const World *world, const Progress *
                 Error *error);
 
 json_t *run_plan_to_json(const Run *run); // NULL when memory runs out; not collective
+
+// Gives --ranks and --timeout their saved values, as they are needed before run_plan. For a lone
+// process. Anything that is wrong is left for run_plan to report.
+void run_adopt_launch(Options *options, bool has_launcher);
 
 // Opens the data, if there is any, and works out --steps from it.
 Status run_measure_data(Run *run, Error *error);
@@ -87,11 +105,12 @@ typedef struct {
     int64_t tokens;
 } Evaluation;
 
-Status run_evaluate(Run *run, Evaluation *evaluation, Error *error); // needs `eval_loader`
+// Needs `eval_loader`. It ends early, with no result, if it sets `interrupted`.
+Status run_evaluate(Run *run, Evaluation *evaluation, Error *error);
 Status run_predict(Run *run, const Batch *batch, float *logits, Error *error); // for generate
 
 static inline bool run_is_over(const Run *run) {
-    return run->trainer.state.steps >= run->schedule.steps;
+    return run->trainer.state.steps >= run->schedule.steps && !run->owes_evaluation;
 }
 
 static inline bool run_is_resumed(const Run *run) {
@@ -110,6 +129,12 @@ static inline bool run_should_pause(const Run *run) {
 
 // One step, its line of metrics, and any evaluation and checkpoint that are due after it.
 Status run_step(Run *run, StepMetrics *metrics, Error *error);
+
+// Makes the evaluation that a resumed run still owes, if any.
+Status run_catch_up(Run *run, StepMetrics *metrics, Error *error);
+
+// Saves what a failure would lose, if it can, and then adds to the failure's message.
+void run_rescue(Run *run, Error *error);
 
 Status run_pause(Run *run, Error *error);  // saves, whatever --save-every is
 Status run_export(Run *run, Error *error); // after the last checkpoint

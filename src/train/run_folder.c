@@ -19,7 +19,7 @@ Status run_folder_name(RunFolder *folder, const char *out, Error *error) {
     TRY(path_join(folder->adapter, out, "adapter", error));
     TRY(path_join(folder->metrics, out, "metrics.jsonl", error));
     TRY(path_join(folder->checkpoints, out, "checkpoints", error));
-    TRY(path_join(folder->description, out, ".shardline-description", error));
+    TRY(path_join(folder->earlier_metrics, out, ".shardline-earlier-metrics.jsonl", error));
     return path_join(folder->finished, out, ".shardline-finished.json", error);
 }
 
@@ -107,10 +107,13 @@ static Status check_files(const Options *options, const char *output, Error *err
     return STATUS_OK;
 }
 
-// An earlier model that is --model or holds --tokenizer is set aside instead of replaced.
-Status run_folder_check_access(const RunFolder *folder, const Options *options, Error *error) {
+Status run_folder_check_access(const RunFolder *folder, Error *error) {
     TRY(check_writable(folder->out, folder->out, error));
-    TRY(check_writable(folder->out, folder->checkpoints, error));
+    return check_writable(folder->out, folder->checkpoints, error);
+}
+
+// An earlier model that is --model or holds --tokenizer is set aside instead of replaced.
+static Status check_inputs(const RunFolder *folder, const Options *options, Error *error) {
     TRY(check_files(options, folder->model, error));
     if (options->lora_rank > 0)
         TRY(check_files(options, folder->adapter, error));
@@ -123,6 +126,7 @@ Status run_folder_check_access(const RunFolder *folder, const Options *options, 
 }
 
 Status run_folder_check_contents(const RunFolder *folder, const Options *options, Error *error) {
+    TRY(check_inputs(folder, options, error));
     Pool pool = {0};
     StepList steps;
     Status status = run_folder_list(folder, &pool, &steps, error);
@@ -135,6 +139,6 @@ Status run_folder_check_contents(const RunFolder *folder, const Options *options
                     "--overwrite to replace it, or choose another folder",
                     options->out);
     if (options->lora_rank > 0)
-        TRY(export_check(folder->adapter, error));
-    return export_check(folder->model, error);
+        TRY(export_check(folder->adapter, true, error));
+    return export_check(folder->model, false, error);
 }

@@ -1,8 +1,11 @@
 // Removes old checkpoints, and moves aside what a run that starts earlier would otherwise mix with.
+#include "base/access.h"
+#include "base/text.h"
 #include "train/checkpoint.h"
 #include "train/metrics.h"
 #include "train/run_folder.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -38,6 +41,20 @@ typedef struct {
     RunFolder folder;
 } Aside;
 
+static Status copy_metrics(const char *from, const char *to, Error *error) {
+    File copy;
+    Status status = metrics_create(&copy, to, from, INT64_MAX, error);
+    file_close(&copy);
+    access_copy(from, to);
+    return status;
+}
+
+static Status remove_if_present(const char *path, Error *error) {
+    if (unlink(path) != 0 && errno != ENOENT)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", path);
+    return STATUS_OK;
+}
+
 // It gets a copy of the metrics, so that a run resumed from there has its history.
 static Status make_aside(Aside *aside, Error *error) {
     if (*aside->path)
@@ -50,11 +67,8 @@ static Status make_aside(Aside *aside, Error *error) {
     } while (path_exists(aside->path));
     TRY(run_folder_name(&aside->folder, aside->path, error));
     TRY(folder_create(aside->folder.checkpoints, error));
-    File copy;
-    Status status =
-        metrics_create(&copy, aside->folder.metrics, aside->run->metrics, INT64_MAX, error);
-    file_close(&copy);
-    return status;
+    access_copy(aside->run->checkpoints, aside->folder.checkpoints);
+    return copy_metrics(run_folder_history(aside->run), aside->folder.metrics, error);
 }
 
 static Status move(const Aside *aside, const char *from, const char *to, Error *error) {
@@ -64,9 +78,11 @@ static Status move(const Aside *aside, const char *from, const char *to, Error *
     return STATUS_OK;
 }
 
-static Status set_checkpoint_aside(Aside *aside, int64_t step, const char *path, Error *error) {
+static Status set_checkpoint_aside(Aside *aside, int64_t step, Error *error) {
+    char path[PATH_MAX];
     char to[PATH_MAX];
     TRY(make_aside(aside, error));
+    TRY(run_folder_checkpoint(aside->run, step, path, error));
     TRY(run_folder_checkpoint(&aside->folder, step, to, error));
     if (rename(path, to) == 0) {
         progress_note(aside->progress, "Moved %s to %s", path, to);
@@ -80,45 +96,97 @@ static Status set_checkpoint_aside(Aside *aside, int64_t step, const char *path,
 }
 
 // Oldest first, so that until the last has gone, --resume auto finds what it would have before.
-static Status clear_later(Aside *aside, const RunStart *start, const StepList *steps,
-                          Error *error) {
-    for (int32_t index = 0; index < steps->count; index++) {
-        int64_t step = steps->items[index];
-        char path[PATH_MAX];
-        if (step <= start->kept_step)
-            continue;
-        TRY(run_folder_checkpoint(aside->run, step, path, error));
-        if (!start->overwrite || checkpoint_remove(path, aside->progress, error) != STATUS_OK)
-            TRY(set_checkpoint_aside(aside, step, path, error));
-    }
-    return steps->count > 0 ? folder_sync(aside->run->checkpoints, error) : STATUS_OK;
+static Status set_later_aside(Aside *aside, int64_t kept_step, Error *error) {
+    Pool pool = {0};
+    StepList steps;
+    Status status = run_folder_list(aside->run, &pool, &steps, error);
+    for (int32_t index = 0; status == STATUS_OK && index < steps.count; index++)
+        if (steps.items[index] > kept_step)
+            status = set_checkpoint_aside(aside, steps.items[index], error);
+    pool_free(&pool);
+    TRY(status);
+    return steps.count > 0 ? folder_sync(aside->run->checkpoints, error) : STATUS_OK;
 }
 
-static Status make_way(Aside *aside, const RunStart *start, Pool *pool, Error *error) {
+static Status set_foreign_metrics_aside(Aside *aside, Error *error) {
+    bool recognised = true;
+    if (path_exists(aside->run->metrics))
+        TRY(metrics_recognise(aside->run->metrics, &recognised, error));
+    if (recognised)
+        return STATUS_OK;
+    TRY(make_aside(aside, error));
+    return move(aside, aside->run->metrics, aside->folder.metrics, error);
+}
+
+static Status make_way(Aside *aside, const RunStart *start, Error *error) {
     const RunFolder *folder = aside->run;
-    StepList steps;
-    TRY(run_folder_list(folder, pool, &steps, error));
-    if (unlink(folder->finished) != 0 && errno != ENOENT)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", folder->finished);
+    TRY(remove_if_present(folder->finished, error));
     if (!start->keeps_model && path_exists(folder->model)) {
         TRY(make_aside(aside, error));
         TRY(move(aside, folder->model, aside->folder.model, error));
     }
     Error foreign;
     if (!start->keeps_adapter && path_exists(folder->adapter) &&
-        export_check(folder->adapter, &foreign) == STATUS_OK) {
+        export_check(folder->adapter, true, &foreign) == STATUS_OK) {
         TRY(make_aside(aside, error));
         TRY(move(aside, folder->adapter, aside->folder.adapter, error));
     }
-    return clear_later(aside, start, &steps, error);
+    if (!start->overwrite)
+        TRY(set_later_aside(aside, start->kept_step, error));
+    TRY(set_foreign_metrics_aside(aside, error));
+    bool holds_run = path_exists(folder->metrics) || path_exists(folder->checkpoints);
+    if (start->overwrite && holds_run && !path_exists(folder->earlier_metrics))
+        return copy_metrics(folder->metrics, folder->earlier_metrics, error);
+    return STATUS_OK;
 }
 
 Status run_folder_start(const RunFolder *folder, const RunStart *start, File *metrics,
                         const Progress *progress, Error *error) {
     Aside aside = {.run = folder, .progress = progress};
-    Pool pool = {0};
-    Status status = make_way(&aside, start, &pool, error);
-    pool_free(&pool);
+    TRY(make_way(&aside, start, error));
+    TRY(metrics_create(metrics, folder->metrics, start->history, start->step, error));
+    return start->overwrite ? STATUS_OK : remove_if_present(folder->earlier_metrics, error);
+}
+
+Status earlier_run_set_aside(EarlierRun *earlier, const RunFolder *folder, Error *error) {
+    if (!earlier->in_place)
+        return STATUS_OK;
+    Aside aside = {.run = folder};
+    Status status = set_later_aside(&aside, NONE, error);
+    if (*aside.path)
+        TRY(path_copy(earlier->aside, aside.path, error));
     TRY(status);
-    return metrics_create(metrics, folder->metrics, start->history, start->step, error);
+    TRY(remove_if_present(folder->earlier_metrics, error));
+    earlier->in_place = false;
+    return STATUS_OK;
+}
+
+// Those that set_checkpoint_aside could only rename.
+static void delete_renamed(const RunFolder *folder, const char *aside, const Progress *progress) {
+    char ending[64];
+    snprintf(ending, sizeof ending, ".%s", strrchr(aside, '/') + 1);
+    DIR *entries = opendir(folder->checkpoints);
+    for (const struct dirent *entry; entries && (entry = readdir(entries));) {
+        char path[PATH_MAX];
+        Error ignored;
+        if (text_ends_with(entry->d_name, ending) && *entry->d_name != '.' &&
+            path_join(path, folder->checkpoints, entry->d_name, &ignored) == STATUS_OK)
+            checkpoint_remove(path, progress, &ignored);
+    }
+    if (entries)
+        closedir(entries);
+}
+
+Status earlier_run_delete(EarlierRun *earlier, const RunFolder *folder, const Progress *progress,
+                          Error *error) {
+    if (!*earlier->aside)
+        return STATUS_OK;
+    RunFolder aside;
+    TRY(run_folder_name(&aside, earlier->aside, error));
+    TRY(run_folder_prune(&aside, 0, progress, error));
+    delete_renamed(folder, earlier->aside, progress);
+    if (rmdir(aside.checkpoints) == 0 && unlink(aside.metrics) == 0)
+        rmdir(earlier->aside);
+    *earlier->aside = '\0';
+    return STATUS_OK;
 }

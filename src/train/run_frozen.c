@@ -1,7 +1,6 @@
 // A frozen weight has no master copy, so a 16-bit run may hold only a rounded one. Checkpoints and
-// exports then take it from the model's files. A resumed run's checkpoint may be gone by then, so
-// there each rank keeps its share in a file without a name.
-#include "train/machine.h"
+// exports need the original, and by then the model's files may have changed or gone. So each rank
+// keeps its shard of them in a file without a name.
 #include "train/run_parts.h"
 #include "train/shard_reader.h"
 
@@ -30,20 +29,14 @@ static Range own_piece(const Run *run, int32_t weight) {
     return saved_piece(&planned, run->world->rank);
 }
 
-// The library's trainer has no folder of its own.
 static Status create_file(const Run *run, File *file, int64_t bytes, Error *error) {
-    const char *folder = run->folder.out ? run->folder.out : run->options->offload_dir;
-    char cache[PATH_MAX];
-    if (!folder) {
-        TRY(machine_cache_folder("frozen", NULL, cache, error));
-        folder = cache;
-    }
-    TRY(folder_create(folder, error));
+    char folder[PATH_MAX];
+    TRY(run_scratch_folder(run, folder, error));
     return file_create_scratch(file, folder, bytes, error);
 }
 
-static Status copy_share(Run *run, ShardReader *reader, Error *error) {
-    FrozenCopy *copy = &run->origin.frozen;
+static Status copy_share(Run *run, Originals from, Error *error) {
+    FrozenCopy *copy = &run->frozen;
     file_close(&copy->file); // the library may resume again and again
     pool_free(&copy->pool);
     int32_t count = run->inputs.graph.weights.count;
@@ -62,7 +55,7 @@ static Status copy_share(Run *run, ShardReader *reader, Error *error) {
         Range own = own_piece(run, weight);
         for (int64_t begin = own.begin; begin < own.end; begin += TENSORS_CHUNK) {
             Range part = {begin, size_min(begin + TENSORS_CHUNK, own.end)};
-            TRY(shard_reader_read(reader, weight, part, chunk, error));
+            TRY(from.read(from.context, weight, part, chunk, error));
             TRY(file_write(&copy->file, float_bytes(copy->places[weight] + begin), chunk,
                            float_bytes(range_size(part)), error));
         }
@@ -76,28 +69,30 @@ static bool rounds(const Run *run, DataType type) {
     return precision != TYPE_FP32 && precision != type;
 }
 
-static Status take_from_checkpoint(Run *run, ShardReader *reader, Error *error) {
-    Originals *originals = &run->trainer.originals;
-    *originals = (Originals){0};
-    TRY(shard_reader_frozen_type(reader, &originals->type, error));
-    if (!rounds(run, originals->type))
-        return STATUS_OK;
-    *originals = (Originals){originals->type, read_from_copy, &run->origin.frozen};
-    return copy_share(run, reader, error);
+static Status keep(Run *run, Originals from, Error *error) {
+    bool copies = rounds(run, from.type);
+    run->trainer.originals = (Originals){from.type, copies ? read_from_copy : NULL, &run->frozen};
+    return copies ? copy_share(run, from, error) : STATUS_OK;
+}
+
+static Status keep_from_checkpoint(Run *run, Error *error) {
+    ShardReader reader = shard_reader_open(&run->origin.checkpoint, &run->inputs.graph);
+    Originals from = {.read = shard_reader_read, .context = &reader};
+    Status status = shard_reader_frozen_type(&reader, &from.type, error);
+    if (status == STATUS_OK)
+        status = keep(run, from, error);
+    shard_reader_close(&reader);
+    return status;
 }
 
 Status frozen_keep_originals(Run *run, Error *error) {
     const Graph *graph = &run->inputs.graph;
     if (graph_parameter_count(graph, true) == graph_parameter_count(graph, false))
         return STATUS_OK;
-    if (run_is_resumed(run)) {
-        ShardReader reader = shard_reader_open(&run->origin.checkpoint, graph);
-        Status status = take_from_checkpoint(run, &reader, error);
-        shard_reader_close(&reader);
-        return world_agree(run->world, status, error);
-    }
-    DataType type = weights_frozen_type(run->inputs.weights);
-    run->trainer.originals =
-        (Originals){type, rounds(run, type) ? read_from_model : NULL, run->inputs.weights};
-    return STATUS_OK;
+    WeightReader *weights = run->inputs.weights;
+    Status status =
+        run_is_resumed(run)
+            ? keep_from_checkpoint(run, error)
+            : keep(run, (Originals){weights_frozen_type(weights), read_from_model, weights}, error);
+    return world_agree(run->world, status, error);
 }

@@ -2,10 +2,13 @@
 #include "train/run_library.h"
 
 #include "model/byte_tokenizer.h"
+#include "train/resumed_options.h"
 #include "train/run_parts.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 static Status anchor(Pool *pool, const char **path, Error *error) {
     char here[PATH_MAX];
@@ -17,8 +20,11 @@ static Status anchor(Pool *pool, const char **path, Error *error) {
     return POOL_STATUS(pool, error);
 }
 
-Status run_anchor_paths(Run *run, Error *error) {
+// An export must still know the inputs, which it does not delete.
+Status run_hand_over(Run *run, Error *error) {
     Options *options = run->options;
+    run->library_id =
+        options_hash_training(options, graph_hash(&run->inputs.graph) ^ run->start.fingerprint);
     Status status = anchor(&options->pool, &run->inputs.source.folder, error);
     if (status == STATUS_OK && options->tokenizer &&
         strcmp(options->tokenizer, BYTE_TOKENIZER) != 0)
@@ -26,10 +32,30 @@ Status run_anchor_paths(Run *run, Error *error) {
     return world_agree(run->world, status, error);
 }
 
+void run_note_step(Run *run, double learning_rate, double loss) {
+    double facts[] = {learning_rate, isfinite(loss) ? loss : -1};
+    run->library_id = XXH3_64bits_withSeed(facts, sizeof facts, run->library_id);
+}
+
+// So that what is written or resumed now may be replaced later.
+static Status remember_id(Run *run, Error *error) {
+    bool added = ARRAY_PUSH(&run->options->pool, &run->library_ids, run->library_id);
+    return world_agree(run->world, added ? STATUS_OK : FAIL_NO_MEMORY(error), error);
+}
+
 Status run_save_as(Run *run, const char *folder, Error *error) {
+    TRY(run_judge(run, error));
+    if (run->trainer.state.diverged) {
+        bool taken = path_exists(folder) && !folder_is_empty(folder);
+        const char *sequel = "so the earlier checkpoint stays; resume from it with a lower "
+                             "learning rate, or save to a new folder";
+        TRY(world_agree(run->world, taken ? health_fail(&run->trainer, sequel, error) : STATUS_OK,
+                        error));
+    }
+    TRY(remember_id(run, error));
     CheckpointRequest request = save_request(run, folder);
     request.replaces = true;
-    request.run = run_record_to_json(run->options, 0, (DataPosition){0, 0});
+    request.run = run_record_to_json(run->options, run->start, 0, (DataPosition){0, 0});
     Status status = world_agree(run->world, request.run ? STATUS_OK : FAIL_NO_MEMORY(error), error);
     if (status == STATUS_OK)
         status = checkpoint_save(&run->trainer, &request, error);
@@ -38,16 +64,33 @@ Status run_save_as(Run *run, const char *folder, Error *error) {
 }
 
 Status run_export_as(Run *run, const char *folder, Error *error) {
+    TRY(run_judge(run, error));
+    if (run->trainer.state.diverged)
+        return health_fail(&run->trainer, "so no model was written; lower the learning rate",
+                           error);
+    TRY(remember_id(run, error));
     bool merge = run->options->merge;
     return run_write_model(run, merge ? folder : NULL, merge ? NULL : folder, error);
 }
 
+// An adapter names the trainer's model as its base, so that must be the one that it was trained on.
+static Status check_record(const Run *run, const Checkpoint *checkpoint, RunRecord *record,
+                           Error *error) {
+    TRY(run_record_read(record, checkpoint->manifest.run, checkpoint->folder, error));
+    TRY(options_refuse_changes(run->options, &record->options, checkpoint->folder, error));
+    uint64_t own = run->start.fingerprint;
+    uint64_t saved = record->start.fingerprint;
+    if (run->options->lora_rank > 0 && own != 0 && saved != 0 && own != saved)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s has adapters for %s, whose weights are not those of %s; give the trainer "
+                    "that model",
+                    checkpoint->folder, record->options.model, run->options->model);
+    return STATUS_OK;
+}
+
 static Status check_fit(const Run *run, const Checkpoint *checkpoint, Error *error) {
     RunRecord record = {0};
-    Status status = run_record_read(&record, checkpoint->manifest.run, checkpoint->folder, error);
-    if (status == STATUS_OK)
-        status =
-            run_record_refuse_changes(run->options, &record.options, checkpoint->folder, error);
+    Status status = check_record(run, checkpoint, &record, error);
     options_free(&record.options);
     TRY(status);
     return checkpoint_match(checkpoint, &run->inputs.graph, error);
@@ -56,6 +99,8 @@ static Status check_fit(const Run *run, const Checkpoint *checkpoint, Error *err
 static Status load(Run *run, const Checkpoint *checkpoint, Error *error) {
     snprintf(run->origin.folder, sizeof run->origin.folder, "%s", checkpoint->folder);
     TRY(checkpoint_load(checkpoint, &run->trainer, run->progress, error));
+    run->library_id = manifest_run_id(&checkpoint->manifest);
+    TRY(remember_id(run, error));
     return frozen_keep_originals(run, error);
 }
 
@@ -63,6 +108,7 @@ static Status check_and_load(Run *run, Checkpoint *checkpoint, const char *folde
     TRY(checkpoint_open(checkpoint, run->world, folder, error));
     TRY(world_agree(run->world, check_fit(run, checkpoint, error), error));
     TRY(checkpoint_check(checkpoint, run->world, run->progress, error));
+    TRY(world_agree(run->world, resume_check_config(run, folder, error), error));
     Status status = load(run, checkpoint, error);
     return status == STATUS_BAD_INPUT ? STATUS_FAILED : status;
 }

@@ -4,11 +4,13 @@
 
 #include "train/run.h"
 
-// Makes absolute the paths that later saves and exports copy from, as the caller may change its
-// working folder.
-Status run_anchor_paths(Run *run, Error *error);
+// Call once, after run_prepare. The caller may change its working folder from then on.
+Status run_hand_over(Run *run, Error *error);
 
-Status run_save_as(Run *run, const char *folder, Error *error); // may replace a checkpoint
+void run_note_step(Run *run, double learning_rate, double loss); // not collective
+
+// Diverged weights are not exported, and replace no checkpoint. After these fail, see `broken`.
+Status run_save_as(Run *run, const char *folder, Error *error);
 Status run_export_as(Run *run, const char *folder, Error *error);
 
 // STATUS_BAD_INPUT has changed nothing. After another failure the state may be half loaded.

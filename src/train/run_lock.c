@@ -1,16 +1,13 @@
-// Locks a file in --out with flock. Its random text also shows other hosts that they see that file.
+// Locks a file in --out. Its random text also shows other hosts that they see that file.
 #include "train/run_lock.h"
 
 #include "base/pulse.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/random.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define LOCK_FILE ".shardline-lock"
@@ -54,52 +51,36 @@ static void read_owner(const char *path, char *owner, size_t capacity) {
         close(descriptor);
 }
 
-// The job before may have removed the file between our opening and locking it.
-static bool is_still_named(int descriptor, const char *path) {
-    struct stat opened;
-    struct stat named;
-    return fstat(descriptor, &opened) == 0 && stat(path, &named) == 0 &&
-           opened.st_ino == named.st_ino;
-}
-
-static Status try_lock(RunLock *lock, const char *out, const Progress *progress, Error *error) {
-    TRY(folder_create(out, error));
-    lock->descriptor = open(lock->path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
-    if (lock->descriptor < 0)
-        return FAIL_ERRNO(error, STATUS_BAD_INPUT, "--out %s: cannot write %s", out, lock->path);
-    bool locked = flock(lock->descriptor, LOCK_EX | LOCK_NB) == 0;
-    bool unsupported = !locked && errno != EWOULDBLOCK;
-    if (unsupported)
-        progress_note(progress, "%s cannot be locked, so take care that no other job uses it", out);
-    lock->held = unsupported || (locked && is_still_named(lock->descriptor, lock->path));
-    if (!lock->held)
-        close(lock->descriptor);
-    return STATUS_OK;
-}
-
 static Status sign(RunLock *lock, Error *error) {
     uint64_t unique = 0;
     if (getrandom(&unique, sizeof unique, 0) < 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", lock->path);
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", lock->file.path);
     int size = snprintf(lock->owner, sizeof lock->owner, "process %d on %s\n%016" PRIx64 "\n",
                         (int)getpid(), host_name().text, unique);
-    if (ftruncate(lock->descriptor, 0) != 0 ||
-        write(lock->descriptor, lock->owner, (size_t)size) != size || fsync(lock->descriptor) != 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", lock->path);
+    if (ftruncate(lock->file.descriptor, 0) != 0 ||
+        write(lock->file.descriptor, lock->owner, (size_t)size) != size ||
+        fsync(lock->file.descriptor) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", lock->file.path);
     return STATUS_OK;
 }
 
 Status run_lock_take(RunLock *lock, const char *out, const Progress *progress, Error *error) {
-    TRY(path_join(lock->path, out, LOCK_FILE, error));
-    lock->existing = existing_length(lock->path);
+    char path[PATH_MAX];
+    TRY(path_join(path, out, LOCK_FILE, error));
+    TRY(path_copy(lock->file.path, path, error));
+    lock->existing = existing_length(path);
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
-        TRY(try_lock(lock, out, progress, error));
-        if (lock->held)
+        TRY(folder_create(out, error));
+        TRY(file_lock_try(&lock->file, path, error));
+        if (!lock->file.enforced)
+            progress_note(progress, "%s cannot be locked, so take care that no other job uses it",
+                          out);
+        if (lock->file.held)
             return sign(lock, error);
         pulse_sleep(PAUSE_SECONDS);
     }
     char owner[sizeof lock->owner];
-    read_owner(lock->path, owner, sizeof owner);
+    read_owner(lock->file.path, owner, sizeof owner);
     return FAIL(error, STATUS_BAD_INPUT,
                 "--out %s is in use by another job (%.*s); stop that job, or choose another folder",
                 out, (int)strcspn(owner, "\n"), owner);
@@ -136,11 +117,8 @@ Status run_lock_check_shared(const RunLock *lock, const char *out, const World *
 }
 
 void run_lock_release(RunLock *lock) {
-    if (lock->held) {
-        unlink(lock->path);
-        close(lock->descriptor);
-    }
-    while (cut_to_parent(lock->path) > lock->existing)
-        rmdir(lock->path);
+    file_lock_release(&lock->file);
+    while (cut_to_parent(lock->file.path) > lock->existing)
+        rmdir(lock->file.path);
     *lock = (RunLock){0};
 }

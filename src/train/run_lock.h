@@ -1,16 +1,16 @@
-// A job's claim on its folder: a locked file, so the claim ends with the process however it dies.
+// A job's claim on its folder.
 #pragma once
 
-#include "base/file.h"
+#include "base/file_lock.h"
 #include "base/progress.h"
 #include "comm/world.h"
 
+#include <stddef.h>
+
 // Free when zeroed.
 typedef struct {
-    bool held;
-    int descriptor;
-    char path[PATH_MAX];
-    size_t existing; // the length of the part of `path` that was there before; 0 is "."
+    FileLock file;
+    size_t existing; // the length of the part of its path that was there before; 0 is "."
     char owner[128]; // the file's text: a host, a process and a random number
 } RunLock;
 

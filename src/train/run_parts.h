@@ -3,18 +3,33 @@
 
 #include "train/run.h"
 
-// run_resume.c, in the order of set-up. The first does nothing without --resume, and the next four
+// run_resume.c, in the order of set-up. The first does nothing without --resume, and the others
 // need run_is_resumed.
 Status resume_find(Run *run, Error *error);
-Status resume_check_model(Run *run, Error *error);
 Status resume_plan(Run *run, Error *error);
 Status resume_check_training(Run *run, Error *error);
 Status resume_load(Run *run, Error *error);
+Status resume_find_owed_evaluation(Run *run, Error *error);
 
 // For any training run; not collective. `history` is room for the path that `start` refers to.
 Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_MAX], Error *error);
 
-// run.c. Either folder may be NULL, as in Export.
+// run_model_match.c. The second is for the library, and is not collective.
+Status resume_check_model(Run *run, Error *error);
+Status resume_check_config(const Run *run, const char *checkpoint, Error *error);
+
+// run_setup.c. For files without a name; not collective.
+Status run_scratch_folder(const Run *run, char folder[PATH_MAX], Error *error);
+
+// run.c; none is collective. The first is for work between which ranks do not compare statuses.
+Status run_alone(Run *run, Status status, Error *error);
+bool run_evaluation_is_due(const Run *run);
+void run_open_pictures(Run *run); // on rank 0, from the metrics as they are
+
+// run_export.c. Either folder may be NULL, as in Export.
+Author run_author(const Run *run);        // not collective
+Status run_judge(Run *run, Error *error); // sets the trainer's `diverged`
+Status run_fail_diverged(Run *run, Error *error);
 Status run_write_model(Run *run, const char *folder, const char *adapter_folder, Error *error);
 
 // run_frozen.c. Sets the trainer's originals, once its weights are loaded.

@@ -1,34 +1,37 @@
-// What a checkpoint says about its run: the options and the place in the data. A resumed run takes
-// from it what the user left open, and is compared with it.
+// What a checkpoint says about its run: the options, the model that it began from, and the place in
+// the data.
 #pragma once
 
-#include "base/progress.h"
 #include "data/sampler.h"
 #include "train/options.h"
 
+// The weights that a run began from.
 typedef struct {
-    Options options; // as chosen
-    bool has_data;   // false if the library saved it
+    bool random;
+    uint64_t fingerprint; // 0 if the checkpoint does not say
+} StartingPoint;
+
+typedef struct {
+    Options options;            // as chosen; `given` has those of the machine that the user named
+    const char *working_folder; // that the options' paths start from; NULL if unknown
+    StartingPoint start;
+    bool has_data; // false if the library saved it
     uint64_t data_fingerprint;
     DataPosition position;
 } RunRecord;
 
-// NULL when memory runs out. The library's has only the options.
-json_t *run_record_to_json(const Options *options, uint64_t data_fingerprint,
+// NULL when memory runs out. The library's has no data.
+json_t *run_record_to_json(const Options *options, StartingPoint start, uint64_t data_fingerprint,
                            DataPosition position);
 
 // Messages start with `name`. Call options_free on its options whatever the status.
 Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error);
 
-// Each gives the saved values to options that are still open. Texts are borrowed from `saved`.
-void run_record_adopt_training(Options *options, const Options *saved);
-void run_record_adopt_plan(Options *options, const Options *saved);
+// One of the saved options' paths or patterns, as it is reached from today's working folder. NULL
+// when memory runs out.
+const char *run_record_locate(const RunRecord *record, Pool *pool, const char *path);
 
-// Refuses changes after which the saved state or the place in the data would mean something else.
-// `name` is where `saved` came from.
-Status run_record_refuse_changes(const Options *options, const Options *saved, const char *name,
-                                 Error *error);
-
-// Notes each other change that alters the training, and returns how many there are.
-int32_t run_record_state_changes(const Options *options, const Options *saved,
-                                 const Progress *progress);
+// The model that the run's adapters belong on; NULL for random weights.
+static inline const char *starting_model(StartingPoint start, const char *model) {
+    return start.random ? NULL : model;
+}

@@ -1,5 +1,7 @@
 // Finds the checkpoint to resume from, and holds the command against the run that saved it.
+#include "train/aliases.h"
 #include "train/machine.h"
+#include "train/resumed_options.h"
 #include "train/run_parts.h"
 
 #include <inttypes.h>
@@ -57,23 +59,35 @@ static Status open_newest(Run *run, const StepList *steps, Error *error) {
     return STATUS_OK;
 }
 
-// The exported model stands in for a checkpoint's config and tokenizer. An adapter has neither.
-static Status open_finished(Run *run, Error *error) {
-    run->origin.finished = true;
-    snprintf(run->origin.folder, sizeof run->origin.folder, "%s", run_result(run));
+static Status read_finished(const RunFolder *folder, RunRecord *record, Error *error) {
     json_t *object = NULL;
-    TRY(json_read_object(run->folder.finished, MANIFEST_MAX_BYTES, &object, error));
-    Status status = read_record(run, object, run->folder.finished, error);
+    TRY(json_read_object(folder->finished, MANIFEST_MAX_BYTES, &object, error));
+    Status status = run_record_read(record, object, folder->finished, error);
     json_decref(object);
     return status;
 }
 
+// The exported model stands in for a checkpoint's config and tokenizer. An adapter has no config.
+static Status open_finished(Run *run, Error *error) {
+    Origin *origin = &run->origin;
+    TRY(read_finished(&run->folder, &origin->record, error));
+    const char *result = origin->record.options.merge ? run->folder.model : run->folder.adapter;
+    origin->finished = path_exists(result);
+    if (origin->finished)
+        snprintf(origin->folder, sizeof origin->folder, "%s", result);
+    else
+        options_free(&origin->record.options);
+    return STATUS_OK;
+}
+
 static Status find_automatically(Run *run, Error *error) {
     const World *world = run->world;
-    bool finished = path_exists(run->folder.finished) && path_exists(run_result(run));
+    bool finished = path_exists(run->folder.finished);
     TRY(world_broadcast(world, 0, &finished, sizeof finished, error));
     if (finished)
-        return world_agree(world, open_finished(run, error), error);
+        TRY(world_agree(world, open_finished(run, error), error));
+    if (run->origin.finished)
+        return STATUS_OK;
 
     Pool pool = {0};
     StepList steps = {0};
@@ -101,64 +115,71 @@ static Status find_named(Run *run, const char *folder, Error *error) {
 
 Status resume_find(Run *run, Error *error) {
     Options *options = run->options;
-    if (options->command != COMMAND_TRAIN || !options->resume)
-        return STATUS_OK;
+    Origin *origin = &run->origin;
     TRY(options_resume_is_auto(options) ? find_automatically(run, error)
                                         : find_named(run, options->resume, error));
     if (!run_is_resumed(run))
         return STATUS_OK;
-    const Options *saved = &run->origin.record.options;
-    run_record_adopt_training(options, saved);
-    if (!run->origin.finished || options->merge) {
-        run->inputs.saved_model = run->origin.folder;
-        run->inputs.saved_tokenizer = same_text(options->tokenizer, saved->tokenizer);
+    const Options *saved = &origin->record.options;
+    origin->names_model = options->model != NULL;
+    run->start = origin->record.start;
+    if (!origin->finished || saved->merge) {
+        run->inputs.saved_model = origin->folder;
+        run->inputs.saved_tokenizer =
+            !options->tokenizer || same_text(options->tokenizer, saved->tokenizer);
     }
-    return run_record_refuse_changes(options, saved, run->origin.folder, error);
+    Status status = options_adopt(options, &origin->record, run->progress, error);
+    TRY(world_agree(run->world, status, error));
+    return options_refuse_changes(options, saved, origin->folder, error);
 }
 
-static bool same_weights(const Graph *a, const Graph *b) {
-    if (a->weights.count != b->weights.count)
-        return false;
-    for (int32_t index = 0; index < a->weights.count; index++) {
-        const Weight *x = &a->weights.items[index];
-        const Weight *y = &b->weights.items[index];
-        if (strcmp(x->name, y->name) != 0 || x->rows != y->rows || x->columns != y->columns)
-            return false;
-    }
-    return true;
+static Status peek_at(const char *folder, RunRecord *record, Error *error) {
+    World alone = world_alone();
+    Checkpoint checkpoint;
+    Status status = checkpoint_open(&checkpoint, &alone, folder, error);
+    if (status == STATUS_OK)
+        status = run_record_read(record, checkpoint.manifest.run, folder, error);
+    checkpoint_close(&checkpoint);
+    return status;
 }
 
-// --model is not needed any more, so it is compared only if it is at hand.
-static bool names_another_shape(const Run *run) {
-    SourceRequest request = {.name = run->options->model, .cache_only = true};
-    Source source;
-    Graph graph = {0};
-    ModelFacts facts;
+// Reads no more than a manifest. Trainer's flags may be what names the checkpoint.
+static Status peek(Options *copy, RunRecord *record, Error *error) {
+    World alone = world_alone();
+    copy->ranks = 1;
+    TRY(aliases_apply(copy, &alone, error));
+    if (!copy->resume || !copy->out)
+        return STATUS_BAD_INPUT;
+    if (!options_resume_is_auto(copy))
+        return peek_at(copy->resume, record, error);
+    RunFolder folder;
+    StepList steps;
+    TRY(run_folder_name(&folder, copy->out, error));
+    TRY(run_folder_list(&folder, &copy->pool, &steps, error));
+    Status status = STATUS_BAD_INPUT;
+    for (int32_t index = steps.count - 1; index >= 0 && status == STATUS_BAD_INPUT; index--) {
+        char path[PATH_MAX];
+        options_free(&record->options);
+        TRY(run_folder_checkpoint(&folder, steps.items[index], path, error));
+        status = peek_at(path, record, error);
+    }
+    return status;
+}
+
+void run_adopt_launch(Options *options, bool has_launcher) {
+    Options copy;
+    RunRecord record = {0};
     Error ignored;
-    bool differs = source_open(&source, &request, &ignored) == STATUS_OK &&
-                   model_build_tuned(&source, DROPOUT_FROM_CONFIG, options_tuning(run->options),
-                                     &graph, &facts, &ignored) == STATUS_OK &&
-                   !same_weights(&graph, &run->inputs.graph);
-    graph_free(&graph);
-    source_close(&source);
-    return differs;
-}
-
-Status resume_check_model(Run *run, Error *error) {
-    const char *given = run->options->model;
-    const char *saved = run->origin.record.options.model;
-    Status status = STATUS_OK;
-    if (run->world->rank == 0 && names_another_shape(run))
-        status = FAIL(error, STATUS_BAD_INPUT,
-                      "--model %s has another shape than the model in %s, which came from %s; give "
-                      "that model, or start a new run in another --out",
-                      given, run->origin.folder, saved);
-    else if (!same_text(given, saved))
-        progress_note(run->progress,
-                      "Changed  --model from %s to %s, to no effect: the weights and the config "
-                      "are the saved ones",
-                      saved, given);
-    return world_agree(run->world, status, error);
+    if (options_copy(&copy, options, &ignored) == STATUS_OK &&
+        peek(&copy, &record, &ignored) == STATUS_OK) {
+        const Options *saved = &record.options;
+        if (options->ranks == AUTO && !has_launcher && options_given(saved, "ranks"))
+            options->ranks = saved->ranks;
+        if (!options_given(options, "timeout"))
+            options->timeout = saved->timeout;
+    }
+    options_free(&record.options);
+    options_free(&copy);
 }
 
 static Status choose_plan(Run *run, Error *error) {
@@ -184,7 +205,7 @@ Status resume_plan(Run *run, Error *error) {
         options->threads = saved->threads;
 
     Options asked = *options;
-    run_record_adopt_plan(options, saved);
+    options_adopt_plan(options, saved);
     Status status = choose_plan(run, error);
     if (status == STATUS_BAD_INPUT && asked.micro_batch == AUTO) {
         restore_options(run, asked);
@@ -219,8 +240,15 @@ Status resume_check_training(Run *run, Error *error) {
                     "%s is at step %" PRId64 ", beyond the run's %" PRId64
                     "; raise --steps or --epochs, or resume from an earlier checkpoint",
                     origin->folder, step, run->options->steps);
-    if (run_record_state_changes(run->options, &record->options, run->progress) > 0 &&
-        origin->finished)
+    bool changed = options_state_changes(run->options, &record->options, run->progress) > 0;
+    if (changed && options_resume_is_auto(run->options) && path_exists(run->folder.earlier_metrics))
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "%s is of the run that --overwrite had begun to replace, and the new run has no "
+            "checkpoint; give --overwrite to start that again, or --resume %s to go on with "
+            "the earlier run",
+            origin->folder, origin->folder);
+    if (changed && origin->finished)
         return FAIL(error, STATUS_BAD_INPUT,
                     "the run in %s finished under --save-every 0, so it cannot go on with other "
                     "options; start a new run with --model %s",
@@ -228,18 +256,6 @@ Status resume_check_training(Run *run, Error *error) {
     return STATUS_OK;
 }
 
-static Status copy_description(const Run *run, Error *error) {
-    Export request = {
-        .folder = run->folder.description,
-        .source = &run->inputs.source,
-        .type = (DataType)run->options->export_precision,
-    };
-    folder_discard(run->folder.description);
-    TRY(folder_create(request.folder, error));
-    return export_description(&request, error);
-}
-
-// Later checkpoints and the export need its config and tokenizer, and by then it may have gone.
 Status resume_load(Run *run, Error *error) {
     const RunRecord *record = &run->origin.record;
     TRY(checkpoint_load(&run->origin.checkpoint, &run->trainer, run->progress, error));
@@ -248,10 +264,26 @@ Status resume_load(Run *run, Error *error) {
     run->position = record->position;
     TRY(frozen_keep_originals(run, error));
     checkpoint_close(&run->origin.checkpoint);
-    Status status = run->world->rank == 0 ? copy_description(run, error) : STATUS_OK;
-    TRY(world_agree(run->world, status, error));
-    run->inputs.source.folder = run->folder.description;
     return STATUS_OK;
+}
+
+static Status keep_last(void *last, const StepMetrics *metrics, Error *error) {
+    (void)error;
+    *(StepMetrics *)last = *metrics;
+    return STATUS_OK;
+}
+
+// A stop or a failure during an evaluation leaves the step's line without its result.
+Status resume_find_owed_evaluation(Run *run, Error *error) {
+    if (!run_evaluation_is_due(run))
+        return STATUS_OK;
+    StepMetrics last = {0};
+    Status status = run->world->rank == 0
+                        ? metrics_read(run->folder.metrics, keep_last, &last, error)
+                        : STATUS_OK;
+    TRY(world_agree(run->world, status, error));
+    run->owes_evaluation = last.step == run->trainer.state.steps && !last.evaluated;
+    return world_broadcast(run->world, 0, &run->owes_evaluation, sizeof(bool), error);
 }
 
 static bool lies_in_model(const Run *run, const char *path) {
@@ -260,12 +292,14 @@ static bool lies_in_model(const Run *run, const char *path) {
 
 // A checkpoint in another run's folder brings that run's metrics.
 static Status find_history(const Run *run, char history[PATH_MAX], Error *error) {
-    char siblings[PATH_MAX];
-    TRY(path_join(siblings, run->origin.folder, "../../checkpoints", error));
-    TRY(path_join(history, run->origin.folder, "../../metrics.jsonl", error));
-    if (!path_lies_within(run->origin.folder, siblings) || !path_exists(history))
-        snprintf(history, PATH_MAX, "%s", run->options->overwrite ? "" : run->folder.metrics);
-    return STATUS_OK;
+    char out[PATH_MAX];
+    RunFolder other;
+    TRY(path_join(out, run->origin.folder, "../..", error));
+    TRY(run_folder_name(&other, out, error));
+    bool brought = path_lies_within(run->origin.folder, other.checkpoints) &&
+                   path_exists(run_folder_history(&other));
+    const char *own = run->options->overwrite ? "" : run_folder_history(&run->folder);
+    return path_copy(history, brought ? run_folder_history(&other) : own, error);
 }
 
 Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_MAX],

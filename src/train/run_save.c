@@ -4,6 +4,7 @@
 
 #include <dirent.h>
 #include <inttypes.h>
+#include <math.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 
@@ -52,7 +53,10 @@ static Status measure_need(const Run *run, const RunStart *start, Pool *pool, Ne
         replaced += stays || start->overwrite ? folder_bytes(path) : 0;
     }
     need->count = size_min(count, run->options->keep + 1);
-    need->bytes = (double)need->count * (double)checkpoint_size(&run->trainer) - (double)replaced;
+    double size = (double)checkpoint_size(&run->trainer);
+    need->bytes = (double)need->count * size - (double)replaced;
+    if (start->overwrite && count > 0) // the first is written beside the earlier run's
+        need->bytes = fmax(need->bytes, size);
     return STATUS_OK;
 }
 
@@ -101,35 +105,49 @@ Status save_check_room(const Run *run, const RunStart *start, Error *error) {
     return world_agree(run->world, status, error);
 }
 
-// Metrics reach the disk first, so that no saved step lacks its line.
-static Status prepare_record(Run *run, json_t **record, Error *error) {
-    TRY(file_sync(&run->metrics, error));
-    pictures_flush(&run->pictures);
-    *record = run_record_to_json(run->options, dataset_facts(run->inputs.data).fingerprint,
-                                 run->position);
+static Status make_record(const Run *run, json_t **record, Error *error) {
+    *record = run_record_to_json(run->options, run->start,
+                                 dataset_facts(run->inputs.data).fingerprint, run->position);
     return *record ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+// Metrics reach the disk first, so that no saved step lacks its line.
+static Status sync_metrics(Run *run, Error *error) {
+    Status status = STATUS_OK;
+    if (run->world->rank == 0) {
+        status = file_sync(&run->metrics, error);
+        pictures_flush(&run->pictures);
+    }
+    return world_agree(run->world, status, error);
 }
 
 CheckpointRequest save_request(const Run *run, const char *folder) {
     return (CheckpointRequest){
         .folder = folder,
-        .source = &run->inputs.source,
-        .tokenizer = inputs_exported_tokenizer(&run->inputs),
-        .end_token = run->inputs.end_token,
+        .author = run_author(run),
+        .description = &run->description,
         .export_type = (DataType)run->options->export_precision,
         .progress = run->progress,
     };
 }
 
-static Status save(Run *run, Error *error) {
-    int64_t step = run->trainer.state.steps;
-    if (run->saved_step == step)
-        return STATUS_OK;
+static Status set_earlier_run_aside(Run *run, Error *error) {
+    return world_agree(run->world, earlier_run_set_aside(&run->earlier, &run->folder, error),
+                       error);
+}
+
+static bool is_healthy(const Run *run) {
+    return !run->trainer.state.diverged && run->trainer.state.scaler.hopeless_steps == 0;
+}
+
+static Status write_checkpoint(Run *run, Error *error) {
+    const TrainerState *state = &run->trainer.state;
     activity_set(run->world->activity, "saving a checkpoint");
     char folder[PATH_MAX];
-    TRY(run_folder_checkpoint(&run->folder, step, folder, error));
+    TRY(run_folder_checkpoint(&run->folder, state->steps, folder, error));
+    TRY(set_earlier_run_aside(run, error));
     CheckpointRequest request = save_request(run, folder);
-    Status status = run->world->rank == 0 ? prepare_record(run, &request.run, error) : STATUS_OK;
+    Status status = run->world->rank == 0 ? make_record(run, &request.run, error) : STATUS_OK;
     status = world_agree(run->world, status, error);
     if (status == STATUS_OK)
         status = checkpoint_save(&run->trainer, &request, error);
@@ -137,24 +155,30 @@ static Status save(Run *run, Error *error) {
     TRY(status);
 
     progress_note(run->progress, "Saved %s", folder);
-    run->saved_step = step;
+    run->saved_step = state->steps;
+    run->saved_updates = state->updates;
     run->saved_at = clock_seconds();
-    run->has_surplus = true;
+    if (is_healthy(run))
+        run->healthy_step = state->steps;
     return STATUS_OK;
 }
 
-static bool is_failing(const Run *run) {
-    return run->trainer.state.scaler.hopeless_steps > 0;
+static Status save(Run *run, Error *error) {
+    if (run->saved_step == run->trainer.state.steps)
+        return STATUS_OK;
+    TRY(run_judge(run, error));
+    TRY(sync_metrics(run, error));
+    return write_checkpoint(run, error);
 }
 
+// For when the weights as they are have been saved or exported. Only healthy ones replace anything.
 static Status remove_surplus(Run *run, Error *error) {
-    if (!run->has_surplus || is_failing(run))
+    if (!is_healthy(run))
         return STATUS_OK;
     activity_set(run->world->activity, "removing old checkpoints");
-    run->has_surplus = false;
-    Status status = run->world->rank == 0
-                        ? run_folder_prune(&run->folder, run->options->keep, run->progress, error)
-                        : STATUS_OK;
+    Status status = earlier_run_delete(&run->earlier, &run->folder, run->progress, error);
+    if (status == STATUS_OK && run->world->rank == 0)
+        status = run_folder_prune(&run->folder, run->options->keep, run->progress, error);
     return world_agree(run->world, status, error);
 }
 
@@ -163,13 +187,19 @@ bool save_is_due_by_clock(const Run *run) {
            clock_seconds() - run->saved_at >= SECONDS_BETWEEN_SAVES;
 }
 
-// Weights can be finite and yet give no finite loss. So an old checkpoint goes only when a step has
-// shown that the new one works, and a run that is failing saves nothing unasked.
+// Diverged weights are not saved unasked, lest they fill the disk, once a step has confirmed the
+// verdict. Nor are they the first of a run that --overwrite began.
 Status save_after_step(Run *run, const StepMetrics *metrics, bool due_by_clock, Error *error) {
+    const Trainer *trainer = &run->trainer;
     int64_t every = run->options->save_every;
-    TRY(remove_surplus(run, error));
     bool due = due_by_clock || (every > 0 && metrics->step % every == 0);
-    return due && !is_failing(run) ? save(run, error) : STATUS_OK;
+    if (!due || trainer->state.scaler.hopeless_steps > 0)
+        return STATUS_OK;
+    TRY(run_judge(run, error));
+    bool displaces = run->options->overwrite && run->saved_step == NONE;
+    if (trainer->state.diverged && (displaces || health_step_was_bad(trainer)))
+        return STATUS_OK;
+    return run_pause(run, error);
 }
 
 Status run_pause(Run *run, Error *error) {
@@ -177,20 +207,43 @@ Status run_pause(Run *run, Error *error) {
     return remove_surplus(run, error);
 }
 
-Status save_before_export(Run *run, Error *error) {
-    return run->options->save_every == 0 ? STATUS_OK : save(run, error);
+// The failure may be that of the metrics, so they get one more try and no say.
+void run_rescue(Run *run, Error *error) {
+    const TrainerState *state = &run->trainer.state;
+    Error cause;
+    if (run->broken || run_judge(run, &cause) != STATUS_OK || state->diverged)
+        return;
+    if (state->updates > run->saved_updates) {
+        if (run->unrecorded.step > 0)
+            metrics_append(&run->metrics, &run->unrecorded, &cause);
+        sync_metrics(run, &cause);
+        if (write_checkpoint(run, &cause) != STATUS_OK)
+            progress_note(run->progress, "The run could not be saved: %s", cause.message);
+    }
+    if (run->saved_step == state->steps) {
+        cause = *error;
+        error_write(error, "%.900s. Step %" PRId64 " is saved; to go on, give --resume auto",
+                    cause.message, state->steps);
+    }
 }
 
-static Status mark_finished(Run *run, Error *error) {
+Status save_before_export(Run *run, Error *error) {
+    return run->options->save_every == 0 ? set_earlier_run_aside(run, error) : save(run, error);
+}
+
+static Status mark_finished(const Run *run, Error *error) {
     json_t *record = NULL;
-    TRY(prepare_record(run, &record, error));
+    TRY(make_record(run, &record, error));
     Status status = json_write_file(run->folder.finished, record, error);
     json_decref(record);
     return status;
 }
 
 Status save_after_export(Run *run, Error *error) {
-    bool marks = run->world->rank == 0 && run->saved_step != run->trainer.state.steps;
-    TRY(world_agree(run->world, marks ? mark_finished(run, error) : STATUS_OK, error));
+    if (run->saved_step != run->trainer.state.steps) {
+        TRY(sync_metrics(run, error));
+        Status status = run->world->rank == 0 ? mark_finished(run, error) : STATUS_OK;
+        TRY(world_agree(run->world, status, error));
+    }
     return remove_surplus(run, error);
 }

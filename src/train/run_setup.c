@@ -2,6 +2,7 @@
 #include "train/run.h"
 
 #include "train/aliases.h"
+#include "train/machine.h"
 #include "train/ranks.h"
 #include "train/run_parts.h"
 #include "train/transfer.h"
@@ -9,20 +10,46 @@
 #include <inttypes.h>
 #include <math.h>
 
-static Status check_outputs(Run *run, Error *error) {
+static Status claim_folder(Run *run, Error *error) {
     const Options *options = run->options;
-    if (options->command == COMMAND_TRAIN)
-        TRY(run_folder_name(&run->folder, options->out, error));
+    TRY(run_folder_name(&run->folder, options->out, error));
+    if (run->world->rank != 0)
+        return STATUS_OK;
+    TRY(run_folder_check_access(&run->folder, error));
+    TRY(run_lock_take(&run->lock, options->out, run->progress, error));
+    folder_sweep(options->out);
+    return STATUS_OK;
+}
+
+static Status check_outputs(const Run *run, Error *error) {
+    const Options *options = run->options;
     if (options->command == COMMAND_PLAN || run->world->rank != 0)
         return STATUS_OK;
     if (options->trace)
         TRY(trace_check(options->trace, error));
-    if (options->command != COMMAND_TRAIN)
-        return STATUS_OK;
-    TRY(run_folder_check_access(&run->folder, options, error));
-    TRY(run_lock_take(&run->lock, options->out, run->progress, error));
-    folder_sweep(options->out);
-    return run_folder_check_contents(&run->folder, options, error);
+    return options->command == COMMAND_TRAIN
+               ? run_folder_check_contents(&run->folder, options, error)
+               : STATUS_OK;
+}
+
+// The options of a run that resumes are whole only when its checkpoint has been found.
+static Status check_request(Run *run, Error *error) {
+    const World *world = run->world;
+    const Options *options = run->options;
+    bool trains = options->command == COMMAND_TRAIN;
+    bool may_resume = trains && options->resume && options->out &&
+                      !(options->overwrite && options_resume_is_auto(options));
+    if (!may_resume)
+        TRY(world_agree(world, options_check(options, error), error));
+    if (trains) {
+        TRY(world_agree(world, claim_folder(run, error), error));
+        TRY(run_lock_check_shared(&run->lock, options->out, world, error));
+    }
+    if (may_resume) {
+        TRY(resume_find(run, error));
+        TRY(world_agree(world, options_check(options, error), error));
+    }
+    return world_agree(world, check_outputs(run, error), error);
 }
 
 // Every rank computes the one row, so a step has as many as there are ranks.
@@ -37,17 +64,17 @@ static Status size_for_prompt(Run *run, Error *error) {
 
 Status run_plan(Run *run, Options *options, const World *world, const Progress *progress,
                 Error *error) {
-    *run = (Run){.options = options, .world = world, .progress = progress, .saved_step = NONE};
+    *run = (Run){.options = options,
+                 .world = world,
+                 .progress = progress,
+                 .saved_step = NONE,
+                 .healthy_step = NONE};
     run->inputs = (Inputs){.world = world, .options = options, .progress = progress};
     if (options->ranks == AUTO)
         options->ranks = world->size;
     TRY(aliases_apply(options, world, error));
     TRY(ranks_compare_options(world, options, error));
-    TRY(world_agree(world, options_check(options, error), error));
-    TRY(world_agree(world, check_outputs(run, error), error));
-    if (options->command == COMMAND_TRAIN)
-        TRY(run_lock_check_shared(&run->lock, options->out, world, error));
-    TRY(resume_find(run, error));
+    TRY(check_request(run, error));
     TRY(hardware_choose(&run->hardware, options, world, progress, error));
     activity_set(world->activity, "opening the model");
     TRY(inputs_open_config(&run->inputs, error));
@@ -123,22 +150,60 @@ static Status create_loaders(Run *run, Error *error) {
     return held_out ? loader_create(&run->eval_loader, held_out, &loader, error) : STATUS_OK;
 }
 
+// The library's trainer has no folder of its own.
+Status run_scratch_folder(const Run *run, char folder[PATH_MAX], Error *error) {
+    const char *named = run->folder.out ? run->folder.out : run->options->offload_dir;
+    TRY(named ? path_copy(folder, named, error)
+              : machine_cache_folder("scratch", NULL, folder, error));
+    return folder_create(folder, error);
+}
+
+static Status describe_model(Run *run, Error *error) {
+    const Inputs *inputs = &run->inputs;
+    char folder[PATH_MAX];
+    TRY(run_scratch_folder(run, folder, error));
+    DescriptionRequest request = {
+        .folder = folder,
+        .source = &inputs->source,
+        .tokenizer = inputs_exported_tokenizer(inputs),
+        .end_token = inputs->end_token,
+        .type = (DataType)run->options->export_precision,
+    };
+    return export_describe(&request, &run->description, error);
+}
+
+// Keeps all that checkpoints and exports will need of the model's files, but frozen weights.
+static Status keep_description(Run *run, Error *error) {
+    TRY(inputs_find_end_token(&run->inputs, error));
+    Status status = run->world->rank == 0 ? describe_model(run, error) : STATUS_OK;
+    if (!run_is_resumed(run)) {
+        run->start = (StartingPoint){.random = planning_starts_at_random(run->options)};
+        if (status == STATUS_OK && !run->start.random && run->world->rank == 0)
+            status = weights_fingerprint(run->inputs.weights, &run->start.fingerprint, error);
+    }
+    TRY(world_agree(run->world, status, error));
+    return world_broadcast(run->world, 0, &run->start, sizeof run->start, error);
+}
+
 static Status start_trainer(Run *run, Error *error) {
     Inputs *inputs = &run->inputs;
     activity_set(run->world->activity, "loading the weights");
     if (!run_is_resumed(run))
         TRY(inputs_open_weights(inputs, error));
-    if (options_train(run->options))
-        TRY(inputs_find_end_token(inputs, error));
     if (run->options->export_precision == AUTO)
         run->options->export_precision =
             inputs->weights ? weights_type(inputs->weights) : TYPE_FP32;
+    if (options_train(run->options))
+        TRY(keep_description(run, error));
     TRY(trainer_open(&run->trainer, run->world, run->options, &run->planning.plan, &run->hardware,
                      run->planning.offload_folder, error));
     if (run_is_resumed(run))
         return resume_load(run, error);
     TRY(transfer_in(&run->trainer, &inputs->graph, inputs->weights, run->progress, error));
-    return frozen_keep_originals(run, error);
+    TRY(frozen_keep_originals(run, error));
+    weights_close(inputs->weights);
+    inputs->weights = NULL;
+    return STATUS_OK;
 }
 
 static Status open_trace(Run *run, Error *error) {
@@ -156,19 +221,20 @@ static Status open_outputs(Run *run, Error *error) {
     TRY(world_agree(world, resume_describe_start(run, &start, history, error), error));
     run->saved_step = start.kept_step == start.step ? start.step : NONE;
     TRY(world_broadcast(world, 0, &run->saved_step, sizeof run->saved_step, error));
-    run->has_surplus = run_is_resumed(run);
+    run->healthy_step = run->trainer.state.diverged ? NONE : run->saved_step;
+    run->saved_updates = run->trainer.state.updates;
     TRY(save_check_room(run, &start, error));
     TRY(open_trace(run, error));
     Status status = STATUS_OK;
-    if (world->rank == 0)
+    if (world->rank == 0) {
+        run->earlier.in_place = start.overwrite;
         status = run_folder_start(&run->folder, &start, &run->metrics, run->progress, error);
-    if (world->rank == 0 && status == STATUS_OK) {
-        run->pictures = (Pictures){
-            .options = run->options, .plan = &run->planning.plan, .progress = run->progress};
-        pictures_open(&run->pictures, run->folder.metrics);
     }
+    if (world->rank == 0 && status == STATUS_OK)
+        run_open_pictures(run);
     run->saved_at = clock_seconds();
-    return world_agree(world, status, error);
+    TRY(world_agree(world, status, error));
+    return run_is_resumed(run) ? resume_find_owed_evaluation(run, error) : STATUS_OK;
 }
 
 static void note_surprises(const Run *run) {
@@ -208,11 +274,13 @@ void run_close(Run *run) {
     loader_free(run->loader);
     plan_free(&run->planning.plan);
     inputs_close(&run->inputs);
-    file_close(&run->origin.frozen.file);
-    pool_free(&run->origin.frozen.pool);
+    file_close(&run->frozen.file);
+    pool_free(&run->frozen.pool);
     checkpoint_close(&run->origin.checkpoint);
     options_free(&run->origin.record.options);
-    if (run->lock.held)
-        folder_discard(run->folder.description);
+    snapshot_close(&run->description);
+    if (*run->earlier.aside)
+        progress_note(run->progress, "The earlier run's checkpoints are kept in %s",
+                      run->earlier.aside);
     run_lock_release(&run->lock);
 }

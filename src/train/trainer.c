@@ -5,6 +5,7 @@
 #include "base/random.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 // Offload files have no names once they are open, so a folder made for them can go at once, and
@@ -36,6 +37,9 @@ Status trainer_open(Trainer *trainer, const World *world, const Options *options
                     const Hardware *hardware, const char *offload_folder, Error *error) {
     *trainer = (Trainer){.world = world, .options = options, .plan = plan};
     trainer->state.scaler = loss_scaler_start(options->loss_scale);
+    int64_t slots = (int64_t)plan->options.micro_batch * plan->options.length;
+    trainer->health = (Health){.slots = malloc((size_t)slots * sizeof(Slot)), .judged = true};
+    TRY(world_agree(world, trainer->health.slots ? STATUS_OK : FAIL_NO_MEMORY(error), error));
     TRY(hardware_open(hardware, world, plan->target.threads, plan->shares, &trainer->device,
                       &trainer->communicator, error));
     return start_runtime(trainer, offload_folder, error);
@@ -47,6 +51,7 @@ void trainer_close(Trainer *trainer) {
         trainer->communicator->destroy(trainer->communicator);
     if (trainer->device)
         trainer->device->destroy(trainer->device);
+    free(trainer->health.slots);
     *trainer = (Trainer){0};
 }
 
@@ -71,13 +76,19 @@ StepSettings trainer_settings(const Options *options, const TrainerState *state,
     };
 }
 
-static Status run_passes(Runtime *runtime, const StepSettings *settings, const Passes *passes,
+static Status run_passes(Trainer *trainer, const StepSettings *settings, const Passes *passes,
                          StepResult *result, Error *error) {
+    Runtime *runtime = trainer->runtime;
     runtime_begin_step(runtime, settings);
     for (int32_t pass = 0; pass < passes->passes; pass++) {
         Batch batch;
         TRY(passes->fill(passes->context, pass, &batch, error));
         TRY(runtime_pass(runtime, pass, passes->passes, &batch, error));
+        health_keep_sample(&trainer->health, &batch);
+    }
+    if (passes->approve) {
+        TRY(trainer->device->finish(trainer->device, error));
+        TRY(passes->approve(passes->context, error));
     }
     return runtime_end_step(runtime, result, error);
 }
@@ -91,11 +102,12 @@ Status trainer_step(Trainer *trainer, const Passes *passes, double learning_rate
         StepSettings settings =
             trainer_settings(trainer->options, state, passes->targets, learning_rate);
         StepResult result;
-        TRY(run_passes(trainer->runtime, &settings, passes, &result, error));
+        TRY(run_passes(trainer, &settings, passes, &result, error));
         outcome->loss = result.loss_sum / (double)passes->targets;
         outcome->gradient_norm = result.gradient_norm;
         outcome->skipped = result.skipped;
         loss_scaler_record(&state->scaler, result.skipped, isfinite(outcome->loss));
+        health_record_step(trainer, outcome->loss);
     }
     state->steps++;
     state->updates += !outcome->skipped;

@@ -4,6 +4,7 @@
 
 #include "runtime/runtime.h"
 #include "train/hardware.h"
+#include "train/health.h"
 #include "train/loss_scaler.h"
 #include "train/options.h"
 
@@ -12,6 +13,8 @@ typedef struct {
     int64_t steps;   // taken, skipped ones included
     int64_t updates; // applied: Adam's t, and the place in a schedule
     LossScaler scaler;
+    double first_loss; // 0 until a step has had one
+    bool diverged;     // see health.h
 } TrainerState;
 
 // The frozen weights as they came, before they were rounded to the run's precision.
@@ -22,7 +25,7 @@ typedef struct {
     void *context;
 } Originals;
 
-typedef struct {
+struct Trainer {
     const World *world; // these three are borrowed
     const Options *options;
     const Plan *plan;
@@ -31,7 +34,8 @@ typedef struct {
     Runtime *runtime;
     TrainerState state;
     Originals originals; // for the caller to set, if it freezes any
-} Trainer;
+    Health health;
+};
 
 // The weights start as zeros. All ranks get the same status; call trainer_close whatever it is.
 // An empty `offload_folder` stands for a GPU's host memory.
@@ -45,6 +49,9 @@ typedef struct {
     int64_t targets; // over all ranks
     Status (*fill)(void *context, int32_t pass, Batch *batch, Error *error);
     void *context;
+    // Collective, and may be NULL. It comes between the last pass and the update, and its failure
+    // leaves the state as it was before the step.
+    Status (*approve)(void *context, Error *error);
 } Passes;
 
 typedef struct {

@@ -25,7 +25,7 @@ static Status work(Run *run, Checkpoint *checkpoint, const char *from, const cha
         TRY(load(run, checkpoint, from, error));
     CheckpointRequest request = {
         .folder = to,
-        .source = &run->inputs.source,
+        .description = &run->description,
         .export_type = (DataType)run->options->export_precision,
         .run = checkpoint->manifest.run,
     };

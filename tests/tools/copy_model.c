@@ -16,6 +16,7 @@ typedef struct {
     Source source;
     Graph graph;
     WeightReader *reader;
+    Snapshot description;
 } Job;
 
 static const char *option(const Job *job, const char *key, const char *fallback) {
@@ -39,10 +40,12 @@ static Status read_weight(void *reader, int32_t weight, Range elements, float *o
 static Status copy(Job *job, const char *out, const char *seed, Error *error) {
     TRY(seed ? weights_random(&job->graph, strtoull(seed, NULL, 10), &job->reader, error)
              : weights_open(&job->source, &job->graph, 0, &job->reader, error));
+    const char *tokenizer = option(job, "tokenizer=", NULL);
     Export request = {.folder = out,
-                      .source = &job->source,
+                      .description = &job->description,
                       .graph = &job->graph,
-                      .tokenizer = option(job, "tokenizer=", NULL),
+                      .author = {.overwrite = true},
+                      .inputs = {job->source.folder, tokenizer},
                       .type = weights_type(job->reader),
                       .file_limit = strtoll(option(job, "limit=", "0"), NULL, 10),
                       .read = read_weight,
@@ -51,6 +54,9 @@ static Status copy(Job *job, const char *out, const char *seed, Error *error) {
     for (DataType type = TYPE_FP32; type <= TYPE_FP16; type++)
         if (strcmp(option(job, "type=", ""), type_name(type)) == 0)
             request.type = type;
+    DescriptionRequest described = {
+        .folder = P_tmpdir, .source = &job->source, .tokenizer = tokenizer, .type = request.type};
+    TRY(export_describe(&described, &job->description, error));
     return export_model(&request, error);
 }
 
@@ -80,6 +86,7 @@ int main(int count, char **arguments) {
     Job job = {.arguments = arguments};
     Error error = {"usage: copy_model NAME [key=value ...]"};
     Status status = count < 2 ? STATUS_BAD_INPUT : run(&job, &error);
+    snapshot_close(&job.description);
     weights_close(job.reader);
     graph_free(&job.graph);
     source_close(&job.source);

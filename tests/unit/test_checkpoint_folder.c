@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 static void add_file(const char *folder, const char *name) {
     Error error;
@@ -14,10 +15,10 @@ static void add_file(const char *folder, const char *name) {
     write_text(path, "text");
 }
 
-// Removal reads no file but the manifest, which lists a config and no tokenizer.
+// Removal reads no shard. The manifest lists a config and no tokenizer.
 static void make_checkpoint(const char *folder, char version) {
     Error error;
-    SavedFile config = {.name = CONFIG_FILE};
+    SavedFile config = {.name = CONFIG_FILE, .digest = {4, XXH3_64bits("text", 4)}};
     SavedFile shard = {.name = "shard-00000.safetensors"};
     SavedWeight weight = {.name = "w", .shape = {1, {1}}, .stride = 1};
     Manifest manifest = {
@@ -71,6 +72,18 @@ static void added_files_are_kept(void **state) {
     assert_int_equal(rmdir("step-1.kept-2"), 0);
 }
 
+static void an_edited_file_is_kept_and_so_is_a_folder_of_another_program(void **state) {
+    (void)state;
+    Error error;
+    make_checkpoint("step-1", '1');
+    write_text("step-1/" CONFIG_FILE, "edit");
+    assert_ok(checkpoint_remove("step-1", NULL, &error));
+    assert_true(path_exists("step-1.kept-1/" CONFIG_FILE));
+    add_file("step-2", CONFIG_FILE);
+    assert_fails(checkpoint_remove("step-2", NULL, &error), STATUS_BAD_INPUT, "not a folder");
+    assert_true(path_exists("step-2/" CONFIG_FILE));
+}
+
 static void links_and_newer_checkpoints_are_not_removed(void **state) {
     (void)state;
     Error error;
@@ -105,6 +118,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         IN_FOLDER(sound_and_damaged_checkpoints_leave_nothing),
         IN_FOLDER(added_files_are_kept),
+        IN_FOLDER(an_edited_file_is_kept_and_so_is_a_folder_of_another_program),
         IN_FOLDER(links_and_newer_checkpoints_are_not_removed),
         IN_FOLDER(a_sweep_clears_only_leftovers),
     };

@@ -1,0 +1,34 @@
+// Whether training has diverged: the weights' loss is not finite, or far above the first step's.
+// A step's loss says nothing of its own update, so the weights are tried on rows that were kept.
+#pragma once
+
+#include "base/error.h"
+#include "graph/step.h"
+
+typedef struct Trainer Trainer;
+
+// Empty when zeroed.
+typedef struct {
+    Slot *slots;
+    Batch sample;     // this rank's first micro-batch; no rows until a step has had one
+    double last_loss; // of the latest step with targets
+    bool judged;      // TrainerState.diverged is that of the weights as they are
+    double loss;      // that the verdict rests on
+} Health;
+
+// For trainer_step.
+void health_keep_sample(Health *health, const Batch *batch);
+void health_record_step(Trainer *trainer, double loss);
+
+// An eval loss that is not finite is a verdict too. One that is only high may be overfitting.
+void health_record_evaluation(Trainer *trainer, double loss);
+
+// Whether the latest step alone looks like divergence, as a spike also does.
+bool health_step_was_bad(const Trainer *trainer);
+
+// Sets trainer->state.diverged, for the price of one micro-batch's forward pass. Collective; a
+// failure may be this rank's alone.
+Status health_judge(Trainer *trainer, Error *error);
+
+// A failure that says how the trainer has diverged, with `sequel` after it.
+Status health_fail(const Trainer *trainer, const char *sequel, Error *error);
