@@ -49,6 +49,13 @@ def test_a_rewritten_token_file_is_not_trained_on(job, tmp_path):
         job, lambda: rewrite_keeping_size_and_time(data, lambda old: old[:-4] + b"\1\0\1\0")
     )
     assert status == 1 and f"{data} has changed" in output, output
+    save_tokens(data, 0)
+    (step,) = runs.saved_steps(job["out"])
+    job |= {"stop_after": step + 3}
+    programs.shardline("train", **job, resume="auto")
+    programs.shardline("train", **job | {"out": tmp_path / "whole"})
+    resumed, whole = (runs.checkpoint(tmp_path / name, step + 3) for name in ("run", "whole"))
+    assert runs.contents(resumed, "shard-*") == runs.contents(whole, "shard-*") != {}
 
 
 def test_a_run_goes_on_without_its_files_and_its_cache(job, tmp_path):
