@@ -376,12 +376,14 @@ def test_offline_nothing_is_sent(hub):
 
 
 def test_a_model_that_transformers_cached_under_its_alias_serves_offline(hub, cache):
-    hub.files[SETTINGS] = b"{ }"
     fetch()
     (cache / "models--some-owner--tiny").rename(cache / "models--gpt2")
     fetch(name="gpt2", env={"HF_HUB_OFFLINE": "1"})
     hub.stop()
     assert "trying again" not in fetch(name="gpt2")
+    next(cache.glob("*/snapshots/*/tokenizer.json")).unlink()
+    fetch(name="gpt2", env={"HF_HUB_OFFLINE": "1"})
+    assert "cannot reach" in fetch(name="gpt2", retries="off", status=2)
 
 
 @pytest.mark.parametrize(

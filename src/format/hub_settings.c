@@ -65,9 +65,13 @@ static Status read_token(Pool *pool, const char *path, HubSettings *settings, Er
     return STATUS_OK;
 }
 
+bool hub_offline_is_set(void) {
+    return is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE");
+}
+
 Status hub_read_settings(Pool *pool, HubSettings *settings, Error *error) {
     *settings = (HubSettings){
-        .offline = is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
+        .offline = hub_offline_is_set(),
         .lookup_seconds = seconds("HF_HUB_ETAG_TIMEOUT"),
         .download_seconds = seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
     };

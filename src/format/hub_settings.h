@@ -12,4 +12,5 @@ typedef struct {
     long lookup_seconds, download_seconds; // how long a server may stay silent
 } HubSettings;
 
+bool hub_offline_is_set(void);
 Status hub_read_settings(Pool *pool, HubSettings *settings, Error *error);

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "format/hub.h"
+#include "format/hub_settings.h"
 #include "format/safetensors.h"
 #include "model/model.h"
 
@@ -221,14 +222,14 @@ static Status open_repository(Source *source, const SourceRequest *request, cons
 }
 
 // transformers caches a model under the name that it was asked by, often the alias. All the known
-// models have a tokenizer and its settings.
+// models have a tokenizer, so a copy without one serves only if the user has chosen the cache.
 static bool open_cached_alias(Source *source, const KnownModel *known, SourceRequest request,
                               const Source *earlier) {
+    bool any_serves = !request.tokenizer || request.cache_only || hub_offline_is_set();
     request.name = known->alias;
     request.cache_only = true;
     return open_repository(source, &request, earlier, &(Error){0}) == STATUS_OK &&
-           (!request.tokenizer || (folder_has(source->folder, TOKENIZER_FILE) &&
-                                   folder_has(source->folder, TOKENIZER_SETTINGS)));
+           (any_serves || folder_has(source->folder, TOKENIZER_FILE));
 }
 
 static Status open_known(Source *source, const KnownModel *known, SourceRequest request,
