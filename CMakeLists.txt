@@ -29,7 +29,8 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(MPI REQUIRED COMPONENTS C)
 add_compile_definitions(SHARDLINE_MPIEXEC="${MPIEXEC_EXECUTABLE}")
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
-                  jansson libcurl libcrypto libpcre2-8 libutf8proc libxxhash zlib)
+                  jansson>=2.13 libcurl>=7.62 libcrypto>=1.1.1 libpcre2-8>=10.30 libutf8proc>=2.4
+                  libxxhash>=0.8 zlib>=1.2.11)
 find_path(RANDOM123_INCLUDE Random123/philox.h REQUIRED)
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c)

@@ -97,8 +97,8 @@ static Status load_vocabulary(Pool *pool, Bpe *bpe, Fields *model, json_t *vocab
     return model->status;
 }
 
-static int32_t find_id(const json_t *vocabulary, const char *token, size_t size) {
-    const json_t *id = json_object_getn(vocabulary, token, size);
+static int32_t find_id(const json_t *vocabulary, const char *token) {
+    const json_t *id = json_object_get(vocabulary, token);
     return id ? (int32_t)json_integer_value(id) : NONE;
 }
 
@@ -120,9 +120,10 @@ static bool read_merge(Pool *pool, Bpe *bpe, const json_t *entry, const json_t *
     memcpy(mempcpy(joined->items, left, left_size), right, right_size + 1);
     if (!bpe->byte_level)
         characters_bond(&bpe->characters, joined->items, left_size);
-    merge->left = find_id(vocabulary, left, left_size);
-    merge->right = find_id(vocabulary, right, right_size);
-    merge->merged = find_id(vocabulary, joined->items, left_size + right_size);
+    merge->merged = find_id(vocabulary, joined->items);
+    merge->right = find_id(vocabulary, right);
+    joined->items[left_size] = '\0';
+    merge->left = find_id(vocabulary, joined->items);
     return merge->left != NONE && merge->right != NONE && merge->merged != NONE;
 }
 
@@ -184,7 +185,7 @@ Status bpe_load(Pool *pool, Bpe *bpe, Fields *model, bool byte_level) {
     TRY(load_merges(pool, bpe, model, vocabulary, merges));
 
     const char *unknown = field_text(model, "unk_token", NULL);
-    bpe->unknown = unknown ? find_id(vocabulary, unknown, strlen(unknown)) : NONE;
+    bpe->unknown = unknown ? find_id(vocabulary, unknown) : NONE;
     bpe->fuse_unknown = field_flag(model, "fuse_unk", false);
     if (unknown && bpe->unknown == NONE && !spells_everything(bpe))
         field_refuse(model, "unk_token", "the vocabulary has no such token");
