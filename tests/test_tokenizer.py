@@ -140,6 +140,18 @@ def test_text_stays_whole_when_no_cut_is_known_to_be_safe(tmp_path, family):
     assert check_text(tmp_path, tokenizer, random_text(3, 30_000)) == 1
 
 
+@pytest.mark.parametrize(
+    "pattern", [r"\p{Han}+", r"[\p{Hira}\p{Kana}]+", r"\P{Han}+", r"\p{^Hani}+"]
+)
+def test_a_script_class_leaves_out_the_punctuation_that_scripts_share(tmp_path, pattern):
+    text = "漢字。漢字、かなー「カナ」・字〆\n" * 20
+    unsplit = train_bytes(tmp_path, [byte_level(False)], text=text)  # so merges span the classes
+    tokenizer = Tokenizer.from_file(str(unsplit))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split(Regex(pattern)), byte_level(False)])
+    tokenizer.save(str(unsplit))
+    check_text(tmp_path, unsplit, text)
+
+
 def tiny(**changes):
     model = {"vocab": {"a": 0, "b": 1, "ab": 2, "Ċ": 3, "</s>": 4}, "merges": ["a b"]}
     tree = {
@@ -214,6 +226,10 @@ def test_the_end_token_comes_from_the_option_or_the_config(tmp_path, config, opt
         (split_step(" ", "Removed"), END, "Removed"),
         (split_step(r"\p{N}{1,3}+"), END, 'from "}+"'),
         (split_step(r"a|\w+"), END, r'from "\w+"'),
+        (split_step(r"\pL"), END, r'from "\pL"'),
+        (split_step(r"\xc3\xa9"), END, r'from "\xc3'),
+        (split_step("a{2}?b"), END, 'from "{2}?b"'),
+        (split_step("a(?i)b|c"), END, 'from "(?i)b|c"'),
         (split_step("a*"), END, "can match empty text"),
         (split_step("(a"), END, "missing closing parenthesis"),
     ],

@@ -3,6 +3,8 @@
 // differently.
 #include "data/pre_tokenizer.h"
 
+#include "base/text.h"
+
 #include <ctype.h>
 #include <string.h>
 
@@ -28,33 +30,65 @@ static const char *const word_patterns[] = {BYTE_LEVEL_PATTERN, LLAMA3_PATTERN("
 
 enum { LONGEST_TRANSLATION = 32 }; // of one character of a pattern
 
-// Returns the construct that has no translation, or NULL.
-static const char *translate(const char *at, char *out) {
+// Copies \p{...} or \P{...}, with "sc:" before a name that takes it: that of a script. From PCRE2
+// 10.40 on, the bare name also matches the punctuation that the script shares with others.
+// Returns the end of the copy, or NULL if memory ran out.
+static char *translate_property(const char *property, size_t size, char *out) {
+    size_t opening = property[3] == '^' ? 4 : 3;
+    char *end = stpcpy(mempcpy(out, property, opening), "sc:");
+    end = mempcpy(end, property + opening, size - opening);
+    int code = 0;
+    PCRE2_SIZE offset = 0;
+    pcre2_code *script =
+        pcre2_compile((PCRE2_SPTR)out, (PCRE2_SIZE)(end - out), PCRE2_UTF, &code, &offset, NULL);
+    if (!script)
+        return code == PCRE2_ERROR_HEAP_FAILED ? NULL : mempcpy(out, property, size);
+    pcre2_code_free(script);
+    return end;
+}
+
+// To Oniguruma, \pL is two letters, and \xe9 is a byte.
+static bool is_foreign_escape(const char *at) {
+    if (!at[1] || (isalnum((uint8_t)at[1]) && !strchr("sSdDpPxrntf", at[1])))
+        return true;
+    return strchr("pPx", at[1]) && at[2] != '{' && !(at[1] == 'x' && at[2] >= '0' && at[2] < '8');
+}
+
+// To Oniguruma, x{2}? is an optional pair, and a(?i)b|c is a(?i:b|c).
+static bool is_foreign_operator(const char *at, bool opens_pattern) {
+    return text_starts_with(at, "}+") || text_starts_with(at, "{,") ||
+           text_starts_with(at, "(?m") ||
+           (*at == '{' && text_starts_with(at + 1 + strspn(at + 1, "0123456789"), "}?")) ||
+           (!opens_pattern && (text_starts_with(at, "(?i)") || text_starts_with(at, "(?-i)")));
+}
+
+static Status translate(const char *source, char *out, const Fields *fields) {
     bool in_class = false;
-    while (*at) {
-        size_t size = 1;
-        const char *replacement = NULL;
-        if (*at == '\\') {
-            if (!at[1] || (isalnum((uint8_t)at[1]) && !strchr("sSdDpPxrntf", at[1])))
-                return at;
-            size = strchr("pPx", at[1]) && at[2] == '{' ? strcspn(at, "}") : 2;
-            size += size > 2 && at[size] == '}';
-            if (at[1] == 's')
-                replacement = in_class ? WHITE_SPACE : "[" WHITE_SPACE "]";
-            if (at[1] == 'S')
-                replacement = in_class ? "\\S\\x{180e}" : "[^" WHITE_SPACE "]";
-        } else if (in_class ? *at == '[' || strncmp(at, "&&", 2) == 0
-                            : strncmp(at, "}+", 2) == 0 || strncmp(at, "{,", 2) == 0 ||
-                                  strncmp(at, "(?m", 3) == 0) {
-            return at;
-        } else if (*at == '[' || *at == ']') {
+    for (const char *at = source; *at;) {
+        if (*at == '\\' ? is_foreign_escape(at)
+            : in_class  ? *at == '[' || text_starts_with(at, "&&")
+                        : is_foreign_operator(at, at == source))
+            return FAIL(fields->error, STATUS_BAD_INPUT,
+                        "%s: a Split pattern is not supported from \"%.12s\" on", fields->file, at);
+        char escaped = *at == '\\' ? at[1] : '\0';
+        size_t size = !escaped ? 1 : strchr("pPx", escaped) && at[2] == '{' ? strcspn(at, "}") : 2;
+        size += size > 2 && at[size] == '}';
+        if (escaped == 's')
+            out = stpcpy(out, in_class ? WHITE_SPACE : "[" WHITE_SPACE "]");
+        else if (escaped == 'S')
+            out = stpcpy(out, in_class ? "\\S\\x{180e}" : "[^" WHITE_SPACE "]");
+        else if (escaped == 'p' || escaped == 'P')
+            out = translate_property(at, size, out);
+        else
+            out = mempcpy(out, at, size);
+        if (!out)
+            return FAIL_NO_MEMORY(fields->error);
+        if (*at == '[' || *at == ']')
             in_class = *at == '[';
-        }
-        out = replacement ? stpcpy(out, replacement) : mempcpy(out, at, size);
         at += size;
     }
     *out = '\0';
-    return NULL;
+    return STATUS_OK;
 }
 
 static Status compile(Pattern *pattern, const char *source, uint32_t flags, const Fields *fields) {
@@ -82,11 +116,9 @@ static Status compile_regex(Pattern *pattern, const char *source, const Fields *
     char *translated = pool_allocate(&pool, (int64_t)strlen(source) + 1, LONGEST_TRANSLATION);
     if (!translated)
         return FAIL_NO_MEMORY(fields->error);
-    const char *foreign = translate(source, translated);
-    Status status = foreign ? FAIL(fields->error, STATUS_BAD_INPUT,
-                                   "%s: a Split pattern is not supported from \"%.12s\" on",
-                                   fields->file, foreign)
-                            : compile(pattern, translated, PCRE2_UCP | PCRE2_MULTILINE, fields);
+    Status status = translate(source, translated, fields);
+    if (status == STATUS_OK)
+        status = compile(pattern, translated, PCRE2_UCP | PCRE2_MULTILINE, fields);
     pool_free(&pool);
     return status;
 }
