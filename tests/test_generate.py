@@ -236,7 +236,7 @@ def test_token_files_export_a_separate_tokenizers_end_token(
     options = {"tokenizer": tmp_path / "words", "end_token": end_token}
     run = train(model=model, data=token_file(100, VOCABULARY), **options)
     settings = json.loads((run.model / "generation_config.json").read_text())
-    assert settings["eos_token_id"] == [END_OF_TURN if end_token else EOS, 7]
+    assert settings["eos_token_id"] == ([END_OF_TURN, EOS] if end_token else EOS)
 
 
 def test_a_model_trained_on_bytes_needs_only_its_folder(train, tmp_path):

@@ -14,36 +14,31 @@ static void mark_bonds(AddedTokens *added, const AddedToken *token) {
     }
 }
 
-static Status load_token(Pool *pool, AddedTokens *added, Fields *fields, const json_t *vocabulary,
-                         const Normalizer *normalizer) {
-    const char *content = field_text(fields, "content", NULL);
-    const json_t *known = content ? json_object_get(vocabulary, content) : NULL;
-    AddedToken token = {
-        .id = (int32_t)(known ? json_integer_value(known)
-                              : field_integer(fields, "id", -1, 0, INT32_MAX - 1)),
-        .special = field_flag(fields, "special", false),
-        .single_word = field_flag(fields, "single_word", false),
-        .strips_left = field_flag(fields, "lstrip", false),
-        .strips_right = field_flag(fields, "rstrip", false),
-    };
-    bool normalized = field_flag(fields, "normalized", !token.special);
-    TRY(fields->status);
-    if (!content)
-        return FAIL(fields->error, STATUS_BAD_INPUT, "%s: an added token has no \"content\"",
-                    fields->file);
-    if (!*content)
-        return STATUS_OK;
+static bool is_set(const json_t *entry, const char *flag) {
+    return json_is_true(json_object_get(entry, flag));
+}
 
+static Status load_token(Pool *pool, AddedTokens *added, const json_t *entry,
+                         const Normalizer *normalizer, Error *error) {
+    const char *content = json_string_value(json_object_get(entry, "content"));
+    AddedToken token = {
+        .id = (int32_t)json_integer_value(json_object_get(entry, "id")),
+        .special = is_set(entry, "special"),
+        .single_word = is_set(entry, "single_word"),
+        .strips_left = is_set(entry, "lstrip"),
+        .strips_right = is_set(entry, "rstrip"),
+    };
+    bool normalized = is_set(entry, "normalized");
     token.written = pool_copy_text(pool, content);
     int64_t size = (int64_t)strlen(content);
     Normalized form = {0};
     if (normalized && !normalize(normalizer, pool, &form, false, &content, &size))
-        return FAIL_NO_MEMORY(fields->error);
+        return FAIL_NO_MEMORY(error);
     token.size = (int32_t)size;
     token.content = pool_format(pool, "%.*s", token.size, content);
     AddedStage stage = normalized ? ADDED_NORMALIZED : ADDED_RAW;
     if (!token.written || !token.content || !ARRAY_PUSH(pool, &added->sets[stage], token))
-        return FAIL_NO_MEMORY(fields->error);
+        return FAIL_NO_MEMORY(error);
     added->is_first_byte[stage][(uint8_t)*content] = true;
     added->is_last_byte[(uint8_t)content[size - 1]] = true;
     mark_bonds(added, &token);
@@ -54,20 +49,16 @@ static int compare_tokens(const void *a, const void *b) {
     return strcmp(((const AddedToken *)a)->content, ((const AddedToken *)b)->content);
 }
 
-Status added_tokens_load(Pool *pool, AddedTokens *added, Fields *root, const json_t *vocabulary,
-                         const Normalizer *normalizer) {
-    const json_t *list = field_find(root, "added_tokens");
-    if (list && !json_is_array(list))
-        field_refuse(root, "added_tokens", "it must be a list");
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        Fields fields = {json_array_get(list, i), root->file, "added_tokens", .error = root->error};
-        TRY(load_token(pool, added, &fields, vocabulary, normalizer));
-    }
+Status added_tokens_load(Pool *pool, AddedTokens *added, const TokenizerFiles *files,
+                         const Normalizer *normalizer, Error *error) {
+    added->splits_special = tokenizer_files_split_special(files);
+    for (size_t i = 0; i < json_array_size(files->added); i++)
+        TRY(load_token(pool, added, json_array_get(files->added, i), normalizer, error));
     for (int stage = 0; stage < ADDED_STAGES; stage++)
         if (added->sets[stage].count > 0)
             qsort(added->sets[stage].items, (size_t)added->sets[stage].count, sizeof(AddedToken),
                   compare_tokens);
-    return root->status;
+    return STATUS_OK;
 }
 
 int32_t added_tokens_id(const AddedTokens *added, const char *written) {
@@ -119,7 +110,8 @@ bool added_tokens_next(const AddedTokens *added, AddedStage stage, const char *t
         if (!token)
             continue;
         Range span = {at, at + token->size};
-        if (token->single_word && touches_a_word(text, size, span)) {
+        if ((token->special && added->splits_special) ||
+            (token->single_word && touches_a_word(text, size, span))) {
             at = span.end - 1;
             continue;
         }

@@ -4,6 +4,7 @@
 
 #include "base/size.h"
 #include "data/normalizer.h"
+#include "format/tokenizer_files.h"
 
 typedef struct {
     const char *written; // as in the file
@@ -20,11 +21,12 @@ typedef struct {
     bool is_first_byte[ADDED_STAGES][256];
     bool is_last_byte[256];
     bool binds[256][256]; // a match may depend on these two bytes' staying side by side
+    bool splits_special;  // special tokens are passed over, as ordinary text
 } AddedTokens;
 
-// `added` must be zeroed. A token that is also in the vocabulary has the id that it has there.
-Status added_tokens_load(Pool *pool, AddedTokens *added, Fields *root, const json_t *vocabulary,
-                         const Normalizer *normalizer);
+// `added` must be zeroed.
+Status added_tokens_load(Pool *pool, AddedTokens *added, const TokenizerFiles *files,
+                         const Normalizer *normalizer, Error *error);
 
 int32_t added_tokens_id(const AddedTokens *added, const char *written); // -1 if there is none
 

@@ -4,15 +4,11 @@
 #include "base/file.h"
 #include "data/post_processor.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
-enum { FILE_LIMIT = 256 * MIB, BYTES_END_TOKEN = 256 };
-
-typedef struct {
-    char tokenizer[PATH_MAX];
-    char config[PATH_MAX]; // empty if there is none
-} Paths;
+enum { BYTES_END_TOKEN = 256 };
 
 static bool is_plain_bytes(const TokenizerOptions *options) {
     return options->path && strcmp(options->path, "bytes") == 0;
@@ -36,27 +32,20 @@ static Status refuse_older_format(const char *path, Error *error) {
     return STATUS_OK;
 }
 
-static Status find_paths(const char *path, Paths *paths, Error *error) {
+// Close `files`, which must be zeroed, whatever the result.
+static Status open_files(const char *path, TokenizerFiles *files, Error *error) {
     const char *advice = "give --tokenizer a tokenizer.json, a folder that holds one, or bytes";
     if (!path)
         return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and the model has none; %s",
                     advice);
-    bool is_folder = path_is_folder(path);
-    TRY(is_folder ? path_join(paths->tokenizer, path, "tokenizer.json", error)
-                  : path_copy(paths->tokenizer, path, error));
-    if (!is_folder || !path_exists(paths->tokenizer))
+    TokenizerPlace place;
+    TRY(tokenizer_place_find(&place, path, error));
+    if (!path_is_folder(path) || !path_exists(place.file))
         TRY(refuse_older_format(path, error));
-    if (!path_exists(paths->tokenizer))
+    if (!path_exists(place.file))
         return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and there is no %s; %s",
-                    paths->tokenizer, advice);
-    const char *slash = strrchr(paths->tokenizer, '/');
-    char folder[PATH_MAX] = "";
-    if (slash)
-        memcpy(folder, paths->tokenizer, (size_t)(slash + 1 - paths->tokenizer));
-    TRY(path_join(paths->config, folder, "tokenizer_config.json", error));
-    if (!path_exists(paths->config))
-        paths->config[0] = '\0';
-    return STATUS_OK;
+                    place.file, advice);
+    return tokenizer_files_open(files, path, error);
 }
 
 // Accepts a token as the file spells it, or text that encodes to one token. Gives -1 otherwise.
@@ -80,56 +69,51 @@ static Status find_token(const Tokenizer *tokenizer, const json_t *vocabulary, c
 }
 
 static Status set_end_token(Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
-                            const char *source, Error *error) {
+                            Error *error) {
     TRY(find_token(tokenizer, vocabulary, text, &tokenizer->end_token, error));
     if (tokenizer->end_token < 0)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "%s: the end token \"%s\" is not one token of the tokenizer; give --end-token "
-                    "the text of one that is",
-                    source, text);
+                    "--end-token: the end token \"%s\" is not one token of the tokenizer; give the "
+                    "text of one that is",
+                    text);
     return STATUS_OK;
 }
 
-static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *options,
-                               const Paths *paths, const json_t *vocabulary, Error *error) {
-    if (options->end_token)
-        return set_end_token(tokenizer, vocabulary, options->end_token, "--end-token", error);
-    json_t *config = NULL;
-    if (*paths->config)
-        TRY(json_read_object(paths->config, FILE_LIMIT, &config, error));
-    const json_t *eos = json_object_get(config, "eos_token");
-    const char *text =
-        json_string_value(json_is_object(eos) ? json_object_get(eos, "content") : eos);
+// -1 if there is none.
+static int32_t default_end_token(const TokenizerOptions *options, const TokenizerFiles *files) {
+    if (!files->names_end && options->fallback_end_token >= 0)
+        return options->fallback_end_token;
+    return tokenizer_files_id(files, tokenizer_files_name(files, "eos_token"));
+}
 
-    Status status = STATUS_OK;
-    tokenizer->end_token = options->fallback_end_token;
-    if (text)
-        status = set_end_token(tokenizer, vocabulary, text, paths->config, error);
-    else if (tokenizer->end_token < 0)
-        status = FAIL(error, STATUS_BAD_INPUT,
-                      "neither the model nor a tokenizer_config.json beside %s names an end token; "
-                      "give its text with --end-token",
-                      paths->tokenizer);
-    json_decref(config);
-    return status;
+static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *options,
+                               const TokenizerFiles *files, Error *error) {
+    if (options->end_token)
+        return set_end_token(tokenizer, files->vocabulary, options->end_token, error);
+    tokenizer->end_token = default_end_token(options, files);
+    if (tokenizer->end_token < 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "neither the model nor a tokenizer_config.json names an end token of %s; "
+                    "give its text with --end-token",
+                    files->place.file);
+    return STATUS_OK;
 }
 
 // Truncation and padding are left out: the rows' length decides both.
-static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options, const Paths *paths,
-                         const json_t *tree, Error *error) {
-    Fields root = {tree, paths->tokenizer, .error = error};
+static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options,
+                         const TokenizerFiles *files, Error *error) {
+    Fields root = {files->tree, files->place.file, .error = error};
     Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
-    json_t *vocabulary = json_object_get(model.object, "vocab");
     TRY(pre_tokenizer_load(&tokenizer->pre, &root));
     bool byte_level = tokenizer->pre.byte_level;
     TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model, byte_level));
     TRY(normalizer_load(&tokenizer->normalizer, &root, byte_level));
-    TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, &root, vocabulary,
-                          &tokenizer->normalizer));
+    TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, files, &tokenizer->normalizer,
+                          error));
     TRY(post_processor_load(&tokenizer->pool, &tokenizer->prefix, &root));
-    TRY(decoder_load(&tokenizer->pool, &tokenizer->spellings, &root, vocabulary, &tokenizer->added,
-                     byte_level));
-    return choose_end_token(tokenizer, options, paths, vocabulary, error);
+    TRY(decoder_load(&tokenizer->pool, &tokenizer->spellings, &root, files->vocabulary,
+                     &tokenizer->added, byte_level));
+    return choose_end_token(tokenizer, options, files, error);
 }
 
 static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error *error) {
@@ -138,16 +122,14 @@ static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error 
         tokenizer->end_token = BYTES_END_TOKEN;
         tokenizer->bpe.unknown = -1;
         TRY(decoder_load_plain_bytes(&tokenizer->pool, &tokenizer->spellings, error));
-        return options->end_token
-                   ? set_end_token(tokenizer, NULL, options->end_token, "--end-token", error)
-                   : STATUS_OK;
+        return options->end_token ? set_end_token(tokenizer, NULL, options->end_token, error)
+                                  : STATUS_OK;
     }
-    Paths paths;
-    json_t *tree = NULL;
-    TRY(find_paths(options->path, &paths, error));
-    TRY(json_read_object(paths.tokenizer, FILE_LIMIT, &tree, error));
-    Status status = load_parts(tokenizer, options, &paths, tree, error);
-    json_decref(tree);
+    TokenizerFiles files = {0};
+    Status status = open_files(options->path, &files, error);
+    if (status == STATUS_OK)
+        status = load_parts(tokenizer, options, &files, error);
+    tokenizer_files_close(&files);
     return status;
 }
 
@@ -206,20 +188,37 @@ static Status hash_file(const char *path, uint64_t *hash, Error *error) {
     Pool pool = {0};
     char *bytes = NULL;
     int64_t size = 0;
-    Status status = file_read_whole(&pool, path, FILE_LIMIT, &bytes, &size, error);
+    Status status = file_read_whole(&pool, path, TOKENIZER_FILE_LIMIT, &bytes, &size, error);
     if (status == STATUS_OK)
         *hash = XXH3_64bits_withSeed(bytes, (size_t)size, *hash);
     pool_free(&pool);
     return status;
 }
 
+// Of the files beside tokenizer.json only the effect counts, so that a checkpoint's amended copies
+// find the tokens that its run has cached.
+static Status hash_files(const TokenizerOptions *options, const TokenizerFiles *files,
+                         uint64_t *hash, Error *error) {
+    int32_t settings[] = {options->end_token ? -1 : default_end_token(options, files),
+                          tokenizer_files_split_special(files)};
+    *hash = XXH3_64bits_withSeed(settings, sizeof settings, *hash);
+    char *added = json_print(files->added, JSON_COMPACT);
+    if (!added)
+        return FAIL_NO_MEMORY(error);
+    *hash = XXH3_64bits_withSeed(added, strlen(added), *hash);
+    free(added);
+    return hash_file(files->place.file, hash, error);
+}
+
 Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerprint, Error *error) {
     const char *end = options->end_token;
-    *fingerprint = end ? XXH3_64bits(end, strlen(end)) : (uint64_t)options->fallback_end_token;
+    *fingerprint = end ? XXH3_64bits(end, strlen(end)) : 0;
     if (is_plain_bytes(options))
         return STATUS_OK;
-    Paths paths;
-    TRY(find_paths(options->path, &paths, error));
-    TRY(hash_file(paths.tokenizer, fingerprint, error));
-    return *paths.config ? hash_file(paths.config, fingerprint, error) : STATUS_OK;
+    TokenizerFiles files = {0};
+    Status status = open_files(options->path, &files, error);
+    if (status == STATUS_OK)
+        status = hash_files(options, &files, fingerprint, error);
+    tokenizer_files_close(&files);
+    return status;
 }

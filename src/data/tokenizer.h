@@ -41,7 +41,7 @@ TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id, bool opens_te
 // Whether it is a marker, such as BOS or the end of a turn, rather than text.
 bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id);
 
-// A hash of all that decides the ids, got without loading the tokenizer.
+// A hash of all that decides the ids, got without building the tokenizer.
 Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerprint, Error *error);
 
 // One thread's scratch memory and cache of words.

@@ -29,6 +29,14 @@ Status json_read_object(const char *path, int64_t limit, json_t **object, Error 
     return FAIL(error, STATUS_BAD_INPUT, "%s must hold a JSON object, {...}", path);
 }
 
+Status json_read_if_present(const char *folder, const char *name, int64_t limit, json_t **object,
+                            Error *error) {
+    *object = NULL;
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, name, error));
+    return path_exists(path) ? json_read_object(path, limit, object, error) : STATUS_OK;
+}
+
 // Not json_dumps, which leaves out part of a key if memory runs out there.
 static char *dump(const json_t *value, size_t flags) {
     size_t size = json_dumpb(value, NULL, 0, flags);
@@ -68,6 +76,12 @@ Status json_write_file(const char *path, const json_t *value, Error *error) {
     Status status = file_write_whole(path, text, (int64_t)length + 1, error);
     free(text);
     return status;
+}
+
+Status json_write_into(const char *folder, const char *name, const json_t *value, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, name, error));
+    return json_write_file(path, value, error);
 }
 
 json_t *json_with_item(json_t *array, json_t *item) {

@@ -18,12 +18,17 @@ Status json_parse(const char *text, int64_t size, const char *name, size_t flags
 // A file of at most `limit` bytes that holds one object.
 Status json_read_object(const char *path, int64_t limit, json_t **object, Error *error);
 
+// Likewise, but `object` is NULL if the folder has no file of that name.
+Status json_read_if_present(const char *folder, const char *name, int64_t limit, json_t **object,
+                            Error *error);
+
 // With Jansson's encoding `flags`, and each real in the fewest digits that keep them all exact. The
 // caller frees the text, which is NULL if memory runs out.
 char *json_print(const json_t *value, size_t flags);
 
 // Indented. Appears whole.
 Status json_write_file(const char *path, const json_t *value, Error *error);
+Status json_write_into(const char *folder, const char *name, const json_t *value, Error *error);
 
 // Both take the two values, and return the first with the second added. They give NULL if either is
 // NULL or memory runs out, so a run of them is checked once.

@@ -1,7 +1,6 @@
 // Byte-level BPE without merges, in which each byte's id is its value.
 #include "model/byte_tokenizer.h"
 
-#include "base/file.h"
 #include "model/source.h"
 
 #include <utf8proc.h>
@@ -27,24 +26,27 @@ static json_t *make_byte_level(void) {
                      "trim_offsets", false, "use_regex", true);
 }
 
-// Releases `contents`, which is NULL if memory ran out.
-static Status write_new(const char *folder, const char *name, json_t *contents, Error *error) {
-    char path[PATH_MAX];
-    Status status = contents ? path_join(path, folder, name, error) : FAIL_NO_MEMORY(error);
-    if (status == STATUS_OK)
-        status = json_write_file(path, contents, error);
-    json_decref(contents);
-    return status;
+// The end token is no added token: in a text, its name is bytes like any others.
+Status byte_tokenizer_open(TokenizerFiles *files, Error *error) {
+    *files = (TokenizerFiles){.class.name = GENERIC_TOKENIZER_CLASS, .names_end = true};
+    files->vocabulary = make_vocabulary();
+    files->added = json_array();
+    files->tree = json_pack("{ss s[] so so s{ss sO s[]}}", "version", "1.0", "added_tokens",
+                            "pre_tokenizer", make_byte_level(), "decoder", make_byte_level(),
+                            "model", "type", "BPE", "vocab", files->vocabulary, "merges");
+    files->settings =
+        json_pack("{ss ss sb s[ss]}", "tokenizer_class", files->class.name, "eos_token", END_TOKEN,
+                  "split_special_tokens", true, "model_input_names", "input_ids", "attention_mask");
+    return files->added && files->tree && files->settings ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
-// The end token is no added token: in a text, its name is bytes like any others.
 Status byte_tokenizer_write(const char *folder, Error *error) {
-    json_t *tokenizer = json_pack("{ss s[] so so s{ss so s[]}}", "version", "1.0", "added_tokens",
-                                  "pre_tokenizer", make_byte_level(), "decoder", make_byte_level(),
-                                  "model", "type", "BPE", "vocab", make_vocabulary(), "merges");
-    TRY(write_new(folder, TOKENIZER_FILE, tokenizer, error));
-    return write_new(
-        folder, "tokenizer_config.json",
-        json_pack("{ss ss}", "tokenizer_class", "PreTrainedTokenizerFast", "eos_token", END_TOKEN),
-        error);
+    TokenizerFiles files;
+    Status status = byte_tokenizer_open(&files, error);
+    if (status == STATUS_OK)
+        status = json_write_into(folder, TOKENIZER_FILE, files.tree, error);
+    if (status == STATUS_OK)
+        status = json_write_into(folder, TOKENIZER_SETTINGS_FILE, files.settings, error);
+    tokenizer_files_close(&files);
+    return status;
 }

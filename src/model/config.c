@@ -1,25 +1,69 @@
 // Reads and checks the kinds of field that several families have.
 #include "model/config.h"
 
+#include "base/size.h"
+#include "base/spelling.h"
+#include "base/text.h"
+
 #include <float.h>
 
+const json_t *config_find(Config *config, const char *name) {
+    if (config->name_count < COUNT_OF(config->names))
+        config->names[config->name_count++] = name;
+    return field_find(&config->fields, name);
+}
+
+void config_settle(Config *config, const char *name, json_t *value) {
+    if (!config->settled || config->fields.status != STATUS_OK)
+        json_decref(value);
+    else if (json_object_set_new(config->settled, name, value) != 0)
+        config->fields.status = FAIL_NO_MEMORY(config->fields.error);
+}
+
+static bool takes_default(Config *config, const char *name) {
+    return !config_find(config, name) && config->settled;
+}
+
+int32_t config_integer(Config *config, const char *name, int32_t fallback, int32_t least,
+                       int32_t most) {
+    if (takes_default(config, name))
+        config_settle(config, name, json_integer(fallback));
+    return (int32_t)field_integer(&config->fields, name, fallback, least, most);
+}
+
 int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most) {
-    return (int32_t)field_integer(&config->fields, name, fallback, 1, most);
+    return config_integer(config, name, fallback, 1, most);
+}
+
+static float read_real(Config *config, const char *name, double fallback, double low, double high) {
+    if (takes_default(config, name))
+        config_settle(config, name, json_real(fallback));
+    return (float)field_real(&config->fields, name, fallback, low, high);
 }
 
 float config_dropout(Config *config, const char *name, double fallback) {
-    float rate = (float)field_real(&config->fields, name, fallback, 0, 1);
+    float rate = read_real(config, name, fallback, 0, 1);
     if (rate >= 1)
         field_refuse(&config->fields, name, "a dropout rate must be less than 1");
-    return config->dropout < 0 ? rate : config->dropout;
+    if (config->dropout < 0)
+        return rate;
+    if (config->settled)
+        config_settle(config, name, json_real(config->dropout));
+    return (float)config->dropout;
 }
 
 float config_epsilon(Config *config, const char *name, double fallback) {
-    return (float)field_real(&config->fields, name, fallback, FLT_MIN, 1);
+    return read_real(config, name, fallback, FLT_MIN, 1);
 }
 
 float config_deviation(Config *config) {
-    return (float)field_real(&config->fields, "initializer_range", 0.02, 0, 100);
+    return read_real(config, "initializer_range", 0.02, 0, 100);
+}
+
+const char *config_text(Config *config, const char *name, const char *fallback) {
+    if (takes_default(config, name))
+        config_settle(config, name, json_string(fallback));
+    return field_text(&config->fields, name, fallback);
 }
 
 bool config_is_null(const Config *config, const char *name) {
@@ -28,7 +72,10 @@ bool config_is_null(const Config *config, const char *name) {
 
 // transformers takes null for false, whatever the default.
 bool config_flag(Config *config, const char *name, bool fallback) {
-    return field_flag(&config->fields, name, fallback && !config_is_null(config, name));
+    bool flag = field_flag(&config->fields, name, fallback && !config_is_null(config, name));
+    if (takes_default(config, name))
+        config_settle(config, name, json_boolean(flag));
+    return flag;
 }
 
 // Small test models often keep an id from a larger vocabulary, so that is not an error.
@@ -41,7 +88,10 @@ int32_t config_token(Config *config, const char *name, int32_t fallback) {
         id = json_integer_value(value);
     else if (value && !json_is_null(value))
         field_refuse(&config->fields, name, "must be a token's id, a list of them, or null");
-    return id >= 0 && id < config->facts->vocabulary ? (int32_t)id : NONE;
+    bool exists = id >= 0 && id < config->facts->vocabulary;
+    if (takes_default(config, name) || (id >= 0 && !exists))
+        config_settle(config, name, exists ? json_integer(id) : json_null());
+    return exists ? (int32_t)id : NONE;
 }
 
 void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback) {
@@ -55,7 +105,7 @@ static bool is_unset(const json_t *value) {
 }
 
 void config_forbid(Config *config, const char *name, const char *feature) {
-    if (!is_unset(field_find(&config->fields, name)))
+    if (!is_unset(config_find(config, name)))
         field_refuse(&config->fields, name, "%s not supported", feature);
 }
 
@@ -87,7 +137,9 @@ static void read_llama3_scaling(Fields *settings, Rope *rope) {
 Rope config_rope(Config *config) {
     Fields *top = &config->fields;
     const char *holder = rope_field(top->object);
-    const json_t *object = field_find(top, holder);
+    const json_t *newer = config_find(config, "rope_parameters");
+    const json_t *older = config_find(config, "rope_scaling");
+    const json_t *object = is_unset(older) ? newer : older;
     if (object && !json_is_object(object))
         field_refuse(top, holder, "must be an object or null");
     forbid_partial_rotation(top);
@@ -103,6 +155,8 @@ Rope config_rope(Config *config) {
         field_refuse(&settings, rope_type_field(object),
                      "only the RoPE types \"default\" and \"llama3\" are supported");
     top->status = settings.status;
+    if (takes_default(config, "rope_theta") && !field_find(&settings, "rope_theta"))
+        config_settle(config, "rope_theta", json_real(theta));
     if (field_find(&settings, "full_attention") || field_find(&settings, "sliding_attention"))
         field_refuse(top, holder, "RoPE that differs between layers is not supported");
     const char *length = "original_max_position_embeddings";
@@ -110,6 +164,44 @@ Rope config_rope(Config *config) {
         !json_equal(field_find(top, length), field_find(&settings, length)))
         field_refuse(top, length, "\"%s\" gives another value", holder);
     return rope;
+}
+
+// Published configs name other tokens too, such as cls_token_id beside eos_token_id.
+static bool is_near_miss(const json_t *object, const Hint *hint) {
+    const json_t *meant = json_object_get(object, hint->nearest);
+    if (json_equal(meant, json_object_get(object, hint->typed)) ||
+        text_ends_with(hint->typed, "_token_ids"))
+        return false;
+    if (text_ends_with(hint->typed, "_token_id"))
+        return !meant && hint->distance <= 1;
+    size_t typed = strlen(hint->typed), nearest = strlen(hint->nearest);
+    return hint->distance <= (nearest < 12 ? 1 : 2) && typed + 2 >= nearest;
+}
+
+static void refuse_near_misses(Fields *fields, const char *const *names, int32_t count) {
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach((json_t *)fields->object, key, value) {
+        Hint hint = {.typed = key};
+        bool known = false;
+        for (int32_t i = 0; i < count; i++) {
+            known |= strcmp(key, names[i]) == 0;
+            hint_offer(&hint, names[i]);
+        }
+        if (!known && is_near_miss(fields->object, &hint))
+            field_refuse(fields, key, "there is no such field; write \"%s\", or remove it",
+                         hint.nearest);
+    }
+}
+
+void config_check_spelling(Config *config) {
+    static const char *const rope_names[] = {"rope_theta", "rope_type", "type"};
+    Fields *top = &config->fields;
+    refuse_near_misses(top, config->names, config->name_count);
+    const char *holder = rope_field(top->object);
+    Fields rope = {field_find(top, holder), top->file, holder, top->status, top->error};
+    refuse_near_misses(&rope, rope_names, COUNT_OF(rope_names));
+    top->status = rope.status;
 }
 
 Status config_respell_rope(json_t *config, Error *error) {

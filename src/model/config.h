@@ -5,18 +5,30 @@
 
 typedef struct {
     Fields fields;
-    float dropout;     // replaces every rate, unless negative
+    double dropout;    // replaces every rate, unless negative
     ModelFacts *facts; // for the family to fill
+    json_t *settled;   // unless NULL, a copy of the config that is given each value that was used
+    const char *names[64]; // of the fields that were looked for
+    int32_t name_count;
 } Config;
 
 enum { MAX_HEADS = 65535, MAX_LAYERS = 16384, MAX_SIZE = 1 << 24, MAX_POSITIONS = INT32_MAX };
 
+// NULL if the field is absent or null.
+const json_t *config_find(Config *config, const char *name);
+
+// Takes `value`, which is NULL if memory ran out, and puts it in the settled config.
+void config_settle(Config *config, const char *name, json_t *value);
+
+int32_t config_integer(Config *config, const char *name, int32_t fallback, int32_t least,
+                       int32_t most);
 // A whole number from 1 to `most`.
 int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most);
 float config_dropout(Config *config, const char *name, double fallback);
 float config_epsilon(Config *config, const char *name, double fallback);
 float config_deviation(Config *config); // of initial weights
 bool config_flag(Config *config, const char *name, bool fallback);
+const char *config_text(Config *config, const char *name, const char *fallback);
 
 // One id, or NONE; and the facts' two. The facts' vocabulary must be set.
 int32_t config_token(Config *config, const char *name, int32_t fallback);
@@ -30,6 +42,9 @@ void config_forbid(Config *config, const char *name, const char *feature);
 
 // Reads either spelling: `rope_theta` and `rope_scaling`, or transformers 5's `rope_parameters`.
 Rope config_rope(Config *config);
+
+// Once all is read, refuses a field whose name is a near miss of one that was looked for.
+void config_check_spelling(Config *config);
 
 // Rewrites RoPE in the first spelling, since transformers 4 silently ignores the second.
 Status config_respell_rope(json_t *config, Error *error);

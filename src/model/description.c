@@ -1,15 +1,82 @@
-// Writes all of a Hugging Face folder but its weights: the config and the tokenizer's files.
+// Writes all of a Hugging Face folder but its weights: the config, the generation settings and the
+// tokenizer's files.
 #include "model/description.h"
 
-#include "base/file.h"
 #include "base/size.h"
-#include "model/byte_tokenizer.h"
+#include "model/export_tokenizer.h"
 #include "model/family.h"
+#include "model/side_files.h"
 
-#include <stdio.h>
+// What transformers takes from config.json only so long as there is no generation_config.json.
+// clang-format off
+static const char *const generation_fields[] = {
+    "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id",
+    "max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time", "stop_strings",
+    "do_sample", "temperature", "top_k", "top_p", "top_h", "min_p", "typical_p",
+    "epsilon_cutoff", "eta_cutoff", "guidance_scale", "penalty_alpha", "dola_layers",
+    "num_beams", "num_beam_groups", "diversity_penalty", "early_stopping", "length_penalty",
+    "num_return_sequences", "exponential_decay_length_penalty",
+    "repetition_penalty", "encoder_repetition_penalty",
+    "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
+    "bad_words_ids", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id",
+    "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "token_healing",
+    "renormalize_logits", "remove_invalid_values", "watermarking_config",
+    "use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size",
+    "prompt_lookup_num_tokens", "max_matching_ngram_size", "low_memory",
+    "output_attentions", "output_hidden_states", "output_scores", "output_logits",
+    "return_dict_in_generate",
+};
+// clang-format on
+
+typedef struct {
+    const DescriptionRequest *request;
+    ModelFacts facts;
+    json_t *config;
+    json_t *generation;
+    TokenizerFiles tokenizer; // closed if there is none that can be read
+} Description;
+
+static Status take_generation_fields(Description *description, Error *error) {
+    json_t *settings = json_object();
+    for (int32_t i = 0; i < COUNT_OF(generation_fields); i++) {
+        json_t *value = json_object_get(description->config, generation_fields[i]);
+        if (value && !json_is_null(value))
+            settings = json_with_member(settings, generation_fields[i], json_incref(value));
+    }
+    description->generation = settings;
+    return settings ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+static Status write_generation_settings(Description *description, Error *error) {
+    const DescriptionRequest *request = description->request;
+    const char *source = request->source->folder;
+    const EndToken *end = &request->end_token;
+    bool adopts = end->tokenizer_wins && description->tokenizer.tree;
+    if (!end->known && !adopts)
+        return source ? side_file_copy(source, request->folder, GENERATION_FILE, error) : STATUS_OK;
+
+    if (source)
+        TRY(json_read_if_present(source, GENERATION_FILE, TOKENIZER_FILE_LIMIT,
+                                 &description->generation, error));
+    if (!description->generation)
+        TRY(take_generation_fields(description, error));
+    json_t *settings = description->generation;
+    if (adopts)
+        TRY(token_ids_adopt(settings, &description->tokenizer, description->facts.vocabulary,
+                            error));
+    if (adopts && description->facts.eos_token != NONE) // the tokenizer's, before --end-token
+        TRY(end_token_put_first(settings, description->facts.eos_token, true, error));
+    if (end->known)
+        TRY(end_token_put_first(settings, end->id, true, error));
+    json_object_del(settings, "_from_model_config"); // lets transformers 4 prefer the config
+    return json_write_into(request->folder, GENERATION_FILE, settings, error);
+}
 
 // transformers 5 reads "dtype", and most of version 4 reads "torch_dtype".
-static Status update_config(json_t *config, const Family *family, DataType type, Error *error) {
+static Status write_config(const DescriptionRequest *request, json_t *config, Error *error) {
+    const Family *family = NULL;
+    TRY(family_find(request->source, &family, error));
+    DataType type = request->type;
     const char *dtype = type == TYPE_FP32 ? "float32" : type == TYPE_BF16 ? "bfloat16" : "float16";
     json_t *changes = json_pack("{s[s]ssss}", "architectures", family->architecture, "dtype", dtype,
                                 "torch_dtype", dtype);
@@ -17,66 +84,30 @@ static Status update_config(json_t *config, const Family *family, DataType type,
         return FAIL_NO_MEMORY(error);
     json_object_del(config, "_name_or_path");
     json_object_del(config, "transformers_weights"); // names the source's file of weights
-    return config_respell_rope(config, error);
+    TRY(config_respell_rope(config, error));
+    if (request->end_token.known)
+        TRY(end_token_put_first(config, request->end_token.id, false, error));
+    TRY(side_files_copy_code(request->source->folder, request->folder, config, error));
+    return json_write_into(request->folder, CONFIG_FILE, config, error);
 }
 
-static Status write_config(const DescriptionRequest *request, Error *error) {
-    const Family *family = NULL;
-    char path[PATH_MAX];
-    TRY(family_find(request->source, &family, error));
-    TRY(path_join(path, request->folder, CONFIG_FILE, error));
-    json_t *config = json_deep_copy(request->source->config);
-    Status status =
-        config ? update_config(config, family, request->type, error) : FAIL_NO_MEMORY(error);
-    if (status == STATUS_OK)
-        status = json_write_file(path, config, error);
-    json_decref(config);
-    return status;
-}
-
-static Status copy_file(const char *from, const char *folder, const char *name, Error *error) {
-    char to[PATH_MAX];
-    TRY(path_join(to, folder, name, error));
-    Pool pool = {0};
-    char *data = NULL;
-    int64_t size = 0;
-    Status status = file_read_whole(&pool, from, 256 * MIB, &data, &size, error);
-    if (status == STATUS_OK)
-        status = file_write_whole(to, data, size, error);
-    pool_free(&pool);
-    return status;
-}
-
-static Status copy_if_present(const char *from, const char *to, const char *name, Error *error) {
-    char path[PATH_MAX];
-    TRY(path_join(path, from, name, error));
-    return path_exists(path) ? copy_file(path, to, name, error) : STATUS_OK;
-}
-
-static Status copy_tokenizer(const char *from, const char *to, Error *error) {
-    if (strcmp(from, BYTE_TOKENIZER) == 0)
-        return byte_tokenizer_write(to, error);
-    char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s", from);
-    if (!path_is_folder(from)) {
-        // The files beside it are its own only if it has the standard name.
-        char *name = strrchr(folder, '/') ? strrchr(folder, '/') + 1 : folder;
-        if (strcmp(name, TOKENIZER_FILE) != 0 || !path_exists(from))
-            return copy_file(from, to, TOKENIZER_FILE, error);
-        *name = '\0';
-    }
-    for (const char *const *name = tokenizer_file_names; *name; name++)
-        TRY(copy_if_present(folder, to, *name, error));
-    return STATUS_OK;
+static Status write_all(Description *description, Error *error) {
+    const DescriptionRequest *request = description->request;
+    TRY(model_settle_config(request->source, DROPOUT_FROM_CONFIG, &description->config,
+                            &description->facts, error));
+    const char *tokenizer = request->tokenizer ? request->tokenizer : request->source->folder;
+    if (tokenizer && *tokenizer)
+        TRY(tokenizer_export(&description->tokenizer, tokenizer, request->folder,
+                             description->config, &request->end_token, error));
+    TRY(write_generation_settings(description, error));
+    return write_config(request, description->config, error);
 }
 
 Status description_write(const DescriptionRequest *request, Error *error) {
-    const char *source = request->source->folder;
-    const char *tokenizer = request->tokenizer ? request->tokenizer : source;
-    TRY(write_config(request, error));
-    if (source)
-        TRY(copy_if_present(source, request->folder, GENERATION_FILE, error));
-    if (tokenizer && *tokenizer)
-        TRY(copy_tokenizer(tokenizer, request->folder, error));
-    return end_tokens_write(request->source, request->folder, &request->end_token, error);
+    Description description = {.request = request};
+    Status status = write_all(&description, error);
+    tokenizer_files_close(&description.tokenizer);
+    json_decref(description.generation);
+    json_decref(description.config);
+    return status;
 }

@@ -1,12 +1,11 @@
-// Reads and amends eos_token_id, which may be an id, a list of them or null, and eos_token.
+// Reads and amends bos_token_id, pad_token_id and eos_token_id, which may also be a list.
 #include "model/end_tokens.h"
 
-#include "base/file.h"
 #include "base/size.h"
 
-#define EOS_FIELD "eos_token_id"
+#include <string.h>
 
-static const int64_t SETTINGS_LIMIT = 256 * MIB;
+#define EOS_FIELD "eos_token_id"
 
 bool token_list_has(const TokenList *list, int32_t id) {
     for (int32_t i = 0; i < list->count; i++)
@@ -28,82 +27,102 @@ static void add_ids(const json_t *settings, Pool *pool, TokenList *list) {
         add_id(json_array_get(value, i), pool, list);
 }
 
-// Leaves `object` NULL if there is no such file.
-static Status read_if_present(const char *folder, const char *name, char path[PATH_MAX],
-                              json_t **object, Error *error) {
-    *object = NULL;
-    TRY(path_join(path, folder, name, error));
-    return path_exists(path) ? json_read_object(path, SETTINGS_LIMIT, object, error) : STATUS_OK;
-}
-
 Status end_tokens_read(const Source *source, Pool *pool, TokenList *list, Error *error) {
-    char path[PATH_MAX];
     json_t *settings = NULL;
     if (source->folder)
-        TRY(read_if_present(source->folder, GENERATION_FILE, path, &settings, error));
+        TRY(json_read_if_present(source->folder, GENERATION_FILE, TOKENIZER_FILE_LIMIT, &settings,
+                                 error));
     add_ids(settings, pool, list);
     add_ids(source->config, pool, list);
     json_decref(settings);
     return POOL_STATUS(pool, error);
 }
 
-// What transformers takes from the config only so long as there is no generation_config.json.
-static json_t *settings_from(const json_t *config) {
-    return json_pack("{sO* sO* sO*}", "bos_token_id", json_object_get(config, "bos_token_id"),
-                     EOS_FIELD, json_object_get(config, EOS_FIELD), "pad_token_id",
-                     json_object_get(config, "pad_token_id"));
-}
-
-static Status put_first(json_t *settings, int32_t id, Pool *pool, Error *error) {
-    TokenList list = {0};
-    ARRAY_PUSH(pool, &list, id);
-    add_ids(settings, pool, &list);
-    TRY(POOL_STATUS(pool, error));
-    json_t *ids = list.count == 1 ? json_integer(id) : json_array();
-    int failed = json_object_set_new(settings, EOS_FIELD, ids);
-    for (int32_t i = 0; !failed && list.count > 1 && i < list.count; i++)
-        failed = json_array_append_new(ids, json_integer(list.items[i]));
-    json_object_del(settings, "_from_model_config"); // lets transformers 4 prefer the config
+// Frees the pool, which holds the list.
+static Status set_end_tokens(json_t *settings, const TokenList *list, Pool *pool, Error *error) {
+    json_t *ids = list->count == 0   ? json_null()
+                  : list->count == 1 ? json_integer(list->items[0])
+                                     : json_array();
+    for (int32_t i = 0; list->count > 1 && i < list->count; i++)
+        ids = json_with_item(ids, json_integer(list->items[i]));
+    bool failed = json_object_set_new(settings, EOS_FIELD, ids) != 0 || pool->failed;
+    pool_free(pool);
     return failed ? FAIL_NO_MEMORY(error) : STATUS_OK;
 }
 
-static Status write_generation_file(const Source *source, const char *folder, int32_t id,
-                                    Error *error) {
-    char path[PATH_MAX];
-    json_t *settings = NULL;
-    TRY(read_if_present(folder, GENERATION_FILE, path, &settings, error));
-    settings = settings ? settings : settings_from(source->config);
+Status end_token_put_first(json_t *settings, int32_t id, bool stays, Error *error) {
     Pool pool = {0};
-    Status status = settings ? put_first(settings, id, &pool, error) : FAIL_NO_MEMORY(error);
-    if (status == STATUS_OK)
-        status = json_write_file(path, settings, error);
-    pool_free(&pool);
-    json_decref(settings);
-    return status;
+    TokenList list = {0};
+    ARRAY_PUSH(&pool, &list, id);
+    if (stays || json_is_array(json_object_get(settings, EOS_FIELD)))
+        add_ids(settings, &pool, &list);
+    return set_end_tokens(settings, &list, &pool, error);
 }
 
-static Status name_end_token(const char *folder, const char *file, bool create, const char *name,
-                             Error *error) {
-    char path[PATH_MAX];
-    json_t *settings = NULL;
-    TRY(read_if_present(folder, file, path, &settings, error));
-    if (!settings && !create)
-        return STATUS_OK;
-    settings = settings ? settings : json_object();
-    Status status = json_object_set_new(settings, "eos_token", json_string(name)) == 0
-                        ? json_write_file(path, settings, error)
-                        : FAIL_NO_MEMORY(error);
-    json_decref(settings);
-    return status;
+// An id says nothing of its tokenizer, so only the name of the token there shows that it fits.
+static const char *const start_words[] = {"<s>", "bos", "begin", "start", NULL};
+static const char *const end_words[] = {"</s>", "eos", "eot", "eom", "eod", "end", NULL};
+static const char *const padding_words[] = {"pad", NULL};
+
+static int32_t named_id(const TokenizerFiles *tokenizer, const char *field) {
+    return tokenizer_files_id(tokenizer, tokenizer_files_name(tokenizer, field));
 }
 
-Status end_tokens_write(const Source *source, const char *folder, const EndToken *end,
-                        Error *error) {
-    if (!end->known)
-        return STATUS_OK;
-    TRY(write_generation_file(source, folder, end->id, error));
-    if (!end->name)
-        return STATUS_OK;
-    TRY(name_end_token(folder, "tokenizer_config.json", true, end->name, error));
-    return name_end_token(folder, "special_tokens_map.json", false, end->name, error);
+static bool is_marker(const TokenizerFiles *tokenizer, int64_t id, const char *const *words) {
+    const char *name = tokenizer_files_special(tokenizer, id);
+    for (; name && *words; words++)
+        if (strcasestr(name, *words))
+            return true;
+    return false;
+}
+
+static bool is_end(const TokenizerFiles *tokenizer, int64_t id) {
+    return id == named_id(tokenizer, "eos_token") || is_marker(tokenizer, id, end_words);
+}
+
+// Many models start and pad with their end token.
+static Status adopt_one(json_t *settings, const char *field, int64_t named,
+                        const char *const *words, const TokenizerFiles *tokenizer,
+                        int64_t vocabulary, Error *error) {
+    const json_t *old = json_object_get(settings, field);
+    int64_t id = json_is_integer(old) ? json_integer_value(old) : -1;
+    if (named >= 0 || !(is_marker(tokenizer, id, words) || is_end(tokenizer, id)))
+        id = named;
+    json_t *value = id >= 0 && id < vocabulary ? json_integer(id) : json_null();
+    return json_object_set_new(settings, field, value) == 0 ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+// If an end token does not fit, the settings are another tokenizer's, and so are their other ids.
+static Status adopt_ends(json_t *settings, const TokenizerFiles *tokenizer, int64_t vocabulary,
+                         Error *error) {
+    static const char *const other_ids[] = {"bad_words_ids",          "begin_suppress_tokens",
+                                            "decoder_start_token_id", "force_words_ids",
+                                            "forced_bos_token_id",    "forced_eos_token_id",
+                                            "sequence_bias",          "suppress_tokens"};
+    Pool pool = {0};
+    TokenList old = {0}, kept = {0};
+    add_ids(settings, &pool, &old);
+    int32_t named = named_id(tokenizer, "eos_token");
+    if (named >= 0 && named < vocabulary)
+        ARRAY_PUSH(&pool, &kept, named);
+    bool foreign = false;
+    for (int32_t i = 0; i < old.count; i++) {
+        int32_t id = old.items[i];
+        bool fits = id < vocabulary && is_end(tokenizer, id);
+        foreign |= !fits;
+        if (fits && id != named)
+            ARRAY_PUSH(&pool, &kept, id);
+    }
+    for (int32_t i = 0; foreign && i < COUNT_OF(other_ids); i++)
+        json_object_del(settings, other_ids[i]);
+    return set_end_tokens(settings, &kept, &pool, error);
+}
+
+Status token_ids_adopt(json_t *settings, const TokenizerFiles *tokenizer, int64_t vocabulary,
+                       Error *error) {
+    TRY(adopt_one(settings, "bos_token_id", named_id(tokenizer, "bos_token"), start_words,
+                  tokenizer, vocabulary, error));
+    TRY(adopt_one(settings, "pad_token_id", named_id(tokenizer, "pad_token"), padding_words,
+                  tokenizer, vocabulary, error));
+    return adopt_ends(settings, tokenizer, vocabulary, error);
 }

@@ -1,6 +1,7 @@
-// The tokens at which a model stops generating, as its folder's files name them.
+// The ids of a model's start, end and padding tokens, as its folder's files give them.
 #pragma once
 
+#include "format/tokenizer_files.h"
 #include "model/source.h"
 
 typedef ARRAY(int32_t) TokenList;
@@ -10,13 +11,18 @@ Status end_tokens_read(const Source *source, Pool *pool, TokenList *list, Error 
 
 bool token_list_has(const TokenList *list, int32_t id);
 
-// The token that a run put at the end of its texts.
+// What a run knows of the tokens that it trains on.
 typedef struct {
-    bool known;
-    int32_t id;
-    const char *name; // if it is to become the tokenizer's eos_token; else NULL
+    bool known;          // the next field
+    int32_t id;          // of the token that ends its texts
+    bool tokenized;      // it read text, so its ids are those of tokenizer.json
+    bool tokenizer_wins; // the source's ids may be those of another tokenizer
 } EndToken;
 
-// Amends a folder that has copies of the source's files, so that its readers stop at `end`.
-Status end_tokens_write(const Source *source, const char *folder, const EndToken *end,
-                        Error *error);
+// Gives `settings`, a config or generation settings, the tokenizer's start, end and padding ids. An
+// id stays only if the tokenizer has such a marker there. None is `vocabulary` or more.
+Status token_ids_adopt(json_t *settings, const TokenizerFiles *tokenizer, int64_t vocabulary,
+                       Error *error);
+
+// Makes `id` the first in eos_token_id. If that is one id, it is replaced unless it `stays`.
+Status end_token_put_first(json_t *settings, int32_t id, bool stays, Error *error);

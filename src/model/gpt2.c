@@ -84,8 +84,14 @@ static void build(Builder *builder, const Gpt2 *model) {
 }
 
 // transformers also takes four sizes under the names that other families use, and prefers those.
-static const char *spelling(const Config *config, const char *own, const char *common) {
-    return field_find(&config->fields, common) ? common : own;
+// Other loaders know only GPT-2's own.
+static const char *spelling(Config *config, const char *own, const char *common) {
+    const json_t *value = config_find(config, common);
+    if (!value)
+        return own;
+    config_find(config, own);
+    config_settle(config, own, json_integer(json_integer_value(value)));
+    return common;
 }
 
 static ActivationKind read_activation(Config *config) {
@@ -102,7 +108,7 @@ static ActivationKind read_activation(Config *config) {
         {"silu", ACTIVATION_SILU},
         {"swish", ACTIVATION_SILU},
     };
-    const char *text = field_text(&config->fields, "activation_function", "gelu_new");
+    const char *text = config_text(config, "activation_function", "gelu_new");
     for (int32_t i = 0; i < COUNT_OF(known); i++)
         if (strcmp(text, known[i].name) == 0)
             return known[i].kind;
@@ -118,6 +124,8 @@ static Gpt2 read_config(Config *config) {
     const char *width = spelling(config, "n_embd", "hidden_size");
     config->facts->vocabulary = config_count(config, "vocab_size", 50257, MAX_SIZE);
     config->facts->max_positions = config_count(config, positions, 1024, MAX_SIZE);
+    if (config->settled) // the older name, which converters read
+        config_settle(config, "n_ctx", json_integer(config->facts->max_positions));
     config->facts->tied = config_flag(config, "tie_word_embeddings", true);
     config_tokens(config, 50256, 50256);
 

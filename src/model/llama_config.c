@@ -46,7 +46,7 @@ static Llama read_shared(Config *config, Defaults defaults) {
     model.epsilon = config_epsilon(config, "rms_norm_eps", 1e-6);
     model.attention_dropout = config_dropout(config, "attention_dropout", 0);
     model.deviation = config_deviation(config);
-    const char *activation = field_text(&config->fields, "hidden_act", "silu");
+    const char *activation = config_text(config, "hidden_act", "silu");
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         field_refuse(&config->fields, "hidden_act", "only \"silu\" is supported");
     return model;
@@ -61,7 +61,7 @@ static int32_t read_window(Config *config) {
 // The window applies from layer `first` on, unless "layer_types" lists the layers.
 static void read_windowed_layers(Config *config, int64_t first, Llama *model) {
     Fields *fields = &config->fields;
-    const json_t *types = field_find(fields, "layer_types");
+    const json_t *types = config_find(config, "layer_types");
     if (types && json_array_size(types) != (size_t)model->layers)
         field_refuse(fields, "layer_types", "must list %d layers", model->layers);
     for (int32_t layer = 0; layer < model->layers; layer++) {
@@ -79,7 +79,7 @@ static void read_windowed_layers(Config *config, int64_t first, Llama *model) {
 static void read_qwen_window(Config *config, Llama *model) {
     if (config_flag(config, "use_sliding_window", false))
         model->window = read_window(config);
-    int64_t first = field_integer(&config->fields, "max_window_layers", 28, 0, INT32_MAX);
+    int64_t first = config_integer(config, "max_window_layers", 28, 0, INT32_MAX);
     read_windowed_layers(config, first, model);
 }
 

@@ -39,7 +39,7 @@ static void forbid_other_models(Config *config) {
     config_forbid(config, "add_cross_attention", "cross-attention is");
     config_forbid(config, "pruned_heads", "pruned heads are");
     config_forbid(config, "per_layer_config", "settings that differ between layers are");
-    if (!field_flag(&config->fields, "is_causal", true))
+    if (config_find(config, "is_causal") && !field_flag(&config->fields, "is_causal", true))
         field_refuse(&config->fields, "is_causal", "only causal attention is supported");
 }
 
@@ -48,21 +48,20 @@ Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts
     return model_build_tuned(source, dropout, (Tuning){0}, graph, facts, error);
 }
 
-Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
-                         ModelFacts *facts, Error *error) {
+static Status build(const Source *source, Config *config, Tuning tuning, Graph *graph,
+                    Error *error) {
     *graph = (Graph){0};
     const Family *family = NULL;
     TRY(family_find(source, &family, error));
-    *facts = (ModelFacts){.family = family->model_type};
-    Config config = {fields_of(source, error), dropout, facts};
-    forbid_other_models(&config);
+    *config->facts = (ModelFacts){.family = family->model_type};
+    forbid_other_models(config);
     Builder builder = builder_start(graph, error);
     if (!tuning.targets)
         tuning.targets = family->lora_targets;
     builder.tuning = &tuning;
-    family->build(&builder, &config);
-    if (config.fields.status != STATUS_OK)
-        builder.status = config.fields.status;
+    family->build(&builder, config);
+    if (config->fields.status != STATUS_OK)
+        builder.status = config->fields.status;
     else if (builder.status == STATUS_BAD_INPUT)
         error_prefix(error, "%s", source->config_name);
     TRY(builder_finish(&builder));
@@ -70,4 +69,36 @@ Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Gra
     if (status != STATUS_OK)
         graph_free(graph);
     return status;
+}
+
+Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
+                         ModelFacts *facts, Error *error) {
+    Config config = {.fields = fields_of(source, error), .dropout = dropout, .facts = facts};
+    return build(source, &config, tuning, graph, error);
+}
+
+static Status read_only(const Source *source, Config *config, Error *error) {
+    Graph graph;
+    TRY(build(source, config, (Tuning){0}, &graph, error));
+    graph_free(&graph);
+    return STATUS_OK;
+}
+
+Status model_settle_config(const Source *source, double dropout, json_t **settled,
+                           ModelFacts *facts, Error *error) {
+    *settled = json_deep_copy(source->config);
+    Config config = {fields_of(source, error), dropout, facts, .settled = *settled};
+    return *settled ? read_only(source, &config, error) : FAIL_NO_MEMORY(error);
+}
+
+// A misspelt field is the likelier cause, if the default that took its place is refused too.
+Status model_check_spelling(const Source *source, Error *error) {
+    ModelFacts facts;
+    Config config = {fields_of(source, error), DROPOUT_FROM_CONFIG, .facts = &facts};
+    Status status = read_only(source, &config, error);
+    if (config.name_count == 0 || status == STATUS_NO_MEMORY)
+        return status;
+    config.fields.status = STATUS_OK;
+    config_check_spelling(&config);
+    return config.fields.status;
 }

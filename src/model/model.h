@@ -23,3 +23,12 @@ Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts
 // Likewise, with frozen parameters or adapters. NULL `targets` are the family's usual ones.
 Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
                          ModelFacts *facts, Error *error);
+
+// Makes a copy of the config that states every value that was used: the defaults, and `dropout`.
+// Release it whatever the result.
+Status model_settle_config(const Source *source, double dropout, json_t **settled,
+                           ModelFacts *facts, Error *error);
+
+// Refuses a field that is a near miss of one that the family reads. Building does not, so that a
+// stored run is never refused for one.
+Status model_check_spelling(const Source *source, Error *error);

@@ -13,8 +13,10 @@ static Status reopen_source(Inputs *inputs, SourceRequest request, bool lead, Er
     request.name = inputs->saved_model ? inputs->saved_model : inputs->options->model;
     request.cache_only = !lead;
     request.progress = inputs->progress;
-    source_close(&inputs->source);
-    return source_open(&inputs->source, &request, error);
+    TRY(source_reopen(&inputs->source, &request, error));
+    if (inputs->config && json_object_update(inputs->source.config, inputs->config) != 0)
+        return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
 }
 
 static bool is_bytes(const char *tokenizer) {
@@ -42,15 +44,49 @@ static Status check_tokenizer(const char *tokenizer, Error *error) {
                 tokenizer, path_exists(tokenizer) ? "has no tokenizer.json" : "does not exist");
 }
 
+// The tokenizer whose start, end and padding ids replace the config's, or NULL. Those of a shape
+// are often left over from the model that it was copied from, and a default is only a guess.
+static const char *overruling_tokenizer(const Inputs *inputs) {
+    const Options *options = inputs->options;
+    if (inputs->saved_model || options->tokenizer)
+        return inputs->saved_model ? NULL : options->tokenizer;
+    bool doubtful = planning_starts_at_random(options) ||
+                    !json_object_get(inputs->source.config, "eos_token_id");
+    return doubtful && path_exists(options->model) ? inputs->source.folder : NULL;
+}
+
+// A padding id takes a token's embedding out of training, so a config without one gets none.
+static Status adopt_token_ids(Inputs *inputs, const char *path, Error *error) {
+    TokenizerFiles files;
+    Status status = is_bytes(path) ? byte_tokenizer_open(&files, error)
+                                   : tokenizer_files_open(&files, path, error);
+    inputs->end_token.tokenizer_wins = status == STATUS_OK;
+    bool pads = json_is_integer(json_object_get(inputs->config, "pad_token_id"));
+    if (status == STATUS_OK)
+        status = token_ids_adopt(inputs->config, &files, inputs->facts.vocabulary, error);
+    tokenizer_files_close(&files);
+    if (!pads && inputs->end_token.tokenizer_wins)
+        json_object_del(inputs->config, "pad_token_id");
+    return status == STATUS_BAD_INPUT ? STATUS_OK : status; // it is refused if text needs it
+}
+
 static Status open_config(void *context, bool lead, Error *error) {
     Inputs *inputs = context;
     const Options *options = inputs->options;
     if (given_tokenizer(inputs))
         TRY(check_tokenizer(options->tokenizer, error));
     TRY(reopen_source(inputs, (SourceRequest){0}, lead, error));
-    float dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : (float)options->dropout;
-    return model_build_tuned(&inputs->source, dropout, options_tuning(options), &inputs->graph,
-                             &inputs->facts, error);
+    if (!inputs->saved_model)
+        TRY(model_check_spelling(&inputs->source, error));
+    const char *tokenizer = overruling_tokenizer(inputs);
+    double dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : options->dropout;
+    TRY(model_settle_config(&inputs->source, dropout, &inputs->config, &inputs->facts, error));
+    if (tokenizer)
+        TRY(adopt_token_ids(inputs, tokenizer, error));
+    if (json_object_update(inputs->source.config, inputs->config) != 0)
+        return FAIL_NO_MEMORY(error);
+    return model_build_tuned(&inputs->source, DROPOUT_FROM_CONFIG, options_tuning(options),
+                             &inputs->graph, &inputs->facts, error);
 }
 
 Status inputs_open_config(Inputs *inputs, Error *error) {
@@ -163,12 +199,28 @@ Status inputs_open_data(Inputs *inputs, Error *error) {
     return compare_data(inputs, error);
 }
 
+// Token files are trained without the tokenizer, so a Hub that is out of reach does not stop them.
+static Status fetch_tokenizer_to_export(Inputs *inputs, bool lead, Error *error) {
+    if (inputs->has_text || (inputs->data && dataset_facts(inputs->data).endless))
+        return STATUS_OK;
+    Status status = reopen_source(inputs, (SourceRequest){.tokenizer = true}, lead, error);
+    if (status != STATUS_BAD_INPUT || !strstr(error->message, "cannot reach"))
+        return status;
+    progress_note(inputs->progress,
+                  "The export will have no tokenizer, unless --tokenizer gives one: %s",
+                  error->message);
+    return reopen_source(inputs, (SourceRequest){0}, lead, error);
+}
+
 static Status open_weights(void *context, bool lead, Error *error) {
     Inputs *inputs = context;
     const Options *options = inputs->options;
-    if (planning_starts_at_random(options))
-        return weights_random(&inputs->graph, (uint64_t)options->seed, &inputs->weights, error);
     bool exports_tokenizer = options_train(options) && !options->tokenizer;
+    if (planning_starts_at_random(options)) {
+        if (exports_tokenizer && inputs->world->rank == 0)
+            TRY(fetch_tokenizer_to_export(inputs, lead, error));
+        return weights_random(&inputs->graph, (uint64_t)options->seed, &inputs->weights, error);
+    }
     SourceRequest request = {.tokenizer = exports_tokenizer, .weights = true};
     TRY(reopen_source(inputs, request, lead, error));
     return weights_open(&inputs->source, &inputs->graph, (uint64_t)options->seed, &inputs->weights,
@@ -204,7 +256,6 @@ Status inputs_open_prompt(Inputs *inputs, Error *error) {
                          error);
 }
 
-// As eos_token, transformers would make ordinary text such as a line break a special token.
 static Status keep_end_token(Inputs *inputs, const Tokenizer *tokenizer, Error *error) {
     int32_t id = tokenizer_end_token(tokenizer);
     const char *given = inputs->options->end_token;
@@ -214,11 +265,8 @@ static Status keep_end_token(Inputs *inputs, const Tokenizer *tokenizer, Error *
                             "; give another",
                             given, id, inputs->facts.vocabulary)
                      : STATUS_OK;
-    TokenText text = tokenizer_decode(tokenizer, id, false);
-    bool renames = given && tokenizer_is_special(tokenizer, id) &&
-                   text.size == (int64_t)strlen(given) &&
-                   memcmp(text.bytes, given, strlen(given)) == 0;
-    inputs->end_token = (EndToken){true, id, renames ? given : NULL};
+    inputs->end_token.known = true;
+    inputs->end_token.id = id;
     return STATUS_OK;
 }
 
@@ -226,16 +274,12 @@ static Status keep_end_token(Inputs *inputs, const Tokenizer *tokenizer, Error *
 static Status find_end_token(Inputs *inputs, Error *error) {
     const Options *options = inputs->options;
     bool needed = inputs->has_text || options->end_token;
+    inputs->end_token.tokenized = inputs->has_text;
     if (!needed && !options->tokenizer)
         return STATUS_OK;
-    Pool pool = {0};
-    Status status = end_tokens_read(&inputs->source, &pool, &(TokenList){0}, error);
-    pool_free(&pool);
-    TRY(status); // the export would fail alike, after all the training
-
     TokenizerOptions wanted = tokenizer_options(inputs);
     Tokenizer *tokenizer = NULL;
-    status = tokenizer_load(&tokenizer, &wanted, error);
+    Status status = tokenizer_load(&tokenizer, &wanted, error);
     if (status != STATUS_OK)
         return status == STATUS_BAD_INPUT && !needed ? STATUS_OK : status;
     status = keep_end_token(inputs, tokenizer, error);
@@ -255,6 +299,7 @@ void inputs_close(Inputs *inputs) {
     dataset_close(inputs->data);
     graph_free(&inputs->graph);
     source_close(&inputs->source);
+    json_decref(inputs->config);
     *inputs = (Inputs){0};
 }
 

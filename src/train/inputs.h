@@ -21,6 +21,7 @@ typedef struct {
     bool saved_tokenizer;
 
     Source source;
+    json_t *config; // what the run makes of the source's, and puts back whenever that is reopened
     Graph graph;
     ModelFacts facts;
     Dataset *data, *eval_data; // NULL if not given

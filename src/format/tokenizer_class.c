@@ -1,0 +1,122 @@
+// Follows AutoTokenizer of transformers 5 in its choice of a class, and knows what the classes of
+// the supported families build.
+#include "format/tokenizer_class.h"
+
+#include "base/size.h"
+
+#include <string.h>
+
+#define END_OF_TEXT "<|endoftext|>"
+#define QWEN2_PATTERN                                                                              \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"                            \
+    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+const char *const named_token_fields[NAMED_TOKENS] = {
+    "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
+
+enum { GPT2, LLAMA, QWEN2 };
+static const TokenizerClass known_classes[] = {
+    [GPT2] = {"GPT2Tokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}, false},
+    [LLAMA] = {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}, true},
+    [QWEN2] = {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}, false},
+};
+
+static const char *text_of(const json_t *object, const char *name) {
+    return json_string_value(json_object_get(object, name));
+}
+
+static bool says(const json_t *object, const char *name, const char *text) {
+    const char *value = text_of(object, name);
+    return value && strcmp(value, text) == 0;
+}
+
+static size_t length_without_fast(const char *name) {
+    size_t length = strlen(name);
+    return length >= 4 && strcmp(name + length - 4, "Fast") == 0 ? length - 4 : length;
+}
+
+bool tokenizer_class_is(const TokenizerClass *class, const char *name) {
+    size_t length = length_without_fast(name);
+    return length == length_without_fast(class->name) && memcmp(class->name, name, length) == 0;
+}
+
+static bool is_known(const TokenizerClass *class, int32_t index) {
+    return tokenizer_class_is(class, known_classes[index].name);
+}
+
+static const char *default_name(const json_t *config) {
+    if (text_of(config, "tokenizer_class"))
+        return text_of(config, "tokenizer_class");
+    if (says(config, "model_type", "gpt2"))
+        return known_classes[GPT2].name;
+    if (says(config, "model_type", "qwen2") || says(config, "model_type", "qwen3"))
+        return known_classes[QWEN2].name;
+    return GENERIC_TOKENIZER_CLASS;
+}
+
+// Two families overrule the class that is named, unless the tokenizer has code of its own.
+TokenizerClass tokenizer_class_find(const json_t *settings, const json_t *model_config) {
+    const json_t *code = json_object_get(settings, "auto_map");
+    bool has_code = json_is_array(code) || json_object_get(code, "AutoTokenizer");
+    if (!has_code && says(model_config, "model_type", "qwen2"))
+        return known_classes[QWEN2];
+
+    const char *name = text_of(settings, "tokenizer_class");
+    TokenizerClass class = {.name = name ? name : default_name(model_config)};
+    for (int32_t i = 0; i < COUNT_OF(known_classes); i++)
+        if (is_known(&class, i))
+            class = known_classes[i];
+    if (tokenizer_class_is(&class, "TokenizersBackend") ||
+        (!has_code && says(model_config, "model_type", "mistral")))
+        class.name = GENERIC_TOKENIZER_CLASS;
+    return class;
+}
+
+static bool is_on(const json_t *object, const char *name, bool fallback) {
+    const json_t *value = json_object_get(object, name);
+    return json_is_boolean(value) ? json_is_true(value) : fallback;
+}
+
+// A normalizer's or a pre-tokenizer's steps, whether or not they stand in a Sequence.
+typedef struct {
+    size_t count;
+    const json_t *first, *last;
+} Steps;
+
+static Steps steps_of(const json_t *tree, const char *part, const char *list_name) {
+    const json_t *step = json_object_get(tree, part);
+    const json_t *list = json_object_get(step, list_name);
+    size_t count = json_array_size(list);
+    if (list)
+        return (Steps){count, json_array_get(list, 0), json_array_get(list, count - 1)};
+    return (Steps){json_is_object(step), step, step};
+}
+
+static bool is_qwen2_split(const json_t *step) {
+    return says(step, "type", "Split") && says(step, "behavior", "Isolated") &&
+           says(json_object_get(step, "pattern"), "Regex", QWEN2_PATTERN);
+}
+
+// Llama's class is left out: it puts a Metaspace of its own in place of Llama 2's normalizer.
+bool tokenizer_class_fits(const TokenizerClass *class, const json_t *tree, const json_t *settings) {
+    if (tokenizer_class_is(class, GENERIC_TOKENIZER_CLASS))
+        return true;
+    const json_t *model = json_object_get(tree, "model");
+    Steps normalizers = steps_of(tree, "normalizer", "normalizers");
+    Steps splits = steps_of(tree, "pre_tokenizer", "pretokenizers");
+    if (text_of(model, "unk_token") || is_on(model, "ignore_merges", false) ||
+        !says(splits.last, "type", "ByteLevel") ||
+        is_on(splits.last, "add_prefix_space", true) != is_on(settings, "add_prefix_space", false))
+        return false;
+    if (is_on(splits.last, "use_regex", true))
+        return is_known(class, GPT2) && normalizers.count == 0 && splits.count == 1;
+    return is_known(class, QWEN2) && normalizers.count == 1 &&
+           says(normalizers.first, "type", "NFC") && splits.count == 2 &&
+           is_qwen2_split(splits.first);
+}
+
+bool tokenizer_class_garbles(const TokenizerClass *class, const json_t *tree) {
+    if (says(steps_of(tree, "pre_tokenizer", "pretokenizers").last, "type", "ByteLevel"))
+        return is_known(class, LLAMA);
+    return is_known(class, GPT2) || is_known(class, QWEN2);
+}

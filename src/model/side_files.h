@@ -1,0 +1,16 @@
+// Copies the files that go with a config or a tokenizer, from one folder into another.
+#pragma once
+
+#include "format/json.h"
+
+#define TEMPLATES_FOLDER "additional_chat_templates"
+
+Status side_file_copy(const char *from, const char *to, const char *name, Error *error); // if any
+Status side_file_copy_as(const char *file, const char *to, const char *name, Error *error);
+
+// The chat templates that have a name, beside the default one.
+Status side_files_copy_templates(const char *from, const char *to, Error *error);
+
+// The Python files that "auto_map" in `settings` names, and those that they import. If one is
+// missing, or `from` is NULL, "auto_map" is removed: transformers then takes its own classes.
+Status side_files_copy_code(const char *from, const char *to, json_t *settings, Error *error);
