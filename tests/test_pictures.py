@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 from harness import programs
 from harness.programs import shardline
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 TAGS = {
     "train/loss": "loss",
@@ -81,7 +84,7 @@ def assert_events_match(run):
         assert [event.step for event in events] == [row["step"] for row in rows]
         wanted = [math.nan if row[field] is None else row[field] for row in rows]
         np.testing.assert_array_equal([event.value for event in events], np.float32(wanted))
-    (path,) = folder.glob("*.shardline")
+    (path,) = (path for path in folder.glob("*.shardline") if path.stat().st_size)
     events = LegacyEventFileLoader(str(path)).Load()
     assert [event.step for event in events if event.HasField("summary")] == run.column("step")
 
@@ -124,6 +127,39 @@ def test_pictures_hold_each_step_once_after_resuming_and_overwriting(job, tmp_pa
     assert_events_match(programs.train(out, **job | {"steps": 3, "save_every": 0}, overwrite=True))
     assert len(Page(out / "report.html").find("rect", "loss")) == 3
     assert theirs.exists()
+
+
+def test_a_tensorboard_that_stays_open_follows_resuming_and_overwriting(job, tmp_path):
+    out = tmp_path / "run"
+    job |= {"save_every": 2, "keep": 9}
+    reader = plugin_event_accumulator.EventAccumulator(str(out / "tensorboard"))  # the server's
+    for change, steps in [
+        ({"stop_after": 3}, 3),
+        ({"stop_after": 5, "resume": "auto"}, 5),
+        ({"stop_after": 3, "resume": out / "checkpoints/step-2"}, 3),
+        ({"steps": 2, "seed": 7, "overwrite": True}, 2),
+    ]:
+        run = programs.train(out, **job | change)
+        shown = reader.Reload().Tensors("train/loss")
+        assert [event.step for event in shown] == list(range(1, steps + 1))
+        losses = [event.tensor_proto.float_val[0] for event in shown]
+        np.testing.assert_array_equal(losses, np.float32(run.column("loss")))
+        assert_events_match(run)
+        _, start, *_ = LegacyEventFileLoader(str(max((out / "tensorboard").iterdir()))).Load()
+        assert start.session_log.status == SessionLog.START
+
+
+def test_another_writers_events_stay_though_its_host_is_called_shardline(job, tmp_path):
+    theirs = tmp_path / "run/tensorboard/events.out.tfevents.9000000000.shardline"
+    theirs.parent.mkdir(parents=True)
+    with theirs.open("wb") as file:
+        start = Event(wall_time=1, session_log=SessionLog(status=SessionLog.START))
+        for event in Event(wall_time=1, file_version="brain.Event:2"), start, start:
+            RecordWriter(file).write(event.SerializeToString())
+    before = theirs.read_bytes()
+    programs.train(tmp_path / "run", **job, overwrite=True)
+    assert theirs.read_bytes() == before
+    assert max(theirs.parent.iterdir()) != theirs  # TensorBoard follows only the last name
 
 
 def test_a_run_that_diverges_still_has_its_pictures(job, tmp_path):
@@ -230,3 +266,17 @@ def test_html_replaces_only_an_earlier_page(job, tmp_path):
     for ranks in 1, 2:
         shardline("plan", model=config, html=page, ranks=ranks)
     assert any("for 2 ranks" in text for text in Page(page).texts("p"))
+
+
+def test_html_replaces_a_runs_report_or_a_users_file_only_with_overwrite(job, tmp_path):
+    config, mine = job["model"], tmp_path / "mine.html"
+    report = programs.train(tmp_path / "run", **job).folder / "report.html"
+    mine.write_text("mine")
+    for path in report, mine:
+        before = path.read_bytes()
+        shardline("plan", model=config, html=path, status=2)
+        assert path.read_bytes() == before
+        shardline("plan", model=config, html=path, overwrite=True)
+        assert not Page(path).find("path", "loss")
+    shardline("plan", model=config, html=config, overwrite=True, status=2)
+    assert json.loads(config.read_text())

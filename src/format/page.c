@@ -86,9 +86,9 @@ Status page_begin(Page *page, const char *title, Error *error) {
     return STATUS_OK;
 }
 
-static Status check_replaceable(const char *path, Error *error) {
+static Status check_replaceable(const char *path, bool overwrite, Error *error) {
     struct stat facts;
-    if (lstat(path, &facts) != 0 || (S_ISREG(facts.st_mode) && facts.st_size == 0))
+    if (lstat(path, &facts) != 0 || (S_ISREG(facts.st_mode) && (overwrite || facts.st_size == 0)))
         return STATUS_OK;
     File file = {0};
     char start[sizeof opening] = "";
@@ -105,11 +105,12 @@ static Status check_replaceable(const char *path, Error *error) {
     return STATUS_OK;
 }
 
-Status page_end(Page *page, Status status, const char *path, Error *error) {
+Status page_end(Page *page, Status status, const char *path, bool overwrite, Error *error) {
     fputs("</body>\n</html>\n", page->out);
     fclose(page->out); // only memory can fail it, and the pool says so
     if (status == STATUS_OK)
-        status = page->pool.failed ? FAIL_NO_MEMORY(error) : check_replaceable(path, error);
+        status =
+            page->pool.failed ? FAIL_NO_MEMORY(error) : check_replaceable(path, overwrite, error);
     if (status == STATUS_OK)
         status = file_write_whole(path, page->text, page->size, error);
     pool_free(&page->pool);

@@ -16,8 +16,8 @@ typedef struct {
 Status page_begin(Page *page, const char *title, Error *error);
 
 // Writes the page if `status` is STATUS_OK, and frees it anyhow. It replaces an earlier page or an
-// empty file, and refuses anything else.
-Status page_end(Page *page, Status status, const char *path, Error *error);
+// empty file, any other regular file only if `overwrite`, and nothing else.
+Status page_end(Page *page, Status status, const char *path, bool overwrite, Error *error);
 
 // Any bytes, as the text of an element or of a quoted attribute.
 void page_text(FILE *out, const char *text);

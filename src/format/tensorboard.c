@@ -5,11 +5,13 @@
 #include "base/text.h"
 
 #include <dirent.h>
+#include <inttypes.h>
 #include <stdio.h>
-#include <unistd.h>
+#include <stdlib.h>
 
 #define NAME_PREFIX "events.out.tfevents."
 #define NAME_SUFFIX ".shardline"
+#define LAST_SECOND 9999999999 // names are sorted as text, so they keep to ten digits
 
 // Each is a field's number × 8, plus its wire type.
 enum {
@@ -25,6 +27,7 @@ enum {
 };
 
 enum { SESSION_START = 1 };
+enum { FIRST_TIME_OFFSET = 8 + 4 + 1 }; // after a length, its checksum and a key
 
 typedef struct {
     size_t size;
@@ -65,8 +68,8 @@ static uint32_t checksum(const Message *message) {
     return (crc >> 15 | crc << 17) + 0xa282ead8U;
 }
 
-static Status append_event(File *file, int64_t step, double time, uint64_t key, const void *content,
-                           size_t size, Error *error) {
+static void put_event(Message *records, int64_t step, double time, uint64_t key,
+                      const void *content, size_t size) {
     uint64_t time_bits;
     memcpy(&time_bits, &time, sizeof time_bits);
     Message event = {0};
@@ -76,50 +79,83 @@ static Status append_event(File *file, int64_t step, double time, uint64_t key, 
     put_varint(&event, (uint64_t)step);
     put_field(&event, key, content, size);
 
-    Message record = {0};
-    put_fixed(&record, event.size, 8);
-    put_fixed(&record, checksum(&record), 4);
-    put_bytes(&record, event.bytes, event.size);
-    put_fixed(&record, checksum(&event), 4);
-    TRY(file_write(file, file->size, record.bytes, (int64_t)record.size, error));
-    file->size += (int64_t)record.size;
+    Message length = {0};
+    put_fixed(&length, event.size, 8);
+    put_bytes(records, length.bytes, length.size);
+    put_fixed(records, checksum(&length), 4);
+    put_bytes(records, event.bytes, event.size);
+    put_fixed(records, checksum(&event), 4);
+}
+
+static Status append_records(File *file, const Message *records, Error *error) {
+    TRY(file_write(file, file->size, records->bytes, (int64_t)records->size, error));
+    file->size += (int64_t)records->size;
     return STATUS_OK;
 }
 
-static bool is_ours(const char *name) {
-    if (!text_starts_with(name, NAME_PREFIX))
-        return false;
-    const char *digits = name + strlen(NAME_PREFIX);
-    return strcmp(digits + strspn(digits, "0123456789"), NAME_SUFFIX) == 0;
+// A session that starts at step 0 makes a running TensorBoard forget what it read before.
+static Message opening_records(double time) {
+    static const char version[] = "brain.Event:2";
+    static const uint8_t start[] = {SESSION_STATUS, SESSION_START};
+    Message records = {0};
+    put_event(&records, 0, time, EVENT_FILE_VERSION, version, strlen(version));
+    put_event(&records, 0, time, EVENT_SESSION_LOG, start, sizeof start);
+    return records;
 }
 
-static Status remove_earlier(const char *folder, Error *error) {
+// The name is no proof: other writers end it with the host's name, which may be "shardline".
+static bool opens_like_ours(const char *path) {
+    File file;
+    Error ignored;
+    Message found = opening_records(0);
+    bool read = file_open(&file, path, &ignored) == STATUS_OK &&
+                file_read(&file, 0, found.bytes, (int64_t)found.size, &ignored) == STATUS_OK;
+    file_close(&file);
+    double time;
+    memcpy(&time, found.bytes + FIRST_TIME_OFFSET, sizeof time);
+    return read && memcmp(found.bytes, opening_records(time).bytes, found.size) == 0;
+}
+
+// A running TensorBoard reads no further once a file that it has seen is gone, so ours are emptied
+// instead. It also moves on only to later names, so `seconds` is raised above those in all names.
+static Status retire(const char *folder, const char *name, int64_t *seconds, Error *error) {
+    if (!text_starts_with(name, NAME_PREFIX))
+        return STATUS_OK;
+    char *suffix = NULL;
+    int64_t named = strtoll(name + strlen(NAME_PREFIX), &suffix, 10);
+    if (named >= *seconds && named < LAST_SECOND)
+        *seconds = named + 1;
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, name, error));
+    if (strcmp(suffix, NAME_SUFFIX) != 0 || !opens_like_ours(path))
+        return STATUS_OK;
+    return file_write_whole(path, "", 0, error);
+}
+
+static Status retire_earlier(const char *folder, int64_t *seconds, Error *error) {
     DIR *entries = opendir(folder);
     if (!entries)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", folder);
     Status status = STATUS_OK;
-    for (const struct dirent *entry; (entry = readdir(entries));)
-        if (is_ours(entry->d_name) && unlinkat(dirfd(entries), entry->d_name, 0) != 0)
-            status = FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s/%s", folder, entry->d_name);
+    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(entries));)
+        status = retire(folder, entry->d_name, seconds, error);
     closedir(entries);
     return status;
 }
 
 Status tensorboard_create(File *file, const char *folder, double now, Error *error) {
     *file = (File){0};
-    char name[64];
-    char path[PATH_MAX];
-    snprintf(name, sizeof name, NAME_PREFIX "%.0f" NAME_SUFFIX, now);
-    TRY(path_join(path, folder, name, error));
     TRY(folder_create(folder, error));
     folder_sweep(folder);
-    TRY(remove_earlier(folder, error));
+    int64_t seconds = (int64_t)now;
+    TRY(retire_earlier(folder, &seconds, error));
+    char name[64];
+    char path[PATH_MAX];
+    snprintf(name, sizeof name, NAME_PREFIX "%010" PRId64 NAME_SUFFIX, seconds);
+    TRY(path_join(path, folder, name, error));
     TRY(file_create(file, path, error));
-    static const char version[] = "brain.Event:2";
-    TRY(append_event(file, 0, now, EVENT_FILE_VERSION, version, strlen(version), error));
-    // This tells a TensorBoard that is running to forget the steps of the file that was removed.
-    static const uint8_t start[] = {SESSION_STATUS, SESSION_START};
-    TRY(append_event(file, 0, now, EVENT_SESSION_LOG, start, sizeof start, error));
+    Message records = opening_records(now);
+    TRY(append_records(file, &records, error));
     return file_commit(file, error);
 }
 
@@ -136,5 +172,7 @@ Status tensorboard_append(File *file, int64_t step, double time, const Scalar *s
         put_fixed(&value, float_bits((float)scalars[index].value), 4);
         put_field(&summary, SUMMARY_VALUE, value.bytes, value.size);
     }
-    return append_event(file, step, time, EVENT_SUMMARY, summary.bytes, summary.size, error);
+    Message record = {0};
+    put_event(&record, step, time, EVENT_SUMMARY, summary.bytes, summary.size);
+    return append_records(file, &record, error);
 }

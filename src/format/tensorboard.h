@@ -10,7 +10,7 @@ typedef struct {
     double value; // stored as a float
 } Scalar;
 
-// Starts a file in `folder`, which is made if need be, and removes those that this function made
+// Starts a file in `folder`, which is made if need be, and empties those that this function made
 // there before. Times are seconds since 1970. Close the file after a failure too.
 Status tensorboard_create(File *file, const char *folder, double now, Error *error);
 

@@ -61,7 +61,7 @@ static Status open_events(Pictures *pictures, const char *metrics_path, Error *e
 
 static Status write_report(const Pictures *pictures, Error *error) {
     char path[PATH_MAX];
-    TRY(path_join(path, pictures->options->out, "report.html", error));
+    TRY(path_join(path, pictures->options->out, REPORT_NAME, error));
     return report_page_write(path, pictures->options, pictures->plan, pictures->curves, error);
 }
 

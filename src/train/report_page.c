@@ -87,6 +87,25 @@ static void put_options(FILE *out, const Options *options) {
     fputs("</dl>\n</section>\n", out);
 }
 
+static bool is_within_input(const char *path, const Options *options) {
+    const char *inputs[] = {options->model, options->tokenizer, options->config};
+    for (int32_t index = 0; index < COUNT_OF(inputs); index++)
+        if (inputs[index] && path_lies_within(path, inputs[index]))
+            return true;
+    return false;
+}
+
+// It holds curves, which a plan's page lacks and a finished run never draws again.
+static Status refuse_runs_report(const char *path, Error *error) {
+    char folder[PATH_MAX], report[PATH_MAX];
+    path_parent(folder, path);
+    TRY(path_join(report, folder, REPORT_NAME, error));
+    if (path_lies_within(path, report) && folder_has(folder, "metrics.jsonl"))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s is a run's report; write elsewhere, or give --overwrite", path);
+    return STATUS_OK;
+}
+
 // Of all inputs, only data could be an earlier page.
 static Status refuse_data(const char *path, const TextList *data, Error *error) {
     for (int32_t index = 0; index < data->count; index++)
@@ -99,6 +118,10 @@ Status report_page_write(const char *path, const Options *options, const Plan *p
                          const Curves *curves, Error *error) {
     TRY(refuse_data(path, &options->data, error));
     TRY(refuse_data(path, &options->eval_data, error));
+    if (!curves && !options->overwrite)
+        TRY(refuse_runs_report(path, error));
+    // A run's --overwrite is about the run; the user did not name this file.
+    bool overwrite = !curves && options->overwrite && !is_within_input(path, options);
     Page page;
     TRY(page_begin(&page, options->model, error));
     if (curves) {
@@ -108,5 +131,5 @@ Status report_page_write(const char *path, const Options *options, const Plan *p
     put_plan_totals(page.out, plan);
     Status status = plan_picture_draw(page.out, plan, error);
     put_options(page.out, options);
-    return page_end(&page, status, path, error);
+    return page_end(&page, status, path, overwrite, error);
 }

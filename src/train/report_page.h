@@ -5,6 +5,9 @@
 #include "train/curves.h"
 #include "train/options.h"
 
-// `curves` is NULL for a plan alone. No input is replaced, nor any file but an earlier page.
+#define REPORT_NAME "report.html"
+
+// `curves` is NULL for a plan alone. No input is replaced, nor any file but an earlier page, unless
+// `plan` was given --overwrite.
 Status report_page_write(const char *path, const Options *options, const Plan *plan,
                          const Curves *curves, Error *error);
