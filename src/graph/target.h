@@ -19,6 +19,11 @@ struct Target {
     // Scratch memory for one op, enough for any pass of at most this many rows and this length.
     int64_t (*workspace_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
                                DataType type, int64_t rows, int64_t length);
+    // What libraries allocate for that op and its gradients, outside the arena. It stays with the
+    // process, so the most of any op adds to the overhead. May be NULL.
+    int64_t (*library_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
+                             int64_t tokens);
+    bool all_reduce_gathers_fp32; // its second half does, whatever the reduce dtype
 
     // Typical rates for the cost model. They are constants, so that planning is repeatable.
     double flops_per_second[3]; // by DataType

@@ -54,6 +54,17 @@ static void count_persistent(const Plan *plan, Usage usages[SPACE_COUNT]) {
     }
 }
 
+static int64_t overhead_bytes(const Plan *plan) {
+    const Target *target = &plan->target;
+    int64_t tokens = (int64_t)plan->options.micro_batch * plan->options.length;
+    int64_t most = 0;
+    for (int32_t i = 0; target->library_bytes && i < plan->evaluation.ops.count; i++) {
+        const Op *op = &plan->evaluation.ops.items[i];
+        most = size_max(most, target->library_bytes(target, op->kind, &op->attributes, tokens));
+    }
+    return target->overhead_bytes + most;
+}
+
 static Status add_up_memory(Plan *plan, Error *error) {
     Usage peaks[SPACE_COUNT] = {0};
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
@@ -63,10 +74,11 @@ static Status add_up_memory(Plan *plan, Error *error) {
     memcpy(memory, peaks[SPACE_DEVICE].bytes, sizeof plan->totals.memory);
     memory[MEMORY_UNUSED] =
         size_max(0, plan->space_bytes[SPACE_DEVICE] - peaks[SPACE_DEVICE].total);
+    plan->totals.offload_bytes =
+        size_max(plan->space_bytes[SPACE_OFFLOAD], peaks[SPACE_OFFLOAD].total);
     if (plan->options.offload_takes_memory)
-        memory[MEMORY_OFFLOADED] =
-            size_max(plan->space_bytes[SPACE_OFFLOAD], peaks[SPACE_OFFLOAD].total);
-    memory[MEMORY_OVERHEAD] = plan->target.overhead_bytes;
+        memory[MEMORY_OFFLOADED] = plan->totals.offload_bytes;
+    memory[MEMORY_OVERHEAD] = overhead_bytes(plan);
     for (MemoryKind kind = 0; kind < MEMORY_KIND_COUNT; kind++)
         plan->totals.memory_bytes += memory[kind];
     return STATUS_OK;
@@ -87,6 +99,14 @@ static int64_t moved_bytes(const Plan *plan, const Instruction *instruction) {
     default:
         return 0;
     }
+}
+
+// An all-reduce is a reduce-scatter and then an all-gather, so it moves its buffer twice.
+static int64_t traffic_bytes(const Plan *plan, const Instruction *instruction) {
+    int64_t bytes = moved_bytes(plan, instruction);
+    if (instruction->opcode != DO_REDUCE_REPLICAS)
+        return bytes;
+    return bytes + (plan->target.all_reduce_gathers_fp32 ? instruction->writes[0].bytes : bytes);
 }
 
 static double operand_bytes(const Plan *plan, const Operand *operands, int32_t count,
@@ -131,12 +151,12 @@ static double kernel_seconds(const Plan *plan, ProgramKind kind, const Instructi
 
 static double transfer_seconds(const Plan *plan, const Instruction *instruction) {
     const Target *target = &plan->target;
-    double bytes = (double)moved_bytes(plan, instruction);
+    double bytes = (double)traffic_bytes(plan, instruction);
     if (instruction->stream == STREAM_COPY)
         return target->instruction_seconds + bytes / target->offload_bytes_per_second;
-    // A rank already has its own part. A reduction over replicas is a scatter and a gather.
+    // A rank already has its own part.
     double sent = instruction->opcode == DO_REDUCE_REPLICAS
-                      ? 2 * bytes * (1 - (double)plan->shares / plan->options.ranks)
+                      ? bytes * (1 - (double)plan->shares / plan->options.ranks)
                       : bytes * (1 - 1.0 / plan->shares);
     return target->collective_seconds + sent / target->link_bytes_per_second;
 }
@@ -181,7 +201,7 @@ static Status add_program(Plan *plan, ProgramKind kind, int32_t runs,
                            : instruction->opcode == DO_GATHER ? &totals->gathered_bytes
                                                               : &totals->reduced_bytes;
         int64_t bytes = 0;
-        if (!size_multiply(moved_bytes(plan, instruction), runs, &bytes) ||
+        if (!size_multiply(traffic_bytes(plan, instruction), runs, &bytes) ||
             !size_add(*traffic, bytes, traffic))
             *traffic = INT64_MAX;
     }

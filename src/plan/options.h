@@ -43,6 +43,7 @@ typedef struct {
     int32_t recompute_group;    // blocks in an outer region; 0 for none
     const char *recompute_glob; // selects the regions in place of `recompute_blocks`; or NULL
     bool offload_takes_memory;  // offloaded bytes count as the rank's own, as on tmpfs
+    int64_t offload_limit;      // most offloaded bytes a rank, for plan_search; 0 for any
 
     // Each of these may be AUTO for plan_search.
     int32_t micro_batch;

@@ -124,11 +124,12 @@ typedef ARRAY(Instruction) Program;
 typedef struct {
     int64_t memory_bytes;              // a rank's total on its device
     int64_t memory[MEMORY_KIND_COUNT]; // adds up to that
+    int64_t offload_bytes;             // a rank's, in its file or in the host's memory
     int64_t gathered_bytes;            // a rank, a step: the sizes of the whole buffers
-    int64_t reduced_bytes;
-    int64_t copied_bytes; // to and from offload
-    double flops;         // all ranks, a step, recomputation included
-    double seconds;       // a step, by the cost model
+    int64_t reduced_bytes;             // likewise, with both halves of an all-reduce
+    int64_t copied_bytes;              // to and from offload
+    double flops;                      // all ranks, a step, recomputation included
+    double seconds;                    // a step, by the cost model
 } PlanTotals;
 
 typedef struct {
@@ -159,9 +160,9 @@ typedef struct {
 Status plan_compile(const Graph *graph, const PlanOptions *options, const Target *target,
                     Plan *plan, Error *error);
 
-// Fills in each AUTO for the fastest plan within `memory_limit`, and compiles that. If none fits,
-// the status is STATUS_BAD_INPUT, and the message gives the least that would and what would help.
-// An AUTO `offload` is searched only if `may_offload`.
+// Fills in each AUTO for the fastest plan within `memory_limit` and options->offload_limit, and
+// compiles that. If none fits, the status is STATUS_BAD_INPUT, and the message gives the least
+// memory that would and what would help. An AUTO `offload` is searched only if `may_offload`.
 Status plan_search(const Graph *graph, const PlanOptions *options, const Target *target,
                    int64_t memory_limit, bool may_offload, Plan *plan, Error *error);
 

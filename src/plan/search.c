@@ -28,8 +28,9 @@ typedef struct {
     const Graph *graph;
     const Target *target;
     int32_t block_count;
-    bool must_recompute; // the user named the modules to recompute
-    int64_t budget;      // for estimates, which know nothing of gaps in the arena
+    bool must_recompute;    // the user named the modules to recompute
+    int64_t budget;         // for estimates, which know nothing of gaps in the arena
+    int64_t offload_budget; // likewise
     Candidate best, leanest;
     ARRAY(Candidate) known; // neighbouring branches share their extremes
     Pool pool;
@@ -77,6 +78,11 @@ static bool same_choices(PlanOptions *a, PlanOptions *b) {
     return a->offload == b->offload;
 }
 
+static bool fits(const Search *search, const Candidate *candidate) {
+    return candidate->totals.memory_bytes <= search->budget &&
+           candidate->totals.offload_bytes <= search->offload_budget;
+}
+
 // Estimates the options with every open choice at its fastest or its leanest value.
 static Status try_options(Search *search, PlanOptions options, bool lean, Candidate *candidate) {
     for (Choice choice = 0; choice < CHOICE_COUNT; choice++) {
@@ -104,7 +110,7 @@ static Status try_options(Search *search, PlanOptions options, bool lean, Candid
         ARRAY_PUSH(&search->pool, &search->known, *candidate);
     }
     const PlanTotals *totals = &candidate->totals;
-    if (totals->memory_bytes <= search->budget && totals->seconds < search->best.totals.seconds)
+    if (fits(search, candidate) && totals->seconds < search->best.totals.seconds)
         search->best = *candidate;
     if (totals->memory_bytes < search->leanest.totals.memory_bytes)
         search->leanest = *candidate;
@@ -117,21 +123,22 @@ static bool could_win(const Search *search, const Candidate *fastest) {
 }
 
 // The fewest blocks that fit, between a count that does not and one that does. Memory falls almost
-// in proportion, so most guesses interpolate; every third halves, in case it does not.
+// in proportion, so most guesses interpolate; every third halves, in case it does not, and so do
+// all where only the offloaded bytes are too many.
 static Status choose_blocks(Search *search, PlanOptions options, Candidate few, Candidate many) {
     for (int32_t guesses = 1;; guesses++) {
         int32_t low = few.options.recompute_blocks;
         int32_t span = many.options.recompute_blocks - low;
         if (span <= 1 || !could_win(search, &few))
             return STATUS_OK;
-        double part = guesses % 3 == 0
+        double part = guesses % 3 == 0 || few.totals.memory_bytes <= search->budget
                           ? 0.5
                           : (double)(few.totals.memory_bytes - search->budget) /
                                 (double)(few.totals.memory_bytes - many.totals.memory_bytes);
         options.recompute_blocks = low + (int32_t)fmin(ceil(part * span), span - 1);
         Candidate middle;
         TRY(try_options(search, options, false, &middle));
-        *(middle.totals.memory_bytes <= search->budget ? &many : &few) = middle;
+        *(fits(search, &middle) ? &many : &few) = middle;
     }
 }
 
@@ -143,7 +150,7 @@ static Status bound_micro_batch(Search *search, PlanOptions options, int32_t *bo
         options.micro_batch = next_value(search, &options, CHOOSE_MICRO_BATCH, middle + 1);
         Candidate leanest;
         TRY(try_options(search, options, true, &leanest));
-        *(leanest.totals.memory_bytes <= search->budget ? &fitting : bound) = middle;
+        *(fits(search, &leanest) ? &fitting : bound) = middle;
     }
     return STATUS_OK;
 }
@@ -157,7 +164,7 @@ static Status explore(Search *search, PlanOptions options, bool *hopeless) {
     if (*hopeless)
         return STATUS_OK;
     TRY(try_options(search, options, true, &leanest));
-    if (leanest.totals.memory_bytes > search->budget)
+    if (!fits(search, &leanest))
         return STATUS_OK;
 
     Choice choice = 0;
@@ -182,7 +189,7 @@ static Status prefetch_if_it_fits(Search *search, PlanOptions asked) {
         Candidate eager = search->best;
         *value_of(&eager.options, choice) = AUTO;
         TRY(try_options(search, eager.options, false, &eager));
-        if (eager.totals.memory_bytes <= search->budget)
+        if (fits(search, &eager))
             search->best = eager;
     }
     return STATUS_OK;
@@ -280,16 +287,21 @@ static Status refuse(const Plan *least, int64_t limit, Error *error) {
 
 static Status compile_best(Search *search, const PlanOptions *options, bool may_offload,
                            Plan *plan) {
-    int64_t limit = search->budget;
+    int64_t limit = search->budget, offload_limit = search->offload_budget;
     for (;;) {
         TRY(find_best(search, *options, may_offload));
         bool found = !isinf(search->best.totals.seconds);
         const Candidate *chosen = found ? &search->best : &search->leanest;
         TRY(plan_compile(search->graph, &chosen->options, search->target, plan, search->error));
-        if (plan->totals.memory_bytes <= limit)
+        int64_t excess = plan->totals.memory_bytes - limit;
+        int64_t offload_excess = plan->totals.offload_bytes - offload_limit;
+        if (excess <= 0 && offload_excess <= 0)
             return STATUS_OK;
-        // Gaps in the arena took it over the limit: leave room for as many, and search again.
-        search->budget = chosen->totals.memory_bytes - (plan->totals.memory_bytes - limit);
+        // Gaps in an arena took it over the limit: leave room for as many, and search again.
+        if (excess > 0)
+            search->budget = chosen->totals.memory_bytes - excess;
+        if (offload_excess > 0)
+            search->offload_budget = chosen->totals.offload_bytes - offload_excess;
         Status status = found ? STATUS_OK : refuse(plan, limit, search->error);
         plan_free(plan);
         TRY(status);
@@ -303,6 +315,7 @@ Status plan_search(const Graph *graph, const PlanOptions *options, const Target 
                      .target = target,
                      .block_count = graph_block_count(graph),
                      .budget = memory_limit,
+                     .offload_budget = options->offload_limit ? options->offload_limit : INT64_MAX,
                      .leanest.totals.memory_bytes = INT64_MAX,
                      .error = error};
     PlanOptions open = *options;

@@ -1,11 +1,13 @@
 // Works out the defaults that depend on the model and the machine, and calls the planner.
 #include "train/planning.h"
 
+#include "base/disk.h"
 #include "base/text.h"
 #include "train/machine.h"
 #include "train/ranks.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 bool planning_starts_at_random(const Options *options) {
     return options->from_scratch ||
@@ -21,10 +23,13 @@ static void default_to(int64_t *option, int64_t value) {
         *option = value;
 }
 
+static int32_t ranks_on_host(const Options *options, const World *world) {
+    return options->command == COMMAND_PLAN ? (int32_t)options->ranks : world->local_size;
+}
+
 static Status share_machine(Planning *planning, Options *options, const World *world,
                             const Hardware *hardware, Error *error) {
-    int32_t local_ranks =
-        options->command == COMMAND_PLAN ? (int32_t)options->ranks : world->local_size;
+    int32_t local_ranks = ranks_on_host(options, world);
     int64_t first_cores[] = {machine_first_core(), -machine_first_core()};
     TRY(world_combine(world, COMBINE_MIN, first_cores, COUNT_OF(first_cores), error));
     bool bound_apart = first_cores[0] != -first_cores[1];
@@ -141,20 +146,68 @@ static Status search(Planning *planning, const Options *options, const Graph *gr
     return plan_search(graph, &lean, &target, INT64_MAX, false, &planning->plan, error);
 }
 
+// Replaces a plan that offloads more than `room` with the fastest that does not, if there is one.
+static Status offload_within(Planning *planning, const Options *options, const Graph *graph,
+                             PlanOptions asked, int64_t room, Error *error) {
+    if (planning->plan.totals.offload_bytes <= size_max(room, 0))
+        return STATUS_OK;
+    asked.offload_limit = size_max(room, 1);
+    Planning within = *planning;
+    within.plan = (Plan){0};
+    Status status = search(&within, options, graph, &asked, error);
+    bool found = status == STATUS_OK && !within.exceeds_limit;
+    plan_free(found ? &planning->plan : &within.plan);
+    if (found)
+        *planning = within;
+    return status == STATUS_BAD_INPUT ? STATUS_OK : status;
+}
+
+// At most what a run's checkpoints and its model take, while one more checkpoint is written.
+static double output_bytes(const Options *options, const Graph *graph) {
+    double checkpoint = (double)graph_parameter_count(graph, true) * sizeof(float) *
+                        (options->optimizer == OPTIMIZER_ADAMW ? 3 : 1);
+    return ((double)options->keep + 1) * checkpoint +
+           (double)graph_parameter_count(graph, false) * sizeof(float);
+}
+
+enum { ROOM_BESIDE_OUTPUT, ROOM_IN_ALL, ROOM_COUNT };
+
+// What a rank's offload file may take: the least over all ranks, so that all make the same plan.
+static Status measure_disk(const Planning *planning, const Options *options, const World *world,
+                           const Graph *graph, int64_t rooms[ROOM_COUNT], Error *error) {
+    Disk disk = disk_holding(planning->offload_folder);
+    double spare = (double)disk.free_bytes;
+    if (options->out && disk_holding(options->out).device == disk.device)
+        spare = fmax(0, spare - output_bytes(options, graph));
+    int32_t ranks = ranks_on_host(options, world);
+    rooms[ROOM_IN_ALL] = size_min(disk.free_bytes / ranks, disk.largest_file);
+    rooms[ROOM_BESIDE_OUTPUT] = size_min((int64_t)(spare / ranks), rooms[ROOM_IN_ALL]);
+    return world_combine(world, COMBINE_MIN, rooms, ROOM_COUNT, error);
+}
+
+// `plan` may be meant for another machine, so it prefers what would run here but refuses nothing.
+static Status fit_disk(Planning *planning, const Options *options, const Graph *graph,
+                       PlanOptions asked, const int64_t rooms[ROOM_COUNT], Error *error) {
+    for (int32_t room = 0; room < ROOM_COUNT; room++)
+        TRY(offload_within(planning, options, graph, asked, rooms[room], error));
+    int64_t needed = planning->plan.totals.offload_bytes;
+    if (needed <= rooms[ROOM_IN_ALL] || options->command == COMMAND_PLAN)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "the plan offloads %s a rank to %s, where a rank has room for %s; free some, give "
+                "an --offload-dir on a larger disk, or offload less with a higher --memory-limit",
+                text_bytes(needed).text, planning->offload_folder,
+                text_bytes(rooms[ROOM_IN_ALL]).text);
+}
+
 // A GPU's limit does not cover what it offloads to the host's memory. Pinned pages cannot be
-// swapped, so too many would have the kernel kill the job. A slower plan may need none.
+// swapped, so too many would have the kernel kill the job. A slower plan may need fewer.
 static Status fit_host_memory(Planning *planning, const Options *options, const Graph *graph,
                               PlanOptions asked, Error *error) {
-    int64_t needed = planning->plan.space_bytes[SPACE_OFFLOAD];
+    TRY(offload_within(planning, options, graph, asked, planning->host_memory, error));
+    int64_t needed = planning->plan.totals.offload_bytes;
     if (needed <= planning->host_memory)
         return STATUS_OK;
-    if (asked.offload == AUTO) {
-        plan_free(&planning->plan);
-        asked.offload = 0;
-        Status status = search(planning, options, graph, &asked, error);
-        if (status != STATUS_BAD_INPUT)
-            return status;
-    }
     return FAIL(error, STATUS_BAD_INPUT,
                 "the plan offloads %s a rank to host memory, of which a rank has %s; give an "
                 "--offload-dir on a disk, or use more hosts",
@@ -195,8 +248,12 @@ Status planning_choose(Planning *planning, Options *options, const World *world,
                         machine_folder_is_memory(planning->offload_folder);
     TRY(world_combine(world, COMBINE_MAX, &in_memory, 1, error));
     asked.offload_takes_memory = in_memory && !on_gpu(options);
+    int64_t rooms[ROOM_COUNT];
+    TRY(measure_disk(planning, options, world, graph, rooms, error));
 
     Status status = search(planning, options, graph, &asked, error);
+    if (status == STATUS_OK && *planning->offload_folder)
+        status = fit_disk(planning, options, graph, asked, rooms, error);
     if (status == STATUS_OK && in_memory && on_gpu(options) && options->command != COMMAND_PLAN)
         status = fit_host_memory(planning, options, graph, asked, error);
     if (status == STATUS_OK)

@@ -65,7 +65,7 @@ static void two_thousand_random_plans_verify_in_tight_arenas(void **state) {
             fail_msg("seed %d: %s", (int)seed, error.message);
         int64_t arena = plan.space_bytes[SPACE_DEVICE];
         int64_t unused = plan.totals.memory[MEMORY_UNUSED];
-        assert_int_equal(plan.totals.memory_bytes, arena + target.overhead_bytes);
+        assert_int_equal(plan.totals.memory_bytes, arena + plan.totals.memory[MEMORY_OVERHEAD]);
         if (20 * unused > arena - unused)
             fail_msg("seed %d: %ld of %ld bytes are never live", (int)seed, (long)unused,
                      (long)arena);

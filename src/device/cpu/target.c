@@ -8,14 +8,43 @@ static int64_t workspace_bytes(const Target *target, OpKind kind, const OpAttrib
     return sizes.shared_bytes + target->threads * sizes.scratch_bytes;
 }
 
+// For each of a matmul's rows and columns, up to these counts, oneDNN packs a block of the depth.
+enum { PACKED_ROWS = 384, PACKED_COLUMNS = 10000, PACKED_DEPTH_BYTES = 1536 };
+
+static int64_t packed_bytes(int32_t threads, int64_t rows, int64_t columns) {
+    int32_t height = grid_height(rows, columns, threads);
+    int64_t lines = size_min(divide_up(rows, height), PACKED_ROWS) +
+                    size_min(divide_up(columns, threads / height), PACKED_COLUMNS);
+    return threads * lines * PACKED_DEPTH_BYTES;
+}
+
+// The most that the forward matmul, the input's gradient or the weight's gradient packs.
+static int64_t packed_by_layer(int32_t threads, int64_t tokens, int64_t width, int64_t out_width) {
+    return size_max(
+        size_max(packed_bytes(threads, tokens, out_width), packed_bytes(threads, tokens, width)),
+        size_max(packed_bytes(threads, width, out_width), packed_bytes(threads, out_width, width)));
+}
+
+static int64_t library_bytes(const Target *target, OpKind kind, const OpAttributes *attributes,
+                             int64_t tokens) {
+    if (kind == OP_LINEAR)
+        return packed_by_layer(target->threads, tokens, attributes->width, attributes->out_width);
+    if (kind == OP_HEAD_LOSS || kind == OP_HEAD_LOGITS)
+        return packed_by_layer(target->threads, head_chunk_tokens(attributes, tokens),
+                               attributes->width, attributes->vocabulary);
+    return 0;
+}
+
 Target cpu_target(int32_t threads) {
     double flops = 85e9 * threads;
     return (Target){
         .name = "cpu",
         .threads = threads,
-        .overhead_bytes = 64 * MIB,
+        .overhead_bytes = 64 * MIB + threads * MIB, // each has a stack, and a heap with gaps
         .slice_elements = 4 * MIB,
         .workspace_bytes = workspace_bytes,
+        .library_bytes = library_bytes,
+        .all_reduce_gathers_fp32 = true,
         .flops_per_second = {[TYPE_FP32] = flops, [TYPE_BF16] = flops, [TYPE_FP16] = flops},
         .memory_bytes_per_second = 15e9 * (double)size_min(threads, 6), // a few cores fill the bus
         .link_bytes_per_second = 4e9,

@@ -11,6 +11,19 @@ int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens) {
     return size_min(tokens, size_min(size_max(fitting, HEAD_CHUNK_LEAST), HEAD_CHUNK_MOST));
 }
 
+int32_t grid_height(int64_t rows, int64_t columns, int32_t threads) {
+    int32_t best = 1;
+    int64_t least = INT64_MAX;
+    for (int32_t down = 1; down <= threads; down++) {
+        int64_t read = rows / down + columns * down / threads;
+        if (threads % down == 0 && read < least) {
+            best = down;
+            least = read;
+        }
+    }
+    return best;
+}
+
 static Workspace of_floats(int64_t shared, int64_t scratch) {
     return (Workspace){round_up(4 * shared, BUFFER_ALIGNMENT),
                        round_up(4 * scratch, BUFFER_ALIGNMENT)};

@@ -49,3 +49,7 @@ static inline int64_t panel_stride(int64_t width) {
 
 // The head computes logits for this many tokens at a time.
 int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens);
+
+// Threads form a grid over a matmul's result, chosen so that each reads as little of the operands
+// as it can. This is how many rows of threads it has.
+int32_t grid_height(int64_t rows, int64_t columns, int32_t threads);

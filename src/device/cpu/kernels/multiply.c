@@ -77,18 +77,9 @@ static void multiply_panel(Product product, Row bias, Worker *worker) {
         matrix_copy(c, product.c, product.rows, product.columns);
 }
 
-// Workers form a grid over c, chosen so that each reads as little of a and b as it can.
 static void choose_share(const Product *product, const Worker *worker, Range *rows,
                          Range *columns) {
-    int32_t best = 1;
-    int64_t least = INT64_MAX;
-    for (int32_t down = 1; down <= worker->count; down++) {
-        int64_t read = product->rows / down + product->columns * down / worker->count;
-        if (worker->count % down == 0 && read < least) {
-            best = down;
-            least = read;
-        }
-    }
+    int32_t best = grid_height(product->rows, product->columns, worker->count);
     *rows = share_of(&(Worker){.index = worker->index % best, .count = best}, product->rows, 8);
     *columns = share_of(&(Worker){.index = worker->index / best, .count = worker->count / best},
                         product->columns, MOST_LANES);

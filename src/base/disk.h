@@ -1,0 +1,14 @@
+// How much can be written to a folder.
+#pragma once
+
+#include <stdint.h>
+#include <sys/types.h>
+
+typedef struct {
+    dev_t device;
+    int64_t free_bytes;   // for this user; INT64_MAX / 2 where the file system does not say
+    int64_t largest_file; // by `ulimit -f`
+} Disk;
+
+// The folder need not exist yet.
+Disk disk_holding(const char *folder);
