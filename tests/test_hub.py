@@ -241,6 +241,20 @@ def test_no_failure_leaves_a_file_out(hub, cache, file):
     assert cached(cache, file) == b"{ }"
 
 
+def test_the_code_that_auto_map_names_is_fetched_with_its_imports(hub, cache):
+    config = json.loads(hub.files["config.json"]) | {"auto_map": {"AutoModel": "modeling.Model"}}
+    hub.files |= {
+        "config.json": json.dumps(config).encode(),
+        SETTINGS: json.dumps({"auto_map": {"AutoTokenizer": [None, "splitter.Fast"]}}).encode(),
+        "modeling.py": b"from .layers import Block",
+        "layers.py": b"Block = 1",
+        "splitter.py": b"Fast = 1",
+        "unused.py": b"pass",
+    }
+    fetch("tokenizer")
+    assert {file for file in hub.files if cached(cache, file) is None} == {WEIGHTS, "unused.py"}
+
+
 def test_a_busy_hub_is_asked_for_what_a_cached_copy_lacks(hub, cache):
     hub.files[SETTINGS] = b"{ }"
     fetch("")

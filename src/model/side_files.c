@@ -56,6 +56,9 @@ Status side_files_copy_templates(const char *from, const char *to, Error *error)
 typedef struct {
     Pool pool;
     ARRAY(const char *) files;
+    FetchFile *fetch; // or NULL
+    void *context;
+    bool complete; // all were found
 } Modules;
 
 // `name` starts with a module's, as in "modeling.Model".
@@ -94,22 +97,30 @@ static void add_imports(Modules *modules, const char *code) {
     }
 }
 
-static Status copy_modules(Modules *modules, const char *from, const char *to, json_t *settings,
+static Status find_modules(Modules *modules, const char *from, const json_t *settings,
                            Error *error) {
     add_classes(modules, json_object_get(settings, "auto_map"));
     for (int32_t i = 0; i < modules->files.count; i++) {
-        if (!from || !folder_has(from, modules->files.items[i])) {
-            json_object_del(settings, "auto_map");
+        if (modules->fetch)
+            TRY(modules->fetch(modules->context, modules->files.items[i], error));
+        if (!from || !folder_has(from, modules->files.items[i]))
             return STATUS_OK;
-        }
         char path[PATH_MAX], *code = NULL;
         int64_t size = 0;
         TRY(path_join(path, from, modules->files.items[i], error));
         TRY(file_read_whole(&modules->pool, path, FILE_LIMIT, &code, &size, error));
         add_imports(modules, code);
     }
-    TRY(POOL_STATUS(&modules->pool, error));
-    for (int32_t i = 0; i < modules->files.count; i++)
+    modules->complete = true;
+    return POOL_STATUS(&modules->pool, error);
+}
+
+static Status copy_modules(Modules *modules, const char *from, const char *to, json_t *settings,
+                           Error *error) {
+    TRY(find_modules(modules, from, settings, error));
+    if (!modules->complete)
+        json_object_del(settings, "auto_map");
+    for (int32_t i = 0; modules->complete && i < modules->files.count; i++)
         TRY(side_file_copy(from, to, modules->files.items[i], error));
     return STATUS_OK;
 }
@@ -117,6 +128,14 @@ static Status copy_modules(Modules *modules, const char *from, const char *to, j
 Status side_files_copy_code(const char *from, const char *to, json_t *settings, Error *error) {
     Modules modules = {0};
     Status status = copy_modules(&modules, from, to, settings, error);
+    pool_free(&modules.pool);
+    return status;
+}
+
+Status side_files_fetch_code(const char *from, const json_t *settings, FetchFile *fetch,
+                             void *context, Error *error) {
+    Modules modules = {.fetch = fetch, .context = context};
+    Status status = find_modules(&modules, from, settings, error);
     pool_free(&modules.pool);
     return status;
 }

@@ -5,15 +5,15 @@
 #include "format/hub.h"
 #include "format/hub_settings.h"
 #include "format/safetensors.h"
+#include "format/tokenizer_files.h"
 #include "model/model.h"
+#include "model/side_files.h"
 
 #include <stdio.h>
 
-#define TOKENIZER_SETTINGS "tokenizer_config.json"
-
 const char *const tokenizer_file_names[] = {
     TOKENIZER_FILE,
-    TOKENIZER_SETTINGS,
+    TOKENIZER_SETTINGS_FILE,
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
@@ -146,10 +146,39 @@ static HubNeed need_unless(const Hub *hub, bool cache_is_complete) {
     return cache_is_complete || hub_is_offline(hub) ? HUB_IF_REACHABLE : HUB_MUST_ASK;
 }
 
+typedef struct {
+    Hub *hub;
+    HubNeed need;
+} CodeFetch;
+
+static Status fetch_module(void *context, const char *name, Error *error) {
+    const CodeFetch *fetch = context;
+    return fetch_optional(fetch->hub, name, fetch->need, error);
+}
+
+// What goes into an export beside the file `name`. The code is only copied, never run.
+static Status fetch_code(Hub *hub, const char *name, HubNeed need, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, hub_folder(hub), name, error));
+    json_t *settings = NULL;
+    Status status = json_read_object(path, 64 * MIB, &settings, error);
+    if (status != STATUS_OK) // if it is absent or at fault, that is for its reader to judge
+        return status == STATUS_BAD_INPUT ? STATUS_OK : status;
+    status = side_files_fetch_code(hub_folder(hub), settings, fetch_module, &(CodeFetch){hub, need},
+                                   error);
+    json_decref(settings);
+    return status;
+}
+
+static Status fetch_config_companions(Hub *hub, HubNeed need, Error *error) {
+    TRY(fetch_optional(hub, GENERATION_FILE, need, error));
+    return fetch_code(hub, CONFIG_FILE, need, error);
+}
+
 static Status fetch_weights(Source *source, Hub *hub, const char *name, Error *error) {
     bool indexed = is_cached(hub, TENSORS_INDEX);
     HubNeed need = need_unless(hub, indexed || is_cached(hub, TENSORS_FILE));
-    TRY(fetch_optional(hub, GENERATION_FILE, need, error));
+    TRY(fetch_config_companions(hub, need, error));
     bool found = false;
     TRY(hub_fetch(hub, TENSORS_FILE, indexed ? HUB_IF_REACHABLE : HUB_MUST_ASK, &found, error));
     if (found)
@@ -169,14 +198,15 @@ static Status fetch_weights(Source *source, Hub *hub, const char *name, Error *e
 static Status fetch_tokenizer(Hub *hub, const SourceRequest *request, Error *error) {
     // Its settings name the end token. Other ranks follow one that has asked.
     bool cached = is_cached(hub, TOKENIZER_FILE);
-    bool has_settings = hub_find_in_cache(hub, TOKENIZER_SETTINGS) != HUB_UNKNOWN;
+    bool has_settings = hub_find_in_cache(hub, TOKENIZER_SETTINGS_FILE) != HUB_UNKNOWN;
     HubNeed need = need_unless(hub, cached && has_settings);
     if (cached && !request->cache_only)
-        TRY(fetch_optional(hub, TOKENIZER_SETTINGS, HUB_MUST_ASK, error));
+        TRY(fetch_optional(hub, TOKENIZER_SETTINGS_FILE, HUB_MUST_ASK, error));
     for (const char *const *file = tokenizer_file_names + 1; *file; file++)
         TRY(fetch_optional(hub, *file, need, error));
-    TRY(fetch_optional(hub, GENERATION_FILE, need, error));
-    TRY(hub_fetch_folder(hub, "additional_chat_templates", ".jinja", need, error));
+    TRY(fetch_config_companions(hub, need, error));
+    TRY(fetch_code(hub, TOKENIZER_SETTINGS_FILE, need, error));
+    TRY(hub_fetch_folder(hub, TEMPLATES_FOLDER, ".jinja", need, error));
     // Offline, cached weights are enough: token files need no tokenizer.
     return fetch_optional(hub, TOKENIZER_FILE, request->weights ? need : HUB_MUST_ASK, error);
 }
