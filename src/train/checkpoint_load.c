@@ -54,6 +54,6 @@ Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Pro
     if (state.scaler.dynamic != trainer->state.scaler.dynamic)
         state.scaler = trainer->state.scaler;
     trainer->state = state;
-    trainer->health = (Health){trainer->health.slots, trainer->health.sample, .judged = true};
+    health_forget_steps(&trainer->health);
     return STATUS_OK;
 }

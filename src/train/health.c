@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 // Near 0, a loss doubles from one batch to the next by chance.
@@ -21,15 +22,31 @@ static double loss_of_guessing(const Graph *graph) {
     return log((double)vocabulary);
 }
 
-static int64_t slot_count(const Batch *batch) {
-    return (int64_t)batch->rows * batch->length;
+Status health_open(Health *health, int64_t slots, Error *error) {
+    Slot *both = malloc(2 * (size_t)slots * sizeof *both);
+    *health = (Health){.first.slots = both, .latest.slots = both ? both + slots : NULL};
+    health_forget_steps(health);
+    return both ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+void health_close(Health *health) {
+    free(health->first.slots);
+    *health = (Health){0};
+}
+
+void health_forget_steps(Health *health) {
+    *health = (Health){health->first, health->latest, .judged = true};
+}
+
+static void copy_batch(Sample *sample, const Batch *batch) {
+    memcpy(sample->slots, batch->slots, (size_t)batch->rows * (size_t)batch->length * sizeof(Slot));
+    *sample = (Sample){sample->slots, batch->rows, batch->length};
 }
 
 void health_keep_sample(Health *health, const Batch *batch) {
-    if (health->sample.rows > 0)
-        return;
-    memcpy(health->slots, batch->slots, (size_t)slot_count(batch) * sizeof(Slot));
-    health->sample = (Batch){batch->rows, batch->length, health->slots};
+    if (health->first.rows == 0)
+        copy_batch(&health->first, batch);
+    copy_batch(&health->latest, batch);
 }
 
 void health_record_step(Trainer *trainer, double loss) {
@@ -53,28 +70,34 @@ bool health_step_was_bad(const Trainer *trainer) {
 }
 
 // The latest step's loss if the sample has no target.
-static Status try_sample(Trainer *trainer, double *loss, Error *error) {
-    const Batch *sample = &trainer->health.sample;
+static Status try_sample(Trainer *trainer, const Sample *sample, double *loss, Error *error) {
     int64_t targets = 0;
-    for (int64_t slot = 0; slot < slot_count(sample); slot++)
+    for (int64_t slot = 0; slot < (int64_t)sample->rows * sample->length; slot++)
         targets += sample->slots[slot].target != NO_TARGET;
     TRY(world_combine(trainer->world, COMBINE_SUM, &targets, 1, error));
     *loss = trainer->health.last_loss;
     if (targets == 0)
         return STATUS_OK;
-    TRY(runtime_evaluate(trainer->runtime, sample, loss, error));
+    Batch batch = {sample->rows, sample->length, sample->slots};
+    TRY(runtime_evaluate(trainer->runtime, &batch, loss, error));
     *loss /= (double)targets;
     return STATUS_OK;
 }
 
-// Rows can be hard, or forgotten in favour of later ones. So a high loss on the sample counts only
-// if the latest step had one too, or if it is worse than guessing.
+// The latest rows may just be hard, and the first forgotten in favour of later ones. So both must
+// have a high loss, and that counts only if the latest step had one too, or guessing would do
+// better.
 Status health_judge(Trainer *trainer, Error *error) {
     Health *health = &trainer->health;
     TrainerState *state = &trainer->state;
     if (health->judged)
         return STATUS_OK;
-    TRY(try_sample(trainer, &health->loss, error));
+    TRY(try_sample(trainer, &health->latest, &health->loss, error));
+    if (isfinite(health->loss) && is_far_above_start(state, health->loss)) {
+        double first = 0;
+        TRY(try_sample(trainer, &health->first, &first, error));
+        health->loss = fmin(health->loss, first);
+    }
     bool confirmed = health_step_was_bad(trainer) ||
                      !(health->loss <= loss_of_guessing(&trainer->plan->evaluation));
     state->diverged = loss_scaler_gave_up(&state->scaler) ||

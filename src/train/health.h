@@ -7,14 +7,25 @@
 
 typedef struct Trainer Trainer;
 
-// Empty when zeroed.
+// A copy of one of this rank's micro-batches. It has no rows until a step has had one.
 typedef struct {
     Slot *slots;
-    Batch sample;     // this rank's first micro-batch; no rows until a step has had one
-    double last_loss; // of the latest step with targets
-    bool judged;      // TrainerState.diverged is that of the weights as they are
-    double loss;      // that the verdict rests on
+    int32_t rows, length;
+} Sample;
+
+// Empty when zeroed.
+typedef struct {
+    Sample first, latest; // from this process's first step and its latest
+    double last_loss;     // of the latest step with targets
+    bool judged;          // TrainerState.diverged is that of the weights as they are
+    double loss;          // that the verdict rests on
 } Health;
+
+// For micro-batches of up to `slots`. Call health_close whatever the status.
+Status health_open(Health *health, int64_t slots, Error *error);
+void health_close(Health *health);
+
+void health_forget_steps(Health *health); // when a checkpoint brings its own verdict
 
 // For trainer_step.
 void health_keep_sample(Health *health, const Batch *batch);
@@ -26,8 +37,8 @@ void health_record_evaluation(Trainer *trainer, double loss);
 // Whether the latest step alone looks like divergence, as a spike also does.
 bool health_step_was_bad(const Trainer *trainer);
 
-// Sets trainer->state.diverged, for the price of one micro-batch's forward pass. Collective; a
-// failure may be this rank's alone.
+// Sets trainer->state.diverged, mostly for the price of one micro-batch's forward pass. Collective;
+// a failure may be this rank's alone.
 Status health_judge(Trainer *trainer, Error *error);
 
 // A failure that says how the trainer has diverged, with `sequel` after it.

@@ -5,7 +5,6 @@
 #include "base/random.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 // Offload files have no names once they are open, so a folder made for them can go at once, and
@@ -38,8 +37,7 @@ Status trainer_open(Trainer *trainer, const World *world, const Options *options
     *trainer = (Trainer){.world = world, .options = options, .plan = plan};
     trainer->state.scaler = loss_scaler_start(options->loss_scale);
     int64_t slots = (int64_t)plan->options.micro_batch * plan->options.length;
-    trainer->health = (Health){.slots = malloc((size_t)slots * sizeof(Slot)), .judged = true};
-    TRY(world_agree(world, trainer->health.slots ? STATUS_OK : FAIL_NO_MEMORY(error), error));
+    TRY(world_agree(world, health_open(&trainer->health, slots, error), error));
     TRY(hardware_open(hardware, world, plan->target.threads, plan->shares, &trainer->device,
                       &trainer->communicator, error));
     return start_runtime(trainer, offload_folder, error);
@@ -51,7 +49,7 @@ void trainer_close(Trainer *trainer) {
         trainer->communicator->destroy(trainer->communicator);
     if (trainer->device)
         trainer->device->destroy(trainer->device);
-    free(trainer->health.slots);
+    health_close(&trainer->health);
     *trainer = (Trainer){0};
 }
 
@@ -84,7 +82,8 @@ static Status run_passes(Trainer *trainer, const StepSettings *settings, const P
         Batch batch;
         TRY(passes->fill(passes->context, pass, &batch, error));
         TRY(runtime_pass(runtime, pass, passes->passes, &batch, error));
-        health_keep_sample(&trainer->health, &batch);
+        if (pass == 0)
+            health_keep_sample(&trainer->health, &batch);
     }
     if (passes->approve) {
         TRY(trainer->device->finish(trainer->device, error));
