@@ -81,8 +81,8 @@ SL_API sl_status sl_plan_json(const sl_plan *plan, const char **json);
 
 typedef struct sl_trainer sl_trainer;
 
-// Plans, reserves all the memory that steps will use, and loads the model. The model's and the
-// tokenizer's files must stay, since saves and exports copy from them.
+// Plans, reserves all the memory that steps will use, and loads the model. What saves and exports
+// need of the model's files is copied to "offload-dir" or the cache folder, so they may then go.
 //
 // `communicator` points to an MPI_Comm, which is duplicated. With NULL, the ranks are those of the
 // mpirun or srun that started this process, or this process alone. "ranks", if set, must agree.
@@ -141,18 +141,22 @@ SL_API sl_status sl_trainer_read_parameter(sl_trainer *trainer, const char *name
 SL_API sl_status sl_trainer_read_gradient(sl_trainer *trainer, const char *name, float *values,
                                           int64_t count);
 
-// Writes a checkpoint, atomically, as `folder`, which all ranks must share. It replaces an earlier
-// checkpoint or an empty folder, and refuses anything else. Files that you added there stay.
+// Writes a checkpoint, atomically, as `folder`, which all ranks must share. It replaces an empty
+// folder, or a checkpoint that this trainer saved or resumed from; files that you added there stay.
+// Another checkpoint is kept as <folder>.previous-N, unless "overwrite" is on. Anything else is
+// refused. Weights that have diverged, so that their loss is not finite or is far above the first
+// step's, replace nothing: SL_FAILED, after which the trainer can still step or resume.
 SL_API sl_status sl_trainer_save(sl_trainer *trainer, const char *folder);
 
 // Takes the weights, the optimizer's state, the loss scale and the counts of steps from a
 // checkpoint that the library or the command wrote, on any number of ranks. The trainer keeps its
-// own config and options. The weights' names and shapes must match, and so must "optimizer",
-// "freeze", "lora-rank", "lora-alpha" and "lora-targets".
+// own options. Its config must describe the same model, but for dropout. "optimizer", "freeze",
+// "lora-rank", "lora-alpha" and "lora-targets" must match, and with LoRA the base model's weights.
 SL_API sl_status sl_trainer_resume(sl_trainer *trainer, const char *folder);
 
 // Writes a Hugging Face model as `folder`. With LoRA that is the merged model, or under "merge" off
-// the PEFT adapter. It replaces an earlier export as sl_trainer_save does a checkpoint.
+// the PEFT adapter. It replaces an earlier export as sl_trainer_save does a checkpoint, but never
+// a model by an adapter. Weights that have diverged are not exported: SL_FAILED.
 SL_API sl_status sl_trainer_export(sl_trainer *trainer, const char *folder);
 
 #ifdef __cplusplus

@@ -78,7 +78,7 @@ def test_diverged_weights_are_not_exported_by_running_again(job):
 def test_a_spike_that_recovers_is_no_failure(job):
     out = job["out"]
     shardline("train", **job | {"steps": 80}, lr=0.01, save_every=1, keep=1, stop_after=5)
-    shardline("train", out=out, resume="auto", lr=1, stop_after=6)
+    shardline("train", out=out, resume="auto", lr=2, stop_after=6)
     assert saved_steps(out) == [5, 6]
     shardline("train", out=out, resume="auto", lr=0.05)
     losses = programs.Run(out).column("loss")

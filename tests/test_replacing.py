@@ -120,7 +120,8 @@ def test_overwrite_keeps_the_earlier_run_until_the_new_one_has_saved(job, run):
         read_until(process, "step")
         process.send_signal(signal.SIGKILL)
     assert "--overwrite" in shardline("train", **fresh, resume="auto", status=2).stderr
-    shardline("train", **job, out=run, overwrite=True, lr=1e30, save_every=1, status=1)
+    failing = job | {"lr": 1e30, "warmup_steps": 0, "save_every": 1}
+    shardline("train", **failing, out=run, overwrite=True, status=1)
     assert saved_steps(run) == [5, 10]
 
     shardline("train", out=run, resume="auto")

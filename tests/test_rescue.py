@@ -84,7 +84,7 @@ def test_an_export_that_overflows_leaves_a_checkpoint(models, model_folder, tmp_
     options = {"model": tmp_path / "base", "data": "random", "seq_len": 8, "steps": 3, "out": out}
     message = shardline("train", **options, save_every=0, export_precision="fp16", status=1).stderr
     assert "--resume auto" in message
-    assert "bf16" in message
+    assert "--export-precision" in message
     assert saved_steps(out) == [3]
     shardline("train", out=out, resume="auto", export_precision="bf16")
     assert models.load_model(out / "model").transformer.wpe.weight[-1, 0].item() > 9e4

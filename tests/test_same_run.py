@@ -63,7 +63,9 @@ def edit_config(folder, **fields):
     (folder / "config.json").write_text(json.dumps(config | fields))
 
 
-@pytest.mark.parametrize(("disturb", "tuning"), [(shutil.rmtree, TUNINGS[0]), (rewrite, TUNINGS[1])])
+@pytest.mark.parametrize(
+    ("disturb", "tuning"), [(shutil.rmtree, TUNINGS[0]), (rewrite, TUNINGS[1])]
+)
 def test_the_model_may_go_or_change_during_the_run(base, out, train, disturb, tuning):
     job = {"model": base, "data": "random", "seq_len": 32, "steps": 400, "threads": 1} | tuning
     whole = train(**job, save_every=150)

@@ -165,7 +165,7 @@ class Trainer:
         return self._read(self._library.sl_trainer_read_gradient, name)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a checkpoint, atomically. It replaces an earlier one there, and nothing else."""
+        """Writes a checkpoint, atomically. Another run's is kept as <folder>.previous-N."""
         self._use_folder(self._library.sl_trainer_save, folder)
 
     def resume(self, folder: str | os.PathLike[str]) -> None:

@@ -71,8 +71,12 @@ Status file_create(File *file, const char *path, Error *error) {
 Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error) {
     *file = (File){.size = size};
     snprintf(file->path, sizeof file->path, "a scratch file in %s", folder);
-    TRY(open_temporary(file, folder, 0600, error));
-    file->temporary = unlink(file->temporary_path) != 0;
+    file->descriptor = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
+    file->open = file->descriptor >= 0;
+    if (!file->open) { // on NFS it needs a name for a moment
+        TRY(open_temporary(file, folder, 0600, error));
+        file->temporary = unlink(file->temporary_path) != 0;
+    }
     if (!file->temporary)
         errno = size > 0 ? posix_fallocate(file->descriptor, 0, size) : 0;
     if (errno == 0)

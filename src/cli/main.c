@@ -8,6 +8,7 @@
 #include "cli/signals.h"
 #include "train/hardware.h"
 #include "train/option_table.h"
+#include "train/run.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -50,6 +51,8 @@ static int launch(Options *options, char **argv) {
     if (options->command == COMMAND_TOKENIZE)
         return launch_is_first() ? command_tokenize(options) : EXIT_DONE;
     World world = world_alone();
+    if (options->command == COMMAND_TRAIN)
+        run_adopt_launch(options, launch_is_managed());
     if (options->ranks == AUTO && !launch_is_managed())
         options->ranks = hardware_default_ranks(options);
     if (options->command == COMMAND_PLAN)

@@ -38,9 +38,9 @@ void health_forget_steps(Health *health) {
     *health = (Health){health->first, health->latest, .judged = true};
 }
 
-static void copy_batch(Sample *sample, const Batch *batch) {
+static void copy_batch(KeptBatch *sample, const Batch *batch) {
     memcpy(sample->slots, batch->slots, (size_t)batch->rows * (size_t)batch->length * sizeof(Slot));
-    *sample = (Sample){sample->slots, batch->rows, batch->length};
+    *sample = (KeptBatch){sample->slots, batch->rows, batch->length};
 }
 
 void health_keep_sample(Health *health, const Batch *batch) {
@@ -70,7 +70,7 @@ bool health_step_was_bad(const Trainer *trainer) {
 }
 
 // The latest step's loss if the sample has no target.
-static Status try_sample(Trainer *trainer, const Sample *sample, double *loss, Error *error) {
+static Status try_sample(Trainer *trainer, const KeptBatch *sample, double *loss, Error *error) {
     int64_t targets = 0;
     for (int64_t slot = 0; slot < (int64_t)sample->rows * sample->length; slot++)
         targets += sample->slots[slot].target != NO_TARGET;

@@ -11,14 +11,14 @@ typedef struct Trainer Trainer;
 typedef struct {
     Slot *slots;
     int32_t rows, length;
-} Sample;
+} KeptBatch;
 
 // Empty when zeroed.
 typedef struct {
-    Sample first, latest; // from this process's first step and its latest
-    double last_loss;     // of the latest step with targets
-    bool judged;          // TrainerState.diverged is that of the weights as they are
-    double loss;          // that the verdict rests on
+    KeptBatch first, latest; // from this process's first step and its latest
+    double last_loss;        // of the latest step with targets
+    bool judged;             // TrainerState.diverged is that of the weights as they are
+    double loss;             // that the verdict rests on
 } Health;
 
 // For micro-batches of up to `slots`. Call health_close whatever the status.

@@ -216,7 +216,7 @@ const Option option_table[] = {
      .initial = "full",
      .choices = shardings,
      .help = "What is divided among ranks: nothing, optimizer state, gradients too, or weights "
-             "too."},
+             "too. 3, zero3 and full_shard also turn --reshard-after-forward on."},
     {.name = "shard-group", .kind = VALUE_INTEGER, FIELD(shard_group),
      .commands = RUNNING | LIBRARY,
      .placeholder = "N", RANGE(1, 1 << 24),
@@ -328,15 +328,15 @@ const Option option_table[] = {
 
     {.section = "Checkpoints", .name = "save-every", .kind = VALUE_INTEGER, FIELD(save_every),
      .commands = TRAINING, .placeholder = "N", RANGE(0, INT32_MAX),
-     .help = "Save a checkpoint every N steps and at the end; 0 saves only when stopped early.",
+     .help = "Save a checkpoint every N steps and at the end; 0 saves only on a stop or a failure.",
      .automatic = "every 15 minutes and at the end"},
     {.name = "keep", .kind = VALUE_INTEGER, FIELD(keep), .commands = TRAINING, .placeholder = "N",
      .initial = "2", RANGE(1, INT32_MAX),
      .help = "How many checkpoints stay."},
     {.name = "resume", .kind = VALUE_TEXT, FIELD(resume), .commands = TRAINING,
      .placeholder = "FOLDER|auto",
-     .help = "Continue from a checkpoint. auto takes the newest sound one in --out, and starts "
-             "afresh if there never was one."},
+     .help = "Continue from a checkpoint; options that are left out keep their saved values. auto "
+             "takes the newest valid one in --out, and starts afresh if there never was one."},
     {.name = "stop-after", .kind = VALUE_INTEGER, FIELD(stop_after), .commands = TRAINING,
      .placeholder = "N", RANGE(0, INT32_MAX),
      .help = "Save and exit when step N is done. The schedule is unchanged.",

@@ -21,6 +21,7 @@ Status run_alone(Run *run, Status status, Error *error) {
 typedef struct {
     const World *world;
     Loader *loader;
+    int64_t step;  // for messages; 0 in an evaluation
     Status status; // this rank's
     Error error;
     bool refused; // the ranks have agreed on a failure
@@ -28,10 +29,13 @@ typedef struct {
 
 static Status feed_agree(void *context, Error *error) {
     Feed *feed = context;
-    if (feed->status != STATUS_OK && feed->world->size > 1)
-        error_prefix(&feed->error, "rank %d", feed->world->rank);
-    if (feed->status != STATUS_OK)
+    if (feed->status != STATUS_OK) {
         *error = feed->error;
+        if (feed->step > 0)
+            error_prefix(error, "step %" PRId64, feed->step);
+        if (feed->world->size > 1)
+            error_prefix(error, "rank %d", feed->world->rank);
+    }
     Status status = world_agree(feed->world, feed->status, error);
     feed->refused = status != STATUS_OK;
     return status;
@@ -107,7 +111,7 @@ static Status train(Run *run, StepMetrics *metrics, Error *error) {
     double start = clock_seconds();
     activity_set_step(run->world->activity, state->steps + 1);
     activity_set(run->world->activity, "reading a batch");
-    Feed feed = {.world = run->world, .loader = run->loader};
+    Feed feed = {.world = run->world, .loader = run->loader, .step = state->steps + 1};
     StepData data;
     TRY(feed_begin(&feed, run->position, &data, error));
     *metrics = (StepMetrics){
@@ -119,9 +123,11 @@ static Status train(Run *run, StepMetrics *metrics, Error *error) {
     Passes passes = {data.passes, data.targets, feed_fill, &feed, feed_agree};
     Status status =
         trainer_step(&run->trainer, &passes, metrics->learning_rate, &metrics->outcome, error);
+    if (feed.refused)
+        return status;
     if (status != STATUS_OK) {
         error_prefix(error, "step %" PRId64, metrics->step);
-        return feed.refused ? status : run_alone(run, status, error);
+        return run_alone(run, status, error);
     }
     metrics->seconds = clock_seconds() - start;
     run->position = data.next;

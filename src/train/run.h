@@ -90,8 +90,8 @@ Status run_plan(Run *run, Options *options, const World *world, const Progress *
 
 json_t *run_plan_to_json(const Run *run); // NULL when memory runs out; not collective
 
-// Gives --ranks and --timeout their saved values, as they are needed before run_plan. For a lone
-// process. Anything that is wrong is left for run_plan to report.
+// Gives --ranks, --device and --timeout their saved values, as they are needed before run_plan. For
+// a lone process. Anything that is wrong is left for run_plan to report.
 void run_adopt_launch(Options *options, bool has_launcher);
 
 // Opens the data, if there is any, and works out --steps from it.

@@ -67,3 +67,7 @@ typedef struct {
 Status earlier_run_set_aside(EarlierRun *earlier, const RunFolder *folder, Error *error);
 Status earlier_run_delete(EarlierRun *earlier, const RunFolder *folder, const Progress *progress,
                           Error *error);
+
+// When the new run ends. If it has saved nothing, the earlier one gets its metrics back.
+void earlier_run_close(const EarlierRun *earlier, const RunFolder *folder,
+                       const Progress *progress);

@@ -190,3 +190,11 @@ Status earlier_run_delete(EarlierRun *earlier, const RunFolder *folder, const Pr
     *earlier->aside = '\0';
     return STATUS_OK;
 }
+
+void earlier_run_close(const EarlierRun *earlier, const RunFolder *folder,
+                       const Progress *progress) {
+    if (earlier->in_place)
+        rename(folder->earlier_metrics, folder->metrics);
+    if (*earlier->aside)
+        progress_note(progress, "The earlier run's checkpoints are kept in %s", earlier->aside);
+}

@@ -175,6 +175,9 @@ void run_adopt_launch(Options *options, bool has_launcher) {
         const Options *saved = &record.options;
         if (options->ranks == AUTO && !has_launcher && options_given(saved, "ranks"))
             options->ranks = saved->ranks;
+        if (options->device == AUTO && options_given(saved, "device"))
+            option_parse(option_named("device"), options,
+                         option_format(option_named("device"), saved).text, &ignored);
         if (!options_given(options, "timeout"))
             options->timeout = saved->timeout;
     }

@@ -279,8 +279,6 @@ void run_close(Run *run) {
     checkpoint_close(&run->origin.checkpoint);
     options_free(&run->origin.record.options);
     snapshot_close(&run->description);
-    if (*run->earlier.aside)
-        progress_note(run->progress, "The earlier run's checkpoints are kept in %s",
-                      run->earlier.aside);
+    earlier_run_close(&run->earlier, &run->folder, run->progress);
     run_lock_release(&run->lock);
 }
