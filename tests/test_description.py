@@ -317,6 +317,67 @@ def test_generation_settings_in_the_config_stay_in_force(export, model_folder, t
     assert {name for name in source if source[name] != exported[name]} <= {"_from_model_config"}
 
 
+def test_named_chat_templates_are_exported(export, tmp_path):
+    words = tokenizer_folder(tmp_path / "words", "gpt2")
+    tokenizer = AutoTokenizer.from_pretrained(words)
+    tokenizer.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained(words)
+    out = export(model=shape(tmp_path / "shape.json", "llama"), tokenizer=words)
+    assert AutoTokenizer.from_pretrained(out).chat_template == tokenizer.chat_template
+
+
+@pytest.mark.parametrize("has_code", [True, False])
+def test_auto_map_is_exported_with_its_code_or_not_at_all(export, model_folder, tmp_path, has_code):
+    model = shutil.copytree(model_folder(vocab_size=VOCABULARY, eos_token_id=0), tmp_path / "model")
+    tokenizer_folder(model, "gpt2", auto_map={"AutoTokenizer": [None, "words.Words"]})
+    classes = {"auto_map": {"AutoModelForCausalLM": "network.Network"}}
+    write(model / "config.json", read(model / "config.json") | classes)
+    code = {
+        "network.py": "from .base import GPT2LMHeadModel\nclass Network(GPT2LMHeadModel): pass\n",
+        "base.py": "from transformers import GPT2LMHeadModel\n",
+        "words.py": "import transformers\nclass Words(transformers.TokenizersBackend): pass\n",
+    }
+    for name, source in ((code if has_code else {}) | {"private.py": ""}).items():
+        (model / name).write_text(source)
+    out = export(model=model)
+    assert runs.contents(out, "*.py").keys() == (code.keys() if has_code else set())
+    loaded = [
+        type(kind.from_pretrained(out, trust_remote_code=True)).__name__
+        for kind in (AutoModelForCausalLM, AutoTokenizer)
+    ]
+    assert loaded == (["Network", "Words"] if has_code else ["GPT2LMHeadModel", "GPT2Tokenizer"])
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "settings"),
+    [
+        ("gpt2", "gpt2", {}),
+        ("mistral", "llama3", {"eos_token": END, "tokenizer_class": "LlamaTokenizer"}),
+        ("qwen2", "qwen2", {"eos_token": END, "tokenizer_class": "LlamaTokenizerFast"}),
+    ],
+)
+def test_an_adapter_has_the_tokenizer(
+    train, model_folder, token_file, tmp_path, family, kind, settings
+):
+    source = model_folder(family, vocab_size=VOCABULARY, eos_token_id=0)
+    model = tokenizer_folder(shutil.copytree(source, tmp_path / "model"), kind)
+    write(model / "tokenizer_config.json", settings)
+    run = train(model=model, data=token_file(50, 100), seq_len=8, steps=1, lora_rank=2, merge=False)
+    assert auto_ids(run.folder / "adapter") == auto_ids(model) == library_ids(model)
+    assert AutoTokenizer.from_pretrained(run.folder / "adapter").eos_token_id == 0
+
+
+def test_a_run_whose_files_were_amended_resumes_on_its_cached_tokens(train, text, tmp_path):
+    extras = {"additional_special_tokens": ["<new>"], "tokenizer_class": "LlamaTokenizer"}
+    words = tokenizer_folder(tmp_path / "words", "llama3", pad_token="<unk>", **extras)
+    options = {"model": shape(tmp_path / "shape.json", "llama", pad_token_id=43), "data": text}
+    options |= {"tokenizer": words, "seq_len": 8, "steps": 3, "dropout": 0.1, "threads": 1}
+    run = train(**options, stop_after=1)
+    said = programs.shardline("train", **options, out=run.folder, resume="auto")
+    assert "reusing the tokens" in said.stdout + said.stderr
+    assert runs.outcome(run.folder) == runs.outcome(train(**options).folder)
+
+
 @pytest.mark.parametrize(
     ("family", "fields", "meant"),
     [

@@ -36,14 +36,15 @@ double graph_op_flops(const Op *op, int64_t length) {
     return description->flops(&op->attributes, length, outputs);
 }
 
-// A struct's padding would make its bytes differ.
+// A struct's padding would make its bytes differ. The padding token is left out: it changes only a
+// gradient, and a run may have taken it from a tokenizer.
 static uint64_t hash_op(const Op *op, uint64_t hash) {
     const OpAttributes *a = &op->attributes;
     _Static_assert(sizeof *a == 112, "list the new attribute here");
     // clang-format off
     double values[] = {
         op->kind, (double)a->width, (double)a->out_width, (double)a->vocabulary,
-        (double)a->positions, a->has_padding_token ? a->padding_token : NONE, a->inputs_first,
+        (double)a->positions, a->inputs_first,
         a->fp32, a->norm, a->epsilon, a->activation, a->heads, a->kv_heads, a->head_size, a->window,
         a->rope.theta, a->rope.factor, a->rope.low_frequency_factor, a->rope.high_frequency_factor,
         a->rope.original_length, a->scale, (double)a->column, a->dropout, a->dropout_site};
