@@ -367,14 +367,16 @@ def test_an_adapter_has_the_tokenizer(
     assert AutoTokenizer.from_pretrained(run.folder / "adapter").eos_token_id == 0
 
 
-def test_a_run_whose_files_were_amended_resumes_on_its_cached_tokens(train, text, tmp_path):
-    extras = {"additional_special_tokens": ["<new>"], "tokenizer_class": "LlamaTokenizer"}
+@pytest.mark.parametrize("added", [[], ["<new>"]])
+def test_a_run_whose_files_were_amended_resumes_as_it_began(train, text, tmp_path, added):
+    extras = {"additional_special_tokens": added, "tokenizer_class": "LlamaTokenizer"}
     words = tokenizer_folder(tmp_path / "words", "llama3", pad_token="<unk>", **extras)
     options = {"model": shape(tmp_path / "shape.json", "llama", pad_token_id=43), "data": text}
     options |= {"tokenizer": words, "seq_len": 8, "steps": 3, "dropout": 0.1, "threads": 1}
     run = train(**options, stop_after=1)
     said = programs.shardline("train", **options, out=run.folder, resume="auto")
-    assert "reusing the tokens" in said.stdout + said.stderr
+    if not added:  # so tokenizer.json itself is unchanged
+        assert "reusing the tokens" in said.stdout + said.stderr
     assert runs.outcome(run.folder) == runs.outcome(train(**options).folder)
 
 
