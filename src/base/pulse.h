@@ -23,6 +23,7 @@ unsigned pulse_take(void);
 typedef struct {
     _Atomic int64_t step;            // the latest to have begun, or 0
     _Atomic(const char *) operation; // a string literal that completes "in ..."
+    atomic_bool aborting;            // it has asked the launcher to end the job
 } Activity;
 
 // Both do nothing if `activity` is NULL.

@@ -51,7 +51,8 @@ static Status join(const Launcher *launcher, double timeout, World *world, Error
     launcher_configure_mpi();
     int note = -1;
     TRY(local_rank_attach(&note, error));
-    WatchdogSetup setup = {timeout, launcher->rank, .managed = true, .note = note};
+    WatchdogSetup setup = {timeout, launcher->rank, .managed = true,
+                           .impatient = launcher->impatient && note < 0, .note = note};
     TRY(watchdog_start(&setup, error));
     TRY(world_join(world, error));
     local_rank_report_joined();
@@ -73,7 +74,8 @@ Status launch_begin(int32_t ranks, double timeout, char **argv, World *world, Er
     if (launcher_has_peers(&launcher))
         TRY(join(&launcher, timeout, world, error));
     else
-        TRY(watchdog_start(&(WatchdogSetup){timeout, .note = -1}, error));
+        TRY(watchdog_start(&(WatchdogSetup){timeout, .impatient = launcher.impatient, .note = -1},
+                           error));
     if (ranks != 0 && ranks != world->size)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--ranks is %d, but %s started %d; leave --ranks out, or run without %s", ranks,

@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@
 static const double TICKS_IN_TIMEOUT = 40;
 static const double LONGEST_TICK_SECONDS = 0.1;
 static const double SUSPICION_SECONDS = 0.7; // mpirun kills a second after its SIGTERM
+static const double DESPAIR_SECONDS = 3;     // of silence, after which no save is waited for
 static const double MPI_PATIENCE_SECONDS = 600;
 
 // Many ranks notice one fault. Each waits its turn, so that the one which knows most speaks, and
@@ -37,8 +39,19 @@ static struct {
     int64_t unwaited_ticks; // since this one waited for another
     int64_t peak_memory;
     _Atomic(const atomic_bool *) signalled;
+    bool named_neighbour, orphaned;
+    atomic_bool suspicious; // a neighbour is silent just now
+    atomic_bool threatened; // the launcher is about to kill this rank
+    atomic_bool resigned;   // and may, as there is nothing more to save
     WatchdogNote note;
 } dog;
+
+// Any other rank on this host may suspend it again, so ticks repeat this.
+static void resign(void) {
+    dog.resigned = true;
+    if (dog.threatened && getppid() == dog.launcher)
+        kill(dog.launcher, SIGCONT);
+}
 
 static void leave_note(bool expired) {
     WatchdogNote note = {.rank = dog.setup.rank, .expired = expired};
@@ -70,6 +83,7 @@ static _Noreturn PRINTF_LIKE(1) void expire(const char *format, ...) {
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     say(cause);
+    resign();
     _exit(EXIT_FAILURE);
 }
 
@@ -90,13 +104,16 @@ static void check_neighbours(const HeartbeatNews *news) {
                "host cannot be reached",
                news->quietest, dog.setup.timeout);
 
+    double silence = seconds_in(news->unheard_calls);
+    dog.suspicious = silence >= SUSPICION_SECONDS;
+    if (dog.threatened && silence >= DESPAIR_SECONDS)
+        resign();
     const atomic_bool *signalled = dog.signalled;
-    if (signalled && *signalled && !has_elder_sibling &&
-        seconds_in(news->unheard_calls) >= SUSPICION_SECONDS) {
+    if (signalled && *signalled && dog.suspicious && !has_elder_sibling && !dog.named_neighbour) {
         char cause[64];
         snprintf(cause, sizeof cause, "told to stop, but rank %d does not answer", news->quietest);
         say(cause);
-        dog.signalled = NULL;
+        dog.named_neighbour = true;
     }
 }
 
@@ -121,11 +138,22 @@ static bool has_grown(void) {
     return true;
 }
 
+static void check_launcher(void) {
+    if (dog.resigned || dog.activity.aborting)
+        resign();
+    if (!dog.setup.managed || dog.orphaned || getppid() == dog.launcher)
+        return;
+    if (!dog.signalled)
+        expire("the launcher has gone");
+    dog.orphaned = true;
+    kill(getpid(), SIGTERM);
+    say("the launcher has gone, so the run stops");
+}
+
 static void tick(void *context) {
     (void)context;
     leave_note(false);
-    if (dog.setup.managed && getppid() != dog.launcher)
-        expire("the launcher has gone");
+    check_launcher();
 
     unsigned pulse = pulse_take();
     bool worked = has_grown() || (pulse & PULSE_WORKED);
@@ -178,13 +206,25 @@ void watchdog_heed(const atomic_bool *signalled) {
     dog.signalled = signalled;
 }
 
+void watchdog_hold_launcher(pid_t sender) {
+    if (!dog.setup.impatient || sender != dog.launcher)
+        return;
+    dog.threatened = true;
+    if (dog.suspicious)
+        dog.resigned = true;
+    if (!dog.resigned)
+        kill(sender, SIGSTOP);
+}
+
 void watchdog_release(const World *world) {
+    Error ignored;
     Heartbeat *heartbeat = dog.heartbeat;
+    activity_set(&dog.activity, "waiting for the other ranks to finish");
+    if (heartbeat)
+        world_agree(world, STATUS_OK, &ignored);
+    resign();
     if (!heartbeat)
         return;
-    Error ignored;
-    activity_set(&dog.activity, "waiting for the other ranks to finish");
-    world_agree(world, STATUS_OK, &ignored);
     enter_phase("shutting MPI down", false, NULL, &ignored);
     heartbeat_stop(heartbeat);
 }

@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/launch_local.h"
 #include "cli/launch_signals.h"
+#include "cli/launch_watchdog.h"
 #include "cli/output.h"
 
 #include <errno.h>
@@ -32,7 +33,8 @@ static void interrupt(void) {
     }
 }
 
-static void handle(int number) {
+static void handle(int number, siginfo_t *origin, void *context) {
+    (void)context;
     if (!deferring) {
         local_rank_report_exit(EXIT_STOPPED);
         _exit(EXIT_STOPPED);
@@ -41,12 +43,15 @@ static void handle(int number) {
     stop_wanted = true;
     if (number == SIGINT)
         interrupt();
+    if (number == SIGTERM && origin->si_code == SI_USER)
+        watchdog_hold_launcher(origin->si_pid);
     errno = cause;
 }
 
 void signals_catch(void) {
     const sigset_t *stops = stop_signals();
-    struct sigaction action = {.sa_handler = handle, .sa_mask = *stops, .sa_flags = SA_RESTART};
+    struct sigaction action = {
+        .sa_sigaction = handle, .sa_mask = *stops, .sa_flags = SA_RESTART | SA_SIGINFO};
     for (int number = 1; number < NSIG; number++)
         if (sigismember(stops, number) == 1)
             sigaction(number, &action, NULL);

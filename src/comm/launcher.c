@@ -29,7 +29,7 @@ static bool in_slurm_step(void) {
 Launcher launcher_find(void) {
     if (getenv("OMPI_COMM_WORLD_SIZE"))
         return (Launcher){"mpirun", number_from("OMPI_COMM_WORLD_RANK"),
-                          number_from("OMPI_COMM_WORLD_SIZE"), true};
+                          number_from("OMPI_COMM_WORLD_SIZE"), .connects = true, .impatient = true};
     // MPICH's mpirun may itself work through srun, with one task a host.
     bool srun = in_slurm_step() && !getenv("MPI_LOCALNRANKS");
     if (srun && getenv("SLURM_PTY_PORT"))
@@ -39,11 +39,11 @@ Launcher launcher_find(void) {
     if (srun && tasks < 0)
         tasks = number_from("SLURM_NTASKS");
     if (getenv("PMI_RANK"))
-        return (Launcher){name, number_from("PMI_RANK"), number_from("PMI_SIZE"), true};
+        return (Launcher){name, number_from("PMI_RANK"), number_from("PMI_SIZE"), .connects = true};
     if (getenv("PMIX_RANK"))
-        return (Launcher){name, number_from("PMIX_RANK"), tasks, true};
+        return (Launcher){name, number_from("PMIX_RANK"), tasks, .connects = true};
     if (srun)
-        return (Launcher){name, number_from("SLURM_PROCID"), tasks, false};
+        return (Launcher){name, number_from("SLURM_PROCID"), tasks, .connects = false};
     return (Launcher){0};
 }
 

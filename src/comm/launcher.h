@@ -6,8 +6,9 @@
 typedef struct {
     const char *name; // NULL if no launcher started us
     int32_t rank;
-    int32_t size;  // -1 if it does not say
-    bool connects; // it offers MPI a way to find the other ranks
+    int32_t size;   // -1 if it does not say
+    bool connects;  // it offers MPI a way to find the other ranks
+    bool impatient; // like Open MPI's, it kills its ranks within a second of sending them SIGTERM
 } Launcher;
 
 Launcher launcher_find(void);

@@ -87,6 +87,8 @@ void world_leave(World *world) {
 }
 
 void world_abort(const World *world, int exit_status) {
+    if (world->activity)
+        world->activity->aborting = true;
     if (world->link)
         MPI_Abort(MPI_COMM_WORLD, exit_status);
 }
