@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 import pytest
+from harness.programs import BUILD
 
-BUILD = Path(__file__).parents[1] / "build"
 PROBE = BUILD / "tests" / "launch_probe"
 PATIENCE = 60  # seconds; only a hang comes near it
 
@@ -189,14 +189,48 @@ def test_under_mpirun_another_rank_count_is_refused_once(started, asked):
     assert result.stderr.count(f"--ranks is {asked}, but mpirun started {started}") == 1
 
 
+@contextlib.contextmanager
+def slurm_task(has_terminal):
+    """The variables of a step's first task, which was started from a terminal in any case."""
+    ours, theirs = pty.openpty()
+    stdin = theirs if has_terminal else subprocess.DEVNULL
+    with (
+        open(ours, "rb"),
+        open(theirs, "wb"),
+        subprocess.Popen(["sleep", "600"], stdin=stdin, start_new_session=True) as task,
+    ):
+        try:
+            yield SRUN | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": str(task.pid)}
+        finally:
+            task.kill()
+
+
 @pytest.mark.parametrize(
-    "shell",
-    [ALLOCATION, SRUN | {"SLURM_STEP_ID": "4294967290"}, SRUN | {"SLURM_PTY_PORT": "1"}],
-    ids=["sbatch", "salloc", "srun --pty"],
+    "shell", [ALLOCATION, SRUN | {"SLURM_STEP_ID": "4294967290"}], ids=["sbatch", "salloc"]
 )
 def test_a_shell_in_a_slurm_allocation_is_not_a_job(shell):
     assert sizes(run(PROBE, 0, "exit", **shell)) == [1]
     assert sizes(run(PROBE, 2, "exit", **shell)) == [2, 2]
+
+
+def test_the_shell_of_srun_pty_is_not_a_job():
+    with slurm_task(has_terminal=True) as shell:
+        assert sizes(run(PROBE, 0, "exit", **shell)) == [1]
+        assert sizes(run(PROBE, 2, "exit", **shell)) == [2, 2]
+
+
+def test_srun_from_an_interactive_shell_starts_one_job():
+    """mpiexec stands in for srun's PMI server, and sh gives its ranks the variables of tasks."""
+    as_tasks = """
+        export SLURM_PROCID=${OMPI_COMM_WORLD_RANK-$PMI_RANK} SLURM_STEP_NUM_TASKS=2
+        exec env -u OMPI_COMM_WORLD_SIZE -u MPI_LOCALNRANKS "$@"
+    """
+    with slurm_task(has_terminal=False) as task:
+        refused = run(PROBE, 0, "exit", **task)
+        names = ("SLURM_STEP_ID", "SLURM_PTY_PORT", "SLURM_TASK_PID")
+        step = ["env", *(f"{name}={task[name]}" for name in names)]
+        assert sizes(mpirun(2, *step, "sh", "-c", as_tasks, "sh", PROBE, 0, "exit")) == [2, 2]
+    assert refused.returncode == 2 and "srun --mpi=pmix" in refused.stderr
 
 
 def test_srun_tasks_that_mpi_cannot_connect_are_refused():
@@ -205,8 +239,10 @@ def test_srun_tasks_that_mpi_cannot_connect_are_refused():
     assert "srun --mpi=pmix" in first.stderr
 
 
-def test_a_single_srun_task_needs_no_mpi():
-    assert sizes(run(PROBE, 0, "exit", **SRUN | {"SLURM_STEP_NUM_TASKS": "1"})) == [1]
+def test_a_single_srun_task_needs_no_mpi_and_may_start_ranks():
+    task = SRUN | {"SLURM_STEP_NUM_TASKS": "1"}
+    assert sizes(run(PROBE, 0, "exit", **task)) == [1]
+    assert sizes(run(PROBE, 2, "exit", **task)) == [2, 2]
 
 
 @pytest.mark.parametrize("worker", ["0", "3"])

@@ -1,6 +1,8 @@
 // Gives the command its world: none, ranks that it starts, or those of a launcher.
 #include "cli/launch.h"
 
+#include "base/cores.h"
+#include "base/size.h"
 #include "cli/launch_local.h"
 #include "cli/launch_signals.h"
 #include "cli/launch_watchdog.h"
@@ -10,6 +12,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
+
+static const char *const BINDING_VARIABLES[] = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY",
+                                                "KMP_AFFINITY"};
 
 bool launch_is_managed(void) {
     return launcher_find().name != NULL;
@@ -29,6 +34,24 @@ static bool ask_threads_to_sleep(void) {
     return setenv("OMP_WAIT_POLICY", "passive", 0) == 0;
 }
 
+// Ranks that bound their threads would all choose the same cores. Returns false if none are bound.
+static bool ask_threads_to_roam(void) {
+    if (!cores_are_bound())
+        return false;
+    cores_unbind_thread();
+    bool asked = false;
+    for (int32_t i = 0; i < COUNT_OF(BINDING_VARIABLES); i++)
+        if (getenv(BINDING_VARIABLES[i]))
+            asked = unsetenv(BINDING_VARIABLES[i]) == 0;
+    return asked;
+}
+
+// Returns whether the environment has changed.
+static bool configure_openmp(void) {
+    bool sleeps = ask_threads_to_sleep();
+    return ask_threads_to_roam() || sleeps;
+}
+
 static Status find_program(char path[PATH_MAX], Error *error) {
     ssize_t length = readlink("/proc/self/exe", path, PATH_MAX - 1);
     if (length < 0)
@@ -38,11 +61,11 @@ static Status find_program(char path[PATH_MAX], Error *error) {
 }
 
 // OpenMP read its settings before main, so this starts again. A failure only costs speed.
-static void restart_with_sleeping_threads(char **argv) {
+static void restart_with_openmp_configured(char **argv) {
     char program[PATH_MAX];
     Error ignored;
     stop_signals_block();
-    if (ask_threads_to_sleep() && find_program(program, &ignored) == STATUS_OK)
+    if (configure_openmp() && find_program(program, &ignored) == STATUS_OK)
         execv(program, argv);
     stop_signals_unblock();
 }
@@ -66,11 +89,11 @@ Status launch_begin(int32_t ranks, double timeout, char **argv, World *world, Er
     if (!launcher.name && ranks > 1) {
         char program[PATH_MAX];
         TRY(find_program(program, error));
-        ask_threads_to_sleep();
+        configure_openmp();
         return local_job_run(ranks, program, argv + 1, error);
     }
 
-    restart_with_sleeping_threads(argv);
+    restart_with_openmp_configured(argv);
     if (launcher_has_peers(&launcher))
         TRY(join(&launcher, timeout, world, error));
     else

@@ -296,7 +296,8 @@ static int32_t end_processes(Job *job) {
         close(job->ranks[i].note);
         waitpid(job->ranks[i].process, NULL, 0); // ours only if mpiexec left it behind
     }
-    mpiexec_remove_files(&job->mpiexec);
+    if (*job->mpiexec.folder)
+        folder_discard(job->mpiexec.folder);
     return joined;
 }
 

@@ -7,7 +7,6 @@
 #include "train/machine.h"
 
 #include <fcntl.h>
-#include <ftw.h>
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -149,16 +148,4 @@ void mpiexec_end(Mpiexec *mpiexec) {
     kill(mpiexec->process, SIGKILL);
     waitpid(mpiexec->process, &mpiexec->outcome, 0);
     mpiexec->process = 0;
-}
-
-static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {
-    (void)facts, (void)kind, (void)place;
-    remove(path);
-    return 0;
-}
-
-void mpiexec_remove_files(const Mpiexec *mpiexec) {
-    enum { OPEN_FOLDERS = 8 };
-    if (*mpiexec->folder)
-        nftw(mpiexec->folder, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }

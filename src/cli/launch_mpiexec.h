@@ -9,7 +9,7 @@
 typedef struct {
     pid_t process;         // 0 before it starts and once it has ended
     int outcome;           // as waitpid gives it
-    char folder[PATH_MAX]; // holds all of MPI's files, or is empty
+    char folder[PATH_MAX]; // for all of MPI's files, which the caller removes; or empty
 } Mpiexec;
 
 // All that mpiexec prints goes to the descriptor `log`, and so does a failure to run it. It would
@@ -23,4 +23,3 @@ uint64_t mpiexec_pending_signals(const Mpiexec *mpiexec, pid_t rank);
 
 bool mpiexec_has_ended(Mpiexec *mpiexec);
 void mpiexec_end(Mpiexec *mpiexec); // at once; the ranks must have been killed, or have ended
-void mpiexec_remove_files(const Mpiexec *mpiexec);

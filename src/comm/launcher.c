@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #include <mpi.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>
 #include <sys/uio.h>
@@ -20,10 +21,23 @@ static int32_t number_from(const char *variable) {
     return *end || value < 0 || value > INT32_MAX ? -1 : (int32_t)value;
 }
 
-// sbatch and salloc set Slurm's variables too, but give their shells no ordinary step number. The
-// shell of `srun --pty` has one, and is not a job of ours either.
+// sbatch and salloc set Slurm's variables too, but give their shells no ordinary step number.
 static bool in_slurm_step(void) {
     return number_from("SLURM_STEP_ID") >= 0 && number_from("SLURM_PROCID") >= 0;
+}
+
+// A command typed into the shell of `srun --pty` has that step's variables, but is not its task.
+// SLURM_PTY_PORT alone cannot tell, as every step that is started from such a shell, or from
+// salloc's, inherits it. But their tasks read no terminal, and only an interactive shell gives
+// each command a process group of its own.
+static bool typed_into_step(void) {
+    pid_t task = number_from("SLURM_TASK_PID");
+    if (!getenv("SLURM_PTY_PORT") || task <= 0 || getpgid(task) == getpgrp())
+        return false;
+    char link[32];
+    char input[32] = "";
+    snprintf(link, sizeof link, "/proc/%d/fd/0", task);
+    return readlink(link, input, sizeof input - 1) > 0 && text_starts_with(input, "/dev/pts/");
 }
 
 Launcher launcher_find(void) {
@@ -32,12 +46,12 @@ Launcher launcher_find(void) {
                           number_from("OMPI_COMM_WORLD_SIZE"), .connects = true, .impatient = true};
     // MPICH's mpirun may itself work through srun, with one task a host.
     bool srun = in_slurm_step() && !getenv("MPI_LOCALNRANKS");
-    if (srun && getenv("SLURM_PTY_PORT"))
-        return (Launcher){0};
     const char *name = srun ? "srun" : "mpirun";
     int32_t tasks = srun ? number_from("SLURM_STEP_NUM_TASKS") : -1;
     if (srun && tasks < 0)
         tasks = number_from("SLURM_NTASKS");
+    if (srun && (tasks == 1 || typed_into_step())) // so it may start ranks of its own
+        return (Launcher){0};
     if (getenv("PMI_RANK"))
         return (Launcher){name, number_from("PMI_RANK"), number_from("PMI_SIZE"), .connects = true};
     if (getenv("PMIX_RANK"))

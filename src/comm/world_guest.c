@@ -1,6 +1,7 @@
 // MPI can be started only once in a process, so what a guest starts is shut down at exit.
 #include "comm/world_guest.h"
 
+#include "base/cores.h"
 #include "base/size.h"
 #include "comm/launcher.h"
 #include "comm/link.h"
@@ -67,7 +68,10 @@ static Status join_communicator(World *world, MPI_Comm members, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT,
                     "the communicator is %s; give one whose ranks are to train together",
                     joins_two_groups ? "an intercommunicator" : "MPI_COMM_NULL");
-    return link_join(world, members, error);
+    TRY(link_join(world, members, error));
+    if (world->local_size > 1)
+        cores_unbind_team();
+    return STATUS_OK;
 }
 
 Status world_join_as_guest(World *world, const void *communicator, Error *error) {

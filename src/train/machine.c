@@ -1,12 +1,11 @@
 // Reads the host's limits from Linux's /proc and /sys.
 #include "train/machine.h"
 
+#include "base/cores.h"
 #include "base/size.h"
-#include "base/text.h"
 
 #include <errno.h>
 #include <linux/magic.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,9 +43,12 @@ static int64_t read_number(const char *folder, const char *name, const char *key
 
 // These read one cgroup of either version, and give 0 for no limit.
 
+// Above memory.high the kernel throttles a process nearly to a halt.
 static int64_t memory_limit_in(const char *group) {
-    return size_max(read_number(group, "memory.max", ""),
-                    read_number(group, "memory.limit_in_bytes", ""));
+    int64_t hard = size_max(read_number(group, "memory.max", ""),
+                            read_number(group, "memory.limit_in_bytes", ""));
+    int64_t high = read_number(group, "memory.high", "");
+    return hard > 0 && high > 0 ? size_min(hard, high) : size_max(hard, high);
 }
 
 static int64_t core_limit_in(const char *group) {
@@ -57,36 +59,62 @@ static int64_t core_limit_in(const char *group) {
     return quota > 0 && period > 0 ? size_max(1, quota / period) : 0;
 }
 
-// Lowers `limit` to the least that our cgroup or any above it sets. `key` finds the hierarchy's
-// line in /proc/self/cgroup.
-static int64_t limit_by_cgroups(int64_t limit, const char *mount, const char *key,
-                                int64_t (*limit_in)(const char *group)) {
-    char own[PATH_MAX];
+// Lowers `limit` to the least that the cgroup `own`, or any above it, sets.
+static int64_t limit_by_hierarchy(int64_t limit, const char *controller, const char *own,
+                                  int64_t (*limit_in)(const char *group)) {
     char group[PATH_MAX];
-    if (!machine_read_after("/proc/self/cgroup", key, own) ||
-        snprintf(group, sizeof group, "%s%s", mount, own) >= PATH_MAX)
-        return limit;
-    for (; text_starts_with(group, mount); *strrchr(group, '/') = '\0') {
+    int mount_length =
+        snprintf(group, sizeof group, "/sys/fs/cgroup%s%s", *controller ? "/" : "", controller);
+    snprintf(group + mount_length, sizeof group - (size_t)mount_length, "%s", own);
+    for (; strlen(group) >= (size_t)mount_length; *strrchr(group, '/') = '\0') {
         int64_t found = limit_in(group);
         limit = found > 0 ? size_min(limit, found) : limit;
     }
     return limit;
 }
 
+// A line of /proc/self/cgroup is "number:controllers:path". Version 1 lists controllers in any
+// order, as in "cpuacct,cpu", and mounts each under its name. Version 2 lists none.
+static int64_t limit_by_cgroups(int64_t limit, const char *controller,
+                                int64_t (*limit_in)(const char *group)) {
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    if (!file)
+        return limit;
+    char line[PATH_MAX];
+    while (fgets(line, sizeof line, file)) {
+        char *rest = line;
+        strsep(&rest, ":");
+        char *names = strsep(&rest, ":");
+        const char *own = strsep(&rest, "\n");
+        for (const char *name = NULL; own && (name = strsep(&names, ","));)
+            if (!*name || strcmp(name, controller) == 0)
+                limit = limit_by_hierarchy(limit, name, own, limit_in);
+    }
+    fclose(file);
+    return limit;
+}
+
+// The first of OMP_NUM_THREADS's list, or 0.
+static int32_t threads_asked_for(void) {
+    enum { MOST_THREADS = 1024 }; // as for --threads
+    const char *text = getenv("OMP_NUM_THREADS");
+    return text ? (int32_t)size_min(size_max(0, strtoll(text, NULL, 10)), MOST_THREADS) : 0;
+}
+
 int32_t machine_thread_share(int32_t local_ranks, bool bound_apart) {
-    int64_t cores = sysconf(_SC_NPROCESSORS_ONLN);
-    cores = limit_by_cgroups(cores, "/sys/fs/cgroup", "0::", core_limit_in);
-    cores = limit_by_cgroups(cores, "/sys/fs/cgroup/cpu", "cpuacct:", core_limit_in);
+    if (threads_asked_for() > 0)
+        return threads_asked_for();
+    int64_t cores = limit_by_cgroups(sysconf(_SC_NPROCESSORS_ONLN), "cpu", core_limit_in);
     int64_t share = cores / local_ranks;
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    if (cores_allowed(&allowed))
         share = size_min(share, CPU_COUNT(&allowed) / (bound_apart ? 1 : local_ranks));
     return (int32_t)size_max(1, share);
 }
 
 int32_t machine_first_core(void) {
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    if (cores_allowed(&allowed))
         for (size_t core = 0; core < CPU_SETSIZE; core++)
             if (CPU_ISSET(core, &allowed))
                 return (int32_t)core;
@@ -95,8 +123,7 @@ int32_t machine_first_core(void) {
 
 int64_t machine_memory_share(int32_t local_ranks) {
     int64_t total = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    total = limit_by_cgroups(total, "/sys/fs/cgroup", "0::", memory_limit_in);
-    total = limit_by_cgroups(total, "/sys/fs/cgroup/memory", ":memory:", memory_limit_in);
+    total = limit_by_cgroups(total, "memory", memory_limit_in);
     int64_t margin = size_min(total / 10, 8 * GIB);
     return size_max(1, (total - margin) / local_ranks);
 }
@@ -118,16 +145,23 @@ bool machine_folder_is_memory(const char *path) {
     return facts.f_type == TMPFS_MAGIC || facts.f_type == RAMFS_MAGIC;
 }
 
+// The cache holds the user's data, so only the user may enter what is made for it.
 static bool find_user_cache(char out[PATH_MAX]) {
-    const char *base = getenv("XDG_CACHE_HOME");
-    const char *within = "shardline";
-    if (!base || base[0] != '/') {
-        base = getenv("HOME");
-        within = ".cache/shardline";
-    }
+    char base[PATH_MAX];
     Error ignored;
-    return base && *base && path_join(out, base, within, &ignored) == STATUS_OK &&
-           folder_create(out, &ignored) == STATUS_OK && access(out, W_OK | X_OK) == 0;
+    const char *chosen = getenv("XDG_CACHE_HOME");
+    const char *home = getenv("HOME");
+    bool named = chosen && chosen[0] == '/'
+                     ? path_copy(base, chosen, &ignored) == STATUS_OK
+                     : home && *home && path_join(base, home, ".cache", &ignored) == STATUS_OK;
+    if (!named || path_join(out, base, "shardline", &ignored) != STATUS_OK)
+        return false;
+    char above[PATH_MAX];
+    path_parent(above, base);
+    folder_create(above, &ignored);
+    mkdir(base, 0700);
+    mkdir(out, 0700);
+    return path_is_folder(out) && access(out, W_OK | X_OK) == 0;
 }
 
 // The name is predictable, so that all ranks find it; hence the check that it is ours.
