@@ -2,15 +2,19 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import pty
+import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
 import pytest
 from harness import programs
 from harness.jobs import background, descendants, is_running, state_and_parent, wait_until
+from harness.python_jobs import ENVIRONMENT, launcher
 from harness.runs import (
     contents,
     finish,
@@ -66,6 +70,19 @@ def read_to(stream, text):
         assert piece, seen
         seen += piece
     return seen
+
+
+def await_step(run, output):
+    """Until a rank has computed for a while, after the last line of the set-up."""
+    read_to(output, b"Data")
+    run.reach_state(lambda: True)
+
+    def processor_ticks():
+        fields = Path(f"/proc/{run.processes[-1]}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11])
+
+    before = processor_ticks()
+    wait_until(lambda: processor_ticks() > before + 10, "the step has not begun")
 
 
 @pytest.mark.parametrize(
@@ -129,6 +146,39 @@ def test_any_process_of_a_job_may_get_the_signal(job, receivers, numbers):
         assert_stops_and_saves(run, job)
 
 
+def is_suspended(process):
+    return state_and_parent(process)[0] == "T"
+
+
+@contextlib.contextmanager
+def held_mpirun(job):
+    """A job in a very long step, whose mpirun has had Ctrl-C and is waiting for the save."""
+    if "Open" not in programs.run(["mpirun", "--version"]).stdout:
+        pytest.skip("only Open MPI's mpirun kills its ranks")
+    with ends(os.pipe()) as (ours, pipe), start(job | LONG_STEP, *launcher(2), stdout=pipe) as run:
+        await_step(run, ours)
+        run.command.send_signal(signal.SIGINT)
+        run.reach_state(lambda: is_suspended(run.command.pid))
+        yield run
+
+
+def test_mpirun_is_held_back_while_the_ranks_work_but_not_once_one_is_lost(job):
+    with held_mpirun(job) as run:
+        time.sleep(1.5)  # it would kill them after one second
+        assert all(map(is_running, run.ranks.values()))
+        os.kill(run.ranks[1], signal.SIGKILL)
+        assert run.finish()[0] != 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_mpirun_ends_when_its_ranks_have_saved(job, ranks):
+    with start(job, "mpirun", "-n", ranks) as run:
+        run.reach(1)
+        run.command.terminate()
+        run.finish()
+    assert saved_steps(job["out"]) == [run.steps()]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_signal_before_the_first_step_ends_the_run_at_once(job, ranks):
     with training(**job, ranks=ranks, eval_data="random", eval_rows=10**9) as process:
@@ -145,7 +195,7 @@ def test_a_signal_at_the_start_does_not_wait_for_mpiexec(job):
             assert run.command.poll() is None
         run.processes = processes
         os.kill(processes[1], signal.SIGSTOP)
-        wait_until(lambda: state_and_parent(processes[1])[0] == "T", "mpiexec has not stopped")
+        wait_until(lambda: is_suspended(processes[1]), "mpiexec has not stopped")
         run.command.terminate()
         if len(descendants(processes[1])) > 1:  # too late: the ranks may need it, to finish
             os.kill(processes[1], signal.SIGCONT)
@@ -224,16 +274,8 @@ def test_a_job_killed_at_any_moment_resumes(job, tmp_path):
 
 
 def interrupt_a_long_step(run, output):
-    """Presses Ctrl-C once the step has begun, and returns the answer."""
-    read_to(output, b"Data")
-    run.reach_state(lambda: True)
-
-    def processor_ticks():
-        fields = Path(f"/proc/{run.processes[-1]}/stat").read_text().rpartition(")")[2].split()
-        return int(fields[11])
-
-    before = processor_ticks()
-    wait_until(lambda: processor_ticks() > before + 10, "the step has not begun")
+    """Returns the answer to Ctrl-C."""
+    await_step(run, output)
     run.command.send_signal(signal.SIGINT)
     return read_to(output, b"Saving after this step")
 
@@ -257,3 +299,66 @@ def test_a_second_interrupt_quits_only_where_a_terminal_has_offered_that(job):
         run.command.send_signal(signal.SIGINT)
         time.sleep(0.3)
         assert is_running(run.command.pid)
+
+
+@pytest.fixture
+def checkout(tmp_path, job):
+    """./run with nothing to install or build, and with `job` in place of its own model and data."""
+    root = tmp_path / "checkout"
+    for folder in ("scripts", "build"):
+        (root / folder).mkdir(parents=True)
+    shutil.copy(programs.ROOT / "run", root)
+    (root / "scripts/setup.sh").write_text(
+        f"source {programs.ROOT}/scripts/setup.sh\ninstall_build_packages() {{ :; }}\n"
+        "build() { :; }\n"
+    )
+    own = " ".join(programs.flags(job | {"out": None}))
+    (root / "build/shardline").write_text(f"""#!/bin/bash
+        [[ $1 == train ]] || exit 0
+        [[ $* =~ --overwrite|--resume\\ auto ]] && start=$BASH_REMATCH
+        exec {programs.SHARDLINE} train {own} --ranks 2 --out runs/distilgpt2 $start
+    """)
+    (root / "build/shardline").chmod(0o755)
+    return root
+
+
+def test_the_run_script_stops_with_its_training_and_goes_on_from_there(checkout):
+    out = checkout / "runs/distilgpt2"
+    out.parent.mkdir()
+    step = 0
+    for send, number in [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]:
+        with (
+            ends(os.pipe()) as (ours, pipe),
+            background([checkout / "run"], out, stdout=pipe, stderr=pipe) as run,
+        ):
+            pipe.close()
+            assert (b"Resuming" in read_to(ours, b"tokens/s")) == (step > 0)
+            run.reach(step + 1)
+            ours.close()  # as tee ends at Ctrl-C
+            send(run.command.pid, number)
+            assert run.finish()[0] == 75
+        step = run.steps()
+        assert saved_steps(out)[-1] == step
+
+
+@pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGHUP), (2, signal.SIGTERM)])
+def test_the_python_example_saves_when_one_rank_is_signalled(job, tmp_path, ranks, number):
+    folder = programs.train(**job | {"steps": 1, "out": tmp_path / "source"}).model
+    job["data"].write_text("a line\n" * 10**5)
+    options = {name: job[name] for name in ("data", "out")} | {"model": folder}
+    example = [sys.executable, programs.ROOT / "examples/python/train.py", "--save-every=999999"]
+    command = [*launcher(ranks), *example, *programs.flags(options)]
+    with (
+        ends(os.pipe()) as (ours, pipe),
+        background(command, job["out"], ENVIRONMENT, stdout=pipe) as run,
+    ):
+        pipe.close()
+        read_to(ours, b"step 2 ")
+        run.reach_state(lambda: True)
+        if ranks == 1:
+            ours.close()
+        os.kill(run.processes[-1], number)
+        status, errors = run.finish()
+    assert status == 75, errors
+    assert json.loads((job["out"] / "checkpoint/manifest.json").read_text())["steps"] >= 2
+    assert not (job["out"] / "model").exists()

@@ -2,13 +2,17 @@
 
 mpirun -n 2 --bind-to none python train.py --model gpt2 --data lines.txt --out run
 
-To save and stop, send mpirun SIGUSR1, or press Ctrl-C if there is no mpirun. The same command then
-goes on, with any number of ranks.
+A stop signal to any rank saves, and exits with status 75. The same command then goes on, with any
+number of ranks. Send mpirun SIGUSR1, which it passes on: at Ctrl-C or SIGTERM it kills its ranks.
 """
 
 import argparse
+import contextlib
 import math
+import os
+import select
 import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +32,26 @@ parser.add_argument("--optimizer", default="adamw")
 parser.add_argument("--save-every", type=int, default=100)
 arguments = parser.parse_args()
 
-# mpirun passes this signal on, whereas Ctrl-C makes it kill the ranks.
-signal.signal(signal.SIGUSR1, signal.default_int_handler)
+STOPPED = 75
+NAMES = "HUP INT QUIT TERM USR1 USR2 XCPU ALRM VTALRM PROF IO PWR STKFLT"
+STOP_SIGNALS = [number for number in signal.Signals if number.name[3:] in NAMES.split()]
+received: list[int] = []
+
+
+def on_stop_signals(handler: Any) -> None:
+    for number in [*STOP_SIGNALS, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)]:
+        if signal.getsignal(number) not in (signal.SIG_IGN, None):  # nohup's, or a profiler's
+            signal.signal(number, handler)
+
+
+def log(line: str) -> None:
+    """Drops the line if the reader has gone or stalled."""
+    with contextlib.suppress(OSError):
+        if select.select([], [sys.stdout], [], 0)[1]:
+            os.write(sys.stdout.fileno(), f"{line}\n".encode())
+
+
+on_stop_signals(lambda *_: os._exit(STOPPED))  # there is nothing to save yet
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -67,15 +89,30 @@ with shardline.Trainer(
     checkpoint = arguments.out / "checkpoint"
     if checkpoint.exists():
         trainer.resume(checkpoint)
+    on_stop_signals(lambda number, _: received.append(number))
+    stopped = False
     try:
         for index, batch in enumerate(loader):
             if index < trainer.steps:
                 continue  # taken before the checkpoint
+            if received:
+                stopped = True
+                break
             step = trainer.step(**batch, lr=arguments.lr * (1 - index / len(loader)))
             if trainer.rank == 0:
-                print(f"step {index + 1} loss {step.loss:.7f} grad_norm {step.grad_norm:.7f}")
+                log(f"step {index + 1} loss {step.loss:.7f} grad_norm {step.grad_norm:.7f}")
             if trainer.steps % arguments.save_every == 0:
                 trainer.save(checkpoint)
+    except shardline.StateError:
+        stopped = True  # this rank's step has met the save of one that is stopping
     finally:
-        trainer.save(checkpoint)  # after a signal too
-    trainer.export(arguments.out / "model")
+        try:
+            trainer.save(checkpoint)
+        except shardline.StateError:  # this save has met the others' step, and now they know
+            trainer.save(checkpoint)
+    if not stopped:
+        trainer.export(arguments.out / "model")
+
+# Python gives signals their defaults back as it shuts down, which takes a while.
+on_stop_signals(signal.SIG_IGN)
+sys.exit(STOPPED if stopped else 0)

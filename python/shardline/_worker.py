@@ -21,6 +21,17 @@ Job = tuple[Callable[[], Any], "SimpleQueue[tuple[Any, BaseException | None]]"]
 # How long a rank that has failed waits for the others to hear of it, before it leaves anyway.
 GRACE_SECONDS = 3
 
+# Those of a crash or a profiler, which concern the thread that is at work.
+OWN_SIGNALS = {
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGSEGV,
+    signal.SIGSYS,
+    signal.SIGTRAP,
+    signal.SIGPROF,
+}
+
 
 class Worker:
     def __init__(self, destroy: Callable[[], None]) -> None:
@@ -36,7 +47,8 @@ class Worker:
         workers.add(self)
 
     def serve(self, destroy: Callable[[], None]) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # it is the main thread's
+        # Python's handlers run in the main thread, which only a signal of its own wakes.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - OWN_SIGNALS)
         while job := self.jobs.get():
             try:
                 job[1].put((job[0](), None))
