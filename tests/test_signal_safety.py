@@ -23,9 +23,9 @@ ON_THE_LIBRARY = {"SHARDLINE_CPU_KERNELS": "baseline"}
 
 PROFILED = """
 import signal, sys, numpy, shardline
-ids = numpy.arange(4 * 512).reshape(4, 512) % 317
+ids = numpy.arange(5 * 512).reshape(5, 512) % 317
 def train():
-    with shardline.Trainer(sys.argv[1], seq_len=512, batch_size=4, threads=2) as trainer:
+    with shardline.Trainer(sys.argv[1], seq_len=512, batch_size=5, threads=2) as trainer:
         return [trainer.step(ids, lr=1e-3) for _ in range(3)]
 quiet, samples = train(), []
 signal.signal(signal.SIGPROF, lambda *_: samples.append(1))
@@ -44,7 +44,7 @@ def config(tmp_path):
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_hail_of_stop_signals_ends_in_the_right_checkpoint(config, tmp_path, threads):
-    job = {"model": config, "data": "random", "seq_len": 512, "batch_size": 4, "threads": threads}
+    job = {"model": config, "data": "random", "seq_len": 512, "batch_size": 5, "threads": threads}
     job |= {"steps": 10**9, "save_every": 0}
     out, whole = tmp_path / "run", tmp_path / "whole"
     words = [programs.SHARDLINE, "train", *programs.flags(job | {"out": out})]

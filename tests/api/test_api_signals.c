@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 // Deep enough for oneDNN to work on the heap, which narrow models never make it do.
-enum { WIDE_ROWS = 4, WIDE_LENGTH = 256, STEPS = 2 };
+enum { WIDE_ROWS = 10, WIDE_LENGTH = 256, STEPS = 2 };
 
 typedef struct {
     sl_trainer *trainer;
@@ -36,7 +36,7 @@ static void train_beside(void (*disturb)(void), const char *precision, Training 
     write_text("wide.json", "{\"model_type\": \"gpt2\", \"n_layer\": 1, \"n_embd\": 256, "
                             "\"n_head\": 2, \"vocab_size\": 50, \"n_positions\": 256}");
     assert_int_equal(setenv("SHARDLINE_CPU_KERNELS", "baseline", 1), 0);
-    training->trainer = make_trainer(NULL, WITH("model", "wide.json", "batch-size", "4", "threads",
+    training->trainer = make_trainer(NULL, WITH("model", "wide.json", "batch-size", "10", "threads",
                                                 "2", "precision", precision));
     pthread_t thread;
     assert_int_equal(pthread_create(&thread, NULL, take_steps, training), 0);
