@@ -5,13 +5,16 @@
 : "${root:?}" "${reference:?}"
 passed=0
 failed=0
+skipped=0
 failures=()
 
-# record NAME STATUS PASSED FAILED: a suite that ends badly without a failed test counts as one.
+# record NAME STATUS PASSED FAILED [SKIPPED]: a suite that ends badly without a failed test counts
+# as one.
 record() {
     local failures_here=$(($2 != 0 && $4 == 0 ? 1 : $4))
     passed=$((passed + $3))
     failed=$((failed + failures_here))
+    skipped=$((skipped + ${5:-0}))
     ((failures_here == 0)) || failures+=("$1")
 }
 
@@ -25,6 +28,12 @@ step() {
     return "$status"
 }
 
+# skip NAME REASON: a check that cannot run here.
+skip() {
+    echo "== Skipped: $1, $2"
+    record "$1" 0 0 0 1
+}
+
 # c_tests FOLDER [CTEST'S ARGUMENTS]: counts cmocka's cases, and a program with none as one test.
 c_tests() {
     local log=$root/$1/Testing/Temporary/LastTest.log status=0 counts
@@ -36,19 +45,22 @@ c_tests() {
         /^[0-9]+\/[0-9]+ Test: / { cases = 0; unfinished = 0 }
         /^\[ RUN      \]/ { cases++; unfinished++; running = 1 }
         /^\[       OK \]/ { passed++; unfinished-- }
-        /^\[  SKIPPED \]/ && running { unfinished-- }
+        /^\[  SKIPPED \]/ && running { skipped++; unfinished-- }
         /^\[ +(OK|SKIPPED|FAILED) +\]/ { running = 0 }
         /^Skipped: / { print > "/dev/stderr" }
+        /^Skip regular expression found/ { skipped++ }
         /^Test Passed/ { passed += !cases }
         /^Test Failed/ { failed += unfinished ? unfinished : 1 }
-        END { print passed + 0, failed + 0 }' "$log") || counts="0 1"
-    record "C tests in $1" "$status" "${counts% *}" "${counts#* }"
+        END { print passed + 0, failed + 0, skipped + 0 }' "$log") || counts="0 1"
+    # shellcheck disable=SC2086 # several counts
+    record "C tests in $1" "$status" $counts
 }
 
-# python_tests [PYTEST'S ARGUMENTS]
+# python_tests NAME [PYTEST'S ARGUMENTS]
 python_tests() {
-    local report=$root/build/pytest.xml status=0 counts
-    echo "== Python tests"
+    local name=$1 report=$root/build/pytest.xml status=0 counts
+    shift
+    echo "== $name"
     rm -f "$report"
     # -qq leaves out pytest's own totals, so that ours are the only ones.
     "$reference/bin/python" -m pytest -qq --junit-xml "$report" "$@" || status=$?
@@ -58,15 +70,36 @@ from xml.etree import ElementTree
 
 cases = [{part.tag for part in case} for case in ElementTree.parse(sys.argv[1]).iter("testcase")]
 failed = sum(bool(case & {"failure", "error"}) for case in cases)
-print(sum(not case & {"failure", "error", "skipped"} for case in cases), failed)
+passed = sum(not case & {"failure", "error", "skipped"} for case in cases)
+print(passed, failed, len(cases) - passed - failed)
 PYTHON
     ) || counts="0 1"
-    record "Python tests" "$status" "${counts% *}" "${counts#* }"
+    # shellcheck disable=SC2086 # several counts
+    record "$name" "$status" $counts
+}
+
+# The command's tests of stopping, resuming and exporting, on build-sanitize. Reports go to files,
+# since a test that expects a failure, or ignores a process's status, would not notice one.
+sanitized_python_tests() {
+    local reports=$root/build-sanitize/reports
+    rm -rf "$reports"
+    mkdir -p "$reports"
+    # MPI leaks from plug-ins that are unloaded before a suppression could name them.
+    SHARDLINE_BUILD=$root/build-sanitize \
+        ASAN_OPTIONS="log_path='$reports/report':exitcode=99:detect_leaks=0" \
+        UBSAN_OPTIONS="log_path='$reports/report':exitcode=99:print_stacktrace=1" \
+        python_tests "Python tests, with sanitizers" tests/test_{signals,resume,run_folder,export}.py
+    step "no reports from the sanitizers" is_empty "$reports"
+}
+
+# is_empty FOLDER: prints the files that are there.
+is_empty() {
+    ! find "$1" -type f -exec cat {} + | grep ''
 }
 
 # The last line of output. Returns whether all went well.
 report() {
     ((failed == 0)) || printf 'Failed: %s\n' "${failures[@]}"
-    echo "$passed passed, $failed failed"
+    echo "$passed passed, $failed failed, $skipped skipped"
     ((failed == 0))
 }
