@@ -174,6 +174,7 @@ static bool is_near_miss(const json_t *object, const Hint *hint) {
         return false;
     if (text_ends_with(hint->typed, "_token_id"))
         return !meant && hint->distance <= 1;
+    // A hint also comes close for a mere part of a name, such as "dropout".
     size_t typed = strlen(hint->typed), nearest = strlen(hint->nearest);
     return hint->distance <= (nearest < 12 ? 1 : 2) && typed + 2 >= nearest;
 }
@@ -188,7 +189,7 @@ static void refuse_near_misses(Fields *fields, const char *const *names, int32_t
             known |= strcmp(key, names[i]) == 0;
             hint_offer(&hint, names[i]);
         }
-        if (!known && is_near_miss(fields->object, &hint))
+        if (!known && hint.nearest && is_near_miss(fields->object, &hint))
             field_refuse(fields, key, "there is no such field; write \"%s\", or remove it",
                          hint.nearest);
     }
