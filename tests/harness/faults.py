@@ -84,7 +84,7 @@ def pictures_of(out):
             size = 16 + int.from_bytes(data[:8], "little")
             sizes.append(min(size, len(data)))
             data = data[size:]
-        events.append(sizes)
+        events += [sizes] if sizes else []  # a resumed run empties the earlier ones
     page = "".join(path.read_text() for path in out.glob("report.html")).replace(str(out), "")
     page = re.sub(r"(?s)<section id=.speed.*?</section>", "", page)
     return events, re.sub(r"<dt>(Time in steps|Resident, at most|--resume)<.*", "", page)

@@ -27,12 +27,13 @@ static int64_t packed_by_layer(int32_t threads, int64_t tokens, int64_t width, i
 
 static int64_t library_bytes(const Target *target, OpKind kind, const OpAttributes *attributes,
                              int64_t tokens) {
+    int64_t bytes = target->threads * MIB; // each has a stack, and a heap with gaps
     if (kind == OP_LINEAR)
-        return packed_by_layer(target->threads, tokens, attributes->width, attributes->out_width);
-    if (kind == OP_HEAD_LOSS || kind == OP_HEAD_LOGITS)
-        return packed_by_layer(target->threads, head_chunk_tokens(attributes, tokens),
-                               attributes->width, attributes->vocabulary);
-    return 0;
+        bytes += packed_by_layer(target->threads, tokens, attributes->width, attributes->out_width);
+    else if (kind == OP_HEAD_LOSS || kind == OP_HEAD_LOGITS)
+        bytes += packed_by_layer(target->threads, head_chunk_tokens(attributes, tokens),
+                                 attributes->width, attributes->vocabulary);
+    return size_max(0, bytes - 16 * MIB); // overhead_bytes has room for that much
 }
 
 Target cpu_target(int32_t threads) {
@@ -40,7 +41,7 @@ Target cpu_target(int32_t threads) {
     return (Target){
         .name = "cpu",
         .threads = threads,
-        .overhead_bytes = 64 * MIB + threads * MIB, // each has a stack, and a heap with gaps
+        .overhead_bytes = 64 * MIB,
         .slice_elements = 4 * MIB,
         .workspace_bytes = workspace_bytes,
         .library_bytes = library_bytes,
