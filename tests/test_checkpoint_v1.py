@@ -34,3 +34,15 @@ def test_it_resumes_as_its_unbroken_run_went_on(train, ranks):
     assert run.column("loss") == pytest.approx(EXPECTED["loss"], abs=compare.LOSS_TOLERANCE)
     norms = pytest.approx(EXPECTED["grad_norm"], rel=compare.GRADIENT_TOLERANCE)
     assert run.column("grad_norm") == norms
+
+
+def test_a_run_goes_on_with_the_ids_that_its_release_gave(train):
+    """Its tokenizer has \\p{Han}, a gap in its ids, a token in the settings and no end token.
+
+    Its config has a misspelt field. The second resume is from a checkpoint of this release.
+    """
+    fixture = FIXTURE.with_name("checkpoint-v1-tokenizer")
+    run = train(resume=fixture / "step-1", data=fixture / "data.txt", stop_after=3)
+    programs.train(run.folder, resume="auto", data=fixture / "data.txt", stop_after=5)
+    expected = json.loads((fixture / "expected.json").read_text())
+    assert run.column("loss") == pytest.approx(expected["loss"], abs=compare.LOSS_TOLERANCE)

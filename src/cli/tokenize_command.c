@@ -71,7 +71,7 @@ static Status check_out(const Options *options, Error *error) {
 static void find_tokenizer(Job *job) {
     const Options *options = job->options;
     const char *path = options->tokenizer ? options->tokenizer : job->inputs.source.folder;
-    TokenizerOptions wanted = {path, options->end_token, job->inputs.facts.eos_token};
+    TokenizerOptions wanted = {path, options->end_token, job->inputs.facts.eos_token, false};
     Error ignored;
     if (!path || tokenizer_load(&job->tokenizer, &wanted, &ignored) != STATUS_OK)
         display_line(&job->display, "Showing ids; for text, give a --tokenizer that fits them");

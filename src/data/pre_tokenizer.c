@@ -47,27 +47,31 @@ static char *translate_property(const char *property, size_t size, char *out) {
     return end;
 }
 
-// To Oniguruma, \pL is two letters, and \xe9 is a byte.
-static bool is_foreign_escape(const char *at) {
-    if (!at[1] || (isalnum((uint8_t)at[1]) && !strchr("sSdDpPxrntf", at[1])))
-        return true;
-    return strchr("pPx", at[1]) && at[2] != '{' && !(at[1] == 'x' && at[2] >= '0' && at[2] < '8');
+static bool has_no_translation(const char *at, bool in_class) {
+    if (*at == '\\')
+        return !at[1] || (isalnum((uint8_t)at[1]) && !strchr("sSdDpPxrntf", at[1]));
+    if (in_class)
+        return *at == '[' || text_starts_with(at, "&&");
+    return text_starts_with(at, "}+") || text_starts_with(at, "{,") || text_starts_with(at, "(?m");
 }
 
-// To Oniguruma, x{2}? is an optional pair, and a(?i)b|c is a(?i:b|c).
-static bool is_foreign_operator(const char *at, bool opens_pattern) {
-    return text_starts_with(at, "}+") || text_starts_with(at, "{,") ||
-           text_starts_with(at, "(?m") ||
-           (*at == '{' && text_starts_with(at + 1 + strspn(at + 1, "0123456789"), "}?")) ||
-           (!opens_pattern && (text_starts_with(at, "(?i)") || text_starts_with(at, "(?-i)")));
+// To Oniguruma, \pL is two letters, \xe9 is a byte, x{2}? is an optional pair, and a(?i)b|c is
+// a(?i:b|c).
+static bool means_otherwise(const char *at, bool in_class, bool opens_pattern) {
+    if (*at == '\\')
+        return strchr("pPx", at[1]) && at[2] != '{' &&
+               !(at[1] == 'x' && at[2] >= '0' && at[2] < '8');
+    if (*at == '{')
+        return !in_class && text_starts_with(at + 1 + strspn(at + 1, "0123456789"), "}?");
+    return !in_class && !opens_pattern &&
+           (text_starts_with(at, "(?i)") || text_starts_with(at, "(?-i)"));
 }
 
-static Status translate(const char *source, char *out, const Fields *fields) {
+static Status translate(const char *source, bool literally, char *out, const Fields *fields) {
     bool in_class = false;
     for (const char *at = source; *at;) {
-        if (*at == '\\' ? is_foreign_escape(at)
-            : in_class  ? *at == '[' || text_starts_with(at, "&&")
-                        : is_foreign_operator(at, at == source))
+        if (has_no_translation(at, in_class) ||
+            (!literally && means_otherwise(at, in_class, at == source)))
             return FAIL(fields->error, STATUS_BAD_INPUT,
                         "%s: a Split pattern is not supported from \"%.12s\" on", fields->file, at);
         char escaped = *at == '\\' ? at[1] : '\0';
@@ -77,7 +81,7 @@ static Status translate(const char *source, char *out, const Fields *fields) {
             out = stpcpy(out, in_class ? WHITE_SPACE : "[" WHITE_SPACE "]");
         else if (escaped == 'S')
             out = stpcpy(out, in_class ? "\\S\\x{180e}" : "[^" WHITE_SPACE "]");
-        else if (escaped == 'p' || escaped == 'P')
+        else if (!literally && (escaped == 'p' || escaped == 'P'))
             out = translate_property(at, size, out);
         else
             out = mempcpy(out, at, size);
@@ -111,12 +115,13 @@ static Status compile(Pattern *pattern, const char *source, uint32_t flags, cons
     return STATUS_OK;
 }
 
-static Status compile_regex(Pattern *pattern, const char *source, const Fields *fields) {
+static Status compile_regex(Pattern *pattern, const char *source, bool literally,
+                            const Fields *fields) {
     Pool pool = {0};
     char *translated = pool_allocate(&pool, (int64_t)strlen(source) + 1, LONGEST_TRANSLATION);
     if (!translated)
         return FAIL_NO_MEMORY(fields->error);
-    Status status = translate(source, translated, fields);
+    Status status = translate(source, literally, translated, fields);
     if (status == STATUS_OK)
         status = compile(pattern, translated, PCRE2_UCP | PCRE2_MULTILINE, fields);
     pool_free(&pool);
@@ -125,6 +130,7 @@ static Status compile_regex(Pattern *pattern, const char *source, const Fields *
 
 typedef struct {
     PreTokenizer *pre;
+    bool literally;
     bool has_word_pattern, has_other_pattern;
 } Reading;
 
@@ -133,7 +139,8 @@ static Status add_regex(Reading *reading, const char *source, const Fields *fiel
     for (int32_t i = 0; i < COUNT_OF(word_patterns); i++)
         known |= strcmp(source, word_patterns[i]) == 0;
     *(known ? &reading->has_word_pattern : &reading->has_other_pattern) = true;
-    return compile_regex(&reading->pre->splits[reading->pre->split_count++], source, fields);
+    return compile_regex(&reading->pre->splits[reading->pre->split_count++], source,
+                         reading->literally, fields);
 }
 
 static Status read_split(Reading *reading, Fields *fields) {
@@ -189,7 +196,7 @@ static Status read_step(Reading *reading, const json_t *step, const Fields *root
     } else if (strcmp(type, "Digits") == 0) {
         bool individual = field_flag(&fields, "individual_digits", false);
         TRY(compile_regex(&pre->splits[pre->split_count++], individual ? "\\p{N}" : "\\p{N}+",
-                          &fields));
+                          false, &fields));
     } else if (strcmp(type, "Split") == 0) {
         TRY(read_split(reading, &fields));
     } else {
@@ -199,9 +206,9 @@ static Status read_step(Reading *reading, const json_t *step, const Fields *root
     return fields.status;
 }
 
-Status pre_tokenizer_load(PreTokenizer *pre, Fields *root) {
+Status pre_tokenizer_load(PreTokenizer *pre, Fields *root, bool literally) {
     pre->prefix_before = -1;
-    Reading reading = {.pre = pre};
+    Reading reading = {.pre = pre, .literally = literally};
     const json_t *step = field_find(root, "pre_tokenizer");
     if (step)
         TRY(read_step(&reading, step, root));
@@ -214,7 +221,7 @@ Status pre_tokenizer_load(PreTokenizer *pre, Fields *root) {
     // A half that began with punctuation would be given a prefix space of its own.
     return compile_regex(&pre->word_break,
                          pre->prefix_before >= 0 ? BREAK_AT_SPACE : BREAK_AT_SPACE_OR_PUNCTUATION,
-                         root);
+                         false, root);
 }
 
 void pre_tokenizer_free(PreTokenizer *pre) {

@@ -38,8 +38,8 @@ typedef struct {
     Pattern word_break;
 } PreTokenizer;
 
-// `pre` must be zeroed, and be freed whatever the result.
-Status pre_tokenizer_load(PreTokenizer *pre, Fields *root);
+// `pre` must be zeroed, and be freed whatever the result. See TokenizerOptions for `literally`.
+Status pre_tokenizer_load(PreTokenizer *pre, Fields *root, bool literally);
 void pre_tokenizer_free(PreTokenizer *pre);
 
 // The first match at or after `from`; {size, size} if there is none.

@@ -33,7 +33,8 @@ static Status refuse_older_format(const char *path, Error *error) {
 }
 
 // Close `files`, which must be zeroed, whatever the result.
-static Status open_files(const char *path, TokenizerFiles *files, Error *error) {
+static Status open_files(const TokenizerOptions *options, TokenizerFiles *files, Error *error) {
+    const char *path = options->path;
     const char *advice = "give --tokenizer a tokenizer.json, a folder that holds one, or bytes";
     if (!path)
         return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and the model has none; %s",
@@ -45,7 +46,8 @@ static Status open_files(const char *path, TokenizerFiles *files, Error *error) 
     if (!path_exists(place.file))
         return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and there is no %s; %s",
                     place.file, advice);
-    return tokenizer_files_open(files, path, error);
+    return (options->literally ? tokenizer_files_open_literally : tokenizer_files_open)(files, path,
+                                                                                        error);
 }
 
 // Accepts a token as the file spells it, or text that encodes to one token. Gives -1 otherwise.
@@ -90,6 +92,9 @@ static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *opt
                                const TokenizerFiles *files, Error *error) {
     if (options->end_token)
         return set_end_token(tokenizer, files->vocabulary, options->end_token, error);
+    if (options->literally && files->names_end)
+        return set_end_token(tokenizer, files->vocabulary, tokenizer_files_name(files, "eos_token"),
+                             error);
     tokenizer->end_token = default_end_token(options, files);
     if (tokenizer->end_token < 0)
         return FAIL(error, STATUS_BAD_INPUT,
@@ -104,7 +109,7 @@ static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options,
                          const TokenizerFiles *files, Error *error) {
     Fields root = {files->tree, files->place.file, .error = error};
     Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
-    TRY(pre_tokenizer_load(&tokenizer->pre, &root));
+    TRY(pre_tokenizer_load(&tokenizer->pre, &root, options->literally));
     bool byte_level = tokenizer->pre.byte_level;
     TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model, byte_level));
     TRY(normalizer_load(&tokenizer->normalizer, &root, byte_level));
@@ -126,7 +131,7 @@ static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error 
                                   : STATUS_OK;
     }
     TokenizerFiles files = {0};
-    Status status = open_files(options->path, &files, error);
+    Status status = open_files(options, &files, error);
     if (status == STATUS_OK)
         status = load_parts(tokenizer, options, &files, error);
     tokenizer_files_close(&files);
@@ -200,7 +205,7 @@ static Status hash_file(const char *path, uint64_t *hash, Error *error) {
 static Status hash_files(const TokenizerOptions *options, const TokenizerFiles *files,
                          uint64_t *hash, Error *error) {
     int32_t settings[] = {options->end_token ? -1 : default_end_token(options, files),
-                          tokenizer_files_split_special(files)};
+                          tokenizer_files_split_special(files), options->literally};
     *hash = XXH3_64bits_withSeed(settings, sizeof settings, *hash);
     char *added = json_print(files->added, JSON_COMPACT);
     if (!added)
@@ -216,7 +221,7 @@ Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerpr
     if (is_plain_bytes(options))
         return STATUS_OK;
     TokenizerFiles files = {0};
-    Status status = open_files(options->path, &files, error);
+    Status status = open_files(options, &files, error);
     if (status == STATUS_OK)
         status = hash_files(options, &files, fingerprint, error);
     tokenizer_files_close(&files);

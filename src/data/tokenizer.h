@@ -7,6 +7,9 @@ typedef struct {
     const char *path;           // a folder, a tokenizer.json, or "bytes" (0-255, end token 256)
     const char *end_token;      // its text; NULL for tokenizer_config.json's eos_token
     int32_t fallback_end_token; // the model's id, used if neither names one; -1 for none
+    // As release 0.1.0 read the files: only tokenizer.json's added tokens, with their listed ids,
+    // and its patterns in PCRE2's meaning. For resuming a run that was trained so.
+    bool literally;
 } TokenizerOptions;
 
 // Never changes once loaded, so threads may share it.

@@ -279,10 +279,7 @@ static Status order_by_id(Gathering *gathering) {
 
 static Status gather(Gathering *gathering) {
     TokenizerFiles *files = gathering->files;
-    gathering->found = json_object();
     gathering->next_id = (json_int_t)json_object_size(files->vocabulary);
-    if (!gathering->found)
-        return FAIL_NO_MEMORY(gathering->error);
     TRY(read_older_files(gathering));
     files->names_end = tokenizer_files_name(files, "eos_token") != NULL;
     TRY(add_listed(gathering));
@@ -291,7 +288,21 @@ static Status gather(Gathering *gathering) {
     return order_by_id(gathering);
 }
 
-Status tokenizer_files_open(TokenizerFiles *files, const char *path, Error *error) {
+static Status gather_literally(Gathering *gathering) {
+    TokenizerFiles *files = gathering->files;
+    json_object_del(files->settings, "split_special_tokens");
+    files->names_end = tokenizer_files_name(files, "eos_token") != NULL;
+    TRY(list_tree(gathering));
+    for (int32_t i = 0; i < gathering->listed.count; i++) {
+        const Listed *listed = &gathering->listed.items[i];
+        gathering->next_id = listed->id;
+        TRY(add_token(gathering, listed->content, listed->token, false));
+    }
+    return order_by_id(gathering);
+}
+
+static Status open_with(Status (*fill)(Gathering *), TokenizerFiles *files, const char *path,
+                        Error *error) {
     *files = (TokenizerFiles){0};
     TRY(tokenizer_place_find(&files->place, path, error));
     TRY(json_read_object(files->place.file, TOKENIZER_FILE_LIMIT, &files->tree, error));
@@ -299,17 +310,23 @@ Status tokenizer_files_open(TokenizerFiles *files, const char *path, Error *erro
     TRY(read_beside(files, TOKENIZER_SETTINGS_FILE, &files->settings, error));
     TRY(read_beside(files, "config.json", &files->model_config, error));
     files->settings = files->settings ? files->settings : json_object();
-    if (!files->settings)
-        return FAIL_NO_MEMORY(error);
     files->class = tokenizer_class_find(files->settings, files->model_config);
 
-    Gathering gathering = {.files = files, .error = error};
-    Status status = gather(&gathering);
+    Gathering gathering = {.files = files, .error = error, .found = json_object()};
+    Status status = files->settings && gathering.found ? fill(&gathering) : FAIL_NO_MEMORY(error);
     json_decref(gathering.special_map);
     json_decref(gathering.numbers);
     json_decref(gathering.found);
     pool_free(&gathering.pool);
     return status;
+}
+
+Status tokenizer_files_open(TokenizerFiles *files, const char *path, Error *error) {
+    return open_with(gather, files, path, error);
+}
+
+Status tokenizer_files_open_literally(TokenizerFiles *files, const char *path, Error *error) {
+    return open_with(gather_literally, files, path, error);
 }
 
 void tokenizer_files_close(TokenizerFiles *files) {

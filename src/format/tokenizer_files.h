@@ -34,6 +34,10 @@ typedef struct {
 
 // Close `files` whatever the result.
 Status tokenizer_files_open(TokenizerFiles *files, const char *path, Error *error);
+
+// Likewise, but the added tokens are tokenizer.json's alone, with their listed ids, and the only
+// setting is tokenizer_config.json's eos_token.
+Status tokenizer_files_open_literally(TokenizerFiles *files, const char *path, Error *error);
 void tokenizer_files_close(TokenizerFiles *files);
 
 // The token that a field such as "eos_token" names, or NULL.

@@ -17,6 +17,7 @@ typedef struct {
     int32_t id;          // of the token that ends its texts
     bool tokenized;      // it read text, so its ids are those of tokenizer.json
     bool tokenizer_wins; // the source's ids may be those of another tokenizer
+    bool literally;      // it reads the tokenizer's files so, and they must stay as they are
 } EndToken;
 
 // Gives `settings`, a config or generation settings, the tokenizer's start, end and padding ids. An

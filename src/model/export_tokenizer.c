@@ -175,6 +175,8 @@ Status tokenizer_export(TokenizerFiles *files, const char *path, const char *fol
                         const json_t *config, const EndToken *end, Error *error) {
     bool is_bytes = strcmp(path, BYTE_TOKENIZER) == 0;
     TRY(is_bytes ? byte_tokenizer_write(folder, error) : copy_files(path, folder, error));
+    if (end->literally)
+        return STATUS_OK;
     Status status = tokenizer_files_open(files, is_bytes ? folder : path, error);
     if (status == STATUS_OK)
         return amend(&(Amendment){files, folder, config, end, .error = error});

@@ -126,7 +126,8 @@ static Status describe_data(const Inputs *inputs, bool held_out, char cache[PATH
         .option = held_out ? "--eval-data" : "--data",
         .excluded_folder = options->out,
         .cache_folder = cache,
-        .tokenizer = {given_tokenizer(inputs), options->end_token, inputs->facts.eos_token},
+        .tokenizer = {given_tokenizer(inputs), options->end_token, inputs->facts.eos_token,
+                      inputs->end_token.literally},
         .vocabulary = (int32_t)inputs->facts.vocabulary,
         .token_type = (TokenType)options->token_type,
         .row_length = (int32_t)(options->seq_len == AUTO ? longest : options->seq_len),
@@ -194,9 +195,33 @@ Status inputs_measure_examples(Inputs *inputs, int64_t *seq_len, Error *error) {
     return STATUS_OK;
 }
 
-Status inputs_open_data(Inputs *inputs, Error *error) {
+static Status open_data_together(Inputs *inputs, Error *error) {
     TRY(ranks_take_turns(inputs->world, open_data, inputs, error));
     return compare_data(inputs, error);
+}
+
+// A run goes on with the ids that it began with, and only its data's fingerprint says which those
+// are. If neither reading matches, the first one's result stands.
+Status inputs_open_data(Inputs *inputs, Error *error) {
+    Status status = open_data_together(inputs, error);
+    bool differs = status == STATUS_OK ? fingerprint(inputs->data) != inputs->saved_fingerprint
+                                       : status == STATUS_BAD_INPUT;
+    if (!differs || !inputs->saved_fingerprint)
+        return status;
+    Dataset *data = inputs->data, *eval_data = inputs->eval_data;
+    inputs->data = inputs->eval_data = NULL;
+    inputs->end_token.literally = true;
+    Error second;
+    bool matches = open_data_together(inputs, &second) == STATUS_OK &&
+                   fingerprint(inputs->data) == inputs->saved_fingerprint;
+    dataset_close(matches ? data : inputs->data);
+    dataset_close(matches ? eval_data : inputs->eval_data);
+    if (matches)
+        return STATUS_OK;
+    inputs->data = data;
+    inputs->eval_data = eval_data;
+    inputs->end_token.literally = false;
+    return status;
 }
 
 // Token files are trained without the tokenizer, so a Hub that is out of reach does not stop them.
@@ -239,7 +264,7 @@ Status inputs_open_weights(Inputs *inputs, Error *error) {
 static TokenizerOptions tokenizer_options(const Inputs *inputs) {
     const char *given = given_tokenizer(inputs);
     return (TokenizerOptions){given ? given : inputs->source.folder, inputs->options->end_token,
-                              inputs->facts.eos_token};
+                              inputs->facts.eos_token, inputs->end_token.literally};
 }
 
 static Status open_prompt(void *context, bool lead, Error *error) {

@@ -19,6 +19,7 @@ typedef struct {
     // On resuming, a folder that stands in for --model, and perhaps for --tokenizer too.
     const char *saved_model;
     bool saved_tokenizer;
+    uint64_t saved_fingerprint; // of its data
 
     Source source;
     json_t *config; // what the run makes of the source's, and puts back whenever that is reopened

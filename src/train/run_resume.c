@@ -123,6 +123,7 @@ Status resume_find(Run *run, Error *error) {
     const Options *saved = &origin->record.options;
     origin->names_model = options->model != NULL;
     run->start = origin->record.start;
+    run->inputs.saved_fingerprint = origin->record.data_fingerprint;
     if (!origin->finished || saved->merge) {
         run->inputs.saved_model = origin->folder;
         run->inputs.saved_tokenizer =

@@ -34,7 +34,7 @@ int main(int count, char **arguments) {
     Error error;
     Status status = file_read_whole(&pool, arguments[2], GIB, &text, &size, &error);
     if (status == STATUS_OK)
-        status = tokenizer_load(&tokenizer, &(TokenizerOptions){arguments[1], NULL, 0}, &error);
+        status = tokenizer_load(&tokenizer, &(TokenizerOptions){.path = arguments[1]}, &error);
     if (status == STATUS_OK)
         status = encoder_create(&encoder, tokenizer, &error);
     if (status == STATUS_OK)

@@ -96,7 +96,7 @@ static void the_model_s_end_token_is_the_last_resort(void **state) {
     write_text("model/tokenizer.json", "{\"pre_tokenizer\": {\"type\": \"ByteLevel\"}, \"model\": "
                                        "{\"vocab\": {\"a\": 65, \"z\": 90}, \"merges\": []}}");
     DatasetOptions options = DATA("a.txt");
-    options.tokenizer = (TokenizerOptions){"model", NULL, '!'};
+    options.tokenizer = (TokenizerOptions){"model", .fallback_end_token = '!'};
     assert_stream(options, "AA!");
     options.tokenizer.fallback_end_token = '?';
     assert_stream(options, "AA?");
