@@ -78,7 +78,7 @@ def test_other_layouts_continue_to_rounding(model_folder, token_file, out, train
 
 def test_a_checkpoint_saved_again_by_other_ranks_is_the_same(job, halfway, train):
     wide = train(**job, resume=checkpoint(halfway, 5), stop_after=5, ranks=3).folder
-    back = train(**job, resume=checkpoint(wide, 5), stop_after=5).folder
+    back = train(**job, resume=checkpoint(wide, 5), stop_after=5, ranks=1).folder
     states = [contents(checkpoint(run, 5), "**/*.safetensors") for run in (halfway, back)]
     assert states[0] == states[1] != {}
 
