@@ -50,7 +50,9 @@ def test_a_hail_of_stop_signals_ends_in_the_right_checkpoint(config, tmp_path, t
     words = [programs.SHARDLINE, "train", *programs.flags(job | {"out": out})]
     with background(words, out, ON_THE_LIBRARY) as running:
         running.reach(1)
+        deadline = time.monotonic() + programs.TIMEOUT_SECONDS
         while running.command.poll() is None:
+            assert time.monotonic() < deadline, "it hangs"
             running.command.send_signal(signal.SIGUSR1)
             time.sleep(0.001)
         status, errors = running.finish()
