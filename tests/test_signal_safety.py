@@ -26,7 +26,10 @@ import signal, sys, numpy, shardline
 ids = numpy.arange(5 * 512).reshape(5, 512) % 317
 def train():
     with shardline.Trainer(sys.argv[1], seq_len=512, batch_size=5, threads=2) as trainer:
-        return [trainer.step(ids, lr=1e-3) for _ in range(3)]
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # the trainer's threads get it
+        steps = [trainer.step(ids, lr=1e-3) for _ in range(3)]
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    return steps
 quiet, samples = train(), []
 signal.signal(signal.SIGPROF, lambda *_: samples.append(1))
 signal.setitimer(signal.ITIMER_PROF, 1e-3, 1e-3)
