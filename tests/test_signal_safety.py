@@ -23,9 +23,10 @@ ON_THE_LIBRARY = {"SHARDLINE_CPU_KERNELS": "baseline"}
 
 PROFILED = """
 import signal, sys, numpy, shardline
+threads = int(sys.argv[2])
 ids = numpy.arange(5 * 512).reshape(5, 512) % 317
 def train():
-    with shardline.Trainer(sys.argv[1], seq_len=512, batch_size=5, threads=2) as trainer:
+    with shardline.Trainer(sys.argv[1], seq_len=512, batch_size=5, threads=threads) as trainer:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])  # the trainer's threads get it
         steps = [trainer.step(ids, lr=1e-3) for _ in range(3)]
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
@@ -66,5 +67,6 @@ def test_a_hail_of_stop_signals_ends_in_the_right_checkpoint(config, tmp_path, t
     assert (out / shard).read_bytes() == (whole / shard).read_bytes()
 
 
-def test_a_python_profilers_handler_changes_no_result(config):
-    python("-c", PROFILED, config, env=ON_THE_LIBRARY)
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_python_profilers_handler_changes_no_result(config, threads):
+    python("-c", PROFILED, config, threads, env=ON_THE_LIBRARY)
