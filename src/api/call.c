@@ -2,8 +2,14 @@
 #include "api/call.h"
 
 #include <omp.h>
+#include <stdatomic.h>
+#include <unistd.h>
 
 static _Thread_local Error latest_failure;
+
+// The processes in which this thread led OpenMP's threads, and in which a trainer used MPI; or 0.
+static _Thread_local pid_t openmp_process;
+static _Atomic pid_t mpi_process;
 
 const char *sl_version(void) {
     return SHARDLINE_VERSION;
@@ -34,4 +40,25 @@ sl_status call_end(Call *call, Status status) {
         return SL_OK;
     latest_failure = call->error;
     return call->out_of_order ? SL_BAD_STATE : statuses[status];
+}
+
+// GNU OpenMP keeps a pool for each thread that has led one, and a forked child waits for it for
+// ever. omp_pause_resource_all would free it, but the runtime that a host has loaded may predate
+// that.
+Status call_claim_thread(Call *call) {
+    pid_t process = getpid();
+    if (mpi_process && mpi_process != process)
+        return FAIL_OUT_OF_ORDER(call,
+                                 "this process was forked from a rank, and MPI does not survive "
+                                 "a fork; start a new program instead");
+    if (openmp_process && openmp_process != process)
+        return FAIL_OUT_OF_ORDER(call,
+                                 "this thread was forked after it had used a trainer, and OpenMP "
+                                 "does not survive that; use a new thread, or fork earlier");
+    openmp_process = process;
+    return STATUS_OK;
+}
+
+void call_claim_mpi(void) {
+    mpi_process = getpid();
 }

@@ -24,6 +24,10 @@ typedef struct {
 void call_begin(Call *call);
 sl_status call_end(Call *call, Status status); // keeps a failure's message for sl_message
 
+// Comes before any work on a trainer, and refuses it where a fork has left OpenMP or MPI unusable.
+Status call_claim_thread(Call *call);
+void call_claim_mpi(void); // once a trainer uses it
+
 #define FAIL_OUT_OF_ORDER(call, ...)                                                               \
     ((call)->out_of_order = true, FAIL(&(call)->error, STATUS_FAILED, __VA_ARGS__))
 

@@ -5,6 +5,8 @@
 #include "api/rows.h"
 #include "train/run.h"
 
+#include <sys/types.h>
+
 struct sl_options {
     Options options;
 };
@@ -14,6 +16,7 @@ struct sl_plan {
 };
 
 struct sl_trainer {
+    pid_t process; // that made it
     Options options;
     World world;
     Run run;
@@ -26,7 +29,7 @@ struct sl_trainer {
 
 Status plan_print(const Run *run, char **json, Error *error); // the caller frees the text
 
-// Refuses a trainer that is NULL or of no more use. Not collective.
+// Refuses a trainer that is NULL, of no more use, or from before a fork. Not collective.
 Status trainer_check(const sl_trainer *trainer, Call *call);
 
 typedef enum {

@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 static void release(sl_trainer *trainer) {
@@ -55,6 +56,7 @@ static Status create_in(World *world, const sl_options *options, sl_trainer **tr
         return status;
     }
     made->world = *world;
+    made->process = getpid();
     status = set_up(made, &options->options, error);
     if (status == STATUS_OK)
         *trainer = made;
@@ -69,8 +71,12 @@ sl_status sl_trainer_create(const sl_options *options, const void *communicator,
     call_begin(&call);
     if (trainer)
         *trainer = NULL;
-    World world;
-    Status status = world_join_as_guest(&world, communicator, &call.error);
+    World world = world_alone();
+    Status status = call_claim_thread(&call);
+    if (status == STATUS_OK)
+        status = world_join_as_guest(&world, communicator, &call.error);
+    if (world.link)
+        call_claim_mpi();
     if (status == STATUS_OK)
         status = create_in(&world, options, trainer, &call.error);
     else
@@ -78,9 +84,10 @@ sl_status sl_trainer_create(const sl_options *options, const void *communicator,
     return call_end(&call, status);
 }
 
-// Ranks that are in another call learn that this one has gone, and do not wait for it.
+// Ranks that are in another call learn that this one has gone, and do not wait for it. In a forked
+// child there is nothing to end: the threads, the files and the ranks are the parent's.
 void sl_trainer_destroy(sl_trainer *trainer) {
-    if (!trainer)
+    if (!trainer || trainer->process != getpid())
         return;
     Call call;
     call_begin(&call);
@@ -92,6 +99,9 @@ void sl_trainer_destroy(sl_trainer *trainer) {
 
 Status trainer_check(const sl_trainer *trainer, Call *call) {
     REQUIRE(trainer, &call->error);
+    if (trainer->process != getpid())
+        return FAIL_OUT_OF_ORDER(call, "a trainer cannot be used in a forked process");
+    TRY(call_claim_thread(call));
     if (trainer->broken)
         return FAIL_OUT_OF_ORDER(call, "the trainer can only be destroyed, after this failure: %s",
                                  trainer->breakage.message);

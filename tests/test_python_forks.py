@@ -1,0 +1,34 @@
+"""Processes that Python forks beside a trainer."""
+
+import json
+
+import pytest
+from harness import runs
+from harness.python_jobs import python
+
+PROGRAM = """
+import multiprocessing, sys, shardline
+ids = [[5, 6, 7, 8]]
+def make():
+    return shardline.Trainer(sys.argv[1], seq_len=8, batch_size=4, threads=2)
+def train_anew():
+    try:
+        with make() as trainer:
+            return trainer.step(ids, lr=0.01).loss
+    except shardline.StateError as error:
+        return str(error)
+with make() as trainer, make() as twin:
+    first = trainer.step(ids, lr=0.01)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.map(abs, [-1, -2]) == [1, 2]
+        in_child = pool.apply_async(train_anew).get(120)
+    assert in_child == first.loss if trainer.ranks == 1 else "forked from a rank" in in_child
+    assert twin.step(ids, lr=0.01) == first
+    assert twin.step(ids, lr=0.01) == trainer.step(ids, lr=0.01)
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_workers_run_and_can_train_unless_forked_from_a_rank(tmp_path, ranks):
+    (tmp_path / "tiny.json").write_text(json.dumps(runs.CONFIG))
+    python("-c", PROGRAM, tmp_path / "tiny.json", ranks=ranks)
