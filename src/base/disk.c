@@ -4,11 +4,12 @@
 #include "base/path.h"
 #include "base/size.h"
 
+#include <linux/magic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
+#include <sys/vfs.h>
 
 Disk disk_holding(const char *folder) {
     Disk disk = {.free_bytes = INT64_MAX / 2, .largest_file = INT64_MAX};
@@ -26,9 +27,12 @@ Disk disk_holding(const char *folder) {
         *slash = '\0';
     }
     disk.device = facts.st_dev;
-    struct statvfs space;
+    struct statfs space;
+    if (statfs(path, &space) != 0)
+        return disk;
+    disk.in_memory = space.f_type == TMPFS_MAGIC || space.f_type == RAMFS_MAGIC;
     int64_t bytes = 0;
-    if (statvfs(path, &space) == 0 && space.f_blocks > 0 &&
+    if (space.f_blocks > 0 &&
         size_multiply((int64_t)space.f_bavail, (int64_t)space.f_frsize, &bytes))
         disk.free_bytes = size_min(bytes, disk.free_bytes);
     return disk;

@@ -5,12 +5,10 @@
 #include "base/size.h"
 
 #include <errno.h>
-#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 // These files have no size, so not file_read.
@@ -130,19 +128,6 @@ int64_t machine_memory_share(int32_t local_ranks) {
 
 int64_t machine_peak_memory(void) {
     return read_number("/proc/self", "status", "VmHWM:") * KIB;
-}
-
-bool machine_folder_is_memory(const char *path) {
-    char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%s%s", path[0] == '/' ? "/" : "./", path);
-    struct statfs facts;
-    while (statfs(folder, &facts) != 0) {
-        char *slash = strrchr(folder, '/');
-        if (!slash)
-            return false;
-        *slash = '\0';
-    }
-    return facts.f_type == TMPFS_MAGIC || facts.f_type == RAMFS_MAGIC;
 }
 
 // The cache holds the user's data, so only the user may enter what is made for it.

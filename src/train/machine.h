@@ -16,9 +16,6 @@ int64_t machine_memory_share(int32_t local_ranks);
 
 int64_t machine_peak_memory(void); // this process's resident bytes; 0 if unknown
 
-// Whether files there are held in memory. The folder need not exist yet.
-bool machine_folder_is_memory(const char *path);
-
 // Names a folder `name` in the user's cache folder. Where that cannot be written, it is in
 // `fallback`, or if that is NULL, in a private part of the temporary folder.
 Status machine_cache_folder(const char *name, const char *fallback, char out[PATH_MAX],

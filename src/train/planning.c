@@ -245,7 +245,7 @@ Status planning_choose(Planning *planning, Options *options, const World *world,
     TRY(world_agree(world, ask(planning, options, graph, facts, &asked, error), error));
 
     int64_t in_memory = (on_gpu(options) && !options->offload_dir) ||
-                        machine_folder_is_memory(planning->offload_folder);
+                        disk_holding(planning->offload_folder).in_memory;
     TRY(world_combine(world, COMBINE_MAX, &in_memory, 1, error));
     asked.offload_takes_memory = in_memory && !on_gpu(options);
     int64_t rooms[ROOM_COUNT];
