@@ -24,10 +24,9 @@
 //           wait: exit, or call MPI_Abort.
 // Threads   One thread at a time may use a handle. Handles are independent of each other, but
 //           threads that create trainers at the same time need different communicators.
-// Forks     A forked child gets SL_BAD_STATE from its parent's trainers, and may destroy them. It
-// can
-//           create its own on a thread that has not used one, unless its parent's had several
-//           ranks.
+// Forks     A forked child gets SL_BAD_STATE from its parent's trainers, and may destroy them.
+//           It can create its own on a thread that has not used one, unless its parent's had
+//           several ranks.
 // Pointers  Arguments are borrowed for the call only. An output that is "optional" may be NULL.
 #ifndef SHARDLINE_H
 #define SHARDLINE_H

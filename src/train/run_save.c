@@ -1,4 +1,5 @@
 // When a run saves, how many checkpoints stay, and whether the disk has room for them.
+#include "base/disk.h"
 #include "base/text.h"
 #include "train/run_parts.h"
 
@@ -6,7 +7,6 @@
 #include <inttypes.h>
 #include <math.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 
 static const double SECONDS_BETWEEN_SAVES = 15 * 60;
 
@@ -60,13 +60,9 @@ static Status measure_need(const Run *run, const RunStart *start, Pool *pool, Ne
     return STATUS_OK;
 }
 
-// Some file systems do not tell their size.
 static Status check_free(const Run *run, const char *folder, double bytes, int64_t checkpoints,
                          Error *error) {
-    struct statvfs disk;
-    if (statvfs(folder, &disk) != 0 || disk.f_blocks == 0)
-        return STATUS_OK;
-    double available = (double)disk.f_bavail * (double)disk.f_frsize;
+    double available = (double)disk_holding(folder).free_bytes;
     if (bytes <= available)
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,
@@ -91,10 +87,7 @@ static Status check_room(const Run *run, const RunStart *start, Error *error) {
                    run->options->merge;
     if (run->options->lora_rank > 0)
         model += (double)graph_parameter_count(&run->inputs.graph, true) * sizeof(float);
-    struct stat outer;
-    struct stat inner;
-    if (stat(folder->out, &outer) != 0 || stat(folder->checkpoints, &inner) != 0 ||
-        outer.st_dev == inner.st_dev)
+    if (disk_holding(folder->out).device == disk_holding(folder->checkpoints).device)
         return check_free(run, folder->out, need.bytes + model, need.count, error);
     TRY(check_free(run, folder->checkpoints, need.bytes, need.count, error));
     return check_free(run, folder->out, model, 0, error);
