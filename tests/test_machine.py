@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 from harness import programs
-from harness.jobs import MPIEXEC_ALLOWANCES, background
-from harness.python_jobs import python
+from harness.jobs import background, has_open_mpi
+from harness.python_jobs import ENVIRONMENT, python
 from harness.runs import tiny_job
 
 CORES = os.sched_getaffinity(0)
@@ -121,13 +121,15 @@ def test_the_least_memory_limit_of_any_cgroup_is_obeyed(job, membership, files):
 
 
 def shrink(*folders):
+    if "/dev/shm" in folders and not has_open_mpi():
+        pytest.skip("only Open MPI can do without /dev/shm")
     return "\n".join(f"mount -t tmpfs -o size=64k none {folder}" for folder in folders)
 
 
 @pytest.mark.parametrize("launcher", [[], ["mpirun", "-n", 2]], ids=["--ranks", "mpirun"])
 def test_ranks_start_with_a_tiny_dev_shm(job, launcher):
     words = [*launcher, programs.SHARDLINE, "train", *programs.flags(job | {"ranks": 2})]
-    assert in_own_mounts(shrink("/dev/shm"), *words, env=MPIEXEC_ALLOWANCES).stderr == ""
+    assert in_own_mounts(shrink("/dev/shm"), *words, env=ENVIRONMENT).stderr == ""
 
 
 def test_ranks_start_with_a_full_tmpdir(job, tmp_path):

@@ -13,7 +13,14 @@ from pathlib import Path
 
 import pytest
 from harness import programs
-from harness.jobs import background, descendants, is_running, state_and_parent, wait_until
+from harness.jobs import (
+    background,
+    descendants,
+    has_open_mpi,
+    is_running,
+    state_and_parent,
+    wait_until,
+)
 from harness.python_jobs import ENVIRONMENT, launcher
 from harness.runs import (
     contents,
@@ -112,8 +119,29 @@ def test_every_stop_signal_saves(job, number):
         assert_stops_and_saves(run, job)
 
 
-def test_a_signal_that_the_caller_ignores_stops_nothing(job):
-    with start(job | {"ranks": 2}, "nohup") as run:
+@pytest.fixture
+def greedy(tmp_path):
+    """Starts a command with a library that takes SIGHUP as it is loaded, as MPI's UCX does."""
+    source = """
+        #include <signal.h>
+        static void swallow(int number) {}
+        __attribute__((constructor)) static void take(void) { signal(SIGHUP, swallow); }
+    """
+    library = tmp_path / "greedy.so"
+    programs.run(["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library], stdin=source)
+    return ["env", f"LD_PRELOAD={library}", "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0"]
+
+
+def test_a_library_cannot_take_a_stop_signal_away(job, greedy):
+    with start(job, *greedy) as run:
+        run.reach(1)
+        run.command.send_signal(signal.SIGHUP)
+        assert_stops_and_saves(run, job)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_that_the_caller_ignores_stops_nothing(job, greedy, ranks):
+    with start(job | {"ranks": ranks}, "nohup", *greedy) as run:
         run.reach(1)
         for process in set(run.processes) - set(run.ranks.values()):
             os.kill(process, signal.SIGHUP)
@@ -153,7 +181,7 @@ def is_suspended(process):
 @contextlib.contextmanager
 def held_mpirun(job):
     """A job in a very long step, whose mpirun has had Ctrl-C and is waiting for the save."""
-    if "Open" not in programs.run(["mpirun", "--version"]).stdout:
+    if not has_open_mpi():
         pytest.skip("only Open MPI's mpirun kills its ranks")
     with ends(os.pipe()) as (ours, pipe), start(job | LONG_STEP, *launcher(2), stdout=pipe) as run:
         await_step(run, ours)

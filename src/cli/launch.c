@@ -24,6 +24,12 @@ bool launch_is_first(void) {
     return launcher_find().rank <= 0;
 }
 
+// MPICH's mpiexec misses the end of a rank that has not started MPI, so the parent must hear of it.
+void launch_admit_signals(void) {
+    if (!local_rank_is_unattached())
+        stop_signals_unblock();
+}
+
 // By default OpenMP's idle threads spin for milliseconds, on cores that the communication thread
 // or another process needs. 1000 spins still bridge two loops in a row. Returns false if the user
 // has chosen, or if this was done already.
@@ -67,13 +73,14 @@ static void restart_with_openmp_configured(char **argv) {
     stop_signals_block();
     if (configure_openmp() && find_program(program, &ignored) == STATUS_OK)
         execv(program, argv);
-    stop_signals_unblock();
+    launch_admit_signals();
 }
 
 static Status join(const Launcher *launcher, double timeout, World *world, Error *error) {
     launcher_configure_mpi();
     int note = -1;
     TRY(local_rank_attach(&note, error));
+    launch_admit_signals();
     WatchdogSetup setup = {timeout, launcher->rank, .managed = true,
                            .impatient = launcher->impatient && note < 0, .note = note};
     TRY(watchdog_start(&setup, error));

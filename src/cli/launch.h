@@ -3,6 +3,10 @@
 
 #include "comm/world.h"
 
+// Stop signals wait from before main until this call. In a rank of our own they wait for
+// launch_begin, which makes it too.
+void launch_admit_signals(void);
+
 // Call once, after the options are parsed and before any thread or output. `ranks` is the value of
 // --ranks, or 0 if it was not given; `argv` is main's. The program may start again from the top.
 // A watchdog runs from here to launch_end, with `timeout` in seconds.

@@ -94,6 +94,10 @@ static bool accept_gifts(int connection, int *note) {
     return adopted && die_with(gifts.lifeline);
 }
 
+bool local_rank_is_unattached(void) {
+    return getenv(PARENT_VARIABLE) && to_parent < 0;
+}
+
 Status local_rank_attach(int *note, Error *error) {
     *note = -1;
     const char *name = getenv(PARENT_VARIABLE);
@@ -341,6 +345,10 @@ static Status conclude(const Job *job, int32_t joined, Error *error) {
     if (started && ours)
         exit(code);
 
+    if (!started && code % 128 == SIGBUS) // MPICH can keep its files nowhere else
+        return FAIL(error, STATUS_FAILED,
+                    "a rank died of SIGBUS while MPI started, as happens when /dev/shm is full; "
+                    "make room there, or enlarge it (in Docker, with --shm-size)");
     stop_signals_unblock();
     show_log(job->log);
     if (WIFSIGNALED(outcome) && !told)

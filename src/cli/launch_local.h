@@ -6,10 +6,13 @@
 
 #include "base/error.h"
 
+#include <stdbool.h>
 #include <stdint.h>
 
 // In the parent. Exits as the ranks did, and returns only with a failure that they could not tell.
 Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error);
+
+bool local_rank_is_unattached(void); // the parent started it, but does not know of it yet
 
 // In a rank; all do nothing if another launcher started it. `note` is then -1, and otherwise a file
 // in memory for a WatchdogNote, which the parent reads if the rank ends early.

@@ -1,13 +1,16 @@
-// Which signals ask a job to stop.
+// Which signals ask a job to stop. They are blocked from before main until stop_signals_unblock.
 #pragma once
 
 #include <signal.h>
 
-// Every signal that would end this process, but for those of a crash and of a failed write. So one
-// that the caller ignores, as under nohup, or that a profiler handles, is not among them. The first
-// call decides; make it before installing any handler.
+// Every signal that ends a process by default, but for those of a crash and of a failed write.
+// Left out are any that the caller ignores, as nohup does, and any that a profiler handles.
 const sigset_t *stop_signals(void);
 
 // A signal that is blocked across exec waits until the new program has its handlers.
 void stop_signals_block(void);
 void stop_signals_unblock(void); // and all others, which a launcher may have left blocked
+
+// MPI's libraries take signals over as they are loaded: UCX takes SIGHUP, and PSM takes SIGINT and
+// SIGTERM. This gives each stop signal the `action`, and ignores again those that the caller did.
+void stop_signals_claim(const struct sigaction *action);

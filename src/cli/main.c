@@ -61,6 +61,8 @@ static int launch(Options *options, char **argv) {
     int32_t ranks = options->ranks == AUTO ? 0 : (int32_t)options->ranks;
     Status status = launch_begin(ranks, options->timeout, argv, &world, &error);
     bool trains = options->command == COMMAND_TRAIN;
+    if (trains)
+        signals_catch();
     if (status == STATUS_OK && trains)
         status = world_agree(&world, output_protect(&error), &error);
     if (status != STATUS_OK) {
@@ -107,6 +109,7 @@ static bool answer_question(int argc, char **argv) {
 int main(int argc, char **argv) {
     if (is(argv[1], command_name(COMMAND_TRAIN)))
         signals_catch();
+    launch_admit_signals();
     output_reserve_descriptors();
     if (answer_question(argc, argv))
         return EXIT_DONE;

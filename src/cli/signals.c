@@ -49,14 +49,9 @@ static void handle(int number, siginfo_t *origin, void *context) {
 }
 
 void signals_catch(void) {
-    const sigset_t *stops = stop_signals();
-    struct sigaction action = {
-        .sa_sigaction = handle, .sa_mask = *stops, .sa_flags = SA_RESTART | SA_SIGINFO};
-    for (int number = 1; number < NSIG; number++)
-        if (sigismember(stops, number) == 1)
-            sigaction(number, &action, NULL);
+    stop_signals_claim(&(struct sigaction){
+        .sa_sigaction = handle, .sa_mask = *stop_signals(), .sa_flags = SA_RESTART | SA_SIGINFO});
     signal(SIGPIPE, SIG_IGN);
-    stop_signals_unblock();
 }
 
 const atomic_bool *signals_defer(bool speaks) {

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 // From here on, each ends the process at once with EXIT_STOPPED, as there is nothing to save yet.
+// Call it again once MPI has started.
 void signals_catch(void);
 
 // From here on, each only sets the flag that is returned. The rank that `speaks` answers the first

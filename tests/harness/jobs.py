@@ -17,6 +17,10 @@ MPIEXEC_ALLOWANCES = {
 }
 
 
+def has_open_mpi():
+    return "Open" in subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
+
+
 def state_and_parent(process):
     """("Z", 0) for a process that has gone."""
     try:

@@ -3,7 +3,6 @@
 //   exit    all exit with STATUS        abort   the last rank ends the job with STATUS
 //   wait    until a signal ends it      stop    until SIGTERM, then two seconds more, and exits 75
 #include "cli/launch.h"
-#include "cli/launch_signals.h"
 
 #include <sched.h>
 #include <signal.h>
@@ -55,7 +54,6 @@ static int act(const World *world, const char *action, int status) {
 int main(int argc, char **argv) {
     if (argc < 3)
         return 2;
-    stop_signals();
     if (strcmp(argv[2], "stop") == 0)
         signal(SIGTERM, note_signal);
 
