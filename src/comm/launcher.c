@@ -1,13 +1,13 @@
 // Reads the variables that mpirun, srun and torchrun set, and sets those that MPI reads.
 #include "comm/launcher.h"
 
+#include "base/disk.h"
 #include "base/size.h"
 #include "base/text.h"
 
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -125,12 +125,8 @@ static void keep_mpi_from_gpus(void) {
 static const char SHARED_MEMORY[] = "/dev/shm";
 
 static bool has_room(const char *folder, int64_t bytes) {
-    struct statvfs disk;
-    if (!folder || folder[0] != '/' || access(folder, W_OK | X_OK) != 0 ||
-        statvfs(folder, &disk) != 0)
-        return false;
-    bool unlimited = disk.f_blocks == 0; // as a tmpfs of size 0 is
-    return unlimited || disk.f_bavail * disk.f_frsize >= (uint64_t)bytes;
+    return folder && folder[0] == '/' && access(folder, W_OK | X_OK) == 0 &&
+           disk_holding(folder).free_bytes >= bytes;
 }
 
 Status launcher_find_room(int32_t ranks, const char **folder, Error *error) {
