@@ -208,7 +208,7 @@ const Option option_table[] = {
      .placeholder = "N",
      RANGE(1, 1024),
      .help = "Threads in each rank.",
-     .automatic = "a rank's share of the cores"},
+     .automatic = "OMP_NUM_THREADS, or a rank's share of the cores"},
     {.name = "timeout", .kind = VALUE_REAL, FIELD(timeout), .commands = RUNNING,
      .placeholder = "SECONDS", .initial = "600", RANGE(1, 1e9),
      .help = "End the job if a rank is silent, or no rank gets anything done, for this long."},
