@@ -385,6 +385,8 @@ def test_a_run_whose_files_were_amended_resumes_as_it_began(train, text, tmp_pat
     [
         ("llama", {"num_hiden_layers": 3}, "num_hidden_layers"),
         ("llama", {"RMS_norm_eps": 0.1}, "rms_norm_eps"),
+        ("llama", {"rms_norm_epsilon": 0.1}, "rms_norm_eps"),
+        ("gpt2", {"layer_norm_eps": 0.1}, "layer_norm_epsilon"),
         ("llama", {"rope_parameters": {"rope_tehta": 5.0}}, "rope_theta"),
         ("qwen2", {"tie_word_embedding": True}, "tie_word_embeddings"),
         ("mistral", {"eso_token_id": 1}, "eos_token_id"),

@@ -167,6 +167,12 @@ Rope config_rope(Config *config) {
 }
 
 // Published configs name other tokens too, such as cls_token_id beside eos_token_id.
+// As "rms_norm_eps" and "rms_norm_epsilon" do.
+static bool abbreviates_last_word(const char *brief, const char *whole) {
+    return strchr(brief, '_') && text_starts_with(whole, brief) &&
+           !strchr(whole + strlen(brief), '_');
+}
+
 static bool is_near_miss(const json_t *object, const Hint *hint) {
     const json_t *meant = json_object_get(object, hint->nearest);
     if (json_equal(meant, json_object_get(object, hint->typed)) ||
@@ -174,6 +180,9 @@ static bool is_near_miss(const json_t *object, const Hint *hint) {
         return false;
     if (text_ends_with(hint->typed, "_token_id"))
         return !meant && hint->distance <= 1;
+    if (!meant && (abbreviates_last_word(hint->typed, hint->nearest) ||
+                   abbreviates_last_word(hint->nearest, hint->typed)))
+        return true;
     // A hint also comes close for a mere part of a name, such as "dropout".
     size_t typed = strlen(hint->typed), nearest = strlen(hint->nearest);
     return hint->distance <= (nearest < 12 ? 1 : 2) && typed + 2 >= nearest;
