@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import shardline as library
 from harness import programs
+from harness.checkpoints import rewrite_manifest
 from harness.programs import shardline
 from harness.python_jobs import ENVIRONMENT
 from harness.runs import checkpoint, contents, saved_steps, tiny_job
@@ -41,6 +42,42 @@ def test_a_diverged_run_fails_and_replaces_nothing(job, options):
     result = shardline("train", **job | {"save_every": 1} | options, overwrite=True, status=1)
     assert "diverged" in result.stderr
     assert [contents(job["out"] / name) for name in ("model", "checkpoints")] == good
+
+
+@pytest.mark.parametrize("first_steps", [0, 60])
+def test_a_llama_that_overflows_into_guessing_has_diverged(
+    model_folder, token_file, job, first_steps
+):
+    """Its loss is no higher than that of its first step."""
+    job |= {"model": model_folder("llama") / "config.json", "data": token_file(2001, 20)}
+    job |= {"tokenizer": None, "steps": first_steps + 8, "save_every": 2, "keep": 1, "lr": 0.01}
+    shardline("train", **job, stop_after=first_steps)
+    assert "diverged" in shardline("train", **job | {"lr": 5e5}, resume="auto", status=1).stderr
+    assert saved_steps(job["out"]) == [first_steps]
+
+
+def test_a_resumed_run_on_harder_rows_than_its_first_is_healthy(job, train, tmp_path):
+    np.save(tmp_path / "easy.npy", np.full(33, 7))
+    rows = [np.full(32, 7), np.random.default_rng(0).integers(0, 257, 32 * 10 + 1)]
+    np.save(tmp_path / "all.npy", np.concatenate(rows))
+    options = {"seq_len": 8, "batch_size": 4, "shuffle": "off"}
+    base = train(**options, model=job["model"], data=tmp_path / "easy.npy", steps=50, lr=0.01)
+    tuned = train(**options, model=base.model, data=tmp_path / "all.npy", steps=10, stop_after=2)
+    shardline("train", out=tuned.folder, resume="auto", save_every=4, keep=9)
+    assert tuned.metrics[-1]["loss"] > 10 * tuned.metrics[0]["loss"]
+    assert saved_steps(tuned.folder) == [2, 4, 8, 10]
+
+
+def test_a_checkpoint_without_a_verdict_is_not_taken_for_healthy(job):
+    """As release 0.1.0 wrote them."""
+    out = job["out"]
+    shardline("train", **job, keep=1, stop_after=3)
+    shardline("train", out=out, resume="auto", lr=100, stop_after=6)
+    rewrite_manifest(checkpoint(out, 6), first_loss=None, diverged=None)
+    for options in ({"stop_after": 6}, {"status": 1}):
+        result = shardline("train", out=out, resume="auto", lr=1e-4, **options)
+    assert "step-6" not in result.stderr
+    assert saved_steps(out) == [3, 6]
 
 
 def test_the_last_healthy_checkpoint_stays_however_the_run_goes_on(job, tmp_path):

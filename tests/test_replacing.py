@@ -1,5 +1,6 @@
 """Only a run's own work is replaced without --overwrite, and never with wider permissions."""
 
+import json
 import os
 import shutil
 import signal
@@ -52,6 +53,49 @@ def test_runs_that_differ_only_in_their_base_are_told_apart(model_folder, train)
     export(runs[0].folder, 1, runs[1].model, status=2)
 
 
+def test_a_run_that_had_other_options_before_is_another_run(job, run, train):
+    other = train(**job, lr=0.01, stop_after=5).folder
+    shardline("train", out=other, resume="auto", lr=6e-4)
+    export(other, 10, run / "model", status=2)
+
+
+def test_an_earlier_step_does_not_delete_a_later_one(run, tmp_path):
+    for step in (5, 10):
+        export(run, step, tmp_path / "all/model")
+    assert os.listdir(tmp_path / "all") == ["model"]
+    export(run, 5, tmp_path / "all/model")
+    assert contents(tmp_path / "all/model.previous-1") == contents(run / "model")
+
+
+def test_a_trainer_does_not_delete_the_later_work_of_a_run_that_it_resumed(job, run):
+    model = contents(run / "model")
+    with library.Trainer(job["model"], seq_len=8, batch_size=2) as trainer:
+        trainer.resume(checkpoint(run, 5))
+        for _ in range(6):
+            trainer.step(IDS, lr=0.01)
+        trainer.export(run / "model")
+    assert contents(run / "model.previous-1") == model
+
+
+@pytest.mark.parametrize("merge", ["on", "off"])
+def test_an_adapter_names_no_base_but_its_own(job, run, tmp_path, merge):
+    base = contents(run / "model")
+    tuning = job | {"model": run / "model", "lora_rank": 2, "merge": merge}
+    shardline("train", **tuning, out=run, overwrite=True, stop_after=2)
+    shardline("train", out=run, resume="auto")
+    export(run, 10, tmp_path / "adapter", merge="off")
+    export(run, 10, tmp_path / "adapter", status=2)
+    for folder in (run / "adapter", tmp_path / "adapter"):
+        config = json.loads((folder / "adapter_config.json").read_text())
+        assert ("base_model_name_or_path" in config) == (contents(run / "model") == base)
+
+
+def test_a_failed_overwrite_leaves_a_finished_run_finished(job, train):
+    out = train(**job, save_every=0).folder
+    shardline("train", **job, out=out, overwrite=True, lr=5e5, save_every=0, status=1)
+    assert "finished already" in shardline("train", **job, out=out, resume="auto").stdout
+
+
 def test_an_adapter_never_replaces_its_base(job, run, train):
     base = run / "model"
     before = contents(run)
@@ -72,7 +116,7 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_kept(run, name):
     edited, facts = path.read_bytes()[:-1] + b" ", path.stat()
     path.write_bytes(edited)
     os.utime(path, ns=(facts.st_atime_ns, facts.st_mtime_ns))
-    assert "model.previous-1" in export(run, 5, run / "model").stdout
+    assert "model.previous-1" in export(run, 10, run / "model").stdout
     assert (run / "model.previous-1" / name).read_bytes() == edited
 
 
@@ -104,6 +148,8 @@ def test_resuming_widens_nothing(job, run):
     for folder in (run, run / "set-aside-1"):
         assert access(folder / "metrics.jsonl") == private["metrics.jsonl"]
         assert access(folder / "checkpoints") == private["checkpoints"]
+        assert access(folder / "model") == private["model"]
+        assert access(folder / "model/config.json") == private["metrics.jsonl"]
 
 
 def test_metrics_of_another_program_are_set_aside(job, tmp_path):

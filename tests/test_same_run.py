@@ -137,6 +137,18 @@ def test_what_is_given_again_wins_and_lost_eval_data_is_done_without(tmp_path, o
     assert len(list(checkpoint(out, 10).glob("shard-*"))) == 1
 
 
+def test_the_users_own_plan_outlasts_other_ranks_and_a_lost_scratch_folder(tmp_path, out):
+    (tmp_path / "job").mkdir()
+    chosen = {"micro_batch": 1, "recompute": "reentrant", "offload": "optimizer"}
+    job = tiny_job(tmp_path) | chosen | {"sharding": "zero3", "offload_dir": tmp_path / "job/files"}
+    programs.train(out, **job, stop_after=3)
+    shutil.rmtree(tmp_path / "job")
+    shardline("train", out=out, resume="auto", ranks=2, stop_after=5)
+    shardline("train", out=out, resume="auto", ranks=3)
+    saved = json.loads((checkpoint(out, 10) / "manifest.json").read_text())["run"]["options"]
+    assert saved.items() >= (chosen | {"reshard_after_forward": "on", "offload_dir": None}).items()
+
+
 def test_another_model_of_the_same_shape_is_refused(base, out, model_folder, tmp_path):
     job = {"data": "random", "seq_len": 8, "steps": 4, "out": out}
     shardline("train", **job, model=base, stop_after=2)

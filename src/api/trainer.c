@@ -41,7 +41,7 @@ static Status set_up(sl_trainer *trainer, const Options *asked, Error *error) {
                                 run->inputs.facts.vocabulary, error);
     TRY(world_agree(world, status, error));
     TRY(run_prepare(run, error));
-    return run_hand_over(run, error);
+    return run_anchor_paths(run, error);
 }
 
 // Takes the world, whatever the status.

@@ -6,15 +6,23 @@
 
 // A run's id is a hash of what decides its weights, so equal runs write equal bytes. 0 is nobody's.
 typedef struct {
-    uint64_t id;
-    const uint64_t *earlier_ids; // that the same run has had
+    uint64_t run;
+    int64_t step;
+} Stamp;
+
+typedef struct {
+    Stamp stamp;
+    const Stamp *earlier; // that the same run has had
     int32_t earlier_count;
-    bool overwrite; // the user lets it delete another run's work
+    bool overwrite; // the user lets it delete any other work
 } Author;
 
-static inline bool author_wrote(const Author *author, uint64_t id) {
-    bool wrote = id == author->id;
-    for (int32_t index = 0; index < author->earlier_count; index++)
-        wrote |= id == author->earlier_ids[index];
-    return wrote && id != 0;
+// Only a run's later work takes the place of its earlier work.
+static inline bool author_may_delete(const Author *author, Stamp work) {
+    bool succeeds = false;
+    for (int32_t index = 0; index <= author->earlier_count; index++) {
+        Stamp own = index < author->earlier_count ? author->earlier[index] : author->stamp;
+        succeeds |= work.run != 0 && work.run == own.run && work.step <= own.step;
+    }
+    return succeeds || author->overwrite;
 }

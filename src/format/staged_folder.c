@@ -21,7 +21,7 @@
 #include <unistd.h>
 
 #define LIST_FILE ".shardline-files.json" // {name: checksum, ...}
-#define AUTHOR_KEY "."                    // in the list, for the id of the run
+#define STAMP_KEY "."                     // in the list
 #define STAGING_PREFIX ".shardline-staging-"
 
 static const struct dirent *next_entry(DIR *folder) {
@@ -107,6 +107,11 @@ static void sweep_abandoned(const char *parent, const char *prefix) {
     closedir(folder);
 }
 
+void staged_take_access(StagedFolder *staged, const char *precedent) {
+    snprintf(staged->precedent, sizeof staged->precedent, "%s", precedent);
+    access_copy(precedent, staged->path);
+}
+
 Status staged_open(StagedFolder *staged, const char *target, Error *error) {
     *staged = (StagedFolder){.lock = -1};
     TRY(staged_check(target, error));
@@ -132,7 +137,7 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
         staged->lock = lock_folder(staged->path, LOCK_EX);
     } while (access(staged->path, F_OK) != 0 && errno == ENOENT);
     staged->unfinished = true;
-    access_copy(staged->target, staged->path);
+    staged_take_access(staged, staged->target);
     return STATUS_OK;
 }
 
@@ -145,11 +150,16 @@ static Status read_list(const char *folder, json_t **list, Error *error) {
     return status == STATUS_BAD_INPUT ? STATUS_OK : status;
 }
 
-Status staged_is_own(const char *target, const Author *author, bool *own, Error *error) {
+static Stamp stamp_in(const json_t *list) {
+    const json_t *stamp = json_object_get(list, STAMP_KEY);
+    return (Stamp){json_hash_value(json_object_get(stamp, "run")),
+                   json_integer_value(json_object_get(stamp, "step"))};
+}
+
+Status staged_is_of_run(const char *target, uint64_t run, bool *own, Error *error) {
     json_t *list = NULL;
     TRY(read_list(target, &list, error));
-    *own = !folder_has(target, LIST_FILE) ||
-           author_wrote(author, json_hash_value(json_object_get(list, AUTHOR_KEY)));
+    *own = !folder_has(target, LIST_FILE) || stamp_in(list).run == run;
     json_decref(list);
     return STATUS_OK;
 }
@@ -164,13 +174,14 @@ static Status checksum_file(const char *folder, const char *name, uint64_t *chec
     return STATUS_OK;
 }
 
-static Status write_list(const char *folder, uint64_t author, Error *error) {
+static Status write_list(const char *folder, Stamp stamp, Error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, LIST_FILE, error));
     Pool pool = {0};
     Listing names;
     Status status = folder_list(&pool, folder, &names, error);
-    json_t *list = json_with_member(json_object(), AUTHOR_KEY, json_hash(author));
+    json_t *list = json_pack("{s{so sI}}", STAMP_KEY, "run", json_hash(stamp.run), "step",
+                             (json_int_t)stamp.step);
     for (int32_t index = 0; status == STATUS_OK && index < names.count; index++) {
         uint64_t checksum = 0;
         status = checksum_file(folder, names.items[index], &checksum, error);
@@ -233,8 +244,7 @@ static void settle_earlier(const char *previous, const char *target, const Autho
     json_t *list = NULL;
     Error ignored;
     read_list(previous, &list, &ignored);
-    if (!author->overwrite &&
-        !author_wrote(author, json_hash_value(json_object_get(list, AUTHOR_KEY))))
+    if (!author_may_delete(author, stamp_in(list)))
         progress_note(progress, "the earlier %s is kept as %s", target, previous);
     else if (!dissolve(previous, list, target))
         progress_note(
@@ -278,8 +288,8 @@ Status staged_commit(StagedFolder *staged, const Author *author, const Progress 
                      Error *error) {
     char parent[PATH_MAX];
     path_parent(parent, staged->target);
-    TRY(write_list(staged->path, author->id, error));
-    TRY(folder_inherit_access(staged->path, staged->target, LIST_FILE, error));
+    TRY(write_list(staged->path, author->stamp, error));
+    TRY(folder_inherit_access(staged->path, staged->precedent, LIST_FILE, error));
     if (!folder_has(staged->target, LIST_FILE)) {
         if (rename(staged->path, staged->target) != 0) // replaces nothing but an empty folder
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", staged->target);

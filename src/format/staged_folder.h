@@ -8,19 +8,23 @@
 
 typedef struct {
     char target[PATH_MAX];
-    char path[PATH_MAX]; // where to write
-    bool unfinished;     // `path` holds only what is to be thrown away on closing
-    int lock;            // tells other processes that `path` is in use; or -1
+    char path[PATH_MAX];      // where to write
+    char precedent[PATH_MAX]; // whose permissions it gets
+    bool unfinished;          // `path` holds only what is to be thrown away on closing
+    int lock;                 // tells other processes that `path` is in use; or -1
 } StagedFolder;
 
 // Refuses a target that is neither absent, nor an empty folder, nor an earlier staged folder.
 Status staged_check(const char *target, Error *error);
 
-// For a target that passed that check: whether it holds nothing, or what the author wrote.
-Status staged_is_own(const char *target, const Author *author, bool *own, Error *error);
+// For a target that passed that check: whether it holds nothing, or that run's work.
+Status staged_is_of_run(const char *target, uint64_t run, bool *own, Error *error);
 
 // Also clears away what a killed process left for this target. Close it after a failure too.
 Status staged_open(StagedFolder *staged, const char *target, Error *error);
+
+// In place of the target's permissions. Call it before anything is written.
+void staged_take_access(StagedFolder *staged, const char *precedent);
 
 // The new folder has the earlier one's permissions, and the files that others added to that. What
 // the author may not delete, was edited or cannot move stays as <target>.previous-N, with a note.

@@ -90,6 +90,11 @@ static Status stage_and_commit(StagedFolder *staged, const Export *request, bool
     const char *target = adapter ? request->adapter_folder : request->folder;
     TRY(export_check(target, adapter, error));
     TRY(staged_open(staged, target, error));
+    if (request->set_aside && !path_exists(target)) {
+        char precedent[PATH_MAX];
+        TRY(path_join(precedent, request->set_aside, strrchr(staged->target, '/') + 1, error));
+        staged_take_access(staged, precedent);
+    }
     Export inner = *request;
     inner.folder = staged->path;
     TRY(write_description(request, adapter, staged->path, error));

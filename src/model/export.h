@@ -16,6 +16,7 @@ typedef struct {
     const Snapshot *description; // from export_describe
     const Graph *graph;
     Author author;
+    const char *set_aside; // may hold a folder of the same name, whose permissions a new one takes
     const char *inputs[2]; // paths that --overwrite does not give up; or NULL
     DataType type;
     int64_t file_limit; // bytes of weights in one file; 0 for 5 GB

@@ -424,7 +424,7 @@ static Status translate(Options *options, const World *world, int64_t host_ranks
     TRY(set_recompute(options, error));
     TRY(set_sharding(options, host_ranks, error));
     if (options->sharding_reshards && options->reshard_after_forward == AUTO)
-        options->reshard_after_forward = 1;
+        TRY(option_parse(option_named("reshard-after-forward"), options, "on", error));
     TRY(set_saving(options, error));
     return set_resume(options, world, error);
 }

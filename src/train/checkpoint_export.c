@@ -4,6 +4,7 @@
 #include "train/run_record.h"
 #include "train/shard_reader.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static bool has_adapters(const Manifest *manifest) {
@@ -46,8 +47,9 @@ static Status check_replacement(const Options *options, const Manifest *manifest
                     "earlier checkpoint, or give a new --out",
                     options->checkpoint, options->out);
     bool own = false;
-    TRY(staged_is_own(options->out, author, &own, error));
-    if (!own && !author->overwrite)
+    TRY(staged_is_of_run(options->out, author->stamp.run, &own, error));
+    bool other_kind = options->merge && folder_has(options->out, "adapter_config.json");
+    if ((!own || other_kind) && !author->overwrite)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--out %s holds what another run exported, or this one with other options; "
                     "choose another folder, or give --overwrite to replace it",
@@ -58,7 +60,8 @@ static Status check_replacement(const Options *options, const Manifest *manifest
 // The folder that --out is to appear in.
 static Status find_place(char place[PATH_MAX], const char *out, Error *error) {
     char path[PATH_MAX];
-    TRY(path_copy(path, out, error));
+    if (!realpath(out, path))
+        TRY(path_copy(path, out, error));
     for (size_t length = strlen(path); length > 1 && path[length - 1] == '/'; length--)
         path[length - 1] = '\0';
     path_parent(place, path);
@@ -80,7 +83,7 @@ static Status export_saved(SavedModel *model, const Options *options, const Prog
         .base_model = starting_model(model->record.start, model->record.options.model),
         .description = &model->description,
         .graph = &model->graph,
-        .author = {.id = manifest_run_id(manifest), .overwrite = options->overwrite},
+        .author = {.stamp = manifest_stamp(manifest), .overwrite = options->overwrite},
         .type = options->export_precision == AUTO ? manifest->export_type
                                                   : (DataType)options->export_precision,
         .file_limit = options->max_file_size,

@@ -181,8 +181,7 @@ static Status check_replaceable(const CheckpointRequest *request, bool *deletabl
     Checkpoint checkpoint;
     Status status = checkpoint_open(&checkpoint, &alone, name, error);
     *deletable = status == STATUS_OK &&
-                 (request->author.overwrite ||
-                  author_wrote(&request->author, manifest_run_id(&checkpoint.manifest)));
+                 author_may_delete(&request->author, manifest_stamp(&checkpoint.manifest));
     checkpoint_close(&checkpoint);
     if (status == STATUS_BAD_INPUT)
         error_prefix(error, "it is neither empty nor a sound checkpoint, so name another folder");

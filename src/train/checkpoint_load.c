@@ -54,6 +54,6 @@ Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Pro
     if (state.scaler.dynamic != trainer->state.scaler.dynamic)
         state.scaler = trainer->state.scaler;
     trainer->state = state;
-    health_forget_steps(&trainer->health);
+    health_restart(&trainer->health, state.diverged);
     return STATUS_OK;
 }

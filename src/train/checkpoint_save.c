@@ -159,7 +159,7 @@ static Status finish(const Save *save, Error *error) {
         .state = save->trainer->state,
         .optimizer = save->trainer->plan->options.optimizer,
         .export_type = save->request->export_type,
-        .run_id = save->request->author.id,
+        .run_id = save->request->author.stamp.run,
         .run = json_incref(save->request->run),
     };
     Status status = write_manifest(save, &manifest, error);

@@ -1,8 +1,10 @@
-// Whether training has diverged: the weights' loss is not finite, or far above the first step's.
+// Whether training has diverged: the weights' loss is not finite, is far above the first step's, or
+// is back at that of guessing.
 // A step's loss says nothing of its own update, so the weights are tried on rows that were kept.
 #pragma once
 
 #include "base/error.h"
+#include "graph/graph.h"
 #include "graph/step.h"
 
 typedef struct Trainer Trainer;
@@ -15,20 +17,25 @@ typedef struct {
 
 // Empty when zeroed.
 typedef struct {
-    KeptBatch first, latest; // from this process's first step and its latest
-    double last_loss;        // of the latest step with targets
-    bool judged;             // TrainerState.diverged is that of the weights as they are
-    double loss;             // that the verdict rests on
+    double guessing; // the loss of a uniform guess
+    // Since this process began, or loaded a checkpoint.
+    KeptBatch latest, best; // from the latest step, and from that with the lowest loss
+    double best_loss;
+    bool began_diverged;
+
+    double last_loss; // of the latest step with targets
+    bool judged;      // TrainerState.diverged is that of the weights as they are
+    double loss;      // that the verdict rests on
 } Health;
 
 // For micro-batches of up to `slots`. Call health_close whatever the status.
-Status health_open(Health *health, int64_t slots, Error *error);
+Status health_open(Health *health, const Graph *graph, int64_t slots, Error *error);
 void health_close(Health *health);
 
-void health_forget_steps(Health *health); // when a checkpoint brings its own verdict
+void health_restart(Health *health, bool diverged); // when a checkpoint brings its own verdict
 
 // For trainer_step.
-void health_keep_sample(Health *health, const Batch *batch);
+void health_keep_batch(Health *health, const Batch *batch);
 void health_record_step(Trainer *trainer, double loss);
 
 // An eval loss that is not finite is a verdict too. One that is only high may be overfitting.

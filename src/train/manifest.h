@@ -1,6 +1,7 @@
 // A checkpoint's table of contents, and its JSON text, which docs/checkpoint-format.md defines.
 #pragma once
 
+#include "format/author.h"
 #include "format/digest.h"
 #include "format/json.h"
 #include "format/safetensors.h"
@@ -45,7 +46,7 @@ typedef struct {
     TrainerState state;
     Optimizer optimizer;
     DataType export_type;
-    uint64_t run_id; // as in Author
+    uint64_t run_id; // as in Stamp
     json_t *run;     // the object that the saver's caller gave
     SavedFiles description, shards;
     ARRAY(SavedWeight) weights; // sorted by name
@@ -63,9 +64,10 @@ Status manifest_print(Manifest *manifest, char **text, int64_t *size, Error *err
 // enough. With it a fuzzer gets past the checksum.
 void manifest_seal(char *text, int64_t size);
 
-// The run's id, or where the manifest has none, one that stands for this checkpoint alone.
-static inline uint64_t manifest_run_id(const Manifest *manifest) {
-    return manifest->run_id ? manifest->run_id : manifest->shards.items[0].digest.checksum;
+// Where the manifest has no run's id, a checksum stands for this checkpoint alone.
+static inline Stamp manifest_stamp(const Manifest *manifest) {
+    uint64_t run = manifest->run_id ? manifest->run_id : manifest->shards.items[0].digest.checksum;
+    return (Stamp){run, manifest->state.steps};
 }
 
 const SavedWeight *manifest_find(const Manifest *manifest, const char *name); // or NULL

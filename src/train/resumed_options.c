@@ -7,6 +7,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 // Neither kind may change. The first decide what the saved state means, and the second what the
@@ -99,6 +100,13 @@ static Status drop_lost_eval_data(Options *options, const Options *given, const 
     return STATUS_OK;
 }
 
+// A scheduler's scratch folder goes with its job.
+static bool can_be_made(const char *folder) {
+    char parent[PATH_MAX];
+    path_parent(parent, folder);
+    return access(path_exists(folder) ? folder : parent, W_OK | X_OK) == 0;
+}
+
 Status options_adopt(Options *options, const RunRecord *record, const Progress *progress,
                      Error *error) {
     static const char *const paths[] = {"model",     "tokenizer",   "data",
@@ -115,27 +123,33 @@ Status options_adopt(Options *options, const RunRecord *record, const Progress *
             locate(option, options, record);
     }
     TRY(POOL_STATUS(&options->pool, error));
+    if (!given.offload_dir && options->offload_dir && !can_be_made(options->offload_dir))
+        TRY(option_reset(option_named("offload-dir"), options, error));
     return drop_lost_eval_data(options, &given, progress, error);
 }
 
-static void adopt(int64_t *option, int64_t saved) {
-    if (*option == AUTO)
-        *option = saved;
+static void adopt(const char *name, Options *options, const Options *saved, bool all) {
+    const Option *option = option_named(name);
+    bool given = options_given(saved, name);
+    if (*(const int64_t *)option_field(option, options) != AUTO || !(all || given))
+        return;
+    option_borrow(option, options, saved);
+    options->given[option - option_table] = given;
 }
 
-void options_adopt_plan(Options *options, const Options *saved) {
-    adopt(&options->micro_batch, saved->micro_batch);
+void options_adopt_plan(Options *options, const Options *saved, bool all) {
+    adopt("micro-batch", options, saved, all);
     if (options->recompute == AUTO && !options->recompute_modules &&
         options->recompute_group == saved->recompute_group) {
-        options->recompute = saved->recompute;
-        options->recompute_modules = saved->recompute_modules;
+        adopt("recompute", options, saved, all);
+        options->recompute_modules = options->recompute == AUTO ? NULL : saved->recompute_modules;
     }
     if (options->sharding != saved->sharding)
         return;
-    adopt(&options->reshard_after_forward, saved->reshard_after_forward);
-    adopt(&options->forward_prefetch, saved->forward_prefetch);
-    adopt(&options->backward_prefetch, saved->backward_prefetch);
-    adopt(&options->offload, saved->offload);
+    adopt("reshard-after-forward", options, saved, all);
+    adopt("forward-prefetch", options, saved, all);
+    adopt("backward-prefetch", options, saved, all);
+    adopt("offload", options, saved, all);
 }
 
 typedef struct {

@@ -5,10 +5,11 @@
 #include "base/progress.h"
 #include "train/run_record.h"
 
-// Both borrow texts from the saved options. The second is for the planner's choices.
+// Both borrow texts from the saved options. The second is for what the planner can
+// choose: it takes all that, or only what the user had chosen.
 Status options_adopt(Options *options, const RunRecord *record, const Progress *progress,
                      Error *error);
-void options_adopt_plan(Options *options, const Options *saved);
+void options_adopt_plan(Options *options, const Options *saved, bool all);
 
 // Refuses changes after which the saved state or the place in the data would mean something else.
 // `name` is where `saved` came from.

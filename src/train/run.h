@@ -65,9 +65,10 @@ typedef struct {
     bool owes_evaluation;   // the latest step's was cut short, or has not begun
     StepMetrics unrecorded; // a line that could not be written, or zeros
 
-    // The library's caller decides the data and the learning rate, so its id follows its steps.
-    uint64_t library_id;
-    ARRAY(uint64_t) library_ids; // that it has saved, exported or resumed; in the options' pool
+    // As in Stamp. The library's caller decides the data and the learning rate, so there it follows
+    // the steps.
+    uint64_t id;
+    ARRAY(Stamp) stamps; // that the library has saved, exported or resumed; in the options' pool
 
     const atomic_bool *stop_wanted; // the caller may point this at a flag, and set that on any rank
     bool interrupted;               // the ranks have agreed that it is set

@@ -4,20 +4,31 @@
 #include "train/transfer.h"
 
 #include <stdio.h>
+#include <xxhash.h>
+
+// A run that changes its options on the way is not the one that had them from the start.
+void run_identify(Run *run) {
+    const Inputs *inputs = &run->inputs;
+    uint64_t data = inputs->data ? dataset_facts(inputs->data).fingerprint : 0;
+    uint64_t start = graph_hash(&inputs->graph) ^ run->start.fingerprint ^ data;
+    run->id = options_hash_training(run->options, start);
+    const Manifest *saved = &run->origin.checkpoint.manifest;
+    if (!run_is_resumed(run) || saved->state.updates == 0)
+        return;
+    uint64_t past[] = {run->id, manifest_stamp(saved).run, (uint64_t)saved->state.steps};
+    if (options_hash_training(&run->origin.record.options, start) != run->id)
+        run->id = XXH3_64bits(past, sizeof past);
+    else if (saved->run_id != 0)
+        run->id = saved->run_id;
+}
 
 Author run_author(const Run *run) {
-    Author author = {
-        .id = run->library_id,
-        .earlier_ids = run->library_ids.items,
-        .earlier_count = run->library_ids.count,
+    return (Author){
+        .stamp = {run->id, run->trainer.state.steps},
+        .earlier = run->stamps.items,
+        .earlier_count = run->stamps.count,
         .overwrite = run->options->overwrite,
     };
-    if (run->options->command == COMMAND_TRAIN) {
-        uint64_t data = dataset_facts(run->inputs.data).fingerprint;
-        uint64_t start = graph_hash(&run->inputs.graph) ^ run->start.fingerprint;
-        author.id = options_hash_training(run->options, start ^ data);
-    }
-    return author;
 }
 
 Status run_judge(Run *run, Error *error) {
@@ -49,10 +60,9 @@ Status run_write_model(Run *run, const char *folder, const char *adapter_folder,
         .type = (DataType)run->options->export_precision,
         .progress = run->progress,
     };
-    // Where the merged model takes its base's place, PEFT would add the adapter a second time.
-    if (request.folder && request.base_model &&
-        path_lies_within(request.base_model, request.folder))
-        request.base_model = NULL;
+    char aside[PATH_MAX];
+    if (run->folder.out && run_folder_find_set_aside(&run->folder, aside))
+        request.set_aside = aside;
     return transfer_out(&run->trainer, request, error);
 }
 

@@ -56,6 +56,9 @@ typedef struct {
 Status run_folder_start(const RunFolder *folder, const RunStart *start, File *metrics,
                         const Progress *progress, Error *error);
 
+// The latest set-aside-N that holds a model or an adapter, if there is one.
+bool run_folder_find_set_aside(const RunFolder *folder, char path[PATH_MAX]);
+
 // The run that --overwrite replaces. It stays where it is until the new one has something to save,
 // is then set aside, and is deleted once that is known to be whole and healthy.
 typedef struct {

@@ -33,6 +33,23 @@ Status run_folder_prune(const RunFolder *folder, int64_t keep, const Progress *p
     return status;
 }
 
+static Status name_aside(const RunFolder *folder, int32_t number, char path[PATH_MAX],
+                         Error *error) {
+    char name[32];
+    snprintf(name, sizeof name, "set-aside-%d", number);
+    return path_join(path, folder->out, name, error);
+}
+
+bool run_folder_find_set_aside(const RunFolder *folder, char path[PATH_MAX]) {
+    Error ignored;
+    int32_t latest = 0;
+    for (int32_t number = 1;
+         name_aside(folder, number, path, &ignored) == STATUS_OK && path_exists(path); number++)
+        if (folder_has(path, "model") || folder_has(path, "adapter"))
+            latest = number;
+    return latest > 0 && name_aside(folder, latest, path, &ignored) == STATUS_OK;
+}
+
 // Made when it is first needed.
 typedef struct {
     const RunFolder *run;
@@ -61,9 +78,7 @@ static Status make_aside(Aside *aside, Error *error) {
         return STATUS_OK;
     int32_t number = 0;
     do {
-        char name[32];
-        snprintf(name, sizeof name, "set-aside-%d", ++number);
-        TRY(path_join(aside->path, aside->run->out, name, error));
+        TRY(name_aside(aside->run, ++number, aside->path, error));
     } while (path_exists(aside->path));
     TRY(run_folder_name(&aside->folder, aside->path, error));
     TRY(folder_create(aside->folder.checkpoints, error));
@@ -120,7 +135,8 @@ static Status set_foreign_metrics_aside(Aside *aside, Error *error) {
 
 static Status make_way(Aside *aside, const RunStart *start, Error *error) {
     const RunFolder *folder = aside->run;
-    TRY(remove_if_present(folder->finished, error));
+    if (!start->overwrite)
+        TRY(remove_if_present(folder->finished, error));
     if (!start->keeps_model && path_exists(folder->model)) {
         TRY(make_aside(aside, error));
         TRY(move(aside, folder->model, aside->folder.model, error));
@@ -151,6 +167,7 @@ Status run_folder_start(const RunFolder *folder, const RunStart *start, File *me
 Status earlier_run_set_aside(EarlierRun *earlier, const RunFolder *folder, Error *error) {
     if (!earlier->in_place)
         return STATUS_OK;
+    TRY(remove_if_present(folder->finished, error));
     Aside aside = {.run = folder};
     Status status = set_later_aside(&aside, NONE, error);
     if (*aside.path)

@@ -21,10 +21,8 @@ static Status anchor(Pool *pool, const char **path, Error *error) {
 }
 
 // An export must still know the inputs, which it does not delete.
-Status run_hand_over(Run *run, Error *error) {
+Status run_anchor_paths(Run *run, Error *error) {
     Options *options = run->options;
-    run->library_id =
-        options_hash_training(options, graph_hash(&run->inputs.graph) ^ run->start.fingerprint);
     Status status = anchor(&options->pool, &run->inputs.source.folder, error);
     if (status == STATUS_OK && options->tokenizer &&
         strcmp(options->tokenizer, BYTE_TOKENIZER) != 0)
@@ -34,12 +32,12 @@ Status run_hand_over(Run *run, Error *error) {
 
 void run_note_step(Run *run, double learning_rate, double loss) {
     double facts[] = {learning_rate, isfinite(loss) ? loss : -1};
-    run->library_id = XXH3_64bits_withSeed(facts, sizeof facts, run->library_id);
+    run->id = XXH3_64bits_withSeed(facts, sizeof facts, run->id);
 }
 
 // So that what is written or resumed now may be replaced later.
-static Status remember_id(Run *run, Error *error) {
-    bool added = ARRAY_PUSH(&run->options->pool, &run->library_ids, run->library_id);
+static Status remember_stamp(Run *run, Error *error) {
+    bool added = ARRAY_PUSH(&run->options->pool, &run->stamps, run_author(run).stamp);
     return world_agree(run->world, added ? STATUS_OK : FAIL_NO_MEMORY(error), error);
 }
 
@@ -52,7 +50,7 @@ Status run_save_as(Run *run, const char *folder, Error *error) {
         TRY(world_agree(run->world, taken ? health_fail(&run->trainer, sequel, error) : STATUS_OK,
                         error));
     }
-    TRY(remember_id(run, error));
+    TRY(remember_stamp(run, error));
     CheckpointRequest request = save_request(run, folder);
     request.replaces = true;
     request.run = run_record_to_json(run->options, run->start, 0, (DataPosition){0, 0});
@@ -68,7 +66,7 @@ Status run_export_as(Run *run, const char *folder, Error *error) {
     if (run->trainer.state.diverged)
         return health_fail(&run->trainer, "so no model was written; lower the learning rate",
                            error);
-    TRY(remember_id(run, error));
+    TRY(remember_stamp(run, error));
     bool merge = run->options->merge;
     return run_write_model(run, merge ? folder : NULL, merge ? NULL : folder, error);
 }
@@ -99,8 +97,8 @@ static Status check_fit(const Run *run, const Checkpoint *checkpoint, Error *err
 static Status load(Run *run, const Checkpoint *checkpoint, Error *error) {
     snprintf(run->origin.folder, sizeof run->origin.folder, "%s", checkpoint->folder);
     TRY(checkpoint_load(checkpoint, &run->trainer, run->progress, error));
-    run->library_id = manifest_run_id(&checkpoint->manifest);
-    TRY(remember_id(run, error));
+    run->id = manifest_stamp(&checkpoint->manifest).run;
+    TRY(remember_stamp(run, error));
     return frozen_keep_originals(run, error);
 }
 

@@ -4,8 +4,8 @@
 
 #include "train/run.h"
 
-// Call once, after run_prepare. The caller may change its working folder from then on.
-Status run_hand_over(Run *run, Error *error);
+// Makes the inputs' paths absolute, as the caller may change its working folder.
+Status run_anchor_paths(Run *run, Error *error);
 
 void run_note_step(Run *run, double learning_rate, double loss); // not collective
 

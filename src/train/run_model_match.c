@@ -30,6 +30,13 @@ static void model_close(Model *model) {
     source_close(&model->source);
 }
 
+static bool has_saved_name(const Run *run) {
+    const char *given = run->options->model;
+    const char *saved = run->origin.record.options.model;
+    return strcmp(given, saved) == 0 ||
+           (path_lies_within(given, saved) && path_lies_within(saved, given));
+}
+
 typedef enum { MATCH_SAME, MATCH_UNKNOWN, MATCH_OTHER_CONFIG, MATCH_OTHER_WEIGHTS } Match;
 
 // A model that cannot be opened is no failure, since the run does not need it.
@@ -56,7 +63,7 @@ static Status match(Run *run, Model *model, Match *found, Error *error) {
         return status == STATUS_BAD_INPUT ? STATUS_OK : status;
     if (run->start.fingerprint != 0)
         *found = fingerprint == run->start.fingerprint ? MATCH_SAME : MATCH_OTHER_WEIGHTS;
-    else if (strcmp(options->model, run->origin.record.options.model) == 0)
+    else if (has_saved_name(run))
         run->start.fingerprint = fingerprint;
     return STATUS_OK;
 }
@@ -64,7 +71,7 @@ static Status match(Run *run, Model *model, Match *found, Error *error) {
 static Status check_named_model(Run *run, Error *error) {
     const char *given = run->options->model;
     const char *saved = run->origin.record.options.model;
-    bool same_name = strcmp(given, saved) == 0;
+    bool same_name = has_saved_name(run);
     // The run itself replaces a model in its own folder.
     if ((same_name && path_lies_within(given, run->folder.model)) ||
         (!run->origin.names_model && run->start.fingerprint != 0))

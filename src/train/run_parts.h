@@ -27,6 +27,7 @@ bool run_evaluation_is_due(const Run *run);
 void run_open_pictures(Run *run); // on rank 0, from the metrics as they are
 
 // run_export.c. Either folder may be NULL, as in Export.
+void run_identify(Run *run);              // before any checkpoint is closed; not collective
 Author run_author(const Run *run);        // not collective
 Status run_judge(Run *run, Error *error); // sets the trainer's `diverged`
 Status run_fail_diverged(Run *run, Error *error);
@@ -38,6 +39,7 @@ Status frozen_keep_originals(Run *run, Error *error);
 // run_save.c
 CheckpointRequest save_request(const Run *run, const char *folder); // but `run`; not collective
 Status save_check_room(const Run *run, const RunStart *start, Error *error);
+bool run_is_healthy(const Run *run);       // as last judged; not collective
 bool save_is_due_by_clock(const Run *run); // this rank's opinion; not collective
 Status save_after_step(Run *run, const StepMetrics *metrics, bool due_by_clock, Error *error);
 Status save_before_export(Run *run, Error *error);

@@ -8,8 +8,17 @@
 
 #include <unistd.h>
 
-// Their saved values do not show whether the user asked for them, or the machine decided.
-static const char *const machine_options[] = {"device", "ranks", "threads", "memory-limit"};
+// Their saved values do not show whether the user asked for them, or they were worked out.
+static const char *const machine_options[] = {"device",
+                                              "ranks",
+                                              "threads",
+                                              "memory-limit",
+                                              "micro-batch",
+                                              "recompute",
+                                              "reshard-after-forward",
+                                              "forward-prefetch",
+                                              "backward-prefetch",
+                                              "offload"};
 
 static json_t *given_to_json(const Options *options) {
     json_t *names = json_array();
@@ -32,8 +41,9 @@ static void read_given(Options *options, const json_t *names) {
 
 json_t *run_record_to_json(const Options *options, StartingPoint start, uint64_t data_fingerprint,
                            DataPosition position) {
-    json_t *record = json_pack("{s{sb so} so}", "start", "random", start.random, "fingerprint",
-                               json_hash(start.fingerprint), "options", options_to_json(options));
+    json_t *record =
+        json_pack("{s{sb sb so} so}", "start", "random", start.random, "replaced", start.replaced,
+                  "fingerprint", json_hash(start.fingerprint), "options", options_to_json(options));
     if (options->command == COMMAND_LIBRARY)
         return record;
     char here[PATH_MAX];
@@ -77,6 +87,7 @@ Status run_record_read(RunRecord *record, json_t *object, const char *name, Erro
     record->start = (StartingPoint){
         .random = start ? json_is_true(json_object_get(start, "random"))
                         : planning_starts_at_random(&record->options),
+        .replaced = json_is_true(json_object_get(start, "replaced")),
         .fingerprint = json_hash_value(json_object_get(start, "fingerprint")),
     };
     record->data_fingerprint = json_hash_value(field_find(&data, "fingerprint"));

@@ -8,6 +8,7 @@
 // The weights that a run began from.
 typedef struct {
     bool random;
+    bool replaced;        // the run's own model takes their folder
     uint64_t fingerprint; // 0 if the checkpoint does not say
 } StartingPoint;
 
@@ -31,7 +32,8 @@ Status run_record_read(RunRecord *record, json_t *object, const char *name, Erro
 // when memory runs out.
 const char *run_record_locate(const RunRecord *record, Pool *pool, const char *path);
 
-// The model that the run's adapters belong on; NULL for random weights.
+// The model that the run's adapters belong on, if it has a name. On the merged model, PEFT would
+// add them a second time.
 static inline const char *starting_model(StartingPoint start, const char *model) {
-    return start.random ? NULL : model;
+    return start.random || start.replaced ? NULL : model;
 }

@@ -201,17 +201,16 @@ static void restore_options(Run *run, Options earlier) {
 Status resume_plan(Run *run, Error *error) {
     Options *options = run->options;
     const Options *saved = &run->origin.record.options;
-    if (options->ranks != saved->ranks || options->device != saved->device)
-        return choose_plan(run, error);
+    bool same_layout = options->ranks == saved->ranks && options->device == saved->device;
     int64_t cores = machine_thread_share(run->world->local_size, false);
     TRY(world_combine(run->world, COMBINE_MIN, &cores, 1, error));
-    if (options->threads == AUTO && saved->threads <= cores)
+    if (same_layout && options->threads == AUTO && saved->threads <= cores)
         options->threads = saved->threads;
 
     Options asked = *options;
-    options_adopt_plan(options, saved);
+    options_adopt_plan(options, saved, same_layout);
     Status status = choose_plan(run, error);
-    if (status == STATUS_BAD_INPUT && asked.micro_batch == AUTO) {
+    if (status == STATUS_BAD_INPUT && same_layout && asked.micro_batch == AUTO) {
         restore_options(run, asked);
         options->micro_batch = saved->micro_batch;
         status = choose_plan(run, error);
@@ -220,7 +219,7 @@ Status resume_plan(Run *run, Error *error) {
         return status;
     restore_options(run, asked);
     TRY(choose_plan(run, error));
-    if (options->micro_batch != saved->micro_batch && asked.micro_batch == AUTO)
+    if (same_layout && options->micro_batch != saved->micro_batch && asked.micro_batch == AUTO)
         progress_note(run->progress,
                       "The saved --micro-batch %" PRId64 " no longer fits, so rounding will differ",
                       saved->micro_batch);
@@ -330,7 +329,7 @@ Status resume_describe_start(const Run *run, RunStart *start, char history[PATH_
         start->kept_step = start->step - !in_place;
     bool replaceable = options->overwrite || (in_place && run_is_over(run));
     start->keeps_adapter = replaceable && options->lora_rank > 0;
-    start->keeps_model = (replaceable && options->merge && !model_is_input) ||
+    start->keeps_model = (model_is_input ? !options->merge : replaceable && options->merge) ||
                          lies_in_model(run, inputs_exported_tokenizer(&run->inputs));
     start->history = history;
     return find_history(run, history, error);

@@ -129,8 +129,11 @@ static Status set_earlier_run_aside(Run *run, Error *error) {
                        error);
 }
 
-static bool is_healthy(const Run *run) {
-    return !run->trainer.state.diverged && run->trainer.state.scaler.hopeless_steps == 0;
+// Trained weights without a first loss are from a checkpoint that was never judged.
+bool run_is_healthy(const Run *run) {
+    const TrainerState *state = &run->trainer.state;
+    return !state->diverged && state->scaler.hopeless_steps == 0 &&
+           (state->first_loss > 0 || state->updates == 0 || run->trainer.health.latest.rows > 0);
 }
 
 static Status write_checkpoint(Run *run, Error *error) {
@@ -151,7 +154,7 @@ static Status write_checkpoint(Run *run, Error *error) {
     run->saved_step = state->steps;
     run->saved_updates = state->updates;
     run->saved_at = clock_seconds();
-    if (is_healthy(run))
+    if (run_is_healthy(run))
         run->healthy_step = state->steps;
     return STATUS_OK;
 }
@@ -166,7 +169,7 @@ static Status save(Run *run, Error *error) {
 
 // For when the weights as they are have been saved or exported. Only healthy ones replace anything.
 static Status remove_surplus(Run *run, Error *error) {
-    if (!is_healthy(run))
+    if (!run_is_healthy(run))
         return STATUS_OK;
     activity_set(run->world->activity, "removing old checkpoints");
     Status status = earlier_run_delete(&run->earlier, &run->folder, run->progress, error);
@@ -190,9 +193,12 @@ Status save_after_step(Run *run, const StepMetrics *metrics, bool due_by_clock, 
         return STATUS_OK;
     TRY(run_judge(run, error));
     bool displaces = run->options->overwrite && run->saved_step == NONE;
-    if (trainer->state.diverged && (displaces || health_step_was_bad(trainer)))
-        return STATUS_OK;
-    return run_pause(run, error);
+    if (!trainer->state.diverged || !(displaces || health_step_was_bad(trainer)))
+        return run_pause(run, error);
+    progress_note(run->progress, "Step %" PRId64 " is not saved, as training has diverged",
+                  metrics->step);
+    run->saved_at = clock_seconds();
+    return STATUS_OK;
 }
 
 Status run_pause(Run *run, Error *error) {

@@ -182,7 +182,11 @@ static Status keep_description(Run *run, Error *error) {
             status = weights_fingerprint(run->inputs.weights, &run->start.fingerprint, error);
     }
     TRY(world_agree(run->world, status, error));
-    return world_broadcast(run->world, 0, &run->start, sizeof run->start, error);
+    run->start.replaced |= run->folder.out && run->options->merge &&
+                           path_lies_within(run->options->model, run->folder.model);
+    TRY(world_broadcast(run->world, 0, &run->start, sizeof run->start, error));
+    run_identify(run);
+    return STATUS_OK;
 }
 
 static Status start_trainer(Run *run, Error *error) {
@@ -221,7 +225,7 @@ static Status open_outputs(Run *run, Error *error) {
     TRY(world_agree(world, resume_describe_start(run, &start, history, error), error));
     run->saved_step = start.kept_step == start.step ? start.step : NONE;
     TRY(world_broadcast(world, 0, &run->saved_step, sizeof run->saved_step, error));
-    run->healthy_step = run->trainer.state.diverged ? NONE : run->saved_step;
+    run->healthy_step = run_is_healthy(run) ? run->saved_step : NONE;
     run->saved_updates = run->trainer.state.updates;
     TRY(save_check_room(run, &start, error));
     TRY(open_trace(run, error));

@@ -37,7 +37,7 @@ Status trainer_open(Trainer *trainer, const World *world, const Options *options
     *trainer = (Trainer){.world = world, .options = options, .plan = plan};
     trainer->state.scaler = loss_scaler_start(options->loss_scale);
     int64_t slots = (int64_t)plan->options.micro_batch * plan->options.length;
-    TRY(world_agree(world, health_open(&trainer->health, slots, error), error));
+    TRY(world_agree(world, health_open(&trainer->health, &plan->evaluation, slots, error), error));
     TRY(hardware_open(hardware, world, plan->target.threads, plan->shares, &trainer->device,
                       &trainer->communicator, error));
     return start_runtime(trainer, offload_folder, error);
@@ -83,7 +83,7 @@ static Status run_passes(Trainer *trainer, const StepSettings *settings, const P
         TRY(passes->fill(passes->context, pass, &batch, error));
         TRY(runtime_pass(runtime, pass, passes->passes, &batch, error));
         if (pass == 0)
-            health_keep_sample(&trainer->health, &batch);
+            health_keep_batch(&trainer->health, &batch);
     }
     if (passes->approve) {
         TRY(trainer->device->finish(trainer->device, error));
