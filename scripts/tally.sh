@@ -88,7 +88,8 @@ sanitized_python_tests() {
     SHARDLINE_BUILD=$root/build-sanitize \
         ASAN_OPTIONS="log_path='$reports/report':exitcode=99:detect_leaks=0" \
         UBSAN_OPTIONS="log_path='$reports/report':exitcode=99:print_stacktrace=1" \
-        python_tests "Python tests, with sanitizers" tests/test_{signals,resume,run_folder,export}.py
+        python_tests "Python tests, with sanitizers" \
+        tests/test_{signals,rescue,resume,run_folder,export}.py
     step "no reports from the sanitizers" is_empty "$reports"
 }
 

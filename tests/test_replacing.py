@@ -59,6 +59,14 @@ def test_a_run_that_had_other_options_before_is_another_run(job, run, train):
     export(other, 10, run / "model", status=2)
 
 
+def test_only_the_runs_own_checkpoints_are_pruned_whatever_its_options_were(job, run, train):
+    out = train(**job, seed=1, save_every=3, stop_after=6).folder
+    shutil.copytree(checkpoint(run, 5), checkpoint(out, 5))
+    shardline("train", out=out, resume="auto", lr=1e-4, keep=9, stop_after=8)
+    shardline("train", out=out, resume="auto", lr=2e-4, keep=1)
+    assert saved_steps(out) == [5, 10]
+
+
 def test_an_earlier_step_does_not_delete_a_later_one(run, tmp_path):
     for step in (5, 10):
         export(run, step, tmp_path / "all/model")

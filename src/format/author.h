@@ -1,8 +1,8 @@
 // Who is writing a model or a checkpoint, and so which earlier one it may delete.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/pool.h"
+#include "format/json.h"
 
 // A run's id is a hash of what decides its weights, so equal runs write equal bytes. 0 is nobody's.
 typedef struct {
@@ -10,19 +10,16 @@ typedef struct {
     int64_t step;
 } Stamp;
 
+typedef ARRAY(Stamp) Stamps;
+
 typedef struct {
     Stamp stamp;
-    const Stamp *earlier; // that the same run has had
-    int32_t earlier_count;
+    Stamps earlier; // that the same run has had; borrowed
     bool overwrite; // the user lets it delete any other work
 } Author;
 
 // Only a run's later work takes the place of its earlier work.
-static inline bool author_may_delete(const Author *author, Stamp work) {
-    bool succeeds = false;
-    for (int32_t index = 0; index <= author->earlier_count; index++) {
-        Stamp own = index < author->earlier_count ? author->earlier[index] : author->stamp;
-        succeeds |= work.run != 0 && work.run == own.run && work.step <= own.step;
-    }
-    return succeeds || author->overwrite;
-}
+bool author_may_delete(const Author *author, Stamp work);
+
+json_t *stamp_to_json(Stamp stamp);         // NULL when memory runs out
+Stamp stamp_from_json(const json_t *value); // nobody's, unless it is one

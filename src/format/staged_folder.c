@@ -151,9 +151,7 @@ static Status read_list(const char *folder, json_t **list, Error *error) {
 }
 
 static Stamp stamp_in(const json_t *list) {
-    const json_t *stamp = json_object_get(list, STAMP_KEY);
-    return (Stamp){json_hash_value(json_object_get(stamp, "run")),
-                   json_integer_value(json_object_get(stamp, "step"))};
+    return stamp_from_json(json_object_get(list, STAMP_KEY));
 }
 
 Status staged_is_of_run(const char *target, uint64_t run, bool *own, Error *error) {
@@ -180,8 +178,7 @@ static Status write_list(const char *folder, Stamp stamp, Error *error) {
     Pool pool = {0};
     Listing names;
     Status status = folder_list(&pool, folder, &names, error);
-    json_t *list = json_pack("{s{so sI}}", STAMP_KEY, "run", json_hash(stamp.run), "step",
-                             (json_int_t)stamp.step);
+    json_t *list = json_with_member(json_object(), STAMP_KEY, stamp_to_json(stamp));
     for (int32_t index = 0; status == STATUS_OK && index < names.count; index++) {
         uint64_t checksum = 0;
         status = checksum_file(folder, names.items[index], &checksum, error);

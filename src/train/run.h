@@ -68,7 +68,7 @@ typedef struct {
     // As in Stamp. The library's caller decides the data and the learning rate, so there it follows
     // the steps.
     uint64_t id;
-    ARRAY(Stamp) stamps; // that the library has saved, exported or resumed; in the options' pool
+    Stamps stamps; // that it has had before; in the options' pool
 
     const atomic_bool *stop_wanted; // the caller may point this at a flag, and set that on any rank
     bool interrupted;               // the ranks have agreed that it is set

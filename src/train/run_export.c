@@ -7,26 +7,34 @@
 #include <xxhash.h>
 
 // A run that changes its options on the way is not the one that had them from the start.
-void run_identify(Run *run) {
+Status run_identify(Run *run, Error *error) {
     const Inputs *inputs = &run->inputs;
     uint64_t data = inputs->data ? dataset_facts(inputs->data).fingerprint : 0;
     uint64_t start = graph_hash(&inputs->graph) ^ run->start.fingerprint ^ data;
     run->id = options_hash_training(run->options, start);
     const Manifest *saved = &run->origin.checkpoint.manifest;
-    if (!run_is_resumed(run) || saved->state.updates == 0)
-        return;
-    uint64_t past[] = {run->id, manifest_stamp(saved).run, (uint64_t)saved->state.steps};
-    if (options_hash_training(&run->origin.record.options, start) != run->id)
-        run->id = XXH3_64bits(past, sizeof past);
-    else if (saved->run_id != 0)
-        run->id = saved->run_id;
+    if (!run_is_resumed(run))
+        return STATUS_OK;
+    const RunRecord *record = &run->origin.record;
+    Stamp resumed = manifest_stamp(saved);
+    uint64_t turn[] = {run->id, resumed.run, (uint64_t)resumed.step};
+    if (options_hash_training(&record->options, start) == run->id)
+        run->id = saved->run_id != 0 ? saved->run_id : run->id;
+    else if (saved->state.updates > 0)
+        run->id = XXH3_64bits(turn, sizeof turn);
+
+    Pool *pool = &run->options->pool;
+    for (int32_t index = 0; index < record->past.count; index++)
+        ARRAY_PUSH(pool, &run->stamps, record->past.items[index]);
+    if (run->id != resumed.run)
+        ARRAY_PUSH(pool, &run->stamps, resumed);
+    return POOL_STATUS(pool, error);
 }
 
 Author run_author(const Run *run) {
     return (Author){
         .stamp = {run->id, run->trainer.state.steps},
-        .earlier = run->stamps.items,
-        .earlier_count = run->stamps.count,
+        .earlier = run->stamps,
         .overwrite = run->options->overwrite,
     };
 }

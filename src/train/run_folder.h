@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/progress.h"
+#include "format/author.h"
 #include "train/options.h"
 
 typedef struct {
@@ -37,9 +38,10 @@ Status run_folder_check_contents(const RunFolder *folder, const Options *options
 typedef ARRAY(int64_t) StepList;
 Status run_folder_list(const RunFolder *folder, Pool *pool, StepList *steps, Error *error);
 
-// Removes all but the newest `keep` checkpoints. One that will not go is noted, and stays.
-Status run_folder_prune(const RunFolder *folder, int64_t keep, const Progress *progress,
-                        Error *error);
+// Removes all but the newest `keep` checkpoints, as far as the author may delete them. One that
+// will not go is noted, and stays.
+Status run_folder_prune(const RunFolder *folder, int64_t keep, const Author *author,
+                        const Progress *progress, Error *error);
 
 // Where a run starts from, and so which of the folder's contents no longer belong to it.
 typedef struct {

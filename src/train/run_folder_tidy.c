@@ -10,25 +10,37 @@
 #include <stdio.h>
 #include <unistd.h>
 
+// One that names no run is taken for the folder's own.
+static bool is_foreign(const char *path, const Author *author) {
+    World alone = world_alone();
+    Checkpoint checkpoint;
+    Error ignored;
+    bool foreign = checkpoint_open(&checkpoint, &alone, path, &ignored) == STATUS_OK &&
+                   checkpoint.manifest.run_id != 0 &&
+                   !author_may_delete(author, manifest_stamp(&checkpoint.manifest));
+    checkpoint_close(&checkpoint);
+    return foreign;
+}
+
 static Status prune(const RunFolder *folder, const StepList *steps, int64_t keep,
-                    const Progress *progress, Error *error) {
+                    const Author *author, const Progress *progress, Error *error) {
     for (int32_t index = 0; index < steps->count - keep; index++) {
         char path[PATH_MAX];
         TRY(run_folder_checkpoint(folder, steps->items[index], path, error));
         Error cause;
-        if (checkpoint_remove(path, progress, &cause) != STATUS_OK)
+        if (!is_foreign(path, author) && checkpoint_remove(path, progress, &cause) != STATUS_OK)
             progress_note(progress, "An old checkpoint was not removed: %s", cause.message);
     }
     return STATUS_OK;
 }
 
-Status run_folder_prune(const RunFolder *folder, int64_t keep, const Progress *progress,
-                        Error *error) {
+Status run_folder_prune(const RunFolder *folder, int64_t keep, const Author *author,
+                        const Progress *progress, Error *error) {
     Pool pool = {0};
     StepList steps;
     Status status = run_folder_list(folder, &pool, &steps, error);
     if (status == STATUS_OK)
-        status = prune(folder, &steps, keep, progress, error);
+        status = prune(folder, &steps, keep, author, progress, error);
     pool_free(&pool);
     return status;
 }
@@ -200,7 +212,7 @@ Status earlier_run_delete(EarlierRun *earlier, const RunFolder *folder, const Pr
         return STATUS_OK;
     RunFolder aside;
     TRY(run_folder_name(&aside, earlier->aside, error));
-    TRY(run_folder_prune(&aside, 0, progress, error));
+    TRY(run_folder_prune(&aside, 0, &(Author){.overwrite = true}, progress, error));
     delete_renamed(folder, earlier->aside, progress);
     if (rmdir(aside.checkpoints) == 0 && unlink(aside.metrics) == 0)
         rmdir(earlier->aside);

@@ -53,7 +53,7 @@ Status run_save_as(Run *run, const char *folder, Error *error) {
     TRY(remember_stamp(run, error));
     CheckpointRequest request = save_request(run, folder);
     request.replaces = true;
-    request.run = run_record_to_json(run->options, run->start, 0, (DataPosition){0, 0});
+    request.run = run_record_to_json(&(RunRecord){.options = *run->options, .start = run->start});
     Status status = world_agree(run->world, request.run ? STATUS_OK : FAIL_NO_MEMORY(error), error);
     if (status == STATUS_OK)
         status = checkpoint_save(&run->trainer, &request, error);

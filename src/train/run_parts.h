@@ -27,9 +27,9 @@ bool run_evaluation_is_due(const Run *run);
 void run_open_pictures(Run *run); // on rank 0, from the metrics as they are
 
 // run_export.c. Either folder may be NULL, as in Export.
-void run_identify(Run *run);              // before any checkpoint is closed; not collective
-Author run_author(const Run *run);        // not collective
-Status run_judge(Run *run, Error *error); // sets the trainer's `diverged`
+Status run_identify(Run *run, Error *error); // before any checkpoint is closed; not collective
+Author run_author(const Run *run);           // not collective
+Status run_judge(Run *run, Error *error);    // sets the trainer's `diverged`
 Status run_fail_diverged(Run *run, Error *error);
 Status run_write_model(Run *run, const char *folder, const char *adapter_folder, Error *error);
 

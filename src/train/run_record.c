@@ -39,21 +39,25 @@ static void read_given(Options *options, const json_t *names) {
     }
 }
 
-json_t *run_record_to_json(const Options *options, StartingPoint start, uint64_t data_fingerprint,
-                           DataPosition position) {
-    json_t *record =
-        json_pack("{s{sb sb so} so}", "start", "random", start.random, "replaced", start.replaced,
-                  "fingerprint", json_hash(start.fingerprint), "options", options_to_json(options));
-    if (options->command == COMMAND_LIBRARY)
-        return record;
+json_t *run_record_to_json(const RunRecord *record) {
+    const StartingPoint *start = &record->start;
+    json_t *object = json_pack("{s{sb sb so} so}", "start", "random", start->random, "replaced",
+                               start->replaced, "fingerprint", json_hash(start->fingerprint),
+                               "options", options_to_json(&record->options));
+    if (!record->has_data)
+        return object;
     char here[PATH_MAX];
     if (getcwd(here, sizeof here))
-        record = json_with_member(record, "working_folder", json_path(here));
-    record = json_with_member(record, "given", given_to_json(options));
-    return json_with_member(record, "data",
-                            json_pack("{so sI sI}", "fingerprint", json_hash(data_fingerprint),
-                                      "epoch", (json_int_t)position.epoch, "row",
-                                      (json_int_t)position.row));
+        object = json_with_member(object, "working_folder", json_path(here));
+    object = json_with_member(object, "given", given_to_json(&record->options));
+    json_t *past = json_array();
+    for (int32_t index = 0; index < record->past.count; index++)
+        past = json_with_item(past, stamp_to_json(record->past.items[index]));
+    object = json_with_member(object, "past", past);
+    return json_with_member(
+        object, "data",
+        json_pack("{so sI sI}", "fingerprint", json_hash(record->data_fingerprint), "epoch",
+                  (json_int_t)record->position.epoch, "row", (json_int_t)record->position.row));
 }
 
 // An option that only a later release knows is passed over.
@@ -82,6 +86,11 @@ Status run_record_read(RunRecord *record, json_t *object, const char *name, Erro
     read_given(&record->options, json_object_get(object, "given"));
     const char *folder = json_string_value(json_object_get(object, "working_folder"));
     record->working_folder = folder ? pool_copy_text(&record->options.pool, folder) : NULL;
+    const json_t *past = json_object_get(object, "past");
+    record->past = (Stamps){0};
+    for (size_t index = 0; index < json_array_size(past); index++)
+        ARRAY_PUSH(&record->options.pool, &record->past,
+                   stamp_from_json(json_array_get(past, index)));
     TRY(POOL_STATUS(&record->options.pool, error));
     const json_t *start = json_object_get(object, "start");
     record->start = (StartingPoint){

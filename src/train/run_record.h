@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/sampler.h"
+#include "format/author.h"
 #include "train/options.h"
 
 // The weights that a run began from.
@@ -16,14 +17,14 @@ typedef struct {
     Options options;            // as chosen; `given` has those of the machine that the user named
     const char *working_folder; // that the options' paths start from; NULL if unknown
     StartingPoint start;
+    Stamps past;   // where the run changed its options, and so its id
     bool has_data; // false if the library saved it
     uint64_t data_fingerprint;
     DataPosition position;
 } RunRecord;
 
-// NULL when memory runs out. The library's has no data.
-json_t *run_record_to_json(const Options *options, StartingPoint start, uint64_t data_fingerprint,
-                           DataPosition position);
+// NULL when memory runs out. The library's has only the options and the start.
+json_t *run_record_to_json(const RunRecord *record);
 
 // Messages start with `name`. Call options_free on its options whatever the status.
 Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error);

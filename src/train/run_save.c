@@ -99,8 +99,14 @@ Status save_check_room(const Run *run, const RunStart *start, Error *error) {
 }
 
 static Status make_record(const Run *run, json_t **record, Error *error) {
-    *record = run_record_to_json(run->options, run->start,
-                                 dataset_facts(run->inputs.data).fingerprint, run->position);
+    *record = run_record_to_json(&(RunRecord){
+        .options = *run->options,
+        .start = run->start,
+        .past = run->stamps,
+        .has_data = true,
+        .data_fingerprint = dataset_facts(run->inputs.data).fingerprint,
+        .position = run->position,
+    });
     return *record ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
@@ -172,9 +178,10 @@ static Status remove_surplus(Run *run, Error *error) {
     if (!run_is_healthy(run))
         return STATUS_OK;
     activity_set(run->world->activity, "removing old checkpoints");
+    Author author = run_author(run);
     Status status = earlier_run_delete(&run->earlier, &run->folder, run->progress, error);
     if (status == STATUS_OK && run->world->rank == 0)
-        status = run_folder_prune(&run->folder, run->options->keep, run->progress, error);
+        status = run_folder_prune(&run->folder, run->options->keep, &author, run->progress, error);
     return world_agree(run->world, status, error);
 }
 

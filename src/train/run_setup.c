@@ -185,8 +185,7 @@ static Status keep_description(Run *run, Error *error) {
     run->start.replaced |= run->folder.out && run->options->merge &&
                            path_lies_within(run->options->model, run->folder.model);
     TRY(world_broadcast(run->world, 0, &run->start, sizeof run->start, error));
-    run_identify(run);
-    return STATUS_OK;
+    return world_agree(run->world, run_identify(run, error), error);
 }
 
 static Status start_trainer(Run *run, Error *error) {
