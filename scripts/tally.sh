@@ -84,11 +84,12 @@ sanitized_python_tests() {
     local reports=$root/build-sanitize/reports
     rm -rf "$reports"
     mkdir -p "$reports"
-    # MPI leaks from plug-ins that are unloaded before a suppression could name them.
+    # MPI leaks from plug-ins that are unloaded before a suppression could name them. Python cannot
+    # load a sanitized library, so the example's tests run only with the rest.
     SHARDLINE_BUILD=$root/build-sanitize \
         ASAN_OPTIONS="log_path='$reports/report':exitcode=99:detect_leaks=0" \
         UBSAN_OPTIONS="log_path='$reports/report':exitcode=99:print_stacktrace=1" \
-        python_tests "Python tests, with sanitizers" \
+        python_tests "Python tests, with sanitizers" -k "not python_example" \
         tests/test_{signals,rescue,resume,run_folder,export}.py
     step "no reports from the sanitizers" is_empty "$reports"
 }
