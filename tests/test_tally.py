@@ -55,7 +55,7 @@ def test_ci_counts_skipped_stages_and_cases_and_a_sanitizers_report(tmp_path):
         "tests/test_signals.py": PYTHON_TESTS,
         ".reference/bin/python": f'{nothing}exec "{sys.executable}" "$@"\n',
     }
-    files |= {f"tests/test_{name}.py": "" for name in ("resume", "run_folder", "export")}
+    files |= {f"tests/test_{name}.py": "" for name in ("rescue", "resume", "run_folder", "export")}
     files |= {f".reference/bin/{name}": nothing for name in ("ruff", "mypy", "clang-tidy")}
     files |= {"tests/fuzz/run": nothing, "scripts/check_layers.py": "", ".ci/run": ""}
     for name, text in files.items():
