@@ -1,7 +1,8 @@
 // Questions about a graph.
 #include "graph/graph.h"
 
-#include <string.h>
+#include "base/hash.h"
+
 #include <xxhash.h>
 
 void graph_free(Graph *graph) {
@@ -57,9 +58,7 @@ uint64_t graph_hash(const Graph *graph) {
     uint64_t hash = 0;
     for (int32_t i = 0; i < graph->ops.count; i++)
         hash = hash_op(&graph->ops.items[i], hash);
-    for (int32_t i = 0; i < graph->weights.count; i++) {
-        const Weight *weight = &graph->weights.items[i];
-        hash = XXH3_64bits_withSeed(weight->name, strlen(weight->name), hash);
-    }
+    for (int32_t i = 0; i < graph->weights.count; i++)
+        hash = hash_text(graph->weights.items[i].name, hash);
     return hash;
 }

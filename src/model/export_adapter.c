@@ -6,7 +6,6 @@
 
 #include <math.h>
 
-#define ADAPTER_CONFIG_FILE "adapter_config.json"
 #define ADAPTER_TENSORS_FILE "adapter_model.safetensors"
 #define PEFT_PREFIX "base_model.model."
 #define WEIGHT_ENDING ".weight"

@@ -90,7 +90,7 @@ static Status refuse_folder(const char *folder, Error *error) {
     if (folder_has(folder, "model/" CONFIG_FILE))
         return FAIL(error, STATUS_BAD_INPUT, "%s has no " CONFIG_FILE "; did you mean %s%smodel?",
                     folder, folder, text_ends_with(folder, "/") ? "" : "/");
-    if (folder_has(folder, "adapter_config.json"))
+    if (folder_has(folder, ADAPTER_CONFIG_FILE))
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s holds an adapter, not a model; give the merged model, which a run writes "
                     "beside it, and shardline export makes from a checkpoint",

@@ -7,6 +7,7 @@
 #include "format/json.h"
 
 #define CONFIG_FILE "config.json"
+#define ADAPTER_CONFIG_FILE "adapter_config.json"
 #define GENERATION_FILE "generation_config.json"
 #define TOKENIZER_FILE "tokenizer.json"
 

@@ -48,7 +48,7 @@ static Status check_replacement(const Options *options, const Manifest *manifest
                     options->checkpoint, options->out);
     bool own = false;
     TRY(staged_is_of_run(options->out, author->stamp.run, &own, error));
-    bool other_kind = options->merge && folder_has(options->out, "adapter_config.json");
+    bool other_kind = options->merge && folder_has(options->out, ADAPTER_CONFIG_FILE);
     if ((!own || other_kind) && !author->overwrite)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--out %s holds what another run exported, or this one with other options; "

@@ -1,9 +1,8 @@
 // Turn-taking and comparison between ranks.
 #include "train/ranks.h"
 
+#include "base/hash.h"
 #include "train/option_table.h"
-
-#include <xxhash.h>
 
 Status ranks_take_turns(const World *world, Stage stage, void *context, Error *error) {
     int own_turn = world->rank == 0 ? 0 : world->local_rank == 0 ? 1 : 2;
@@ -23,10 +22,6 @@ Status ranks_compare(const World *world, uint64_t value, const char *what, Error
                       "Shardline and the same files",
                       world->rank, what);
     return world_agree(world, status, error);
-}
-
-static uint64_t hash_text(const char *text, uint64_t seed) {
-    return XXH3_64bits_withSeed(text, strlen(text), seed);
 }
 
 // Hosts may keep data and scratch files in different places. Data is compared by its contents.

@@ -1,6 +1,7 @@
 // Which options a resumed run takes over, which it may change, and which it may not.
 #include "train/resumed_options.h"
 
+#include "base/hash.h"
 #include "base/path.h"
 #include "base/size.h"
 #include "train/option_table.h"
@@ -8,7 +9,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 // Neither kind may change. The first decide what the saved state means, and the second what the
 // command's place in its data does.
@@ -224,10 +224,6 @@ int32_t options_state_changes(const Options *options, const Options *saved,
         count++;
     }
     return count;
-}
-
-static uint64_t hash_text(const char *text, uint64_t hash) {
-    return XXH3_64bits_withSeed(text, strlen(text), hash);
 }
 
 // At a constant learning rate, a longer run passes through the shorter one's weights.

@@ -177,8 +177,7 @@ void run_adopt_launch(Options *options, bool has_launcher) {
         if (options->ranks == AUTO && !has_launcher && options_given(saved, "ranks"))
             options->ranks = saved->ranks;
         if (options->device == AUTO && options_given(saved, "device"))
-            option_parse(option_named("device"), options,
-                         option_format(option_named("device"), saved).text, &ignored);
+            options->device = saved->device;
         if (!options_given(options, "timeout"))
             options->timeout = saved->timeout;
     }
