@@ -102,17 +102,17 @@ reference_from_conda() {
         "$(grep '^tensorboard=' "$root/scripts/reference.txt")"
 }
 
-reference_from_pip() {
+# make_venv FOLDER REQUIREMENTS
+make_venv() {
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv || return
-    rm -rf "$reference"
-    python3 -m venv "$reference" &&
-        "$reference/bin/python" -m pip install -q -r "$root/scripts/reference.txt"
+    rm -rf "$1"
+    python3 -m venv "$1" && "$1/bin/python" -m pip install -q -r "$2"
 }
 
 install_reference() {
     reference_is_current && return
     note "Installing PyTorch and transformers, the tests' reference, in $reference"
-    { reference_from_conda || reference_from_pip; } >&2
+    { reference_from_conda || make_venv "$reference" "$root/scripts/reference.txt"; } >&2
 }
 
 # Fused attention needs these headers.

@@ -3,12 +3,12 @@
 import json
 import os
 import stat
-import subprocess
 from pathlib import Path
 
 import pytest
 from harness import programs
 from harness.jobs import background, has_open_mpi
+from harness.programs import in_own_mounts
 from harness.python_jobs import ENVIRONMENT, python
 from harness.runs import tiny_job
 
@@ -27,14 +27,6 @@ several_cores = pytest.mark.skipif(len(CORES) < 2, reason="one core is all that 
 def job(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     return tiny_job(tmp_path) | {"threads": None, "out": tmp_path / "run"}
-
-
-def in_own_mounts(script, *command, **keywords):
-    """Runs the script and then the command, in one process whose mounts nobody else sees."""
-    unshare = ["unshare", "--user", "--map-root-user", "--mount"]
-    if subprocess.run([*unshare, "true"], capture_output=True).returncode != 0:
-        pytest.skip("this system allows no mount namespace")
-    return programs.run([*unshare, "sh", "-ec", f'{script}\nexec "$@"', "sh", *command], **keywords)
 
 
 def threads_of(job, env=None, **options):

@@ -21,8 +21,8 @@ COMMANDS = ("train", "plan", "eval", "generate", "tokenize", "export")
 
 # Commands that match are not run, though any shardline options in them are parsed.
 NOT_RUN = [
-    r"\./run|(\./test|\.ci/run|tests/(fuzz|soak)/run).*",  # the tests themselves, and the Hub
-    r"(sudo|cmake|cpack|pip|export|cc) .*",  # builds and installs
+    r"\./run|(\./test|\.ci/run|tests/(bare|fuzz|soak)/run).*",  # the tests themselves, and the Hub
+    r"(sudo|cmake|cpack|pip|export|cc) .*|scripts/wheel",  # builds and installs
     r"(/usr/bin/time |bench/).*|.* OPTIONS",  # measurements
     r"mpirun .*",  # the examples, which have their own tests
     r"#!/bin/bash\n#SBATCH.*",

@@ -1,7 +1,12 @@
-"""A wheel, installed outside the checkout, trains on two ranks by its command and from Python."""
+"""A wheel, installed outside the checkout, trains on two ranks by its command and from Python.
+
+There are two kinds: pip's own, which uses this system's libraries, and that of scripts/wheel.
+"""
 
 import os
+import re
 import signal
+import ssl
 import sys
 import sysconfig
 import zipfile
@@ -10,19 +15,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import programs, runs
+from harness.hub import REPOSITORY, MockHub
 from harness.python_jobs import ENVIRONMENT, launcher
 
-# A compiler launcher that takes an object from the checkout's build, if it is there.
+# A compiler launcher that takes an object from the checkout's build, if it is there and depends
+# neither on the MPI nor on the kind of wheel.
 REUSE = f"""#!/bin/sh
 for word; do
-    case $previous in -o) object=$word ;; -MF) depends=$word ;; esac
+    case $previous in -o) object=$word ;; -MF) depends=$word ;; -c) source=$word ;; esac
     previous=$word
 done
+case $source in */src/comm/*) exec "$@" ;; esac
+! grep -qE 'mpi[.]h|SHARDLINE_PORTABLE' "$source" || exec "$@"
 cp "{programs.BUILD}/$object" "$object" 2>/dev/null || exec "$@"
 echo "$object:" >"${{depends:-/dev/null}}"
 """
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
 BUILD_WHEEL = [*PIP, "wheel", "--no-build-isolation", "--no-deps", "--no-index"]
+OUTSIDE = ENVIRONMENT | {"PYTHONPATH": "", "SHARDLINE_LIBRARY": ""}
 LOOP = """
 import shardline, sys
 assert shardline.__file__.startswith(sys.prefix)
@@ -30,45 +40,95 @@ with shardline.Trainer(model=sys.argv[1], lr=0.01) as trainer:
     losses = [trainer.step([[trainer.rank, 2, 3, 4]]).loss for _ in range(10)]
     assert trainer.ranks == 2 and losses[-1] < losses[0] / 2, losses
 """
+# What the manylinux standard lets a wheel expect of any system.
+ON_EVERY_SYSTEM = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|util|gcc_s|stdc\+\+|z)\.so|ld-linux)")
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    reuse = folder / "reuse"
+def quick_build(tmp_path_factory):
+    reuse = tmp_path_factory.mktemp("launcher") / "reuse"
     reuse.write_text(REUSE)
     reuse.chmod(0o755)
-    settings = {"SHARDLINE_CUDA": "OFF", "CMAKE_C_COMPILER_LAUNCHER": reuse}
-    defines = [f"-Ccmake.define.{name}={value}" for name, value in settings.items()]
-    programs.run([*BUILD_WHEEL, *defines, "-w", folder, programs.ROOT])
+    return {"CMAKE_ARGS": f"-DSHARDLINE_CUDA=OFF -DCMAKE_C_COMPILER_LAUNCHER={reuse}"}
+
+
+@pytest.fixture(scope="module")
+def source_wheel(quick_build, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    programs.run([*BUILD_WHEEL, "-w", folder, programs.ROOT], env=quick_build)
     (made,) = folder.glob("*.whl")
     return made
 
 
 @pytest.fixture(scope="module")
-def installed(wheel, tmp_path_factory):
-    """The bin/ of a new environment that has the wheel, and this one's NumPy."""
-    folder = tmp_path_factory.mktemp("venv")
+def portable_wheel(quick_build, tmp_path_factory):
+    command = [programs.ROOT / "scripts/wheel", tmp_path_factory.mktemp("wheel")]
+    return Path(programs.run(command, env=quick_build, timeout=900).stdout.strip())
+
+
+def install(wheel, folder):
+    """The bin/ of a new environment that has the wheel, what it requires, and this one's NumPy."""
     programs.run([sys.executable, "-m", "venv", "--without-pip", folder])
-    programs.run([*PIP, "--python", folder / "bin/python", "install", "--no-deps", wheel])
     (packages,) = folder.glob("lib/*/site-packages")
     for path in Path(np.__file__).parents[1].glob("numpy*"):
         (packages / path.name).symlink_to(path)
+    programs.run([*PIP, "--python", folder / "bin/python", "install", wheel])
     return folder / "bin"
 
 
-def test_it_suits_any_python_and_holds_only_the_package(wheel):
+@pytest.fixture(scope="module")
+def source(source_wheel, tmp_path_factory):
+    return install(source_wheel, tmp_path_factory.mktemp("venv"))
+
+
+@pytest.fixture(scope="module")
+def portable(portable_wheel, tmp_path_factory):
+    return install(portable_wheel, tmp_path_factory.mktemp("venv"))
+
+
+@pytest.fixture(params=["source", "portable"])
+def installed(request):
+    return request.getfixturevalue(request.param)
+
+
+def names_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.namelist()
+
+
+def test_a_source_wheel_suits_any_python_and_holds_only_the_package(source_wheel):
     version = programs.run([programs.SHARDLINE, "--version"]).stdout.split()[1]
     platform = sysconfig.get_platform().replace("-", "_")
-    assert wheel.name == f"shardline-{version}-py3-none-{platform}.whl"
-    with zipfile.ZipFile(wheel) as archive:
-        names = archive.namelist()
+    assert source_wheel.name == f"shardline-{version}-py3-none-{platform}.whl"
+    names = names_in(source_wheel)
     assert "shardline/py.typed" in names
     assert {name.split("/")[0] for name in names} == {"shardline", f"shardline-{version}.dist-info"}
 
 
+def test_a_source_wheel_brings_no_mpi_to_hide_the_systems(source):
+    assert not (source / "mpirun").exists()
+
+
+def test_a_portable_wheel_takes_from_the_system_only_what_every_system_has(
+    portable_wheel, portable
+):
+    assert "-py3-none-manylinux_" in portable_wheel.name
+    native = list(portable.parent.glob("lib/*/site-packages/shardline/_native/*"))
+    assert {"shardline", "libshardline.so"} <= {path.name for path in native}
+    listing = programs.run(["ldd", *native, portable / "mpiexec"], env={"LD_LIBRARY_PATH": ""})
+    found = dict(re.findall(r"(\S+) => (\S+)", listing.stdout))
+    assert "libmpi.so.12" in found
+    foreign = [name for name, path in found.items() if not path.startswith(str(portable.parent))]
+    assert [name for name in foreign if not ON_EVERY_SYSTEM.match(name)] == []
+
+
+def test_a_portable_wheel_has_the_licences_of_what_it_bundles(portable_wheel):
+    licences = {name.partition("/licenses/")[2].split("_")[0] for name in names_in(portable_wheel)}
+    assert {"curl", "jansson", "librandom123", "openssl", "common-licenses/LGPL-3"} <= licences
+
+
 def test_python_trains_on_two_ranks(installed, tmp_path):
-    env = ENVIRONMENT | {"PYTHONPATH": "", "SHARDLINE_LIBRARY": ""}
+    env = OUTSIDE | {"PATH": f"{installed}:{os.environ['PATH']}"}
     model = runs.tiny_job(tmp_path)["model"]
     programs.run([*launcher(2), installed / "python", "-c", LOOP, model], env=env)
 
@@ -83,19 +143,75 @@ def test_the_command_trains_on_two_ranks_and_saves_on_a_signal(installed, tmp_pa
         status, said = runs.finish(process)
     assert status == 75, said
     (saved,) = runs.saved_steps(out)
-    programs.run([*command, "--resume", "auto", "--stop-after", saved + 1])
+    programs.run([*command, "--resume", "auto", "--stop-after", saved + 1], env={"PATH": tmp_path})
     assert runs.saved_steps(out)[-1] == saved + 1
 
 
+def test_loading_mpi_leaves_a_programs_sighup_handler_in_place(portable, tmp_path):
+    program = """
+import shardline, signal, sys
+signal.signal(signal.SIGHUP, lambda *_: sys.exit(7))
+shardline.plan(sys.argv[1])
+signal.raise_signal(signal.SIGHUP)
+"""
+    model = runs.tiny_job(tmp_path)["model"]
+    programs.run([portable / "python", "-c", program, model], env=OUTSIDE, status=7)
+
+
+def test_a_portable_wheel_without_its_mpi_says_what_to_install(portable, tmp_path):
+    (packages,) = portable.parent.glob("lib/*/site-packages")
+    (tmp_path / "a/b/c").mkdir(parents=True)
+    programs.run(["cp", "-a", packages, tmp_path / "a/b/c"])
+    env = OUTSIDE | {"PYTHONPATH": tmp_path / "a/b/c/site-packages"}
+    program = "import shardline; shardline.plan('gpt2')"
+    ended = programs.run([portable / "python", "-c", program], env=env, status=1)
+    assert "pip install mpich" in ended.stderr
+
+
+@pytest.fixture
+def tls_hub(tmp_path):
+    """A Hub with only a config, and the certificate that it signed itself."""
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
+    programs.run(["openssl", *request.split(), "-keyout", key, "-out", certificate])
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    hub = MockHub({"config.json": runs.tiny_job(tmp_path)["model"].read_bytes()})
+    hub.front.socket = context.wrap_socket(hub.front.socket, server_side=True)
+    yield hub.endpoint.replace("http:", "https:"), certificate
+    hub.stop()
+
+
+@pytest.mark.parametrize(
+    ("place", "status"),
+    [
+        ("/etc/ssl/certs/ca-certificates.crt", 0),
+        ("/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", 0),
+        ("/etc/ssl/ca-bundle.pem", 0),
+        ("/etc/unknown.pem", 2),
+    ],
+)
+def test_a_portable_wheel_trusts_each_distributions_certificates(
+    portable, tls_hub, tmp_path, place, status
+):
+    endpoint, certificate = tls_hub
+    script = f"mount -t tmpfs none /etc; install -D {certificate} {place}"
+    env = dict.fromkeys(["CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"], "")
+    env |= {"HF_ENDPOINT": endpoint, "HF_HOME": tmp_path / "hub", "HF_HUB_OFFLINE": ""}
+    command = [portable / "shardline", "plan", "--model", REPOSITORY]
+    programs.in_own_mounts(script, *command, env=env, status=status)
+
+
 def test_libraries_in_the_current_folder_are_not_loaded(installed, tmp_path, monkeypatch):
-    (tmp_path / "libjansson.so.4").write_text("no library")
+    for name in ("libjansson.so.4", "libz.so.1"):
+        (tmp_path / name).write_text("no library")
     monkeypatch.chdir(tmp_path)
     programs.run([installed / "shardline", "--version"])
 
 
-def test_the_chat_command_says_that_it_needs_transformers(installed, tmp_path):
+def test_the_chat_command_says_that_it_needs_transformers(source, tmp_path):
     options = {"model": "gpt2", "data": __file__, "out": tmp_path / "ids.jsonl"}
-    ended = programs.run([installed / "shardline-chat", *programs.flags(options)], status=2)
+    ended = programs.run([source / "shardline-chat", *programs.flags(options)], status=2)
     assert "pip install transformers" in ended.stderr
 
 

@@ -71,6 +71,8 @@ def explain(path: str, reason: str) -> str:
             "libshardline.so in SHARDLINE_LIBRARY"
         )
     culprit = Path(reason.partition(":")[0]).name.partition(".so")[0]
+    if reason.startswith("libmpi.so.12: ") and "No such file" in reason:
+        return f"{reason}; install MPICH in this environment, with `pip install mpich`"
     rebuild = "build the package on this machine, with `pip install .` in a checkout"
     if culprit in DEBIAN_PACKAGES and "No such file" in reason:
         return (
@@ -96,6 +98,9 @@ def load(path: str) -> ctypes.CDLL:
     settings = {"OMP_WAIT_POLICY": "passive", "GOMP_SPINCOUNT": "1000"}
     if settings.keys() & os.environ.keys():
         settings = {}
+    # MPICH loads UCX, which would take SIGHUP for its debugger, even under nohup.
+    if "UCX_DEBUG_SIGNO" not in os.environ:
+        settings["UCX_DEBUG_SIGNO"] = "0"
     os.environ.update(settings)
     try:
         return ctypes.CDLL(path)

@@ -6,6 +6,7 @@
 #include "comm/launcher.h"
 #include "train/machine.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <mpi.h>
 #include <signal.h>
@@ -60,6 +61,32 @@ static void prepare_environment(const char *folder) {
     *kept = NULL;
 }
 
+// Returns if there is no such program.
+static void run_as(char *path, char **command) {
+    command[0] = path;
+    execvp(path, command);
+}
+
+#ifdef SHARDLINE_PORTABLE
+// MPI is wherever pip installed it, with bin/ beside the folder of its library.
+static void run_own_mpiexec(char **command) {
+    Dl_info library;
+    char folder[PATH_MAX];
+    char path[PATH_MAX];
+    Error ignored;
+    if (!dladdr(dlsym(RTLD_DEFAULT, "PMPI_Init"), &library))
+        return;
+    path_parent(folder, library.dli_fname);
+    if (path_join(path, folder, "../bin/mpiexec", &ignored) == STATUS_OK)
+        run_as(path, command);
+}
+#else
+static void run_own_mpiexec(char **command) {
+    run_as(SHARDLINE_MPIEXEC MPIEXEC_SUFFIX, command);
+    run_as(SHARDLINE_MPIEXEC, command);
+}
+#endif
+
 // command[0] is left for the launcher's path.
 static _Noreturn void become_mpiexec(char **command, int log, const char *folder) {
     sigset_t blocked;
@@ -73,12 +100,9 @@ static _Noreturn void become_mpiexec(char **command, int log, const char *folder
         _exit(EXIT_FAILURE);
     prepare_environment(folder);
 
-    char *const paths[] = {(SHARDLINE_MPIEXEC MPIEXEC_SUFFIX), SHARDLINE_MPIEXEC,
-                           ("mpiexec" MPIEXEC_SUFFIX), "mpiexec"};
-    for (int32_t i = 0; i < COUNT_OF(paths); i++) {
-        command[0] = paths[i];
-        execvp(command[0], command);
-    }
+    run_own_mpiexec(command);
+    run_as("mpiexec" MPIEXEC_SUFFIX, command);
+    run_as("mpiexec", command);
     perror("cannot run mpiexec");
     _exit(EXIT_FAILURE);
 }

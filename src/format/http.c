@@ -2,6 +2,7 @@
 // its version.
 #include "format/http.h"
 
+#include "base/path.h"
 #include "base/pulse.h"
 #include "base/size.h"
 #include "base/text.h"
@@ -78,6 +79,28 @@ ShownUrl http_shown(const char *url) {
     return shown;
 }
 
+// Each later choice replaces an earlier one.
+static void choose_certificates(CURL *curl) {
+#ifdef SHARDLINE_PORTABLE
+    // A bundled libcurl knows only where the distribution that built it keeps them.
+    static const char *const files[] = {
+        "/etc/ssl/ca-bundle.pem",                            // SUSE
+        "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", // Fedora, RHEL, Amazon Linux
+        "/etc/ssl/certs/ca-certificates.crt",                // Debian, Ubuntu, Arch
+    };
+    for (int32_t i = 0; i < COUNT_OF(files); i++)
+        if (path_exists(files[i]))
+            curl_easy_setopt(curl, CURLOPT_CAINFO, files[i]);
+#endif
+    // Python's clients read these, and libcurl does not.
+    static const char *const bundles[] = {"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"};
+    for (int32_t i = 0; i < COUNT_OF(bundles); i++) {
+        const char *path = getenv(bundles[i]);
+        if (path && *path)
+            curl_easy_setopt(curl, CURLOPT_CAINFO, path);
+    }
+}
+
 Status http_open(Http *http, Error *error) {
     CURL *curl = http->curl = curl_easy_init();
     if (!curl)
@@ -91,13 +114,7 @@ Status http_open(Http *http, Error *error) {
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
-    // Python's clients read these, and libcurl does not.
-    static const char *const bundles[] = {"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"};
-    for (int32_t i = 0; i < COUNT_OF(bundles); i++) {
-        const char *path = getenv(bundles[i]);
-        if (path && *path)
-            curl_easy_setopt(curl, CURLOPT_CAINFO, path);
-    }
+    choose_certificates(curl);
     return STATUS_OK;
 }
 

@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDLINE_BUILD", ROOT / "build")).resolve()
 SHARDLINE = BUILD / "shardline"
@@ -50,6 +52,14 @@ def run(command, *, status=0, env=None, stdin=None, timeout=TIMEOUT_SECONDS):
         f"{' '.join(words)}\nexited with {process.returncode}, not {status}:\n{stdout}{stderr}"
     )
     return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
+
+
+def in_own_mounts(script, *command, **keywords):
+    """Runs the script and then the command, in one process whose mounts nobody else sees."""
+    unshare = ["unshare", "--user", "--map-root-user", "--mount"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this system allows no mount namespace")
+    return run([*unshare, "sh", "-ec", f'{script}\nexec "$@"', "sh", *command], **keywords)
 
 
 def tool(name, *arguments, **keywords):
