@@ -16,8 +16,8 @@
 //           floating-point mode and OpenMP thread count make no difference, and are kept.
 // Ranks     Every sl_trainer_ function is collective unless it says otherwise: all ranks call it,
 //           in the same order, with the same options, names, folders and learning rate.
-//           SL_BAD_INPUT on one rank is returned on all, unless it is for a NULL trainer or a bad
-//           communicator. Ranks that make different calls all get SL_BAD_STATE.
+//           SL_BAD_INPUT on one rank is returned on all, unless it is for a NULL trainer, a bad
+//           communicator or bad sockets. Ranks that make different calls all get SL_BAD_STATE.
 // Failure   After SL_FAILED or SL_NO_MEMORY from a step, an evaluation or a resume, or once another
 //           rank has destroyed it, a trainer answers every call but sl_trainer_destroy with
 //           SL_BAD_STATE. Such a step or evaluation may fail on one rank alone, while the others
@@ -95,6 +95,14 @@ typedef struct sl_trainer sl_trainer;
 // environment, and it shuts MPI down when the process exits with 0. A lone process never starts it.
 SL_API sl_status sl_trainer_create(const sl_options *options, const void *communicator,
                                    sl_trainer **trainer);
+
+// As sl_trainer_create, but without MPI, for launchers such as torchrun. This process is `rank` of
+// `ranks`, and sockets[r] is a stream socket that you have connected to rank r; its own is ignored.
+// They are this trainer's alone. Close them once it is destroyed, or this call has failed. If a
+// rank dies or fails, the others' calls return SL_FAILED.
+SL_API sl_status sl_trainer_create_connected(const sl_options *options, int rank, int ranks,
+                                             const int *sockets, sl_trainer **trainer);
+
 SL_API void sl_trainer_destroy(sl_trainer *trainer); // NULL is allowed
 
 // Not collective. "rank", "ranks", "steps" (taken so far, skipped ones included), "updates" (steps

@@ -24,7 +24,7 @@ NOT_RUN = [
     r"\./run|(\./test|\.ci/run|tests/(bare|fuzz|soak)/run).*",  # the tests themselves, and the Hub
     r"(sudo|cmake|cpack|pip|export|cc) .*|scripts/wheel",  # builds and installs
     r"(/usr/bin/time |bench/).*|.* OPTIONS",  # measurements
-    r"mpirun .*",  # the examples, which have their own tests
+    r"(mpirun|torchrun) .*",  # the examples, which have their own tests
     r"#!/bin/bash\n#SBATCH.*",
 ]
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 from harness import compare, programs, reference, runs, tokenizer_kinds
 from harness.models import read_weights
-from harness.python_jobs import ENVIRONMENT, launcher, python
+from harness.python_jobs import ENVIRONMENT, launcher, python, torchrun
 from torch.utils.data import DataLoader
 
 LR = 0.3
@@ -181,16 +181,23 @@ def test_the_example_matches_its_loop_in_pytorch(tmp_path, models, tokenizer):
     assert_moved_alike(read_weights(tmp_path / "run/model"), reference.copy_weights(model), start)
 
 
-def test_the_example_saves_when_mpirun_is_signalled(tmp_path, models, tokenizer):
+@pytest.mark.parametrize(
+    ("start", "number"),
+    [([*launcher(2), sys.executable, "-u"], signal.SIGUSR1), (torchrun(2), signal.SIGTERM)],
+    ids=["mpirun", "torchrun"],
+)
+def test_the_example_saves_when_its_launcher_is_signalled(
+    tmp_path, models, tokenizer, start, number
+):
     folder = models.make_model(tmp_path / "model", "gpt2", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)
     (tmp_path / "lines.txt").write_text("a line\n" * 10**5)
     options = {"model": folder, "data": tmp_path / "lines.txt", "out": tmp_path / "run"}
     settings = [f"{name}={value}" for name, value in ENVIRONMENT.items()]
-    command = ["env", *settings, *launcher(2), sys.executable, "-u", EXAMPLE, "--save-every=999999"]
+    command = ["env", *settings, *start, EXAMPLE, "--save-every=999999"]
     with runs.started([*command, *programs.flags(options)]) as process:
         runs.read_until(process, "step 2 ")
-        os.kill(process.pid, signal.SIGUSR1)
+        os.kill(process.pid, number)
         status, said = runs.finish(process)
     assert status != 0 and not (tmp_path / "run/model").exists(), said
     assert json.loads((tmp_path / "run/checkpoint/manifest.json").read_text())["steps"] >= 2

@@ -1,9 +1,11 @@
 """Fine-tunes a model on the lines of a text file, fed by a PyTorch DataLoader.
 
 mpirun -n 2 --bind-to none python train.py --model gpt2 --data lines.txt --out run
+torchrun --nproc-per-node 2 train.py --model gpt2 --data lines.txt --out run
 
 A stop signal to any rank saves, and exits with status 75. The same command then goes on, with any
 number of ranks. Send mpirun SIGUSR1, which it passes on: at Ctrl-C or SIGTERM it kills its ranks.
+torchrun passes those two on, and allows 30 seconds for the save.
 """
 
 import argparse

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shardline import _torchrun
 from shardline._batch import Batch
 from shardline._errors import Error, InputError, OutOfMemoryError, RunError, StateError
 from shardline._library import c_text, library
@@ -19,6 +20,9 @@ from shardline._worker import Worker
 
 NO_BATCH = (None, None, None, -1, -1)  # which the library refuses, on all ranks
 NO_BATCH_MESSAGE = re.compile(r"there cannot be -1 rows.*")
+NO_COMM_MESSAGE = (
+    "comm needs mpirun or srun, since MPI cannot connect torchrun's workers; leave it out"
+)
 
 
 class Step(NamedTuple):
@@ -46,7 +50,7 @@ def address_of(comm: Any) -> int | None:
 
 
 class Trainer:
-    """A model and its optimizer, sharded over the ranks of `comm`, or else of mpirun or srun.
+    """A model and its optimizer, sharded over the ranks of `comm`, or else of the launcher.
 
     `options` are those of `shardline train`, such as `sharding="full"` or `lora_rank=8`. A step may
     have `batch_size` rows over all ranks, divided evenly and rounded up, of `seq_len` tokens.
@@ -66,7 +70,13 @@ class Trainer:
     ) -> None:
         self._library = loaded = library()
         self._handle = handle = c_void_p()
-        self._worker = Worker(lambda: loaded.sl_trainer_destroy(handle))
+        self._owned = owned = contextlib.ExitStack()
+
+        def destroy() -> None:
+            with owned:
+                loaded.sl_trainer_destroy(handle)
+
+        self._worker = Worker(destroy)
         try:
             self._worker.call(lambda: self._create(options | {"model": model}, lr, comm))
         except BaseException:
@@ -76,12 +86,21 @@ class Trainer:
         self._worker.has_state = True
 
     def _create(self, options: dict[str, Any], lr: float | None, comm: Any) -> None:
-        create, communicator = self._library.sl_trainer_create, address_of(comm)
+        place: tuple[Any, ...]
+        if _torchrun.started_several():
+            create = self._library.sl_trainer_create_connected
+            create.argtypes = [c_void_p, c_int, c_int, c_void_p, c_void_p]
+            create.errcheck = self._library.sl_trainer_create.errcheck
+            place = self._owned.enter_context(_torchrun.connected())
+        else:
+            create, place = self._library.sl_trainer_create, (address_of(comm),)
         with contextlib.ExitStack() as stack:
-            with self._telling_others(lambda: create(None, communicator, None)):
+            with self._telling_others(lambda: create(None, *place, None)):
+                if comm is not None and _torchrun.started_several():
+                    raise InputError(NO_COMM_MESSAGE)
                 rate = None if lr is None else learning_rate(lr)
                 given = stack.enter_context(c_options(options))
-            create(given, communicator, byref(self._handle))
+            create(given, *place, byref(self._handle))
         text = c_char_p()
         self._library.sl_trainer_plan_json(self._handle, byref(text))
         self._plan = parse_plan(text)

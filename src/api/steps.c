@@ -10,7 +10,7 @@
 // Ranks do not compare their statuses while a program runs, so the others may wait for ever.
 static Status settle_alone(sl_trainer *trainer, Status status, Error *error) {
     if (status != STATUS_OK && trainer->world.size > 1) {
-        world_mark_stranded();
+        world_mark_stranded(&trainer->world);
         error_prefix(error, "rank %d", trainer->world.rank);
     }
     return trainer_settle(trainer, status, error);

@@ -27,7 +27,7 @@ static Status check_request(const sl_options *options, sl_trainer *const *traine
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,
                 "--ranks is %" PRId64 ", but this trainer has %d; the library starts no processes, "
-                "so leave it out, or start that many with mpirun",
+                "so leave it out, or start that many with the launcher",
                 ranks, world->size);
 }
 
@@ -75,13 +75,31 @@ sl_status sl_trainer_create(const sl_options *options, const void *communicator,
     Status status = call_claim_thread(&call);
     if (status == STATUS_OK)
         status = world_join_as_guest(&world, communicator, &call.error);
-    if (world.link)
+    if (world_uses_mpi(&world))
         call_claim_mpi();
     if (status == STATUS_OK)
         status = create_in(&world, options, trainer, &call.error);
     else
         world_drop(&world);
     return call_end(&call, status);
+}
+
+static Status create_connected(const sl_options *options, int rank, int ranks, const int *sockets,
+                               sl_trainer **trainer, Call *call) {
+    TRY(call_claim_thread(call));
+    REQUIRE(sockets, &call->error);
+    World world;
+    TRY(world_join_over_sockets(&world, rank, ranks, sockets, &call->error));
+    return create_in(&world, options, trainer, &call->error);
+}
+
+sl_status sl_trainer_create_connected(const sl_options *options, int rank, int ranks,
+                                      const int *sockets, sl_trainer **trainer) {
+    Call call;
+    call_begin(&call);
+    if (trainer)
+        *trainer = NULL;
+    return call_end(&call, create_connected(options, rank, ranks, sockets, trainer, &call));
 }
 
 // Ranks that are in another call learn that this one has gone, and do not wait for it. In a forked
@@ -167,7 +185,7 @@ static Status use_folder(sl_trainer *trainer, Action action, const char *folder,
         status =
             (action == ACTION_SAVE ? run_save_as : run_export_as)(&trainer->run, folder, error);
         if (trainer->run.stranded)
-            world_mark_stranded();
+            world_mark_stranded(&trainer->world);
         return trainer->run.broken ? trainer_settle(trainer, status, error) : status;
     }
     status = run_resume_from(&trainer->run, folder, error);

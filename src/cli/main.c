@@ -6,6 +6,7 @@
 #include "cli/launch.h"
 #include "cli/output.h"
 #include "cli/signals.h"
+#include "comm/launcher.h"
 #include "train/hardware.h"
 #include "train/option_table.h"
 #include "train/run.h"
@@ -46,6 +47,10 @@ static Status find_command(const char *name, Command *command, Error *error) {
 
 static int launch(Options *options, char **argv) {
     signal(SIGXFSZ, SIG_IGN); // a write beyond `ulimit -f` then fails, and is reported
+    Error error;
+    bool single = options->command & (COMMAND_EXPORT | COMMAND_TOKENIZE | COMMAND_PLAN);
+    if (single && launcher_check_single(command_name(options->command), &error) != STATUS_OK)
+        return refuse(&error);
     if (options->command == COMMAND_EXPORT)
         return launch_is_first() ? command_export(options) : EXIT_DONE;
     if (options->command == COMMAND_TOKENIZE)
@@ -57,7 +62,6 @@ static int launch(Options *options, char **argv) {
         options->ranks = hardware_default_ranks(options);
     if (options->command == COMMAND_PLAN)
         return launch_is_first() ? command_run(options, &world) : EXIT_DONE;
-    Error error;
     int32_t ranks = options->ranks == AUTO ? 0 : (int32_t)options->ranks;
     Status status = launch_begin(ranks, options->timeout, argv, &world, &error);
     bool trains = options->command == COMMAND_TRAIN;

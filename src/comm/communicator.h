@@ -34,8 +34,8 @@ struct Communicator {
 };
 
 // Collective. For devices whose memory the host can read. `shard_group` divides the world's size.
-Status mpi_communicator_create(const World *world, int32_t shard_group, Device *device,
-                               Communicator **communicator, Error *error);
+Status host_communicator_create(const World *world, int32_t shard_group, Device *device,
+                                Communicator **communicator, Error *error);
 
 // The same for a device whose memory the host cannot read, through a bounded pinned buffer. Its
 // results are the same to the bit.

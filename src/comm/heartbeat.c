@@ -3,7 +3,7 @@
 
 #include "base/size.h"
 #include "base/ticker.h"
-#include "comm/link.h"
+#include "comm/mpi_link.h"
 
 #include <stdlib.h>
 
@@ -134,11 +134,11 @@ static void drain(const Heartbeat *heartbeat, Neighbour *neighbour) {
     while (!neighbour->left) {
         if (neighbour->receiving == MPI_REQUEST_NULL && !start_receiving(heartbeat, neighbour))
             return;
-        if (link_wait(&neighbour->receiving, 1) != MPI_SUCCESS)
+        if (mpi_link_wait(&neighbour->receiving, 1) != MPI_SUCCESS)
             return;
         neighbour->left = neighbour->received == BEAT_LAST;
     }
-    link_wait(&neighbour->sending, 1);
+    mpi_link_wait(&neighbour->sending, 1);
 }
 
 void heartbeat_stop(Heartbeat *heartbeat) {
@@ -146,7 +146,7 @@ void heartbeat_stop(Heartbeat *heartbeat) {
         return;
     ticker_stop(&heartbeat->ticker);
     for (int32_t i = 0; i < heartbeat->count; i++)
-        if (link_wait(&heartbeat->neighbours[i].sending, 1) == MPI_SUCCESS)
+        if (mpi_link_wait(&heartbeat->neighbours[i].sending, 1) == MPI_SUCCESS)
             start_sending(heartbeat, &heartbeat->neighbours[i], BEAT_LAST);
     for (int32_t i = 0; i < heartbeat->count; i++)
         drain(heartbeat, &heartbeat->neighbours[i]);

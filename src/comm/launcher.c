@@ -8,6 +8,7 @@
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -61,11 +62,36 @@ Launcher launcher_find(void) {
     return (Launcher){0};
 }
 
+bool launcher_is_torchrun(void) {
+    return number_from("WORLD_SIZE") > 1 && getenv("TORCHELASTIC_RUN_ID");
+}
+
 // Job scripts often export RANK and WORLD_SIZE under mpirun or srun as well, which is harmless.
 static bool under_torchrun(const Launcher *launcher) {
-    return number_from("WORLD_SIZE") > 1 &&
-           (getenv("TORCHELASTIC_RUN_ID") ||
-            (!launcher->name && (getenv("RANK") || getenv("LOCAL_RANK"))));
+    return launcher_is_torchrun() || (number_from("WORLD_SIZE") > 1 && !launcher->name &&
+                                      (getenv("RANK") || getenv("LOCAL_RANK")));
+}
+
+// True if in doubt. What a process sets for its children does not show in this file.
+static bool parent_was_given(const char *assignment) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/environ", getppid());
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return true;
+    char *entry = NULL;
+    size_t size = 0;
+    bool found = false;
+    while (!found && getdelim(&entry, &size, '\0', file) > 0)
+        found = strcmp(entry, assignment) == 0;
+    free(entry);
+    fclose(file);
+    return found;
+}
+
+bool launcher_chose_one_thread(void) {
+    return launcher_is_torchrun() && number_from("LOCAL_WORLD_SIZE") > 1 &&
+           number_from("OMP_NUM_THREADS") == 1 && !parent_was_given("OMP_NUM_THREADS=1");
 }
 
 static Status refuse_lone_tasks(const Launcher *launcher, Error *error) {
@@ -79,14 +105,27 @@ static Status refuse_lone_tasks(const Launcher *launcher, Error *error) {
 Status launcher_check(const Launcher *launcher, Error *error) {
     if (under_torchrun(launcher)) {
         int32_t workers = number_from("WORLD_SIZE");
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "torchrun's %d workers (WORLD_SIZE) would each train alone; run shardline "
-                    "without it, with `--ranks %d` on one host or under `mpirun -n %d` on several",
-                    workers, workers, workers);
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "torchrun's %d workers (WORLD_SIZE) would each work alone, since only Python's "
+            "shardline.Trainer joins them; run shardline without torchrun, with `--ranks %d` "
+            "on one host or under `mpirun -n %d` on several",
+            workers, workers, workers);
     }
     if (launcher_has_peers(launcher) && !launcher->connects)
         return refuse_lone_tasks(launcher, error);
     return STATUS_OK;
+}
+
+// torchrun gives each worker a session of its own, which a program that the worker runs does not
+// lead.
+Status launcher_check_single(const char *command, Error *error) {
+    if (!launcher_is_torchrun() || getsid(0) != getpid())
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "torchrun's %d workers would each run `shardline %s`, which needs one process; "
+                "run it without torchrun",
+                number_from("WORLD_SIZE"), command);
 }
 
 Status launcher_check_world(const Launcher *launcher, const World *world, Error *error) {

@@ -18,9 +18,17 @@ static inline bool launcher_has_peers(const Launcher *launcher) {
     return launcher->name && launcher->size != 1;
 }
 
+bool launcher_is_torchrun(void); // with several workers, which MPI cannot connect
+
+// Whether OMP_NUM_THREADS is the 1 that torchrun sets when the user has not.
+bool launcher_chose_one_thread(void);
+
 // Both refuse processes that would each train alone: before joining their world, and after.
 Status launcher_check(const Launcher *launcher, Error *error);
 Status launcher_check_world(const Launcher *launcher, const World *world, Error *error);
+
+// For a command that one process carries out: refuses to be every one of torchrun's workers.
+Status launcher_check_single(const char *command, Error *error);
 
 // MPI's ranks on one host talk through files that they map. This names the first of /dev/shm and
 // the temporary folders with room for those of `ranks`, and tells MPI to keep them in a folder.

@@ -1,29 +1,47 @@
-// What the files of this layer share of MPI: checked calls, and waiting that leaves the core free.
+// How a group of ranks moves bytes in host memory, behind one table of functions: through MPI, or
+// over sockets. Every call sleeps rather than spins while it waits.
 #pragma once
 
 #include "comm/world.h"
 
 #include <mpi.h>
 
-struct WorldLink {
-    MPI_Comm ranks; // our own copy, which returns errors
-    bool owns_mpi;  // false if the application had started it
+enum { LINK_MOST_MESSAGES = 64 }; // in one exchange
+
+// Messages from one rank to another are received in order, with the sizes that they were sent with.
+typedef struct {
+    void *data;
+    int32_t bytes;
+    int32_t peer;
+    bool outgoing;
+} Message;
+
+typedef struct {
+    // Returns when all the messages are done. Not collective.
+    Status (*exchange)(const Link *link, const Message *messages, int32_t count, Error *error);
+
+    Status (*broadcast)(const Link *link, int32_t root, void *data, int32_t bytes, Error *error);
+    Status (*combine)(const Link *link, Combine how, int64_t *values, int32_t count, Error *error);
+
+    // Of a world's link. `part`, whose rank and size are filled in, joins the ranks `first`,
+    // `first + stride` and so on. All ranks' parts have one size, and are closed before the whole.
+    Status (*split)(const Link *link, int32_t first, int32_t stride, Link *part, Error *error);
+
+    void (*close)(Link *link); // waits for no rank
+} Transport;
+
+struct Link {
+    const Transport *transport;
+    int32_t rank, size;
+    union {
+        struct {
+            MPI_Comm ranks; // our own copy, which returns errors
+            bool owns_mpi;  // false if the application had started it
+        };
+        struct {
+            int *sockets; // the whole world's; rank r's is at first + r · stride
+            int32_t socket_count, first, stride;
+            bool is_part;
+        };
+    };
 };
-
-// Turns the result of an MPI call into a status. `action` completes "cannot ...".
-Status link_check(int result, const char *action, Error *error);
-
-// Returns an MPI result. Every wait of this layer goes through here.
-int link_wait(MPI_Request *requests, int count);
-
-// Waits for the request of a non-blocking call that returned `result`.
-Status link_finish(int result, MPI_Request *request, const char *action, Error *error);
-
-// MPI's blocking calls spin, so ranks meet here before they make one.
-Status link_meet(MPI_Comm ranks, Error *error);
-
-// Makes a world of a copy of `members`, starting MPI if need be.
-Status link_join(World *world, MPI_Comm members, Error *error);
-
-bool link_mpi_has_ended(void);
-void link_free(MPI_Comm *ranks); // does nothing if the application has shut MPI down

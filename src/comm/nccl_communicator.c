@@ -1,4 +1,4 @@
-// The communicator over NCCL. MPI only carries the keys by which its groups find each other.
+// The communicator over NCCL. The world only carries the keys by which its groups find each other.
 #include "base/size.h"
 #include "comm/communicator.h"
 

@@ -1,6 +1,6 @@
 // The communicator for GPUs without NCCL: each slice of a collective is copied to pinned memory,
-// goes through the MPI communicator, and is copied back. One stream orders all three, so one buffer
-// is enough. No kernel waits for another rank, so ranks can take turns on one GPU.
+// goes through the host communicator, and is copied back. One stream orders all three, so one
+// buffer is enough. No kernel waits for another rank, so ranks can take turns on one GPU.
 #include "base/size.h"
 #include "comm/communicator.h"
 
@@ -10,7 +10,7 @@ enum { STAGE_BYTES = 16 << 20, SCRATCH_BYTES = 4 << 20 };
 
 typedef struct {
     Communicator table;
-    Communicator *mpi;
+    Communicator *host;
     Device *device;
     int32_t share, shares;
     char *stage;
@@ -35,7 +35,7 @@ static void gather(Communicator *communicator, void *whole, const void *share,
         int64_t bytes = size_min(step, share_bytes - begin);
         char *own = self->stage + self->share * bytes;
         to_host(self, own, (const char *)share + begin, bytes);
-        self->mpi->gather(self->mpi, self->stage, own, bytes);
+        self->host->gather(self->host, self->stage, own, bytes);
         for (int32_t rank = 0; rank < self->shares; rank++) {
             char *part = (char *)whole + rank * share_bytes;
             if (part != share)
@@ -59,7 +59,8 @@ static void reduce_scatter(Communicator *communicator, float *share, float *whol
             to_host(self, terms + rank * count, whole + rank * share_count + begin, bytes);
         if (accumulate)
             to_host(self, result, share + begin, bytes);
-        self->mpi->reduce_scatter(self->mpi, result, terms, count, accumulate, wire, self->scratch);
+        self->host->reduce_scatter(self->host, result, terms, count, accumulate, wire,
+                                   self->scratch);
         to_device(self, share + begin, result, bytes);
     }
 }
@@ -72,7 +73,7 @@ static void reduce_replicas(Communicator *communicator, float *values, int64_t c
     for (int64_t begin = 0; begin < count; begin += step) {
         int64_t size = size_min(step, count - begin);
         to_host(self, self->stage, values + begin, size * type_size(TYPE_FP32));
-        self->mpi->reduce_replicas(self->mpi, (float *)self->stage, size, wire, self->scratch);
+        self->host->reduce_replicas(self->host, (float *)self->stage, size, wire, self->scratch);
         to_device(self, values + begin, self->stage, size * type_size(TYPE_FP32));
     }
 }
@@ -80,21 +81,21 @@ static void reduce_replicas(Communicator *communicator, float *values, int64_t c
 static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
     const StagedCommunicator *self = (StagedCommunicator *)communicator;
     to_host(self, self->stage, sum, sizeof *sum);
-    self->mpi->join_sums(self->mpi, group, (ExactSum *)self->stage);
+    self->host->join_sums(self->host, group, (ExactSum *)self->stage);
     to_device(self, sum, self->stage, sizeof *sum);
 }
 
 static void destroy(Communicator *communicator) {
     StagedCommunicator *self = (StagedCommunicator *)communicator;
-    self->mpi->destroy(self->mpi);
+    self->host->destroy(self->host);
     free(self);
 }
 
 Status staged_communicator_create(const World *world, int32_t shard_group, Device *device,
                                   Communicator **communicator, Error *error) {
     *communicator = NULL;
-    Communicator *mpi = NULL;
-    TRY(mpi_communicator_create(world, shard_group, device, &mpi, error));
+    Communicator *host = NULL;
+    TRY(host_communicator_create(world, shard_group, device, &host, error));
     int64_t scratch_bytes = size_max(SCRATCH_BYTES, world->size * KIB);
     void *pinned = NULL;
     StagedCommunicator *self = malloc(sizeof *self);
@@ -103,13 +104,13 @@ Status staged_communicator_create(const World *world, int32_t shard_group, Devic
              : FAIL_NO_MEMORY(error);
     status = world_agree(world, status, error);
     if (status != STATUS_OK || !self) {
-        mpi->destroy(mpi);
+        host->destroy(host);
         free(self);
         return status;
     }
     *self = (StagedCommunicator){
         .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums},
-        .mpi = mpi,
+        .host = host,
         .device = device,
         .share = world->rank % shard_group,
         .shares = shard_group,

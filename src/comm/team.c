@@ -6,8 +6,8 @@
 enum {
     // Messages are cut into pieces, so that counts fit an int and a wait can see data moving.
     PIECE_BYTES = 256 * 1024,
-    PIECES_IN_FLIGHT = 32, // each way
-    SUM_BLOCK = 1024,      // elements, so that partial sums stay in the first-level cache
+    PIECES_IN_FLIGHT = LINK_MOST_MESSAGES / 2, // each way
+    SUM_BLOCK = 1024, // elements, so that partial sums stay in the first-level cache
 };
 
 Range team_part(const Team *team, int32_t rank, int64_t count) {
@@ -31,9 +31,8 @@ static int piece_size(Spread spread, int32_t rank, int64_t offset) {
 // for that, `longest` must be the same on all of them.
 static Status exchange(const Team *team, const char *source, Spread out, char *destination,
                        Spread in, int64_t longest, Error *error) {
-    const char *action = "exchange data with the other ranks";
-    MPI_Request requests[2 * PIECES_IN_FLIGHT];
-    int pending = 0;
+    Message pieces[LINK_MOST_MESSAGES];
+    int32_t pending = 0;
     int64_t turn = 0;
     for (int64_t offset = 0; offset < longest; offset += PIECE_BYTES) {
         for (int32_t distance = 1; distance < team->size; distance++) {
@@ -42,20 +41,18 @@ static Status exchange(const Team *team, const char *source, Spread out, char *d
             int receive_size = piece_size(in, from, offset);
             int send_size = piece_size(out, to, offset);
             if (receive_size > 0)
-                TRY(link_check(MPI_Irecv(destination + from * in.stride + offset, receive_size,
-                                         MPI_BYTE, from, 0, team->ranks, &requests[pending++]),
-                               action, error));
+                pieces[pending++] = (Message){destination + from * in.stride + offset, receive_size,
+                                              from, .outgoing = false};
             if (send_size > 0)
-                TRY(link_check(MPI_Isend(source + to * out.stride + offset, send_size, MPI_BYTE, to,
-                                         0, team->ranks, &requests[pending++]),
-                               action, error));
+                pieces[pending++] = (Message){(char *)source + to * out.stride + offset, send_size,
+                                              to, .outgoing = true};
             if (++turn % PIECES_IN_FLIGHT == 0) {
-                TRY(link_check(link_wait(requests, pending), action, error));
+                TRY(team->transport->exchange(team, pieces, pending, error));
                 pending = 0;
             }
         }
     }
-    return link_check(link_wait(requests, pending), action, error);
+    return pending > 0 ? team->transport->exchange(team, pieces, pending, error) : STATUS_OK;
 }
 
 Status team_gather(const Team *team, void *whole, int64_t count, int64_t element_bytes,

@@ -6,10 +6,7 @@
 #include "comm/communicator.h"
 #include "comm/link.h"
 
-typedef struct {
-    int32_t rank, size;
-    MPI_Comm ranks; // only if size is above 1
-} Team;
+typedef Link Team; // a team of one rank has no transport
 
 // Both divide an array into one part for each rank: divide_up(count, size) elements, or what is
 // left of them.

@@ -1,8 +1,8 @@
-// The job's processes over MPI. A world without a link is one process, and never calls it.
+// The job's processes. A world without a link is one process, and never calls MPI.
 #include "comm/world.h"
 
 #include "base/size.h"
-#include "comm/link.h"
+#include "comm/mpi_link.h"
 
 #include <stdlib.h>
 
@@ -13,65 +13,13 @@ World world_alone(void) {
     return (World){.size = 1, .local_size = 1};
 }
 
-static Status start_mpi(WorldLink *link, Error *error) {
-    int started = 0;
-    MPI_Initialized(&started);
-    if (link_mpi_has_ended())
-        return FAIL(error, STATUS_FAILED, "cannot join a job twice: MPI has been shut down");
-
-    int threading = MPI_THREAD_SINGLE;
-    int result = started ? MPI_Query_thread(&threading)
-                         : MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &threading);
-    TRY(link_check(result, "start MPI", error));
-    link->owns_mpi = !started;
-    if (threading < MPI_THREAD_SERIALIZED)
-        return FAIL(error, STATUS_FAILED,
-                    "this MPI allows calls from one thread only; use one that provides "
-                    "MPI_THREAD_SERIALIZED");
-    return STATUS_OK;
-}
-
-static Status find_place(World *world, MPI_Comm members, Error *error) {
-    const char *action = "find the other ranks";
-    MPI_Comm *ranks = &world->link->ranks;
-    MPI_Request request;
-    TRY(link_finish(MPI_Comm_idup(members, ranks, &request), &request, action, error));
-    TRY(link_check(MPI_Comm_set_errhandler(*ranks, MPI_ERRORS_RETURN), action, error));
-    MPI_Comm_rank(*ranks, &world->rank);
-    MPI_Comm_size(*ranks, &world->size);
-
-    MPI_Comm host;
-    TRY(link_check(MPI_Comm_split_type(*ranks, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host),
-                   action, error));
-    MPI_Comm_rank(host, &world->local_rank);
-    MPI_Comm_size(host, &world->local_size);
-    return link_check(MPI_Comm_free(&host), action, error);
-}
-
-Status link_join(World *world, MPI_Comm members, Error *error) {
-    *world = world_alone();
-    world->link = malloc(sizeof *world->link);
-    if (!world->link)
-        return FAIL_NO_MEMORY(error);
-    *world->link = (WorldLink){.ranks = MPI_COMM_NULL};
-    Status status = start_mpi(world->link, error);
-    if (status == STATUS_OK)
-        status = find_place(world, members, error);
-    if (status != STATUS_OK) {
-        // Shutting MPI down would wait for ranks that may never come.
-        free(world->link);
-        *world = world_alone();
-    }
-    return status;
-}
-
 Status world_join(World *world, Error *error) {
-    return link_join(world, MPI_COMM_WORLD, error);
+    return mpi_link_join(world, MPI_COMM_WORLD, error);
 }
 
 void world_drop(World *world) {
     if (world->link)
-        link_free(&world->link->ranks);
+        world->link->transport->close(world->link);
     free(world->link);
     *world = world_alone();
 }
@@ -80,7 +28,7 @@ void world_leave(World *world) {
     Error ignored;
     bool owns_mpi = world->link && world->link->owns_mpi;
     if (world->link)
-        link_meet(world->link->ranks, &ignored);
+        mpi_link_meet(world->link->ranks, &ignored);
     world_drop(world);
     if (owns_mpi)
         MPI_Finalize();
@@ -111,55 +59,38 @@ Status world_agree(const World *world, Status status, Error *error) {
 }
 
 Status world_broadcast(const World *world, int32_t root, void *data, int64_t bytes, Error *error) {
-    for (int64_t done = 0; world->link && done < bytes; done += LARGEST_MESSAGE) {
-        int size = (int)size_min(bytes - done, LARGEST_MESSAGE);
-        MPI_Request request;
-        int result =
-            MPI_Ibcast((char *)data + done, size, MPI_BYTE, root, world->link->ranks, &request);
-        TRY(link_finish(result, &request, "broadcast to the ranks", error));
+    const Link *link = world->link;
+    for (int64_t done = 0; link && done < bytes; done += LARGEST_MESSAGE) {
+        int32_t size = (int32_t)size_min(bytes - done, LARGEST_MESSAGE);
+        TRY(link->transport->broadcast(link, root, (char *)data + done, size, error));
     }
     return STATUS_OK;
 }
 
 Status world_combine(const World *world, Combine how, int64_t *values, int32_t count,
                      Error *error) {
-    if (!world->link || count == 0)
-        return STATUS_OK;
-    MPI_Op operations[] = {
-        [COMBINE_SUM] = MPI_SUM, [COMBINE_MIN] = MPI_MIN, [COMBINE_MAX] = MPI_MAX};
-    MPI_Request request;
-    int result = MPI_Iallreduce(MPI_IN_PLACE, values, count, MPI_INT64_T, operations[how],
-                                world->link->ranks, &request);
-    return link_finish(result, &request, "combine the ranks' values", error);
+    const Link *link = world->link;
+    return link && count > 0 ? link->transport->combine(link, how, values, count, error)
+                             : STATUS_OK;
 }
 
-static Status check_peer(const World *world, int32_t peer, Error *error) {
+static Status move(const World *world, int32_t peer, bool outgoing, char *data, int64_t bytes,
+                   Error *error) {
     if (peer < 0 || peer >= world->size || peer == world->rank)
         return FAIL(error, STATUS_FAILED, "rank %d of %d cannot exchange a message with rank %d",
                     world->rank, world->size, peer);
+    for (int64_t done = 0; done < bytes; done += LARGEST_MESSAGE) {
+        Message message = {data + done, (int32_t)size_min(bytes - done, LARGEST_MESSAGE), peer,
+                           outgoing};
+        TRY(world->link->transport->exchange(world->link, &message, 1, error));
+    }
     return STATUS_OK;
 }
 
 Status world_send(const World *world, int32_t to, const void *data, int64_t bytes, Error *error) {
-    TRY(check_peer(world, to, error));
-    for (int64_t done = 0; done < bytes; done += LARGEST_MESSAGE) {
-        int size = (int)size_min(bytes - done, LARGEST_MESSAGE);
-        MPI_Request request;
-        int result = MPI_Isend((const char *)data + done, size, MPI_BYTE, to, 0, world->link->ranks,
-                               &request);
-        TRY(link_finish(result, &request, "send to another rank", error));
-    }
-    return STATUS_OK;
+    return move(world, to, true, (char *)data, bytes, error);
 }
 
 Status world_receive(const World *world, int32_t from, void *data, int64_t bytes, Error *error) {
-    TRY(check_peer(world, from, error));
-    for (int64_t done = 0; done < bytes; done += LARGEST_MESSAGE) {
-        int size = (int)size_min(bytes - done, LARGEST_MESSAGE);
-        MPI_Request request;
-        int result =
-            MPI_Irecv((char *)data + done, size, MPI_BYTE, from, 0, world->link->ranks, &request);
-        TRY(link_finish(result, &request, "receive from another rank", error));
-    }
-    return STATUS_OK;
+    return move(world, from, false, data, bytes, error);
 }

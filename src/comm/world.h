@@ -8,19 +8,21 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-typedef struct WorldLink WorldLink;
+typedef struct Link Link;
 
 typedef struct {
     int32_t rank, size;
     int32_t local_rank, local_size; // on this host
-    WorldLink *link;                // NULL for a lone process, which never starts MPI
+    Link *link;                     // NULL for a lone process, which never starts MPI
     Activity *activity;             // where this rank says what it is doing; may be NULL
 } World;
 
 World world_alone(void);
-Status world_join(World *world, Error *error); // the job of the launcher that started us
-void world_leave(World *world);
 void world_drop(World *world); // leaves MPI running, and waits for no rank; not collective
+
+// For the job of the MPI launcher that started us.
+Status world_join(World *world, Error *error);
+void world_leave(World *world);
 void world_abort(const World *world, int exit_status); // ends every rank; not collective
 
 // Gives every rank the status and message of the lowest rank that failed, or STATUS_OK.

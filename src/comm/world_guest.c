@@ -4,7 +4,8 @@
 #include "base/cores.h"
 #include "base/size.h"
 #include "comm/launcher.h"
-#include "comm/link.h"
+#include "comm/mpi_link.h"
+#include "comm/socket_link.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -20,7 +21,7 @@ static atomic_bool stranded;
 // the others.
 static void end_mpi(int exit_status, void *unused) {
     (void)unused;
-    if (exit_status == 0 && !stranded && getpid() == starter && !link_mpi_has_ended())
+    if (exit_status == 0 && !stranded && getpid() == starter && !mpi_link_has_ended())
         MPI_Finalize();
 }
 
@@ -41,13 +42,13 @@ static Status start_mpi(Error *error) {
     int result = MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &threading);
     for (int32_t i = 0; i < COUNT_OF(signals); i++)
         sigaction(signals[i], &actions[i], NULL);
-    TRY(link_check(result, "start MPI", error));
+    TRY(mpi_link_check(result, "start MPI", error));
     starter = getpid();
     return on_exit(end_mpi, NULL) == 0 ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
 static Status check_mpi(Error *error) {
-    if (!mpi_has_started() || link_mpi_has_ended())
+    if (!mpi_has_started() || mpi_link_has_ended())
         return FAIL(error, STATUS_BAD_INPUT,
                     "MPI is not running; create trainers between MPI_Init_thread and MPI_Finalize");
     int threading = MPI_THREAD_SINGLE;
@@ -59,6 +60,11 @@ static Status check_mpi(Error *error) {
     return STATUS_OK;
 }
 
+static void share_cores(const World *world) {
+    if (world->local_size > 1)
+        cores_unbind_team();
+}
+
 static Status join_communicator(World *world, MPI_Comm members, Error *error) {
     TRY(check_mpi(error));
     int joins_two_groups = 0;
@@ -68,17 +74,16 @@ static Status join_communicator(World *world, MPI_Comm members, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT,
                     "the communicator is %s; give one whose ranks are to train together",
                     joins_two_groups ? "an intercommunicator" : "MPI_COMM_NULL");
-    TRY(link_join(world, members, error));
-    if (world->local_size > 1)
-        cores_unbind_team();
+    TRY(mpi_link_join(world, members, error));
+    share_cores(world);
     return STATUS_OK;
 }
 
 Status world_join_as_guest(World *world, const void *communicator, Error *error) {
     *world = world_alone();
-    if (communicator)
-        return join_communicator(world, *(const MPI_Comm *)communicator, error);
     Launcher launcher = launcher_find();
+    if (communicator && !launcher_is_torchrun()) // under which MPI_COMM_WORLD is one process
+        return join_communicator(world, *(const MPI_Comm *)communicator, error);
     TRY(launcher_check(&launcher, error));
     if (!launcher_has_peers(&launcher))
         return STATUS_OK;
@@ -90,10 +95,24 @@ Status world_join_as_guest(World *world, const void *communicator, Error *error)
     return launcher_check_world(&launcher, world, error);
 }
 
-bool world_is_cut_off(const World *world) {
-    return world->link && link_mpi_has_ended();
+Status world_join_over_sockets(World *world, int32_t rank, int32_t size, const int *sockets,
+                               Error *error) {
+    TRY(socket_link_join(world, rank, size, sockets, error));
+    share_cores(world);
+    return STATUS_OK;
 }
 
-void world_mark_stranded(void) {
-    stranded = true;
+bool world_uses_mpi(const World *world) {
+    return world->link && world->link->transport == &mpi_transport;
+}
+
+bool world_is_cut_off(const World *world) {
+    return world_uses_mpi(world) && mpi_link_has_ended();
+}
+
+void world_mark_stranded(const World *world) {
+    if (world_uses_mpi(world))
+        stranded = true;
+    else
+        socket_link_sever(world->link);
 }

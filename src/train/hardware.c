@@ -140,7 +140,7 @@ static Status connect_gpus(const Hardware *hardware, const World *world, int32_t
         world_agree(world, nccl->load(device, &obstacle), &obstacle) == STATUS_OK)
         return nccl_communicator_create(world, shard_group, device, nccl, communicator, error);
     progress_note(hardware->setup.progress,
-                  "Ranks communicate through host memory and MPI, which is slower than NCCL: %s",
+                  "Ranks communicate through host memory, which is slower than NCCL: %s",
                   obstacle.message);
     return staged_communicator_create(world, shard_group, device, communicator, error);
 }
@@ -156,6 +156,6 @@ Status hardware_open(const Hardware *hardware, const World *world, int32_t threa
         return STATUS_OK;
     status = hardware->module
                  ? connect_gpus(hardware, world, shard_group, *device, communicator, error)
-                 : mpi_communicator_create(world, shard_group, *device, communicator, error);
+                 : host_communicator_create(world, shard_group, *device, communicator, error);
     return world_agree(world, status, error);
 }

@@ -3,6 +3,7 @@
 
 #include "base/cores.h"
 #include "base/size.h"
+#include "comm/launcher.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -100,7 +101,7 @@ static int32_t threads_asked_for(void) {
 }
 
 int32_t machine_thread_share(int32_t local_ranks, bool bound_apart) {
-    if (threads_asked_for() > 0)
+    if (threads_asked_for() > 0 && !launcher_chose_one_thread())
         return threads_asked_for();
     int64_t cores = limit_by_cgroups(sysconf(_SC_NPROCESSORS_ONLN), "cpu", core_limit_in);
     int64_t share = cores / local_ranks;

@@ -7,7 +7,8 @@
 bool machine_read_after(const char *path, const char *key, char out[PATH_MAX]);
 
 // A rank's share of the cores that affinity and the cgroup's quota allow; at least 1. Ranks that a
-// launcher has `bound_apart` do not divide their affinity again. OMP_NUM_THREADS overrides it all.
+// launcher has `bound_apart` do not divide their affinity again. The user's OMP_NUM_THREADS
+// overrides it all.
 int32_t machine_thread_share(int32_t local_ranks, bool bound_apart);
 int32_t machine_first_core(void); // of those that this process may use
 

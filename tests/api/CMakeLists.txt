@@ -1,9 +1,9 @@
 # Tests of the shared library, which they use as any other program would.
-foreach(name test_api test_api_fork test_api_ranks test_api_signals)
+foreach(name test_api test_api_fork test_api_ranks test_api_signals test_api_sockets)
   add_executable(${name} ${name}.c fixture.c)
   target_link_libraries(${name} PRIVATE shardline_library test_support)
 endforeach()
-foreach(name test_api test_api_fork test_api_signals)
+foreach(name test_api test_api_fork test_api_signals test_api_sockets)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()

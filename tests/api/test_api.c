@@ -112,6 +112,9 @@ static void bad_options_make_no_trainer(void **state) {
     setenv("WORLD_SIZE", "2", 1);
     setenv("RANK", "0", 1);
     assert_not_created(NULL, WITH(NULL), "torchrun");
+    setenv("TORCHELASTIC_RUN_ID", "none", 1);
+    assert_not_created(&world, WITH(NULL), "torchrun");
+    unsetenv("TORCHELASTIC_RUN_ID");
     unsetenv("WORLD_SIZE");
     unsetenv("RANK");
 }

@@ -1,4 +1,4 @@
-"""Runs Python programs that use the package, from the checkout, alone or under mpirun."""
+"""Runs Python programs that use the package, from the checkout, alone or under a launcher."""
 
 import sys
 
@@ -16,6 +16,12 @@ ENVIRONMENT = MPIEXEC_ALLOWANCES | {
 
 def launcher(ranks):
     return ["mpirun", "-n", ranks, "--bind-to", "none"] if ranks > 1 else []
+
+
+def torchrun(workers, *options):
+    """Without options, a job on this host alone. The script and its arguments follow."""
+    options = options or ["--standalone", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}", *options]
 
 
 def python(*words, ranks=1, env=None, **keywords):

@@ -229,7 +229,7 @@ static void check_world(Bench *bench) {
     release(bench, values, rank, COUNT);
 
     Communicator *refused = NULL;
-    status = mpi_communicator_create(world, last + 2, &bench->device.table, &refused, &error);
+    status = host_communicator_create(world, last + 2, &bench->device.table, &refused, &error);
     REQUIRE(status == STATUS_BAD_INPUT && !refused);
     bench->checks++;
 }
@@ -281,8 +281,8 @@ int main(int argc, char **argv) {
     for (bench->group = timing ? size : 1; bench->group <= size; bench->group++) {
         if (size % bench->group != 0)
             continue;
-        REQUIRE(mpi_communicator_create(&bench->world, bench->group, &bench->device.table,
-                                        &bench->communicator, &error) == STATUS_OK);
+        REQUIRE(host_communicator_create(&bench->world, bench->group, &bench->device.table,
+                                         &bench->communicator, &error) == STATUS_OK);
         if (timing) {
             time_collectives(bench, 1024, 200);
             time_collectives(bench, 7087872, 20); // a block of GPT-2 124M

@@ -1,4 +1,5 @@
-// The communicator over MPI: each collective is a host function on the communication stream.
+// The communicator over the world's link: each collective is a host function on the communication
+// stream.
 #include "comm/communicator.h"
 #include "comm/team.h"
 
@@ -9,7 +10,7 @@ typedef struct {
     Communicator table;
     Device *device;
     Team teams[GROUP_WORLD + 1];
-} MpiCommunicator;
+} HostCommunicator;
 
 typedef struct {
     const Team *team;
@@ -27,7 +28,7 @@ typedef struct {
 static_assert(sizeof(Call) <= HOST_ARGUMENT_BYTES, "a call must fit a stream's queue");
 
 static void queue(Communicator *communicator, Group group, HostFunction function, Call call) {
-    MpiCommunicator *self = (MpiCommunicator *)communicator;
+    HostCommunicator *self = (HostCommunicator *)communicator;
     call.team = &self->teams[group];
     self->device->call(self->device, STREAM_COMMUNICATE, function, &call, sizeof call);
 }
@@ -53,7 +54,7 @@ static Status run_reduce_scatter(void *argument, Error *error) {
 
 static void reduce_scatter(Communicator *communicator, float *share, float *whole,
                            int64_t share_count, bool accumulate, DataType wire, Scratch scratch) {
-    int64_t count = share_count * ((MpiCommunicator *)communicator)->teams[GROUP_SHARD].size;
+    int64_t count = share_count * ((HostCommunicator *)communicator)->teams[GROUP_SHARD].size;
     Reduction reduction = {share, whole, count, accumulate, wire, scratch};
     queue(communicator, GROUP_SHARD, run_reduce_scatter, (Call){.reduction = reduction});
 }
@@ -79,10 +80,8 @@ static Status run_join_sums(void *argument, Error *error) {
     const Call *call = argument;
     if (call->team->size == 1)
         return STATUS_OK;
-    MPI_Request request;
-    int result = MPI_Iallreduce(MPI_IN_PLACE, call->sum->words, EXACT_SUM_WORDS, MPI_INT64_T,
-                                MPI_SUM, call->team->ranks, &request);
-    return link_finish(result, &request, "join the ranks' sums", error);
+    return call->team->transport->combine(call->team, COMBINE_SUM, call->sum->words,
+                                          EXACT_SUM_WORDS, error);
 }
 
 static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
@@ -90,47 +89,41 @@ static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
 }
 
 static void destroy(Communicator *communicator) {
-    MpiCommunicator *self = (MpiCommunicator *)communicator;
+    HostCommunicator *self = (HostCommunicator *)communicator;
     for (int32_t group = 0; group < COUNT_OF(self->teams); group++)
         if (self->teams[group].size > 1)
-            link_free(&self->teams[group].ranks);
+            self->teams[group].transport->close(&self->teams[group]);
     free(self);
 }
 
-// Ranks of one colour form a team. Every team has `size` of them.
-static Status form_team(const World *world, int32_t colour, int32_t rank, int32_t size, Team *team,
+// Of `size` ranks: `first`, `first + stride` and so on.
+static Status form_team(const World *world, int32_t first, int32_t stride, int32_t size, Team *team,
                         Error *error) {
-    MPI_Comm ranks = MPI_COMM_NULL;
-    if (size == world->size && size > 1) {
-        MPI_Request request;
-        int result = MPI_Comm_idup(world->link->ranks, &ranks, &request);
-        TRY(link_finish(result, &request, "group the ranks", error));
-    } else if (size > 1) {
-        TRY(link_meet(world->link->ranks, error));
-        int result = MPI_Comm_split(world->link->ranks, colour, rank, &ranks);
-        TRY(link_check(result, "group the ranks", error));
+    Team formed = {.rank = (world->rank - first) / stride, .size = size};
+    if (size > 1) {
+        formed.transport = world->link->transport;
+        TRY(formed.transport->split(world->link, first, stride, &formed, error));
     }
-    *team = (Team){rank, size, ranks};
+    *team = formed;
     return STATUS_OK;
 }
 
 static Status form_teams(const World *world, int32_t shard_group, Team *teams, Error *error) {
     int32_t share = world->rank % shard_group;
-    int32_t replica = world->rank / shard_group;
     int32_t replicas = world->size / shard_group;
-    TRY(form_team(world, replica, share, shard_group, &teams[GROUP_SHARD], error));
-    TRY(form_team(world, share, replica, replicas, &teams[GROUP_REPLICAS], error));
-    return form_team(world, 0, world->rank, world->size, &teams[GROUP_WORLD], error);
+    TRY(form_team(world, world->rank - share, 1, shard_group, &teams[GROUP_SHARD], error));
+    TRY(form_team(world, share, shard_group, replicas, &teams[GROUP_REPLICAS], error));
+    return form_team(world, 0, 1, world->size, &teams[GROUP_WORLD], error);
 }
 
-Status mpi_communicator_create(const World *world, int32_t shard_group, Device *device,
-                               Communicator **communicator, Error *error) {
+Status host_communicator_create(const World *world, int32_t shard_group, Device *device,
+                                Communicator **communicator, Error *error) {
     *communicator = NULL;
     if (shard_group < 1 || world->size % shard_group != 0)
         return FAIL(error, STATUS_BAD_INPUT, "--shard-group %d does not divide the %d ranks",
                     shard_group, world->size);
 
-    MpiCommunicator *self = calloc(1, sizeof *self);
+    HostCommunicator *self = calloc(1, sizeof *self);
     Status status = world_agree(world, self ? STATUS_OK : FAIL_NO_MEMORY(error), error);
     if (!self)
         return status;

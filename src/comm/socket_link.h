@@ -1,0 +1,13 @@
+// Ranks joined by stream sockets, one for each pair, which the application has connected. It is
+// for launchers that MPI cannot work with, such as torchrun, and never starts MPI.
+#pragma once
+
+#include "comm/link.h"
+
+extern const Transport socket_transport;
+
+// Collective. sockets[r] leads to rank r. They are borrowed, and shut down when the world ends.
+Status socket_link_join(World *world, int32_t rank, int32_t size, const int *sockets, Error *error);
+
+// Makes every wait for this rank fail, now and later. Not collective.
+void socket_link_sever(const Link *link);
