@@ -1,0 +1,217 @@
+"""What a sharded model's modules are given: a dict of parameters, and a wrapper round their call.
+
+Reading a weight inside a pass gathers it, and that alone makes every result right. As a short cut,
+calling a module reads all of its weights at once, and binds them as plain attributes until it
+returns. So a block is one node in autograd's graph, and torch.compile finds ordinary tensors in it.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+
+from shardline._errors import InputError, StateError
+from shardline.torch._autograd import attach, read, saving_handles, watch
+from shardline.torch._runtime import Runtime, in_autograd
+from shardline.torch._unit import Slot, Unit
+
+SHARD_LAST = "change the model first, and call shard last"
+
+
+class Parameters(dict[str, Any]):
+    """A module's `_parameters`. Iterating over it always gives the shards."""
+
+    def __init__(self, module: nn.Module, runtime: Runtime, device: torch.device) -> None:
+        super().__init__(module._parameters)
+        self.module, self.runtime, self.device = weakref.ref(module), runtime, device
+        self.entry = next(runtime.entries)
+        self.slots: dict[str, Slot] = {}
+        self.binds: dict[Unit, list[Slot]] = {}  # when the module is called
+        self.unit: Unit | None = None  # that this module heads
+        self.moves_inputs = False
+        self.input_dtype: torch.dtype | None = None
+        self.is_whole = False  # inside `gathered`
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.slots:
+            return self.look_up(name)
+        return dict.__getitem__(self, name)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def look_up(self, name: str) -> Any:
+        runtime, slot = self.runtime, self.slots[name]
+        if self.is_whole or not (runtime.thread.depth or (runtime.in_pass and in_autograd())):
+            return dict.__getitem__(self, name)
+        return read(runtime, [slot])[0] if slot.bound is None else slot.bound
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        slot = self.slots.get(name)
+        if slot is None and (value is None or self.get(name) is not None):
+            dict.__setitem__(self, name, value)
+        elif slot is None:
+            raise InputError(f"a sharded module cannot be given a parameter {name}; {SHARD_LAST}")
+        elif (
+            isinstance(value, DTensor)
+            and value.shape == slot.shape
+            and value.device_mesh == slot.unit.layout.mesh
+            and value.placements == getattr(slot.parameter, "placements", None)
+        ):
+            slot.parameter = value
+        else:
+            raise InputError(f"{slot.name} is sharded, and cannot be replaced; {SHARD_LAST}")
+
+    def __delitem__(self, name: str) -> None:
+        if name in self.slots:
+            raise InputError(f"{self.slots[name].name} is sharded, and cannot go; {SHARD_LAST}")
+        dict.__delitem__(self, name)
+
+    def __reduce_ex__(self, _: Any) -> NoReturn:
+        raise InputError(
+            "a sharded model cannot be copied or pickled; copy it before shard, "
+            "and save its full_state_dict"
+        )
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        return self.call_through(type(module)._call_impl.__get__(module), *args, **kwargs)  # type: ignore[union-attr]
+
+    def call_through(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `_call_impl`. Tracing a module's children, torch.compile goes round it."""
+        if self.is_covered():
+            return call(*args, **kwargs)
+        visit = Visit(self)
+        try:
+            args, kwargs = visit.enter(args, kwargs)
+            output = call(*args, **kwargs)
+        except BaseException as error:
+            visit.leave(None, error)
+            raise
+        return visit.leave(output, None)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def is_covered(self) -> bool:
+        """Whether a module further out has done all that there is to do."""
+        if self.unit or not self.runtime.thread.depth:
+            return self.is_whole and not self.unit
+        return all(slot.bound is not None for slots in self.binds.values() for slot in slots)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def convert(self, inputs: Any) -> Any:
+        def converted(tensor: Tensor) -> Tensor:
+            dtype = self.input_dtype if tensor.is_floating_point() else None
+            return tensor.to(self.device if self.moves_inputs else None, dtype)
+
+        if self.moves_inputs or self.input_dtype:
+            return pytree.tree_map_only(Tensor, converted, inputs)
+        return inputs
+
+
+class Visit:
+    """One call of a module."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters, self.runtime = parameters, parameters.runtime
+        self.begins_pass = False
+        self.exits = ExitStack()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter(self, args: Any, kwargs: Any) -> Any:
+        parameters, runtime = self.parameters, self.runtime
+        if parameters.is_whole:
+            return args, kwargs
+        if not runtime.thread.depth:
+            if in_autograd():  # a replay
+                runtime.join_backward()
+            else:
+                self.begin_pass()
+        runtime.thread.depth += 1
+        self.exits.callback(setattr, runtime.thread, "depth", runtime.thread.depth - 1)
+        for slots in parameters.binds.values():
+            if unbound := [slot for slot in slots if slot.bound is None]:
+                self.exits.enter_context(bound(runtime, unbound))
+        return parameters.convert((args, kwargs))
+
+    def begin_pass(self) -> None:
+        module, differentiable = self.parameters.module(), torch.is_grad_enabled()
+        assert module is not None
+        if differentiable or not self.runtime.scheduler.generating:
+            check_ready(module)
+        self.runtime.begin_forward(self.parameters.entry, differentiable)
+        self.begins_pass = True
+        if differentiable:
+            self.exits.enter_context(saving_handles(self.runtime))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def leave(self, output: Any, error: BaseException | None) -> Any:
+        runtime = self.runtime
+        if error and not isinstance(error, Exception):  # such as Ctrl-C, which must not wait
+            runtime.fail(error)
+        try:
+            self.exits.close()
+        finally:
+            if self.begins_pass:
+                differentiable = watch(runtime, output)
+                elsewhere = runtime.end_forward(differentiable)
+                if elsewhere and not differentiable and torch.is_grad_enabled():
+                    output = attach(runtime, output)
+        return output
+
+
+# torch.compile of a block passes over these, and compiles the block's own forward.
+for function in (Parameters.call, Parameters.call_through, Visit.__init__):
+    skip_code(function.__code__)
+
+
+@contextmanager
+def bound(runtime: Runtime, slots: list[Slot]) -> Iterator[None]:
+    weights = read(runtime, slots)
+    versions = [weight._version for weight in weights]
+    places = [slot.modules() for slot in slots]
+    for slot, weight, owners in zip(slots, weights, places, strict=True):
+        slot.bound = weight
+        for module, name in owners:
+            module.__dict__[name] = weight
+    try:
+        yield
+    finally:
+        for slot, owners in zip(slots, places, strict=True):
+            slot.bound = None
+            for module, name in owners:
+                module.__dict__.pop(name, None)
+    for slot, weight, version in zip(slots, weights, versions, strict=True):
+        if weight._version != version:
+            raise StateError(
+                f"the forward pass changed {slot.name} in place, but had only a gathered copy; "
+                "change weights between passes"
+            )
+
+
+def check_ready(root: nn.Module) -> None:
+    """Refuses what would train wrongly and without a word."""
+    stack = [("", root)]
+    while stack:
+        prefix, module = stack.pop()
+        sharded = isinstance(module._parameters, Parameters)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and tensor.is_meta:
+                raise StateError(f"{prefix}{name} is still on the meta device; load or set it")
+            if not sharded and isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+                raise InputError(
+                    f"{prefix}{name} was added after shard, so its gradient would not be averaged; "
+                    + SHARD_LAST
+                )
+        stack += [(f"{prefix}{name}.", m) for name, m in module._modules.items() if m is not None]
+
+
+def sharded_parts(model: nn.Module) -> list[Parameters]:
+    found = {id(each._parameters): each._parameters for each in model.modules()}
+    parts = [each for each in found.values() if isinstance(each, Parameters)]
+    if not parts:
+        raise InputError(f"this {type(model).__name__} is not sharded; call shard first")
+    return parts

@@ -1,0 +1,280 @@
+"""Tells the scheduler what happens on this rank, and carries out its actions."""
+
+import atexit
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from shardline._errors import InputError, RunError, StateError
+from shardline.torch._links import Transfer, finish
+from shardline.torch._ranks import Ranks
+from shardline.torch._scheduler import (
+    Actions,
+    Agree,
+    Disagreement,
+    Gather,
+    Message,
+    Reduce,
+    Release,
+    Scheduler,
+    Stop,
+)
+from shardline.torch._unit import Slot, Unit
+
+CALLS = {
+    Stop.OPTIMIZER_STEP: "optimizer.step",
+    Stop.BARRIER: "barrier",
+    Stop.FULL_STATE: "a call that gathers the whole state",
+}
+
+
+class Thread(threading.local):
+    depth = 0  # of calls into sharded modules
+
+
+def in_autograd() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+class Runtime:
+    """One serves all models of a process group, so that their collectives have one order."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.scheduler = Scheduler()
+        self.units: list[Unit] = []
+        self.slots: list[Slot] = []
+        self.entries = itertools.count()  # numbers the modules that a pass can start from
+        self.thread = Thread()
+        self.in_pass = False
+        self.failure: str | None = None  # after which the ranks are out of step for good
+        self.gathered: dict[int, Slot] = {}  # by storage
+        self.reductions: list[Transfer[None]] = []  # under way
+        # Sent with each message. The first three are sets of slots.
+        self.trainable = 0
+        self.contributed = 0  # by this rank, since its last message
+        self.with_gradient = 0  # on any rank, and not yet published
+        self.backward_failed = False
+        self.outputs_need_gradients = False
+
+    # Events.
+
+    def begin_forward(self, entry: int, differentiable: bool) -> None:
+        self.settle()
+        scheduler = self.scheduler
+        self.run(scheduler.forget([i for i in scheduler.trusted if self.units[i].is_out_of_date()]))
+        self.outputs_need_gradients = False
+        self.run(scheduler.begin_forward(entry, differentiable))
+        self.in_pass = True
+
+    def end_forward(self, needs_gradients: bool) -> bool:
+        """Returns whether any rank's outputs need gradients."""
+        self.in_pass = False
+        self.outputs_need_gradients = needs_gradients
+        had_backward = bool(self.contributed or self.scheduler.pending - self.scheduler.unsynced)
+        if not self.failure:
+            self.run(self.scheduler.end())
+            if had_backward:
+                self.publish()
+        return self.outputs_need_gradients
+
+    def join_backward(self, *_: Any) -> None:
+        """Begins a backward pass that ends with autograd's present one, unless one has begun."""
+        if not self.in_pass:
+            self.run(self.scheduler.begin_backward())
+            self.in_pass = True
+            torch.autograd.Variable._execution_engine.queue_callback(self.end_backward)
+
+    def end_backward(self) -> None:
+        self.in_pass = False
+        self.run(self.scheduler.end())
+        self.publish()
+
+    def settle(self) -> None:
+        """Ends a backward pass that an exception has cut short, and drops its gradients."""
+        if not self.in_pass:
+            return
+        self.in_pass = False
+        self.scheduler.pending.clear()
+        for slot in self.slots:
+            slot.term = None
+        self.backward_failed = True
+        self.run(self.scheduler.end())
+        self.with_gradient = 0
+        self.backward_failed = False
+        self.publish()
+
+    def whole(self, slot: Slot) -> Tensor:
+        unit = slot.unit
+        if not self.scheduler.is_reading(unit.index):
+            self.run(self.scheduler.read(unit.index))
+        if unit.arriving:
+            with self.acting():
+                unit.finish_gather()
+            self.gathered |= {storage_of(each.whole): each for each in unit.slots}
+        assert slot.whole is not None
+        return slot.whole
+
+    def add_gradients(self, unit: Unit, terms: list[tuple[Slot, Tensor]]) -> None:
+        self.join_backward()
+        for slot, gradient in terms:
+            slot.add_term(gradient)
+        terms.clear()
+        self.run(self.scheduler.add_gradient(unit.index))
+
+    def wait(self, stop: Stop) -> None:
+        """Serves the other ranks until they are here too. The weights may then change."""
+        if self.thread.depth or (self.in_pass and in_autograd()):
+            raise StateError(f"{CALLS[stop]} cannot be inside a forward or backward pass")
+        self.settle()
+        self.run(self.scheduler.forget(range(len(self.units))))
+        self.run(self.scheduler.wait(stop))
+        if stop != Stop.GENERATE:
+            self.publish()
+
+    def before_step(self, parameters: list[Tensor]) -> None:
+        meshes = [layout.mesh for layout in self.ranks.layouts.values()]
+        if not any(isinstance(each, DTensor) and each.device_mesh in meshes for each in parameters):
+            return
+        self.wait(Stop.OPTIMIZER_STEP)
+        stepped = set(map(id, parameters))
+        for unit in self.scheduler.pending:
+            for slot in self.units[unit].slots:
+                if slot.term is not None and id(slot.parameter) in stepped:
+                    raise StateError(
+                        f"the gradient of {slot.name} is still only on this rank; "
+                        "run a step's last backward pass outside no_sync"
+                    )
+
+    # Actions.
+
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[None]:
+        """Out of sight of the script's modes, such as a selective checkpoint's."""
+        if self.failure:
+            raise StateError(f"the ranks are out of step since {self.failure}")
+        try:
+            with (
+                self.ranks.explaining_failures(),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch._C._DisableTorchDispatch(),
+            ):
+                yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or f"an earlier {error!r}"
+
+    def run(self, actions: Actions) -> None:
+        with self.acting():
+            answer = None
+            while True:
+                try:
+                    action = actions.send(answer)
+                except StopIteration:
+                    return
+                except Disagreement as fault:
+                    calls = " and ".join(CALLS[stop] for stop in CALLS if stop & fault.stops)
+                    raise StateError(f"ranks are at different calls: {calls}") from None
+                answer = None
+                match action:
+                    case Gather(unit, keep):
+                        if keep:
+                            self.release(self.units[unit])
+                        self.units[unit].start_gather(keep)
+                    case Reduce(unit, contribute):
+                        self.reduce(self.units[unit], contribute)
+                    case Release(unit):
+                        self.release(self.units[unit])
+                    case Agree(message, widths):
+                        answer = self.agree(message, widths)
+
+    def release(self, unit: Unit) -> None:
+        for slot in unit.slots:
+            if slot.whole is not None:
+                self.gathered.pop(storage_of(slot.whole), None)
+        unit.release()
+
+    def reduce(self, unit: Unit, contribute: bool) -> None:
+        slots = [slot for slot in unit.slots if self.trainable & slot.bit]
+        if contribute:
+            for slot in unit.slots:
+                if not self.trainable & slot.bit:  # frozen since the forward pass
+                    slot.term = None
+                self.contributed |= slot.bit if slot.term is not None else 0
+        if slots:
+            # A rank that only serves may yet call zero_grad before its own backward pass.
+            into_grad = self.in_pass and self.scheduler.backward
+            self.reductions.append(unit.reduce(slots, contribute, into_grad))
+        # Each moves on by one stage, so all ranks start their collectives in the same order.
+        self.reductions = [each for each in self.reductions if next(each, True) is None]
+
+    def agree(self, message: Message, widths: Message) -> Message:
+        while self.reductions:
+            finish(self.reductions.pop(0))
+        trainable = sum(s.bit for s in self.slots if getattr(s.parameter, "requires_grad", False))
+        failed_here, count = self.backward_failed, len(self.slots)
+        *answer, self.trainable, contributed, failed, outputs = self.ranks.union(
+            [*message, trainable, self.contributed, failed_here, self.outputs_need_gradients],
+            [*widths, count, count, 1, 1],
+        )
+        self.contributed = 0
+        self.with_gradient |= contributed
+        self.outputs_need_gradients = bool(outputs)
+        if failed and not failed_here:
+            raise RunError("another rank's backward pass has failed, so this one's is incomplete")
+        return Message(*answer)
+
+    def publish(self) -> None:
+        """As without sharding, a parameter that no rank has used gets no gradient."""
+        published = []
+        for slot in self.slots:
+            parameter = slot.parameter
+            if self.with_gradient & slot.bit and getattr(parameter, "requires_grad", False):
+                slot.publish()
+                published.append(parameter)
+            slot.reduced = None
+        self.with_gradient = 0
+        for parameter in published:
+            for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+                hook(parameter)
+
+
+def storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+runtimes: dict[Any, Runtime] = {}
+atexit.register(runtimes.clear)  # process groups must go before the interpreter does
+
+
+def runtime_for(group: Any) -> Runtime:
+    if group not in runtimes:
+        runtimes[group] = Runtime(Ranks(group))
+    return runtimes[group]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def before_step(optimizer: Any, *_: Any) -> None:
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    for parameter in parameters:
+        if slot := getattr(parameter, "_replaced_by", None):
+            raise InputError(
+                f"the optimizer holds {slot.name} as it was before shard, and would not train the "
+                "model; make the optimizer after shard"
+            )
+    for runtime in runtimes.values():
+        runtime.before_step(parameters)
+
+
+register_optimizer_step_pre_hook(before_step)

@@ -1,0 +1,109 @@
+"""Runs a function on several ranks of torch.distributed, and compares sharded with unsharded."""
+
+import copy
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as distributed
+from torch.distributed.tensor import DTensor
+
+from harness.programs import ROOT
+
+SECONDS = 240
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+# Forked from a server that has imported these, a rank starts in a fraction of a second.
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(
+    ["shardline.torch", "torch.distributed.checkpoint", "transformers.modeling_utils", "pytest"]
+)
+
+
+def run_rank(function, arguments, rank, ranks, folder):
+    faulthandler.dump_traceback_later(SECONDS, exit=True)  # shows where a rank hangs
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    try:
+        outcome = True, function(*arguments)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+
+
+def on_ranks(ranks, function, *arguments):
+    """Returns each rank's result. The function must be at the top of a module."""
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            context.Process(target=run_rank, args=(function, arguments, rank, ranks, folder))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            for process in processes:
+                process.join()
+        finally:
+            for process in processes:
+                process.kill()
+        files = [Path(folder, str(rank)) for rank in range(ranks)]
+        outcomes = [pickle.loads(f.read_bytes()) if f.exists() else (False, "died") for f in files]
+    faults = [f"rank {rank}: {text}" for rank, (ok, text) in enumerate(outcomes) if not ok]
+    assert not faults, "\n".join(faults)
+    return [result for _, result in outcomes]
+
+
+def torchrun(ranks, *arguments):
+    """The command, and its environment."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT / "python")}
+    return [*command, *map(str, arguments)], environment
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def gradients(model):
+    return {
+        name: None if each.grad is None else whole(each.grad).to_dense().cpu().clone()
+        for name, each in model.named_parameters()
+    }
+
+
+def mean_gradients(model, backward):
+    """The reference: `backward(model, rank)` on an unsharded copy for each rank, averaged."""
+    ranks = distributed.get_world_size()
+    each = []
+    for rank in range(ranks):
+        twin = copy.deepcopy(model)
+        twin.zero_grad()
+        backward(twin, rank)
+        each.append(gradients(twin))
+    terms = {name: [one[name] for one in each if one[name] is not None] for name in each[0]}
+    return {name: sum(found) / ranks if found else None for name, found in terms.items()}
+
+
+def assert_close(found, expected, tolerance=2e-6):
+    """Each tensor, relative to its largest element. The default allows fp32 sums in another order.
+
+    A tensor that is zero but for rounding, as a key bias's gradient is, is held to the others' scale.
+    """
+    assert list(found) == list(expected)
+    scale = max(float(each.abs().max()) for each in expected.values() if each is not None)
+    assert scale > 0
+    for name, wanted in expected.items():
+        assert (found[name] is None) == (wanted is None), name
+        if wanted is not None:
+            assert found[name].shape == wanted.shape, name
+            error = float((found[name].double() - wanted.double()).abs().max())
+            allowed = tolerance * max(float(wanted.abs().max()), scale / 100)
+            assert error <= allowed, f"{name} is off by {error:.3g}, not {allowed:.3g} at most"
