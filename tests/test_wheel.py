@@ -5,6 +5,7 @@ There are two kinds: pip's own, which uses this system's libraries, and that of 
 
 import os
 import re
+import shutil
 import signal
 import ssl
 import sys
@@ -158,13 +159,15 @@ signal.raise_signal(signal.SIGHUP)
     programs.run([portable / "python", "-c", program, model], env=OUTSIDE, status=7)
 
 
-def test_a_portable_wheel_without_its_mpi_says_what_to_install(portable, tmp_path):
+def test_without_mpi_pytorch_is_served_and_the_trainer_says_what_to_install(portable, tmp_path):
     (packages,) = portable.parent.glob("lib/*/site-packages")
-    (tmp_path / "a/b/c").mkdir(parents=True)
-    programs.run(["cp", "-a", packages, tmp_path / "a/b/c"])
-    env = OUTSIDE | {"PYTHONPATH": tmp_path / "a/b/c/site-packages"}
-    program = "import shardline; shardline.plan('gpt2')"
-    ended = programs.run([portable / "python", "-c", program], env=env, status=1)
+    moved = tmp_path / "lib/python/site-packages"
+    for name in ("shardline", "shardline.libs"):
+        shutil.copytree(packages / name, moved / name)
+    program = "import shardline.torch; print(shardline.torch.__file__); shardline.Trainer('none')"
+    env = OUTSIDE | {"PYTHONPATH": moved}
+    ended = programs.run([sys.executable, "-c", program], env=env, status=1)
+    assert ended.stdout.startswith(str(moved))
     assert "pip install mpich" in ended.stderr
 
 
