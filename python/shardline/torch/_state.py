@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardline._errors import StateError
 from shardline.torch._links import finish
 from shardline.torch._modules import Parameters, check_ready, sharded_parts
+from shardline.torch._ranks import CPU
 from shardline.torch._runtime import Runtime
 from shardline.torch._scheduler import Stop
 from shardline.torch._unit import Slot
@@ -34,14 +36,21 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 
     With `rank0_only`, the other ranks get an empty dict, and never hold more than one whole tensor.
     """
+    return gather_state(model, nn.Module.state_dict(model, keep_vars=True), rank0_only, CPU)
+
+
+def gather_state(
+    model: nn.Module, state: dict[str, Any], rank0_only: bool, device: torch.device
+) -> dict[str, Any]:
+    """Replaces the tensors of a state dict that was made with `keep_vars` by whole copies."""
     parts = sharded_parts(model)
     runtime = parts[0].runtime
     check_ready(model)
-    runtime.wait(Stop.FULL_STATE)
+    if not all(part.is_whole for part in parts):
+        runtime.wait(Stop.FULL_STATE)
     keeps = not rank0_only or runtime.ranks.rank == 0
     slots = {id(slot.parameter): slot for slot in slots_of(parts)}
     copies: dict[int, Tensor | None] = {}  # tied names share one
-    state: dict[str, Any] = nn.Module.state_dict(model, keep_vars=True)
     for name, value in list(state.items()):
         if isinstance(value, Tensor):
             if id(value) not in copies:
@@ -49,7 +58,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
                     whole = gather_like(runtime, slots[id(value)], value)
                 else:
                     whole = value.detach().clone()
-                copies[id(value)] = whole.cpu() if keeps else None
+                copies[id(value)] = whole.to(device) if keeps else None
             state[name] = copies[id(value)]
     return state if keeps else {}
 
@@ -60,33 +69,60 @@ def gathered(module: nn.Module, *, write_back: bool = True) -> Iterator[None]:
 
     All ranks must enter. With `write_back`, each keeps its shard of what it has changed.
     """
-    parts = [part for part in sharded_parts(module) if not part.is_whole]
+    parts = sharded_parts(module)
+    check_ready(module)
+    with gathered_parts(parts, write_back):
+        yield
+
+
+@contextlib.contextmanager
+def gathered_parts(
+    parts: list[Parameters],
+    write_back: bool,
+    rank0_only: bool = False,
+    device: torch.device | None = None,
+    with_gradients: bool = False,
+) -> Iterator[None]:
+    parts = [part for part in parts if not part.is_whole]
     if not parts:
         yield
         return
     runtime = parts[0].runtime
-    check_ready(module)
     runtime.wait(Stop.FULL_STATE)
-    shards = {slot: slot.parameter for slot in slots_of(parts) if slot.set_aside is None}
-    wholes = {
-        slot: nn.Parameter(gather_like(runtime, slot, shard), requires_grad=False)
-        for slot, shard in shards.items()
-    }
+    keeps = not rank0_only or runtime.ranks.rank == 0
+    shards, wholes = {}, {}
+    for slot in [slot for slot in slots_of(parts) if slot.set_aside is None]:
+        shard = slot.parameter
+        whole = nn.Parameter(gather_like(runtime, slot, shard).to(device), shard.requires_grad)
+        if whole.requires_grad:
+            whole.register_hook(refuse_gradient)
+        if with_gradients and shard.grad is not None:
+            whole.grad = gather_like(runtime, slot, shard.grad).to(device)
+        if keeps:
+            shards[slot], wholes[slot] = shard, whole
     try:
         for slot, whole in wholes.items():
             slot.parameter, slot.set_aside = whole, shards[slot]
         for part in parts:
-            part.is_whole = True
+            part.is_whole = keeps
         yield
-        if write_back:
+        for slot, shard in shards.items() if write_back else ():
+            whole = wholes[slot]
             with torch.no_grad():
-                for slot, shard in shards.items():
-                    shard.copy_(slot.cut(wholes[slot], shard.dtype))
+                shard.copy_(slot.cut(whole, shard.dtype))
+            shard.requires_grad_(whole.requires_grad)
+            if with_gradients:
+                shard.grad = None if whole.grad is None else slot.cut(whole.grad, shard.dtype)
     finally:
         for part in parts:
             part.is_whole = False
         for slot, shard in shards.items():
             slot.parameter, slot.set_aside = shard, None
+
+
+@torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+def refuse_gradient(_: Tensor) -> None:
+    raise StateError("a backward pass has reached a gathered copy of a weight; run it outside")
 
 
 def cut_state(parameters: Parameters, state: dict[str, Any], prefix: str, *_: Any) -> None:
