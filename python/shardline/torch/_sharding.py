@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from shardline._errors import InputError
 from shardline.torch._control import generating, no_sync
 from shardline.torch._modules import Parameters
+from shardline.torch._overflow import share_overflows
 from shardline.torch._ranks import CPU, Layout, local_gpu, start_distributed
 from shardline.torch._runtime import Runtime, runtime_for
 from shardline.torch._scheduler import Policy, Stop
@@ -144,13 +145,15 @@ def shard_units(
         raise InputError(f"shard_group={columns} does not divide the {ranks} ranks")
 
     runtime = runtime_for(group)
+    share_overflows()
     new = {
         m: name for name, m in model.named_modules() if not isinstance(m._parameters, Parameters)
     }
     if any(each._parameters.runtime is not runtime for each in model.modules() if each not in new):
         raise InputError("a part of this model is sharded over another process group")
     heads = {model, *heads}
-    buffers = {(m, key): b for m in new for key, b in m._buffers.items() if b is not None}
+    left_out = {None, *ignored}
+    buffers = {(m, key): b for m in new for key, b in m._buffers.items() if b not in left_out}
     facts: dict[str, Any] = {
         found[0].name: (tuple(each.shape), each.dtype, len(found)) for each, found in places.items()
     }

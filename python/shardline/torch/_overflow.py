@@ -1,0 +1,39 @@
+"""Makes a GradScaler on every rank see an overflow on any.
+
+DTensor's own handler looks at the first gradient's placement alone. If that one is replicated, as a
+scalar's is, the ranks would disagree on whether to step.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch.distributed.tensor import DTensor
+
+from shardline.torch._runtime import runtimes
+
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+HANDLERS = DTensor._op_dispatcher._custom_op_handlers
+pytorchs_unscale = HANDLERS[UNSCALE]
+
+
+def unscale(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    gradients, found_inf, *rest = args
+    meshes = {each.device_mesh for each in gradients if isinstance(each, DTensor)}
+    owners = [
+        runtime.ranks
+        for runtime in runtimes.values()
+        if any(layout.mesh in meshes for layout in runtime.ranks.layouts.values())
+    ]
+    if meshes - {layout.mesh for ranks in owners for layout in ranks.layouts.values()}:
+        pytorchs_unscale(op, args, kwargs)
+        return
+    op([getattr(each, "_local_tensor", each) for each in gradients], found_inf, *rest, **kwargs)
+    for ranks in owners:
+        group = ranks.control if found_inf.device.type == "cpu" else ranks.group
+        with ranks.explaining_failures():
+            distributed.all_reduce(found_inf, distributed.ReduceOp.MAX, group)
+
+
+def share_overflows() -> None:
+    HANDLERS[UNSCALE] = unscale
