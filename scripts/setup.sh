@@ -92,14 +92,17 @@ PYTHON
 reference_from_conda() {
     command -v micromamba >/dev/null || return
     local packages
-    mapfile -t packages < <(sed '/^#/d; /^tensorboard=/d; s/^torch=/pytorch-cpu=/' \
+    mapfile -t packages < <(sed -E '/^(#|(datasets|tensorboard|trl)=)/d; s/^torch=/pytorch-cpu=/' \
         "$root/scripts/reference.txt")
     rm -rf "$reference"
     micromamba create -y -q -p "$reference" --override-channels -c conda-forge python=3.12 \
         "${packages[@]}" || return
     # Its server's grpcio conflicts with this PyTorch. Its reader needs only absl-py and protobuf.
     micromamba install -y -q -p "$reference" --override-channels -c conda-forge --no-deps \
-        "$(grep '^tensorboard=' "$root/scripts/reference.txt")"
+        "$(grep '^tensorboard=' "$root/scripts/reference.txt")" || return
+    # Its TRL is years old. The constraints keep pip from changing a pinned package.
+    mapfile -t packages < <(grep -E '^(datasets|trl)=' "$root/scripts/reference.txt")
+    "$reference/bin/python" -m pip install -q -c "$root/scripts/reference.txt" "${packages[@]}"
 }
 
 # make_venv FOLDER REQUIREMENTS
