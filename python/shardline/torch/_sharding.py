@@ -19,6 +19,7 @@ from shardline.torch._ranks import CPU, Layout, local_gpu, start_distributed
 from shardline.torch._runtime import Runtime, runtime_for
 from shardline.torch._scheduler import Policy, Stop
 from shardline.torch._state import cut_state
+from shardline.torch._transformers_models import NoDataParallel, saving
 from shardline.torch._unit import Slot, Unit
 
 
@@ -250,5 +251,9 @@ def take_over(module: nn.Module, is_root: bool) -> None:
             )
     if callable(getattr(type(module), "generate", None)):
         module.generate = generating(parameters, module.generate)
+    if callable(getattr(type(module), "save_pretrained", None)):
+        module.save_pretrained = saving(module, module.save_pretrained)
+    if is_root:
+        module._ddp_params_and_buffers_to_ignore = NoDataParallel()
     if is_root and not hasattr(module, "no_sync"):
         module.no_sync = partial(no_sync, module)
