@@ -73,9 +73,19 @@ def whole(tensor):
 
 
 def gradients(model):
+    """Whole copies. Shards travel in one message, since gloo is slow where ranks share cores."""
+    found = {name: each.grad for name, each in model.named_parameters()}
+    sharded = {name: each for name, each in found.items() if isinstance(each, DTensor)}
+    if any(isinstance(each, DTensor) for each in model.parameters()):
+        shards = [None] * distributed.get_world_size()
+        own = {name: each.to_local().cpu().clone() for name, each in sharded.items()}
+        distributed.all_gather_object(shards, own)
+    for name, each in sharded.items():
+        row = distributed.get_process_group_ranks(each.device_mesh.get_all_groups()[-1])
+        found[name] = torch.cat([shards[rank][name] for rank in row]) if each.ndim else own[name]
     return {
-        name: None if each.grad is None else whole(each.grad).to_dense().cpu().clone()
-        for name, each in model.named_parameters()
+        name: None if each is None else each.to_dense().cpu().clone()
+        for name, each in found.items()
     }
 
 
@@ -95,7 +105,7 @@ def mean_gradients(model, backward):
 def assert_close(found, expected, tolerance=2e-6):
     """Each tensor, relative to its largest element. The default allows fp32 sums in another order.
 
-    A tensor that is zero but for rounding, as a key bias's gradient is, is held to the others' scale.
+    One that is zero but for rounding, like a key bias's gradient, is held to the others' scale.
     """
     assert list(found) == list(expected)
     scale = max(float(each.abs().max()) for each in expected.values() if each is not None)

@@ -54,5 +54,6 @@ def loss_of(model, rank=None, step=0, **keywords):
     rows = rows_for(distributed.get_rank() if rank is None else rank, step)
     logits = model(rows[:, :-1], **keywords)
     return functional.cross_entropy(
-        logits.flatten(0, 1).float(), rows[:, 1:].flatten().to(logits.device)
+        logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32)),
+        rows[:, 1:].flatten().to(logits.device),
     )

@@ -78,10 +78,9 @@ class Runtime:
         """Returns whether any rank's outputs need gradients."""
         self.in_pass = False
         self.outputs_need_gradients = needs_gradients
-        had_backward = bool(self.contributed or self.scheduler.pending - self.scheduler.unsynced)
         if not self.failure:
             self.run(self.scheduler.end())
-            if had_backward:
+            if self.scheduler.reduces:
                 self.publish()
         return self.outputs_need_gradients
 

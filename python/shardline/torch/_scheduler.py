@@ -11,13 +11,15 @@ end, and from there on all agree before each collective.
 
 import enum
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 KIND_BITS = 64
 KIND_MASK = 2**KIND_BITS - 1
+# So many of a step's passes of one kind have an order of their own. Turn 0 is the latest pass.
+MOST_TURNS = 64
 
 
 class Stop(enum.IntFlag):
@@ -111,6 +113,7 @@ class Scheduler:
         self.usable: set[int] = set()  # of those, the ones that this pass may read
         self.trusted: set[int] = set()  # of those, the ones that the next forward pass may read
         self.pending: set[int] = set()  # with a gradient that is not yet reduced
+        self.reduces = False  # a forward pass does only if there is a backward pass inside it
         self.active: list[int] = []  # visited, and not yet left behind
         self.visited_at: dict[int, int] = {}  # by the forward pass
         self.clock = itertools.count()
@@ -120,14 +123,16 @@ class Scheduler:
         self.used = 0
 
         # The same on all ranks.
-        self.orders: dict[int, list[Collective]] = {}
+        self.orders: dict[tuple[int, int], list[Collective]] = {}  # by kind and turn
+        self.turns: Counter[int] = Counter()  # passes of each kind since the optimizer's step
         self.kind: int | None = None
         self.order: list[Collective] = []
         self.trace: list[Collective] = []  # what any rank has wished for in this pass
 
     def begin_forward(self, entry: int, differentiable: bool) -> Actions:
         """`entry` tells apart the modules that a pass can start from."""
-        self.backward, self.differentiable = False, differentiable
+        self.backward = self.reduces = False
+        self.differentiable = differentiable
         self.usable = set(self.trusted)
         kind = hash((entry, differentiable, bool(self.trusted)))
         if differentiable:
@@ -135,7 +140,7 @@ class Scheduler:
         yield from self._begin(kind)
 
     def begin_backward(self) -> Actions:
-        self.backward = True
+        self.backward = self.reduces = True
         self.usable = set(self.held)
         kind = hash((tuple(self.forward_kinds), bool(self.unsynced)))
         self.forward_kinds.clear()
@@ -150,6 +155,7 @@ class Scheduler:
 
     def add_gradient(self, unit: int) -> Actions:
         self.pending.add(unit)
+        self.reduces = True
         yield from self._visit(unit, reads=False)
 
     def end(self) -> Actions:
@@ -222,7 +228,7 @@ class Scheduler:
         yield Release(unit)
 
     def _reduce(self, units: Iterable[int]) -> Actions:
-        due = self.pending.intersection(units) - self.unsynced
+        due = self.pending.intersection(units if self.reduces else ()) - self.unsynced
         for unit in sorted(due, key=self.visited_at.__getitem__, reverse=True):
             yield from self._obtain(Collective(False, unit))
             self.pending.remove(unit)
@@ -284,6 +290,8 @@ class Scheduler:
         self.order, self.used = [], 0
         if not answer.gathers and not answer.reductions:
             self._turn_to(answer.kind if answer.kind ^ answer.not_kind == KIND_MASK else None)
+        if answer == Message(stops=Stop.OPTIMIZER_STEP):
+            self.turns.clear()
         for gathers, wished, own in (
             (True, answer.gathers, message.gathers),
             (False, answer.reductions, message.reductions),
@@ -296,9 +304,13 @@ class Scheduler:
     def _turn_to(self, kind: int | None) -> None:
         """Learns the order of the pass that has ended, and takes up that of the next."""
         if self.kind is not None:
-            self.orders[self.kind] = self.trace
+            turn = min(self.turns[self.kind], MOST_TURNS)
+            self.orders[self.kind, 0] = self.orders[self.kind, turn] = self.trace
         self.kind, self.trace = kind, []
-        self.order = self.orders.get(kind, []) if kind is not None else []
+        if kind is not None:
+            self.turns[kind] += 1
+            latest = self.orders.get((kind, 0), [])
+            self.order = self.orders.get((kind, self.turns[kind]), latest)
         self.queue = self._with_prefetching(self.order)
 
     def _with_prefetching(self, order: list[Collective]) -> deque[tuple[int, Collective]]:
