@@ -198,6 +198,18 @@ def test_fused_attention(check: Check, shell: Shell) -> str:
     return gap
 
 
+def pytorch_environment(check: Check, gpus: int = 1) -> dict[str, str]:
+    """PyTorch has its own libraries, and cannot use a stand-in."""
+    if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
+        raise NotRun("this Python lacks torch or transformers")
+    return {"CUDA_VISIBLE_DEVICES": check.on_gpus(gpus).get("CUDA_VISIBLE_DEVICES", "")}
+
+
+def test_pytorch_parity(check: Check, shell: Shell, ranks: int, gpus: int) -> str:
+    command = [sys.executable, str(HERE / "pytorch_parity.py"), f"--ranks={ranks}"]
+    return shell.run(command, pytorch_environment(check, gpus)).strip().rpartition("\n")[2]
+
+
 def sanitize(check: Check, shell: Shell, tool: str) -> str:
     if check.stand_in:
         raise NotRun("compute-sanitizer needs a real GPU")
@@ -214,11 +226,7 @@ def sanitize(check: Check, shell: Shell, tool: str) -> str:
 def time_trainer(check: Check, shell: Shell, workload: Workload, trainer: str) -> str:
     environment, device = check.on_gpus(), "cuda"
     if trainer != "Shardline":
-        if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
-            raise NotRun("this Python lacks torch or transformers")
-        # PyTorch has its own libraries, and cannot use a stand-in.
-        environment = {name: value for name, value in environment.items() if "CUDA_VIS" in name}
-        device = "cpu" if check.stand_in else "cuda"
+        environment, device = pytorch_environment(check), "cpu" if check.stand_in else "cuda"
     config = check.new_model(workload.model)
     result = config.parent / "result.json"
     command = [sys.executable, str(HERE / "throughput.py"), f"--model={config}", f"--json={result}"]
@@ -245,12 +253,21 @@ def list_stages(check: Check) -> list[Stage]:
         Stage("gpu: one rank", 40, partial(test_parity, ranks=1, gpus=1)),
         Stage("gpu: two ranks sharing it", 40, partial(test_parity, ranks=2, gpus=1)),
         Stage("gpu: fused attention", 60, test_fused_attention),
+        Stage("torch: one rank", 60, partial(test_pytorch_parity, ranks=1, gpus=1)),
+        Stage("torch: two ranks sharing it", 60, partial(test_pytorch_parity, ranks=2, gpus=1)),
         Stage("sanitizer: memcheck", 60, partial(sanitize, tool="memcheck")),
         Stage("sanitizer: racecheck", 30, partial(sanitize, tool="racecheck")),
     ]
     if len(check.gpus) > 1 or check.stand_in:
         stages.append(Stage("gpu: two GPUs, NCCL", 40, partial(test_parity, ranks=2, gpus=2)))
-    for trainer, seconds in (("Shardline", 60), ("compiled FSDP2", 100), ("PyTorch FSDP2", 45)):
+        stages.append(Stage("torch: two GPUs", 60, partial(test_pytorch_parity, ranks=2, gpus=2)))
+    for trainer, seconds in (
+        ("Shardline", 60),
+        ("shardline.torch", 45),
+        ("PyTorch FSDP2", 45),
+        ("compiled FSDP2", 100),
+        ("compiled shardline.torch", 100),
+    ):
         for workload in check.sizes.workloads:
             run = partial(time_trainer, workload=workload, trainer=trainer)
             stages.append(Stage(f"speed: {workload.name}: {trainer}", seconds, run))
@@ -273,7 +290,7 @@ def run_stage(stage: Stage, check: Check, log: Path, deadline: float) -> tuple[s
 
 
 def print_timings(check: Check, peak: float | None) -> None:
-    print(f"\n{'bf16':44}{'tokens/s':>10}{'of peak':>9}{'GPU GiB':>9}{'Shardline is':>14}")
+    print(f"\n{'bf16':52}{'tokens/s':>10}{'of peak':>9}{'GPU GiB':>9}{'Shardline is':>14}")
     for workload in check.sizes.workloads:
         flops = flops_per_token(workload.model, workload.length)
         ours = check.timings.get((workload.name, "Shardline"))
@@ -282,7 +299,7 @@ def print_timings(check: Check, peak: float | None) -> None:
                 share = f"{speed * flops / (peak * 1e12):.1%}" if peak else "?"
                 used = f"{memory / 2**30:.1f}" if memory and check.gpus else "?"
                 ratio = f"{ours[0] / speed:.2f}x" if ours and trainer != "Shardline" else ""
-                print(f"{f'{name}: {trainer}':44}{speed:10.0f}{share:>9}{used:>9}{ratio:>14}")
+                print(f"{f'{name}: {trainer}':52}{speed:10.0f}{share:>9}{used:>9}{ratio:>14}")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -304,7 +321,7 @@ def run_stages(check: Check, arguments: argparse.Namespace, deadline: float) -> 
             start = time.monotonic()
             verdict, details = run_stage(stage, check, arguments.logs / f"{number}.log", deadline)
             seconds = time.monotonic() - start
-            print(f"{verdict:8}{seconds:4.0f} s  {stage.name:48} {details}".rstrip(), flush=True)
+            print(f"{verdict:8}{seconds:4.0f} s  {stage.name:58} {details}".rstrip(), flush=True)
             verdicts.append(verdict)
     return verdicts
 

@@ -1,4 +1,4 @@
-"""One rank of the PyTorch side of throughput.py: a transformers model under FSDP2, or alone."""
+"""One rank of throughput.py: a transformers model under FSDP2, shardline.torch or neither."""
 
 import argparse
 import json
@@ -26,7 +26,7 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("recompute", "device", "precision"):
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--compile", action="store_true", help="each block, and the loss")
-    parser.add_argument("--alone", action="store_true", help="without FSDP2")
+    parser.add_argument("--sharder", choices=["fsdp2", "shardline", "none"], required=True)
     return parser.parse_args()
 
 
@@ -48,16 +48,21 @@ def build_model(arguments: argparse.Namespace) -> Any:
 
 
 def shard(model: Any, arguments: argparse.Namespace) -> None:
+    blocks = model.transformer.h if model.config.model_type == "gpt2" else model.model.layers
+    if arguments.compile:
+        for block in blocks:
+            block.compile()
+        model.loss_function = torch.compile(model.loss_function)
+    if arguments.sharder == "shardline":
+        import shardline.torch
+
+        shardline.torch.shard(model, precision=arguments.precision)
+        return
     sharding = {"mesh": init_device_mesh(arguments.device, (arguments.ranks,))}
     if arguments.precision == "bf16":
         sharding["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
-    for block in model.transformer.h if model.config.model_type == "gpt2" else model.model.layers:
-        if arguments.compile:
-            block.compile()
-        fully_shard(block, **sharding)
-    if arguments.compile:
-        model.loss_function = torch.compile(model.loss_function)
-    fully_shard(model, **sharding)
+    for module in (*blocks, model):
+        fully_shard(module, **sharding)
 
 
 def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
@@ -65,7 +70,7 @@ def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
     optimizer = torch.optim.AdamW(model.parameters(), 6e-4, weight_decay=0.0, fused=on_gpu or None)
     shape = (arguments.batch_size // arguments.ranks, arguments.seq_len)
     tokens = arguments.batch_size * arguments.seq_len
-    autocasts = arguments.alone and arguments.precision == "bf16"
+    autocasts = arguments.sharder == "none" and arguments.precision == "bf16"
     records = []
     for step in range(1, arguments.steps + 1):
         rows = torch.randint(model.config.vocab_size, shape, device=arguments.device)
@@ -98,7 +103,7 @@ def main() -> None:
     )
     torch.manual_seed(arguments.rank)
     model = build_model(arguments)
-    if not arguments.alone:
+    if arguments.sharder != "none":
         shard(model, arguments)
     records = train(model, arguments)
     if arguments.rank == 0:

@@ -5,6 +5,7 @@ of its largest process, or of the fullest GPU. Run it through bench/run, on a qu
 """
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
@@ -27,15 +28,16 @@ from variations import time_variations
 
 
 def report(timings: dict[str, Timing], share_per_token: float | None) -> None:
-    print(f"\n{'':16}{'median tokens/s':>16}{'range':>20}{'of the peak':>13}{'MiB a rank':>12}")
+    print(f"\n{'':26}{'median tokens/s':>16}{'range':>20}{'of the peak':>13}{'MiB a rank':>12}")
     for name, timing in timings.items():
         spread = f"{min(timing.tokens_per_second):.1f} to {max(timing.tokens_per_second):.1f}"
         share = f"{timing.speed * share_per_token:.1%}" if share_per_token else ""
         memory = timing.peak_bytes / MEBIBYTE
-        print(f"{name:16}{timing.speed:16.1f}{spread:>20}{share:>13}{memory:12.0f}")
+        print(f"{name:26}{timing.speed:16.1f}{spread:>20}{share:>13}{memory:12.0f}")
     print()
-    (first, ours), *rivals = timings.items()
-    for name, rival in rivals:
+    own = [name for name in timings if "shardline" in name.lower()]
+    for first, name in itertools.product(own, [name for name in timings if name not in own]):
+        ours, rival = timings[first], timings[name]
         ratio = f"{first} has {ours.speed / rival.speed:.2f} times the speed of {name}"
         known = rival.peak_bytes > 0
         print(

@@ -15,6 +15,8 @@ from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("SHARDLINE_BUILD", BENCH.parent / "build"))
+# With the checkout's package. A bundle has a copy of it beside the scripts.
+PYTHON = ["env", f"PYTHONPATH={BENCH.parent / 'python'}", sys.executable]
 MEBIBYTE = 2**20
 WARM_UP_STEPS = {"cpu": 1, "cuda": 3}
 GPT2_124M = {
@@ -109,24 +111,23 @@ def shardline(workload: Workload, out: Path) -> list[list[str]]:
     return [[*workload.command("train"), f"--out={out}"]]
 
 
-def fsdp2(workload: Workload, out: Path) -> list[list[str]]:
-    command = [sys.executable, str(BENCH / "pytorch_rank.py"), *workload.flags(), f"--out={out}"]
-    return [[*command, f"--rank={rank}"] for rank in range(workload.ranks)]
+def pytorch(sharder: str, *options: str) -> Trainer:
+    def commands(workload: Workload, out: Path) -> list[list[str]]:
+        workload = workload.on_one_rank() if sharder == "none" else workload
+        command = [*PYTHON, str(BENCH / "pytorch_rank.py"), *workload.flags(), *options]
+        command += [f"--sharder={sharder}", f"--out={out}"]
+        return [[*command, f"--rank={rank}"] for rank in range(workload.ranks)]
 
-
-def compiled_fsdp2(workload: Workload, out: Path) -> list[list[str]]:
-    return [[*command, "--compile"] for command in fsdp2(workload, out)]
-
-
-def lone_pytorch(workload: Workload, out: Path) -> list[list[str]]:
-    return [[*command, "--alone"] for command in fsdp2(workload.on_one_rank(), out)]
+    return commands
 
 
 TRAINERS: dict[str, Trainer] = {
     "Shardline": shardline,
-    "PyTorch FSDP2": fsdp2,
-    "compiled FSDP2": compiled_fsdp2,
-    "PyTorch alone": lone_pytorch,
+    "shardline.torch": pytorch("shardline"),
+    "compiled shardline.torch": pytorch("shardline", "--compile"),
+    "PyTorch FSDP2": pytorch("fsdp2"),
+    "compiled FSDP2": pytorch("fsdp2", "--compile"),
+    "PyTorch alone": pytorch("none"),
 }
 
 

@@ -29,14 +29,22 @@ def gpu_check(tmp_path_factory):
 
 
 def test_the_bundle_trains_on_two_ranks_and_times(gpu_check):
-    said = gpu_check(STAND_IN, "sharing", "tiny: Shardline", status=0)
+    said = gpu_check(STAND_IN, "gpu: two ranks", "tiny: Shardline", status=0)
     assert "2 passed, 0 failed, 0 not run" in said
     assert "tokens/s" in said
     assert "Nothing ran on a GPU" in said
 
 
+def test_the_bundle_checks_shardline_torch_beside_fsdp2(gpu_check):
+    said = gpu_check(STAND_IN, "torch: two ranks", status=0)
+    assert "1 passed, 0 failed, 0 not run" in said
+    assert "FSDP2" in said
+
+
 def test_stages_go_on_after_a_failure_and_are_counted(gpu_check, tmp_path):
-    said = gpu_check(tmp_path / "missing.so", "one rank", "memcheck", "tiny: Shardline", status=1)
+    said = gpu_check(
+        tmp_path / "missing.so", "gpu: one rank", "memcheck", "tiny: Shardline", status=1
+    )
     assert "0 passed, 2 failed, 1 not run" in said
     assert "missing.so" in said
     assert "tokens/s" not in said
