@@ -360,6 +360,8 @@ def refusals():
         shard(nn.Linear(2, 2), recompute=True)
     with pytest.raises(InputError, match="UninitializedParameter"):
         shard(nn.LazyLinear(2))
+    with pytest.raises(InputError, match="0 is TorchScript"):
+        shard(nn.Sequential(torch.jit.script(nn.Linear(2, 2))))
     with pytest.raises(InputError, match="sharded already"):
         shard(shard(Toy()))
 

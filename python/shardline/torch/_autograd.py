@@ -59,8 +59,12 @@ def read(runtime: Runtime, slots: list[Slot]) -> list[Tensor]:
     trained = [slot for slot, each in zip(slots, parameters, strict=True) if each.requires_grad]
     wholes = {}
     if trained and not torch.is_inference_mode_enabled():
-        # Autograd would call a parameter's hooks with None, so `Read` calls them instead.
-        inputs = [ANCHOR if p._backward_hooks else p for p in parameters if p.requires_grad]
+        # Autograd would call a parameter's hooks with no gradient, so we call them instead.
+        inputs = [
+            ANCHOR if each._backward_hooks or each._post_accumulate_grad_hooks else each
+            for each in parameters
+            if each.requires_grad
+        ]
         with torch.enable_grad():
             wholes = dict(zip(trained, Read.apply(runtime, trained, *inputs), strict=True))
     return [wholes[slot] if slot in wholes else runtime.whole(slot) for slot in slots]

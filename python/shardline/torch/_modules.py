@@ -82,8 +82,8 @@ class Parameters(dict[str, Any]):
         return self.call_through(type(module)._call_impl.__get__(module), *args, **kwargs)  # type: ignore[union-attr]
 
     def call_through(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `_call_impl`. Tracing a module's children, torch.compile goes round it."""
-        if self.is_covered():
+        """Stands in for `_call_impl`. In compiled code, only a unit of its own breaks the graph."""
+        if (torch.compiler.is_dynamo_compiling() and self.unit is None) or self.is_covered():
             return call(*args, **kwargs)
         visit = Visit(self)
         try:

@@ -128,7 +128,9 @@ class Ranks:
         sizes = [-(-width // 8) for width in widths]
         data = bytearray().join(map(lambda each, size: each.to_bytes(size, "big"), fields, sizes))
         message = torch.frombuffer(data, dtype=torch.uint8)
-        distributed.all_reduce(message, distributed.ReduceOp.BOR, self.control)
+        # Were gloo's thread the last to hold the message, it could free it while Python exits.
+        self.latest = distributed.all_reduce(message, distributed.ReduceOp.BOR, self.control, True)
+        self.latest.wait()
         united, start = [], 0
         for size in sizes:
             united.append(int.from_bytes(data[start : start + size], "big"))

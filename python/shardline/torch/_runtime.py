@@ -2,14 +2,15 @@
 
 import atexit
 import contextlib
+import functools
 import itertools
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardline._errors import InputError, RunError, StateError
@@ -54,6 +55,7 @@ class Runtime:
         self.entries = itertools.count()  # numbers the modules that a pass can start from
         self.thread = Thread()
         self.in_pass = False
+        self.ending: Callable[[], Any] = lambda: None  # autograd drops it if its pass fails
         self.failure: str | None = None  # after which the ranks are out of step for good
         self.gathered: dict[int, Slot] = {}  # by storage
         self.reductions: list[Transfer[None]] = []  # under way
@@ -86,10 +88,14 @@ class Runtime:
 
     def join_backward(self, *_: Any) -> None:
         """Begins a backward pass that ends with autograd's present one, unless one has begun."""
-        if not self.in_pass:
-            self.run(self.scheduler.begin_backward())
-            self.in_pass = True
-            torch.autograd.Variable._execution_engine.queue_callback(self.end_backward)
+        if self.in_pass and not (self.scheduler.backward and self.ending() is None):
+            return
+        self.settle()
+        ending = functools.partial(self.end_backward)
+        torch.autograd.Variable._execution_engine.queue_callback(ending)
+        self.ending = weakref.ref(ending)
+        self.run(self.scheduler.begin_backward())
+        self.in_pass = True
 
     def end_backward(self) -> None:
         self.in_pass = False
@@ -139,11 +145,10 @@ class Runtime:
             self.publish()
 
     def before_step(self, parameters: list[Tensor]) -> None:
-        meshes = [layout.mesh for layout in self.ranks.layouts.values()]
-        if not any(isinstance(each, DTensor) and each.device_mesh in meshes for each in parameters):
+        stepped = set(map(id, parameters))
+        if not any(id(slot.parameter) in stepped for slot in self.slots):
             return
         self.wait(Stop.OPTIMIZER_STEP)
-        stepped = set(map(id, parameters))
         for unit in self.scheduler.pending:
             for slot in self.units[unit].slots:
                 if slot.term is not None and id(slot.parameter) in stepped:
@@ -172,7 +177,15 @@ class Runtime:
             raise
 
     def fail(self, error: BaseException) -> None:
-        self.failure = self.failure or f"an earlier {error!r}"
+        """After an action that was cut short. A lone rank can start afresh."""
+        if self.ranks.size > 1:
+            self.failure = self.failure or f"an earlier {error!r}"
+            return
+        self.scheduler.reset()
+        self.reductions, self.gathered = [], {}
+        for unit in self.units:
+            unit.arriving = []
+            unit.release()
 
     def run(self, actions: Actions) -> None:
         with self.acting():

@@ -105,18 +105,20 @@ class Scheduler:
         self.policies: list[Policy] = []
         self.unsynced: set[int] = set()  # their gradients stay on this rank for now
         self.generating = False  # weights cannot change between forward passes
-
-        # This rank's own state.
         self.backward = False
         self.differentiable = False  # a backward pass may follow this forward pass
+        self.pending: set[int] = set()  # with a gradient that is not yet reduced
+        self.visited_at: dict[int, int] = {}  # by the forward pass
+        self.clock = itertools.count()
+        self.reset()
+
+    def reset(self) -> None:
+        """Holds no weights, and knows no order."""
         self.held: set[int] = set()  # gathered, though perhaps out of date
         self.usable: set[int] = set()  # of those, the ones that this pass may read
         self.trusted: set[int] = set()  # of those, the ones that the next forward pass may read
-        self.pending: set[int] = set()  # with a gradient that is not yet reduced
         self.reduces = False  # a forward pass does only if there is a backward pass inside it
         self.active: list[int] = []  # visited, and not yet left behind
-        self.visited_at: dict[int, int] = {}  # by the forward pass
-        self.clock = itertools.count()
         self.forward_kinds: deque[int] = deque(maxlen=8)  # since the last backward pass
         self.ahead: tuple[int, int] | None = None  # a prefetched unit, and its place in the order
         self.queue: deque[tuple[int, Collective]] = deque()  # what is left of the order

@@ -83,6 +83,10 @@ def find_places(model: nn.Module, ignored: Collection[Tensor]) -> dict[Tensor, l
         module = path[-1]
         if isinstance(module._parameters, Parameters):
             continue
+        if isinstance(module, torch.jit.ScriptModule) and any(True for _ in module.parameters()):
+            raise InputError(
+                f"{prefix[:-1] or 'the model'} is TorchScript, which cannot be sharded"
+            )
         for attribute, parameter in module._parameters.items():
             if parameter is None or parameter in left_out:
                 continue
@@ -166,7 +170,7 @@ def shard_units(
     layout = runtime.ranks.layout(columns, device, settings.offload and device.type != "cpu")
 
     for module in new:
-        module._parameters = Parameters(module, runtime, device)
+        vars(module)["_parameters"] = Parameters(module, runtime, device)
     make_units(runtime, model, [each for each in new if each in heads], settings, layout)
     flags = [not each.is_meta for each in (*places, *buffers.values())]
     known = iter(runtime.ranks.collect(flags)[0])
@@ -240,20 +244,20 @@ def add_slot(
 
 
 def take_over(module: nn.Module, is_root: bool) -> None:
-    parameters = module._parameters
+    parameters, own = module._parameters, vars(module)  # wrappers pass setattr on
     if parameters.slots:
         module._register_load_state_dict_pre_hook(partial(cut_state, parameters))
     if parameters.binds or parameters.unit or module._modules:
-        module._call_impl = parameters.call
+        own["_call_impl"] = parameters.call
         if module._compiled_call_impl:
-            module._compiled_call_impl = partial(
+            own["_compiled_call_impl"] = partial(
                 parameters.call_through, module._compiled_call_impl
             )
     if callable(getattr(type(module), "generate", None)):
-        module.generate = generating(parameters, module.generate)
+        own["generate"] = generating(parameters, module.generate)
     if callable(getattr(type(module), "save_pretrained", None)):
-        module.save_pretrained = saving(module, module.save_pretrained)
+        own["save_pretrained"] = saving(module, module.save_pretrained)
     if is_root:
-        module._ddp_params_and_buffers_to_ignore = NoDataParallel()
+        own["_ddp_params_and_buffers_to_ignore"] = NoDataParallel()
     if is_root and not hasattr(module, "no_sync"):
-        module.no_sync = partial(no_sync, module)
+        own["no_sync"] = partial(no_sync, module)
