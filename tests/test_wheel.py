@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 from harness import programs, runs
 from harness.hub import REPOSITORY, MockHub
+from harness.jobs import has_open_mpi
 from harness.python_jobs import ENVIRONMENT, launcher
 
 # A compiler launcher that takes an object from the checkout's build, if it is there and depends
@@ -146,6 +147,25 @@ def test_the_command_trains_on_two_ranks_and_saves_on_a_signal(installed, tmp_pa
     (saved,) = runs.saved_steps(out)
     programs.run([*command, "--resume", "auto", "--stop-after", saved + 1], env={"PATH": tmp_path})
     assert runs.saved_steps(out)[-1] == saved + 1
+
+
+needs_open_mpi = pytest.mark.skipif(not has_open_mpi(), reason="the system has no other MPI")
+
+
+@needs_open_mpi
+def test_a_portable_wheel_refuses_the_mpirun_of_open_mpi(portable, tmp_path):
+    options = runs.tiny_job(tmp_path) | {"out": tmp_path / "run"}
+    command = [*launcher(2), portable / "shardline", "train", *programs.flags(options)]
+    assert "MPI cannot connect" in programs.run(command, env=OUTSIDE, status=2).stderr
+
+
+@needs_open_mpi
+def test_a_portable_wheel_refuses_a_process_that_has_loaded_open_mpi(portable, tmp_path):
+    program = "import ctypes; ctypes.CDLL('libmpi.so.40', ctypes.RTLD_GLOBAL)" + LOOP
+    model = runs.tiny_job(tmp_path)["model"]
+    command = [portable / "mpirun", "-n", 2, portable / "python", "-c", program, model]
+    ended = programs.run(command, env=OUTSIDE, status=None)
+    assert "InputError: this process has loaded Open MPI" in ended.stderr
 
 
 def test_loading_mpi_leaves_a_programs_sighup_handler_in_place(portable, tmp_path):

@@ -41,10 +41,18 @@ static bool typed_into_step(void) {
     return readlink(link, input, sizeof input - 1) > 0 && text_starts_with(input, "/dev/pts/");
 }
 
+// Open MPI's mpirun and `srun --mpi=pmix` speak only PMIx, at which the wheel's MPICH aborts.
+#ifdef SHARDLINE_PORTABLE
+#define SPEAKS_PMIX false
+#else
+#define SPEAKS_PMIX true
+#endif
+
 Launcher launcher_find(void) {
     if (getenv("OMPI_COMM_WORLD_SIZE"))
         return (Launcher){"mpirun", number_from("OMPI_COMM_WORLD_RANK"),
-                          number_from("OMPI_COMM_WORLD_SIZE"), .connects = true, .impatient = true};
+                          number_from("OMPI_COMM_WORLD_SIZE"), .connects = SPEAKS_PMIX,
+                          .impatient = true};
     // MPICH's mpirun may itself work through srun, with one task a host.
     bool srun = in_slurm_step() && !getenv("MPI_LOCALNRANKS");
     const char *name = srun ? "srun" : "mpirun";
@@ -56,7 +64,7 @@ Launcher launcher_find(void) {
     if (getenv("PMI_RANK"))
         return (Launcher){name, number_from("PMI_RANK"), number_from("PMI_SIZE"), .connects = true};
     if (getenv("PMIX_RANK"))
-        return (Launcher){name, number_from("PMIX_RANK"), tasks, .connects = true};
+        return (Launcher){name, number_from("PMIX_RANK"), tasks, .connects = SPEAKS_PMIX};
     if (srun)
         return (Launcher){name, number_from("SLURM_PROCID"), tasks, .connects = false};
     return (Launcher){0};

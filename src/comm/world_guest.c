@@ -3,6 +3,7 @@
 
 #include "base/cores.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "comm/launcher.h"
 #include "comm/mpi_link.h"
 #include "comm/socket_link.h"
@@ -31,8 +32,29 @@ static bool mpi_has_started(void) {
     return started;
 }
 
+#ifdef OPEN_MPI
+static const char OTHER_MPI[] = "MPICH";
+#else
+static const char OTHER_MPI[] = "Open MPI";
+#endif
+
+// An MPI that the process loaded first gets our calls, and crashes on our handles.
+static Status refuse_other_mpi(Error *error) {
+    char version[8192] = ""; // MPICH's MPI_MAX_LIBRARY_VERSION_STRING, which is the larger
+    int length = 0;
+    MPI_Get_library_version(version, &length);
+    if (text_starts_with(version, OTHER_MPI))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "this process has loaded %s, perhaps for mpi4py or PyTorch, but Shardline was "
+                    "built with another MPI; build Shardline from source with that one, or start "
+                    "the ranks with torchrun",
+                    OTHER_MPI);
+    return STATUS_OK;
+}
+
 // Open MPI catches these signals to print a trace, which is the process's own business.
 static Status start_mpi(Error *error) {
+    TRY(refuse_other_mpi(error));
     static const int signals[] = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
     struct sigaction actions[COUNT_OF(signals)];
     for (int32_t i = 0; i < COUNT_OF(signals); i++)
@@ -48,6 +70,7 @@ static Status start_mpi(Error *error) {
 }
 
 static Status check_mpi(Error *error) {
+    TRY(refuse_other_mpi(error));
     if (!mpi_has_started() || mpi_link_has_ended())
         return FAIL(error, STATUS_BAD_INPUT,
                     "MPI is not running; create trainers between MPI_Init_thread and MPI_Finalize");
