@@ -132,6 +132,7 @@ def check_fairscale():
         assert held_after_forward(model)[:2] == held
         assert_trains_as(model, expected)
 
+    assert repr(model).startswith("FullyShardedDataParallel[Toy]")
     assert model.module is inner and type(model.blocks[0].module) is Block
     assert FSDP.fsdp_modules(model) == [model, *model.blocks]
     assert FSDP.fsdp_modules(model, root_only=True) == [model]
@@ -214,6 +215,11 @@ def check_precision():
     keywords = {"mixed_precision": True, "compute_dtype": BF16, "buffer_dtype": single}
     assert seen(FSDP, **keywords)[0] == (BF16, BF16, single)
 
+    for policy in (None, BLOCKS):
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        model = FSDP(model, auto_wrap_policy=policy, mixed_precision=MixedPrecision(*[BF16] * 3))
+        assert model(torch.rand(3, 4)).dtype == BF16 and model[1].running_mean.dtype == single
+
     for keywords, expected in (
         ({"mixed_precision": MixedPrecision(BF16)}, 0.5),
         ({"mixed_precision": MixedPrecision(BF16, single)}, 0.5 + 2**-13),
@@ -248,6 +254,11 @@ def check_meta():
     policy = partial(wrap.size_based_auto_wrap_policy, min_num_params=200)
     model = FSDP(inner, auto_wrap_policy=policy, param_init_fn=initialize, sync_module_states=True)
     assert_trains_as(model, expected_gradients(Toy()))
+
+    inner = on_meta()  # the tie crosses wrappers that are nested by hand
+    inner.embed = FSDP(inner.embed, param_init_fn=initialize)
+    model = FSDP(inner, param_init_fn=initialize, ignored_states=[inner.unused])
+    assert model.head.weight is model.embed.weight and type(model.unused) is nn.Parameter
 
     assert (FSDP(nn.LayerNorm(5, device="meta")).state_dict()["weight"] == 1).all()
     with pytest.raises(InputError, match="give param_init_fn"):
@@ -333,6 +344,7 @@ def check_refusals():
         "compute_dtype": {"mixed_precision": MixedPrecision(), "compute_dtype": BF16},
         "cpu_offload": {"cpu_offload": "yes"},
         "auto_wrap_policy": {"auto_wrap_policy": {Block}},
+        "device_id": {"auto_wrap_policy": wrap.CustomPolicy(lambda _: {"device_id": 0})},
         "ignored_states": {"ignored_states": ["head"]},
         "process_group": {"process_group": (distributed.group.WORLD,) * 2},
         "contradicts": {

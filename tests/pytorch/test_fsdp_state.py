@@ -19,6 +19,7 @@ from shardline.torch import (
 )
 from shardline.torch import FullyShardedDataParallel as FSDP
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from toys import Block, Toy, loss_of, rows_for
@@ -163,6 +164,17 @@ def check_resuming():
         assert bool(state) == (distributed.get_rank() == 0)
         return FSDP.scatter_full_optim_state_dict(state or None, model, optim=optimizer)
 
+    def set_both(states, model, optimizer):
+        options = StateDictOptions(strict=False)  # the unused weight has no moments
+        set_state_dict(
+            model,
+            optimizer,
+            model_state_dict=states[0],
+            optim_state_dict=states[1],
+            options=options,
+        )
+        return optimizer.state_dict()
+
     def everywhere(model, optimizer):
         return FSDP.full_optim_state_dict(model, optimizer, rank0_only=False)
 
@@ -174,6 +186,7 @@ def check_resuming():
         (2, FSDP.optim_state_dict, to_load),
         (2, FSDP.full_optim_state_dict, scatter),
         (2, FSDP.sharded_optim_state_dict, FSDP.flatten_sharded_optim_state_dict),
+        (2, get_state_dict, set_both),
         (1, everywhere, lambda state, model, _: FSDP.shard_full_optim_state_dict(state, model)),
         (1, FSDP.gather_full_optim_state_dict, scatter),
         (1, numbered, lambda state, model, _: model.get_shard_from_optim_state_dict(state)),

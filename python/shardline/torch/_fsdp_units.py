@@ -12,10 +12,18 @@ from torch.distributed.fsdp.wrap import _Policy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardline._errors import InputError
-from shardline.torch._fsdp_keywords import Keywords
+from shardline.torch._fsdp_keywords import Keywords, refuse
 from shardline.torch._modules import Parameters
 from shardline.torch._ranks import start_distributed
 from shardline.torch._sharding import choose_device, shard_units
+
+ONLY_FOR_THE_ROOT = (
+    "auto_wrap_policy",
+    "compute_device",
+    "device_id",
+    "ignored_modules",
+    "ignored_states",
+)
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -52,15 +60,6 @@ class Wrapping:
         given = keywords.compute_device if keywords.device_id is None else keywords.device_id
         self.device = choose_device(root, given, True)  # both compute on a GPU if there is one
 
-        # Giving a meta tensor storage makes a new one, which would undo a tie.
-        places: dict[Tensor, list[tuple[nn.Module, str]]] = {}
-        for module in root.modules():
-            for name, tensor in own_tensors(module):
-                if tensor.is_meta and not is_sharded(module):
-                    places.setdefault(tensor, []).append((module, name))
-        self.ties = {place: tie for tie in places.values() if len(tie) > 1 for place in tie}
-        self.tied_values: dict[tuple[nn.Module, str], Tensor] = {}
-
     def run(self) -> dict[nn.Module, Keywords]:
         """Returns the modules that head a unit."""
         heads = self.choose_heads()
@@ -72,9 +71,12 @@ class Wrapping:
                 plans.append((head, heads[head].settings(shard_group), group))
         for head, settings, group in plans:
             precision = heads[head].precision()
-            self.materialize(head, heads[head].param_init_fn)
             modules = self.modules_of(head)
+            made = self.materialize(modules, heads[head].param_init_fn)
             shard_units(head, (), settings, self.device, group, self.ignored)
+            for old in made:  # a later unit may be tied to it
+                old._replaced_by = getattr(made[old], "_replaced_by", None)
+            del made
             if precision.buffer_dtype:
                 for module in modules:
                     self.convert_buffers(module, precision.buffer_dtype)
@@ -89,6 +91,9 @@ class Wrapping:
             self.ask(policy, self.root, chosen)
         elif policy is not None:
             raise InputError(f"auto_wrap_policy must be a function or a policy, not {policy!r}")
+        for name in ONLY_FOR_THE_ROOT:
+            if any(changes.get(name) is not None for changes in chosen.values()):
+                refuse(f"{name} from a CustomPolicy", "give it for the whole module")
         heads = {module: keywords.updated(changes) for module, changes in chosen.items()}
 
         if policy is not None and keywords.precision().param_dtype:
@@ -127,10 +132,12 @@ class Wrapping:
             seen.update(children)
         return found
 
-    def materialize(self, head: nn.Module, initialize: Any) -> None:
-        modules = self.modules_of(head)
-        if not any(t.is_meta and t not in self.ignored for m in modules for _, t in own_tensors(m)):
-            return
+    def materialize(self, modules: list[nn.Module], initialize: Any) -> dict[Tensor, Tensor]:
+        """Returns what has replaced each meta tensor. Tied ones stay tied."""
+        places = [(m, name, old) for m in modules for name, old in own_tensors(m) if old.is_meta]
+        elsewhere = {old for *_, old in places if getattr(old, "_replaced_by", None)}
+        if all(old in elsewhere or old in self.ignored for *_, old in places):
+            return {}
         for module in modules:
             if initialize is not None:
                 initialize(module)
@@ -142,10 +149,12 @@ class Wrapping:
                     )
                 with torch.no_grad():
                     module.to_empty(device=self.device, recurse=False).reset_parameters()
-        for module in modules:
-            for name, tensor in own_tensors(module):
-                if tie := self.ties.get((module, name)):
-                    setattr(module, name, self.tied_values.setdefault(tie[0], tensor))
+        made: dict[Tensor, Tensor] = {}
+        for module, name, old in places:
+            new = old if old in elsewhere else made.setdefault(old, getattr(module, name))
+            setattr(module, name, new)
+        self.ignored |= {new for old, new in made.items() if old in self.ignored}
+        return made
 
     def convert_buffers(self, module: nn.Module, dtype: torch.dtype) -> None:
         if isinstance(module, _BatchNorm):  # its weights are never converted
