@@ -10,7 +10,7 @@ import torch
 import torch.distributed as distributed
 import torch.distributed.fsdp as fsdp1
 from harness.programs import ROOT
-from harness.torch_ranks import SECONDS, assert_close, on_ranks, torchrun, whole
+from harness.torch_ranks import SECONDS, assert_close, on_ranks, torchrun
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -40,7 +40,7 @@ def tolerance(precision):
 
 
 def record(script, options):
-    """Runs the script. Each step's inputs, random state, weights and gradients."""
+    """Runs the script. Each step's inputs, random state, and shards of weights and gradients."""
     steps = []
 
     def before_forward(module, inputs):
@@ -49,8 +49,8 @@ def record(script, options):
 
     def before_step(optimizer, *_):
         parameters = optimizer.param_groups[0]["params"]
-        steps[-1]["weights"] = [whole(each).detach().clone() for each in parameters]
-        steps[-1]["gradients"] = [whole(each.grad).clone() for each in parameters]
+        steps[-1]["weights"] = [each.detach().to_local().clone() for each in parameters]
+        steps[-1]["gradients"] = [each.grad.to_local().clone() for each in parameters]
 
     with (
         torch.nn.modules.module.register_module_forward_pre_hook(before_forward),
@@ -65,18 +65,31 @@ def record(script, options):
 def check(script, options, steps, loss_of):
     """Against the script's model with no wrapper and no checkpoint, and a mean in fp64."""
     model = script.LanguageModel(options).to(DTYPES[options.precision])
-    names = [name for name, _ in model.named_parameters()]
-    for step in steps:
-        for parameter, weight in zip(model.parameters(), step["weights"], strict=True):
-            parameter.detach().copy_(weight)
+    parameters = dict(model.named_parameters())
+
+    def joined(by_rank):
+        """Shards are runs of rows, unless every rank has all."""
+        pieces = zip(parameters.items(), *by_rank, strict=True)
+        return {
+            name: shards[distributed.get_rank()]
+            if shards[0].shape == like.shape
+            else torch.cat(shards)
+            for (name, like), *shards in pieces
+        }
+
+    everyones = [None] * distributed.get_world_size()
+    distributed.all_gather_object(everyones, steps)
+    for step, on_each in zip(steps, zip(*everyones, strict=True), strict=True):
+        for name, weight in joined(each["weights"] for each in on_each).items():
+            parameters[name].detach().copy_(weight)
         model.zero_grad()
         torch.set_rng_state(step["random"])
         loss_of(model, *step["inputs"]).backward()
-        expected = {name: each.grad.double() for name, each in model.named_parameters()}
-        for gradient in expected.values():
-            distributed.all_reduce(gradient)
-            gradient /= distributed.get_world_size()
-        found = dict(zip(names, step["gradients"], strict=True))
+        mean = torch.cat([each.grad.flatten() for each in parameters.values()]).double()
+        distributed.all_reduce(mean)
+        means = (mean / len(everyones)).split([each.numel() for each in parameters.values()])
+        expected = {n: m.view_as(p) for (n, p), m in zip(parameters.items(), means, strict=True)}
+        found = joined(each["gradients"] for each in on_each)
         assert_close(found, expected, tolerance(options.precision))
 
 
