@@ -22,7 +22,19 @@ from torch import Tensor
 from shardline.torch._links import Transfer
 
 ROW_BYTES = 2 * 2**20  # few meetings, and a round still fits the last-level cache
+ALWAYS_MAPPED_BYTES = 32 * 2**20  # by glibc
+MADV_HUGEPAGE = 14
+LIBC = ctypes.CDLL(None)
 CPU = torch.device("cpu")
+
+
+def allocate(elements: int, dtype: torch.dtype) -> Tensor:
+    """malloc maps a large block anew each time. Small pages cost more to touch than to fill."""
+    tensor = torch.empty(elements, dtype=dtype, device=CPU)
+    if tensor.nbytes >= ALWAYS_MAPPED_BYTES:
+        start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        LIBC.madvise(start, ctypes.c_size_t(tensor.nbytes), MADV_HUGEPAGE)
+    return tensor
 
 
 class Piece(NamedTuple):
@@ -75,7 +87,7 @@ class HostLink:
     def gather(
         self, shards: Sequence[Tensor], chunks: Sequence[int], dtype: torch.dtype
     ) -> Transfer[list[Tensor]]:
-        wholes = [torch.empty(self.size, chunk, dtype=dtype, device=CPU) for chunk in chunks]
+        wholes = [allocate(self.size * chunk, dtype).view(self.size, chunk) for chunk in chunks]
         for pieces in rounds(chunks, ROW_BYTES // dtype.itemsize):
             window = self.next_window(dtype)
             for tensor, in_chunk, in_window in pieces:
@@ -91,7 +103,7 @@ class HostLink:
         self, terms: list[Tensor | None], chunks: Sequence[int], dtype: torch.dtype
     ) -> Transfer[Tensor]:
         """Sums in rank order."""
-        out = torch.empty(sum(chunks), dtype=dtype, device=CPU)
+        out = allocate(sum(chunks), dtype)
         width = ROW_BYTES // dtype.itemsize // self.size
         for pieces, total in zip(rounds(chunks, width), out.split(width), strict=True):
             # By sender, receiver and element.
@@ -153,7 +165,7 @@ def connect_host(group: Any, timeout: float) -> HostLink | None:
     if rank == 0:
         peers: list[socket.socket] = []
         # Unlike a file, this needs no room in /dev/shm. conda's Python has no os.memfd_create.
-        memory = ctypes.CDLL(None).memfd_create(b"shardline", 0)
+        memory = LIBC.memfd_create(b"shardline", 0)
         os.ftruncate(memory, 2 * size * ROW_BYTES)
         with own:
             while len(peers) < size - 1:
