@@ -14,11 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 import transformers
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-
 from shardline.torch import _ranks, full_state_dict, shard
 from shardline.torch._links import GroupLink
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 STEPS, VOCABULARY = 3, 257
 # Of the weights' change, relative to its norm. fp32 differs only in the order of its sums. In bf16,

@@ -142,6 +142,33 @@ def test_mixed_precision_computes_in_16_bits_and_keeps_fp32_shards(dtype):
     on_ranks(3, mixed_precision, dtype)
 
 
+class Notes(nn.Linear):
+    def forward(self, hidden, notes):
+        notes.setdefault(id(self), hidden.dtype)
+        return super().forward(hidden)
+
+
+class TakesNotes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Notes(2, 2) for _ in range(2))
+
+    def forward(self, batch, notes):
+        return self.blocks[1](self.blocks[0](batch["inputs"], notes), notes=notes)
+
+
+def notes_taken():
+    notes = {}
+    model = shard(TakesNotes(), precision="bf16", recompute="reentrant")
+    model({"inputs": torch.ones(2)}, notes).sum().backward()
+    assert all(each.grad is not None for each in model.parameters())
+    return list(notes.values())
+
+
+def test_a_block_can_fill_a_dict_that_it_is_given():
+    assert on_ranks(1, notes_taken) == [[torch.bfloat16] * 2]
+
+
 def other_types():
     model = Toy().double()
     expected = mean_gradients(model, lambda twin, rank: loss_of(twin, rank).backward())

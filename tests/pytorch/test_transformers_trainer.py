@@ -7,6 +7,9 @@ import pytest
 import torch
 import torch.distributed as distributed
 from harness.torch_ranks import assert_close, on_ranks
+from shardline import InputError, RunError
+from shardline.torch import shard
+from shardline.torch.transformers import sharded
 from tiny_models import tiny
 from torch.distributed.tensor import DTensor
 from trainers import (
@@ -20,10 +23,6 @@ from trainers import (
     weights,
 )
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
-
-from shardline import InputError, RunError
-from shardline.torch import shard
-from shardline.torch.transformers import sharded
 
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01, "weight_decay": 0.1}
 SAVING = {"save_strategy": "steps", "save_steps": 2}

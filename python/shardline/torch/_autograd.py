@@ -112,8 +112,9 @@ def saving_handles(runtime: Runtime) -> contextlib.AbstractContextManager[Any]:
 
     def unpack(saved: Any) -> Tensor:
         if not isinstance(saved, SavedWeight):
-            check_version(*saved, "a saved tensor")
-            return saved[0]
+            tensor, version = saved
+            check_version(tensor, version, "a saved tensor")
+            return tensor
         check_version(saved.parameter, saved.version, saved.slot.name)
         runtime.join_backward()
         whole = runtime.whole(saved.slot)

@@ -5,6 +5,7 @@ calling a module reads all of its weights at once, and binds them as plain attri
 returns. So a block is one node in autograd's graph, and torch.compile finds ordinary tensors in it.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -78,8 +79,8 @@ class Parameters(dict[str, Any]):
         )
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        return self.call_through(type(module)._call_impl.__get__(module), *args, **kwargs)  # type: ignore[union-attr]
+        module: Any = self.module()
+        return self.call_through(type(module)._call_impl.__get__(module), *args, **kwargs)
 
     def call_through(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `_call_impl`. In compiled code, only a unit of its own breaks the graph."""
@@ -101,15 +102,15 @@ class Parameters(dict[str, Any]):
             return self.is_whole and not self.unit
         return all(slot.bound is not None for slots in self.binds.values() for slot in slots)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def convert(self, inputs: Any) -> Any:
-        def converted(tensor: Tensor) -> Tensor:
-            dtype = self.input_dtype if tensor.is_floating_point() else None
-            return tensor.to(self.device if self.moves_inputs else None, dtype)
-
-        if self.moves_inputs or self.input_dtype:
-            return pytree.tree_map_only(Tensor, converted, inputs)
-        return inputs
+    def convert(self, argument: Any) -> Any:
+        """A list or dict with nothing to convert is not copied, since the module may fill it."""
+        if isinstance(argument, Tensor):
+            dtype = self.input_dtype if argument.is_floating_point() else None
+            return argument.to(self.device if self.moves_inputs else None, dtype)
+        leaves, structure = pytree.tree_flatten(argument)
+        converted = [self.convert(each) if isinstance(each, Tensor) else each for each in leaves]
+        changed = any(map(operator.is_not, leaves, converted))
+        return pytree.tree_unflatten(converted, structure) if changed else argument
 
 
 class Visit:
@@ -135,7 +136,10 @@ class Visit:
         for slots in parameters.binds.values():
             if unbound := [slot for slot in slots if slot.bound is None]:
                 self.exits.enter_context(bound(runtime, unbound))
-        return parameters.convert((args, kwargs))
+        if parameters.moves_inputs or parameters.input_dtype:
+            args = tuple(map(parameters.convert, args))
+            kwargs = {name: parameters.convert(value) for name, value in kwargs.items()}
+        return args, kwargs
 
     def begin_pass(self) -> None:
         module, differentiable = self.parameters.module(), torch.is_grad_enabled()

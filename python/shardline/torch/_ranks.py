@@ -62,6 +62,10 @@ class Layout:
     replicas: Any  # the group of this rank's column, if there are several rows
     ranks: int
 
+    @property
+    def offloads(self) -> bool:
+        return bool(self.mesh.device_type != self.device.type)
+
 
 class Ranks:
     def __init__(self, group: Any) -> None:

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from shardline._errors import InputError
-from shardline.torch._autograd import ANCHOR
+from shardline.torch._autograd import ANCHOR, tensors_in
 from shardline.torch._blocks import find_blocks
 
 KEPT_OPS = (
@@ -27,7 +27,12 @@ KEPT_OPS = (
 def reentrant_checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's sees only tensors that are positional arguments, and gives the weights no
     gradients unless one of those needs a gradient."""
-    leaves, structure = pytree.tree_flatten((args, kwargs))
+
+    def stays_whole(value: Any) -> bool:  # so that the block can fill a list that it is given
+        plain = not any(tensor.requires_grad for tensor in tensors_in(value))
+        return plain and isinstance(value, list | dict) and value is not kwargs
+
+    leaves, structure = pytree.tree_flatten((args, kwargs), stays_whole)
     shapes = []
 
     def flat(_anchor: torch.Tensor, *leaves: Any) -> tuple[Any, ...]:

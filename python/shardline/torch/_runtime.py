@@ -271,6 +271,8 @@ atexit.register(runtimes.clear)  # process groups must go before the interpreter
 
 
 def runtime_for(group: Any) -> Runtime:
+    for destroyed in runtimes.keys() - torch.distributed.distributed_c10d._world.pg_map.keys():
+        del runtimes[destroyed]
     if group not in runtimes:
         runtimes[group] = Runtime(Ranks(group))
     return runtimes[group]

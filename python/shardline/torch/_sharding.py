@@ -192,7 +192,7 @@ def make_units(
     runtime: Runtime, model: nn.Module, heads: list[nn.Module], settings: Settings, layout: Layout
 ) -> None:
     policy, policies = settings.policy, runtime.scheduler.policies
-    if not (layout.link.overlaps or layout.mesh.device_type != layout.device.type):
+    if not (layout.link.overlaps or layout.offloads):
         policy = replace(policy, prefetch_forward=False, prefetch_backward=False)
     for head in heads:
         parameters = head._parameters
@@ -216,7 +216,7 @@ def add_slot(
     """A tied parameter belongs to the innermost unit that holds all of its names."""
     common = [m for m in places[0].path if all(m in place.path for place in places)]
     head = next(module for module in reversed(common) if module._parameters.unit)
-    slot = getattr(original, "_replaced_by", None)  # tied to a part that is sharded already
+    slot: Any = getattr(original, "_replaced_by", None)  # tied to a part that is sharded already
     parameter = slot and slot.parameter
     if parameter is None:
         unit = head._parameters.unit

@@ -67,12 +67,12 @@ class Slot:
     def cut(self, whole: Tensor, dtype: torch.dtype) -> DTensor:
         """A copy of this rank's shard. It reads no more of `whole` than that."""
         layout = self.unit.layout
-        home = layout.device if layout.mesh.device_type == layout.device.type else "cpu"
+        home = "cpu" if layout.offloads else layout.device
         local = torch.empty(
             self.local_shape,
             dtype=dtype,
             device="meta" if whole.is_meta else home,
-            pin_memory=home == "cpu" and not whole.is_meta,
+            pin_memory=layout.offloads and not whole.is_meta,
         )
         local.copy_(whole.detach()[self.rows] if self.shape else whole.detach())
         placements = [Replicate()] * layout.mesh.ndim
@@ -119,7 +119,6 @@ class Unit:
         self.index, self.layout, self.reduce_dtype = index, layout, reduce_dtype
         self.slots: list[Slot] = []
         self.arriving: list[tuple[list[Slot], Transfer[list[Tensor]]]] = []
-        self.offloaded = layout.mesh.device_type != layout.device.type
 
     def start_gather(self, keep: bool) -> None:
         by_dtype: dict[torch.dtype, list[Slot]] = {}
@@ -174,7 +173,7 @@ class Unit:
             flat = flat.to(torch.promote_types(dtype, dtypes.pop()))
         if divisor > 1:
             flat.div_(divisor)
-        if self.offloaded:
+        if layout.offloads:
             flat = yield from download(flat)
         accumulate(slots, flat.split(chunks), into_grad)
 
