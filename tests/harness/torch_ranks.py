@@ -21,9 +21,16 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 # Forked from a server that has imported these, a rank starts in a fraction of a second.
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["shardline.torch", "torch.distributed.checkpoint", "transformers.modeling_utils", "pytest"]
-)
+preloaded = []
+
+
+def preload(*modules):
+    """Has an effect until the first ranks start, so call it as a test file is imported."""
+    preloaded.extend(modules)
+    context.set_forkserver_preload(preloaded)
+
+
+preload("shardline.torch", "torch.distributed.checkpoint", "transformers.modeling_utils", "pytest")
 
 
 def run_rank(function, arguments, rank, ranks, folder):

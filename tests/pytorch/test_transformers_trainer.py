@@ -18,7 +18,9 @@ from trainers import (
     assert_equal,
     assert_same_run,
     checkpoint,
+    llama,
     logs,
+    lora,
     rows,
     weights,
 )
@@ -26,15 +28,6 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01, "weight_decay": 0.1}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
-
-
-def llama(**fields):
-    return tiny("llama", **{"tie_word_embeddings": True, "num_hidden_layers": 2} | fields)
-
-
-def lora():
-    config = peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM")
-    return peft.get_peft_model(llama(), config)
 
 
 def run(kind, model, folder, resume=None, callbacks=None, **changes):

@@ -5,7 +5,7 @@ import transformers
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 VOCABULARY = 101
-MOST_PARAMETERS = 5_000_000
+MOST_PARAMETERS = 8_000_000
 
 # A config's fields, by the size that they are given.
 SIZES = {
@@ -38,13 +38,20 @@ MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
 # What some types need beside that.
 SPECIAL = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
+    "ministral": {"head_dim": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 1},
+    "t5": {"decoder_start_token_id": 0},
+    "vit": {"image_size": 8, "patch_size": 4},
     "xmod": {"default_language": "en_XX"},
 }
 

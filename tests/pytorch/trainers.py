@@ -6,12 +6,18 @@ import warnings
 from pathlib import Path
 
 import huggingface_hub
+import peft
 import pytest
 import torch
 import torch.distributed as distributed
 import transformers
-from harness.torch_ranks import assert_close, whole
-from tiny_models import VOCABULARY
+from harness.torch_ranks import assert_close, preload, whole
+from tiny_models import VOCABULARY, tiny
+from tokenizers import Regex, Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Split
+
+preload("peft", "shardline.torch.transformers")
 
 # SGD shows a gradient's scale, which Adam would hide.
 ARGUMENTS = {
@@ -45,6 +51,18 @@ def arguments(folder, kind=transformers.TrainingArguments, **changes):
     return kind(output_dir=str(folder), **copy.deepcopy(ARGUMENTS | changes))
 
 
+def llama(**fields):
+    return tiny("llama", **{"tie_word_embeddings": True, "num_hidden_layers": 2} | fields)
+
+
+def lora_config(**fields):
+    return peft.LoraConfig(r=3, target_modules="all-linear", task_type="CAUSAL_LM", **fields)
+
+
+def lora():
+    return peft.get_peft_model(llama(), lora_config())
+
+
 def rows(count, seed=0):
     """They differ in how many targets they have, so a mean of means would show."""
     generator = torch.Generator().manual_seed(seed)
@@ -54,6 +72,15 @@ def rows(count, seed=0):
     return [
         {"input_ids": each, "labels": targets} for each, targets in zip(ids, labels, strict=True)
     ]
+
+
+def tokenizer():
+    """Its words are the ids, written out."""
+    words = Tokenizer(WordLevel({str(each): each for each in range(VOCABULARY)}, unk_token="1"))
+    words.pre_tokenizer = Split(Regex(r"\d\d?"), "removed", invert=True)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="2", split_special_tokens=True
+    )
 
 
 def weights(model):

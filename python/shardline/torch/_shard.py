@@ -68,6 +68,8 @@ def shard(
         shard_group=1 if sharding == "none" else shard_group,
         precision=choice("precision", precision, DTYPES),
         reduce_precision=choice("reduce_precision", reduce_precision, DTYPES),
+        # transformers' models keep some of their blocks' inputs in fp32, such as rotary tables.
+        convert_unit_inputs=not hasattr(model, "_no_split_modules"),
         offload=choice("offload", offload, SWITCH),
     )
     mode = choice("recompute", recompute, RECOMPUTATIONS)

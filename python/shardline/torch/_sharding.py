@@ -19,7 +19,7 @@ from shardline.torch._ranks import CPU, Layout, local_gpu, start_distributed
 from shardline.torch._runtime import Runtime, runtime_for
 from shardline.torch._scheduler import Policy, Stop
 from shardline.torch._state import cut_state
-from shardline.torch._transformers_models import NoDataParallel, saving
+from shardline.torch._transformers_models import NoDataParallel, parameters_as_read, saving
 from shardline.torch._unit import Slot, Unit
 
 
@@ -257,6 +257,8 @@ def take_over(module: nn.Module, is_root: bool) -> None:
         own["generate"] = generating(parameters, module.generate)
     if callable(getattr(type(module), "save_pretrained", None)):
         own["save_pretrained"] = saving(module, module.save_pretrained)
+    if isinstance(getattr(type(module), "dtype", None), property):
+        own["parameters"] = partial(parameters_as_read, module)
     if is_root:
         own["_ddp_params_and_buffers_to_ignore"] = NoDataParallel()
     if is_root and not hasattr(module, "no_sync"):

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import torch.distributed as distributed
@@ -41,6 +42,13 @@ def check_accelerate() -> None:
 
 
 register_optimizer_step_pre_hook(lambda *_: check_accelerate() if runtimes else None)
+
+
+def parameters_as_read(model: nn.Module, recurse: bool = True) -> Iterator[Any]:
+    """A model's `dtype` and `device` are its first parameter's, so a pass must see it gathered."""
+    inside = model._parameters.runtime.thread.depth
+    for name, parameter in model.named_parameters(recurse=recurse):
+        yield attrgetter(name)(model) if inside else parameter
 
 
 def on_first_rank(model: nn.Module, write: Callable[[], Any]) -> None:
