@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 from transformers import PreTrainedModel, Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from shardline._errors import InputError
 from shardline.torch._control import barrier
@@ -188,6 +189,13 @@ class Sharded(Trainer):  # type: ignore[misc]
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
         on_first_rank(self.model, write)
+
+    def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_checkpoint(checkpoint, *args, **kwargs)
+        # Where there are other adapters, such as DPO's reference, the Trainer loads only those.
+        adapters = getattr(self.model, "peft_config", {})
+        if "default" in adapters and any(Path(checkpoint).glob(f"*/{ADAPTER_CONFIG_NAME}")):
+            self.model.load_adapter(checkpoint, "default", is_trainable=True)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not Path(checkpoint, OPTIMIZER_NAME).is_file():
