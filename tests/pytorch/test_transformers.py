@@ -10,13 +10,12 @@ import torch.distributed as distributed
 from accelerate import init_empty_weights
 from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks
 from safetensors.torch import load_file
+from shardline import StateError
+from shardline.torch import barrier, full_state_dict, gathered, shard
 from tiny_models import VOCABULARY, tiny
 from torch.distributed import checkpoint
 from trainers import as_under_torchrun, assert_equal, llama, lora_config, weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
-
-from shardline import StateError
-from shardline.torch import barrier, full_state_dict, gathered, shard
 
 
 def rows_of(rank):

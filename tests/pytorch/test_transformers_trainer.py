@@ -75,7 +75,10 @@ def train_as_unsharded(folder):
 
     reference = run(Trainer, llama(), folder)
     assert_same_run(run(sharded(Trainer), shard(llama()), folder), reference)
-    trainer = sharded(Trainer)(None, arguments(folder), None, rows(28), model_init=lambda: llama())
+    made = [llama(), llama()]  # making one would seed the order of the rows
+    trainer = sharded(Trainer)(
+        None, arguments(folder), None, rows(28), model_init=lambda: made.pop()
+    )
     trainer.train()
     assert_close(weights(trainer.model), weights(reference.model), 2e-5)
 

@@ -1,13 +1,17 @@
 """TRL's trainers, sharded, against the same trainers with DistributedDataParallel."""
 
 import random
+import subprocess
 
 import datasets
-import torch
 import trl
-from harness.torch_ranks import on_ranks, preload
+from harness.programs import ROOT
+from harness.torch_ranks import assert_close, on_ranks, preload, torchrun
+from shardline.torch import shard
+from shardline.torch.transformers import sharded
 from torch.distributed.tensor import DTensor
 from trainers import (
+    ARGUMENTS,
     arguments,
     as_under_torchrun,
     assert_equal,
@@ -19,9 +23,7 @@ from trainers import (
     tokenizer,
     weights,
 )
-
-from shardline.torch import shard
-from shardline.torch.transformers import sharded
+from transformers import AutoModelForCausalLM
 
 preload(*(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo")))
 
@@ -88,7 +90,7 @@ def test_sft_trains_as_unsharded(tmp_path):
 
 def dpo(folder):
     as_under_torchrun()
-    data = texts("prompt", "chosen", "rejected")
+    data = datasets.load_from_disk(folder / "pairs")  # so that the ranks share its cache
     for make, changes in [
         (
             lambda: {"model": llama(), "ref_model": llama(seed=1)},
@@ -100,11 +102,11 @@ def dpo(folder):
         trainer, _ = compare(trl.DPOTrainer, trl.DPOConfig, folder, data, make, **changes)
         assert trainer.ref_model is None or is_sharded(trainer.ref_model)
 
-    data.save_to_disk(folder / f"data-{torch.distributed.get_rank()}")
-    torch.distributed.barrier()
-    data = datasets.load_from_disk(folder / "data-0")  # the ranks share its cache
-    make = lambda: {"model": llama()}  # noqa: E731
-    compare(trl.DPOTrainer, trl.DPOConfig, folder, data, make, precompute_ref_log_probs=True)
+    args = arguments(folder, trl.DPOConfig, precompute_ref_log_probs=True)
+    assert_same_run(
+        train(sharded(trl.DPOTrainer), llama(), args, data),
+        train(trl.DPOTrainer, llama(), arguments(folder, trl.DPOConfig), data, ref_model=llama()),
+    )
 
     runs = []
     for resume in (None, checkpoint(folder, 2)):
@@ -115,6 +117,7 @@ def dpo(folder):
 
 
 def test_dpo_trains_as_unsharded_with_any_kind_of_reference(tmp_path):
+    texts("prompt", "chosen", "rejected").save_to_disk(tmp_path / "pairs")
     on_ranks(2, dpo, tmp_path)
 
 
@@ -144,3 +147,25 @@ def grpo(folder):
 def test_grpo_samples_and_trains_as_unsharded(tmp_path):
     llama().save_pretrained(tmp_path / "model")
     on_ranks(2, grpo, tmp_path)
+
+
+def test_the_example_fine_tunes_under_torchrun(tmp_path):
+    llama().save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    data = texts("prompt", "completion")
+    data.to_json(tmp_path / "rows.jsonl")
+    options = ARGUMENTS | {"model": tmp_path / "model", "data": tmp_path / "rows.jsonl"}
+    options |= {"output_dir": tmp_path / "run"}
+    command, environment = torchrun(
+        2, ROOT / "examples/pytorch/fine_tune.py", *(f"--{k}={v}" for k, v in options.items())
+    )
+    environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stderr
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "run")
+    assert_close(weights(tuned), on_ranks(2, unsharded_sft, tmp_path, data)[0], 2e-5)
+
+
+def unsharded_sft(folder, data):
+    as_under_torchrun()
+    return weights(train(trl.SFTTrainer, llama(), arguments(folder, trl.SFTConfig), data).model)
