@@ -37,7 +37,9 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
                 yield from search(child, containers, inside and isinstance(child, LISTS))
 
     blocks = list(search(model, (*LISTS, nn.Sequential), False))
-    return list(dict.fromkeys(blocks or search(model, (nn.Module,), False)))
+    blocks = list(dict.fromkeys(blocks or search(model, (nn.Module,), False)))
+    # A list of norms is not worth a collective for each.
+    return [each for each in blocks if any(p.ndim > 1 for p in each.parameters())] or blocks
 
 
 def by_size(module: nn.Module, least: int, chosen: list[nn.Module]) -> int:

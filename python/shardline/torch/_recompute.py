@@ -76,15 +76,24 @@ def plan_recomputation(model: nn.Module, mode: str) -> tuple[list[Any], list[nn.
     return able, blocks
 
 
+def is_cache(value: Any) -> bool:
+    return hasattr(type(value), "get_seq_length")
+
+
 def recompute(able: list[Any], blocks: list[nn.Module], mode: str) -> None:
     function = checkpointing(mode)
     for model in able:
         model._set_gradient_checkpointing(enable=True, gradient_checkpointing_func=function)
 
-    def forward(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+    def forward(block: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A replay would add to a KV cache again. Training does without one, as in transformers.
+        caches = [each for each in (*args, *kwargs.values()) if is_cache(each)]
+        needs_cache = any(not block.training or cache.get_seq_length() for cache in caches)
+        if needs_cache or not torch.is_grad_enabled():
             return inner(*args, **kwargs)
+        args = tuple(None if is_cache(each) else each for each in args)
+        kwargs = {name: None if is_cache(each) else each for name, each in kwargs.items()}
         return function(inner, *args, **kwargs)
 
     for block in blocks:
-        block.forward = partial(forward, block.forward)
+        block.forward = partial(forward, block, block.forward)
