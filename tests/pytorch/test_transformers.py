@@ -1,6 +1,7 @@
 """transformers' and PEFT's own methods on a sharded model: generating, saving and loading."""
 
 import copy
+import gc
 from pathlib import Path
 
 import peft
@@ -10,7 +11,7 @@ import torch.distributed as distributed
 from accelerate import init_empty_weights
 from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks
 from safetensors.torch import load_file
-from shardline import StateError
+from shardline import InputError, StateError
 from shardline.torch import barrier, full_state_dict, gathered, shard
 from tiny_models import VOCABULARY, tiny
 from torch.distributed import checkpoint
@@ -90,8 +91,17 @@ def tune_adapters(folder):
         places = f"{index}", f"twin-{index}-{distributed.get_rank()}"
         assert_equal(*(load_file(folder / each / "adapter_model.safetensors") for each in places))
 
+    twin = peft.get_peft_model(llama(), lora_config(init_lora_weights=False))
+    merged = shard(copy.deepcopy(twin)).merge_and_unload()
+    gc.collect()
+    twin = twin.merge_and_unload()
+    assert_close(weights(merged), weights(twin))
+    torch.testing.assert_close(merged(rows).logits, twin(rows).logits)
+    with pytest.raises(InputError, match="q_proj got its adapter after shard"):
+        shard(peft.get_peft_model(shard(llama()), lora_config()))
 
-def test_adapters_train_switch_off_and_save_as_unsharded(tmp_path):
+
+def test_adapters_train_switch_off_save_and_merge_as_unsharded(tmp_path):
     on_ranks(2, tune_adapters, tmp_path)
 
 

@@ -134,7 +134,8 @@ class Visit:
         runtime.thread.depth += 1
         self.exits.callback(setattr, runtime.thread, "depth", runtime.thread.depth - 1)
         for slots in parameters.binds.values():
-            if unbound := [slot for slot in slots if slot.bound is None]:
+            # A module may have been dropped since, as an adapter is once it is merged.
+            if unbound := [s for s in slots if s.bound is None and s.parameter is not None]:
                 self.exits.enter_context(bound(runtime, unbound))
         if parameters.moves_inputs or parameters.input_dtype:
             args = tuple(map(parameters.convert, args))

@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardline._errors import InputError
 from shardline.torch._control import generating, no_sync
-from shardline.torch._modules import Parameters
+from shardline.torch._modules import SHARD_LAST, Parameters
 from shardline.torch._overflow import share_overflows
 from shardline.torch._ranks import CPU, Layout, local_gpu, start_distributed
 from shardline.torch._runtime import Runtime, runtime_for
@@ -156,6 +156,9 @@ def shard_units(
     }
     if any(each._parameters.runtime is not runtime for each in model.modules() if each not in new):
         raise InputError("a part of this model is sharded over another process group")
+    for module, name in new.items():  # PEFT takes a shard's size for the layer's
+        if (base := module._modules.get("base_layer")) is not None and base not in new:
+            raise InputError(f"{name} got its adapter after shard; {SHARD_LAST}")
     heads = {model, *heads}
     left_out = {None, *ignored}
     buffers = {(m, key): b for m in new for key, b in m._buffers.items() if b not in left_out}
