@@ -15,7 +15,7 @@ SIZES = {
         dff d_inner intermediate_size_mlp shared_intermediate_size dense_intermediate_size
         feed_forward_size prefix_dense_intermediate_size""",
     32: """hidden_size n_embd d_model embed_dim emb_dim word_embed_proj_dim embedding_size lru_width
-        attention_hidden_size input_embedding_size output_embedding_size mamba_d_ssm d_embed""",
+        input_embedding_size output_embedding_size mamba_d_ssm d_embed""",
     16: """moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size
         expert_ffn_hidden_size q_lora_rank kv_lora_rank o_lora_rank""",
     8: """head_dim d_kv d_head dim_head kv_channels v_head_dim qk_rope_head_dim qk_nope_head_dim
@@ -35,6 +35,9 @@ SIZES = {
 FIELDS = {name: size for size, names in SIZES.items() for name in names.split()}
 
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
+ZAMBA = {"layers_block_type": ["mamba", "hybrid"] * 2, "use_mamba_kernels": False}
 # What some types need beside that.
 SPECIAL = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
@@ -46,13 +49,29 @@ SPECIAL = {
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "kimi_linear": {"num_experts_per_tok": 2, "linear_head_dim": 8, "linear_num_heads": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8, "n_groups": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 12},
     "ministral": {"head_dim": 8},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 1},
+    "qwen4_exp_text": INDEXER,
+    "reformer": {
+        "axial_pos_embds_dim": (8, 24),
+        "axial_pos_shape": (2, 4),
+        "attention_head_size": 8,
+        "attn_layers": ["local"] * 2,
+        "local_attn_chunk_length": 4,
+        "hidden_dropout_prob": 0.0,  # it seeds its dropout afresh, so no two runs would agree
+        "local_attention_probs_dropout_prob": 0.0,
+    },
+    "roc_bert": {"shape_embed_dim": 8, "pronunciation_embed_dim": 8},
     "t5": {"decoder_start_token_id": 0},
     "vit": {"image_size": 8, "patch_size": 4},
     "xmod": {"default_language": "en_XX"},
+    "zamba": ZAMBA,
+    "zamba2": ZAMBA,
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -62,6 +81,8 @@ def shrunk(config):
     for name, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
             fields[name] = type(value)(**shrunk(value))
+        elif name == "attention_hidden_size":  # which follows from the others
+            fields[name] = 32 * value // config.hidden_size
         elif name in FIELDS and (isinstance(value, int) or "heads" in name or "pad" in name):
             fields[name] = FIELDS[name]
         elif name == "is_decoder":
