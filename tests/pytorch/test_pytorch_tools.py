@@ -133,6 +133,10 @@ def uses_of_autograd():
         plain_backward(model, rank)
         handle.remove()
 
+    def scalar_outside(model, rank):
+        (loss_of(model, rank).detach() * model.scale).backward()
+        plain_backward(model, rank)
+
     def unfrozen_later(model, rank):
         model.blocks.requires_grad_(False)
         plain_backward(model, rank)
@@ -147,14 +151,16 @@ def uses_of_autograd():
         checkpointed_whole,
         saved_elsewhere,
         hooked,
+        scalar_outside,
         unfrozen_later,
     ):
         check_gradients(shard(Toy().double()), backward, Toy().double(), 1e-13)
 
-    model, seen = shard(Toy()), []
+    model, seen = Toy(), []
+    model.scale.register_hook(torch.ones_like)
     model.scale.register_post_accumulate_grad_hook(lambda each: seen.append(each.grad.item()))
-    loss_of(model).backward()
-    assert seen == [model.scale.grad.item()]
+    loss_of(shard(model)).backward()
+    assert seen == [1]
 
 
 def test_uses_of_autograd():
@@ -321,6 +327,105 @@ def test_weights_can_be_changed_between_passes():
     on_ranks(2, changing_weights)
 
 
+def assigning_data():
+    """As manual steps, moving averages and PEFT's merges do."""
+    model, reference = shard(Toy()), Toy()
+    for each, loss in ((model, loss_of), (reference, all_ranks_loss)):
+        loss(each).backward()
+        for parameter in each.blocks.parameters():
+            parameter.data = parameter.data - 0.5 * parameter.grad
+        backup, each.embed.weight.data = each.embed.weight.data, torch.ones(23, 10)
+        each.blocks[0].gate.data = each.blocks[0].gate.data + each.embed.weight.data.mean()
+        each.embed.weight.data = backup
+    assert_close(full_state_dict(model), reference.state_dict())
+    with pytest.raises(InputError, match="cannot change its shape"):
+        model.scale.data = torch.ones(2)
+
+
+def test_assigning_to_data_changes_the_shard():
+    on_ranks(2, assigning_data)
+
+
+def discarded_gradients():
+    expected = mean_gradients(Toy(), plain_backward)
+    for foreach, set_to_none in ((False, True), (False, False), (True, False)):
+        model = shard(Toy())
+        with model.no_sync():
+            loss_of(model, step=1).backward()
+        torch.optim.SGD(model.parameters(), foreach=foreach).zero_grad(set_to_none)
+        loss_of(model).backward()
+        assert_close(gradients(model), expected)
+
+
+def test_zero_grad_drops_what_no_sync_holds():
+    on_ranks(2, discarded_gradients)
+
+
+def optimizer_states(folder):
+    def stepped(model, loss, state=None):
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        if state:
+            optimizer.load_state_dict(copy.deepcopy(state))
+        loss(model).backward()
+        optimizer.step()
+        return optimizer.state_dict()
+
+    whole = stepped(Toy().double(), all_ranks_loss)
+    model, reference = shard(Toy(seed=1).double()), Toy(seed=1).double()
+    own = stepped(model, loss_of, whole)
+    stepped(reference, all_ranks_loss, whole)
+    assert_close(full_state_dict(model), reference.state_dict(), FP64)
+
+    torch.save(own, folder / str(distributed.get_rank()))
+    distributed.barrier()
+    stepped(model, loss_of, torch.load(folder / str(distributed.get_rank()), weights_only=False))
+    other = torch.load(folder / str(1 - distributed.get_rank()), weights_only=False)
+    with pytest.raises(InputError, match="optimizer's state holds another rank's shard"):
+        stepped(model, loss_of, other)
+
+
+def test_an_optimizer_loads_a_whole_state_or_its_own_but_not_another_ranks(tmp_path):
+    on_ranks(2, optimizer_states, tmp_path)
+
+
+class Repacks(nn.Linear):
+    def forward(self, hidden):
+        self.weight.data = self.weight.data.clone()  # as cuDNN's flatten_parameters does
+        return super().forward((hidden @ hidden.T).tanh()).tanh()
+
+
+def replaced_storage():
+    def slope(model):
+        inputs = torch.linspace(0, 1, 64).view(8, 8).requires_grad_()
+        return torch.autograd.grad(model(inputs).sum(), inputs)[0]
+
+    model = nn.Sequential(*(Repacks(8, 8) for _ in range(4))).requires_grad_(False)
+    shard(model)
+    reference = nn.Sequential(*(Repacks(8, 8) for _ in range(4))).requires_grad_(False)
+    reference.load_state_dict(full_state_dict(model))
+    assert all(torch.equal(slope(model), slope(reference)) for _ in range(20))
+    assert len(model._parameters.runtime.gathered) == 2  # the last unit, which was not read again
+
+
+def test_a_weight_whose_storage_is_replaced_is_not_taken_for_an_activation():
+    on_ranks(2, replaced_storage)
+
+
+def channels_last():
+    def trained(prepare):
+        torch.manual_seed(0)
+        model = prepare(nn.Conv2d(3, 4, 2).double()).to(memory_format=torch.channels_last)
+        model(torch.randn(1, 3, 4, 4).double()).square().sum().backward()
+        torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+        return model
+
+    assert_close(full_state_dict(trained(shard)), trained(copy.copy).state_dict(), FP64)
+
+
+def test_a_gradient_has_its_parameters_strides():
+    on_ranks(2, channels_last)
+
+
 def double_input(_module, inputs, _output):
     inputs[0].mul_(2)
 
@@ -328,7 +433,17 @@ def double_input(_module, inputs, _output):
 def misuse():
     model = Toy()
     early = torch.optim.SGD(model.parameters())
-    optimizer = torch.optim.SGD(shard(model).parameters())
+    original = model.scale
+    optimizer = torch.optim.SGD(shard(model).parameters(), foreach=True)
+    with pytest.raises(InputError, match="a reference to scale from before shard"):
+        original.exp().backward()
+    with pytest.raises(InputError, match="cannot be replaced"):
+        model.blocks[0].gate = model.blocks[1].gate
+    loss = loss_of(model)
+    loss.backward(retain_graph=True)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
     with pytest.raises(InputError, match="make the optimizer after shard"):
         early.step()
     with pytest.raises(InputError, match="cannot be copied"):

@@ -67,7 +67,23 @@ def read(runtime: Runtime, slots: list[Slot]) -> list[Tensor]:
         ]
         with torch.enable_grad():
             wholes = dict(zip(trained, Read.apply(runtime, trained, *inputs), strict=True))
-    return [wholes[slot] if slot in wholes else runtime.whole(slot) for slot in slots]
+    return [wholes[slot] if slot in wholes else runtime.whole(slot).detach() for slot in slots]
+
+
+def divert_gradient(runtime: Runtime, slot: Slot) -> None:
+    """Outside a pass a scalar works as it is, as a loss's weight. That term is averaged too."""
+
+    def divert(gradients: tuple[Any, ...]) -> tuple[None]:
+        if gradients[0] is not None:
+            runtime.add_gradients(slot.unit, [(slot, gradients[0].full_tensor().to(device))])
+        return (None,)
+
+    device = slot.unit.layout.device
+    if getattr(slot.parameter, "requires_grad", False):
+        node = torch.autograd.graph.get_gradient_edge(slot.parameter).node
+        if node is not slot.accumulator:
+            slot.accumulator = node
+            node.register_prehook(divert)
 
 
 class SavedWeight(NamedTuple):

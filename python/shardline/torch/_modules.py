@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardline._errors import InputError, StateError
-from shardline.torch._autograd import attach, read, saving_handles, watch
+from shardline.torch._autograd import attach, divert_gradient, read, saving_handles, watch
 from shardline.torch._runtime import Runtime, in_autograd
 from shardline.torch._unit import Slot, Unit
 
@@ -62,6 +62,7 @@ class Parameters(dict[str, Any]):
             and value.shape == slot.shape
             and value.device_mesh == slot.unit.layout.mesh
             and value.placements == getattr(slot.parameter, "placements", None)
+            and not any(each.parameter is value for each in self.runtime.slots if each is not slot)
         ):
             slot.parameter = value
         else:
@@ -151,6 +152,9 @@ class Visit:
         self.begins_pass = True
         if differentiable:
             self.exits.enter_context(saving_handles(self.runtime))
+            for slot in self.runtime.slots:
+                if not slot.shape:
+                    divert_gradient(self.runtime, slot)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self, output: Any, error: BaseException | None) -> Any:
@@ -211,6 +215,10 @@ def check_ready(root: nn.Module) -> None:
                     f"{prefix}{name} was added after shard, so its gradient would not be averaged; "
                     + SHARD_LAST
                 )
+        for slot in module._parameters.slots.values() if sharded else ():
+            place, home = slot.parameter._local_tensor.device, slot.unit.layout.mesh.device_type
+            if place.type != home:
+                raise StateError(f"{slot.name} was moved to {place} after shard; give shard device")
         stack += [(f"{prefix}{name}.", m) for name, m in module._modules.items() if m is not None]
 
 

@@ -28,6 +28,8 @@ def unscale(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if meshes - {layout.mesh for ranks in owners for layout in ranks.layouts.values()}:
         pytorchs_unscale(op, args, kwargs)
         return
+    if any(layout.offloads for ranks in owners for layout in ranks.layouts.values()):
+        torch.cuda.current_stream().synchronize()  # the scaler does not wait for its copies
     op([getattr(each, "_local_tensor", each) for each in gradients], found_inf, *rest, **kwargs)
     for ranks in owners:
         group = ranks.control if found_inf.device.type == "cpu" else ranks.group

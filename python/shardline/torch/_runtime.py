@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardline._errors import InputError, RunError, StateError
+from shardline._errors import RunError, StateError
 from shardline.torch._links import Transfer, finish
 from shardline.torch._ranks import Ranks
 from shardline.torch._scheduler import (
@@ -91,6 +90,8 @@ class Runtime:
         if self.in_pass and not (self.scheduler.backward and self.ending() is None):
             return
         self.settle()
+        for slot in self.held_back():
+            slot.follow_zero_grad(in_place_too=True)
         ending = functools.partial(self.end_backward)
         torch.autograd.Variable._execution_engine.queue_callback(ending)
         self.ending = weakref.ref(ending)
@@ -139,23 +140,26 @@ class Runtime:
         if self.thread.depth or (self.in_pass and in_autograd()):
             raise StateError(f"{CALLS[stop]} cannot be inside a forward or backward pass")
         self.settle()
+        for slot in self.held_back():  # before a step, a change in place is more likely clipping
+            slot.follow_zero_grad(in_place_too=stop != Stop.OPTIMIZER_STEP)
         self.run(self.scheduler.forget(range(len(self.units))))
         self.run(self.scheduler.wait(stop))
         if stop != Stop.GENERATE:
             self.publish()
 
-    def before_step(self, parameters: list[Tensor]) -> None:
-        stepped = set(map(id, parameters))
-        if not any(id(slot.parameter) in stepped for slot in self.slots):
-            return
+    def before_step(self, slots: list[Slot]) -> None:
         self.wait(Stop.OPTIMIZER_STEP)
-        for unit in self.scheduler.pending:
-            for slot in self.units[unit].slots:
-                if slot.term is not None and id(slot.parameter) in stepped:
-                    raise StateError(
-                        f"the gradient of {slot.name} is still only on this rank; "
-                        "run a step's last backward pass outside no_sync"
-                    )
+        for slot in slots:
+            if slot.term is not None:
+                raise StateError(
+                    f"the gradient of {slot.name} is still only on this rank; "
+                    "run a step's last backward pass outside no_sync"
+                )
+
+    def held_back(self) -> list[Slot]:
+        """Those with a gradient that `no_sync` has kept on this rank."""
+        units = (self.units[unit] for unit in self.scheduler.pending)
+        return [slot for unit in units for slot in unit.slots if slot.term is not None]
 
     # Actions.
 
@@ -257,6 +261,8 @@ class Runtime:
                 published.append(parameter)
             slot.reduced = None
         self.with_gradient = 0
+        for slot in self.held_back():
+            slot.watch_grad()
         for parameter in published:
             for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
                 hook(parameter)
@@ -276,19 +282,3 @@ def runtime_for(group: Any) -> Runtime:
     if group not in runtimes:
         runtimes[group] = Runtime(Ranks(group))
     return runtimes[group]
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def before_step(optimizer: Any, *_: Any) -> None:
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    for parameter in parameters:
-        if slot := getattr(parameter, "_replaced_by", None):
-            raise InputError(
-                f"the optimizer holds {slot.name} as it was before shard, and would not train the "
-                "model; make the optimizer after shard"
-            )
-    for runtime in runtimes.values():
-        runtime.before_step(parameters)
-
-
-register_optimizer_step_pre_hook(before_step)

@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardline._errors import InputError
 from shardline.torch._control import generating, no_sync
+from shardline.torch._guards import guard_dtensors, refuse_original
 from shardline.torch._modules import SHARD_LAST, Parameters
 from shardline.torch._overflow import share_overflows
 from shardline.torch._ranks import CPU, Layout, local_gpu, start_distributed
@@ -116,7 +117,7 @@ def from_first_rank(runtime: Runtime, tensor: Tensor, device: torch.device, know
     ranks = runtime.ranks
     if not known:
         return tensor.detach().to("meta")
-    if ranks.size == 1:
+    if ranks.size == 1 or tensor.layout != torch.strided:
         return tensor.detach()
     served = any(each.type == device.type for each in ranks.group._device_types)
     group, device = (ranks.group, device) if served else (ranks.control, CPU)
@@ -151,6 +152,7 @@ def shard_units(
 
     runtime = runtime_for(group)
     share_overflows()
+    guard_dtensors()
     new = {
         m: name for name, m in model.named_modules() if not isinstance(m._parameters, Parameters)
     }
@@ -230,7 +232,11 @@ def add_slot(
         unit.slots.append(slot)
         parameter = nn.Parameter(slot.cut(values, original.dtype), original.requires_grad)
         vars(parameter).update(vars(original))
-        original._replaced_by = slot
+        for hook in (original._backward_hooks or {}).values():
+            parameter.register_hook(hook)
+        for hook in (original._post_accumulate_grad_hooks or {}).values():
+            parameter.register_post_accumulate_grad_hook(hook)
+        refuse_original(slot, original)
 
     binders = [head]
     for place in places:

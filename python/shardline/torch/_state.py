@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardline._errors import InputError, StateError
+from shardline._errors import StateError
 from shardline.torch._links import finish
 from shardline.torch._modules import Parameters, check_ready, sharded_parts
 from shardline.torch._ranks import CPU
@@ -125,11 +125,6 @@ def refuse_gradient(_: Tensor) -> None:
     raise StateError("a backward pass has reached a gathered copy of a weight; run it outside")
 
 
-def place_of(tensor: DTensor) -> tuple[int, int]:
-    mesh = tensor.device_mesh
-    return mesh.get_coordinate()[-1], mesh.shape[-1]
-
-
 def cut_state(parameters: Parameters, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Lets `load_state_dict` take whole tensors, and fill a model that is on the meta device."""
     module = parameters.module()
@@ -138,13 +133,7 @@ def cut_state(parameters: Parameters, state: dict[str, Any], prefix: str, *_: An
         value, parameter = state.get(prefix + name), slot.parameter
         if not isinstance(value, Tensor) or value.shape != slot.shape or parameters.is_whole:
             continue  # PyTorch says what is wrong
-        if not isinstance(value, DTensor):
-            value = state[prefix + name] = slot.cut(value, parameter.dtype)
-        elif place_of(value) != place_of(parameter):  # PyTorch would copy it all the same
-            raise InputError(
-                f"the state dict holds another rank's shard of {prefix}{name}; save with "
-                "full_state_dict or torch.distributed.checkpoint"
-            )
+        value = state[prefix + name] = slot.own_shard(value, parameter.dtype, "the state dict")
         if parameter.is_meta and not value.is_meta:
             empty = slot.cut(torch.zeros((), device="cpu").expand(slot.shape), parameter.dtype)
             torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))

@@ -9,7 +9,7 @@ import torch.distributed as distributed
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from shardline._errors import StateError
+from shardline._errors import InputError, StateError
 from shardline.torch._links import Transfer, finish
 from shardline.torch._ranks import Layout
 
@@ -37,6 +37,8 @@ class Slot:
         self.bound: Tensor | None = None  # while a module that holds it runs
         self.term: Tensor | None = None  # this rank's gradient, whole
         self.owns_term = False
+        self.watched: tuple[int, int] | None = None  # .grad as it was when `term` was held back
+        self.accumulator: Any = None  # autograd's, for a scalar
         self.reduced: Tensor | None = None  # this rank's shard of the gradient, not yet in .grad
 
     def modules(self) -> list[tuple[nn.Module, str]]:
@@ -81,6 +83,18 @@ class Slot:
         stride = torch.empty(self.shape, device="meta").stride()
         return DTensor.from_local(local, layout.mesh, placements, shape=self.shape, stride=stride)
 
+    def own_shard(self, value: Tensor, dtype: torch.dtype, source: str) -> DTensor:
+        """Of a whole tensor, or of one that is sharded already."""
+        if not isinstance(value, DTensor):
+            return self.cut(value, dtype)
+        mesh, link = value.device_mesh, self.unit.layout.link
+        if (mesh.get_coordinate()[-1], mesh.shape[-1]) != (link.rank, link.size):
+            raise InputError(
+                f"{source} holds another rank's shard of {self.name}; save with "
+                "torch.distributed.checkpoint, or on each rank"
+            )
+        return value
+
     def flat_shard(self) -> Tensor:
         if (parameter := self.parameter) is None:  # another rank may not have collected it yet
             return torch.zeros(self.chunk, dtype=self.dtype, device=self.unit.layout.device)
@@ -98,10 +112,27 @@ class Slot:
             self.term, self.owns_term = self.term.to(wide, copy=True).add_(gradient), True
 
     def take_term(self) -> Tensor | None:
-        term, self.term = self.term, None
+        term, self.term, self.watched = self.term, None, None
         if term is not None and not self.shape:
             term = term.expand(self.unit.layout.link.size)
         return None if term is None else term.reshape(-1)
+
+    def grad_state(self) -> tuple[int, int] | None:
+        grad = getattr(self.parameter, "grad", None)
+        return None if grad is None else (id(grad), grad._version + grad._local_tensor._version)
+
+    def watch_grad(self) -> None:
+        """Gives `zero_grad` something to act on, while the term is out of its sight."""
+        parameter = self.parameter
+        if parameter is not None and parameter.grad is None:
+            with torch.inference_mode(False):
+                parameter.grad = torch.zeros_like(parameter)
+        self.watched = self.grad_state()
+
+    def follow_zero_grad(self, in_place_too: bool) -> None:
+        state = self.grad_state()
+        if self.watched and (state is None or (in_place_too and state != self.watched)):
+            self.term = None
 
     def publish(self) -> None:
         """Adds what was reduced to `.grad`."""
@@ -109,6 +140,8 @@ class Slot:
         if reduced is None:
             return
         if parameter.grad is None:
+            if not parameter._local_tensor.is_contiguous():  # fused optimizers ignore strides
+                reduced = torch.empty_like(parameter._local_tensor).copy_(reduced)
             parameter.grad = DTensor(reduced, parameter._spec, requires_grad=False)
         else:
             parameter.grad._local_tensor.add_(reduced)
