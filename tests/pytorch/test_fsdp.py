@@ -279,7 +279,7 @@ def check_clipping_and_no_sync():
         model.zero_grad()
         with model.no_sync():
             loss_of(model).backward()
-        assert model.scale.grad is None
+        assert model.scale.grad.item() == 0
         loss_of(model, step=1).backward()
         plain = Toy()
         for name, gradient in mean_gradients(plain, twice).items():

@@ -49,7 +49,8 @@ class Samples(TrainerCallback):
             self.replies.append(reply.tolist())
 
     def on_substep_end(self, args, state, control, model, **_):
-        self.reduced.add(next(model.parameters()).grad is not None)
+        gradient = next(model.parameters()).grad
+        self.reduced.add(bool(getattr(gradient, "_local_tensor", gradient).any()))
 
 
 def train_as_unsharded(folder):
