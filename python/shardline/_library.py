@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import sys
-from ctypes import c_char_p, c_double, c_int64, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ ARGUMENTS: dict[str, list[Any]] = {
     "sl_plan_destroy": [c_void_p],
     "sl_plan_json": [c_void_p, c_void_p],
     "sl_trainer_create": [c_void_p, c_void_p, c_void_p],
+    "sl_trainer_create_connected": [c_void_p, c_int, c_int, c_void_p, c_void_p],
     "sl_trainer_destroy": [c_void_p],
     "sl_trainer_count": [c_void_p, c_char_p, c_void_p],
     "sl_trainer_plan_json": [c_void_p, c_void_p],

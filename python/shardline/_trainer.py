@@ -89,8 +89,6 @@ class Trainer:
         place: tuple[Any, ...]
         if _torchrun.started_several():
             create = self._library.sl_trainer_create_connected
-            create.argtypes = [c_void_p, c_int, c_int, c_void_p, c_void_p]
-            create.errcheck = self._library.sl_trainer_create.errcheck
             place = self._owned.enter_context(_torchrun.connected())
         else:
             create, place = self._library.sl_trainer_create, (address_of(comm),)
