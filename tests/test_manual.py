@@ -181,10 +181,23 @@ def test_the_commands_run(page, reader):
                 assert re.search(".*".join(map(re.escape, line.strip().split("..."))), output), line
 
 
-def test_the_readmes_python_runs(reader):
-    (code,) = [block for kind, block in FENCE.findall(PAGES[0].read_text()) if kind == "python"]
-    run([sys.executable, "-c", code], env={"SHARDLINE_LIBRARY": programs.BUILD / "libshardline.so"})
+def readme_python(name):
+    blocks = FENCE.findall(PAGES[0].read_text())
+    (code,) = [block for kind, block in blocks if kind == "python" and name in block]
+    return code
+
+
+def test_the_readmes_trainer_runs(reader):
+    library = {"SHARDLINE_LIBRARY": programs.BUILD / "libshardline.so"}
+    run([sys.executable, "-c", readme_python("shardline.Trainer")], env=library)
     assert (reader / "tuned/model.safetensors").exists()
+
+
+def test_the_readmes_import_shards_a_model(reader):
+    before = "import transformers\nmodel = transformers.AutoModel.from_pretrained('gpt2')\n"
+    after = "print({type(weight).__name__ for weight in model.parameters()})"
+    script = before + readme_python("shardline.torch") + after
+    assert run([sys.executable, "-c", script]).stdout == "{'DTensor'}\n"
 
 
 @each_page
