@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 import shardline
+import shardline.torch
 import torch
 from harness import programs, runs
 from harness.python_jobs import ENVIRONMENT, python
@@ -46,8 +47,11 @@ def test_the_public_names_are_the_promised_ones():
         return " ".join(name for name in dir(owner) if not name.startswith("_"))
 
     assert public(shardline) == (
-        "Error Evaluation InputError OutOfMemoryError RunError StateError Step Trainer plan"
+        "Error Evaluation InputError OutOfMemoryError RunError StateError Step Trainer plan torch"
     )
+    assert {"shard", "full_state_dict", "gathered", "no_sync", "barrier"} == {
+        name for name in shardline.torch.__all__ if name.islower()
+    }
     assert public(shardline.Trainer) == (
         "close evaluate export gradient parameter parameter_names plan rank ranks resume save "
         "step steps"
