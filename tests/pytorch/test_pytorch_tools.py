@@ -13,6 +13,8 @@ from shardline.torch import full_state_dict, gathered, shard
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from toys import Toy, loss_of, rows_for
 
 FP64 = 1e-11  # sums in another order, which Adam's division magnifies
@@ -301,6 +303,45 @@ def loading(path):
 def test_whole_and_sharded_states_load_also_on_the_meta_device(tmp_path):
     torch.save(Toy(seed=5).state_dict(), tmp_path / "state.pt")
     on_ranks(3, loading, tmp_path / "state.pt")
+
+
+def random_draws(keywords):
+    model, reference = on_meta(**keywords).to_empty(device="cpu"), Toy()
+    for draw in (
+        nn.init.normal_,
+        nn.init.uniform_,
+        torch.Tensor.log_normal_,
+        torch.Tensor.exponential_,
+        torch.Tensor.cauchy_,
+        lambda weight: weight.geometric_(0.1),
+        lambda weight: weight.bernoulli_(0.5),
+        lambda weight: weight.normal_(generator=torch.Generator().manual_seed(3)),
+        lambda weight: weight.copy_(torch.rand_like(weight).bernoulli()),
+        lambda weight: weight.add_(torch.randn_like(weight, dtype=torch.float64).float()),
+        lambda weight: weight.copy_(
+            torch.randint_like(weight, 9) * torch.randint_like(weight, 2, 5)
+        ),
+    ):
+        for each in (model, reference):
+            torch.manual_seed(1)
+            with torch.no_grad():
+                each.shift.zero_()
+                for weight in each.parameters():
+                    draw(weight)
+        assert_close(full_state_dict(model), reference.state_dict(), 0)
+
+    # A mesh that is not ours keeps PyTorch's way, which draws for the shard alone.
+    mesh = init_device_mesh("cpu", (1, distributed.get_world_size()))
+    foreign = distribute_tensor(torch.zeros(8), mesh, [Replicate(), Shard(0)])
+    torch.manual_seed(1)
+    drawn = foreign.uniform_().to_local()
+    torch.manual_seed(1)
+    assert torch.equal(drawn, torch.rand(drawn.shape))
+
+
+@pytest.mark.parametrize("ranks, keywords", [(3, {}), (4, {"shard_group": 2})])
+def test_shards_draw_the_random_numbers_of_the_whole_parameter(ranks, keywords):
+    on_ranks(ranks, random_draws, keywords)
 
 
 def changing_weights():

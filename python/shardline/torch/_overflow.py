@@ -20,12 +20,8 @@ pytorchs_unscale = HANDLERS[UNSCALE]
 def unscale(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     gradients, found_inf, *rest = args
     meshes = {each.device_mesh for each in gradients if isinstance(each, DTensor)}
-    owners = [
-        runtime.ranks
-        for runtime in runtimes.values()
-        if any(layout.mesh in meshes for layout in runtime.ranks.layouts.values())
-    ]
-    if meshes - {layout.mesh for ranks in owners for layout in ranks.layouts.values()}:
+    owners = [runtime.ranks for runtime in runtimes.values() if meshes & runtime.ranks.meshes()]
+    if meshes.difference(*(ranks.meshes() for ranks in owners)):
         pytorchs_unscale(op, args, kwargs)
         return
     if any(layout.offloads for ranks in owners for layout in ranks.layouts.values()):

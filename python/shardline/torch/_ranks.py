@@ -99,6 +99,9 @@ class Ranks:
             self.layouts[key] = self.new_layout(*key)
         return self.layouts[key]
 
+    def meshes(self) -> set[DeviceMesh]:
+        return {layout.mesh for layout in self.layouts.values()}
+
     def new_layout(self, columns: int, device: torch.device, offload: bool) -> Layout:
         grid = torch.tensor(self.members, device=CPU).view(-1, columns)
         hybrid = columns < self.size

@@ -16,6 +16,7 @@ from shardline.torch._control import generating, no_sync
 from shardline.torch._guards import guard_dtensors, refuse_original
 from shardline.torch._modules import SHARD_LAST, Parameters
 from shardline.torch._overflow import share_overflows
+from shardline.torch._random import draw_as_if_whole
 from shardline.torch._ranks import CPU, Layout, local_gpu, start_distributed
 from shardline.torch._runtime import Runtime, runtime_for
 from shardline.torch._scheduler import Policy, Stop
@@ -153,6 +154,7 @@ def shard_units(
     runtime = runtime_for(group)
     share_overflows()
     guard_dtensors()
+    draw_as_if_whole()
     new = {
         m: name for name, m in model.named_modules() if not isinstance(m._parameters, Parameters)
     }
