@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness.programs import BUILD
+from harness.programs import BUILD, SHARDLINE
 
 PROBE = BUILD / "tests" / "launch_probe"
 PATIENCE = 60  # seconds; only a hang comes near it
@@ -187,6 +187,13 @@ def test_under_mpirun_another_rank_count_is_refused_once(started, asked):
     result = mpirun(started, PROBE, asked, "exit")
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.count(f"--ranks is {asked}, but mpirun started {started}") == 1
+
+
+def test_a_refusal_is_printed_though_the_first_rank_starts_last():
+    late = '[ "${OMPI_COMM_WORLD_RANK:-$PMI_RANK}" != 0 ] || sleep 1.5; exec "$@"'
+    result = mpirun(2, "sh", "-c", late, "sh", SHARDLINE, "train", "--nonsense")
+    assert result.returncode == 2
+    assert result.stderr.count("unknown option --nonsense") == 1
 
 
 @contextlib.contextmanager

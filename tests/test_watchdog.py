@@ -70,7 +70,7 @@ def test_a_lost_rank_is_named_and_the_job_ends_and_resumes(
         os.kill(job.ranks[victim], number)
         status, errors = job.finish()
     assert status == 1 or (launcher == "mpiexec" and status % 128 == signal.SIGKILL)
-    assert re.search(complaint, errors)
+    assert re.search(complaint, errors), errors
 
     last = job.steps() + 2
     result = programs.shardline("train", **options, resume="auto", stop_after=last)

@@ -1,4 +1,5 @@
 // The shardline command: picks a command, reads its options, and starts its ranks.
+#include "base/pulse.h"
 #include "base/spelling.h"
 #include "cli/arguments.h"
 #include "cli/commands.h"
@@ -23,9 +24,12 @@ static bool is_help(const char *argument) {
     return is(argument, "--help") || is(argument, "-h");
 }
 
+// A launcher may kill all ranks once one has failed, so the silent ones give the first a start.
 static int refuse(const Error *error) {
     if (launch_is_first())
         command_print_error(error);
+    else
+        pulse_sleep(3);
     return EXIT_BAD_INPUT;
 }
 
