@@ -7,6 +7,8 @@ passed=0
 failed=0
 skipped=0
 failures=()
+# For pytest: a test file on each core. Each starts ranks of its own, so more than 4 gain little.
+side_by_side=(--numprocesses logical --maxprocesses 4 --dist loadfile)
 
 # record NAME STATUS PASSED FAILED [SKIPPED]: a suite that ends badly without a failed test counts
 # as one.
@@ -89,7 +91,7 @@ sanitized_python_tests() {
     SHARDLINE_BUILD=$root/build-sanitize \
         ASAN_OPTIONS="log_path='$reports/report':exitcode=99:detect_leaks=0" \
         UBSAN_OPTIONS="log_path='$reports/report':exitcode=99:print_stacktrace=1" \
-        python_tests "Python tests, with sanitizers" -k "not python_example" \
+        python_tests "Python tests, with sanitizers" -k "not python_example" "${side_by_side[@]}" \
         tests/test_{signals,rescue,resume,run_folder,export}.py
     step "no reports from the sanitizers" is_empty "$reports"
 }
