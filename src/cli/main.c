@@ -25,11 +25,16 @@ static bool is_help(const char *argument) {
 }
 
 // A launcher may kill all ranks once one has failed, so the silent ones give the first a start.
-static int refuse(const Error *error) {
+// Ranks that have joined need none, since they leave together.
+static void report(const Error *error, bool joined) {
     if (launch_is_first())
         command_print_error(error);
-    else
+    else if (!joined)
         pulse_sleep(3);
+}
+
+static int refuse(const Error *error) {
+    report(error, false);
     return EXIT_BAD_INPUT;
 }
 
@@ -74,8 +79,8 @@ static int launch(Options *options, char **argv) {
     if (status == STATUS_OK && trains)
         status = world_agree(&world, output_protect(&error), &error);
     if (status != STATUS_OK) {
-        int refusal = refuse(&error);
-        return launch_end(&world, status == STATUS_BAD_INPUT ? refusal : EXIT_FAILED);
+        report(&error, world.size > 1);
+        return launch_end(&world, status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT : EXIT_FAILED);
     }
     int exit_status = command_run(options, &world);
     if (trains)
