@@ -11,6 +11,7 @@ from shardline._errors import InputError
 from shardline.torch._runtime import runtimes
 from shardline.torch._unit import Slot
 
+HANDLERS = DTensor._op_dispatcher._custom_op_handlers
 PLAIN_DATA: Any = torch._C.TensorBase.data
 COUNTERS = ("step", "mu_product", "eta", "mu")  # PyTorch's optimizers keep these as plain scalars
 
@@ -39,7 +40,7 @@ def zero_all(op: Any, args: tuple[Any, ...], _: Any) -> None:
 
 def guard_dtensors() -> None:
     DTensor.data = property(PLAIN_DATA.__get__, set_data)
-    DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten._foreach_zero_.default] = zero_all
+    HANDLERS[torch.ops.aten._foreach_zero_.default] = zero_all
 
 
 def refuse_original(slot: Slot, original: Any) -> None:

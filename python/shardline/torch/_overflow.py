@@ -10,10 +10,10 @@ import torch
 import torch.distributed as distributed
 from torch.distributed.tensor import DTensor
 
+from shardline.torch._guards import HANDLERS
 from shardline.torch._runtime import runtimes
 
 UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-HANDLERS = DTensor._op_dispatcher._custom_op_handlers
 pytorchs_unscale = HANDLERS[UNSCALE]
 
 

@@ -9,10 +9,10 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from shardline.torch._guards import HANDLERS
 from shardline.torch._runtime import runtimes
 
 aten = torch.ops.aten
-HANDLERS = DTensor._op_dispatcher._custom_op_handlers
 RANDOM_OPS = (
     aten.normal_.default,
     aten.uniform_.default,
