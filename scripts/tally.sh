@@ -92,7 +92,7 @@ sanitized_python_tests() {
         ASAN_OPTIONS="log_path='$reports/report':exitcode=99:detect_leaks=0" \
         UBSAN_OPTIONS="log_path='$reports/report':exitcode=99:print_stacktrace=1" \
         python_tests "Python tests, with sanitizers" -k "not python_example" "${side_by_side[@]}" \
-        tests/test_{signals,rescue,resume,run_folder,export}.py
+        tests/{cli/test_signals,job/test_{rescue,resume,run_folder},engine/test_export}.py
     step "no reports from the sanitizers" is_empty "$reports"
 }
 

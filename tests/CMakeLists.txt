@@ -1,5 +1,5 @@
-# Each unit/test_*.c is one cmocka program. Each tools/*.c is a program that the Python tests call.
-# Both may use the code in support/.
+# Each test_*.c in a folder that mirrors one of src/ is one cmocka program. Each tools/*.c is a
+# program that the Python tests call. Both may use the code in support/.
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
@@ -7,7 +7,8 @@ add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC shardline_core PkgConfig::CMOCKA)
 
-file(GLOB programs CONFIGURE_DEPENDS unit/test_*.c tools/*.c)
+file(GLOB programs CONFIGURE_DEPENDS */test_*.c tools/*.c)
+list(FILTER programs EXCLUDE REGEX "/tests/(api|cuda)/[^/]*$") # which have rules of their own
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -18,7 +19,7 @@ foreach(source ${programs})
 endforeach()
 
 # These start their ranks as the command does.
-file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch*.c)
+file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch/*.c)
 foreach(name checkpoint_probe collectives hang_probe launch_probe random_plans)
   target_sources(${name} PRIVATE ${launch_sources})
 endforeach()

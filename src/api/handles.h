@@ -3,7 +3,7 @@
 
 #include "api/call.h"
 #include "api/rows.h"
-#include "train/run.h"
+#include "job/run.h"
 
 #include <sys/types.h>
 

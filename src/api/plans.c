@@ -1,7 +1,7 @@
 // Options, and plans that are made without a trainer.
 #include "api/handles.h"
 
-#include "train/alias_table.h"
+#include "options/trainer_flag_table.h"
 
 #include <stdlib.h>
 

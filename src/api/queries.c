@@ -2,7 +2,7 @@
 #include "api/handles.h"
 
 #include "base/spelling.h"
-#include "train/transfer.h"
+#include "engine/transfer.h"
 
 #include <inttypes.h>
 
@@ -21,7 +21,7 @@ static Status get_count(const sl_trainer *trainer, const char *name, int64_t *co
         {"max_rows", trainer->feeder.max_rows},
         {"max_length", trainer->feeder.max_length},
         {"vocabulary", trainer->feeder.vocabulary},
-        {"parameters", trainer->run.inputs.graph.weights.count},
+        {"parameters", trainer->run.inputs.graph.parameters.count},
     };
     Hint hint = {.typed = name};
     for (int32_t i = 0; i < COUNT_OF(counts); i++) {
@@ -56,7 +56,7 @@ sl_status sl_trainer_plan_json(const sl_trainer *trainer, const char **json) {
 
 static Status check_index(const sl_trainer *trainer, int64_t index, Call *call) {
     TRY(trainer_check(trainer, call));
-    int32_t count = trainer->run.inputs.graph.weights.count;
+    int32_t count = trainer->run.inputs.graph.parameters.count;
     if (index < 0 || index >= count)
         return FAIL(&call->error, STATUS_BAD_INPUT,
                     "there is no parameter %" PRId64 "; they count from 0 to %d", index, count - 1);
@@ -71,29 +71,29 @@ sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const c
     if (status != STATUS_OK)
         return call_end(&call, status);
     const Graph *graph = &trainer->run.inputs.graph;
-    const Weight *weight = &graph->weights.items[index];
+    const Parameter *parameter = &graph->parameters.items[index];
     if (name)
-        *name = weight->name;
+        *name = parameter->name;
     if (rows)
-        *rows = weight->rows ? weight->rows : weight->columns;
+        *rows = parameter->rows ? parameter->rows : parameter->columns;
     if (columns)
-        *columns = weight->rows ? weight->columns : 0;
+        *columns = parameter->rows ? parameter->columns : 0;
     if (trainable)
-        *trainable = !weight_is_frozen(graph, (int32_t)index);
+        *trainable = !parameter_is_frozen(graph, (int32_t)index);
     return call_end(&call, STATUS_OK);
 }
 
-static Status find_weight(const Inputs *inputs, const char *name, int32_t *index, Error *error) {
+static Status find_parameter(const Inputs *inputs, const char *name, int32_t *index, Error *error) {
     const Graph *graph = &inputs->graph;
-    for (*index = 0; *index < graph->weights.count; ++*index)
-        if (strcmp(name, graph->weights.items[*index].name) == 0)
+    for (*index = 0; *index < graph->parameters.count; ++*index)
+        if (strcmp(name, graph->parameters.items[*index].name) == 0)
             return STATUS_OK;
     if (inputs->facts.tied && strcmp(name, "lm_head.weight") == 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "lm_head.weight is tied to the token embedding; read it by that one's name");
     Hint hint = {.typed = name};
-    for (int32_t i = 0; i < graph->weights.count; i++)
-        hint_offer(&hint, graph->weights.items[i].name);
+    for (int32_t i = 0; i < graph->parameters.count; i++)
+        hint_offer(&hint, graph->parameters.items[i].name);
     return FAIL(error, STATUS_BAD_INPUT, "there is no parameter '%s'; did you mean %s?", name,
                 hint.nearest);
 }
@@ -102,12 +102,12 @@ static Status check_read(const Inputs *inputs, StateKind kind, const char *name,
                          const float *values, int64_t count, int32_t *index, Error *error) {
     REQUIRE(name, error);
     REQUIRE(values, error);
-    TRY(find_weight(inputs, name, index, error));
-    int64_t elements = weight_elements(&inputs->graph.weights.items[*index]);
+    TRY(find_parameter(inputs, name, index, error));
+    int64_t elements = parameter_elements(&inputs->graph.parameters.items[*index]);
     if (count != elements)
         return FAIL(error, STATUS_BAD_INPUT, "%s has %" PRId64 " elements, not %" PRId64, name,
                     elements, count);
-    if (kind == STATE_GRADIENT && weight_is_frozen(&inputs->graph, *index))
+    if (kind == STATE_GRADIENT && parameter_is_frozen(&inputs->graph, *index))
         return FAIL(error, STATUS_BAD_INPUT, "%s is frozen, so it has no gradient", name);
     return STATUS_OK;
 }

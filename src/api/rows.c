@@ -110,10 +110,10 @@ static void fill_row(const Feeder *feeder, int64_t row, Slot *slots, int64_t len
 }
 
 // A rank that has run out of rows passes one slot of padding.
-static Status fill_pass(void *context, int32_t pass, Batch *batch, Error *error) {
+static Status fill_micro_batch(void *context, int32_t micro_batch, Batch *batch, Error *error) {
     (void)error;
     const Feeder *feeder = context;
-    int64_t first = pass * feeder->micro_batch;
+    int64_t first = micro_batch * feeder->micro_batch;
     int64_t end = size_min(first + feeder->micro_batch, feeder->rows.count);
     int64_t length = 1;
     for (int64_t row = first; row < end; row++)
@@ -125,7 +125,7 @@ static Status fill_pass(void *context, int32_t pass, Batch *batch, Error *error)
     return STATUS_OK;
 }
 
-Status feeder_divide(Feeder *feeder, Passes *passes, Error *error) {
+Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error) {
     const World *world = feeder->world;
     int64_t *counts = feeder->counts;
     for (int32_t rank = 0; rank < world->size; rank++)
@@ -138,7 +138,7 @@ Status feeder_divide(Feeder *feeder, Passes *passes, Error *error) {
         most = size_max(most, counts[rank]);
         feeder->first_example += rank < world->rank ? counts[rank] : 0;
     }
-    *passes = (Passes){(int32_t)divide_up(most, feeder->micro_batch), counts[world->size],
-                       fill_pass, feeder, NULL};
+    *micro_batches = (MicroBatches){(int32_t)divide_up(most, feeder->micro_batch),
+                                    counts[world->size], fill_micro_batch, feeder, NULL};
     return STATUS_OK;
 }

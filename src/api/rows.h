@@ -1,7 +1,7 @@
 // Turns a caller's padded arrays into the passes of a step.
 #pragma once
 
-#include "train/trainer.h"
+#include "engine/trainer.h"
 
 // One rank's, as sl_trainer_step takes them.
 typedef struct {
@@ -29,4 +29,4 @@ void feeder_close(Feeder *feeder); // also of a zeroed one
 // Refuses rows that the plan or the model cannot take, and otherwise holds them for feeder_divide.
 Status feeder_check(Feeder *feeder, Rows rows, Error *error);
 
-Status feeder_divide(Feeder *feeder, Passes *passes, Error *error); // collective
+Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error); // collective

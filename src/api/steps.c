@@ -2,7 +2,7 @@
 #include "api/handles.h"
 
 #include "comm/world_guest.h"
-#include "train/run_library.h"
+#include "job/run_library.h"
 
 #include <float.h>
 #include <math.h>
@@ -18,11 +18,11 @@ static Status settle_alone(sl_trainer *trainer, Status status, Error *error) {
 
 static Status step_on_rows(sl_trainer *trainer, double learning_rate, StepOutcome *outcome,
                            Error *error) {
-    Passes passes;
-    TRY(feeder_divide(&trainer->feeder, &passes, error));
-    TRY(trainer_step(&trainer->run.trainer, &passes, learning_rate, outcome, error));
+    MicroBatches micro_batches;
+    TRY(feeder_divide(&trainer->feeder, &micro_batches, error));
+    TRY(trainer_step(&trainer->run.trainer, &micro_batches, learning_rate, outcome, error));
     run_note_step(&trainer->run, learning_rate, outcome->loss);
-    trainer->gradient_scale = passes.targets > 0 ? outcome->loss_scale : 0;
+    trainer->gradient_scale = micro_batches.targets > 0 ? outcome->loss_scale : 0;
     return STATUS_OK;
 }
 
@@ -57,18 +57,20 @@ sl_status sl_trainer_step(sl_trainer *trainer, const int64_t *tokens, const int6
 }
 
 static Status evaluate_rows(sl_trainer *trainer, Evaluation *evaluation, Error *error) {
-    Passes passes;
-    TRY(feeder_divide(&trainer->feeder, &passes, error));
+    MicroBatches micro_batches;
+    TRY(feeder_divide(&trainer->feeder, &micro_batches, error));
     double loss_sum = 0;
-    for (int32_t pass = 0; passes.targets > 0 && pass < passes.passes; pass++) {
+    for (int32_t micro_batch = 0;
+         micro_batches.targets > 0 && micro_batch < micro_batches.micro_batches; micro_batch++) {
         Batch batch;
-        double pass_sum = 0;
-        TRY(passes.fill(passes.context, pass, &batch, error));
-        TRY(runtime_evaluate(trainer->run.trainer.runtime, &batch, &pass_sum, error));
-        loss_sum += pass_sum;
+        double micro_batch_sum = 0;
+        TRY(micro_batches.fill(micro_batches.context, micro_batch, &batch, error));
+        TRY(runtime_evaluate(trainer->run.trainer.runtime, &batch, &micro_batch_sum, error));
+        loss_sum += micro_batch_sum;
     }
     *evaluation =
-        (Evaluation){passes.targets > 0 ? loss_sum / (double)passes.targets : NAN, passes.targets};
+        (Evaluation){micro_batches.targets > 0 ? loss_sum / (double)micro_batches.targets : NAN,
+                     micro_batches.targets};
     return STATUS_OK;
 }
 

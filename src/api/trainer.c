@@ -2,7 +2,7 @@
 #include "api/handles.h"
 
 #include "comm/world_guest.h"
-#include "train/run_library.h"
+#include "job/run_library.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #include "cli/arguments.h"
 
 #include "base/text.h"
-#include "train/aliases.h"
+#include "options/trainer_flags.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -4,8 +4,8 @@
 #include "cli/data_summary.h"
 #include "cli/display.h"
 #include "cli/generate_command.h"
-#include "cli/launch_watchdog.h"
-#include "cli/report.h"
+#include "cli/launch/watchdog.h"
+#include "cli/results.h"
 #include "cli/signals.h"
 #include "cli/words.h"
 
@@ -52,7 +52,7 @@ static void show_data(const Run *run, Display *display) {
         data_summary_show(display, "Held out", inputs->eval_data, run->options->seq_len, "");
 }
 
-static void show_held_out_loss(Display *display, double loss, int64_t step, int64_t steps) {
+static void show_eval_loss(Display *display, double loss, int64_t step, int64_t steps) {
     char when[48];
     if (step == 0 || step == steps)
         snprintf(when, sizeof when, "%s training", step == 0 ? "before" : "after");
@@ -76,7 +76,7 @@ static Status take_steps(Run *run, Display *display, Error *error) {
     TRY(run_catch_up(run, &metrics, error));
     for (;;) {
         if (metrics.evaluated)
-            show_held_out_loss(display, metrics.eval_loss, metrics.step, steps);
+            show_eval_loss(display, metrics.eval_loss, metrics.step, steps);
         if (run_is_over(run))
             return run_export(run, error);
         if (run_should_pause(run))
@@ -101,7 +101,7 @@ static Status train(Run *run, Display *display, Error *error) {
     } else if (run->eval_loader) {
         Evaluation before;
         TRY(run_evaluate(run, &before, error));
-        show_held_out_loss(display, before.loss, 0, steps);
+        show_eval_loss(display, before.loss, 0, steps);
     }
     run->stop_wanted = signals_defer(run->world->rank == 0);
     watchdog_heed(run->stop_wanted);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/world.h"
-#include "train/options.h"
+#include "options/options.h"
 
 enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/progress.h"
-#include "train/metrics.h"
+#include "report/metrics.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 // The export command, which needs neither ranks nor a plan.
+#include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "cli/display.h"
-#include "train/checkpoint.h"
 
 int command_export(const Options *options) {
     Display display;

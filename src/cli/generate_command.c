@@ -2,9 +2,9 @@
 // a token may end inside a character.
 #include "cli/generate_command.h"
 
-#include "cli/report.h"
-#include "data/buffer.h"
-#include "train/generation.h"
+#include "base/buffer.h"
+#include "cli/results.h"
+#include "engine/generation.h"
 
 #include <stdio.h>
 #include <utf8proc.h>

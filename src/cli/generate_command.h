@@ -1,6 +1,6 @@
 // The generate command's work, and its output.
 #pragma once
 
-#include "train/run.h"
+#include "job/run.h"
 
 Status generate_and_print(Run *run, Error *error); // collective; rank 0 prints

@@ -2,7 +2,7 @@
 // output.
 #pragma once
 
-#include "train/options.h"
+#include "options/options.h"
 
 void help_overview(void);
 void help_command(Command command);

@@ -1,7 +1,7 @@
 // The words that --help, the reference page and the man page share. Backquotes mark what is typed.
 #pragma once
 
-#include "train/alias_table.h"
+#include "options/trainer_flag_table.h"
 
 typedef struct {
     Command command;

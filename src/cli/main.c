@@ -4,13 +4,13 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/help.h"
-#include "cli/launch.h"
+#include "cli/launch/launch.h"
 #include "cli/output.h"
 #include "cli/signals.h"
 #include "comm/launcher.h"
-#include "train/hardware.h"
-#include "train/option_table.h"
-#include "train/run.h"
+#include "engine/hardware.h"
+#include "job/run.h"
+#include "options/table.h"
 
 #include <signal.h>
 #include <stdio.h>

@@ -2,9 +2,9 @@
 #include "cli/signals.h"
 
 #include "cli/commands.h"
-#include "cli/launch_local.h"
-#include "cli/launch_signals.h"
-#include "cli/launch_watchdog.h"
+#include "cli/launch/local.h"
+#include "cli/launch/stop_signals.h"
+#include "cli/launch/watchdog.h"
 #include "cli/output.h"
 
 #include <errno.h>

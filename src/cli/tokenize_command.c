@@ -1,13 +1,13 @@
 // The tokenize command: opens the data as training would, then shows its rows or saves its tokens.
 #include "cli/commands.h"
 #include "cli/data_summary.h"
-#include "cli/report.h"
+#include "cli/results.h"
 #include "cli/row_view.h"
 #include "cli/words.h"
-#include "data/data_files.h"
+#include "data/read/data_files.h"
+#include "engine/inputs.h"
+#include "engine/planning.h"
 #include "format/npy.h"
-#include "train/inputs.h"
-#include "train/planning.h"
 
 #include <sys/stat.h>
 

@@ -17,18 +17,19 @@ struct Communicator {
     void (*destroy)(Communicator *communicator);
 
     // Over the shard group. `share` is either outside `whole` or this rank's part of it.
-    void (*gather)(Communicator *communicator, void *whole, const void *share, int64_t share_bytes);
+    void (*gather)(Communicator *communicator, void *whole, const void *shard, int64_t shard_bytes);
 
     // Over the shard group: share = (accumulate ? share : 0) + (sum of this rank's part of every
     // `whole`, in rank order). `share` may be that part, if not accumulating; `whole` is spoilt.
     // With `wire` bf16, every rank's term is rounded to it first, this rank's too.
-    void (*reduce_scatter)(Communicator *communicator, float *share, float *whole,
-                           int64_t share_count, bool accumulate, DataType wire, Scratch scratch);
+    void (*reduce_scatter)(Communicator *communicator, float *shard, float *whole,
+                           int64_t shard_count, bool accumulate, DataType reduce_dtype,
+                           Scratch scratch);
 
     // Over the replicas, in place, summed likewise. An element's result does not depend on its
     // place or on the count, and is the same on every rank.
-    void (*reduce_replicas)(Communicator *communicator, float *values, int64_t count, DataType wire,
-                            Scratch scratch);
+    void (*reduce_replicas)(Communicator *communicator, float *values, int64_t count,
+                            DataType reduce_dtype, Scratch scratch);
 
     void (*join_sums)(Communicator *communicator, Group group, ExactSum *sum);
 };

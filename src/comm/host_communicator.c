@@ -17,8 +17,8 @@ typedef struct {
     union {
         struct {
             char *whole;
-            const char *share;
-            int64_t share_bytes;
+            const char *shard;
+            int64_t shard_bytes;
         } gather;
         Reduction reduction;
         ExactSum *sum;
@@ -35,16 +35,16 @@ static void queue(Communicator *communicator, Group group, HostFunction function
 
 static Status run_gather(void *argument, Error *error) {
     const Call *call = argument;
-    int64_t bytes = call->gather.share_bytes;
+    int64_t bytes = call->gather.shard_bytes;
     char *own = call->gather.whole + call->team->rank * bytes;
-    if (own != call->gather.share)
-        memcpy(own, call->gather.share, (size_t)bytes);
+    if (own != call->gather.shard)
+        memcpy(own, call->gather.shard, (size_t)bytes);
     return team_gather(call->team, call->gather.whole, call->team->size * bytes, 1, error);
 }
 
-static void gather(Communicator *communicator, void *whole, const void *share,
-                   int64_t share_bytes) {
-    queue(communicator, GROUP_SHARD, run_gather, (Call){.gather = {whole, share, share_bytes}});
+static void gather(Communicator *communicator, void *whole, const void *shard,
+                   int64_t shard_bytes) {
+    queue(communicator, GROUP_SHARD, run_gather, (Call){.gather = {whole, shard, shard_bytes}});
 }
 
 static Status run_reduce_scatter(void *argument, Error *error) {
@@ -52,10 +52,11 @@ static Status run_reduce_scatter(void *argument, Error *error) {
     return team_reduce(call->team, &call->reduction, error);
 }
 
-static void reduce_scatter(Communicator *communicator, float *share, float *whole,
-                           int64_t share_count, bool accumulate, DataType wire, Scratch scratch) {
-    int64_t count = share_count * ((HostCommunicator *)communicator)->teams[GROUP_SHARD].size;
-    Reduction reduction = {share, whole, count, accumulate, wire, scratch};
+static void reduce_scatter(Communicator *communicator, float *shard, float *whole,
+                           int64_t shard_count, bool accumulate, DataType reduce_dtype,
+                           Scratch scratch) {
+    int64_t count = shard_count * ((HostCommunicator *)communicator)->teams[GROUP_SHARD].size;
+    Reduction reduction = {shard, whole, count, accumulate, reduce_dtype, scratch};
     queue(communicator, GROUP_SHARD, run_reduce_scatter, (Call){.reduction = reduction});
 }
 
@@ -63,16 +64,16 @@ static void reduce_scatter(Communicator *communicator, float *share, float *whol
 static Status run_reduce_replicas(void *argument, Error *error) {
     const Call *call = argument;
     Reduction reduction = call->reduction;
-    float *values = reduction.share;
+    float *values = reduction.shard;
     Range own = team_part(call->team, call->team->rank, reduction.count);
-    reduction.share += size_min(own.begin, reduction.count);
+    reduction.shard += size_min(own.begin, reduction.count);
     TRY(team_reduce(call->team, &reduction, error));
     return team_gather(call->team, values, reduction.count, sizeof *values, error);
 }
 
-static void reduce_replicas(Communicator *communicator, float *values, int64_t count, DataType wire,
-                            Scratch scratch) {
-    Reduction reduction = {values, values, count, false, wire, scratch};
+static void reduce_replicas(Communicator *communicator, float *values, int64_t count,
+                            DataType reduce_dtype, Scratch scratch) {
+    Reduction reduction = {values, values, count, false, reduce_dtype, scratch};
     queue(communicator, GROUP_REPLICAS, run_reduce_replicas, (Call){.reduction = reduction});
 }
 
@@ -109,10 +110,10 @@ static Status form_team(const World *world, int32_t first, int32_t stride, int32
 }
 
 static Status form_teams(const World *world, int32_t shard_group, Team *teams, Error *error) {
-    int32_t share = world->rank % shard_group;
+    int32_t shard = world->rank % shard_group;
     int32_t replicas = world->size / shard_group;
-    TRY(form_team(world, world->rank - share, 1, shard_group, &teams[GROUP_SHARD], error));
-    TRY(form_team(world, share, shard_group, replicas, &teams[GROUP_REPLICAS], error));
+    TRY(form_team(world, world->rank - shard, 1, shard_group, &teams[GROUP_SHARD], error));
+    TRY(form_team(world, shard, shard_group, replicas, &teams[GROUP_REPLICAS], error));
     return form_team(world, 0, 1, world->size, &teams[GROUP_WORLD], error);
 }
 

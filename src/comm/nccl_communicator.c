@@ -8,65 +8,68 @@ typedef struct {
     Communicator table;
     Device *device;
     const NcclFunctions *nccl;
-    int32_t share, shares;
+    int32_t shard, shards;
     NcclGroup *groups[GROUP_WORLD + 1];
 } NcclCommunicator;
 
-static void gather(Communicator *communicator, void *whole, const void *share,
-                   int64_t share_bytes) {
+static void gather(Communicator *communicator, void *whole, const void *shard,
+                   int64_t shard_bytes) {
     const NcclCommunicator *self = (NcclCommunicator *)communicator;
-    self->nccl->gather(self->device, self->groups[GROUP_SHARD], whole, share, share_bytes);
+    self->nccl->gather(self->device, self->groups[GROUP_SHARD], whole, shard, shard_bytes);
 }
 
 // How many elements of each of `parts` fit the scratch, in a number that keeps slices aligned.
-static int64_t slice_length(Scratch scratch, int32_t parts, DataType wire) {
-    return scratch.bytes / parts / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT / type_size(wire);
+static int64_t slice_length(Scratch scratch, int32_t parts, DataType reduce_dtype) {
+    return scratch.bytes / parts / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT / type_size(reduce_dtype);
 }
 
-static void reduce_scatter_rounded(const NcclCommunicator *self, float *share, const float *whole,
-                                   int64_t share_count, bool accumulate, DataType wire,
+static void reduce_scatter_rounded(const NcclCommunicator *self, float *shard, const float *whole,
+                                   int64_t shard_count, bool accumulate, DataType reduce_dtype,
                                    Scratch scratch) {
     char *terms = scratch.memory;
-    int64_t step = slice_length(scratch, self->shares, wire);
-    for (int64_t begin = 0; begin < share_count; begin += step) {
-        int64_t count = size_min(step, share_count - begin);
-        int64_t bytes = count * type_size(wire);
-        for (int32_t rank = 0; rank < self->shares; rank++)
-            self->nccl->pack(self->device, terms + rank * bytes, whole + rank * share_count + begin,
-                             wire, count);
-        char *own = terms + self->share * bytes;
-        self->nccl->sum_parts(self->device, self->groups[GROUP_SHARD], own, terms, count, wire);
-        self->nccl->unpack(self->device, share + begin, own, wire, count, accumulate);
+    int64_t step = slice_length(scratch, self->shards, reduce_dtype);
+    for (int64_t begin = 0; begin < shard_count; begin += step) {
+        int64_t count = size_min(step, shard_count - begin);
+        int64_t bytes = count * type_size(reduce_dtype);
+        for (int32_t rank = 0; rank < self->shards; rank++)
+            self->nccl->pack(self->device, terms + rank * bytes, whole + rank * shard_count + begin,
+                             reduce_dtype, count);
+        char *own = terms + self->shard * bytes;
+        self->nccl->sum_parts(self->device, self->groups[GROUP_SHARD], own, terms, count,
+                              reduce_dtype);
+        self->nccl->unpack(self->device, shard + begin, own, reduce_dtype, count, accumulate);
     }
 }
 
-static void reduce_scatter(Communicator *communicator, float *share, float *whole,
-                           int64_t share_count, bool accumulate, DataType wire, Scratch scratch) {
+static void reduce_scatter(Communicator *communicator, float *shard, float *whole,
+                           int64_t shard_count, bool accumulate, DataType reduce_dtype,
+                           Scratch scratch) {
     const NcclCommunicator *self = (NcclCommunicator *)communicator;
-    if (wire != TYPE_FP32) {
-        reduce_scatter_rounded(self, share, whole, share_count, accumulate, wire, scratch);
+    if (reduce_dtype != TYPE_FP32) {
+        reduce_scatter_rounded(self, shard, whole, shard_count, accumulate, reduce_dtype, scratch);
         return;
     }
-    float *sum = accumulate ? whole + self->share * share_count : share;
-    self->nccl->sum_parts(self->device, self->groups[GROUP_SHARD], sum, whole, share_count, wire);
+    float *sum = accumulate ? whole + self->shard * shard_count : shard;
+    self->nccl->sum_parts(self->device, self->groups[GROUP_SHARD], sum, whole, shard_count,
+                          reduce_dtype);
     if (accumulate)
-        self->nccl->unpack(self->device, share, sum, wire, share_count, true);
+        self->nccl->unpack(self->device, shard, sum, reduce_dtype, shard_count, true);
 }
 
-static void reduce_replicas(Communicator *communicator, float *values, int64_t count, DataType wire,
-                            Scratch scratch) {
+static void reduce_replicas(Communicator *communicator, float *values, int64_t count,
+                            DataType reduce_dtype, Scratch scratch) {
     const NcclCommunicator *self = (NcclCommunicator *)communicator;
     NcclGroup *replicas = self->groups[GROUP_REPLICAS];
-    if (wire == TYPE_FP32) {
-        self->nccl->sum(self->device, replicas, values, count, wire);
+    if (reduce_dtype == TYPE_FP32) {
+        self->nccl->sum(self->device, replicas, values, count, reduce_dtype);
         return;
     }
-    int64_t step = slice_length(scratch, 1, wire);
+    int64_t step = slice_length(scratch, 1, reduce_dtype);
     for (int64_t begin = 0; begin < count; begin += step) {
         int64_t size = size_min(step, count - begin);
-        self->nccl->pack(self->device, scratch.memory, values + begin, wire, size);
-        self->nccl->sum(self->device, replicas, scratch.memory, size, wire);
-        self->nccl->unpack(self->device, values + begin, scratch.memory, wire, size, false);
+        self->nccl->pack(self->device, scratch.memory, values + begin, reduce_dtype, size);
+        self->nccl->sum(self->device, replicas, scratch.memory, size, reduce_dtype);
+        self->nccl->unpack(self->device, values + begin, scratch.memory, reduce_dtype, size, false);
     }
 }
 
@@ -104,11 +107,11 @@ static Status form_group(const NcclCommunicator *self, const World *world, int32
 // The world comes first, because it also serves as any group that holds every rank.
 static Status form_groups(NcclCommunicator *self, const World *world, Error *error) {
     NcclGroup **groups = self->groups;
-    int32_t replica = world->rank / self->shares;
-    int32_t replicas = world->size / self->shares;
+    int32_t replica = world->rank / self->shards;
+    int32_t replicas = world->size / self->shards;
     TRY(form_group(self, world, 0, world->rank, world->size, &groups[GROUP_WORLD], error));
-    TRY(form_group(self, world, replica, self->share, self->shares, &groups[GROUP_SHARD], error));
-    return form_group(self, world, self->share, replica, replicas, &groups[GROUP_REPLICAS], error);
+    TRY(form_group(self, world, replica, self->shard, self->shards, &groups[GROUP_SHARD], error));
+    return form_group(self, world, self->shard, replica, replicas, &groups[GROUP_REPLICAS], error);
 }
 
 Status nccl_communicator_create(const World *world, int32_t shard_group, Device *device,
@@ -127,8 +130,8 @@ Status nccl_communicator_create(const World *world, int32_t shard_group, Device 
         .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums},
         .device = device,
         .nccl = nccl,
-        .share = world->rank % shard_group,
-        .shares = shard_group,
+        .shard = world->rank % shard_group,
+        .shards = shard_group,
     };
     if (status == STATUS_OK)
         status = form_groups(self, world, error);

@@ -12,7 +12,7 @@ typedef struct {
     Communicator table;
     Communicator *host;
     Device *device;
-    int32_t share, shares;
+    int32_t shard, shards;
     char *stage;
     Scratch scratch;
 } StagedCommunicator;
@@ -27,53 +27,55 @@ static void to_device(const StagedCommunicator *self, void *memory, const void *
     self->device->copy_in(self->device, STREAM_COMMUNICATE, memory, stage, bytes);
 }
 
-static void gather(Communicator *communicator, void *whole, const void *share,
-                   int64_t share_bytes) {
+static void gather(Communicator *communicator, void *whole, const void *shard,
+                   int64_t shard_bytes) {
     const StagedCommunicator *self = (StagedCommunicator *)communicator;
-    int64_t step = STAGE_BYTES / self->shares;
-    for (int64_t begin = 0; begin < share_bytes; begin += step) {
-        int64_t bytes = size_min(step, share_bytes - begin);
-        char *own = self->stage + self->share * bytes;
-        to_host(self, own, (const char *)share + begin, bytes);
+    int64_t step = STAGE_BYTES / self->shards;
+    for (int64_t begin = 0; begin < shard_bytes; begin += step) {
+        int64_t bytes = size_min(step, shard_bytes - begin);
+        char *own = self->stage + self->shard * bytes;
+        to_host(self, own, (const char *)shard + begin, bytes);
         self->host->gather(self->host, self->stage, own, bytes);
-        for (int32_t rank = 0; rank < self->shares; rank++) {
-            char *part = (char *)whole + rank * share_bytes;
-            if (part != share)
+        for (int32_t rank = 0; rank < self->shards; rank++) {
+            char *part = (char *)whole + rank * shard_bytes;
+            if (part != shard)
                 to_device(self, part + begin, self->stage + rank * bytes, bytes);
         }
     }
 }
 
 // The stage holds a slice of every part, and then the result.
-static void reduce_scatter(Communicator *communicator, float *share, float *whole,
-                           int64_t share_count, bool accumulate, DataType wire, Scratch unused) {
+static void reduce_scatter(Communicator *communicator, float *shard, float *whole,
+                           int64_t shard_count, bool accumulate, DataType reduce_dtype,
+                           Scratch unused) {
     (void)unused;
     const StagedCommunicator *self = (StagedCommunicator *)communicator;
     float *terms = (float *)self->stage;
-    int64_t step = STAGE_BYTES / type_size(TYPE_FP32) / (self->shares + 1);
-    for (int64_t begin = 0; begin < share_count; begin += step) {
-        int64_t count = size_min(step, share_count - begin);
+    int64_t step = STAGE_BYTES / type_size(TYPE_FP32) / (self->shards + 1);
+    for (int64_t begin = 0; begin < shard_count; begin += step) {
+        int64_t count = size_min(step, shard_count - begin);
         int64_t bytes = count * type_size(TYPE_FP32);
-        float *result = terms + self->shares * count;
-        for (int32_t rank = 0; rank < self->shares; rank++)
-            to_host(self, terms + rank * count, whole + rank * share_count + begin, bytes);
+        float *result = terms + self->shards * count;
+        for (int32_t rank = 0; rank < self->shards; rank++)
+            to_host(self, terms + rank * count, whole + rank * shard_count + begin, bytes);
         if (accumulate)
-            to_host(self, result, share + begin, bytes);
-        self->host->reduce_scatter(self->host, result, terms, count, accumulate, wire,
+            to_host(self, result, shard + begin, bytes);
+        self->host->reduce_scatter(self->host, result, terms, count, accumulate, reduce_dtype,
                                    self->scratch);
-        to_device(self, share + begin, result, bytes);
+        to_device(self, shard + begin, result, bytes);
     }
 }
 
-static void reduce_replicas(Communicator *communicator, float *values, int64_t count, DataType wire,
-                            Scratch unused) {
+static void reduce_replicas(Communicator *communicator, float *values, int64_t count,
+                            DataType reduce_dtype, Scratch unused) {
     (void)unused;
     const StagedCommunicator *self = (StagedCommunicator *)communicator;
     int64_t step = STAGE_BYTES / type_size(TYPE_FP32);
     for (int64_t begin = 0; begin < count; begin += step) {
         int64_t size = size_min(step, count - begin);
         to_host(self, self->stage, values + begin, size * type_size(TYPE_FP32));
-        self->host->reduce_replicas(self->host, (float *)self->stage, size, wire, self->scratch);
+        self->host->reduce_replicas(self->host, (float *)self->stage, size, reduce_dtype,
+                                    self->scratch);
         to_device(self, values + begin, self->stage, size * type_size(TYPE_FP32));
     }
 }
@@ -112,8 +114,8 @@ Status staged_communicator_create(const World *world, int32_t shard_group, Devic
         .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums},
         .host = host,
         .device = device,
-        .share = world->rank % shard_group,
-        .shares = shard_group,
+        .shard = world->rank % shard_group,
+        .shards = shard_group,
         .stage = pinned,
         .scratch = {(char *)pinned + STAGE_BYTES, scratch_bytes},
     };

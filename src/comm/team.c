@@ -87,19 +87,20 @@ static void add_term(float *restrict sum, const void *restrict term, DataType ty
 }
 
 // Rank r's term lies at others + r · stride, but for this rank's.
-static void sum_terms(const Team *team, const Reduction *reduction, float *share, int64_t count,
+static void sum_terms(const Team *team, const Reduction *reduction, float *shard, int64_t count,
                       const char *own, const char *others, int64_t stride) {
     for (int64_t begin = 0; begin < count; begin += SUM_BLOCK) {
         int64_t size = size_min(SUM_BLOCK, count - begin);
         float sum[SUM_BLOCK] = {0};
         for (int32_t rank = 0; rank < team->size; rank++) {
             const char *term = rank == team->rank ? own : others + rank * stride;
-            add_term(sum, term + begin * type_size(reduction->wire), reduction->wire, size);
+            add_term(sum, term + begin * type_size(reduction->reduce_dtype),
+                     reduction->reduce_dtype, size);
         }
         if (reduction->accumulate)
-            add_term(share + begin, sum, TYPE_FP32, size);
+            add_term(shard + begin, sum, TYPE_FP32, size);
         else
-            memcpy(share + begin, sum, (size_t)size * sizeof *sum);
+            memcpy(shard + begin, sum, (size_t)size * sizeof *sum);
         pulse_beat();
     }
 }
@@ -110,14 +111,14 @@ static void sum_terms(const Team *team, const Reduction *reduction, float *share
 static Status reduce_slice(const Team *team, const Reduction *reduction, Range slice,
                            Error *error) {
     int64_t count = reduction->count;
-    int64_t element_bytes = type_size(reduction->wire);
+    int64_t element_bytes = type_size(reduction->reduce_dtype);
     int64_t slot_bytes = range_size(slice) * element_bytes;
     char *received = reduction->scratch.memory;
 
     const char *terms = (const char *)(reduction->whole + slice.begin);
     int64_t stride = divide_up(count, team->size) * element_bytes;
     Spread out = {stride, slot_bytes, (count - slice.begin) * element_bytes};
-    if (reduction->wire == TYPE_BF16) {
+    if (reduction->reduce_dtype == TYPE_BF16) {
         char *rounded = received + team->size * slot_bytes;
         out = (Spread){slot_bytes, slot_bytes, 0};
         for (int32_t rank = 0; rank < team->size; rank++) {
@@ -135,17 +136,17 @@ static Status reduce_slice(const Team *team, const Reduction *reduction, Range s
     Spread in = {slot_bytes, own_count * element_bytes, team->size * slot_bytes};
     TRY(exchange(team, terms, out, received, in, slot_bytes, error));
     if (own_count > 0)
-        sum_terms(team, reduction, reduction->share + slice.begin, own_count,
+        sum_terms(team, reduction, reduction->shard + slice.begin, own_count,
                   terms + team->rank * out.stride, received, slot_bytes);
     return STATUS_OK;
 }
 
 Status team_reduce(const Team *team, const Reduction *reduction, Error *error) {
-    if (reduction->wire == TYPE_FP16)
+    if (reduction->reduce_dtype == TYPE_FP16)
         return FAIL(error, STATUS_FAILED, "gradients cannot be reduced in fp16");
     int64_t part = divide_up(reduction->count, team->size);
     int64_t step = reduction->scratch.bytes / team->size / type_size(TYPE_FP32);
-    if (team->size == 1 && reduction->wire == TYPE_FP32)
+    if (team->size == 1 && reduction->reduce_dtype == TYPE_FP32)
         step = size_max(part, 1); // nothing passes through the scratch
     if (step < 1)
         return FAIL(error, STATUS_FAILED, "%" PRId64 " bytes of scratch are too few for %d ranks",

@@ -17,11 +17,11 @@ Status team_gather(const Team *team, void *whole, int64_t count, int64_t element
 
 // Sums this rank's part of every rank's `whole`, in rank order. `share` may be that part.
 typedef struct {
-    float *share;
+    float *shard;
     const float *whole;
     int64_t count;
     bool accumulate;
-    DataType wire;
+    DataType reduce_dtype;
     Scratch scratch;
 } Reduction;
 

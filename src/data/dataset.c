@@ -3,11 +3,11 @@
 
 #include "base/random.h"
 #include "base/size.h"
-#include "data/cache_folder.h"
-#include "data/data_files.h"
-#include "data/examples.h"
-#include "data/token_cache.h"
-#include "data/tokenize_examples.h"
+#include "data/cache/cache_folder.h"
+#include "data/cache/examples.h"
+#include "data/cache/token_cache.h"
+#include "data/cache/tokenize_examples.h"
+#include "data/read/data_files.h"
 
 #include <string.h>
 #include <xxhash.h>

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "base/progress.h"
-#include "data/records.h"
-#include "data/token_file.h"
-#include "data/tokenizer.h"
+#include "data/read/records.h"
+#include "data/read/token_file.h"
 #include "graph/step.h"
+#include "tokenizer/tokenizer.h"
 
 // What becomes of an example that needs more positions than a row has.
 typedef enum { OVERLONG_TRUNCATE, OVERLONG_DROP, OVERLONG_ERROR } Overlong;

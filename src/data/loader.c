@@ -21,7 +21,7 @@ Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *opt
     DatasetFacts facts = dataset_facts(dataset);
     int64_t rows = options->row_limit > 0 ? size_min(options->row_limit, facts.rows) : facts.rows;
     int64_t step_rows = size_min(options->batch_size, rows);
-    int64_t pass_rows = size_min(options->micro_batch, divide_up(step_rows, options->ranks));
+    int64_t micro_batch_rows = size_min(options->micro_batch, divide_up(step_rows, options->ranks));
     int32_t packed_length =
         facts.examples ? (int32_t)size_min(options->packed_length, step_rows * facts.longest_row)
                        : 0;
@@ -30,7 +30,8 @@ Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *opt
     Packing packing;
     *loader = POOL_NEW(&pool, Loader, 1);
     int64_t *places = POOL_NEW(&pool, int64_t, step_rows);
-    Slot *slots = POOL_NEW(&pool, Slot, pass_rows * size_max(facts.longest_row, packed_length));
+    Slot *slots =
+        POOL_NEW(&pool, Slot, micro_batch_rows * size_max(facts.longest_row, packed_length));
     Status status = packing_init(&packing, &pool, step_rows, options->ranks, error);
     if (status != STATUS_OK || !*loader || !places || !slots) {
         pool_free(&pool);
@@ -91,7 +92,7 @@ Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, 
                             first_row(rows, options->rank + 1, options->ranks)};
     *step = (StepData){
         .rows = count,
-        .passes = (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch),
+        .micro_batches = (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch),
         .targets = targets,
         .next = wrap(loader, position),
     };
@@ -107,11 +108,11 @@ static Status fill_row(Loader *loader, PackedRow row, Slot *slots, Error *error)
     return STATUS_OK;
 }
 
-Status loader_fill(Loader *loader, int32_t pass, Batch *batch, Error *error) {
+Status loader_fill(Loader *loader, int32_t micro_batch, Batch *batch, Error *error) {
     const PackedRow *rows = loader->packing.rows;
-    int64_t micro_batch = loader->options.micro_batch;
-    int64_t first = loader->share.begin + pass * micro_batch;
-    Range taken = range_intersect(loader->share, (Range){first, first + micro_batch});
+    int64_t most_rows = loader->options.micro_batch;
+    int64_t first = loader->share.begin + most_rows * micro_batch;
+    Range taken = range_intersect(loader->share, (Range){first, first + most_rows});
 
     int64_t count = 0;
     int64_t length = 1;

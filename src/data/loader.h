@@ -32,9 +32,9 @@ int64_t loader_steps_per_epoch(const Loader *loader);
 
 // The same on every rank.
 typedef struct {
-    int32_t rows;    // the dataset's, over all ranks; below the batch size only at an epoch's end
-    int32_t passes;  // from 1 to ceil(ceil(batch_size / ranks) / micro_batch)
-    int64_t targets; // over all ranks
+    int32_t rows; // the dataset's, over all ranks; below the batch size only at an epoch's end
+    int32_t micro_batches; // from 1 to ceil(ceil(batch_size / ranks) / micro_batch)
+    int64_t targets;       // over all ranks
     DataPosition next;
 } StepData;
 
@@ -42,4 +42,4 @@ Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, 
 
 // A pass of the step last begun; a single padding slot if this rank has no rows left for it. The
 // slots last until the next call.
-Status loader_fill(Loader *loader, int32_t pass, Batch *batch, Error *error);
+Status loader_fill(Loader *loader, int32_t micro_batch, Batch *batch, Error *error);

@@ -12,7 +12,7 @@ HOST_DEVICE static inline uint32_t dropout_threshold(float rate) {
 }
 
 // What a kept element is multiplied by.
-HOST_DEVICE static inline float dropout_gain(float rate) {
+HOST_DEVICE static inline float dropout_scale(float rate) {
     return 1.0F / (1.0F - rate);
 }
 

@@ -65,44 +65,45 @@ void builder_leave(Builder *builder) {
     builder->module = module->parent;
 }
 
-int32_t builder_parameter(Builder *builder, WeightSpec weight) {
-    return builder_joined_parameter(builder, weight.name, &weight, 1);
+int32_t builder_parameter(Builder *builder, ParameterSpec parameter) {
+    return builder_parameter_group(builder, parameter.name, &parameter, 1);
 }
 
-int32_t builder_joined_parameter(Builder *builder, const char *name, const WeightSpec *weights,
-                                 int32_t count) {
+int32_t builder_parameter_group(Builder *builder, const char *name, const ParameterSpec *weights,
+                                int32_t count) {
     if (has_failed(builder))
         return NONE;
     Graph *graph = builder->graph;
-    int32_t index = graph->parameters.count;
-    Parameter parameter = {.name = full_name(builder, name), .module = builder->module};
-    for (const WeightSpec *spec = weights; spec < weights + count; spec++) {
-        Weight weight = {.name = full_name(builder, spec->name),
-                         .rows = spec->rows,
-                         .columns = spec->columns,
-                         .initial = spec->initial,
-                         .parameter = index,
-                         .offset = parameter.elements};
+    int32_t index = graph->parameter_groups.count;
+    ParameterGroup parameter_group = {.name = full_name(builder, name), .module = builder->module};
+    for (const ParameterSpec *spec = weights; spec < weights + count; spec++) {
+        Parameter parameter = {.name = full_name(builder, spec->name),
+                               .rows = spec->rows,
+                               .columns = spec->columns,
+                               .initial = spec->initial,
+                               .parameter_group = index,
+                               .offset = parameter_group.elements};
         if (has_failed(builder))
             return NONE;
-        if (size_max(weight.rows, weight.columns) > MAX_WIDTH ||
-            weight_elements(&weight) > MAX_ELEMENTS - builder->elements) {
+        if (size_max(parameter.rows, parameter.columns) > MAX_WIDTH ||
+            parameter_elements(&parameter) > MAX_ELEMENTS - builder->elements) {
             builder->status =
                 FAIL(builder->error, STATUS_BAD_INPUT,
                      "%s is too large: a model may have 2^24 rows or columns in a weight, and 2^46 "
                      "parameters in all",
-                     weight.name);
+                     parameter.name);
             return NONE;
         }
-        builder->elements += weight_elements(&weight);
-        parameter.elements += weight_elements(&weight);
-        parameter.decays = weight.rows > 0;
-        ARRAY_PUSH(&graph->pool, &graph->weights, weight);
+        builder->elements += parameter_elements(&parameter);
+        parameter_group.elements += parameter_elements(&parameter);
+        parameter_group.decays = parameter.rows > 0;
+        ARRAY_PUSH(&graph->pool, &graph->parameters, parameter);
     }
-    Tensor tensor = {.name = parameter.name, .role = TENSOR_PARAMETER, .parameter = index};
-    parameter.tensor = add_tensor(builder, tensor);
-    ARRAY_PUSH(&graph->pool, &graph->parameters, parameter);
-    return has_failed(builder) ? NONE : parameter.tensor;
+    Tensor tensor = {
+        .name = parameter_group.name, .role = TENSOR_PARAMETER, .parameter_group = index};
+    parameter_group.tensor = add_tensor(builder, tensor);
+    ARRAY_PUSH(&graph->pool, &graph->parameter_groups, parameter_group);
+    return has_failed(builder) ? NONE : parameter_group.tensor;
 }
 
 Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
@@ -134,9 +135,10 @@ void builder_adapter(Builder *builder, Adapter adapter) {
     if (has_failed(builder))
         return;
     Graph *graph = builder->graph;
-    adapter.a = graph->weights.count - 2;
-    adapter.b = graph->weights.count - 1;
-    graph->weights.items[adapter.a].in_adapter = graph->weights.items[adapter.b].in_adapter = true;
+    adapter.a = graph->parameters.count - 2;
+    adapter.b = graph->parameters.count - 1;
+    graph->parameters.items[adapter.a].in_adapter = graph->parameters.items[adapter.b].in_adapter =
+        true;
     ARRAY_PUSH(&graph->pool, &graph->adapters, adapter);
 }
 

@@ -26,13 +26,13 @@ typedef struct {
     int64_t rows;     // 0 for a vector
     int64_t columns;
     Initial initial;
-} WeightSpec;
+} ParameterSpec;
 
-int32_t builder_parameter(Builder *builder, WeightSpec weight);
+int32_t builder_parameter(Builder *builder, ParameterSpec parameter);
 
 // One parameter, under a name of our own, from several weights end to end.
-int32_t builder_joined_parameter(Builder *builder, const char *name, const WeightSpec *weights,
-                                 int32_t count);
+int32_t builder_parameter_group(Builder *builder, const char *name, const ParameterSpec *weights,
+                                int32_t count);
 
 // Appends any forward op (see graph/op.h) and checks nothing but its sizes. Absent inputs are
 // NONE. Sets `dropout_site`. The result holds the op's outputs.

@@ -12,10 +12,10 @@ void graph_free(Graph *graph) {
 
 int64_t graph_parameter_count(const Graph *graph, bool trainable_only) {
     int64_t count = 0;
-    for (int32_t i = 0; i < graph->parameters.count; i++) {
-        const Parameter *parameter = &graph->parameters.items[i];
-        if (!trainable_only || !parameter->frozen)
-            count += parameter->elements;
+    for (int32_t i = 0; i < graph->parameter_groups.count; i++) {
+        const ParameterGroup *parameter_group = &graph->parameter_groups.items[i];
+        if (!trainable_only || !parameter_group->frozen)
+            count += parameter_group->elements;
     }
     return count;
 }
@@ -58,7 +58,7 @@ uint64_t graph_hash(const Graph *graph) {
     uint64_t hash = 0;
     for (int32_t i = 0; i < graph->ops.count; i++)
         hash = hash_op(&graph->ops.items[i], hash);
-    for (int32_t i = 0; i < graph->weights.count; i++)
-        hash = hash_text(graph->weights.items[i].name, hash);
+    for (int32_t i = 0; i < graph->parameters.count; i++)
+        hash = hash_text(graph->parameters.items[i].name, hash);
     return hash;
 }

@@ -17,8 +17,8 @@ typedef enum {
 typedef struct {
     const char *name;
     TensorRole role;
-    TensorShape shape; // of an activation, for each token
-    int32_t parameter; // or NONE
+    TensorShape shape;       // of an activation, for each token
+    int32_t parameter_group; // or NONE
 } Tensor;
 
 typedef struct {
@@ -32,10 +32,10 @@ typedef struct {
     int64_t rows;     // 0 for a vector
     int64_t columns;
     Initial initial;
-    int32_t parameter;
+    int32_t parameter_group;
     int64_t offset;  // of its first element within the parameter
     bool in_adapter; // so a model's files do not have it
-} Weight;
+} Parameter;
 
 // LoRA's branch beside a linear layer, which adds alpha / rank · B·A·dropout(x) to its output.
 typedef struct {
@@ -52,7 +52,7 @@ typedef struct {
     int64_t elements;
     bool decays; // matrices do; biases and norms do not
     bool frozen;
-} Parameter;
+} ParameterGroup;
 
 typedef enum {
     MODULE_PLAIN,
@@ -82,8 +82,8 @@ typedef struct {
     ARRAY(Tensor) tensors;
     ARRAY(Op) ops; // the forward ops, then any backward ops
     ARRAY(Module) modules;
+    ARRAY(ParameterGroup) parameter_groups;
     ARRAY(Parameter) parameters;
-    ARRAY(Weight) weights;
     ARRAY(Adapter) adapters;
     int32_t forward_count;
 } Graph;
@@ -99,14 +99,14 @@ uint64_t graph_hash(const Graph *graph);
 // A token's FLOPs in one op, for rows of `length`.
 double graph_op_flops(const Op *op, int64_t length);
 
-static inline int64_t weight_elements(const Weight *weight) {
-    return (weight->rows ? weight->rows : 1) * weight->columns;
+static inline int64_t parameter_elements(const Parameter *parameter) {
+    return (parameter->rows ? parameter->rows : 1) * parameter->columns;
 }
 
-static inline bool weight_is_frozen(const Graph *graph, int32_t weight) {
-    return graph->parameters.items[graph->weights.items[weight].parameter].frozen;
+static inline bool parameter_is_frozen(const Graph *graph, int32_t parameter) {
+    return graph->parameter_groups.items[graph->parameters.items[parameter].parameter_group].frozen;
 }
 
 static inline int64_t adapter_rank(const Graph *graph, const Adapter *adapter) {
-    return graph->weights.items[adapter->a].rows;
+    return graph->parameters.items[adapter->a].rows;
 }

@@ -56,7 +56,7 @@ float config_epsilon(Config *config, const char *name, double fallback) {
     return read_real(config, name, fallback, FLT_MIN, 1);
 }
 
-float config_deviation(Config *config) {
+float config_init_std(Config *config) {
     return read_real(config, "initializer_range", 0.02, 0, 100);
 }
 

@@ -26,7 +26,7 @@ int32_t config_integer(Config *config, const char *name, int32_t fallback, int32
 int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most);
 float config_dropout(Config *config, const char *name, double fallback);
 float config_epsilon(Config *config, const char *name, double fallback);
-float config_deviation(Config *config); // of initial weights
+float config_init_std(Config *config); // of initial weights
 bool config_flag(Config *config, const char *name, bool fallback);
 const char *config_text(Config *config, const char *name, const char *fallback);
 

@@ -42,11 +42,12 @@ static Status read_merged(void *context, int32_t tensor, Range elements, float *
 
 static Status write_listed(const Export *request, TensorList *list, Error *error) {
     const Graph *graph = request->graph;
-    for (int32_t i = 0; i < graph->weights.count; i++) {
-        const Weight *weight = &graph->weights.items[i];
-        if (weight->in_adapter)
+    for (int32_t i = 0; i < graph->parameters.count; i++) {
+        const Parameter *parameter = &graph->parameters.items[i];
+        if (parameter->in_adapter)
             continue;
-        ARRAY_PUSH(&list->pool, &list->tensors, (NamedShape){weight->name, weight_shape(weight)});
+        ARRAY_PUSH(&list->pool, &list->tensors,
+                   (NamedShape){parameter->name, parameter_shape(parameter)});
         ARRAY_PUSH(&list->pool, &list->weights, i);
     }
     TRY(POOL_STATUS(&list->pool, error));

@@ -21,7 +21,7 @@ typedef struct {
     DataType type;
     int64_t file_limit; // bytes of weights in one file; 0 for 5 GB
     // Called with any range of any of the graph's weights, mostly in their order.
-    Status (*read)(void *context, int32_t weight, Range elements, float *out, Error *error);
+    Status (*read)(void *context, int32_t parameter, Range elements, float *out, Error *error);
     void *context;
     const Progress *progress;
 } Export;

@@ -11,7 +11,7 @@
 #define WEIGHT_ENDING ".weight"
 
 static const char *base_name(const Graph *graph, int32_t adapter) {
-    return graph->weights.items[graph->adapters.items[adapter].base].name;
+    return graph->parameters.items[graph->adapters.items[adapter].base].name;
 }
 
 // ".q_proj.weight"
@@ -24,8 +24,8 @@ static const char *last_two_parts(const char *name) {
 
 static bool all_are_adapted(const Graph *graph, const char *ending) {
     int32_t without = 0;
-    for (int32_t i = 0; i < graph->weights.count; i++)
-        without += text_ends_with(graph->weights.items[i].name, ending);
+    for (int32_t i = 0; i < graph->parameters.count; i++)
+        without += text_ends_with(graph->parameters.items[i].name, ending);
     for (int32_t i = 0; i < graph->adapters.count; i++)
         without -= text_ends_with(base_name(graph, i), ending);
     return without == 0;
@@ -108,9 +108,9 @@ static Status write_tensors(Export request, const char *folder, Pool *pool, Erro
     int32_t count = 2 * graph->adapters.count;
     NamedShape *tensors = POOL_NEW(pool, NamedShape, count);
     for (int32_t i = 0; tensors && i < count; i++) {
-        const Weight *weight = &graph->weights.items[weight_of_tensor(graph, i)];
-        tensors[i] =
-            (NamedShape){pool_format(pool, PEFT_PREFIX "%s", weight->name), weight_shape(weight)};
+        const Parameter *parameter = &graph->parameters.items[weight_of_tensor(graph, i)];
+        tensors[i] = (NamedShape){pool_format(pool, PEFT_PREFIX "%s", parameter->name),
+                                  parameter_shape(parameter)};
     }
     TRY(POOL_STATUS(pool, error));
     TensorStream stream = {

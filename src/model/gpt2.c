@@ -13,7 +13,7 @@ typedef struct {
     float epsilon;
     bool scale_by_head_size, scale_by_layer;
     float embedding_dropout, attention_dropout, residual_dropout;
-    float deviation;
+    float init_std;
     Linear expand, project; // the layers that read the residual stream, and those that add to it
 } Gpt2;
 
@@ -65,10 +65,10 @@ static Embedding embed(Builder *builder, const Gpt2 *model) {
                           .positions = model->facts.max_positions};
     builder_enter(builder, MODULE_PLAIN, "wpe");
     int32_t positions =
-        builder_parameter(builder, (WeightSpec){"weight", shape.positions, shape.width,
-                                                initial_normal(model->deviation)});
+        builder_parameter(builder, (ParameterSpec){"weight", shape.positions, shape.width,
+                                                   initial_normal(model->init_std)});
     builder_leave(builder);
-    return layer_embedding(builder, "wte", shape, model->deviation, positions);
+    return layer_embedding(builder, "wte", shape, model->init_std, positions);
 }
 
 static void build(Builder *builder, const Gpt2 *model) {
@@ -79,7 +79,7 @@ static void build(Builder *builder, const Gpt2 *model) {
         x = block(builder, model, layer, x);
     x = norm(builder, model, "ln_f", x);
     builder_leave(builder);
-    layer_head(builder, x.h, model->facts.vocabulary, model->deviation,
+    layer_head(builder, x.h, model->facts.vocabulary, model->init_std,
                model->facts.tied ? embedding.table : NONE);
 }
 
@@ -144,10 +144,10 @@ static Gpt2 read_config(Config *config) {
     model.embedding_dropout = config_dropout(config, "embd_pdrop", 0.1);
     model.attention_dropout = config_dropout(config, "attn_pdrop", 0.1);
     model.residual_dropout = config_dropout(config, "resid_pdrop", 0.1);
-    model.deviation = config_deviation(config);
-    model.expand = (Linear){.bias = true, .inputs_first = true, .deviation = model.deviation};
+    model.init_std = config_init_std(config);
+    model.expand = (Linear){.bias = true, .inputs_first = true, .init_std = model.init_std};
     model.project = model.expand;
-    model.project.deviation = (float)(model.deviation / sqrt(2.0 * model.layers));
+    model.project.init_std = (float)(model.init_std / sqrt(2.0 * model.layers));
     return model;
 }
 

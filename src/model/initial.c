@@ -14,8 +14,8 @@ static float unit_interval(uint32_t bits) {
     return ((float)(bits >> 9) + 0.5F) * 0x1p-23F;
 }
 
-static void normal_pair(const uint32_t bits[2], float deviation, float pair[2]) {
-    float radius = deviation * sqrtf(-2 * logf(unit_interval(bits[0])));
+static void normal_pair(const uint32_t bits[2], float init_std, float pair[2]) {
+    float radius = init_std * sqrtf(-2 * logf(unit_interval(bits[0])));
     float angle = 2 * (float)M_PI * unit_interval(bits[1]);
     pair[0] = radius * cosf(angle);
     pair[1] = radius * sinf(angle);
@@ -31,20 +31,21 @@ static void draw_block(Initial initial, RandomBlock bits, float values[BLOCK]) {
     normal_pair(bits.words + 2, initial.value, values + 2);
 }
 
-void initial_values(const Weight *weight, uint64_t seed, Range elements, float *out) {
+void initial_values(const Parameter *parameter, uint64_t seed, Range elements, float *out) {
     pulse_beat();
-    if (weight->initial.kind == INITIAL_CONSTANT) {
+    if (parameter->initial.kind == INITIAL_CONSTANT) {
         for (int64_t i = 0; i < range_size(elements); i++)
-            out[i] = weight->initial.value;
+            out[i] = parameter->initial.value;
         return;
     }
-    uint64_t key = random_key(seed, RANDOM_WEIGHT, XXH3_64bits(weight->name, strlen(weight->name)));
+    uint64_t key =
+        random_key(seed, RANDOM_WEIGHT, XXH3_64bits(parameter->name, strlen(parameter->name)));
     int64_t end_block = divide_up(elements.end, BLOCK);
 #pragma omp parallel for if (range_size(elements) >= PARALLEL_ELEMENTS)
     for (int64_t block = elements.begin / BLOCK; block < end_block; block++) {
         RandomBlock bits = random_block(key, (uint32_t)block, (uint32_t)(block >> 32), 0, 0);
         float values[BLOCK];
-        draw_block(weight->initial, bits, values);
+        draw_block(parameter->initial, bits, values);
         Range wanted = range_intersect(elements, (Range){block * BLOCK, (block + 1) * BLOCK});
         for (int64_t element = wanted.begin; element < wanted.end; element++)
             out[element - elements.begin] = values[element % BLOCK];

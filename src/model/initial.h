@@ -5,4 +5,4 @@
 #include "graph/graph.h"
 
 // Each value depends on the seed, the weight's name and the element, and on nothing else.
-void initial_values(const Weight *weight, uint64_t seed, Range elements, float *out);
+void initial_values(const Parameter *parameter, uint64_t seed, Range elements, float *out);

@@ -6,19 +6,19 @@
 #include <math.h>
 #include <stdio.h>
 
-static int32_t matrix(Builder *builder, int64_t rows, int64_t columns, float deviation) {
+static int32_t matrix(Builder *builder, int64_t rows, int64_t columns, float init_std) {
     return builder_parameter(builder,
-                             (WeightSpec){"weight", rows, columns, initial_normal(deviation)});
+                             (ParameterSpec){"weight", rows, columns, initial_normal(init_std)});
 }
 
 static int32_t vector(Builder *builder, const char *name, int64_t width, float value) {
-    return builder_parameter(builder, (WeightSpec){name, 0, width, initial_constant(value)});
+    return builder_parameter(builder, (ParameterSpec){name, 0, width, initial_constant(value)});
 }
 
-Embedding layer_embedding(Builder *builder, const char *name, OpAttributes shape, float deviation,
+Embedding layer_embedding(Builder *builder, const char *name, OpAttributes shape, float init_std,
                           int32_t position_table) {
     builder_enter(builder, MODULE_TABLE, "%s", name);
-    int32_t table = matrix(builder, shape.vocabulary, shape.width, deviation);
+    int32_t table = matrix(builder, shape.vocabulary, shape.width, init_std);
     int32_t h = BUILD_OP(builder, OP_EMBED, shape, table, position_table).tensors[0];
     builder_leave(builder);
     return (Embedding){table, h};
@@ -53,7 +53,7 @@ static int32_t adapter_factor(Builder *builder, const char *name, int32_t x, int
     OpAttributes shape = {.width = builder_width(builder, x), .out_width = out_width};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
     int32_t weight =
-        builder_parameter(builder, (WeightSpec){"weight", out_width, shape.width, initial});
+        builder_parameter(builder, (ParameterSpec){"weight", out_width, shape.width, initial});
     int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight).tensors[0];
     builder_leave(builder);
     return y;
@@ -96,10 +96,10 @@ int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_
                      Linear linear) {
     int64_t width = builder_width(builder, x);
     bool adapted = has_adapter(builder, name);
-    Placed placed = {builder->graph->weights.count, linear.inputs_first, 0, out_width};
+    Placed placed = {builder->graph->parameters.count, linear.inputs_first, 0, out_width};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t weight = linear.inputs_first ? matrix(builder, width, out_width, linear.deviation)
-                                         : matrix(builder, out_width, width, linear.deviation);
+    int32_t weight = linear.inputs_first ? matrix(builder, width, out_width, linear.init_std)
+                                         : matrix(builder, out_width, width, linear.init_std);
     int32_t bias = linear.bias ? vector(builder, "bias", out_width, 0) : NONE;
     OpAttributes shape = {
         .width = width, .out_width = out_width, .inputs_first = linear.inputs_first};
@@ -115,15 +115,15 @@ static int32_t join(Builder *builder, const char *name, const Projection *parts,
                     int64_t width, Initial initial) {
     const char *kind = width > 0 ? "weight" : "bias";
     char names[MAX_PROJECTIONS][64];
-    WeightSpec specs[MAX_PROJECTIONS] = {0};
+    ParameterSpec specs[MAX_PROJECTIONS] = {0};
     for (int32_t i = 0; i < count; i++) {
         snprintf(names[i], sizeof names[i], "%s.%s", parts[i].name, kind);
-        specs[i] = width > 0 ? (WeightSpec){names[i], parts[i].out_width, width, initial}
-                             : (WeightSpec){names[i], 0, parts[i].out_width, initial};
+        specs[i] = width > 0 ? (ParameterSpec){names[i], parts[i].out_width, width, initial}
+                             : (ParameterSpec){names[i], 0, parts[i].out_width, initial};
     }
     char joined[64];
     snprintf(joined, sizeof joined, "%s.%s", name, kind);
-    return builder_joined_parameter(builder, joined, specs, count);
+    return builder_parameter_group(builder, joined, specs, count);
 }
 
 // A parameter is frozen whole or not at all. With LoRA, all that the layers own are.
@@ -157,9 +157,9 @@ int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const
         (linear.bias && !are_frozen_alike(builder, parts, count, "bias")))
         return side_by_side(builder, x, parts, count, shape.out_width, linear);
 
-    Placed placed = {.weight = builder->graph->weights.count};
+    Placed placed = {.weight = builder->graph->parameters.count};
     int32_t weight =
-        join(builder, name, parts, count, shape.width, initial_normal(linear.deviation));
+        join(builder, name, parts, count, shape.width, initial_normal(linear.init_std));
     int32_t bias = linear.bias ? join(builder, name, parts, count, 0, initial_constant(0)) : NONE;
     int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias).tensors[0];
     for (const Projection *part = parts; part < parts + count; part++) {
@@ -175,12 +175,12 @@ int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const
     return y;
 }
 
-void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float deviation,
+void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std,
                 int32_t tied_table) {
     OpAttributes shape = {.width = builder_width(builder, x), .vocabulary = vocabulary};
     builder_enter(builder, MODULE_TABLE, "lm_head");
     int32_t table =
-        tied_table == NONE ? matrix(builder, vocabulary, shape.width, deviation) : tied_table;
+        tied_table == NONE ? matrix(builder, vocabulary, shape.width, init_std) : tied_table;
     BUILD_OP(builder, OP_HEAD_LOSS, shape, x, table);
     builder_leave(builder);
 }

@@ -11,8 +11,8 @@ typedef struct {
     int32_t residual; // NONE before the first norm
 } Hidden;
 
-static inline Initial initial_normal(float deviation) {
-    return (Initial){INITIAL_NORMAL, deviation};
+static inline Initial initial_normal(float init_std) {
+    return (Initial){INITIAL_NORMAL, init_std};
 }
 
 static inline Initial initial_constant(float value) {
@@ -25,7 +25,7 @@ typedef struct {
 } Embedding;
 
 // `shape` gives vocabulary, width and positions. `position_table` may be NONE.
-Embedding layer_embedding(Builder *builder, const char *name, OpAttributes shape, float deviation,
+Embedding layer_embedding(Builder *builder, const char *name, OpAttributes shape, float init_std,
                           int32_t position_table);
 
 // Returns the normalised sum, and the sum as the new residual. LayerNorm has a bias; RMSNorm none.
@@ -35,7 +35,7 @@ Hidden layer_norm(Builder *builder, const char *name, Hidden x, NormKind kind, f
 typedef struct {
     bool bias;
     bool inputs_first; // the weight is [in, out]
-    float deviation;
+    float init_std;
 } Linear;
 
 int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_width,
@@ -55,5 +55,5 @@ int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const
                             int32_t count, Linear linear);
 
 // "lm_head" and the loss. `tied_table` is the embedding's parameter, or NONE.
-void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float deviation,
+void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std,
                 int32_t tied_table);

@@ -7,11 +7,12 @@
 #include <math.h>
 
 static Linear linear(const Llama *model, bool bias) {
-    return (Linear){.bias = bias, .deviation = model->deviation};
+    return (Linear){.bias = bias, .init_std = model->init_std};
 }
 
-static int32_t head_gain(Builder *builder, const Llama *model, const char *name) {
-    return builder_parameter(builder, (WeightSpec){name, 0, model->head_size, initial_constant(1)});
+static int32_t head_norm_weight(Builder *builder, const Llama *model, const char *name) {
+    return builder_parameter(builder,
+                             (ParameterSpec){name, 0, model->head_size, initial_constant(1)});
 }
 
 static int32_t attention(Builder *builder, const Llama *model, int32_t layer, int32_t x) {
@@ -28,9 +29,9 @@ static int32_t attention(Builder *builder, const Llama *model, int32_t layer, in
     x = layer_joined_linear(builder, "qkv_proj", x, qkv, COUNT_OF(qkv),
                             linear(model, model->qkv_bias));
     if (model->qk_norm) {
-        int32_t query_gain = head_gain(builder, model, "q_norm.weight");
-        int32_t key_gain = head_gain(builder, model, "k_norm.weight");
-        x = BUILD_OP(builder, OP_QK_NORM, heads, x, query_gain, key_gain).tensors[0];
+        int32_t query_weight = head_norm_weight(builder, model, "q_norm.weight");
+        int32_t key_weight = head_norm_weight(builder, model, "k_norm.weight");
+        x = BUILD_OP(builder, OP_QK_NORM, heads, x, query_weight, key_weight).tensors[0];
     }
     x = BUILD_OP(builder, OP_ROPE, heads, x).tensors[0];
     heads.scale = (float)(1 / sqrt(model->head_size));
@@ -73,12 +74,12 @@ void llama_graph(Builder *builder, const Llama *model) {
                           .has_padding_token = model->padding_token != NONE,
                           .padding_token = model->padding_token};
     builder_enter(builder, MODULE_PLAIN, "model");
-    Embedding embedding = layer_embedding(builder, "embed_tokens", shape, model->deviation, NONE);
+    Embedding embedding = layer_embedding(builder, "embed_tokens", shape, model->init_std, NONE);
     Hidden x = {embedding.h, NONE};
     for (int32_t layer = 0; layer < model->layers; layer++)
         x = block(builder, model, layer, x);
     x = norm(builder, model, "norm", x);
     builder_leave(builder);
-    layer_head(builder, x.h, model->facts.vocabulary, model->deviation,
+    layer_head(builder, x.h, model->facts.vocabulary, model->init_std,
                model->facts.tied ? embedding.table : NONE);
 }

@@ -14,7 +14,7 @@ typedef struct {
     Rope rope;
     float epsilon;
     float attention_dropout;
-    float deviation;
+    float init_std;
     bool qkv_bias, output_bias, mlp_bias;
     bool qk_norm;
     int32_t window;            // 0 for none

@@ -45,7 +45,7 @@ static Llama read_shared(Config *config, Defaults defaults) {
     model.rope = config_rope(config);
     model.epsilon = config_epsilon(config, "rms_norm_eps", 1e-6);
     model.attention_dropout = config_dropout(config, "attention_dropout", 0);
-    model.deviation = config_deviation(config);
+    model.init_std = config_init_std(config);
     const char *activation = config_text(config, "hidden_act", "silu");
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         field_refuse(&config->fields, "hidden_act", "only \"silu\" is supported");
@@ -83,7 +83,7 @@ static void read_qwen_window(Config *config, Llama *model) {
     read_windowed_layers(config, first, model);
 }
 
-static void build_if_sound(Builder *builder, const Config *config, const Llama *model) {
+static void build_if_valid(Builder *builder, const Config *config, const Llama *model) {
     if (config->fields.status == STATUS_OK)
         llama_graph(builder, model);
 }
@@ -96,7 +96,7 @@ void llama_build(Builder *builder, Config *config) {
                                                  .eos_token = 2});
     model.qkv_bias = model.output_bias = config_flag(config, "attention_bias", false);
     model.mlp_bias = config_flag(config, "mlp_bias", false);
-    build_if_sound(builder, config, &model);
+    build_if_valid(builder, config, &model);
 }
 
 void mistral_build(Builder *builder, Config *config) {
@@ -108,7 +108,7 @@ void mistral_build(Builder *builder, Config *config) {
                                                  .eos_token = 2});
     model.window = read_window(config);
     read_windowed_layers(config, 0, &model);
-    build_if_sound(builder, config, &model);
+    build_if_valid(builder, config, &model);
 }
 
 static Defaults qwen_defaults(int32_t head_size) {
@@ -125,7 +125,7 @@ void qwen2_build(Builder *builder, Config *config) {
     Llama model = read_shared(config, qwen_defaults(0));
     model.qkv_bias = true;
     read_qwen_window(config, &model);
-    build_if_sound(builder, config, &model);
+    build_if_valid(builder, config, &model);
 }
 
 void qwen3_build(Builder *builder, Config *config) {
@@ -133,5 +133,5 @@ void qwen3_build(Builder *builder, Config *config) {
     model.qkv_bias = model.output_bias = config_flag(config, "attention_bias", false);
     model.qk_norm = true;
     read_qwen_window(config, &model);
-    build_if_sound(builder, config, &model);
+    build_if_valid(builder, config, &model);
 }

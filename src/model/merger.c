@@ -5,15 +5,15 @@
 
 enum { MERGE_COLUMNS = 512 };
 
-static Status read_whole(Merger *merger, int32_t weight, float **values, Error *error) {
+static Status read_whole(Merger *merger, int32_t parameter, float **values, Error *error) {
     const Export *request = merger->request;
-    int64_t count = weight_elements(&request->graph->weights.items[weight]);
+    int64_t count = parameter_elements(&request->graph->parameters.items[parameter]);
     *values = POOL_NEW(&merger->pool, float, count);
     if (!*values)
         return FAIL_NO_MEMORY(error);
     for (int64_t begin = 0; begin < count; begin += EXPORT_CHUNK) {
         Range part = {begin, size_min(begin + EXPORT_CHUNK, count)};
-        TRY(request->read(request->context, weight, part, *values + begin, error));
+        TRY(request->read(request->context, parameter, part, *values + begin, error));
     }
     return STATUS_OK;
 }
@@ -24,8 +24,8 @@ static Status hold(Merger *merger, const Adapter *adapter, Error *error) {
     float *b = NULL;
     TRY(read_whole(merger, adapter->a, &merger->a, error));
     TRY(read_whole(merger, adapter->b, &b, error));
-    const Weight *shape = &merger->request->graph->weights.items[adapter->b];
-    merger->b = POOL_NEW(&merger->pool, float, weight_elements(shape));
+    const Parameter *shape = &merger->request->graph->parameters.items[adapter->b];
+    merger->b = POOL_NEW(&merger->pool, float, parameter_elements(shape));
     if (!merger->b)
         return FAIL_NO_MEMORY(error);
     for (int64_t row = 0; row < shape->rows; row++)
@@ -39,7 +39,7 @@ static Status hold(Merger *merger, const Adapter *adapter, Error *error) {
 static void add_product(const Merger *merger, Range elements, float *out) {
     const Graph *graph = merger->request->graph;
     const Adapter *adapter = merger->adapter;
-    const Weight *base = &graph->weights.items[adapter->base];
+    const Parameter *base = &graph->parameters.items[adapter->base];
     const float *by_row = adapter->inputs_first ? merger->a : merger->b;
     const float *by_column = adapter->inputs_first ? merger->b : merger->a;
     int64_t rank = adapter_rank(graph, adapter);
@@ -63,12 +63,12 @@ static void add_product(const Merger *merger, Range elements, float *out) {
     pulse_beat();
 }
 
-Status merger_read(Merger *merger, int32_t weight, Range elements, float *out, Error *error) {
+Status merger_read(Merger *merger, int32_t parameter, Range elements, float *out, Error *error) {
     const Export *request = merger->request;
-    TRY(request->read(request->context, weight, elements, out, error));
+    TRY(request->read(request->context, parameter, elements, out, error));
     for (int32_t i = 0; i < request->graph->adapters.count; i++) {
         const Adapter *adapter = &request->graph->adapters.items[i];
-        if (adapter->base != weight)
+        if (adapter->base != parameter)
             continue;
         if (adapter != merger->adapter)
             TRY(hold(merger, adapter, error));

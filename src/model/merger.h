@@ -12,4 +12,4 @@ typedef struct {
 } Merger;
 
 // As Export.read, plus scale·B·A where the weight has an adapter. It holds one adapter at a time.
-Status merger_read(Merger *merger, int32_t weight, Range elements, float *out, Error *error);
+Status merger_read(Merger *merger, int32_t parameter, Range elements, float *out, Error *error);

@@ -2,10 +2,10 @@
 #include "model/source.h"
 
 #include "base/text.h"
-#include "format/hub.h"
-#include "format/hub_settings.h"
 #include "format/safetensors.h"
 #include "format/tokenizer_files.h"
+#include "hub/hub.h"
+#include "hub/settings.h"
 #include "model/model.h"
 #include "model/side_files.h"
 

@@ -8,9 +8,9 @@
 
 #define WEIGHT_ENDING ".weight"
 
-bool tuning_freezes(const Tuning *tuning, const char *weight) {
+bool tuning_freezes(const Tuning *tuning, const char *parameter) {
     for (int32_t i = 0; i < tuning->freeze_count; i++)
-        if (fnmatch(tuning->freeze[i], weight, 0) == 0)
+        if (fnmatch(tuning->freeze[i], parameter, 0) == 0)
             return true;
     return false;
 }
@@ -29,22 +29,23 @@ static bool next_target(const char **list, LoraTarget *target) {
 }
 
 // As in PEFT, a target is a module's whole name, or what follows one of its dots.
-static bool target_matches(LoraTarget target, const char *weight) {
+static bool target_matches(LoraTarget target, const char *parameter) {
     if (target.length == strlen(ALL_LINEAR) && text_starts_with(target.text, ALL_LINEAR))
         return true;
-    size_t module_length = strlen(weight) - strlen(WEIGHT_ENDING);
-    if (!text_ends_with(weight, WEIGHT_ENDING) || target.length > module_length)
+    size_t module_length = strlen(parameter) - strlen(WEIGHT_ENDING);
+    if (!text_ends_with(parameter, WEIGHT_ENDING) || target.length > module_length)
         return false;
-    const char *start = weight + (module_length - target.length);
-    return memcmp(start, target.text, target.length) == 0 && (start == weight || start[-1] == '.');
+    const char *start = parameter + (module_length - target.length);
+    return memcmp(start, target.text, target.length) == 0 &&
+           (start == parameter || start[-1] == '.');
 }
 
-bool tuning_adapts(const Tuning *tuning, const char *weight) {
-    if (tuning->rank == 0 || tuning_freezes(tuning, weight))
+bool tuning_adapts(const Tuning *tuning, const char *parameter) {
+    if (tuning->rank == 0 || tuning_freezes(tuning, parameter))
         return false;
     const char *list = tuning->targets;
     for (LoraTarget target; next_target(&list, &target);)
-        if (target_matches(target, weight))
+        if (target_matches(target, parameter))
             return true;
     return false;
 }
@@ -54,16 +55,16 @@ static const char *example_weight(const Graph *graph) {
     const Op *op = graph->ops.items;
     while (op->kind != OP_LINEAR)
         op++;
-    const Weight *weight = graph->weights.items;
-    while (weight->parameter != graph->tensors.items[op->inputs[1]].parameter)
-        weight++;
-    return weight->name;
+    const Parameter *parameter = graph->parameters.items;
+    while (parameter->parameter_group != graph->tensors.items[op->inputs[1]].parameter_group)
+        parameter++;
+    return parameter->name;
 }
 
 static Status check_glob(const char *glob, const Graph *graph, Error *error) {
-    for (int32_t i = 0; i < graph->weights.count; i++) {
-        const Weight *weight = &graph->weights.items[i];
-        if (!weight->in_adapter && fnmatch(glob, weight->name, 0) == 0)
+    for (int32_t i = 0; i < graph->parameters.count; i++) {
+        const Parameter *parameter = &graph->parameters.items[i];
+        if (!parameter->in_adapter && fnmatch(glob, parameter->name, 0) == 0)
             return STATUS_OK;
     }
     bool means_tied_head = fnmatch(glob, "lm_head.weight", 0) == 0;
@@ -77,7 +78,7 @@ static Status check_glob(const char *glob, const Graph *graph, Error *error) {
 static Status check_target(LoraTarget target, const Tuning *tuning, const Graph *graph,
                            Error *error) {
     for (int32_t i = 0; i < graph->adapters.count; i++)
-        if (target_matches(target, graph->weights.items[graph->adapters.items[i].base].name))
+        if (target_matches(target, graph->parameters.items[graph->adapters.items[i].base].name))
             return STATUS_OK;
     const char *example = example_weight(graph);
     return FAIL(error, STATUS_BAD_INPUT,
@@ -103,10 +104,10 @@ Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error) {
     if (tuning->rank > 0)
         TRY(check_targets(tuning, graph, error));
     // The layers join only weights that agree in this.
-    for (int32_t i = 0; i < graph->weights.count; i++) {
-        const Weight *weight = &graph->weights.items[i];
-        graph->parameters.items[weight->parameter].frozen =
-            tuning->rank > 0 ? !weight->in_adapter : tuning_freezes(tuning, weight->name);
+    for (int32_t i = 0; i < graph->parameters.count; i++) {
+        const Parameter *parameter = &graph->parameters.items[i];
+        graph->parameter_groups.items[parameter->parameter_group].frozen =
+            tuning->rank > 0 ? !parameter->in_adapter : tuning_freezes(tuning, parameter->name);
     }
     if (graph_parameter_count(graph, true) == 0)
         return FAIL(error, STATUS_BAD_INPUT,

@@ -16,10 +16,10 @@ typedef struct Tuning {
     const char *targets; // ends of modules' names with commas between, or ALL_LINEAR
 } Tuning;
 
-bool tuning_freezes(const Tuning *tuning, const char *weight);
+bool tuning_freezes(const Tuning *tuning, const char *parameter);
 
 // Whether the linear layer with this weight gets an adapter. One that --freeze names does not.
-bool tuning_adapts(const Tuning *tuning, const char *weight);
+bool tuning_adapts(const Tuning *tuning, const char *parameter);
 
 // Marks a finished graph's frozen parameters. Refuses a glob or a target that matches nothing.
 Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error);

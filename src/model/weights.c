@@ -25,20 +25,21 @@ struct WeightReader {
 
 static int32_t find_head(const Graph *graph) {
     for (const Op *op = graph->ops.items; op < graph->ops.items + graph->forward_count; op++)
-        for (int32_t i = 0; op->kind == OP_HEAD_LOSS && i < graph->weights.count; i++)
-            if (graph->weights.items[i].parameter == graph->tensors.items[op->inputs[1]].parameter)
+        for (int32_t i = 0; op->kind == OP_HEAD_LOSS && i < graph->parameters.count; i++)
+            if (graph->parameters.items[i].parameter_group ==
+                graph->tensors.items[op->inputs[1]].parameter_group)
                 return i;
     return NONE;
 }
 
 // A model saved without its head, as the original GPT-2 was, lacks the first part of each name.
 // Of two tied tensors a file may hold either, or both.
-static const StoredTensor *find_stored(const WeightReader *reader, int32_t weight) {
-    const char *name = reader->graph->weights.items[weight].name;
+static const StoredTensor *find_stored(const WeightReader *reader, int32_t parameter) {
+    const char *name = reader->graph->parameters.items[parameter].name;
     const StoredTensor *tensor = tensors_find(&reader->files, name);
     if (!tensor && strchr(name, '.'))
         tensor = tensors_find(&reader->files, strchr(name, '.') + 1);
-    if (!tensor && weight == reader->head)
+    if (!tensor && parameter == reader->head)
         tensor = tensors_find(&reader->files, HEAD_NAME);
     return tensor;
 }
@@ -75,14 +76,14 @@ static ShapeText shape_text(Shape shape) {
     return out;
 }
 
-Shape weight_shape(const Weight *weight) {
-    return weight->rows ? (Shape){2, {weight->rows, weight->columns}}
-                        : (Shape){1, {weight->columns}};
+Shape parameter_shape(const Parameter *parameter) {
+    return parameter->rows ? (Shape){2, {parameter->rows, parameter->columns}}
+                           : (Shape){1, {parameter->columns}};
 }
 
-static Status check_shape(const WeightReader *reader, int32_t weight, const StoredTensor *tensor,
+static Status check_shape(const WeightReader *reader, int32_t parameter, const StoredTensor *tensor,
                           Error *error) {
-    Shape wanted = weight_shape(&reader->graph->weights.items[weight]);
+    Shape wanted = parameter_shape(&reader->graph->parameters.items[parameter]);
     if (shapes_are_equal(tensor->shape, wanted))
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,
@@ -104,20 +105,20 @@ static const StoredTensor *find_unknown(const WeightReader *reader, const bool *
 static Status match_tensors(WeightReader *reader, const char *folder, Error *error) {
     TensorFiles *files = &reader->files;
     const Graph *graph = reader->graph;
-    reader->stored = POOL_NEW(&files->pool, const StoredTensor *, graph->weights.count);
+    reader->stored = POOL_NEW(&files->pool, const StoredTensor *, graph->parameters.count);
     bool *used = POOL_NEW(&files->pool, bool, files->tensors.count + 1);
     if (!reader->stored || !used)
         return FAIL_NO_MEMORY(error);
     const char *missing = NULL;
-    for (int32_t weight = 0; weight < graph->weights.count; weight++) {
-        if (graph->weights.items[weight].in_adapter)
+    for (int32_t parameter = 0; parameter < graph->parameters.count; parameter++) {
+        if (graph->parameters.items[parameter].in_adapter)
             continue;
-        const StoredTensor *tensor = reader->stored[weight] = find_stored(reader, weight);
+        const StoredTensor *tensor = reader->stored[parameter] = find_stored(reader, parameter);
         if (tensor) {
-            TRY(check_shape(reader, weight, tensor, error));
+            TRY(check_shape(reader, parameter, tensor, error));
             used[tensor - files->tensors.items] = true;
         } else if (!missing) {
-            missing = graph->weights.items[weight].name;
+            missing = graph->parameters.items[parameter].name;
         }
     }
     const StoredTensor *head = tensors_find(files, HEAD_NAME);
@@ -187,13 +188,13 @@ static Status compare_head_copy(const WeightReader *reader, Range elements, cons
     return STATUS_OK;
 }
 
-Status weights_read(const WeightReader *reader, int32_t weight, Range elements, float *out,
+Status weights_read(const WeightReader *reader, int32_t parameter, Range elements, float *out,
                     Error *error) {
-    if (!reader->stored || !reader->stored[weight]) {
-        initial_values(&reader->graph->weights.items[weight], reader->seed, elements, out);
+    if (!reader->stored || !reader->stored[parameter]) {
+        initial_values(&reader->graph->parameters.items[parameter], reader->seed, elements, out);
         return STATUS_OK;
     }
-    const StoredTensor *tensor = reader->stored[weight];
+    const StoredTensor *tensor = reader->stored[parameter];
     TRY(tensors_read(&reader->files, tensor, elements, out, error));
     for (int64_t i = 0; i < range_size(elements); i++)
         if (!isfinite(out[i]))
@@ -202,7 +203,7 @@ Status weights_read(const WeightReader *reader, int32_t weight, Range elements, 
                         "; the file is damaged, or comes from a run that diverged",
                         tensors_path(&reader->files, tensor), tensor->name,
                         isnan(out[i]) ? "NaN" : "infinity", elements.begin + i);
-    if (weight == reader->head && reader->head_copy)
+    if (parameter == reader->head && reader->head_copy)
         return compare_head_copy(reader, elements, out, error);
     return STATUS_OK;
 }
@@ -210,12 +211,12 @@ Status weights_read(const WeightReader *reader, int32_t weight, Range elements, 
 Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Error *error) {
     enum { WINDOW = 1024, WINDOWS = 3 }; // the start, the middle and the end
     *fingerprint = 0;
-    for (int32_t index = 0; index < reader->graph->weights.count; index++) {
-        const Weight *weight = &reader->graph->weights.items[index];
-        int64_t size = size_min(WINDOW, weight_elements(weight));
-        for (int64_t window = 0; !weight->in_adapter && window < WINDOWS; window++) {
+    for (int32_t index = 0; index < reader->graph->parameters.count; index++) {
+        const Parameter *parameter = &reader->graph->parameters.items[index];
+        int64_t size = size_min(WINDOW, parameter_elements(parameter));
+        for (int64_t window = 0; !parameter->in_adapter && window < WINDOWS; window++) {
             float values[WINDOW];
-            int64_t begin = (weight_elements(weight) - size) * window / (WINDOWS - 1);
+            int64_t begin = (parameter_elements(parameter) - size) * window / (WINDOWS - 1);
             TRY(weights_read(reader, index, (Range){begin, begin + size}, values, error));
             *fingerprint =
                 XXH3_64bits_withSeed(values, (size_t)size * sizeof *values, *fingerprint);
@@ -227,8 +228,9 @@ Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Er
 DataType weights_type(const WeightReader *reader) {
     int64_t elements[TYPE_FP16 + 1] = {0};
     DataType commonest = TYPE_FP32;
-    for (int32_t weight = 0; reader->stored && weight < reader->graph->weights.count; weight++) {
-        const StoredTensor *tensor = reader->stored[weight];
+    for (int32_t parameter = 0; reader->stored && parameter < reader->graph->parameters.count;
+         parameter++) {
+        const StoredTensor *tensor = reader->stored[parameter];
         if (!tensor)
             continue;
         elements[tensor->type] += tensor->elements;
@@ -241,12 +243,13 @@ DataType weights_type(const WeightReader *reader) {
 DataType weights_frozen_type(const WeightReader *reader) {
     const Graph *graph = reader->graph;
     const StoredTensor *previous = NULL;
-    for (int32_t weight = 0; reader->stored && weight < graph->weights.count; weight++) {
-        if (!weight_is_frozen(graph, weight))
+    for (int32_t parameter = 0; reader->stored && parameter < graph->parameters.count;
+         parameter++) {
+        if (!parameter_is_frozen(graph, parameter))
             continue;
-        if (previous && reader->stored[weight]->type != previous->type)
+        if (previous && reader->stored[parameter]->type != previous->type)
             return TYPE_FP32;
-        previous = reader->stored[weight];
+        previous = reader->stored[parameter];
     }
     return previous ? previous->type : TYPE_FP32;
 }

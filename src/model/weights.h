@@ -17,7 +17,7 @@ Status weights_open(const Source *source, const Graph *graph, uint64_t seed, Wei
 Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, Error *error);
 
 // Some elements of graph->weights.items[weight], row-major. Values that are not finite are refused.
-Status weights_read(const WeightReader *reader, int32_t weight, Range elements, float *out,
+Status weights_read(const WeightReader *reader, int32_t parameter, Range elements, float *out,
                     Error *error);
 
 // A hash of a few thousand elements of each of the model's own weights: enough to tell it from
@@ -32,4 +32,4 @@ DataType weights_frozen_type(const WeightReader *reader);
 
 void weights_close(WeightReader *reader); // NULL is allowed
 
-Shape weight_shape(const Weight *weight); // as files give it
+Shape parameter_shape(const Parameter *parameter); // as files give it

@@ -24,8 +24,9 @@ static Graph copy_graph(Pool *pool, const Graph *model) {
 
 static void find_wanted(Derivation *derivation) {
     const Graph *graph = derivation->graph;
-    for (int32_t i = 0; i < graph->parameters.count; i++)
-        derivation->wanted[graph->parameters.items[i].tensor] = !graph->parameters.items[i].frozen;
+    for (int32_t i = 0; i < graph->parameter_groups.count; i++)
+        derivation->wanted[graph->parameter_groups.items[i].tensor] =
+            !graph->parameter_groups.items[i].frozen;
     for (const Op *op = graph->ops.items; op < graph->ops.items + graph->forward_count; op++) {
         bool wanted = false;
         for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)

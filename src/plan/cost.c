@@ -86,16 +86,16 @@ static Status add_up_memory(Plan *plan, Error *error) {
 
 // The bytes of the whole buffer that a collective or a copy moves; otherwise 0.
 static int64_t moved_bytes(const Plan *plan, const Instruction *instruction) {
-    int64_t wire = type_size(plan->options.reduce_precision);
+    int64_t reduce_dtype = type_size(plan->options.reduce_precision);
     switch (instruction->opcode) {
     case DO_GATHER:
     case DO_LOAD:
     case DO_STORE:
         return instruction->writes[0].bytes;
     case DO_REDUCE:
-        return instruction->writes[1].bytes / type_size(TYPE_FP32) * wire;
+        return instruction->writes[1].bytes / type_size(TYPE_FP32) * reduce_dtype;
     case DO_REDUCE_REPLICAS:
-        return instruction->writes[0].bytes / type_size(TYPE_FP32) * wire;
+        return instruction->writes[0].bytes / type_size(TYPE_FP32) * reduce_dtype;
     default:
         return 0;
     }
@@ -156,8 +156,8 @@ static double transfer_seconds(const Plan *plan, const Instruction *instruction)
         return target->instruction_seconds + bytes / target->offload_bytes_per_second;
     // A rank already has its own part.
     double sent = instruction->opcode == DO_REDUCE_REPLICAS
-                      ? bytes * (1 - (double)plan->shares / plan->options.ranks)
-                      : bytes * (1 - 1.0 / plan->shares);
+                      ? bytes * (1 - (double)plan->shards / plan->options.ranks)
+                      : bytes * (1 - 1.0 / plan->shards);
     return target->collective_seconds + sent / target->link_bytes_per_second;
 }
 
@@ -174,7 +174,7 @@ static Status add_program(Plan *plan, ProgramKind kind, int32_t runs,
     double *ends = POOL_NEW(&plan->pool, double, program->count);
     TRY(POOL_STATUS(&plan->pool, error));
     double fullness =
-        (double)rows_per_rank(&plan->options) / plan->passes / plan->options.micro_batch;
+        (double)rows_per_rank(&plan->options) / plan->micro_batches / plan->options.micro_batch;
     double clocks[STREAM_COUNT] = {0};
     double serial = 0;
     double overlapped = 0;
@@ -222,18 +222,20 @@ static double step_flops(const Plan *plan, ProgramKind kind) {
 }
 
 static ProgramKind last_pass(const Plan *plan) {
-    return plan->options.training ? plan_pass_program(plan->passes - 1, plan->passes)
-                                  : PROGRAM_EVALUATE;
+    return plan->options.training
+               ? plan_micro_batch_program(plan->micro_batches - 1, plan->micro_batches)
+               : PROGRAM_EVALUATE;
 }
 
 // In a step. An estimate lacks some programs, and the next one then runs in their place.
 static int32_t runs_of(const Plan *plan, ProgramKind kind) {
     if (!plan->options.training)
-        return kind == PROGRAM_EVALUATE ? plan->passes : 0;
+        return kind == PROGRAM_EVALUATE ? plan->micro_batches : 0;
     int32_t first_runs = plan->programs[PROGRAM_FIRST].count ? 1 : 0;
-    int32_t middle_runs = plan->programs[PROGRAM_MIDDLE].count ? plan->passes - 1 - first_runs : 0;
+    int32_t middle_runs =
+        plan->programs[PROGRAM_MIDDLE].count ? plan->micro_batches - 1 - first_runs : 0;
     if (kind == last_pass(plan))
-        return plan->passes - first_runs - middle_runs;
+        return plan->micro_batches - first_runs - middle_runs;
     if (kind == PROGRAM_FIRST)
         return first_runs;
     return kind == PROGRAM_MIDDLE ? middle_runs : kind == PROGRAM_UPDATE;

@@ -114,7 +114,7 @@ void plan_explain(const Plan *plan, FILE *out) {
     for (int32_t i = 0; i < plan->units.count; i++) {
         const Unit *unit = &plan->units.items[i];
         fprintf(out, "%6d  %s: %d parameters, %" PRId64 " elements, %" PRId64 " a rank\n", i,
-                unit->name, unit->parameters.count, unit->elements, unit->share_elements);
+                unit->name, unit->parameter_groups.count, unit->elements, unit->shard_elements);
     }
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         if (plan->programs[kind].count)

@@ -21,9 +21,9 @@ Operand operand_part(Operand whole, Range elements, int64_t element_size) {
     return whole;
 }
 
-Operand operand_own_share(const Plan *plan, Operand whole) {
-    whole.bytes /= plan->shares;
-    whole.share_stride = plan->shares > 1 ? whole.bytes : 0;
+Operand operand_own_shard(const Plan *plan, Operand whole) {
+    whole.bytes /= plan->shards;
+    whole.shard_stride = plan->shards > 1 ? whole.bytes : 0;
     return whole;
 }
 
@@ -31,8 +31,8 @@ bool operand_is_offloaded(const Plan *plan, Operand operand) {
     return operand.bytes && plan->buffers.items[operand.buffer].space == SPACE_OFFLOAD;
 }
 
-Operand state_share(const Plan *plan, const Unit *unit, StateKind kind) {
-    return unit->whole[kind] ? operand_own_share(plan, unit->homes[kind]) : unit->homes[kind];
+Operand state_shard(const Plan *plan, const Unit *unit, StateKind kind) {
+    return unit->whole[kind] ? operand_own_shard(plan, unit->homes[kind]) : unit->homes[kind];
 }
 
 Instruction new_instruction(Opcode opcode, int32_t unit) {

@@ -35,11 +35,11 @@ static inline int64_t rows_per_rank(const PlanOptions *options) {
 
 Operand add_buffer(Plan *plan, Buffer buffer); // all of it; absent on failure
 Operand operand_part(Operand whole, Range elements, int64_t element_size);
-Operand operand_own_share(const Plan *plan, Operand whole);
+Operand operand_own_shard(const Plan *plan, Operand whole);
 bool operand_is_offloaded(const Plan *plan, Operand operand);
 
 // This rank's share of a unit's state, in its home.
-Operand state_share(const Plan *plan, const Unit *unit, StateKind kind);
+Operand state_shard(const Plan *plan, const Unit *unit, StateKind kind);
 
 Instruction new_instruction(Opcode opcode, int32_t unit);
 Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to); // gather, load, store

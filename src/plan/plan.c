@@ -1,7 +1,7 @@
 // Compiles a graph into a plan: the list of passes.
 #include "base/pulse.h"
 #include "plan/passes.h"
-#include "plan/verify.h"
+#include "plan/verify/verify.h"
 
 #include <inttypes.h>
 #include <xxhash.h>
@@ -46,19 +46,20 @@ static bool is_needed(const Plan *plan, ProgramKind kind, bool estimate) {
     const PlanOptions *options = &plan->options;
     if (!options->training)
         return kind == PROGRAM_EVALUATE;
-    if (kind == PROGRAM_UPDATE || kind == plan_pass_program(plan->passes - 1, plan->passes))
+    if (kind == PROGRAM_UPDATE ||
+        kind == plan_micro_batch_program(plan->micro_batches - 1, plan->micro_batches))
         return true;
     if (!estimate) // a short step may need only one pass
-        return plan->passes > 1 || kind == PROGRAM_EVALUATE;
-    bool last_differs = options->ranks > plan->shares || options->sharding == SHARDING_OPTIMIZER;
-    return kind == PROGRAM_MIDDLE && plan->passes > 1 && last_differs;
+        return plan->micro_batches > 1 || kind == PROGRAM_EVALUATE;
+    bool last_differs = options->ranks > plan->shards || options->sharding == SHARDING_OPTIMIZER;
+    return kind == PROGRAM_MIDDLE && plan->micro_batches > 1 && last_differs;
 }
 
 static Status build(const Graph *graph, bool estimate, Plan *plan, Error *error) {
     const PlanOptions *options = &plan->options;
     TRY(check_sizes(graph, options, error));
-    plan->shares = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
-    plan->passes = (int32_t)divide_up(rows_per_rank(options), options->micro_batch);
+    plan->shards = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
+    plan->micro_batches = (int32_t)divide_up(rows_per_rank(options), options->micro_batch);
 
     TRY(add_backward_pass(plan, graph, error));
     TRY(form_units(plan, error));
@@ -66,9 +67,9 @@ static Status build(const Graph *graph, bool estimate, Plan *plan, Error *error)
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         if (!is_needed(plan, kind, estimate))
             continue;
-        for (const Pass *pass = kind == PROGRAM_UPDATE ? update_passes : model_passes; *pass;
-             pass++) {
-            TRY((*pass)(plan, kind, error));
+        for (const Pass *micro_batch = kind == PROGRAM_UPDATE ? update_passes : model_passes;
+             *micro_batch; micro_batch++) {
+            TRY((*micro_batch)(plan, kind, error));
             TRY(POOL_STATUS(&plan->pool, error));
             pulse_beat();
         }
@@ -102,10 +103,10 @@ void plan_free(Plan *plan) {
     *plan = (Plan){0};
 }
 
-ProgramKind plan_pass_program(int32_t pass, int32_t passes) {
-    if (pass == 0)
-        return passes == 1 ? PROGRAM_ONLY : PROGRAM_FIRST;
-    return pass == passes - 1 ? PROGRAM_LAST : PROGRAM_MIDDLE;
+ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches) {
+    if (micro_batch == 0)
+        return micro_batches == 1 ? PROGRAM_ONLY : PROGRAM_FIRST;
+    return micro_batch == micro_batches - 1 ? PROGRAM_LAST : PROGRAM_MIDDLE;
 }
 
 #define HASH(hash, ...)                                                                            \
@@ -115,7 +116,7 @@ ProgramKind plan_pass_program(int32_t pass, int32_t passes) {
 // Leaves out offsets and workspaces, which are each rank's own affair: hosts may differ in threads.
 uint64_t plan_hash(const Plan *plan) {
     const PlanOptions *options = &plan->options;
-    uint64_t hash = HASH(0, options->ranks, plan->shares, plan->passes, options->micro_batch,
+    uint64_t hash = HASH(0, options->ranks, plan->shards, plan->micro_batches, options->micro_batch,
                          options->length, options->precision, options->reduce_precision);
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         for (int32_t at = 0; at < plan->programs[kind].count; at++) {

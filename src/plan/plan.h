@@ -38,7 +38,7 @@ typedef struct {
 typedef struct {
     int32_t buffer;
     int64_t offset, bytes;
-    int64_t share_stride; // added to the offset once for each rank before ours in the shard group
+    int64_t shard_stride; // added to the offset once for each rank before ours in the shard group
 } Operand;
 
 typedef enum {
@@ -58,8 +58,8 @@ typedef struct {
     int32_t module;
     bool frozen;
     int64_t elements; // padded to a multiple of UNIT_ALIGNMENT × the number of shares
-    int64_t share_elements;
-    ARRAY(int32_t) parameters;
+    int64_t shard_elements;
+    ARRAY(int32_t) parameter_groups;
     // Where each kind of state stays between programs: all of the unit, or this rank's share.
     Operand homes[STATE_KIND_COUNT];
     bool whole[STATE_KIND_COUNT];
@@ -68,7 +68,7 @@ typedef struct {
 typedef struct {
     int32_t unit;
     int64_t offset; // in elements
-} ParameterPlace;
+} ParameterGroupPlace;
 
 // Each lists what it reads → what it writes.
 typedef enum {
@@ -136,14 +136,14 @@ typedef struct {
     Pool pool;
     PlanOptions options;
     Target target;
-    int32_t shares; // how many ways state is divided: the shard group, or 1 without sharding
-    int32_t passes; // most in a step
+    int32_t shards;        // how many ways state is divided: the shard group, or 1 without sharding
+    int32_t micro_batches; // most in a step
 
     // The model's graph with its backward pass, and without dropout. Both borrow its names.
     Graph training, evaluation;
 
     ARRAY(Unit) units;
-    ParameterPlace *places; // by parameter
+    ParameterGroupPlace *places; // by parameter
     ARRAY(Buffer) buffers;
     // Ops and the update read `batch` (Slots) and `settings` (StepSettings) without listing them.
     // `loss` and `squares` are ExactSums, and `scratch` is the collectives'.
@@ -172,16 +172,17 @@ void plan_free(Plan *plan); // a zeroed plan too
 uint64_t plan_hash(const Plan *plan);
 
 // The program for a step's pass, counted from 0.
-ProgramKind plan_pass_program(int32_t pass, int32_t passes);
+ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches);
 
 static inline const Graph *plan_graph(const Plan *plan, ProgramKind kind) {
     return kind == PROGRAM_EVALUATE ? &plan->evaluation : &plan->training;
 }
 
 // A parameter's elements within its unit.
-static inline Range plan_parameter_range(const Plan *plan, int32_t parameter) {
-    int64_t offset = plan->places[parameter].offset;
-    return (Range){offset, offset + plan->evaluation.parameters.items[parameter].elements};
+static inline Range plan_parameter_group_range(const Plan *plan, int32_t parameter_group) {
+    int64_t offset = plan->places[parameter_group].offset;
+    return (Range){offset,
+                   offset + plan->evaluation.parameter_groups.items[parameter_group].elements};
 }
 
 // The bytes in one element of state.

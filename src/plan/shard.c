@@ -26,7 +26,7 @@ typedef struct {
     // a matrix product is too short to hide anything, and runs on into the next.
     ARRAY(int32_t) turn_starts;
     int32_t turn_module;
-    bool turn_has_product;
+    bool turn_has_matmul;
 } Sharder;
 
 static Operand add_transient(Plan *plan, const Unit *unit, MemoryKind kind, int64_t bytes) {
@@ -35,9 +35,9 @@ static Operand add_transient(Plan *plan, const Unit *unit, MemoryKind kind, int6
 
 static void note_turn(Sharder *sharder, const Unit *unit, int32_t at) {
     if (sharder->turn_starts.count == 0 ||
-        (unit->module != sharder->turn_module && sharder->turn_has_product)) {
+        (unit->module != sharder->turn_module && sharder->turn_has_matmul)) {
         ARRAY_PUSH(&sharder->plan->pool, &sharder->turn_starts, at);
-        sharder->turn_has_product = false;
+        sharder->turn_has_matmul = false;
     }
     sharder->turn_module = unit->module;
 }
@@ -47,16 +47,16 @@ static void gather_unit(Sharder *sharder, int32_t index, int32_t position, int32
     const Unit *unit = &plan->units.items[index];
     int64_t bytes = unit->elements * plan_state_size(plan, STATE_WEIGHTS);
     Operand whole = add_transient(plan, unit, MEMORY_GATHERED, bytes);
-    Operand share = unit->homes[STATE_WEIGHTS];
-    if (operand_is_offloaded(plan, share)) {
-        Operand loaded = operand_own_share(plan, whole);
+    Operand shard = unit->homes[STATE_WEIGHTS];
+    if (operand_is_offloaded(plan, shard)) {
+        Operand loaded = operand_own_shard(plan, whole);
         insert_later(plan, &sharder->insertions, position, priority,
-                     new_move(DO_LOAD, index, share, loaded));
-        share = loaded;
+                     new_move(DO_LOAD, index, shard, loaded));
+        shard = loaded;
     }
-    if (plan->shares > 1)
+    if (plan->shards > 1)
         insert_later(plan, &sharder->insertions, position, priority,
-                     new_move(DO_GATHER, index, share, whole));
+                     new_move(DO_GATHER, index, shard, whole));
     sharder->uses[index].weights = whole;
 }
 
@@ -109,27 +109,31 @@ static void bind_parameters(Sharder *sharder, const Graph *graph, int32_t at) {
     Instruction *instruction = &sharder->program->items[at];
     const Op *op = &graph->ops.items[instruction->op];
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
-        if (op->inputs[slot] == NONE || graph->tensors.items[op->inputs[slot]].parameter == NONE)
+        if (op->inputs[slot] == NONE ||
+            graph->tensors.items[op->inputs[slot]].parameter_group == NONE)
             continue;
-        int32_t parameter = graph->tensors.items[op->inputs[slot]].parameter;
-        instruction->reads[slot] = operand_part(
-            find_weights(sharder, plan->places[parameter].unit, at),
-            plan_parameter_range(plan, parameter), plan_state_size(plan, STATE_WEIGHTS));
+        int32_t parameter_group = graph->tensors.items[op->inputs[slot]].parameter_group;
+        instruction->reads[slot] =
+            operand_part(find_weights(sharder, plan->places[parameter_group].unit, at),
+                         plan_parameter_group_range(plan, parameter_group),
+                         plan_state_size(plan, STATE_WEIGHTS));
     }
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
-        if (op->outputs[slot] == NONE || graph->tensors.items[op->outputs[slot]].parameter == NONE)
+        if (op->outputs[slot] == NONE ||
+            graph->tensors.items[op->outputs[slot]].parameter_group == NONE)
             continue;
-        int32_t parameter = graph->tensors.items[op->outputs[slot]].parameter;
-        int32_t unit = plan->places[parameter].unit;
-        instruction->writes[slot] =
-            operand_part(find_gradient(sharder, unit, at), plan_parameter_range(plan, parameter),
-                         plan_state_size(plan, STATE_GRADIENT));
-        bool holds_earlier_passes =
+        int32_t parameter_group = graph->tensors.items[op->outputs[slot]].parameter_group;
+        int32_t unit = plan->places[parameter_group].unit;
+        instruction->writes[slot] = operand_part(find_gradient(sharder, unit, at),
+                                                 plan_parameter_group_range(plan, parameter_group),
+                                                 plan_state_size(plan, STATE_GRADIENT));
+        bool holds_earlier_micro_batches =
             plan->units.items[unit].whole[STATE_GRADIENT] && !sharder->first_pass;
-        instruction->accumulate[slot] = sharder->has_term[parameter] || holds_earlier_passes;
-        sharder->has_term[parameter] = true;
+        instruction->accumulate[slot] =
+            sharder->has_term[parameter_group] || holds_earlier_micro_batches;
+        sharder->has_term[parameter_group] = true;
     }
-    sharder->turn_has_product |= op_describe(op->kind)->flops != NULL;
+    sharder->turn_has_matmul |= op_describe(op->kind)->flops != NULL;
 }
 
 // Queues an instruction behind the unit's last term. It may run beside the next `linger` ops.
@@ -153,7 +157,7 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
     Operand kept = whole       ? use->gradient
                    : offloaded ? add_transient(plan, unit, MEMORY_UNREDUCED, home.bytes)
                                : home;
-    Operand share = whole ? operand_own_share(plan, kept) : kept;
+    Operand shard = whole ? operand_own_shard(plan, kept) : kept;
 
     if (offloaded && !sharder->first_pass) {
         // Ops add to a whole gradient at once, while a share is not needed before the reduction.
@@ -161,23 +165,23 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
         insert_later(plan, &sharder->insertions, position, AFTER_REDUCING,
                      new_move(DO_LOAD, index, home, kept));
     }
-    if (plan->shares > 1 && (!whole || sharder->last_pass)) {
+    if (plan->shards > 1 && (!whole || sharder->last_pass)) {
         Instruction reduce = new_instruction(DO_REDUCE, index);
-        reduce.writes[0] = share;
+        reduce.writes[0] = shard;
         reduce.writes[1] = use->gradient;
         reduce.accumulate[0] = !whole && !sharder->first_pass;
         after_last_term(sharder, reduce, linger);
     }
-    if (plan->options.ranks > plan->shares && sharder->last_pass) {
+    if (plan->options.ranks > plan->shards && sharder->last_pass) {
         Instruction reduce = new_instruction(DO_REDUCE_REPLICAS, index);
-        reduce.writes[0] = share;
+        reduce.writes[0] = shard;
         reduce.group = GROUP_REPLICAS;
         after_last_term(sharder, reduce, linger);
     }
     if (offloaded)
         after_last_term(sharder,
-                        sharder->last_pass ? new_move(DO_STORE, index, share,
-                                                      state_share(plan, unit, STATE_GRADIENT))
+                        sharder->last_pass ? new_move(DO_STORE, index, shard,
+                                                      state_shard(plan, unit, STATE_GRADIENT))
                                            : new_move(DO_STORE, index, kept, home),
                         linger);
 }
@@ -213,7 +217,7 @@ Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *
         .last_pass = kind == PROGRAM_ONLY || kind == PROGRAM_LAST,
         .load_lead = plan->options.backward_prefetch == PREFETCH_PRE ? block_op_count(graph) : 0,
         .uses = POOL_NEW(&plan->pool, UnitUse, plan->units.count),
-        .has_term = POOL_NEW(&plan->pool, bool, graph->parameters.count),
+        .has_term = POOL_NEW(&plan->pool, bool, graph->parameter_groups.count),
     };
     TRY(POOL_STATUS(&plan->pool, error));
     for (int32_t i = 0; i < plan->units.count; i++)

@@ -7,8 +7,8 @@
 static void house(Plan *plan, Unit *unit, StateKind kind, bool whole, bool offloaded) {
     static const MemoryKind memory_kinds[STATE_KIND_COUNT] = {
         MEMORY_WEIGHTS, MEMORY_MASTER, MEMORY_GRADIENTS, MEMORY_OPTIMIZER, MEMORY_OPTIMIZER};
-    int64_t elements = whole ? unit->elements : unit->share_elements;
-    unit->whole[kind] = whole || plan->shares == 1;
+    int64_t elements = whole ? unit->elements : unit->shard_elements;
+    unit->whole[kind] = whole || plan->shards == 1;
     unit->homes[kind] = add_buffer(plan, (Buffer){
                                              .name = unit->name,
                                              .kind = memory_kinds[kind],
@@ -29,8 +29,8 @@ static void house_unit(Plan *plan, Unit *unit) {
     if (unit->frozen)
         return;
     if (options->precision == TYPE_FP32) {
-        unit->homes[STATE_MASTER] = state_share(plan, unit, STATE_WEIGHTS);
-        unit->whole[STATE_MASTER] = plan->shares == 1;
+        unit->homes[STATE_MASTER] = state_shard(plan, unit, STATE_WEIGHTS);
+        unit->whole[STATE_MASTER] = plan->shards == 1;
     } else {
         house(plan, unit, STATE_MASTER, false, optimizer_away);
     }

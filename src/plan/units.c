@@ -15,11 +15,11 @@ static void select_blocks(Plan *plan, bool *selected) {
     }
     for (int32_t i = 0; i < graph->modules.count; i++)
         selected[i] = graph->modules.items[i].kind != MODULE_PLAIN;
-    for (int32_t i = 0; i < graph->parameters.count; i++) {
-        const Parameter *parameter = &graph->parameters.items[i];
-        if (readers[parameter->tensor] > 1 &&
-            graph->modules.items[parameter->module].kind == MODULE_TABLE)
-            selected[parameter->module] = false;
+    for (int32_t i = 0; i < graph->parameter_groups.count; i++) {
+        const ParameterGroup *parameter_group = &graph->parameter_groups.items[i];
+        if (readers[parameter_group->tensor] > 1 &&
+            graph->modules.items[parameter_group->module].kind == MODULE_TABLE)
+            selected[parameter_group->module] = false;
     }
 }
 
@@ -29,8 +29,9 @@ static void select_by_size(Plan *plan, bool *selected) {
     int64_t *unwrapped = POOL_NEW(&plan->pool, int64_t, graph->modules.count);
     if (!unwrapped)
         return;
-    for (int32_t i = 0; i < graph->parameters.count; i++)
-        unwrapped[graph->parameters.items[i].module] += graph->parameters.items[i].elements;
+    for (int32_t i = 0; i < graph->parameter_groups.count; i++)
+        unwrapped[graph->parameter_groups.items[i].module] +=
+            graph->parameter_groups.items[i].elements;
     for (int32_t i = graph->modules.count - 1; i > 0; i--) {
         selected[i] = unwrapped[i] >= plan->options.wrap_size;
         if (!selected[i])
@@ -51,7 +52,7 @@ Status form_units(Plan *plan, Error *error) {
     bool *selected = POOL_NEW(&plan->pool, bool, graph->modules.count);
     // For each module, its trainable and its frozen unit, counted from 1.
     int32_t *numbers = POOL_NEW(&plan->pool, int32_t, 2 * (int64_t)graph->modules.count);
-    plan->places = POOL_NEW(&plan->pool, ParameterPlace, graph->parameters.count);
+    plan->places = POOL_NEW(&plan->pool, ParameterGroupPlace, graph->parameter_groups.count);
     TRY(POOL_STATUS(&plan->pool, error));
 
     if (plan->options.wrap == WRAP_BLOCK)
@@ -61,12 +62,12 @@ Status form_units(Plan *plan, Error *error) {
     if (plan->options.wrap == WRAP_GLOB)
         TRY(select_modules(graph, "--wrap", plan->options.wrap_glob, selected, error));
 
-    for (int32_t i = 0; i < graph->parameters.count; i++) {
-        const Parameter *parameter = &graph->parameters.items[i];
-        int32_t module = parameter->module;
+    for (int32_t i = 0; i < graph->parameter_groups.count; i++) {
+        const ParameterGroup *parameter_group = &graph->parameter_groups.items[i];
+        int32_t module = parameter_group->module;
         while (module != 0 && !selected[module])
             module = graph->modules.items[module].parent;
-        bool frozen = parameter->frozen || !plan->options.training;
+        bool frozen = parameter_group->frozen || !plan->options.training;
         int32_t *number = &numbers[2 * module + frozen];
         if (*number == 0) {
             if (!add_unit(plan, module, frozen))
@@ -74,14 +75,14 @@ Status form_units(Plan *plan, Error *error) {
             *number = plan->units.count;
         }
         Unit *unit = &plan->units.items[*number - 1];
-        plan->places[i] = (ParameterPlace){*number - 1, unit->elements};
-        unit->elements += round_up(parameter->elements, UNIT_ALIGNMENT);
-        ARRAY_PUSH(&plan->pool, &unit->parameters, i);
+        plan->places[i] = (ParameterGroupPlace){*number - 1, unit->elements};
+        unit->elements += round_up(parameter_group->elements, UNIT_ALIGNMENT);
+        ARRAY_PUSH(&plan->pool, &unit->parameter_groups, i);
     }
     for (int32_t i = 0; i < plan->units.count; i++) {
         Unit *unit = &plan->units.items[i];
-        unit->elements = round_up(unit->elements, (int64_t)UNIT_ALIGNMENT * plan->shares);
-        unit->share_elements = unit->elements / plan->shares;
+        unit->elements = round_up(unit->elements, (int64_t)UNIT_ALIGNMENT * plan->shards);
+        unit->shard_elements = unit->elements / plan->shards;
     }
     return STATUS_OK;
 }

@@ -16,7 +16,7 @@ static Operand stage(Updater *updater, const Instruction *user, StateKind kind, 
     Plan *plan = updater->plan;
     const Unit *unit = &plan->units.items[user->unit];
     Operand home =
-        operand_part(state_share(plan, unit, kind), user->slice, plan_state_size(plan, kind));
+        operand_part(state_shard(plan, unit, kind), user->slice, plan_state_size(plan, kind));
     if (!operand_is_offloaded(plan, home))
         return home;
     Operand staged = add_buffer(plan, (Buffer){.name = unit->name,
@@ -61,9 +61,9 @@ static void for_each_slice(Updater *updater, int32_t index, Opcode opcode,
                            void (*fill)(Updater *, Instruction *)) {
     const Unit *unit = &updater->plan->units.items[index];
     int64_t size = updater->slice_elements;
-    for (int64_t begin = 0; !unit->frozen && begin < unit->share_elements; begin += size) {
+    for (int64_t begin = 0; !unit->frozen && begin < unit->shard_elements; begin += size) {
         Instruction instruction = new_instruction(opcode, index);
-        instruction.slice = (Range){begin, size_min(begin + size, unit->share_elements)};
+        instruction.slice = (Range){begin, size_min(begin + size, unit->shard_elements)};
         fill(updater, &instruction);
         append(updater, instruction);
     }
@@ -74,7 +74,7 @@ static void for_each_slice(Updater *updater, int32_t index, Opcode opcode,
 static int64_t choose_slice(const Plan *plan) {
     int64_t largest = 0;
     for (int32_t i = 0; i < plan->units.count; i++)
-        largest = size_max(largest, plan->units.items[i].share_elements);
+        largest = size_max(largest, plan->units.items[i].shard_elements);
     if (!(plan->options.offload & (OFFLOAD_OPTIMIZER | OFFLOAD_PARAMETERS)))
         return largest;
     return size_max(plan->target.slice_elements, round_up(largest / 16, UNIT_ALIGNMENT));
@@ -86,7 +86,7 @@ Status schedule_update(Plan *plan, ProgramKind kind, Error *error) {
         append(&updater, new_join(plan->loss, GROUP_WORLD));
     for (int32_t i = 0; i < plan->units.count; i++)
         for_each_slice(&updater, i, DO_ADD_SQUARES, add_squares);
-    if (plan->shares > 1)
+    if (plan->shards > 1)
         append(&updater, new_join(plan->squares, GROUP_SHARD));
 
     Instruction decide = new_instruction(DO_DECIDE_CLIPPING, NONE);
@@ -98,8 +98,8 @@ Status schedule_update(Plan *plan, ProgramKind kind, Error *error) {
     for (int32_t i = 0; i < plan->units.count; i++) {
         for_each_slice(&updater, i, DO_UPDATE, update);
         const Unit *unit = &plan->units.items[i];
-        if (!unit->frozen && unit->whole[STATE_WEIGHTS] && plan->shares > 1)
-            append(&updater, new_move(DO_GATHER, i, state_share(plan, unit, STATE_WEIGHTS),
+        if (!unit->frozen && unit->whole[STATE_WEIGHTS] && plan->shards > 1)
+            append(&updater, new_move(DO_GATHER, i, state_shard(plan, unit, STATE_WEIGHTS),
                                       unit->homes[STATE_WEIGHTS]));
     }
     insert_all(plan, updater.program, &updater.copies);

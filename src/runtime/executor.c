@@ -65,15 +65,15 @@ static void *element_address(const Runtime *runtime, Operand operand, int64_t in
 }
 
 // Squares or updates each parameter's part of a slice. The padding between them holds anything.
-static void launch_by_parameter(Runtime *runtime, const Instruction *instruction) {
+static void launch_by_parameter_group(Runtime *runtime, const Instruction *instruction) {
     const Plan *plan = runtime->setup.plan;
     Device *device = runtime->setup.device;
     const Unit *unit = &plan->units.items[instruction->unit];
     const Operand *writes = instruction->writes;
-    Range slice = range_shift(instruction->slice, runtime->share * unit->share_elements);
-    for (int32_t i = 0; i < unit->parameters.count; i++) {
-        int32_t parameter = unit->parameters.items[i];
-        Range part = range_intersect(slice, plan_parameter_range(plan, parameter));
+    Range slice = range_shift(instruction->slice, runtime->shard * unit->shard_elements);
+    for (int32_t i = 0; i < unit->parameter_groups.count; i++) {
+        int32_t parameter_group = unit->parameter_groups.items[i];
+        Range part = range_intersect(slice, plan_parameter_group_range(plan, parameter_group));
         if (range_size(part) == 0)
             continue;
         int64_t first = part.begin - slice.begin;
@@ -93,7 +93,7 @@ static void launch_by_parameter(Runtime *runtime, const Instruction *instruction
             .first_moment = element_address(runtime, writes[UPDATE_FIRST_MOMENT], first, TYPE_FP32),
             .second_moment =
                 element_address(runtime, writes[UPDATE_SECOND_MOMENT], first, TYPE_FP32),
-            .decays = plan->training.parameters.items[parameter].decays,
+            .decays = plan->training.parameter_groups.items[parameter_group].decays,
             .type = plan->options.precision,
             .weights =
                 element_address(runtime, writes[UPDATE_WEIGHTS], first, plan->options.precision),
@@ -115,7 +115,7 @@ static void queue_copy(Runtime *runtime, const Instruction *instruction) {
 
 static void queue_collective(Runtime *runtime, const Instruction *instruction) {
     Communicator *communicator = runtime->setup.communicator;
-    DataType wire = runtime->setup.plan->options.reduce_precision;
+    DataType reduce_dtype = runtime->setup.plan->options.reduce_precision;
     Scratch scratch = {runtime_address(runtime, instruction->workspace),
                        instruction->workspace.bytes};
     void *result = runtime_address(runtime, instruction->writes[0]);
@@ -126,9 +126,9 @@ static void queue_collective(Runtime *runtime, const Instruction *instruction) {
     else if (instruction->opcode == DO_REDUCE)
         communicator->reduce_scatter(communicator, result,
                                      runtime_address(runtime, instruction->writes[1]), count,
-                                     instruction->accumulate[0], wire, scratch);
+                                     instruction->accumulate[0], reduce_dtype, scratch);
     else if (instruction->opcode == DO_REDUCE_REPLICAS)
-        communicator->reduce_replicas(communicator, result, count, wire, scratch);
+        communicator->reduce_replicas(communicator, result, count, reduce_dtype, scratch);
     else
         communicator->join_sums(communicator, instruction->group, result);
 }
@@ -151,7 +151,7 @@ static void dispatch(Runtime *runtime, ProgramKind kind, const Instruction *inst
         break;
     case DO_ADD_SQUARES:
     case DO_UPDATE:
-        launch_by_parameter(runtime, instruction);
+        launch_by_parameter_group(runtime, instruction);
         break;
     case DO_DECIDE_CLIPPING:
         device->decide_clipping(device, runtime_address(runtime, instruction->reads[0]),

@@ -10,7 +10,7 @@ enum { NAN_BYTE = 0xff }; // makes a NaN in every type
 struct Runtime {
     Pool pool;
     RuntimeSetup setup;
-    int32_t share; // this rank's place in its shard group
+    int32_t shard; // this rank's place in its shard group
     char *arena;
     OffloadStore offload;
 
@@ -24,7 +24,7 @@ struct Runtime {
 // Where an operand begins within its space.
 static inline int64_t runtime_offset(const Runtime *runtime, Operand operand) {
     return runtime->setup.plan->buffers.items[operand.buffer].offset + operand.offset +
-           runtime->share * operand.share_stride;
+           runtime->shard * operand.shard_stride;
 }
 
 // For an operand on the device. NULL if it is absent.

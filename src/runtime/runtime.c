@@ -6,7 +6,7 @@ static int64_t step_length(const Plan *plan) {
     int64_t longest = 0;
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
         longest = size_max(longest, plan->programs[kind].count);
-    return longest * (plan->passes + 1);
+    return longest * (plan->micro_batches + 1);
 }
 
 static Status reserve(Runtime *runtime, Error *error) {
@@ -36,7 +36,7 @@ Status runtime_create(const RuntimeSetup *setup, Runtime **runtime, Error *error
         return FAIL_NO_MEMORY(error);
     made->pool = pool;
     made->setup = *setup;
-    made->share = setup->rank % setup->plan->shares;
+    made->shard = setup->rank % setup->plan->shards;
     Status status = reserve(made, error);
     if (status == STATUS_OK)
         *runtime = made;
@@ -63,7 +63,8 @@ void runtime_begin_step(Runtime *runtime, const StepSettings *settings) {
     device->fill(device, runtime_address(runtime, plan->squares), 0, sizeof(ExactSum));
 }
 
-static Status run_pass(Runtime *runtime, ProgramKind kind, const Batch *batch, Error *error) {
+static Status run_micro_batch(Runtime *runtime, ProgramKind kind, const Batch *batch,
+                              Error *error) {
     const Plan *plan = runtime->setup.plan;
     const PlanOptions *options = &plan->options;
     if (batch->rows < 1 || batch->rows > options->micro_batch || batch->length < 1 ||
@@ -78,13 +79,16 @@ static Status run_pass(Runtime *runtime, ProgramKind kind, const Batch *batch, E
     return STATUS_OK;
 }
 
-Status runtime_pass(Runtime *runtime, int32_t pass, int32_t passes, const Batch *batch,
-                    Error *error) {
+Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_batches,
+                           const Batch *batch, Error *error) {
     const Plan *plan = runtime->setup.plan;
-    if (!plan->options.training || pass < 0 || pass >= passes || passes > plan->passes)
+    if (!plan->options.training || micro_batch < 0 || micro_batch >= micro_batches ||
+        micro_batches > plan->micro_batches)
         return FAIL(error, STATUS_BAD_INPUT, "pass %d of %d is outside the plan, which has %d",
-                    pass + 1, passes, plan->options.training ? plan->passes : 0);
-    return run_pass(runtime, plan_pass_program(pass, passes), batch, error);
+                    micro_batch + 1, micro_batches,
+                    plan->options.training ? plan->micro_batches : 0);
+    return run_micro_batch(runtime, plan_micro_batch_program(micro_batch, micro_batches), batch,
+                           error);
 }
 
 static Status finish_with_loss(Runtime *runtime, double *loss_sum, Error *error) {
@@ -108,7 +112,7 @@ Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error) {
 
 Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error) {
     runtime_begin_step(runtime, &(StepSettings){0});
-    TRY(run_pass(runtime, PROGRAM_EVALUATE, batch, error));
+    TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
     return finish_with_loss(runtime, loss_sum, error);
 }
 
@@ -116,7 +120,7 @@ Status runtime_predict(Runtime *runtime, const Batch *batch, float *logits, Erro
     Device *device = runtime->setup.device;
     Operand row = runtime->setup.plan->logits;
     runtime_begin_step(runtime, &(StepSettings){0});
-    TRY(run_pass(runtime, PROGRAM_EVALUATE, batch, error));
+    TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
     device->download(device, logits, runtime_address(runtime, row), row.bytes);
     return device->finish(device, error);
 }

@@ -25,8 +25,8 @@ void runtime_destroy(Runtime *runtime); // NULL is allowed
 // A step is begin, a pass for each of 0 … passes - 1, and end. All ranks run the same number of
 // passes, at most plan->passes; one without rows passes a single slot of padding.
 void runtime_begin_step(Runtime *runtime, const StepSettings *settings);
-Status runtime_pass(Runtime *runtime, int32_t pass, int32_t passes, const Batch *batch,
-                    Error *error);
+Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_batches,
+                           const Batch *batch, Error *error);
 
 typedef struct {
     double loss_sum; // over all ranks' targets
@@ -45,22 +45,22 @@ Status runtime_predict(Runtime *runtime, const Batch *batch, float *logits, Erro
 // State between steps, as fp32, by parameter and elements within it. Not collective.
 
 // The elements in a share (0 to plan->shares - 1), which ranks `share`, `share + shares`, … hold.
-Range runtime_share_range(const Runtime *runtime, int32_t parameter, int32_t share);
+Range runtime_shard_range(const Runtime *runtime, int32_t parameter_group, int32_t shard);
 
 // The elements that this rank must be given: its share, or all where weights are not sharded.
-Range runtime_held_range(const Runtime *runtime, int32_t parameter);
+Range runtime_held_range(const Runtime *runtime, int32_t parameter_group);
 
 // Sets master and working weights, for elements within the held range.
-Status runtime_write_weights(Runtime *runtime, int32_t parameter, Range elements,
+Status runtime_write_weights(Runtime *runtime, int32_t parameter_group, Range elements,
                              const float *values, Error *error);
 
 // For elements within this rank's share. STATE_MASTER of a frozen parameter gives its weights.
-Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter, Range elements,
+Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter_group, Range elements,
                           float *values, Error *error);
 
 // Likewise. STATE_MASTER sets the working weights too; call runtime_spread_weights afterwards.
-Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter, Range elements,
-                           const float *values, Error *error);
+Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter_group,
+                           Range elements, const float *values, Error *error);
 
 // Collective. Where every rank holds whole weights, fills them in from the ranks' shares.
 Status runtime_spread_weights(Runtime *runtime, Error *error);

@@ -2,7 +2,7 @@
 // failing one.
 #include "base/size.h"
 #include "device/cuda/fused_attention.h"
-#include "device/cuda/product.h"
+#include "device/cuda/matmul.h"
 #include "support/check.h"
 #include "support/reference_ops.h"
 
@@ -173,7 +173,7 @@ static int open_bench(void **state) {
     Error error;
     Progress progress = {.context = bench, .note = keep_note};
     assert_int_equal(cudaStreamCreateWithFlags(&context->stream, cudaStreamNonBlocking), 0);
-    assert_ok(products_create(&context->products, &error));
+    assert_ok(matmuls_create(&context->matmuls, &error));
     assert_ok(fused_attention_create(&bench->stand_in.kernel, &progress, &context->fused_attention,
                                      &error));
     assert_int_equal(cudaMallocHost((void **)&bench->host, sizeof(Tensors)), 0);
@@ -196,7 +196,7 @@ static int open_bench(void **state) {
 static int close_bench(void **state) {
     Bench *bench = *state;
     fused_attention_destroy(bench->context.fused_attention);
-    products_destroy(bench->context.products);
+    matmuls_destroy(bench->context.matmuls);
     cudaFree(bench->launch.workspace);
     cudaFree(bench->device);
     cudaFreeHost(bench->host);
@@ -216,7 +216,7 @@ static void draw_rows(uint16_t *stored, int32_t width, DataType type) {
 }
 
 // Runs the forward and backward ops. Returns whether they were fused, on which they must agree.
-static bool run_pass(Bench *bench) {
+static bool run_micro_batch(Bench *bench) {
     Tensors *host = bench->host, *device = bench->device;
     draw_rows(host->x, QKV_WIDTH, bench->launch.type);
     draw_rows(host->dy, Y_WIDTH, bench->launch.type);
@@ -274,7 +274,7 @@ static void a_right_kernel_is_tried_once_a_class_and_built_once_a_shape(void **s
     for (int32_t repeat = 0; repeat < 2; repeat++) {
         for (bench->launch.attributes.window = 5; bench->launch.attributes.window <= 6;
              bench->launch.attributes.window++) {
-            assert_true(run_pass(bench));
+            assert_true(run_micro_batch(bench));
             assert_results_match(bench);
         }
     }
@@ -286,16 +286,16 @@ static void a_right_kernel_is_tried_once_a_class_and_built_once_a_shape(void **s
 static void a_launch_is_cut_by_rows_and_then_heads_until_its_workspace_fits(void **state) {
     Bench *bench = *state;
     bench->stand_in.most_heads = HEADS / KV_HEADS;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     assert_results_match(bench);
     assert_int_equal(bench->stand_in.runs, 2 * 2 * ROWS * KV_HEADS); // the trial's, and these
 }
 
 static void assert_tiled_with_one_note(Bench *bench, const char *words) {
     bench->launch.attributes.window = 5;
-    assert_false(run_pass(bench));
+    assert_false(run_micro_batch(bench));
     bench->launch.rows = 1;
-    assert_false(run_pass(bench));
+    assert_false(run_micro_batch(bench));
     assert_int_equal(bench->notes, 1);
     assert_non_null(strstr(bench->note, "is tiled"));
     assert_non_null(strstr(bench->note, words));
@@ -317,7 +317,7 @@ static void a_kernel_that_rounds_dropout_serves_only_the_rates_that_it_has(void 
     bench->stand_in.behaviour = COARSE_DROPOUT;
     bench->launch.attributes.window = 5;
     bench->launch.attributes.dropout = 0.125F;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     bench->launch.attributes.dropout = 0.1F;
     assert_tiled_with_one_note(bench, "its dropout rate is 0.12");
 }
@@ -340,9 +340,9 @@ static void a_kernel_that_never_fits_is_not_used(void **state) {
 static void a_failure_after_the_trial_fails_the_step(void **state) {
     Bench *bench = *state;
     bench->launch.attributes.window = 5;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     bench->stand_in.behaviour = CANNOT_RUN_BACKWARD;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     assert_non_null(strstr(bench->context.failure.error.message, "the launch was refused"));
 }
 
@@ -364,18 +364,18 @@ static void dropout_repeats_but_differs_by_piece_site_and_step(void **state) {
     bench->launch.attributes.window = 5;
     bench->launch.attributes.dropout = 0.5F;
     const uint16_t *y = bench->host->y;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     Tensors first = *bench->host;
     assert_memory_not_equal(y, y + COUNT_OF(first.y) / 2, sizeof first.y / 2);
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     assert_memory_equal(y, first.y, sizeof first.y);
 
     bench->launch.attributes.dropout_site++;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     assert_memory_not_equal(y, first.y, sizeof first.y);
     bench->launch.attributes.dropout_site--;
     bench->host->settings.dropout_key++;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     assert_memory_not_equal(y, first.y, sizeof first.y);
 }
 
@@ -384,7 +384,7 @@ static void the_backward_op_meets_the_forward_masks(void **state) {
     Bench *bench = *state;
     bench->launch.attributes.window = 5;
     bench->launch.attributes.dropout = 0.5F;
-    assert_true(run_pass(bench));
+    assert_true(run_micro_batch(bench));
     const Tensors *host = bench->host;
     double gap = 0, squares = 0;
     for (int32_t i = 0; i < COUNT_OF(host->y); i++) {

@@ -142,14 +142,14 @@ void the_host_keeps_out_of_device_memory(void **) {
     expect("a fill", [] { cudaMemsetAsync(memory + 1, 0, COUNT * sizeof(float), stream); });
 }
 
-struct Product {
+struct Matmul {
     cudaDataType input = CUDA_R_32F, output = CUDA_R_32F;
     int64_t leading = 8;
     int result_at = 128;
     int32_t bias_type = -1;
 };
 
-void multiply(Product product) {
+void multiply(Matmul matmul) {
     cublasLtHandle_t handle;
     cublasLtMatmulDesc_t operation;
     cublasLtMatrixLayout_t in, out;
@@ -161,14 +161,14 @@ void multiply(Product product) {
     cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue, 4);
     cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &memory, 8);
     cublasLtMatmulDescSetAttribute(operation, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE,
-                                   &product.bias_type, 4);
-    cublasLtMatrixLayoutCreate(&in, product.input, 8, 8, product.leading);
-    cublasLtMatrixLayoutCreate(&out, product.output, 8, 8, 8);
+                                   &matmul.bias_type, 4);
+    cublasLtMatrixLayoutCreate(&in, matmul.input, 8, 8, matmul.leading);
+    cublasLtMatrixLayoutCreate(&out, matmul.output, 8, 8, 8);
     cublasLtMatmulPreferenceCreate(&preference);
     int found;
     cublasLtMatmulAlgoGetHeuristic(handle, operation, in, in, out, out, preference, 1, &choice,
                                    &found);
-    float one = 1, *result = memory + product.result_at;
+    float one = 1, *result = memory + matmul.result_at;
     cublasLtMatmul(handle, operation, &one, memory, in, memory, in, &one, result, out, result, out,
                    &choice.algo, nullptr, 0, stream);
 }
@@ -184,7 +184,7 @@ void products_keep_to_the_manual(void **) {
 }
 
 // Two processes gather 8 elements from each, or rank 1 another count.
-void gather(int second_gpu, size_t second_count, int share_at) {
+void gather(int second_gpu, size_t second_count, int shard_at) {
     ncclUniqueId id;
     ncclComm_t comm;
     ncclGetUniqueId(&id);
@@ -193,7 +193,7 @@ void gather(int second_gpu, size_t second_count, int share_at) {
     cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
     ncclCommInitRankConfig(&comm, 2, id, rank, nullptr);
     size_t count = rank ? second_count : 8;
-    ncclAllGather(memory + share_at + rank * count, memory, count, ncclFloat32, comm, stream);
+    ncclAllGather(memory + shard_at + rank * count, memory, count, ncclFloat32, comm, stream);
 }
 
 void collectives_must_match(void **) {

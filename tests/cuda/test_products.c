@@ -1,6 +1,6 @@
 // What a product does when cuBLASLt offers no algorithm for a bias, and when its cache overflows.
 #include "device/cuda/gpu.h"
-#include "device/cuda/product.h"
+#include "device/cuda/matmul.h"
 #include "support/check.h"
 
 #include <cublasLt.h>
@@ -44,20 +44,20 @@ static Rig open_rig(int refusals) {
 }
 
 // Small whole numbers, so every sum is exact.
-static void check_product(Rig rig, int64_t c_stride, bool accumulate) {
+static void check_matmul(Rig rig, int64_t c_stride, bool accumulate) {
     float before[FLOATS], after[FLOATS];
     for (int i = 0; i < FLOATS; i++)
         before[i] = (float)(i % 11 - 5);
     rig.device->upload(rig.device, rig.memory, before, sizeof before);
-    CudaProduct product = {.rows = ROWS,
-                           .columns = COLUMNS,
-                           .depth = DEPTH,
-                           .a = {.data = rig.memory, .stride = DEPTH},
-                           .b = {.data = rig.memory + B_AT, .stride = COLUMNS},
-                           .c = {.data = rig.memory + C_AT, .stride = c_stride},
-                           .accumulate = accumulate,
-                           .bias = rig.memory + BIAS_AT};
-    cuda_multiply(&gpu_of(rig.device)->context, &product);
+    CudaMatmul matmul = {.rows = ROWS,
+                         .columns = COLUMNS,
+                         .depth = DEPTH,
+                         .a = {.data = rig.memory, .stride = DEPTH},
+                         .b = {.data = rig.memory + B_AT, .stride = COLUMNS},
+                         .c = {.data = rig.memory + C_AT, .stride = c_stride},
+                         .accumulate = accumulate,
+                         .bias = rig.memory + BIAS_AT};
+    cuda_multiply(&gpu_of(rig.device)->context, &matmul);
     rig.device->download(rig.device, after, rig.memory, sizeof after);
     Error error;
     assert_ok(rig.device->finish(rig.device, &error));
@@ -78,8 +78,8 @@ static void a_bias_needs_no_epilogue(void **state) {
     for (int refusals = 0; refusals <= 2; refusals++) {
         for (int64_t stride = COLUMNS; stride <= 8; stride += 3) {
             Rig rig = open_rig(refusals);
-            check_product(rig, stride, false);
-            check_product(rig, stride, true);
+            check_matmul(rig, stride, false);
+            check_matmul(rig, stride, true);
             assert_int_equal(searches, refusals ? 2 : 1);
             rig.device->destroy(rig.device);
         }
@@ -90,15 +90,15 @@ static void a_shape_that_left_the_cache_is_described_again(void **state) {
     (void)state;
     enum { SHAPES = 8000 };
     Rig rig = open_rig(0);
-    check_product(rig, COLUMNS, false);
+    check_matmul(rig, COLUMNS, false);
     for (int64_t stride = 1; stride <= SHAPES; stride++) {
         CudaMatrix one = {.data = rig.memory, .stride = stride},
                    c = {.data = rig.memory + C_AT, .stride = 1};
         cuda_multiply(
             &gpu_of(rig.device)->context,
-            &(CudaProduct){.rows = 1, .columns = 1, .depth = 1, .a = one, .b = one, .c = c});
+            &(CudaMatmul){.rows = 1, .columns = 1, .depth = 1, .a = one, .b = one, .c = c});
     }
-    check_product(rig, COLUMNS, false);
+    check_matmul(rig, COLUMNS, false);
     assert_int_equal(searches, SHAPES + 2);
     rig.device->destroy(rig.device);
 }

@@ -78,7 +78,7 @@ static void offload_to_a_file_keeps_every_byte(void **state) {
 }
 
 static void reductions_in_bf16_go_through_a_small_scratch(void **state) {
-    enum { SHARE = 1543 };
+    enum { SHARD = 1543 };
     Error error;
     Rig *rig = *state;
     World world = world_alone();
@@ -86,16 +86,16 @@ static void reductions_in_bf16_go_through_a_small_scratch(void **state) {
     assert_ok(nccl_communicator_create(&world, 1, rig->device, shardline_cuda_module()->nccl,
                                        &communicator, &error));
     assert_ok(rig->device->finish(rig->device, &error));
-    float *share = rig->memory, *whole = share + 2048;
+    float *shard = rig->memory, *whole = shard + 2048;
     Scratch scratch = {whole + 2048, KIB};
-    communicator->reduce_scatter(communicator, share, whole, SHARE, true, TYPE_BF16, scratch);
-    communicator->reduce_replicas(communicator, share, SHARE, TYPE_BF16, scratch);
+    communicator->reduce_scatter(communicator, shard, whole, SHARD, true, TYPE_BF16, scratch);
+    communicator->reduce_replicas(communicator, shard, SHARD, TYPE_BF16, scratch);
     assert_ok(rig->device->finish(rig->device, &error));
     communicator->destroy(communicator);
-    rig->device->download(rig->device, rig->seen, share, 2048 * sizeof *share);
+    rig->device->download(rig->device, rig->seen, shard, 2048 * sizeof *shard);
     for (int32_t i = 0; i < 2048; i++) {
         float sum = rig->values[i] + bf16_to_float(bf16_from_float(rig->values[2048 + i]));
-        assert_true(rig->seen[i] == (i < SHARE ? bf16_to_float(bf16_from_float(sum)) : (float)i));
+        assert_true(rig->seen[i] == (i < SHARD ? bf16_to_float(bf16_from_float(sum)) : (float)i));
     }
 }
 

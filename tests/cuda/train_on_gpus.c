@@ -1,10 +1,10 @@
 // train_on_gpus RANKS CHECK: trains toy models on the harness's GPUs, and compares with the CPU.
 // Ranks communicate through NCCL if HARNESS_GPUS gives each its own, and otherwise through the
 // host.
-#include "cli/launch.h"
+#include "cli/launch/launch.h"
 #include "device/cuda/target.h"
 #include "harness.h"
-#include "plan/verify.h"
+#include "plan/verify/verify.h"
 #include "support/toy.h"
 #include "support/trial.h"
 

@@ -1,8 +1,9 @@
 # Each fuzz_*.c is one libFuzzer program, which tests/fuzz/run runs.
 
 # Only the layers that parse report their coverage, which would slow the others for nothing.
-file(GLOB parsers CONFIGURE_DEPENDS ../../src/base/*.c ../../src/data/*.c ../../src/format/*.c
-     ../../src/graph/*.c ../../src/model/*.c ../../src/train/*.c)
+set(layers base checkpoint data format graph model options tokenizer)
+list(TRANSFORM layers REPLACE .+ ${PROJECT_SOURCE_DIR}/src/\\0/*.c)
+file(GLOB_RECURSE parsers CONFIGURE_DEPENDS ${layers})
 set_source_files_properties(${parsers} TARGET_DIRECTORY shardline_core
                             PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 

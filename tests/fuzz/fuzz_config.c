@@ -16,8 +16,8 @@ static void build(const Source *source) {
     Error error = {""};
     if (!accepted(model_build(source, DROPOUT_FROM_CONFIG, &graph, &facts, &error), &error))
         return;
-    int64_t parameters = graph_parameter_count(&graph, false);
-    require(parameters > 0, "a model has parameters");
+    int64_t parameter_groups = graph_parameter_count(&graph, false);
+    require(parameter_groups > 0, "a model has parameters");
     require(facts.eos_token < facts.vocabulary, "the end token is in the vocabulary");
     for (int32_t i = 0; i < graph.ops.count; i++) {
         double flops = graph_op_flops(&graph.ops.items[i], facts.max_positions);
@@ -27,7 +27,7 @@ static void build(const Source *source) {
 
     require(config_respell_rope(source->config, &error) == STATUS_OK &&
                 model_build(source, DROPOUT_FROM_CONFIG, &graph, &facts, &error) == STATUS_OK &&
-                graph_parameter_count(&graph, false) == parameters,
+                graph_parameter_count(&graph, false) == parameter_groups,
             "the exported config describes the same model");
     graph_free(&graph);
 }

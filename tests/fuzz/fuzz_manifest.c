@@ -1,14 +1,14 @@
 // A checkpoint's manifest. An input that opens with '{' is given the right checksum.
+#include "checkpoint/manifest.h"
 #include "fuzzing.h"
-#include "train/manifest.h"
 
 #include <stdlib.h>
 
 #define UNSEALED "{\n  \"checksum\": \"0000000000000000\","
 
 static void check_weights(const Manifest *manifest) {
-    for (int32_t i = 0; i < manifest->weights.count; i++) {
-        const SavedWeight *weight = &manifest->weights.items[i];
+    for (int32_t i = 0; i < manifest->parameters.count; i++) {
+        const SavedParameter *weight = &manifest->parameters.items[i];
         require(manifest_find(manifest, weight->name) == weight, "a weight is found by its name");
         int64_t covered = 0;
         for (int32_t shard = 0; shard < manifest->shards.count; shard++)

@@ -1,5 +1,5 @@
 // A file of examples, read as JSON and as CSV or TSV.
-#include "data/records.h"
+#include "data/read/records.h"
 #include "fuzzing.h"
 
 #include <utf8proc.h>

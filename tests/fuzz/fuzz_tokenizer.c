@@ -1,6 +1,6 @@
 // A tokenizer and text for it. Parts: tokenizer.json, tokenizer_config.json, and the text.
-#include "data/tokenizer.h"
 #include "fuzzing.h"
+#include "tokenizer/tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>

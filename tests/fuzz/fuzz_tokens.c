@@ -1,7 +1,7 @@
 // A token file. An input that opens with '{' is a header, a newline and data, and gets the magic
 // string and the header's length put before it. Any other is the file as it is.
 #include "base/size.h"
-#include "data/token_stream.h"
+#include "data/read/token_stream.h"
 #include "fuzzing.h"
 
 #define NAME "tokens.npy"
@@ -23,12 +23,12 @@ static void read_rows(const char *path, int64_t count) {
     Pool pool = {0};
     TokenStream stream = {.vocabulary = VOCABULARY};
     Error error = {""};
-    bool sound = accepted(token_stream_append(&pool, &stream, path, 0, count, &error), &error);
-    for (int64_t at = 0; sound && at < count; at += ROW) {
+    bool valid = accepted(token_stream_append(&pool, &stream, path, 0, count, &error), &error);
+    for (int64_t at = 0; valid && at < count; at += ROW) {
         int64_t ids[ROW];
         int64_t length = size_min(ROW, count - at);
-        sound = accepted(token_stream_read(&stream, at, length, ids, &error), &error);
-        for (int64_t i = 0; sound && i < length; i++)
+        valid = accepted(token_stream_read(&stream, at, length, ids, &error), &error);
+        for (int64_t i = 0; valid && i < length; i++)
             require(ids[i] >= 0 && ids[i] < VOCABULARY, "an id is in the vocabulary");
     }
     token_stream_close(&stream);

@@ -18,9 +18,9 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from cli.test_signals import STOP_SIGNALS, catches
 from harness import programs, python_jobs, runs
 from harness.jobs import background, descendants, state_and_parent
-from test_signals import STOP_SIGNALS, catches
 
 STEPS, SAVE_EVERY, EVAL_EVERY = 9, 2, 3
 MOST_STOPS = 6  # of one run

@@ -111,7 +111,7 @@ static void change_field(Dice *dice, Plan *plan, Instruction *instruction) {
         instruction->slice = range_shift(instruction->slice, UNIT_ALIGNMENT);
         break;
     default:
-        draw_operand(dice, instruction)->share_stride = 0;
+        draw_operand(dice, instruction)->shard_stride = 0;
     }
 }
 

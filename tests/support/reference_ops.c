@@ -26,7 +26,8 @@ static double dropout(const ReferenceOp *op, int64_t token, int64_t head, int64_
     float rate = op->attributes.dropout;
     RandomBlock block = dropout_block(op->settings.dropout_key, op->attributes.dropout_site,
                                       (uint32_t)head, op->slots[token], (uint32_t)column);
-    return dropout_keeps(block, (uint32_t)column, dropout_threshold(rate)) ? dropout_gain(rate) : 0;
+    return dropout_keeps(block, (uint32_t)column, dropout_threshold(rate)) ? dropout_scale(rate)
+                                                                           : 0;
 }
 
 static void embed(const ReferenceOp *op, int64_t t) {
@@ -86,9 +87,9 @@ static double unit(Norm norm, double x) {
 
 // Multiplies dy by the whole Jacobian.
 static void add_norm_gradients(Norm norm, const double *dy, const double *x, const double *gain,
-                               double *dx, double *dgain) {
+                               double *dx, double *dweight) {
     for (int64_t i = 0; i < norm.width; i++) {
-        dgain[i] += dy[i] * unit(norm, x[i]);
+        dweight[i] += dy[i] * unit(norm, x[i]);
         for (int64_t j = 0; j < norm.width; j++) {
             double shared = (norm.kind == NORM_LAYER) + unit(norm, x[i]) * unit(norm, x[j]);
             dx[j] += dy[i] * gain[i] * norm.reciprocal * ((i == j) - shared / (double)norm.width);
@@ -216,7 +217,8 @@ static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
     double total = 0, expected = 0;
     for (int64_t k = t - seen + 1; k <= t; k++)
         total += exp(attributes->scale * dot(x + query, x + k * width + keys, size));
-    for (int pass = 0; pass <= backward; pass++) { // the second needs all of `expected`
+    for (int micro_batch = 0; micro_batch <= backward;
+         micro_batch++) { // the second needs all of `expected`
         for (int64_t k = t - seen + 1; k <= t; k++) {
             int64_t key = k * width + keys, value = k * width + values;
             double probability = exp(attributes->scale * dot(x + query, x + key, size)) / total;
@@ -227,7 +229,7 @@ static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
             }
             const double *dy = op->inputs[0] + mixed;
             double dprobability = factor * dot(dy, x + value, size);
-            if (pass == 0) {
+            if (micro_batch == 0) {
                 expected += probability * dprobability;
                 continue;
             }

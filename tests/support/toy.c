@@ -9,11 +9,11 @@
 
 static int32_t matrix(Builder *builder, int64_t rows, int64_t columns) {
     return builder_parameter(builder,
-                             (WeightSpec){"weight", rows, columns, {INITIAL_NORMAL, 0.3F}});
+                             (ParameterSpec){"weight", rows, columns, {INITIAL_NORMAL, 0.3F}});
 }
 
 static int32_t vector(Builder *builder, const char *name, int64_t size, float value) {
-    return builder_parameter(builder, (WeightSpec){name, 0, size, {INITIAL_CONSTANT, value}});
+    return builder_parameter(builder, (ParameterSpec){name, 0, size, {INITIAL_CONSTANT, value}});
 }
 
 static int32_t linear(Builder *builder, const ToyShape *shape, const char *name, int32_t x,
@@ -61,9 +61,9 @@ static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
         qkv = BUILD_OP(builder, OP_ADD, add, qkv, branch).tensors[0];
     }
     if (shape->qk_norm) {
-        int32_t query_gain = vector(builder, "q_gain", shape->head_size, 1);
-        int32_t key_gain = vector(builder, "k_gain", shape->head_size, 1);
-        qkv = BUILD_OP(builder, OP_QK_NORM, heads, qkv, query_gain, key_gain).tensors[0];
+        int32_t query_weight = vector(builder, "q_gain", shape->head_size, 1);
+        int32_t key_weight = vector(builder, "k_gain", shape->head_size, 1);
+        qkv = BUILD_OP(builder, OP_QK_NORM, heads, qkv, query_weight, key_weight).tensors[0];
     }
     if (shape->llama)
         qkv = BUILD_OP(builder, OP_ROPE, heads, qkv).tensors[0];
@@ -110,8 +110,8 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     builder_leave(builder);
 
     TRY(builder_finish(builder));
-    for (int32_t i = 0; i < graph->parameters.count - 1; i++)
-        graph->parameters.items[i].frozen = shape->frozen >> i % 32 & 1;
+    for (int32_t i = 0; i < graph->parameter_groups.count - 1; i++)
+        graph->parameter_groups.items[i].frozen = shape->frozen >> i % 32 & 1;
     return STATUS_OK;
 }
 

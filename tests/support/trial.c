@@ -26,18 +26,18 @@ static Status load(Trial *trial, Error *error) {
         return FAIL(error, STATUS_FAILED, "the model is too large for a trial");
     Dice dice = {trial->seed, 1U << 30};
     float *values = trial->initial;
-    for (int32_t i = 0; i < graph->weights.count; i++) {
-        const Weight *weight = &graph->weights.items[i];
-        for (int64_t element = 0; element < weight_elements(weight); element++) {
+    for (int32_t i = 0; i < graph->parameters.count; i++) {
+        const Parameter *weight = &graph->parameters.items[i];
+        for (int64_t element = 0; element < parameter_elements(weight); element++) {
             float value = 0.3F * dice_real(&dice);
             value += weight->initial.kind == INITIAL_CONSTANT ? weight->initial.value : 0;
             // Exact in every type, so that a frozen weight's change is 0.
             values[element] = fp16_to_float(fp16_from_float(bf16_to_float(bf16_from_float(value))));
         }
-        Range held = runtime_held_range(trial->runtime, weight->parameter);
-        TRY(runtime_write_weights(trial->runtime, weight->parameter, held, values + held.begin,
-                                  error));
-        values += weight_elements(weight);
+        Range held = runtime_held_range(trial->runtime, weight->parameter_group);
+        TRY(runtime_write_weights(trial->runtime, weight->parameter_group, held,
+                                  values + held.begin, error));
+        values += parameter_elements(weight);
     }
     return STATUS_OK;
 }
@@ -60,12 +60,12 @@ static void fill_row(const Trial *trial, int32_t step, int32_t row, Slot *slots)
 }
 
 // Rows are dealt to the ranks in turn.
-static Batch fill_pass(Trial *trial, int32_t step, int64_t rows, int32_t pass) {
+static Batch fill_micro_batch(Trial *trial, int32_t step, int64_t rows, int32_t micro_batch) {
     const PlanOptions *options = &trial->plan->options;
     Batch batch = {0, options->length, trial->slots};
     for (; batch.rows < options->micro_batch; batch.rows++) {
         int32_t row =
-            (pass * options->micro_batch + batch.rows) * options->ranks + trial->world->rank;
+            (micro_batch * options->micro_batch + batch.rows) * options->ranks + trial->world->rank;
         if (row >= rows)
             break;
         fill_row(trial, step, row, &trial->slots[(int64_t)batch.rows * batch.length]);
@@ -79,7 +79,8 @@ static Batch fill_pass(Trial *trial, int32_t step, int64_t rows, int32_t pass) {
 static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *error) {
     const PlanOptions *options = &trial->plan->options;
     int64_t rows = step == 1 ? 1 : options->batch_rows; // a short step between two full ones
-    int32_t passes = (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch);
+    int32_t micro_batches =
+        (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch);
     // Adam's epsilon is large, or it would turn rounding in a tiny gradient into a whole step.
     StepSettings settings = {.dropout_key = trial->seed + (uint64_t)step,
                              .gradient_scale = 64.0F / (float)(rows * options->length),
@@ -97,9 +98,9 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
     const int64_t *stalls = trial->machine->stalls;
     int64_t earlier_stalls = stalls ? *stalls : 0;
     runtime_begin_step(trial->runtime, &settings);
-    for (int32_t pass = 0; pass < passes; pass++) {
-        Batch batch = fill_pass(trial, step, rows, pass);
-        TRY(runtime_pass(trial->runtime, pass, passes, &batch, error));
+    for (int32_t micro_batch = 0; micro_batch < micro_batches; micro_batch++) {
+        Batch batch = fill_micro_batch(trial, step, rows, micro_batch);
+        TRY(runtime_micro_batch(trial->runtime, micro_batch, micro_batches, &batch, error));
     }
     StepResult result;
     TRY(runtime_end_step(trial->runtime, &result, error));
@@ -111,7 +112,7 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
         return FAIL(error, STATUS_FAILED, "step %d was not finite", step + 1);
     if (step > 0)
         return STATUS_OK;
-    Batch batch = fill_pass(trial, TRIAL_STEPS, 1, 0);
+    Batch batch = fill_micro_batch(trial, TRIAL_STEPS, 1, 0);
     return runtime_evaluate(trial->runtime, &batch, &outcome->evaluation, error);
 }
 
@@ -120,14 +121,14 @@ static Status collect(Trial *trial, Outcome *outcome, Error *error) {
     const Plan *plan = trial->plan;
     int32_t rank = trial->world->rank;
     int64_t first = 0;
-    for (int32_t i = 0; i < plan->evaluation.parameters.count; i++) {
-        Range own = runtime_share_range(trial->runtime, i, rank % plan->shares);
+    for (int32_t i = 0; i < plan->evaluation.parameter_groups.count; i++) {
+        Range own = runtime_shard_range(trial->runtime, i, rank % plan->shards);
         float *values = outcome->changes + first;
         TRY(runtime_read_state(trial->runtime, STATE_MASTER, i, own, values + own.begin, error));
-        for (int64_t at = own.begin; at < own.end && rank >= plan->options.ranks - plan->shares;
+        for (int64_t at = own.begin; at < own.end && rank >= plan->options.ranks - plan->shards;
              at++)
             trial->bits[first + at] = float_bits(values[at]);
-        first += plan->evaluation.parameters.items[i].elements;
+        first += plan->evaluation.parameter_groups.items[i].elements;
     }
     outcome->weight_count = first;
     TRY(world_combine(trial->world, COMBINE_SUM, trial->bits, (int32_t)first, error));
@@ -138,7 +139,7 @@ static Status collect(Trial *trial, Outcome *outcome, Error *error) {
 
 static Status train(Trial *trial, RuntimeSetup *setup, Outcome *outcome, Error *error) {
     TRY(hardware_open(&trial->machine->hardware, trial->world, trial->plan->target.threads,
-                      trial->plan->shares, &setup->device, &setup->communicator, error));
+                      trial->plan->shards, &setup->device, &setup->communicator, error));
     TRY(runtime_create(setup, &trial->runtime, error));
     TRY(load(trial, error));
     for (int32_t step = 0; step < TRIAL_STEPS; step++)

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "comm/world.h"
+#include "engine/hardware.h"
 #include "plan/plan.h"
-#include "train/hardware.h"
 
 enum { TRIAL_STEPS = 3, TRIAL_MAX_WEIGHTS = 1 << 17 };
 

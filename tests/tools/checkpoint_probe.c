@@ -1,10 +1,10 @@
 // Saves and loads checkpoints without a run folder: checkpoint_probe FROM TO OPTIONS...
 // It sets up a trainer from the options, and then either takes every step (FROM is -) or loads
 // FROM. It saves TO, and prints as JSON the loss on --eval-data and the size that was foreseen.
+#include "checkpoint/checkpoint.h"
 #include "cli/arguments.h"
-#include "cli/launch.h"
-#include "train/checkpoint.h"
-#include "train/run.h"
+#include "cli/launch/launch.h"
+#include "job/run.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -3,7 +3,7 @@
 // the exact bits of every result. With `time` it measures the collectives instead.
 #include "base/progress.h"
 #include "base/size.h"
-#include "cli/launch.h"
+#include "cli/launch/launch.h"
 #include "comm/communicator.h"
 
 #include <stdio.h>
@@ -64,7 +64,7 @@ static float term(int32_t rank, int64_t index) {
     return float_from_bits((bits & 0x83ffffff) | 0x3c000000);
 }
 
-enum { GUARD = 16, OLD_SHARE = 63 }; // the rank whose terms a share holds beforehand
+enum { GUARD = 16, OLD_SHARD = 63 }; // the rank whose terms a share holds beforehand
 
 // The terms go on past the end, where `release` checks that they are untouched.
 static float *terms(int32_t rank, int64_t count) {
@@ -83,55 +83,57 @@ static void release(Bench *bench, float *values, int32_t rank, int64_t count) {
 }
 
 static float sum_in_order(int32_t first, int32_t stride, int32_t ranks, int64_t index,
-                          DataType wire) {
+                          DataType reduce_dtype) {
     float sum = 0;
     for (int32_t i = 0; i < ranks; i++) {
         float value = term(first + i * stride, index);
-        sum += wire == TYPE_BF16 ? bf16_to_float(bf16_from_float(value)) : value;
+        sum += reduce_dtype == TYPE_BF16 ? bf16_to_float(bf16_from_float(value)) : value;
     }
     return sum;
 }
 
 static void check_gather(Bench *bench, int64_t count, bool in_place) {
     int32_t rank = bench->world.rank, place = rank % bench->group;
-    float *whole = terms(OLD_SHARE, count * bench->group);
-    float *share = terms(rank, count);
+    float *whole = terms(OLD_SHARD, count * bench->group);
+    float *shard = terms(rank, count);
     int64_t bytes = count * type_size(TYPE_FP32);
-    const void *source = in_place ? memcpy(whole + place * count, share, (size_t)bytes) : share;
+    const void *source = in_place ? memcpy(whole + place * count, shard, (size_t)bytes) : shard;
     bench->communicator->gather(bench->communicator, whole, source, bytes);
     for (int64_t i = 0; i < count * bench->group; i++)
         REQUIRE(whole[i] == term(rank - place + (int32_t)(i / count), i % count));
-    release(bench, whole, OLD_SHARE, count * bench->group);
-    release(bench, share, rank, count);
+    release(bench, whole, OLD_SHARD, count * bench->group);
+    release(bench, shard, rank, count);
     bench->checks++;
 }
 
-typedef enum { SHARE_APART, SHARE_ACCUMULATES, SHARE_IN_PLACE } ShareKind;
+typedef enum { SHARD_APART, SHARD_ACCUMULATES, SHARD_IN_PLACE } ShardKind;
 
-static void check_reduce_scatter(Bench *bench, int64_t count, ShareKind kind, DataType wire,
+static void check_reduce_scatter(Bench *bench, int64_t count, ShardKind kind, DataType reduce_dtype,
                                  Scratch scratch) {
     int32_t rank = bench->world.rank, place = rank % bench->group;
     float *whole = terms(rank, count * bench->group);
-    float *apart = terms(OLD_SHARE, count);
-    float *share = kind == SHARE_IN_PLACE ? whole + place * count : apart;
-    bench->communicator->reduce_scatter(bench->communicator, share, whole, count,
-                                        kind == SHARE_ACCUMULATES, wire, scratch);
+    float *apart = terms(OLD_SHARD, count);
+    float *shard = kind == SHARD_IN_PLACE ? whole + place * count : apart;
+    bench->communicator->reduce_scatter(bench->communicator, shard, whole, count,
+                                        kind == SHARD_ACCUMULATES, reduce_dtype, scratch);
     for (int64_t i = 0; i < count; i++) {
-        float old = kind == SHARE_ACCUMULATES ? term(OLD_SHARE, i) : 0;
-        REQUIRE(share[i] ==
-                old + sum_in_order(rank - place, 1, bench->group, place * count + i, wire));
+        float old = kind == SHARD_ACCUMULATES ? term(OLD_SHARD, i) : 0;
+        REQUIRE(shard[i] ==
+                old + sum_in_order(rank - place, 1, bench->group, place * count + i, reduce_dtype));
     }
     release(bench, whole, rank, count * bench->group);
-    release(bench, apart, OLD_SHARE, count);
+    release(bench, apart, OLD_SHARD, count);
     bench->checks++;
 }
 
-static void check_reduce_replicas(Bench *bench, int64_t count, DataType wire, Scratch scratch) {
+static void check_reduce_replicas(Bench *bench, int64_t count, DataType reduce_dtype,
+                                  Scratch scratch) {
     int32_t rank = bench->world.rank, group = bench->group;
     float *values = terms(rank, count);
-    bench->communicator->reduce_replicas(bench->communicator, values, count, wire, scratch);
+    bench->communicator->reduce_replicas(bench->communicator, values, count, reduce_dtype, scratch);
     for (int64_t i = 0; i < count; i++)
-        REQUIRE(values[i] == sum_in_order(rank % group, group, bench->world.size / group, i, wire));
+        REQUIRE(values[i] ==
+                sum_in_order(rank % group, group, bench->world.size / group, i, reduce_dtype));
     release(bench, values, rank, count);
     bench->checks++;
 }
@@ -151,14 +153,14 @@ static void check_join_sums(Bench *bench, Group group) {
 }
 
 static void check_reductions(Bench *bench, int64_t count, int64_t scratch_bytes) {
-    float *memory = terms(OLD_SHARE, scratch_bytes / 4);
+    float *memory = terms(OLD_SHARD, scratch_bytes / 4);
     Scratch scratch = {memory, scratch_bytes};
-    for (DataType wire = TYPE_FP32; wire <= TYPE_BF16; wire++) {
-        for (ShareKind kind = SHARE_APART; kind <= SHARE_IN_PLACE; kind++)
-            check_reduce_scatter(bench, count, kind, wire, scratch);
-        check_reduce_replicas(bench, count, wire, scratch);
+    for (DataType reduce_dtype = TYPE_FP32; reduce_dtype <= TYPE_BF16; reduce_dtype++) {
+        for (ShardKind kind = SHARD_APART; kind <= SHARD_IN_PLACE; kind++)
+            check_reduce_scatter(bench, count, kind, reduce_dtype, scratch);
+        check_reduce_replicas(bench, count, reduce_dtype, scratch);
     }
-    release(bench, memory, OLD_SHARE, scratch_bytes / 4);
+    release(bench, memory, OLD_SHARD, scratch_bytes / 4);
 }
 
 static void check_communicator(Bench *bench) {
@@ -187,7 +189,7 @@ static void check_staged(Bench *bench) {
         check_join_sums(bench, group);
     if (bench->world.size == 2 && bench->group == 2) {
         check_gather(bench, 2200001, true);
-        check_reduce_scatter(bench, 1500001, SHARE_ACCUMULATES, TYPE_FP32, (Scratch){0});
+        check_reduce_scatter(bench, 1500001, SHARD_ACCUMULATES, TYPE_FP32, (Scratch){0});
     } else if (bench->world.size == 2) {
         check_reduce_replicas(bench, 4200001, TYPE_BF16, (Scratch){0});
     }
@@ -236,8 +238,8 @@ static void check_world(Bench *bench) {
 
 static void time_collectives(Bench *bench, int64_t count, int repeats) {
     Communicator *communicator = bench->communicator;
-    int64_t share_count = count / bench->group;
-    float *whole = terms(0, count), *share = terms(0, share_count);
+    int64_t shard_count = count / bench->group;
+    float *whole = terms(0, count), *shard = terms(0, shard_count);
     Scratch scratch = {terms(0, MIB), 4 * MIB};
     ExactSum sum = {0};
     const char *names[] = {"gather", "reduce_scatter", "join_sums"};
@@ -247,9 +249,9 @@ static void time_collectives(Bench *bench, int64_t count, int repeats) {
         clock_t busy = clock();
         for (int repeat = 0; repeat < repeats; repeat++) {
             if (kind == 0)
-                communicator->gather(communicator, whole, share, share_count * 4);
+                communicator->gather(communicator, whole, shard, shard_count * 4);
             else if (kind == 1)
-                communicator->reduce_scatter(communicator, share, whole, share_count, false,
+                communicator->reduce_scatter(communicator, shard, whole, shard_count, false,
                                              TYPE_FP32, scratch);
             else
                 communicator->join_sums(communicator, GROUP_WORLD, &sum);
@@ -260,7 +262,7 @@ static void time_collectives(Bench *bench, int64_t count, int repeats) {
                    (double)(clock() - busy) * 1e3 / CLOCKS_PER_SEC / repeats);
     }
     free(whole);
-    free(share);
+    free(shard);
     free(scratch.memory);
 }
 

@@ -2,7 +2,7 @@
 // the others wait for its message.
 //   deadlock   waits for rank 0 in turn       block   sleeps for ever       spin   loops for ever
 //   work       gives signs of life for four timeouts, and then sends
-#include "cli/launch.h"
+#include "cli/launch/launch.h"
 
 #include <stdlib.h>
 #include <string.h>

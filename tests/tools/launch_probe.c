@@ -2,7 +2,7 @@
 // Every rank prints a line of JSON on its place and surroundings, and then acts:
 //   exit    all exit with STATUS        abort   the last rank ends the job with STATUS
 //   wait    until a signal ends it      stop    until SIGTERM, then two seconds more, and exits 75
-#include "cli/launch.h"
+#include "cli/launch/launch.h"
 
 #include <sched.h>
 #include <signal.h>

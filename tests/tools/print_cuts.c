@@ -4,7 +4,7 @@
 //     print_cuts TOKENIZER FILE
 #include "base/file.h"
 #include "base/size.h"
-#include "data/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 #include <stdio.h>
 

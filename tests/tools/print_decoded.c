@@ -4,7 +4,7 @@
 //     print_decoded TOKENIZER IDS
 #include "base/file.h"
 #include "base/size.h"
-#include "data/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 #include <stdio.h>
 #include <stdlib.h>

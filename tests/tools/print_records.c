@@ -2,7 +2,7 @@
 //
 //     print_records FILE [text=NAME] [prompt=NAME] [completion=NAME] [lines]
 #include "base/text.h"
-#include "data/records.h"
+#include "data/read/records.h"
 
 #include <jansson.h>
 #include <stdio.h>

@@ -2,8 +2,8 @@
 //  - wrapping, recomputation, resharding, prefetch and offload change no bit, under --paranoid;
 //  - ranks, sharding, threads and micro-batch change only the rounding;
 //  - a damaged plan is refused, or changes no bit either.
-#include "cli/launch.h"
-#include "plan/verify.h"
+#include "cli/launch/launch.h"
+#include "plan/verify/verify.h"
 #include "support/damage.h"
 #include "support/toy.h"
 #include "support/trial.h"

@@ -19,12 +19,12 @@ bool gemm_has_bf16(void) {
     return false;
 }
 
-static bool call_library(const Product *product) {
-    Matrix a = product->a, b = product->b, c = product->c;
+static bool call_library(const Matmul *matmul) {
+    Matrix a = matmul->a, b = matmul->b, c = matmul->c;
     cblas_sgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
-                b.transposed ? CblasTrans : CblasNoTrans, (int)product->rows, (int)product->columns,
-                (int)product->depth, 1, a.data, (int)a.stride, b.data, (int)b.stride,
-                product->accumulate ? 1 : 0, c.data, (int)c.stride);
+                b.transposed ? CblasTrans : CblasNoTrans, (int)matmul->rows, (int)matmul->columns,
+                (int)matmul->depth, 1, a.data, (int)a.stride, b.data, (int)b.stride,
+                matmul->accumulate ? 1 : 0, c.data, (int)c.stride);
     return true;
 }
 
@@ -52,18 +52,18 @@ bool gemm_has_bf16(void) {
 #endif
 }
 
-static bool call_library(const Product *product) {
-    Matrix a = product->a, b = product->b, c = product->c;
+static bool call_library(const Matmul *matmul) {
+    Matrix a = matmul->a, b = matmul->b, c = matmul->c;
     char transpose_a = a.transposed ? 'T' : 'N';
     char transpose_b = b.transposed ? 'T' : 'N';
-    float beta = product->accumulate ? 1 : 0;
+    float beta = matmul->accumulate ? 1 : 0;
 #ifdef SHARDLINE_BF16_GEMM
     if (a.type == TYPE_BF16)
-        return dnnl_gemm_bf16bf16f32(transpose_a, transpose_b, product->rows, product->columns,
-                                     product->depth, 1, a.data, a.stride, b.data, b.stride, beta,
+        return dnnl_gemm_bf16bf16f32(transpose_a, transpose_b, matmul->rows, matmul->columns,
+                                     matmul->depth, 1, a.data, a.stride, b.data, b.stride, beta,
                                      c.data, c.stride) == dnnl_success;
 #endif
-    return dnnl_sgemm(transpose_a, transpose_b, product->rows, product->columns, product->depth, 1,
+    return dnnl_sgemm(transpose_a, transpose_b, matmul->rows, matmul->columns, matmul->depth, 1,
                       a.data, a.stride, b.data, b.stride, beta, c.data, c.stride) == dnnl_success;
 }
 
@@ -74,10 +74,10 @@ static bool call_library(const Product *product) {
 // open: one that arrives goes to another thread, or waits for the end of this call.
 //
 // Not pthread_sigmask, which leaves open the signals that glibc sends for setuid and its kin.
-bool gemm(const Product *product) {
+bool gemm(const Matmul *matmul) {
     uint64_t all = UINT64_MAX, before = 0;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
-    bool done = call_library(product);
+    bool done = call_library(matmul);
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
     return done;
 }

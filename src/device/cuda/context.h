@@ -16,12 +16,12 @@ typedef struct {
     Error error;
 } CudaFailure;
 
-typedef struct Products Products;
+typedef struct Matmuls Matmuls;
 typedef struct FusedAttention FusedAttention;
 
 typedef struct {
     cudaStream_t stream;
-    Products *products;
+    Matmuls *matmuls;
     FusedAttention *fused_attention; // NULL where attention is always tiled
     int32_t architecture;            // 80 for compute capability 8.0
     int32_t multiprocessors;

@@ -182,7 +182,7 @@ static double measure_dropout(const Trial *trial, double *draws) {
             *draws += seen;
         }
     }
-    return 1 - kept / (gain > 0 ? gain : dropout_gain(trial->launch.attributes.dropout)) / *draws;
+    return 1 - kept / (gain > 0 ? gain : dropout_scale(trial->launch.attributes.dropout)) / *draws;
 }
 
 // Some of cuDNN's kernels silently round the rate to sixteenths.

@@ -2,7 +2,7 @@
 // are computed once, in fp32, and their gradient replaces them.
 #include "device/cuda/composed.h"
 #include "device/cuda/kernels/kernels.h"
-#include "device/cuda/product.h"
+#include "device/cuda/matmul.h"
 
 typedef struct {
     Range tokens;
@@ -35,12 +35,12 @@ static CudaMatrix weight_of(const OpLaunch *launch, Range words) {
 // logits = x·weightᵀ
 static void make_logits(CudaContext *context, const OpLaunch *launch, const Chunk *chunk,
                         Range words) {
-    cuda_multiply(context, &(CudaProduct){.rows = range_size(chunk->tokens),
-                                          .columns = range_size(words),
-                                          .depth = launch->attributes.width,
-                                          .a = chunk->x,
-                                          .b = transposed(weight_of(launch, words)),
-                                          .c = from_element(chunk->logits, 0, words.begin)});
+    cuda_multiply(context, &(CudaMatmul){.rows = range_size(chunk->tokens),
+                                         .columns = range_size(words),
+                                         .depth = launch->attributes.width,
+                                         .a = chunk->x,
+                                         .b = transposed(weight_of(launch, words)),
+                                         .c = from_element(chunk->logits, 0, words.begin)});
 }
 
 // dx = dlogits·weight and dweight = dlogitsᵀ·x
@@ -49,24 +49,24 @@ static void add_gradients(CudaContext *context, const OpLaunch *launch, const Ch
     int64_t width = launch->attributes.width;
     CudaMatrix dlogits = from_element(chunk->dlogits, 0, words.begin);
     if (launch->outputs[1])
-        cuda_multiply(context, &(CudaProduct){.rows = range_size(chunk->tokens),
-                                              .columns = width,
-                                              .depth = range_size(words),
-                                              .a = dlogits,
-                                              .b = weight_of(launch, words),
-                                              .c = chunk->dx,
-                                              .accumulate = words.begin > 0});
+        cuda_multiply(context, &(CudaMatmul){.rows = range_size(chunk->tokens),
+                                             .columns = width,
+                                             .depth = range_size(words),
+                                             .a = dlogits,
+                                             .b = weight_of(launch, words),
+                                             .c = chunk->dx,
+                                             .accumulate = words.begin > 0});
     if (!launch->outputs[2])
         return;
     CudaMatrix dweight = matrix_of(launch->outputs[2], TYPE_FP32, width);
     bool accumulate = launch->accumulate[2] || chunk->tokens.begin > 0;
-    cuda_multiply(context, &(CudaProduct){.rows = range_size(words),
-                                          .columns = width,
-                                          .depth = range_size(chunk->tokens),
-                                          .a = transposed(dlogits),
-                                          .b = chunk->x,
-                                          .c = from_element(dweight, words.begin, 0),
-                                          .accumulate = accumulate});
+    cuda_multiply(context, &(CudaMatmul){.rows = range_size(words),
+                                         .columns = width,
+                                         .depth = range_size(chunk->tokens),
+                                         .a = transposed(dlogits),
+                                         .b = chunk->x,
+                                         .c = from_element(dweight, words.begin, 0),
+                                         .accumulate = accumulate});
 }
 
 static void run_chunk(CudaContext *context, const OpLaunch *launch, Range tokens) {

@@ -2,7 +2,7 @@
 #include "device/cuda/linear.h"
 
 #include "device/cuda/kernels/kernels.h"
-#include "device/cuda/product.h"
+#include "device/cuda/matmul.h"
 
 static int64_t token_count(const OpLaunch *launch) {
     return (int64_t)launch->rows * launch->length;
@@ -29,27 +29,27 @@ static CudaMatrix weight_matrix(const OpLaunch *launch) {
 // y = x·weight + bias
 void cuda_linear(CudaContext *context, const OpLaunch *launch) {
     int64_t width = launch->attributes.width, out_width = launch->attributes.out_width;
-    CudaProduct product = {.rows = token_count(launch),
-                           .columns = out_width,
-                           .depth = width,
-                           .a = input_matrix(launch, 0, width, false),
-                           .b = weight_matrix(launch),
-                           .c = output_matrix(launch, launch->type, out_width),
-                           .bias = launch->inputs[2]};
-    cuda_multiply(context, &product);
+    CudaMatmul matmul = {.rows = token_count(launch),
+                         .columns = out_width,
+                         .depth = width,
+                         .a = input_matrix(launch, 0, width, false),
+                         .b = weight_matrix(launch),
+                         .c = output_matrix(launch, launch->type, out_width),
+                         .bias = launch->inputs[2]};
+    cuda_multiply(context, &matmul);
 }
 
 // dx = dy·weightᵀ
 void cuda_linear_backward(CudaContext *context, const OpLaunch *launch) {
     int64_t width = launch->attributes.width, out_width = launch->attributes.out_width;
-    CudaProduct product = {.rows = token_count(launch),
-                           .columns = width,
-                           .depth = out_width,
-                           .a = input_matrix(launch, 0, out_width, false),
-                           .b = weight_matrix(launch),
-                           .c = output_matrix(launch, launch->type, width)};
-    product.b.transposed = !product.b.transposed;
-    cuda_multiply(context, &product);
+    CudaMatmul matmul = {.rows = token_count(launch),
+                         .columns = width,
+                         .depth = out_width,
+                         .a = input_matrix(launch, 0, out_width, false),
+                         .b = weight_matrix(launch),
+                         .c = output_matrix(launch, launch->type, width)};
+    matmul.b.transposed = !matmul.b.transposed;
+    cuda_multiply(context, &matmul);
 }
 
 // dweight = xᵀ·dy, or its transpose dyᵀ·x. cuBLASLt's epilogue for dbias cannot accumulate.
@@ -59,12 +59,12 @@ void cuda_linear_weight_backward(CudaContext *context, const OpLaunch *launch) {
         return;
     int64_t widths[] = {launch->attributes.out_width, launch->attributes.width}; // of dy and x
     int left = launch->attributes.inputs_first, right = !left;
-    CudaProduct product = {.rows = widths[left],
-                           .columns = widths[right],
-                           .depth = token_count(launch),
-                           .a = input_matrix(launch, left, widths[left], true),
-                           .b = input_matrix(launch, right, widths[right], false),
-                           .c = output_matrix(launch, TYPE_FP32, widths[right]),
-                           .accumulate = launch->accumulate[0]};
-    cuda_multiply(context, &product);
+    CudaMatmul matmul = {.rows = widths[left],
+                         .columns = widths[right],
+                         .depth = token_count(launch),
+                         .a = input_matrix(launch, left, widths[left], true),
+                         .b = input_matrix(launch, right, widths[right], false),
+                         .c = output_matrix(launch, TYPE_FP32, widths[right]),
+                         .accumulate = launch->accumulate[0]};
+    cuda_multiply(context, &matmul);
 }

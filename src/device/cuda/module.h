@@ -43,9 +43,10 @@ typedef struct {
     void (*join_sums)(Device *device, NcclGroup *group, ExactSum *sum);
 
     // Between fp32 and the type on the wire. The two sides must not overlap.
-    void (*pack)(Device *device, void *wire, const float *values, DataType type, int64_t count);
-    void (*unpack)(Device *device, float *values, const void *wire, DataType type, int64_t count,
-                   bool accumulate);
+    void (*pack)(Device *device, void *reduce_dtype, const float *values, DataType type,
+                 int64_t count);
+    void (*unpack)(Device *device, float *values, const void *reduce_dtype, DataType type,
+                   int64_t count, bool accumulate);
 } NcclFunctions;
 
 // Goes up with any change to this table or to a type that crosses it.

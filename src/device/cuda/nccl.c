@@ -237,20 +237,21 @@ static void join_sums(Device *device, NcclGroup *group, ExactSum *sum) {
     sum_in_place(gpu_of(device), group, sum, EXACT_SUM_WORDS, ncclInt64);
 }
 
-static void pack(Device *device, void *wire, const float *values, DataType type, int64_t count) {
+static void pack(Device *device, void *reduce_dtype, const float *values, DataType type,
+                 int64_t count) {
     Gpu *gpu = gpu_of(device);
     if (!gpu_works(gpu))
         return;
-    cuda_floats_to_stored(stream_of(gpu), wire, values, type, count);
+    cuda_floats_to_stored(stream_of(gpu), reduce_dtype, values, type, count);
     cuda_check(&gpu->context, cudaGetLastError(), "round gradients on the GPU");
 }
 
-static void unpack(Device *device, float *values, const void *wire, DataType type, int64_t count,
-                   bool accumulate) {
+static void unpack(Device *device, float *values, const void *reduce_dtype, DataType type,
+                   int64_t count, bool accumulate) {
     Gpu *gpu = gpu_of(device);
     if (!gpu_works(gpu))
         return;
-    cuda_floats_from_stored(stream_of(gpu), values, wire, type, count, accumulate);
+    cuda_floats_from_stored(stream_of(gpu), values, reduce_dtype, type, count, accumulate);
     cuda_check(&gpu->context, cudaGetLastError(), "add gradients on the GPU");
 }
 

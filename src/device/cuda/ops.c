@@ -4,7 +4,7 @@
 #include "device/cuda/gpu.h"
 #include "device/cuda/kernels/kernels.h"
 #include "device/cuda/linear.h"
-#include "device/cuda/product.h"
+#include "device/cuda/matmul.h"
 
 #include <assert.h>
 #include <stdio.h>
@@ -96,11 +96,11 @@ Status gpu_open_ops(Gpu *gpu, const Progress *progress, Error *error) {
     gpu->device.add_squares = add_squares;
     gpu->device.decide_clipping = decide_clipping;
     gpu->device.update = update;
-    TRY(products_create(&gpu->context.products, error));
+    TRY(matmuls_create(&gpu->context.matmuls, error));
     return fused_attention_open(progress, &gpu->context.fused_attention, error);
 }
 
 void gpu_close_ops(Gpu *gpu) {
     fused_attention_destroy(gpu->context.fused_attention);
-    products_destroy(gpu->context.products);
+    matmuls_destroy(gpu->context.matmuls);
 }

@@ -19,7 +19,7 @@ Target cuda_target(void) {
         .name = "cuda",
         .threads = 1,
         // The GiB is for the context, the libraries' kernels and NCCL's buffers.
-        .overhead_bytes = GIB + CUDA_PRODUCT_WORKSPACE_BYTES,
+        .overhead_bytes = GIB + CUDA_MATMUL_WORKSPACE_BYTES,
         .slice_elements = 16 * MIB,
         .collective_scratch_bytes = 32 * MIB,
         .workspace_bytes = workspace_bytes,

@@ -4,6 +4,6 @@
 #include "graph/target.h"
 
 // What cuBLASLt asks for on Hopper. One stream multiplies, so one workspace serves all products.
-enum { CUDA_PRODUCT_WORKSPACE_BYTES = 32 << 20 };
+enum { CUDA_MATMUL_WORKSPACE_BYTES = 32 << 20 };
 
 Target cuda_target(void);

@@ -3,7 +3,7 @@
 // one tile of scores exists at a time, so memory is linear in the length.
 #include "device/cuda/composed.h"
 #include "device/cuda/kernels/kernels.h"
-#include "device/cuda/product.h"
+#include "device/cuda/matmul.h"
 
 typedef struct {
     CudaContext *context;
@@ -80,16 +80,16 @@ static Block by_pair(const Attention *work, const void *array, DataType type) {
 
 static void multiply(const Attention *work, Block c, float scale, Block a, Block b,
                      bool accumulate) {
-    CudaProduct product = {.rows = c.rows,
-                           .columns = c.columns,
-                           .depth = a.columns,
-                           .a = a.matrix,
-                           .b = b.matrix,
-                           .c = c.matrix,
-                           .batch = (int32_t)work->groups.count,
-                           .scale = scale,
-                           .accumulate = accumulate};
-    cuda_multiply(work->context, &product);
+    CudaMatmul matmul = {.rows = c.rows,
+                         .columns = c.columns,
+                         .depth = a.columns,
+                         .a = a.matrix,
+                         .b = b.matrix,
+                         .c = c.matrix,
+                         .batch = (int32_t)work->groups.count,
+                         .scale = scale,
+                         .accumulate = accumulate};
+    cuda_multiply(work->context, &matmul);
 }
 
 static void attend_tile(const Attention *work) {

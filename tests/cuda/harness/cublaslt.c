@@ -136,7 +136,7 @@ typedef struct {
     float alpha, beta;
     char *data[5], *workspace;
     size_t workspace_bytes;
-} Product;
+} Matmul;
 
 static DataType type_of(const Layout *layout) {
     REQUIRE(layout->type == CUDA_R_32F || layout->type == CUDA_R_16BF || layout->type == CUDA_R_16F,
@@ -168,13 +168,13 @@ static bool batch_overlaps(const Layout *layout) {
     return false;
 }
 
-static Product describe(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
-                        const cublasLtMatrixLayout_t layouts[4]) {
+static Matmul describe(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
+                       const cublasLtMatrixLayout_t layouts[4]) {
     REQUIRE(handle && handle->gpu == current_gpu, "a cuBLASLt handle of another GPU");
-    Product product = {.operation = *(Operation *)description};
-    const Layout *all = product.layouts, *d = &all[D];
+    Matmul matmul = {.operation = *(Operation *)description};
+    const Layout *all = matmul.layouts, *d = &all[D];
     for (int i = A; i <= D; i++) {
-        product.layouts[i] = *(Layout *)layouts[i];
+        matmul.layouts[i] = *(Layout *)layouts[i];
         REQUIRE(all[i].rows - 1 < INT32_MAX && all[i].columns - 1 < INT32_MAX,
                 "matrix %c is empty or too large", 'A' + i);
         REQUIRE(all[i].leading >= (int64_t)all[i].rows && all[i].leading <= INT32_MAX,
@@ -184,12 +184,12 @@ static Product describe(cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptio
                     all[i].batch_stride >= 0,
                 "matrix %c has a bad batch", 'A' + i);
     }
-    const Operation *operation = &product.operation;
+    const Operation *operation = &matmul.operation;
     bool turn_a = operation->transposed[A], turn_b = operation->transposed[B];
-    product.depth = (int64_t)(turn_a ? all[A].rows : all[A].columns);
+    matmul.depth = (int64_t)(turn_a ? all[A].rows : all[A].columns);
     REQUIRE((turn_a ? all[A].columns : all[A].rows) == d->rows &&
                 (turn_b ? all[B].rows : all[B].columns) == d->columns &&
-                (turn_b ? all[B].columns : all[B].rows) == (uint64_t)product.depth &&
+                (turn_b ? all[B].columns : all[B].rows) == (uint64_t)matmul.depth &&
                 all[C].rows == d->rows && all[C].columns == d->columns,
             "the sizes of a product's matrices disagree");
     REQUIRE(all[A].type == all[B].type && all[C].type == d->type &&
@@ -202,15 +202,15 @@ static Product describe(cublasLtHandle_t handle, cublasLtMatmulDesc_t descriptio
         REQUIRE(operation->bias_type == -1 || operation->bias_type == (int32_t)d->type,
                 "a bias must have the type of the result");
     }
-    return product;
+    return matmul;
 }
 
-static uint64_t hash_of(const Product *product) {
-    const Operation *operation = &product->operation;
+static uint64_t hash_of(const Matmul *matmul) {
+    const Operation *operation = &matmul->operation;
     uint64_t hash = 4 * operation->epilogue + (operation->transposed[A] ? 2U : 0U) +
                     (operation->transposed[B] ? 1U : 0U);
-    for (size_t i = 0; i < sizeof product->layouts; i++)
-        hash = (hash ^ ((const uint8_t *)product->layouts)[i]) * 1099511628211U;
+    for (size_t i = 0; i < sizeof matmul->layouts; i++)
+        hash = (hash ^ ((const uint8_t *)matmul->layouts)[i]) * 1099511628211U;
     return hash;
 }
 
@@ -220,19 +220,19 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatmulPreference_t preference, int requestedAlgoCount,
     cublasLtMatmulHeuristicResult_t heuristicResultsArray[], int *returnAlgoCount) {
     ENTER();
-    Product product = describe(lightHandle, operationDesc,
-                               (cublasLtMatrixLayout_t[]){Adesc, Bdesc, Cdesc, Ddesc});
+    Matmul matmul = describe(lightHandle, operationDesc,
+                             (cublasLtMatrixLayout_t[]){Adesc, Bdesc, Cdesc, Ddesc});
     const Preference *wish = (Preference *)preference;
     REQUIRE(requestedAlgoCount > 0, "the heuristic is asked for no algorithm");
-    REQUIRE(product.layouts[D].type == CUDA_R_32F ||
+    REQUIRE(matmul.layouts[D].type == CUDA_R_32F ||
                 (wish->reductions & ~(uint32_t)CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) == 0,
             "the heuristic may choose to add partial sums in 16 bits");
-    Algorithm algorithm = {hash_of(&product), wish->workspace_bytes, {0}};
+    Algorithm algorithm = {hash_of(&matmul), wish->workspace_bytes, {0}};
     for (int i = A; i <= D; i++) {
         algorithm.alignments[i] = wish->alignments[i];
         REQUIRE(__builtin_popcount(wish->alignments[i]) == 1, "an alignment is no power of 2");
     }
-    algorithm.alignments[BIAS] = 1U << __builtin_ctzl((uintptr_t)product.operation.bias | 16);
+    algorithm.alignments[BIAS] = 1U << __builtin_ctzl((uintptr_t)matmul.operation.bias | 16);
     *heuristicResultsArray =
         (cublasLtMatmulHeuristicResult_t){.workspaceSize = wish->workspace_bytes, .wavesCount = 1};
     memcpy(&heuristicResultsArray->algo, &algorithm, sizeof algorithm);
@@ -241,13 +241,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
 }
 
 // Reads one matrix as fp32, column after column, or row after row if `turned`.
-static float *unpack(const Product *product, int which, int64_t matrix, bool turned) {
-    const Layout *layout = &product->layouts[which];
+static float *unpack(const Matmul *matmul, int which, int64_t matrix, bool turned) {
+    const Layout *layout = &matmul->layouts[which];
     int64_t rows = (int64_t)layout->rows, columns = (int64_t)layout->columns;
     float *values = zeros((size_t)(rows * (columns + 1)) * sizeof(float));
     float *line = values + rows * columns;
     for (int64_t column = 0; column < columns; column++) {
-        floats_from_stored(line, product->data[which] + offset_of(layout, matrix, column),
+        floats_from_stored(line, matmul->data[which] + offset_of(layout, matrix, column),
                            type_of(layout), rows);
         for (int64_t row = 0; row < rows; row++)
             values[turned ? row * columns + column : column * rows + row] = line[row];
@@ -264,24 +264,23 @@ static float dot(const float *a, const float *b, int64_t count) {
 }
 
 static bool multiply(void *argument) {
-    const Product *product = argument;
-    const Layout *layout = &product->layouts[D];
-    int64_t rows = (int64_t)layout->rows, depth = product->depth;
+    const Matmul *matmul = argument;
+    const Layout *layout = &matmul->layouts[D];
+    int64_t rows = (int64_t)layout->rows, depth = matmul->depth;
     float *bias = zeros(2 * (size_t)rows * sizeof(float)), *line = bias + rows;
-    if (product->data[BIAS])
-        floats_from_stored(bias, product->data[BIAS], type_of(layout), rows);
-    if (product->workspace)
-        memset(product->workspace, GARBAGE,
-               (size_t)size_min((int64_t)product->workspace_bytes, 256));
+    if (matmul->data[BIAS])
+        floats_from_stored(bias, matmul->data[BIAS], type_of(layout), rows);
+    if (matmul->workspace)
+        memset(matmul->workspace, GARBAGE, (size_t)size_min((int64_t)matmul->workspace_bytes, 256));
     for (int64_t matrix = 0; matrix < layout->batch; matrix++) {
-        float *a = unpack(product, A, matrix, !product->operation.transposed[A]);
-        float *b = unpack(product, B, matrix, product->operation.transposed[B]);
-        float *c = product->beta != 0 ? unpack(product, C, matrix, false) : NULL;
+        float *a = unpack(matmul, A, matrix, !matmul->operation.transposed[A]);
+        float *b = unpack(matmul, B, matrix, matmul->operation.transposed[B]);
+        float *c = matmul->beta != 0 ? unpack(matmul, C, matrix, false) : NULL;
         for (int64_t column = 0; column < (int64_t)layout->columns; column++) {
             for (int64_t row = 0; row < rows; row++)
-                line[row] = product->alpha * dot(a + row * depth, b + column * depth, depth) +
-                            (c ? product->beta * c[column * rows + row] : 0) + bias[row];
-            floats_to_stored(product->data[D] + offset_of(layout, matrix, column), line,
+                line[row] = matmul->alpha * dot(a + row * depth, b + column * depth, depth) +
+                            (c ? matmul->beta * c[column * rows + row] : 0) + bias[row];
+            floats_to_stored(matmul->data[D] + offset_of(layout, matrix, column), line,
                              type_of(layout), rows);
         }
         free(a);
@@ -299,22 +298,22 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
                               cublasLtMatrixLayout_t Ddesc, const cublasLtMatmulAlgo_t *algo,
                               void *workspace, size_t workspaceSizeInBytes, cudaStream_t stream) {
     ENTER();
-    Product product =
+    Matmul matmul =
         describe(lightHandle, computeDesc, (cublasLtMatrixLayout_t[]){Adesc, Bdesc, Cdesc, Ddesc});
-    Algorithm algorithm = {hash_of(&product), 0, {256, 256, 256, 256, 16}}; // the defaults
+    Algorithm algorithm = {hash_of(&matmul), 0, {256, 256, 256, 256, 16}}; // the defaults
     if (algo)
         memcpy(&algorithm, algo, sizeof algorithm);
-    REQUIRE(algorithm.problem == hash_of(&product), "an algorithm chosen for another product");
-    const void *pointers[] = {a, b, c, d, product.operation.bias};
-    const Layout *result = &product.layouts[D];
+    REQUIRE(algorithm.problem == hash_of(&matmul), "an algorithm chosen for another product");
+    const void *pointers[] = {a, b, c, d, matmul.operation.bias};
+    const Layout *result = &matmul.layouts[D];
     Layout bias = {result->rows, 1, .type = result->type, .batch = 1};
-    int last = product.operation.epilogue == CUBLASLT_EPILOGUE_BIAS ? BIAS : D;
+    int last = matmul.operation.epilogue == CUBLASLT_EPILOGUE_BIAS ? BIAS : D;
     for (int i = A; i <= last; i++) {
-        const Layout *layout = i == BIAS ? &bias : &product.layouts[i];
+        const Layout *layout = i == BIAS ? &bias : &matmul.layouts[i];
         int64_t alignment = size_max(algorithm.alignments[i], type_size(type_of(layout)));
         REQUIRE((uintptr_t)pointers[i] % (uintptr_t)alignment == 0,
                 "operand %c is less aligned than the heuristic was told", 'A' + i);
-        product.data[i] = device_view(pointers[i], bytes_of(layout), "a product's operand");
+        matmul.data[i] = device_view(pointers[i], bytes_of(layout), "a product's operand");
         REQUIRE(i == D || (i == C && c == d && memcmp(layout, result, sizeof *result) == 0) ||
                     !overlap(pointers[i], bytes_of(layout), d, bytes_of(result)),
                 "a product's result overlaps operand %c", 'A' + i);
@@ -322,10 +321,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     REQUIRE(workspaceSizeInBytes >= algorithm.workspace_bytes && (uintptr_t)workspace % 256 == 0,
             "a product's workspace is too small or misaligned");
     if (workspaceSizeInBytes)
-        product.workspace = device_view(workspace, workspaceSizeInBytes, "a product's workspace");
-    product.workspace_bytes = workspaceSizeInBytes;
-    product.alpha = *(const float *)alpha;
-    product.beta = *(const float *)beta;
-    enqueue(stream, multiply, memcpy(zeros(sizeof product), &product, sizeof product));
+        matmul.workspace = device_view(workspace, workspaceSizeInBytes, "a product's workspace");
+    matmul.workspace_bytes = workspaceSizeInBytes;
+    matmul.alpha = *(const float *)alpha;
+    matmul.beta = *(const float *)beta;
+    enqueue(stream, multiply, memcpy(zeros(sizeof matmul), &matmul, sizeof matmul));
     return CUBLAS_STATUS_SUCCESS;
 }

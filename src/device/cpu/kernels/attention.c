@@ -93,27 +93,27 @@ static Tile next_tile(Tile tile) {
 static void score_tile(const Head *head, Tile tile, float *scores, const float *rows,
                        const float *block) {
     ISA(multiply_tile)
-    (&(TileProduct){range_size(tile.keys), tile.columns, head->size,
-                    rows + tile.keys.begin * head->stride, head->stride, 1, block, TILE_QUERIES,
-                    scores, TILE_QUERIES, false});
+    (&(TileMatmul){range_size(tile.keys), tile.columns, head->size,
+                   rows + tile.keys.begin * head->stride, head->stride, 1, block, TILE_QUERIES,
+                   scores, TILE_QUERIES, false});
 }
 
 // block [size, queries] += rowsᵀ [size, keys] · weights [keys, queries]
 static void mix_for_queries(const Head *head, Tile tile, float *block, const float *rows,
                             const float *weights) {
     ISA(multiply_tile)
-    (&(TileProduct){head->size, tile.columns, range_size(tile.keys),
-                    rows + tile.keys.begin * head->stride, 1, head->stride, weights, TILE_QUERIES,
-                    block, TILE_QUERIES, true});
+    (&(TileMatmul){head->size, tile.columns, range_size(tile.keys),
+                   rows + tile.keys.begin * head->stride, 1, head->stride, weights, TILE_QUERIES,
+                   block, TILE_QUERIES, true});
 }
 
 // rows [keys, size] += weights [keys, queries] · query_rows [queries, size]
 static void mix_for_keys(const Head *head, Tile tile, float *rows, const float *weights,
                          const float *query_rows) {
     ISA(multiply_tile)
-    (&(TileProduct){range_size(tile.keys), head->stride, range_size(tile.queries), weights,
-                    TILE_QUERIES, 1, query_rows, head->stride,
-                    rows + tile.keys.begin * head->stride, head->stride, true});
+    (&(TileMatmul){range_size(tile.keys), head->stride, range_size(tile.queries), weights,
+                   TILE_QUERIES, 1, query_rows, head->stride, rows + tile.keys.begin * head->stride,
+                   head->stride, true});
 }
 
 static void mask_tile(const Head *head, Tile tile, float *scores) {
@@ -244,13 +244,13 @@ static void backward_queries(const Head *head, Range range) {
         Row y = mixed_row(head, launch->inputs[2], range.begin + i);
         write_column(queries, i, query, scale);
         write_column(dmixed, i, dy, 1);
-        Vector products = splat(0);
+        Vector matmuls = splat(0);
         for (int64_t j = 0; j < head->stride; j += LANES) {
             vector_put(query_rows + i * head->stride + j, load(query, j) * scale);
             vector_put(dmixed_rows + i * head->stride + j, load(dy, j));
-            products = multiply_add(load(dy, j), load(y, j), products);
+            matmuls = multiply_add(load(dy, j), load(y, j), matmuls);
         }
-        expected[i] = lane_sum(products);
+        expected[i] = lane_sum(matmuls);
     }
     Row log_sums = log_sums_of(head, launch->inputs[3], range);
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {

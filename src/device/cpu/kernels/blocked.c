@@ -129,7 +129,7 @@ static void multiply_slab(Patch corner, int64_t rows, int64_t columns, Fetch *ne
 }
 
 // `next` has no columns after the last block. `addend` is one row for all of c's, or NULL for c.
-static void multiply_block(Product block, Product next, const float *addend, float *scratch) {
+static void multiply_block(Matmul block, Matmul next, const float *addend, float *scratch) {
     int64_t depth = round_up(block.depth, LANES);
     Strips slab = {carve(&scratch, SLAB_FLOATS), SLAB_STRIDE, SLAB_STRIDE, 0};
     Strips strips = {scratch, PATCH_COLUMNS, PATCH_COLUMNS, depth * PATCH_COLUMNS};
@@ -161,30 +161,30 @@ static int64_t even_part(int64_t whole, int64_t most, int64_t grain) {
     return round_up(divide_up(whole, divide_up(whole, most)), grain);
 }
 
-static Product block_at(Product product, int64_t left, int64_t done, int64_t width, int64_t depth) {
-    if (left >= product.columns)
-        return (Product){.a = product.a, .b = product.b};
-    product.columns = size_min(width, product.columns - left);
-    product.depth = size_min(depth, product.depth - done);
-    product.a = matrix_from(product.a, 0, done);
-    product.b = matrix_from(product.b, done, left);
-    product.c = matrix_from(product.c, 0, left);
-    return product;
+static Matmul block_at(Matmul matmul, int64_t left, int64_t done, int64_t width, int64_t depth) {
+    if (left >= matmul.columns)
+        return (Matmul){.a = matmul.a, .b = matmul.b};
+    matmul.columns = size_min(width, matmul.columns - left);
+    matmul.depth = size_min(depth, matmul.depth - done);
+    matmul.a = matrix_from(matmul.a, 0, done);
+    matmul.b = matrix_from(matmul.b, done, left);
+    matmul.c = matrix_from(matmul.c, 0, left);
+    return matmul;
 }
 
-void ISA(multiply_blocked)(Product product, Row bias, float *scratch) {
-    int64_t width = even_part(product.columns, BLOCK_COLUMNS, PATCH_COLUMNS);
-    int64_t depth = even_part(product.depth, BLOCK_DEPTH, MOST_LANES);
+void ISA(multiply_blocked)(Matmul matmul, Row bias, float *scratch) {
+    int64_t width = even_part(matmul.columns, BLOCK_COLUMNS, PATCH_COLUMNS);
+    int64_t depth = even_part(matmul.depth, BLOCK_DEPTH, MOST_LANES);
     float start[BLOCK_COLUMNS];
-    for (int64_t left = 0; left < product.columns; left += width) {
+    for (int64_t left = 0; left < matmul.columns; left += width) {
         row_copy(float_row(start, width),
-                 row_part(bias, left, size_min(width, product.columns - left)));
-        for (int64_t done = 0; done < product.depth; done += depth) {
-            bool last = done + depth >= product.depth;
-            multiply_block(block_at(product, left, done, width, depth),
-                           block_at(product, last ? left + width : left, last ? 0 : done + depth,
-                                    width, depth),
-                           done == 0 && !product.accumulate ? start : NULL, scratch);
+                 row_part(bias, left, size_min(width, matmul.columns - left)));
+        for (int64_t done = 0; done < matmul.depth; done += depth) {
+            bool last = done + depth >= matmul.depth;
+            multiply_block(
+                block_at(matmul, left, done, width, depth),
+                block_at(matmul, last ? left + width : left, last ? 0 : done + depth, width, depth),
+                done == 0 && !matmul.accumulate ? start : NULL, scratch);
         }
     }
 }

@@ -82,7 +82,7 @@ static void chunk_forward(const OpLaunch *launch, const Chunk *chunk, ExactSum *
     await_team();
     Matrix weight = {(void *)launch->inputs[1], launch->type, width, true};
     ISA(multiply)
-    ((Product){chunk->count, vocabulary, width, chunk->x, weight, chunk->logits, false}, (Row){0},
+    ((Matmul){chunk->count, vocabulary, width, chunk->x, weight, chunk->logits, false}, (Row){0},
      worker);
     await_team();
     bool trains = launch->outputs[1] || launch->outputs[2];
@@ -102,13 +102,13 @@ static void chunk_backward(const OpLaunch *launch, const Chunk *chunk, bool accu
     int64_t width = launch->attributes.width, vocabulary = launch->attributes.vocabulary;
     if (launch->outputs[1]) {
         Matrix weight = {(void *)launch->inputs[1], launch->type, width, false};
-        Product dx = {chunk->count, width, vocabulary, chunk->dlogits, weight, chunk->dx, false};
+        Matmul dx = {chunk->count, width, vocabulary, chunk->dlogits, weight, chunk->dx, false};
         ISA(multiply)(dx, (Row){0}, worker);
     }
     if (launch->outputs[2]) {
         Matrix total = {launch->outputs[2], TYPE_FP32, width, false};
-        Product dweight = {vocabulary, width, chunk->count, chunk->dlogits,
-                           chunk->x,   total, accumulate};
+        Matmul dweight = {vocabulary, width, chunk->count, chunk->dlogits,
+                          chunk->x,   total, accumulate};
         dweight.a.transposed = true;
         ISA(multiply)(dweight, (Row){0}, worker);
     }
@@ -161,11 +161,11 @@ void ISA(head_loss)(const OpLaunch *launch, Worker *worker) {
 void ISA(head_logits)(const OpLaunch *launch, Worker *worker) {
     int64_t width = launch->attributes.width, vocabulary = launch->attributes.vocabulary;
     Row last = row_of(launch->inputs[0], launch->type, width, token_count(launch) - 1);
-    Product product = {.rows = 1,
-                       .columns = vocabulary,
-                       .depth = width,
-                       .a = {last.data, launch->type, width, false},
-                       .b = {(void *)launch->inputs[1], launch->type, width, true},
-                       .c = {launch->outputs[0], TYPE_FP32, vocabulary, false}};
-    ISA(multiply)(product, (Row){0}, worker);
+    Matmul matmul = {.rows = 1,
+                     .columns = vocabulary,
+                     .depth = width,
+                     .a = {last.data, launch->type, width, false},
+                     .b = {(void *)launch->inputs[1], launch->type, width, true},
+                     .c = {launch->outputs[0], TYPE_FP32, vocabulary, false}};
+    ISA(multiply)(matmul, (Row){0}, worker);
 }

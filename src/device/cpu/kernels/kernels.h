@@ -19,10 +19,10 @@ void ISA(update)(const UpdateLaunch *launch, const Worker *worker);
 
 // This worker's share of a product, using its scratch. a and c each have b's type or are fp32.
 // `bias`, which may be absent, is added to each row of a product that does not accumulate.
-void ISA(multiply)(Product product, Row bias, Worker *worker);
+void ISA(multiply)(Matmul matmul, Row bias, Worker *worker);
 
 // All of a product whose c is fp32, without the library.
-void ISA(multiply_blocked)(Product product, Row bias, float *scratch);
+void ISA(multiply_blocked)(Matmul matmul, Row bias, float *scratch);
 
 // This worker's share of `count` things, which are dealt out `grain` at a time.
 static inline Range share_of(const Worker *worker, int64_t count, int64_t grain) {

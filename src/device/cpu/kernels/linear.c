@@ -15,26 +15,26 @@ static Matrix weight_matrix(const OpLaunch *launch) {
 // y = x·weight + bias
 void ISA(linear)(const OpLaunch *launch, Worker *worker) {
     int64_t width = launch->attributes.width, out_width = launch->attributes.out_width;
-    Product product = {.rows = token_count(launch),
-                       .columns = out_width,
-                       .depth = width,
-                       .a = input_matrix(launch, 0, width, false),
-                       .b = weight_matrix(launch),
-                       .c = {launch->outputs[0], launch->type, out_width, false}};
-    ISA(multiply)(product, row_of(launch->inputs[2], launch->type, out_width, 0), worker);
+    Matmul matmul = {.rows = token_count(launch),
+                     .columns = out_width,
+                     .depth = width,
+                     .a = input_matrix(launch, 0, width, false),
+                     .b = weight_matrix(launch),
+                     .c = {launch->outputs[0], launch->type, out_width, false}};
+    ISA(multiply)(matmul, row_of(launch->inputs[2], launch->type, out_width, 0), worker);
 }
 
 // dx = dy·weightᵀ
 void ISA(linear_backward)(const OpLaunch *launch, Worker *worker) {
     int64_t width = launch->attributes.width, out_width = launch->attributes.out_width;
-    Product product = {.rows = token_count(launch),
-                       .columns = width,
-                       .depth = out_width,
-                       .a = input_matrix(launch, 0, out_width, false),
-                       .b = weight_matrix(launch),
-                       .c = {launch->outputs[0], launch->type, width, false}};
-    product.b.transposed = !product.b.transposed;
-    ISA(multiply)(product, (Row){0}, worker);
+    Matmul matmul = {.rows = token_count(launch),
+                     .columns = width,
+                     .depth = out_width,
+                     .a = input_matrix(launch, 0, out_width, false),
+                     .b = weight_matrix(launch),
+                     .c = {launch->outputs[0], launch->type, width, false}};
+    matmul.b.transposed = !matmul.b.transposed;
+    ISA(multiply)(matmul, (Row){0}, worker);
 }
 
 static void bias_backward(const OpLaunch *launch, const Worker *worker) {
@@ -57,12 +57,12 @@ void ISA(linear_weight_backward)(const OpLaunch *launch, Worker *worker) {
         return;
     int64_t widths[] = {launch->attributes.out_width, launch->attributes.width}; // of dy and x
     int left = launch->attributes.inputs_first, right = !left;
-    Product product = {.rows = widths[left],
-                       .columns = widths[right],
-                       .depth = token_count(launch),
-                       .a = input_matrix(launch, left, widths[left], true),
-                       .b = input_matrix(launch, right, widths[right], false),
-                       .c = {launch->outputs[0], TYPE_FP32, widths[right], false},
-                       .accumulate = launch->accumulate[0]};
-    ISA(multiply)(product, (Row){0}, worker);
+    Matmul matmul = {.rows = widths[left],
+                     .columns = widths[right],
+                     .depth = token_count(launch),
+                     .a = input_matrix(launch, left, widths[left], true),
+                     .b = input_matrix(launch, right, widths[right], false),
+                     .c = {launch->outputs[0], TYPE_FP32, widths[right], false},
+                     .accumulate = launch->accumulate[0]};
+    ISA(multiply)(matmul, (Row){0}, worker);
 }

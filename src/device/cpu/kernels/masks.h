@@ -23,7 +23,7 @@ INLINE Dropout dropout_of(const OpLaunch *launch, int64_t head) {
         return (Dropout){.gain = 1};
     return (Dropout){true, launch->settings->dropout_key,
                      launch->attributes.dropout_site << 16 | (uint32_t)head,
-                     (int32_t)dropout_threshold(rate), dropout_gain(rate)};
+                     (int32_t)dropout_threshold(rate), dropout_scale(rate)};
 }
 
 INLINE void multiply_words(Words words, uint32_t factor, Words *high, Words *low) {

@@ -5,13 +5,13 @@
 
 #include "base/pulse.h"
 
-static Product product_part(Product product, Range rows, Range columns) {
-    product.rows = range_size(rows);
-    product.columns = range_size(columns);
-    product.a = matrix_from(product.a, rows.begin, 0);
-    product.b = matrix_from(product.b, 0, columns.begin);
-    product.c = matrix_from(product.c, rows.begin, columns.begin);
-    return product;
+static Matmul matmul_part(Matmul matmul, Range rows, Range columns) {
+    matmul.rows = range_size(rows);
+    matmul.columns = range_size(columns);
+    matmul.a = matrix_from(matmul.a, rows.begin, 0);
+    matmul.b = matrix_from(matmul.b, 0, columns.begin);
+    matmul.c = matrix_from(matmul.c, rows.begin, columns.begin);
+    return matmul;
 }
 
 static void matrix_copy(Matrix to, Matrix from, int64_t rows, int64_t columns) {
@@ -30,31 +30,31 @@ static Matrix copy_to_panel(Matrix matrix, int64_t rows, int64_t columns, float 
 
 // For fewer than about 300 rows oneDNN reads b where it lies, and runs at half its speed if b's
 // rows collide in the cache. For very few, a copy would cost more than that.
-static bool needs_panel_of_b(const Product *product) {
-    return product->b.type != TYPE_FP32 ||
-           (product->rows >= 32 && product->rows <= 320 && !product->b.transposed &&
-            stride_collides(product->b.stride));
+static bool needs_panel_of_b(const Matmul *matmul) {
+    return matmul->b.type != TYPE_FP32 ||
+           (matmul->rows >= 32 && matmul->rows <= 320 && !matmul->b.transposed &&
+            stride_collides(matmul->b.stride));
 }
 
 // c is fp32.
-static void multiply_by_library(Product product, Row bias, float *scratch, Worker *worker) {
+static void multiply_by_library(Matmul matmul, Row bias, float *scratch, Worker *worker) {
     if (bias.data) {
-        for (int64_t i = 0; i < product.rows; i++)
-            row_copy(stored_row(product.c, i, product.columns), bias);
-        product.accumulate = true;
+        for (int64_t i = 0; i < matmul.rows; i++)
+            row_copy(stored_row(matmul.c, i, matmul.columns), bias);
+        matmul.accumulate = true;
     }
-    if (!needs_panel_of_b(&product) || (product.a.type == TYPE_BF16 && worker->multiplies_bf16)) {
-        worker->failed |= !gemm(&product);
+    if (!needs_panel_of_b(&matmul) || (matmul.a.type == TYPE_BF16 && worker->multiplies_bf16)) {
+        worker->failed |= !gemm(&matmul);
         return;
     }
-    for (int64_t done = 0; done < product.depth; done += PANEL_DEPTH) {
+    for (int64_t done = 0; done < matmul.depth; done += PANEL_DEPTH) {
         float *rest = scratch;
-        Product panel = product;
-        panel.depth = size_min(PANEL_DEPTH, product.depth - done);
-        panel.a = matrix_from(product.a, 0, done);
+        Matmul panel = matmul;
+        panel.depth = size_min(PANEL_DEPTH, matmul.depth - done);
+        panel.a = matrix_from(matmul.a, 0, done);
         if (panel.a.type != TYPE_FP32)
             panel.a = copy_to_panel(panel.a, panel.rows, panel.depth, &rest);
-        panel.b = copy_to_panel(matrix_from(product.b, done, 0), panel.depth, panel.columns, &rest);
+        panel.b = copy_to_panel(matrix_from(matmul.b, done, 0), panel.depth, panel.columns, &rest);
         panel.accumulate |= done > 0;
         worker->failed |= !gemm(&panel);
         pulse_beat();
@@ -62,49 +62,48 @@ static void multiply_by_library(Product product, Row bias, float *scratch, Worke
 }
 
 // Only an fp32 product may accumulate.
-static void multiply_panel(Product product, Row bias, Worker *worker) {
+static void multiply_panel(Matmul matmul, Row bias, Worker *worker) {
     float *rest = worker->scratch;
-    Matrix c = product.c;
+    Matrix c = matmul.c;
     if (c.type != TYPE_FP32) {
-        int64_t stride = panel_stride(product.columns);
-        product.c = (Matrix){carve(&rest, product.rows * stride), TYPE_FP32, stride, false};
+        int64_t stride = panel_stride(matmul.columns);
+        matmul.c = (Matrix){carve(&rest, matmul.rows * stride), TYPE_FP32, stride, false};
     }
     if (worker->uses_library)
-        multiply_by_library(product, bias, rest, worker);
+        multiply_by_library(matmul, bias, rest, worker);
     else
-        ISA(multiply_blocked)(product, bias, rest);
+        ISA(multiply_blocked)(matmul, bias, rest);
     if (c.type != TYPE_FP32)
-        matrix_copy(c, product.c, product.rows, product.columns);
+        matrix_copy(c, matmul.c, matmul.rows, matmul.columns);
 }
 
-static void choose_share(const Product *product, const Worker *worker, Range *rows,
-                         Range *columns) {
-    int32_t best = grid_height(product->rows, product->columns, worker->count);
-    *rows = share_of(&(Worker){.index = worker->index % best, .count = best}, product->rows, 8);
+static void choose_share(const Matmul *matmul, const Worker *worker, Range *rows, Range *columns) {
+    int32_t best = grid_height(matmul->rows, matmul->columns, worker->count);
+    *rows = share_of(&(Worker){.index = worker->index % best, .count = best}, matmul->rows, 8);
     *columns = share_of(&(Worker){.index = worker->index / best, .count = worker->count / best},
-                        product->columns, MOST_LANES);
+                        matmul->columns, MOST_LANES);
 }
 
 // The matrix library gives no sign of life, so it gets strips of a fraction of a second's work.
-static int64_t strip_columns(const Product *product) {
+static int64_t strip_columns(const Matmul *matmul) {
     const int64_t most_terms = (int64_t)1 << 33, unit = 256;
-    return unit * size_max(1, most_terms / unit / size_max(1, product->rows * product->depth));
+    return unit * size_max(1, most_terms / unit / size_max(1, matmul->rows * matmul->depth));
 }
 
-void ISA(multiply)(Product product, Row bias, Worker *worker) {
+void ISA(multiply)(Matmul matmul, Row bias, Worker *worker) {
     Range rows, columns;
-    choose_share(&product, worker, &rows, &columns);
-    Product own = product_part(product, rows, columns);
+    choose_share(&matmul, worker, &rows, &columns);
+    Matmul own = matmul_part(matmul, rows, columns);
     bool whole = worker->uses_library ? !needs_panel_of_b(&own) : own.c.type == TYPE_FP32;
-    int64_t height = whole ? product.rows : PANEL_ROWS;
+    int64_t height = whole ? matmul.rows : PANEL_ROWS;
     int64_t width = !whole                 ? PANEL_COLUMNS
                     : worker->uses_library ? strip_columns(&own)
-                                           : product.columns;
+                                           : matmul.columns;
     for (int64_t top = rows.begin; top < rows.end; top += height) {
         for (int64_t left = columns.begin; left < columns.end; left += width) {
             Range down = {top, size_min(top + height, rows.end)};
             Range across = {left, size_min(left + width, columns.end)};
-            multiply_panel(product_part(product, down, across),
+            multiply_panel(matmul_part(matmul, down, across),
                            row_part(bias, left, range_size(across)), worker);
             pulse_beat();
         }

@@ -5,7 +5,7 @@
 
 typedef struct {
     float mean; // 0 in RMSNorm
-    float reciprocal_deviation;
+    float rstd;
 } Statistics;
 
 INLINE Statistics statistics_of(Row x, NormKind kind, float epsilon) {
@@ -22,7 +22,7 @@ INLINE Statistics statistics_of(Row x, NormKind kind, float epsilon) {
 }
 
 INLINE Vector normalized(Row x, int64_t column, Statistics statistics) {
-    return (load(x, column) - statistics.mean) * statistics.reciprocal_deviation;
+    return (load(x, column) - statistics.mean) * statistics.rstd;
 }
 
 // The means over a row of g = dy·gain (0 in RMSNorm) and of g·normalized(x).
@@ -32,20 +32,20 @@ typedef struct {
 
 // Also adds the row's terms to dgain.
 INLINE GradientMeans gradient_means(Row dy, Row x, Row gain, Statistics statistics, NormKind kind,
-                                    Row dgain) {
+                                    Row dweight) {
     Vector plain = splat(0), weighted = splat(0);
     for (int64_t i = 0; i < x.width; i += LANES) {
         Vector unit = normalized(x, i, statistics), g = load(dy, i) * load(gain, i);
         plain += g;
         weighted = multiply_add(g, unit, weighted);
-        store(dgain, i, multiply_add(load(dy, i), unit, load(dgain, i)));
+        store(dweight, i, multiply_add(load(dy, i), unit, load(dweight, i)));
     }
     return (GradientMeans){kind == NORM_LAYER ? lane_sum(plain) / (float)x.width : 0,
                            lane_sum(weighted) / (float)x.width};
 }
 
 INLINE Vector input_gradient(Vector g, Vector unit, Statistics statistics, GradientMeans means) {
-    return (g - means.plain - unit * means.weighted) * statistics.reciprocal_deviation;
+    return (g - means.plain - unit * means.weighted) * statistics.rstd;
 }
 
 // Adds up the workers' own sums, at `own` in each one's scratch, into a weight gradient.
@@ -128,10 +128,10 @@ void ISA(norm)(const OpLaunch *launch, Worker *worker) {
 void ISA(norm_backward)(const OpLaunch *launch, Worker *worker) {
     int64_t width = launch->attributes.width;
     float *rest = worker->scratch;
-    Row dgain = float_row(carve(&rest, padded(width)), launch->outputs[2] ? width : 0);
+    Row dweight = float_row(carve(&rest, padded(width)), launch->outputs[2] ? width : 0);
     Row dbias = float_row(carve(&rest, padded(width)), launch->outputs[3] ? width : 0);
     Row factors = float_row(carve(&rest, padded(width)), width);
-    row_clear(dgain);
+    row_clear(dweight);
     row_clear(dbias);
     Row gain = row_of(launch->inputs[4], launch->type, width, 0);
     Dropout dropout = dropout_of(launch, 0);
@@ -144,7 +144,7 @@ void ISA(norm_backward)(const OpLaunch *launch, Worker *worker) {
         Row dx = row_of(launch->outputs[0], launch->type, width, t);
         Row dresidual = row_of(launch->outputs[1], TYPE_FP32, width, t);
         GradientMeans means =
-            gradient_means(dy, sum, gain, statistics, launch->attributes.norm, dgain);
+            gradient_means(dy, sum, gain, statistics, launch->attributes.norm, dweight);
         row_add(dbias, dy);
         if (dropout.active)
             draw_factors(&dropout, launch->slots[t], factors);
@@ -157,7 +157,7 @@ void ISA(norm_backward)(const OpLaunch *launch, Worker *worker) {
         }
     }
     await_team();
-    gather_gradient(launch, 2, dgain, worker);
+    gather_gradient(launch, 2, dweight, worker);
     gather_gradient(launch, 3, dbias, worker);
 }
 
@@ -193,10 +193,10 @@ void ISA(qk_norm_backward)(const OpLaunch *launch, Worker *worker) {
     const OpAttributes *attributes = &launch->attributes;
     int64_t size = attributes->head_size, normed = attributes->heads + attributes->kv_heads;
     float *rest = worker->scratch;
-    Row dgains[2];
+    Row dweights[2];
     for (int is_key = 0; is_key < 2; is_key++) {
-        dgains[is_key] = float_row(carve(&rest, padded(size)), size);
-        row_clear(dgains[is_key]);
+        dweights[is_key] = float_row(carve(&rest, padded(size)), size);
+        row_clear(dweights[is_key]);
     }
     Range tokens = token_share(launch, worker);
     for (int64_t t = tokens.begin; t < tokens.end; t++) {
@@ -211,7 +211,8 @@ void ISA(qk_norm_backward)(const OpLaunch *launch, Worker *worker) {
             bool is_key = head >= attributes->heads;
             Row gain = row_of(launch->inputs[2 + is_key], launch->type, size, 0);
             Statistics statistics = statistics_of(x, NORM_RMS, attributes->epsilon);
-            GradientMeans means = gradient_means(dy, x, gain, statistics, NORM_RMS, dgains[is_key]);
+            GradientMeans means =
+                gradient_means(dy, x, gain, statistics, NORM_RMS, dweights[is_key]);
             for (int64_t i = 0; i < dx.width; i += LANES) {
                 Vector g = load(dy, i) * load(gain, i);
                 store(dx, i, input_gradient(g, normalized(x, i, statistics), statistics, means));
@@ -219,6 +220,6 @@ void ISA(qk_norm_backward)(const OpLaunch *launch, Worker *worker) {
         }
     }
     await_team();
-    gather_gradient(launch, 1, dgains[0], worker);
-    gather_gradient(launch, 2, dgains[1], worker);
+    gather_gradient(launch, 1, dweights[0], worker);
+    gather_gradient(launch, 2, dweights[1], worker);
 }

@@ -11,28 +11,28 @@ enum {
 };
 
 // `rows` and `vectors` are constants wherever this is inlined.
-INLINE void multiply_block(const TileProduct *product, int64_t top, int64_t left, int64_t rows,
+INLINE void multiply_block(const TileMatmul *matmul, int64_t top, int64_t left, int64_t rows,
                            int64_t vectors) {
-    const float *a = product->a + top * product->a_row_step, *b = product->b + left;
-    float *c = product->c + top * product->c_stride + left;
-    int64_t row_step = product->a_row_step, c_stride = product->c_stride;
+    const float *a = matmul->a + top * matmul->a_row_step, *b = matmul->b + left;
+    float *c = matmul->c + top * matmul->c_stride + left;
+    int64_t row_step = matmul->a_row_step, c_stride = matmul->c_stride;
     Vector sums[BLOCK_ROWS][BLOCK_VECTORS];
 #pragma GCC unroll 6
     for (int64_t i = 0; i < rows; i++)
 #pragma GCC unroll 4
         for (int64_t j = 0; j < vectors; j++)
             sums[i][j] = splat(0);
-    for (int64_t k = 0; k < product->depth; k++) {
+    for (int64_t k = 0; k < matmul->depth; k++) {
 #pragma GCC unroll 6
         for (int64_t i = 0; i < rows; i++) {
-            Vector factor = splat(a[k * product->a_depth_step + i * row_step]);
+            Vector factor = splat(a[k * matmul->a_depth_step + i * row_step]);
 #pragma GCC unroll 4
             for (int64_t j = 0; j < vectors; j++)
                 sums[i][j] = add_product(sums[i][j], factor,
-                                         vector_at(b + k * product->b_stride + j * LANES));
+                                         vector_at(b + k * matmul->b_stride + j * LANES));
         }
     }
-    bool accumulate = product->accumulate;
+    bool accumulate = matmul->accumulate;
 #pragma GCC unroll 6
     for (int64_t i = 0; i < rows; i++) {
 #pragma GCC unroll 4
@@ -43,21 +43,21 @@ INLINE void multiply_block(const TileProduct *product, int64_t top, int64_t left
     }
 }
 
-INLINE void multiply_strip(const TileProduct *product, int64_t left, int64_t vectors) {
+INLINE void multiply_strip(const TileMatmul *matmul, int64_t left, int64_t vectors) {
     int64_t top = 0;
-    for (; top + BLOCK_ROWS <= product->rows; top += BLOCK_ROWS)
-        multiply_block(product, top, left, BLOCK_ROWS, vectors);
-    for (; top + 4 <= product->rows; top += 4)
-        multiply_block(product, top, left, 4, vectors);
-    for (; top < product->rows; top++)
-        multiply_block(product, top, left, 1, vectors);
+    for (; top + BLOCK_ROWS <= matmul->rows; top += BLOCK_ROWS)
+        multiply_block(matmul, top, left, BLOCK_ROWS, vectors);
+    for (; top + 4 <= matmul->rows; top += 4)
+        multiply_block(matmul, top, left, 4, vectors);
+    for (; top < matmul->rows; top++)
+        multiply_block(matmul, top, left, 1, vectors);
 }
 
-void ISA(multiply_tile)(const TileProduct *product) {
+void ISA(multiply_tile)(const TileMatmul *matmul) {
     int64_t left = 0;
-    for (; left + BLOCK_COLUMNS <= product->columns; left += BLOCK_COLUMNS)
-        multiply_strip(product, left, BLOCK_VECTORS);
-    for (; left < product->columns; left += LANES)
-        multiply_strip(product, left, 1);
+    for (; left + BLOCK_COLUMNS <= matmul->columns; left += BLOCK_COLUMNS)
+        multiply_strip(matmul, left, BLOCK_VECTORS);
+    for (; left < matmul->columns; left += LANES)
+        multiply_strip(matmul, left, 1);
     pulse_beat();
 }

@@ -16,6 +16,6 @@ typedef struct {
     float *c;
     int64_t c_stride;
     bool accumulate;
-} TileProduct;
+} TileMatmul;
 
-void ISA(multiply_tile)(const TileProduct *product);
+void ISA(multiply_tile)(const TileMatmul *matmul);

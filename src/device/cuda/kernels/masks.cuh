@@ -29,7 +29,7 @@ __device__ Floats<N> dropout_factors(const OpLaunch &launch, int64_t token, int6
                     << 8;
         bits >>= column % 8;
     }
-    float gain = launch.attributes.dropout != 0 ? dropout_gain(launch.attributes.dropout) : 1;
+    float gain = launch.attributes.dropout != 0 ? dropout_scale(launch.attributes.dropout) : 1;
     Floats<N> factors;
 #pragma unroll
     for (int i = 0; i < N; i++)

@@ -53,14 +53,14 @@ __global__ __launch_bounds__(FORWARD_THREADS) void norm_kernel(OpLaunch launch) 
 // wide rows, though each must sum over the whole row.
 template <typename P>
 __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunch launch,
-                                                                         float *dgain_parts,
+                                                                         float *dweight_parts,
                                                                          float *dbias_parts) {
     using Fp32 = typename P::Fp32;
     int64_t width = launch.attributes.width;
     int64_t first = int64_t{threadIdx.x} * P::size, step = int64_t{blockDim.x} * P::size;
     int64_t own = first + blockIdx.y * step;
     const float *statistics = static_cast<const float *>(launch.inputs[3]);
-    typename P::Values dgain = {}, dbias = {};
+    typename P::Values dweight = {}, dbias = {};
     for (int64_t token = blockIdx.x; token < token_count(launch); token += gridDim.x) {
         int64_t row = token * width;
         auto dsum = Fp32::load_or_zeros(own < width ? launch.inputs[1] : nullptr, row + own);
@@ -69,8 +69,8 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
         Floats<2> sums = {}; // of dunit and of dunit·unit
 #pragma unroll 1
         for (unsigned turn = 1; turn <= gridDim.y; turn++) { // ends on the thread's own pack
-            unsigned share = blockIdx.y + turn - (blockIdx.y + turn < gridDim.y ? 0 : gridDim.y);
-            int64_t column = first + share * step;
+            unsigned shard = blockIdx.y + turn - (blockIdx.y + turn < gridDim.y ? 0 : gridDim.y);
+            int64_t column = first + shard * step;
             if (column >= width)
                 continue;
             auto dy = P::load(launch.inputs[0], row + column);
@@ -78,7 +78,7 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
             dunit = dy * P::load(launch.inputs[4], column);
             sums = sums + Floats<2>{{total(dunit), total(dunit * unit)}};
             if (column == own) {
-                dgain = dgain + dy * unit;
+                dweight = dweight + dy * unit;
                 dbias = dbias + dy;
             }
         }
@@ -94,7 +94,7 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
             Fp32::store(launch.outputs[1], row + own, dsum);
     }
     if (own < width && launch.outputs[2])
-        Fp32::store(dgain_parts, blockIdx.x * width + own, dgain);
+        Fp32::store(dweight_parts, blockIdx.x * width + own, dweight);
     if (own < width && launch.outputs[3])
         Fp32::store(dbias_parts, blockIdx.x * width + own, dbias);
 }
@@ -111,14 +111,14 @@ void cuda_norm(cudaStream_t stream, const OpLaunch *launch) {
 
 void cuda_norm_backward(cudaStream_t stream, const OpLaunch *launch) {
     int64_t width = launch->attributes.width, parts = cuda_norm_parts(token_count(*launch));
-    float *dgain_parts = static_cast<float *>(launch->workspace);
-    float *dbias_parts = dgain_parts + parts * width;
+    float *dweight_parts = static_cast<float *>(launch->workspace);
+    float *dbias_parts = dweight_parts + parts * width;
     with_packs(launch->type, allow_wide(launch, {width}), [&](auto packs) {
-        int64_t shares = divide_up(width / packs.size, BACKWARD_THREADS);
-        int64_t threads = threads_for(divide_up(width / packs.size, shares), BACKWARD_THREADS);
-        launch_kernel(stream, norm_backward_kernel<decltype(packs)>, extent(parts, shares),
-                      extent(threads), *launch, dgain_parts, dbias_parts);
+        int64_t shards = divide_up(width / packs.size, BACKWARD_THREADS);
+        int64_t threads = threads_for(divide_up(width / packs.size, shards), BACKWARD_THREADS);
+        launch_kernel(stream, norm_backward_kernel<decltype(packs)>, extent(parts, shards),
+                      extent(threads), *launch, dweight_parts, dbias_parts);
     });
-    sum_parts(stream, launch, 2, dgain_parts, parts, width);
+    sum_parts(stream, launch, 2, dweight_parts, parts, width);
     sum_parts(stream, launch, 3, dbias_parts, parts, width);
 }

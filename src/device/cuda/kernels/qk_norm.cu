@@ -52,7 +52,7 @@ __global__ void qk_norm_backward_kernel(OpLaunch launch, int64_t width, int lane
     Lane lane = this_lane<P::size>(attributes, lanes);
     int64_t size = attributes.head_size;
     const void *gain = lane.head < attributes.heads ? launch.inputs[2] : launch.inputs[3];
-    typename P::Values dgain = {};
+    typename P::Values dweight = {};
     for (int64_t token = blockIdx.x; token < token_count(launch); token += gridDim.x) {
         int64_t start = token * width + lane.head * size;
         float squares = 0, overlap = 0;
@@ -70,14 +70,14 @@ __global__ void qk_norm_backward_kernel(OpLaunch launch, int64_t width, int lane
         if (lane.normed) {
             float reciprocal = 1 / sqrtf(squares + attributes.epsilon);
             auto unit = P::load(launch.inputs[1], start + lane.own) * reciprocal;
-            dgain = dgain + dy * unit;
+            dweight = dweight + dy * unit;
             dx = (dy * P::load(gain, lane.own) + unit * -(overlap * reciprocal)) * reciprocal;
         }
         if (launch.outputs[0])
             P::store(launch.outputs[0], start + lane.own, dx);
     }
     if (lane.normed && lane.writes)
-        P::Fp32::store(parts, (lane.head * gridDim.x + blockIdx.x) * size + lane.own, dgain);
+        P::Fp32::store(parts, (lane.head * gridDim.x + blockIdx.x) * size + lane.own, dweight);
 }
 
 template <typename Kernel, typename... More>

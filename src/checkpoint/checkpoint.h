@@ -1,0 +1,66 @@
+// Checkpoints: folders that hold a trainer's state in a form that any other layout can load.
+// docs/checkpoint-format.md defines them. A collective function gives all ranks the same status and
+// message, and needs the folder to be the same one on every host.
+//
+//     checkpoint_open, checkpoint_check, checkpoint_load, checkpoint_close
+#pragma once
+
+#include "checkpoint/manifest.h"
+#include "model/export.h"
+
+typedef struct {
+    const char *folder; // its parents are made
+    bool replaces;      // an earlier checkpoint or an empty folder; otherwise it must not exist
+    Author author;      // an earlier one that it may not delete stays as <folder>.previous-N
+    const Snapshot *description; // from export_describe; rank 0's counts
+    DataType export_type;        // for an export that asks for no other
+    json_t *run; // an object that comes back as Manifest.run, or NULL; rank 0's counts
+    const Progress *progress;
+} CheckpointRequest;
+
+// Collective, between steps. On success the folder is whole and durable; otherwise it is whole
+// or as it was. An earlier checkpoint's permissions stay, and so do files that others added to
+// it. Processes that save to one folder take turns. State that is not finite is refused.
+Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error);
+
+// At least the bytes that a save takes, apart from the config, the tokenizer and `run`.
+int64_t checkpoint_size(const Trainer *trainer);
+
+// Its folder can be given to source_open, for the config and the tokenizer.
+typedef struct {
+    char folder[PATH_MAX];
+    Manifest manifest;
+    CheckpointFault fault; // after a failure to open or check; the same on every rank
+} Checkpoint;
+
+// Collective. Reads the manifest alone. Call checkpoint_close whatever the status.
+Status checkpoint_open(Checkpoint *checkpoint, const World *world, const char *folder,
+                       Error *error);
+void checkpoint_close(Checkpoint *checkpoint); // also of a zeroed one
+
+// Collective. Compares every file with the manifest; the ranks divide the files among them.
+Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progress *progress,
+                        Error *error);
+
+// Refuses a checkpoint whose weights have other names or shapes. Not collective.
+Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error);
+
+// Collective, for a checked checkpoint. Sets the weights, the moments and trainer->state; a trainer
+// that scales its loss where the saved one did not, or the reverse, keeps its own scaler. Refuses
+// other weights or shapes, and a trainer that needs moments which were not saved.
+Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Progress *progress,
+                       Error *error);
+
+// The rest are for one process.
+
+// The export command: checks a checkpoint, and writes its model or its adapters.
+Status checkpoint_export(const Options *options, const Progress *progress, Error *error);
+
+// The name goes at once, and then the files that a save writes. Any others stay, in
+// <folder>.kept-N, and a note says so. Refuses a link, a checkpoint of a later Shardline, and a
+// folder that has neither a manifest nor a shard.
+Status checkpoint_remove(const char *folder, const Progress *progress, Error *error);
+
+// Clears away what killed saves and removals left in `parent`, which need not exist. Their names
+// start with a dot.
+Status checkpoint_sweep(const char *parent, const Progress *progress, Error *error);

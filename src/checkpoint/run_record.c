@@ -1,0 +1,114 @@
+// Writes and reads a run's record.
+#include "checkpoint/run_record.h"
+
+#include "base/size.h"
+#include "engine/planning.h"
+#include "format/json.h"
+#include "options/table.h"
+
+#include <unistd.h>
+
+// Their saved values do not show whether the user asked for them, or they were worked out.
+static const char *const machine_options[] = {"device",
+                                              "ranks",
+                                              "threads",
+                                              "memory-limit",
+                                              "micro-batch",
+                                              "recompute",
+                                              "reshard-after-forward",
+                                              "forward-prefetch",
+                                              "backward-prefetch",
+                                              "offload"};
+
+static json_t *given_to_json(const Options *options) {
+    json_t *names = json_array();
+    for (int32_t index = 0; index < COUNT_OF(machine_options); index++)
+        if (options_given(options, machine_options[index]))
+            names = json_with_item(names, json_string(machine_options[index]));
+    return names;
+}
+
+static void read_given(Options *options, const json_t *names) {
+    for (int32_t index = 0; index < COUNT_OF(machine_options); index++) {
+        bool listed = false;
+        for (size_t at = 0; at < json_array_size(names); at++) {
+            const char *name = json_string_value(json_array_get(names, at));
+            listed |= name && strcmp(name, machine_options[index]) == 0;
+        }
+        options->given[option_named(machine_options[index]) - option_table] = listed;
+    }
+}
+
+json_t *run_record_to_json(const RunRecord *record) {
+    const StartingPoint *start = &record->start;
+    json_t *object = json_pack("{s{sb sb so} so}", "start", "random", start->random, "replaced",
+                               start->replaced, "fingerprint", json_hash(start->fingerprint),
+                               "options", options_to_json(&record->options));
+    if (!record->has_data)
+        return object;
+    char here[PATH_MAX];
+    if (getcwd(here, sizeof here))
+        object = json_with_member(object, "working_folder", json_path(here));
+    object = json_with_member(object, "given", given_to_json(&record->options));
+    json_t *past = json_array();
+    for (int32_t index = 0; index < record->past.count; index++)
+        past = json_with_item(past, stamp_to_json(record->past.items[index]));
+    object = json_with_member(object, "past", past);
+    return json_with_member(
+        object, "data",
+        json_pack("{so sI sI}", "fingerprint", json_hash(record->data_fingerprint), "epoch",
+                  (json_int_t)record->position.epoch, "row", (json_int_t)record->position.row));
+}
+
+// An option that only a later release knows is passed over.
+static Status read_options(Options *options, json_t *object, Error *error) {
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
+        const char *name = json_object_iter_key(at);
+        const Option *option = NULL;
+        if (option_find(name, COMMAND_TRAIN, &option, error) == STATUS_OK)
+            TRY(options_set_json(options, name, json_object_iter_value(at), error));
+    }
+    return STATUS_OK;
+}
+
+Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error) {
+    TRY(options_init(&record->options, COMMAND_TRAIN, error));
+    Status status = read_options(&record->options, json_object_get(object, "options"), error);
+    if (status != STATUS_OK) {
+        error_prefix(error, "%s", name);
+        return status;
+    }
+    Fields data = {json_object_get(object, "data"), name, "data", STATUS_OK, error};
+    record->has_data = json_is_object(data.object);
+    if (!record->options.model)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s does not record a run of shardline train, so it cannot be resumed", name);
+    read_given(&record->options, json_object_get(object, "given"));
+    const char *folder = json_string_value(json_object_get(object, "working_folder"));
+    record->working_folder = folder ? pool_copy_text(&record->options.pool, folder) : NULL;
+    const json_t *past = json_object_get(object, "past");
+    record->past = (Stamps){0};
+    for (size_t index = 0; index < json_array_size(past); index++)
+        ARRAY_PUSH(&record->options.pool, &record->past,
+                   stamp_from_json(json_array_get(past, index)));
+    TRY(POOL_STATUS(&record->options.pool, error));
+    const json_t *start = json_object_get(object, "start");
+    record->start = (StartingPoint){
+        .random = start ? json_is_true(json_object_get(start, "random"))
+                        : planning_starts_at_random(&record->options),
+        .replaced = json_is_true(json_object_get(start, "replaced")),
+        .fingerprint = json_hash_value(json_object_get(start, "fingerprint")),
+    };
+    record->data_fingerprint = json_hash_value(field_find(&data, "fingerprint"));
+    record->position.epoch = field_integer(&data, "epoch", 0, 0, INT32_MAX);
+    record->position.row = field_integer(&data, "row", 0, 0, INT64_MAX / 2);
+    return data.status;
+}
+
+const char *run_record_locate(const RunRecord *record, Pool *pool, const char *path) {
+    const char *folder = record->working_folder;
+    if (*path == '/' || !folder || (path_lies_within(".", folder) && path_lies_within(folder, ".")))
+        return path;
+    const char *there = pool_format(pool, "%s/%s", folder, path);
+    return !there || path_matches_any(there) ? there : path;
+}

@@ -1,0 +1,40 @@
+// What a checkpoint says about its run: the options, the model that it began from, and the place in
+// the data.
+#pragma once
+
+#include "data/sampler.h"
+#include "format/author.h"
+#include "options/options.h"
+
+// The weights that a run began from.
+typedef struct {
+    bool random;
+    bool replaced;        // the run's own model takes their folder
+    uint64_t fingerprint; // 0 if the checkpoint does not say
+} StartingPoint;
+
+typedef struct {
+    Options options;            // as chosen; `given` has those of the machine that the user named
+    const char *working_folder; // that the options' paths start from; NULL if unknown
+    StartingPoint start;
+    Stamps past;   // where the run changed its options, and so its id
+    bool has_data; // false if the library saved it
+    uint64_t data_fingerprint;
+    DataPosition position;
+} RunRecord;
+
+// NULL when memory runs out. The library's has only the options and the start.
+json_t *run_record_to_json(const RunRecord *record);
+
+// Messages start with `name`. Call options_free on its options whatever the status.
+Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error);
+
+// One of the saved options' paths or patterns, as it is reached from today's working folder. NULL
+// when memory runs out.
+const char *run_record_locate(const RunRecord *record, Pool *pool, const char *path);
+
+// The model that the run's adapters belong on, if it has a name. On the merged model, PEFT would
+// add them a second time.
+static inline const char *starting_model(StartingPoint start, const char *model) {
+    return start.random || start.replaced ? NULL : model;
+}

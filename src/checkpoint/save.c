@@ -1,0 +1,194 @@
+// Saving. Rank 0 prepares a hidden folder, the first shard group's ranks each write a shard in it,
+// and rank 0 adds the description and the manifest, and gives the folder its name.
+#include "checkpoint/checkpoint_parts.h"
+#include "model/weights.h"
+
+#include <stdlib.h>
+
+const SavedKind saved_kinds[KINDS_WITH_MOMENTS] = {
+    {STATE_MASTER, "weights/"},
+    {STATE_FIRST_MOMENT, "first_moment/"},
+    {STATE_SECOND_MOMENT, "second_moment/"},
+};
+
+SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter) {
+    return (SavedParameter){
+        .name = parameter->name,
+        .shape = parameter_shape(parameter),
+        .elements = parameter_elements(parameter),
+        .frozen = parameter_unit(plan, parameter)->frozen,
+        .start = plan->places[parameter->parameter_group].offset + parameter->offset,
+        .stride = parameter_unit(plan, parameter)->shard_elements,
+    };
+}
+
+static DataType stored_type(const Trainer *trainer, const SavedParameter *parameter) {
+    return parameter->frozen ? trainer->originals.type : TYPE_FP32;
+}
+
+int64_t checkpoint_size(const Trainer *trainer) {
+    const Plan *plan = trainer->plan;
+    enum { ENTRY_BYTES = 256, FILE_BYTES = 8192 }; // but for a name; with a partly filled block
+    int64_t bytes = (int64_t)(plan->shards + 1) * FILE_BYTES;
+    for (int32_t i = 0; i < plan->evaluation.parameters.count; i++) {
+        SavedParameter parameter =
+            parameter_as_planned(plan, &plan->evaluation.parameters.items[i]);
+        int64_t entry = ENTRY_BYTES + (int64_t)strlen(parameter.name);
+        int64_t pieces = range_size(saved_shards(&parameter, (Range){0, parameter.elements}));
+        int64_t kind =
+            parameter.elements * type_size(stored_type(trainer, &parameter)) + pieces * entry;
+        bytes += entry + kind * kind_count(plan->options.optimizer, parameter.frozen);
+    }
+    return bytes;
+}
+
+// Where a tensor of this rank's shard comes from.
+typedef struct {
+    StateKind kind;
+    int32_t parameter;
+    int64_t first; // element
+} TensorOrigin;
+
+typedef struct {
+    Trainer *trainer;
+    const CheckpointRequest *request;
+    Pool pool;
+    Draft draft;
+    int64_t *digests; // bytes and checksum, for each shard
+
+    // These three are parallel.
+    ARRAY(NamedShape) tensors;
+    ARRAY(DataType) types;
+    ARRAY(TensorOrigin) origins;
+} Save;
+
+static const char *shard_name(Pool *pool, int32_t shard) {
+    return pool_format(pool, SHARD_PREFIX "%05d" SHARD_SUFFIX, shard);
+}
+
+static void list_tensors(Save *save, int32_t index, int32_t shard) {
+    const Plan *plan = save->trainer->plan;
+    const Parameter *parameter = &plan->evaluation.parameters.items[index];
+    SavedParameter saved = parameter_as_planned(plan, parameter);
+    Range piece = saved_piece(&saved, shard);
+    if (range_size(piece) == 0)
+        return;
+    for (int32_t i = 0; i < kind_count(plan->options.optimizer, saved.frozen); i++) {
+        const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, parameter->name);
+        ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
+        ARRAY_PUSH(&save->pool, &save->types, stored_type(save->trainer, &saved));
+        ARRAY_PUSH(&save->pool, &save->origins,
+                   (TensorOrigin){saved_kinds[i].kind, index, piece.begin});
+    }
+}
+
+static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
+    const Save *save = context;
+    const TensorOrigin *origin = &save->origins.items[tensor];
+    return trainer_read_state(save->trainer, origin->kind, origin->parameter,
+                              range_shift(elements, origin->first), out, error);
+}
+
+static Status write_shard(Save *save, int32_t shard, Error *error) {
+    const Graph *graph = &save->trainer->plan->evaluation;
+    for (int32_t i = 0; i < graph->parameters.count; i++)
+        list_tensors(save, i, shard);
+    const char *name = shard_name(&save->pool, shard);
+    TRY(POOL_STATUS(&save->pool, error));
+    char path[PATH_MAX];
+    TRY(path_join(path, save->draft.path, name, error));
+    TensorStream stream = {
+        .tensors = save->tensors.items,
+        .types = save->types.items,
+        .count = save->tensors.count,
+        .read = read_tensor,
+        .context = save,
+        .progress = save->request->progress,
+        .task = "Saving a checkpoint",
+    };
+    Digest digest;
+    TRY(tensors_write_file(&stream, path, &digest, error));
+    save->digests[2 * (int64_t)shard] = digest.bytes;
+    save->digests[2 * (int64_t)shard + 1] = (int64_t)digest.checksum;
+    return STATUS_OK;
+}
+
+static Status write_description(const Save *save, Manifest *manifest, Error *error) {
+    const Snapshot *description = save->request->description;
+    for (int32_t i = 0; i < description->files.count; i++) {
+        const SnapshotFile *file = &description->files.items[i];
+        TRY(snapshot_restore(description, file, save->draft.path, error));
+        ARRAY_PUSH(&manifest->pool, &manifest->description, (SavedFile){file->name, file->digest});
+    }
+    return STATUS_OK;
+}
+
+static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
+    const Plan *plan = save->trainer->plan;
+    Pool *pool = &manifest->pool;
+    TRY(write_description(save, manifest, error));
+    for (int32_t shard = 0; shard < plan->shards; shard++) {
+        const int64_t *digest = &save->digests[2 * (int64_t)shard];
+        SavedFile file = {shard_name(pool, shard), {digest[0], (uint64_t)digest[1]}};
+        ARRAY_PUSH(pool, &manifest->shards, file);
+    }
+    for (int32_t i = 0; i < plan->evaluation.parameters.count; i++)
+        ARRAY_PUSH(pool, &manifest->parameters,
+                   parameter_as_planned(plan, &plan->evaluation.parameters.items[i]));
+    TRY(POOL_STATUS(pool, error));
+
+    char path[PATH_MAX];
+    char *text = NULL;
+    int64_t size = 0;
+    TRY(path_join(path, save->draft.path, MANIFEST_FILE, error));
+    TRY(manifest_print(manifest, &text, &size, error));
+    Status status = file_write_whole(path, text, size, error);
+    free(text);
+    return status;
+}
+
+static Status begin(Save *save, Error *error) {
+    const CheckpointRequest *request = save->request;
+    TRY(draft_name(&save->draft, request->folder, error));
+    save->digests = POOL_NEW(&save->pool, int64_t, 2 * (int64_t)save->trainer->plan->shards);
+    if (!save->digests)
+        return FAIL_NO_MEMORY(error);
+    return save->trainer->world->rank == 0 ? draft_create(&save->draft, request, error) : STATUS_OK;
+}
+
+static Status finish(const Save *save, Error *error) {
+    Manifest manifest = {
+        .state = save->trainer->state,
+        .optimizer = save->trainer->plan->options.optimizer,
+        .export_type = save->request->export_type,
+        .run_id = save->request->author.stamp.run,
+        .run = json_incref(save->request->run),
+    };
+    Status status = write_manifest(save, &manifest, error);
+    manifest_free(&manifest);
+    TRY(status);
+    return draft_publish(&save->draft, save->request, error);
+}
+
+static Status save_together(Save *save, Error *error) {
+    const World *world = save->trainer->world;
+    int32_t shards = save->trainer->plan->shards;
+    TRY(world_agree(world, begin(save, error), error));
+    Status status = world->rank < shards ? write_shard(save, world->rank, error) : STATUS_OK;
+    if (status != STATUS_OK && world->size > 1)
+        error_prefix(error, "rank %d", world->rank);
+    TRY(world_agree(world, status, error));
+    // Each entry is zero on all ranks but one.
+    TRY(world_combine(world, COMBINE_SUM, save->digests, 2 * shards, error));
+    return world_agree(world, world->rank == 0 ? finish(save, error) : STATUS_OK, error);
+}
+
+Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error) {
+    Save save = {.trainer = trainer, .request = request};
+    Status status = save_together(&save, error);
+    pool_free(&save.pool);
+    draft_close(&save.draft, request->folder);
+    if (status != STATUS_OK)
+        error_prefix(error, "cannot save %s", request->folder);
+    return status;
+}

@@ -1,0 +1,80 @@
+// Writes examples, and reads them back without trusting the disk.
+#include "data/cache/example_file.h"
+
+#include "data/read/records.h"
+#include "graph/step.h"
+
+#include <string.h>
+
+static Status damaged(const File *file, Error *error) {
+    return FAIL(error, STATUS_BAD_INPUT, "%s is damaged; delete it, and it will be made again",
+                file->path);
+}
+
+Status example_file_create(File *file, const char *path, Error *error) {
+    TRY(file_create(file, path, error));
+    file->size = FIRST_EXAMPLE_OFFSET;
+    return STATUS_OK;
+}
+
+Status example_file_append(File *file, const Bytes *examples, Error *error) {
+    TRY(file_write(file, file->size, examples->items, examples->count, error));
+    file->size += examples->count;
+    return STATUS_OK;
+}
+
+Status example_file_commit(File *file, Error *error) {
+    TRY(file_write(file, 0, &file->size, sizeof file->size, error));
+    return file_commit(file, error);
+}
+
+Status example_file_open(File *file, const char *path, Error *error) {
+    int64_t size = 0;
+    TRY(file_open(file, path, error));
+    TRY(file_read(file, 0, &size, sizeof size, error));
+    return size == file->size ? STATUS_OK : damaged(file, error);
+}
+
+static void put(Bytes *bytes, const void *data, size_t size) {
+    if (size > 0)
+        memcpy(bytes->items + bytes->count, data, size);
+    bytes->count += (int32_t)size;
+}
+
+bool example_serialise(Pool *pool, Bytes *examples, const ExampleHeader *header, const int32_t *ids,
+                       const int32_t *labels) {
+    if (!ARRAY_RESERVE(pool, examples, example_size(header)))
+        return false;
+    put(examples, header, sizeof *header);
+    put(examples, ids, (size_t)header->count * sizeof *ids);
+    if (header->has_labels)
+        put(examples, labels, (size_t)header->count * sizeof *labels);
+    return true;
+}
+
+Status example_read_header(const File *file, int64_t offset, ExampleHeader *header, Error *error) {
+    TRY(file_read(file, offset, header, sizeof *header, error));
+    bool valid = header->count >= 0 && example_size(header) <= file->size - offset;
+    return valid ? STATUS_OK : damaged(file, error);
+}
+
+Status example_read(const File *file, int64_t offset, const ExampleHeader *header, int32_t count,
+                    const ExampleBuffer *buffer, Error *error) {
+    int32_t *ids = buffer->ids;
+    int32_t *labels = buffer->labels;
+    int64_t width = sizeof *ids;
+    offset += (int64_t)sizeof *header;
+    TRY(file_read(file, offset, ids, count * width, error));
+    if (header->has_labels)
+        TRY(file_read(file, offset + header->count * width, labels, count * width, error));
+    for (int32_t i = 0; i < count; i++) {
+        if (!header->has_labels)
+            labels[i] = i < header->prompt_size ? LABEL_IGNORED : ids[i];
+        if (i == 0 || labels[i] == LABEL_IGNORED)
+            labels[i] = NO_TARGET;
+        if (ids[i] < 0 || ids[i] >= buffer->vocabulary || labels[i] < NO_TARGET ||
+            labels[i] >= buffer->vocabulary)
+            return damaged(file, error);
+    }
+    return STATUS_OK;
+}

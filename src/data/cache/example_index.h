@@ -1,0 +1,22 @@
+// Which examples are rows for some --seq-len and --overlong, and where each lies in the example
+// file. The index stays on disk, so that memory does not grow with the data.
+#pragma once
+
+#include "base/file.h"
+#include "data/read/data_files.h"
+
+typedef struct {
+    int64_t offset; // in the example file
+    int32_t count;  // of the ids that are kept
+    RowShape shape;
+    int32_t unused;
+} IndexedRow;
+
+// Refuses an overlong example if the options say so, and data without a target.
+Status example_index_write(const char *path, const File *examples, const DataFiles *files,
+                           const DatasetOptions *options, const Progress *progress, Error *error);
+
+// Close the file whatever the status.
+Status example_index_open(File *index, const char *path, DatasetFacts *facts, Error *error);
+
+Status example_index_read(const File *index, int64_t row, IndexedRow *entry, Error *error);

@@ -1,0 +1,266 @@
+// Names, builds and reads back an entry of the token cache.
+#include "data/cache/token_cache.h"
+
+#include "base/size.h"
+#include "data/cache/cache_folder.h"
+#include "data/cache/tokenize_files.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <xxhash.h>
+
+enum {
+    CACHE_VERSION = 2,     // raise it when the same files would give other ids or another index
+    SCAN_TOKENS = 1 << 17, // part of the hash's definition, which checkpoints record
+    BLOCK_TOKENS = 1 << 10,
+};
+
+typedef uint32_t BlockChecksum;
+
+// The start of the index file, in the byte order of the machine; so is the key. The blocks'
+// checksums follow.
+typedef struct {
+    uint64_t checksum; // of the rest
+    uint64_t token_hash;
+    int64_t counts[]; // tokens from each file
+} Index;
+
+typedef struct {
+    Pool *pool;
+    const DatasetOptions *options;
+    DataFiles files;
+    const char *tokens_path, *index_path;
+    Index *index;
+    int64_t index_size;
+} Entry;
+
+static Status name_entry(Pool *pool, const DatasetOptions *options, Entry *entry, Error *error) {
+    *entry = (Entry){.pool = pool, .options = options};
+    TRY(data_files_find(pool, &entry->files, options, error));
+    uint64_t tokenizer = 0;
+    if (entry->files.has_text)
+        TRY(tokenizer_fingerprint(&options->tokenizer, &tokenizer, error));
+    uint64_t inputs[] = {CACHE_VERSION, entry->files.fingerprint, tokenizer,
+                         (uint64_t)options->vocabulary, options->token_type};
+    uint64_t key = XXH3_64bits(inputs, sizeof inputs);
+    entry->tokens_path = pool_format(pool, "%s/%016" PRIx64 ".npy", options->cache_folder, key);
+    entry->index_path = pool_format(pool, "%s/%016" PRIx64 ".index", options->cache_folder, key);
+    entry->index_size =
+        (int64_t)(sizeof(Index) + (size_t)entry->files.list.count * sizeof(int64_t));
+    entry->index = pool_allocate(pool, entry->index_size, 1);
+    return entry->index ? POOL_STATUS(pool, error) : FAIL_NO_MEMORY(error);
+}
+
+static uint64_t index_checksum(const Entry *entry) {
+    size_t skipped = sizeof entry->index->checksum;
+    return XXH3_64bits((const char *)entry->index + skipped, (size_t)entry->index_size - skipped);
+}
+
+static BlockChecksum block_checksum(const int64_t *ids, int64_t count) {
+    return (BlockChecksum)XXH3_64bits(ids, (size_t)count * sizeof *ids);
+}
+
+static int64_t checksums_size(int64_t tokens) {
+    return divide_up(tokens, BLOCK_TOKENS) * (int64_t)sizeof(BlockChecksum);
+}
+
+static Status count_tokens(const Entry *entry, const char *path, int64_t *count, Error *error) {
+    NpyFile npy;
+    TRY(token_file_open(&npy, path, entry->options->token_type, error));
+    *count = npy.count;
+    file_close(&npy.file);
+    if (*count == 0)
+        return FAIL(error, STATUS_BAD_INPUT, "%s is empty; fill it or leave it out", path);
+    return STATUS_OK;
+}
+
+// Close the file whatever the status.
+static Status read_index(Entry *entry, File *file, Error *error) {
+    TRY(file_open(file, entry->index_path, error));
+    TRY(file_read(file, 0, entry->index, entry->index_size, error));
+    bool valid = entry->index->checksum == index_checksum(entry);
+    int64_t count = 0;
+    for (int32_t i = 0; valid && i < entry->files.list.count; i++)
+        count += entry->index->counts[i];
+    if (!valid || file->size != entry->index_size + checksums_size(count))
+        return FAIL(error, STATUS_FAILED, "%s is damaged", entry->index_path);
+    return entry->files.has_text ? count_tokens(entry, entry->tokens_path, &count, error)
+                                 : STATUS_OK;
+}
+
+static Status join_files(const Entry *entry, TokenStream *stream, Error *error) {
+    *stream = (TokenStream){.vocabulary = entry->options->vocabulary,
+                            .token_type = entry->options->token_type};
+    int64_t text_tokens = 0;
+    for (int32_t i = 0; i < entry->files.list.count; i++) {
+        const DataFile *file = &entry->files.list.items[i];
+        int64_t count = entry->index->counts[i];
+        bool is_text = file->format == DATA_TEXT;
+        TRY(token_stream_append(entry->pool, stream, is_text ? entry->tokens_path : file->path,
+                                is_text ? text_tokens : 0, count, error));
+        text_tokens += is_text ? count : 0;
+    }
+    if (stream->count < 2)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s: %s gives one token, so there is no target to predict; add more data",
+                    entry->options->option, entry->files.list.items[0].path);
+    return STATUS_OK;
+}
+
+static Status write_tokens(Entry *entry, const Progress *progress, Error *error) {
+    NpyFile out;
+    TRY(npy_create(&out, entry->tokens_path, entry->options->vocabulary, error));
+    cache_file_protect(&out.file);
+    Status status =
+        tokenize_files(&entry->files, entry->options, &out, entry->index->counts, progress, error);
+    if (status == STATUS_OK)
+        status = npy_commit(&out, error);
+    file_close(&out.file);
+    return status;
+}
+
+// Reading the whole stream also checks every id.
+static Status hash_tokens(Entry *entry, TokenStream *stream, const File *index,
+                          const Progress *progress, Error *error) {
+    int64_t *ids = POOL_NEW(entry->pool, int64_t, SCAN_TOKENS);
+    if (!ids)
+        return FAIL_NO_MEMORY(error);
+    uint64_t *hash = &entry->index->token_hash;
+    for (int64_t done = 0; done < stream->count;) {
+        int64_t count = size_min(SCAN_TOKENS, stream->count - done);
+        TRY(token_stream_read(stream, done, count, ids, error));
+        *hash = XXH3_64bits_withSeed(ids, (size_t)count * sizeof *ids, *hash);
+        BlockChecksum checksums[SCAN_TOKENS / BLOCK_TOKENS];
+        for (int64_t at = 0; at < count; at += BLOCK_TOKENS)
+            checksums[at / BLOCK_TOKENS] =
+                block_checksum(ids + at, size_min(BLOCK_TOKENS, count - at));
+        TRY(file_write(index, entry->index_size + checksums_size(done), checksums,
+                       checksums_size(count), error));
+        done += count;
+        if (stream->count > SCAN_TOKENS)
+            progress_advance(progress, "checking tokens", PROGRESS_ITEMS, done, stream->count);
+    }
+    return STATUS_OK;
+}
+
+static Status write_index(Entry *entry, TokenStream *stream, File *file, const Progress *progress,
+                          Error *error) {
+    TRY(file_create(file, entry->index_path, error));
+    cache_file_protect(file);
+    TRY(hash_tokens(entry, stream, file, progress, error));
+    entry->index->checksum = index_checksum(entry);
+    TRY(file_write(file, 0, entry->index, entry->index_size, error));
+    return file_commit(file, error);
+}
+
+static Status build(Entry *entry, const Progress *progress, Error *error) {
+    const DataFiles *files = &entry->files;
+    memset(entry->index, 0, (size_t)entry->index_size);
+    for (int32_t i = 0; i < files->list.count; i++)
+        if (files->list.items[i].format != DATA_TEXT)
+            TRY(count_tokens(entry, files->list.items[i].path, &entry->index->counts[i], error));
+    TRY(cache_folder_create(entry->options, error));
+    if (files->has_text)
+        TRY(write_tokens(entry, progress, error));
+
+    TokenStream stream;
+    TRY(join_files(entry, &stream, error));
+    File index = {0};
+    Status status = write_index(entry, &stream, &index, progress, error);
+    file_close(&index);
+    token_stream_close(&stream);
+    return status;
+}
+
+static Status check_token_types(const Entry *entry, const Progress *progress, Error *error) {
+    for (int32_t i = 0; i < entry->files.list.count; i++) {
+        const DataFile *file = &entry->files.list.items[i];
+        if (file->format == DATA_BIN)
+            TRY(token_file_check_type(file->path, entry->options->token_type, progress, error));
+    }
+    return STATUS_OK;
+}
+
+Status token_cache_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
+    Pool pool = {0};
+    Entry entry;
+    Status status = name_entry(&pool, options, &entry, error);
+    if (status == STATUS_OK)
+        status = check_token_types(&entry, progress, error);
+    if (status == STATUS_OK) {
+        Error miss;
+        File index;
+        bool cached = read_index(&entry, &index, &miss) == STATUS_OK;
+        file_close(&index);
+        if (!cached)
+            status = build(&entry, progress, error);
+        else if (entry.files.has_text)
+            progress_note(progress, "%s: reusing the tokens in %s", options->option,
+                          entry.tokens_path);
+    }
+    pool_free(&pool);
+    return status;
+}
+
+Status token_cache_open(CachedTokens *tokens, Pool *pool, const DatasetOptions *options,
+                        Error *error) {
+    Entry entry;
+    TRY(name_entry(pool, options, &entry, error));
+    if (read_index(&entry, &tokens->index, error) != STATUS_OK) {
+        error_prefix(error,
+                     "%s changed after it was prepared, or this rank sees other files or another "
+                     "cache folder than the rank that prepared it",
+                     options->option);
+        return STATUS_BAD_INPUT;
+    }
+    tokens->hash = entry.index->token_hash;
+    tokens->checksums_offset = entry.index_size;
+    tokens->text_path = entry.tokens_path;
+    tokens->block = POOL_NEW(pool, int64_t, BLOCK_TOKENS);
+    TRY(POOL_STATUS(pool, error));
+    TRY(join_files(&entry, &tokens->stream, error));
+    return token_stream_hold(pool, &tokens->stream, entry.tokens_path, error);
+}
+
+void token_cache_close(CachedTokens *tokens) {
+    token_stream_close(&tokens->stream);
+    file_close(&tokens->index);
+}
+
+static Status refuse_changed(const CachedTokens *tokens, Range block, Error *error) {
+    const char *first = token_stream_path(&tokens->stream, block.begin);
+    const char *last = token_stream_path(&tokens->stream, block.end - 1);
+    if (first == tokens->text_path && last == first)
+        return FAIL(error, STATUS_FAILED, "%s is damaged; delete it, and it will be made again",
+                    first);
+    return FAIL(error, STATUS_BAD_INPUT,
+                "%s%s%s has changed since its tokens were checked; put it back as it was", first,
+                last == first ? "" : ", or a file from there to ", last == first ? "" : last);
+}
+
+// Times would not do: moving a file changes them, and rewriting it need not.
+static Status read_block(CachedTokens *tokens, Range block, Error *error) {
+    BlockChecksum expected = 0;
+    int64_t offset = tokens->checksums_offset + checksums_size(block.begin);
+    TRY(file_read(&tokens->index, offset, &expected, sizeof expected, error));
+    Status status =
+        token_stream_read(&tokens->stream, block.begin, range_size(block), tokens->block, error);
+    if (status == STATUS_BAD_INPUT)
+        error_prefix(error, "the data has changed since it was checked");
+    TRY(status);
+    return block_checksum(tokens->block, range_size(block)) == expected
+               ? STATUS_OK
+               : refuse_changed(tokens, block, error);
+}
+
+Status token_cache_read(CachedTokens *tokens, int64_t first, int64_t count, int32_t *ids,
+                        Error *error) {
+    for (int64_t at = first; at < first + count;) {
+        int64_t begin = at - at % BLOCK_TOKENS;
+        Range block = {begin, size_min(begin + BLOCK_TOKENS, tokens->stream.count)};
+        TRY(read_block(tokens, block, error));
+        for (; at < size_min(block.end, first + count); at++)
+            ids[at - first] = (int32_t)tokens->block[at - begin];
+    }
+    return STATUS_OK;
+}

@@ -1,0 +1,28 @@
+// What is worked out once about some data files, and kept in the cache folder under a key:
+// KEY.npy holds the tokens of the text files, and KEY.index, written last, describes the stream
+// and has a checksum for each block of it.
+#pragma once
+
+#include "data/dataset.h"
+#include "data/read/token_stream.h"
+
+Status token_cache_prepare(const DatasetOptions *options, const Progress *progress, Error *error);
+
+// Closed when zeroed.
+typedef struct {
+    TokenStream stream;
+    uint64_t hash; // of its tokens
+    File index;
+    int64_t checksums_offset;
+    const char *text_path; // of the cache's own tokens
+    int64_t *block;        // room for one
+} CachedTokens;
+
+// It lives in the pool. Call token_cache_close whatever the status.
+Status token_cache_open(CachedTokens *tokens, Pool *pool, const DatasetOptions *options,
+                        Error *error);
+void token_cache_close(CachedTokens *tokens);
+
+// Gives the tokens that were prepared, or fails, whatever has become of their files since.
+Status token_cache_read(CachedTokens *tokens, int64_t first, int64_t count, int32_t *ids,
+                        Error *error);

@@ -1,0 +1,52 @@
+// One row of a JSON or CSV file as named values, before any of them has a meaning.
+#pragma once
+
+#include "base/buffer.h"
+#include "data/read/records.h"
+
+enum { CELL_LIMIT = 1 << 16 }; // in a row
+
+typedef struct {
+    int32_t name, value; // offsets in the row's text, where each is followed by NUL
+    int32_t size;        // of the value
+    // In JSON, a list of objects is no field's value and may be as long as the file, so it is not
+    // kept. This is the cursor's position at its first object; for other values it is 0.
+    int64_t list_position;
+} Cell;
+
+// Ready when zeroed but for the first two members.
+typedef struct {
+    const char *path;
+    bool is_json; // the values are spelled as in JSON; otherwise they are plain text
+    int64_t line; // where the row begins
+    Pool pool;    // check it for failure once the row is read
+    Bytes text;
+    ARRAY(Cell) cells;
+    bool too_large; // so the rest was dropped
+} Cells;
+
+static inline void cells_put(Cells *row, int byte) {
+    if (row->text.count >= RECORD_SIZE_LIMIT)
+        row->too_large = true;
+    else if (row->text.count < row->text.capacity || ARRAY_RESERVE(&row->pool, &row->text, 1))
+        row->text.items[row->text.count++] = (char)byte;
+}
+
+// Ends the value that began at cell.value.
+Status cells_add(Cells *row, Cell cell, Error *error);
+
+// Refuses a row that is too large, or for which memory ran out.
+Status cells_check(const Cells *row, Error *error);
+
+static inline const char *cell_name(const Cells *row, const Cell *cell) {
+    return row->text.items + cell->name;
+}
+
+static inline const char *cell_value(const Cells *row, const Cell *cell) {
+    return row->text.items + cell->value;
+}
+
+// Fails with "<file>, line <n>: <the rest>".
+#define REFUSE_ROW(row, error, ...)                                                                \
+    (error_write(error, __VA_ARGS__), cells_locate(row, error), (Status)STATUS_BAD_INPUT)
+void cells_locate(const Cells *row, Error *error);

@@ -1,0 +1,240 @@
+// Parses RFC 4180, and finds the table in a file as a spreadsheet exports it.
+#include "data/read/csv_rows.h"
+
+#include "base/size.h"
+#include "data/read/record_layout.h"
+
+#include <string.h>
+#include <strings.h>
+
+enum { HEADER_SEARCH_ROWS = 32 };
+
+static bool ends_cell(const CsvRows *rows, int byte) {
+    return byte == rows->separator || byte == '\n' || byte == CURSOR_END;
+}
+
+static void read_plain(CsvRows *rows) {
+    while (!ends_cell(rows, cursor_peek(rows->cursor)) && !rows->row->too_large)
+        cells_put(rows->row, cursor_next(rows->cursor));
+}
+
+// Many programs write TSV with no quoting, so `"Yes," she said` means just that.
+static Status restore_quotes(CsvRows *rows, int32_t begin, Error *error) {
+    Cells *row = rows->row;
+    int32_t size = row->text.count - begin;
+    cells_put(row, '"');
+    cells_put(row, '"');
+    TRY(cells_check(row, error));
+    memmove(row->text.items + begin + 1, row->text.items + begin, (size_t)size);
+    row->text.items[begin] = '"';
+    read_plain(rows);
+    return STATUS_OK;
+}
+
+static Status refuse_quote(const CsvRows *rows, const char *cause, Error *error) {
+    const Cells *row = rows->row;
+    int32_t column = row->cells.count;
+    TRY(cells_check(row, error));
+    return REFUSE_ROW(row, error,
+                      "column %d (\"%.80s\") %s; put the whole value in quotes, and double each "
+                      "quote inside it",
+                      column + 1,
+                      column < rows->names.count ? row->text.items + rows->names.items[column] : "",
+                      cause);
+}
+
+// From after the opening quote.
+static Status read_quoted(CsvRows *rows, Error *error) {
+    Cursor *cursor = rows->cursor;
+    int32_t begin = rows->row->text.count;
+    bool needed_quotes = false;
+    for (int byte; (byte = cursor_next(cursor)) != '"' || cursor_take(cursor, '"');) {
+        if (byte == CURSOR_END || rows->row->too_large)
+            return refuse_quote(rows, "is cut off, or opens a quote that is never closed", error);
+        needed_quotes |= byte == '"' || ends_cell(rows, byte);
+        cells_put(rows->row, byte);
+    }
+    if (rows->separator == '\t' && !needed_quotes && !ends_cell(rows, cursor_peek(cursor)))
+        return restore_quotes(rows, begin, error);
+    while (cursor_peek(cursor) == ' ')
+        cursor_next(cursor);
+    if (!ends_cell(rows, cursor_peek(cursor)))
+        return refuse_quote(rows, "goes on after its closing quote", error);
+    return STATUS_OK;
+}
+
+// Until there is a header, each cell is its own name. Leaves the cursor at the line break.
+static Status read_cells(CsvRows *rows, Error *error) {
+    Cursor *cursor = rows->cursor;
+    Cells *row = rows->row;
+    row->text.count = rows->header_size;
+    row->cells.count = 0;
+    row->too_large = false;
+    row->line = cursor->line;
+    bool is_header = rows->names.count == 0;
+    bool all_padded = true;
+    do {
+        int32_t column = row->cells.count;
+        Cell cell = {.value = row->text.count};
+        cell.name = column < rows->names.count ? rows->names.items[column] : cell.value;
+        if (column > 0 && (is_header || rows->padded))
+            all_padded &= cursor_take(cursor, ' ');
+        if (cursor_take(cursor, '"'))
+            TRY(read_quoted(rows, error));
+        else
+            read_plain(rows);
+        TRY(cells_add(row, cell, error));
+    } while (cursor_take(cursor, rows->separator));
+    if (is_header)
+        rows->padded = all_padded && row->cells.count > 1;
+    return STATUS_OK;
+}
+
+static bool is_blank(const Cells *row, const Cell *cell) {
+    return (int32_t)strspn(cell_value(row, cell), " \t") == cell->size;
+}
+
+static int32_t count_filled(const Cells *row) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < row->cells.count; i++)
+        count += !is_blank(row, &row->cells.items[i]);
+    return count;
+}
+
+static int32_t count_to_last_filled(const Cells *row) {
+    int32_t count = row->cells.count;
+    while (count > 0 && is_blank(row, &row->cells.items[count - 1]))
+        count--;
+    return count;
+}
+
+static bool next_line(Cursor *cursor) {
+    cursor_take(cursor, '\n');
+    cursor_take_mark(cursor);
+    return cursor_peek(cursor) != CURSOR_END;
+}
+
+// Excel's first line `sep=;`, or 0.
+static int take_declared_separator(Cursor *cursor) {
+    if (cursor_peek(cursor) == CURSOR_END)
+        return 0;
+    const char *text = cursor->block.items;
+    int32_t quoted = text[0] == '"';
+    if (cursor->block.count < 6 + quoted || strncasecmp(text + quoted, "sep=", 4) != 0)
+        return 0;
+    int separator = (uint8_t)text[quoted + 4];
+    if (separator >= 0x80 || separator == '\n' || separator == '"')
+        return 0;
+    while (cursor_peek(cursor) != '\n' && cursor_peek(cursor) != CURSOR_END)
+        cursor_next(cursor);
+    return separator;
+}
+
+static Status rewind_rows(CsvRows *rows, int separator, Error *error) {
+    TRY(cursor_open(rows->cursor, rows->row->path, error));
+    int declared = take_declared_separator(rows->cursor);
+    rows->separator = declared ? declared : separator;
+    return STATUS_OK;
+}
+
+typedef struct {
+    int separator;
+    int64_t line; // 0 if there is none
+    int32_t columns;
+    bool has_fields;
+} Header;
+
+static bool is_better(Header a, Header b) {
+    if (a.has_fields != b.has_fields)
+        return a.has_fields;
+    return a.line != b.line ? b.line == 0 || (a.line != 0 && a.line < b.line)
+                            : a.columns > b.columns;
+}
+
+static Status find_header(CsvRows *rows, const RecordFields *fields, Header *header, Error *error) {
+    const Cells *row = rows->row;
+    TRY(rewind_rows(rows, header->separator, error));
+    int32_t above = 0; // filled cells in the row before
+    for (int32_t i = 0; i < HEADER_SEARCH_ROWS && next_line(rows->cursor); i++) {
+        Status status = read_cells(rows, error);
+        if (status != STATUS_OK) // which may only mean that this is not the separator
+            return cursor_status(rows->cursor, status == STATUS_BAD_INPUT ? STATUS_OK : status,
+                                 error);
+        int32_t filled = count_filled(row);
+        int32_t matched = layout_count_matches(row, fields);
+        // One known word in the midst of a table is a value, not a header.
+        bool has_fields = matched > 1 || (matched == 1 && (above <= 1 || above < filled));
+        if (has_fields || (filled > 0 && header->line == 0))
+            *header = (Header){header->separator, row->line, row->cells.count, has_fields};
+        if (has_fields)
+            break;
+        above = filled;
+    }
+    return cursor_status(rows->cursor, STATUS_OK, error);
+}
+
+Status csv_rows_start(CsvRows *rows, const RecordFields *fields, Error *error) {
+    const int separators[] = {rows->separator, rows->separator == ',' ? '\t' : ',', ';', '|'};
+    Header best = {.separator = rows->separator};
+    for (int32_t i = 0; i < COUNT_OF(separators); i++) {
+        Header header = {.separator = separators[i]};
+        TRY(find_header(rows, fields, &header, error));
+        if (is_better(header, best))
+            best = header;
+    }
+
+    Cells *row = rows->row;
+    TRY(rewind_rows(rows, best.separator, error));
+    do {
+        if (!next_line(rows->cursor))
+            return FAIL(error, STATUS_BAD_INPUT, "%s is empty; fill it or leave it out", row->path);
+        TRY(read_cells(rows, error));
+    } while (row->line < best.line || count_filled(row) == 0);
+    rows->width = row->cells.count;
+    row->cells.count = count_to_last_filled(row);
+    rows->header_size = row->text.count;
+    for (int32_t i = 0; i < row->cells.count; i++)
+        if (!ARRAY_PUSH(&row->pool, &rows->names, row->cells.items[i].name))
+            return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
+}
+
+// As joining files leaves it. In a single column it could as well be a value.
+static bool repeats_header(const CsvRows *rows) {
+    const Cells *row = rows->row;
+    if (rows->names.count < 2 || row->cells.count < rows->names.count)
+        return false;
+    for (const Cell *cell = row->cells.items; cell < row->cells.items + rows->names.count; cell++)
+        if (strcmp(cell_name(row, cell), cell_value(row, cell)) != 0)
+            return false;
+    return true;
+}
+
+Status csv_rows_read(CsvRows *rows, bool *found, Error *error) {
+    Cells *row = rows->row;
+    int32_t filled = 0;
+    do {
+        *found = next_line(rows->cursor);
+        if (!*found)
+            return STATUS_OK;
+        TRY(read_cells(rows, error));
+        filled = count_to_last_filled(row);
+    } while (filled == 0 || repeats_header(rows));
+
+    // A spreadsheet writes all rows equally wide, and notes beside the table have no heading. In a
+    // ragged file, a further value may as well be the rest of one that lacks its quotes.
+    if (row->cells.count != rows->width)
+        rows->width = 0;
+    int32_t columns = rows->names.count;
+    if (filled > columns && rows->width == 0)
+        return REFUSE_ROW(row, error,
+                          "the row has %d values, but the header names %d; put quotes around a "
+                          "value that holds the separator '%c' or a line break",
+                          filled, columns, rows->separator);
+    if (row->cells.count < columns && cursor_peek(rows->cursor) == CURSOR_END)
+        return REFUSE_ROW(row, error,
+                          "the row is cut off before the field \"%.80s\"; complete or remove it",
+                          row->text.items + rows->names.items[row->cells.count]);
+    row->cells.count = (int32_t)size_min(row->cells.count, columns);
+    return STATUS_OK;
+}

@@ -1,0 +1,22 @@
+// Reads the rows beneath the header of a CSV or TSV file.
+#pragma once
+
+#include "data/read/cells.h"
+#include "data/read/cursor.h"
+
+// Ready when zeroed but for the pointers and the separator that the file's name suggests.
+typedef struct {
+    Cursor *cursor;
+    Cells *row;
+    int separator;
+    bool padded;          // a space follows each separator
+    ARRAY(int32_t) names; // offsets in the row's text, which keeps the header at its start
+    int32_t header_size;
+    int32_t width; // of the header, with unnamed columns at its end; 0 once a row has another
+} CsvRows;
+
+// Finds the separator and the header, and leaves the header in the row. That is the first line with
+// a whole set of `fields`, or else the first that is not empty.
+Status csv_rows_start(CsvRows *rows, const RecordFields *fields, Error *error);
+
+Status csv_rows_read(CsvRows *rows, bool *found, Error *error);

@@ -1,0 +1,51 @@
+// Steps through a text file byte by byte, with every kind of line break as '\n'.
+#pragma once
+
+#include "data/read/text_file.h"
+
+enum { CURSOR_END = -1 };
+
+// Closed when zeroed. A failure to read looks like the end of the file, and is kept in `status`.
+typedef struct {
+    Pool pool;
+    TextFile text;
+    Bytes block;
+    int32_t at;        // in the block
+    bool after_return; // the block ended in CR
+    int64_t position;  // bytes taken
+    int64_t line;      // of the next byte, from 1
+    Status status;
+    Error error;
+} Cursor;
+
+// Starts again if the cursor is open.
+Status cursor_open(Cursor *cursor, const char *path, Error *error);
+void cursor_close(Cursor *cursor);
+
+bool cursor_refill(Cursor *cursor); // false at the end
+
+static inline int cursor_peek(Cursor *cursor) {
+    if (cursor->at == cursor->block.count && !cursor_refill(cursor))
+        return CURSOR_END;
+    return (uint8_t)cursor->block.items[cursor->at];
+}
+
+static inline int cursor_next(Cursor *cursor) {
+    int byte = cursor_peek(cursor);
+    if (byte != CURSOR_END) {
+        cursor->at++;
+        cursor->position++;
+        cursor->line += byte == '\n';
+    }
+    return byte;
+}
+
+static inline bool cursor_take(Cursor *cursor, int byte) {
+    return cursor_peek(cursor) == byte && cursor_next(cursor) == byte;
+}
+
+// Passes over a byte-order mark, such as joining files leaves at the start of a line.
+bool cursor_take_mark(Cursor *cursor);
+
+// The failure to read if there was one, as it is the cause of any other; otherwise `status`.
+Status cursor_status(const Cursor *cursor, Status status, Error *error);

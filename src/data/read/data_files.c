@@ -1,0 +1,175 @@
+// Walks folders and expands globs in an order that no locale or file system can change.
+#include "data/read/data_files.h"
+
+#include "base/file.h"
+#include "base/size.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <glob.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+typedef struct {
+    Pool *pool;
+    DataFiles *files;
+    char *excluded[2];    // real paths of the output and cache folders; NULL where there is none
+    bool passed_excluded; // while expanding the current argument
+} Search;
+
+// The folders being walked, innermost first, to notice a link that leads back into one.
+typedef struct Ancestor {
+    const struct Ancestor *parent;
+    dev_t device;
+    ino_t inode;
+} Ancestor;
+
+static bool is_excluded(Search *search, const char *path, bool or_inside) {
+    char real[PATH_MAX];
+    if (!realpath(path, real))
+        return false;
+    for (int32_t i = 0; i < COUNT_OF(search->excluded); i++) {
+        const char *folder = search->excluded[i];
+        if (!folder || strncmp(real, folder, strlen(folder)) != 0)
+            continue;
+        char after = real[strlen(folder)];
+        if (after == '\0' || (or_inside && after == '/')) {
+            search->passed_excluded = true;
+            return true;
+        }
+    }
+    return false;
+}
+
+static Status add_file(Search *search, const char *path, const struct stat *facts, Error *error) {
+    DataFile file = {.size = facts->st_size};
+    TRY(data_format_find(path, &file.format, error));
+    if (!S_ISREG(facts->st_mode))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s is not a regular file; data is read more than once, so save it to one",
+                    path);
+    char real[PATH_MAX];
+    if (!realpath(path, real))
+        return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot open %s", path);
+
+    DataFiles *files = search->files;
+    // Copies and archives set the modification time as they please, but never the change time.
+    int64_t stamp[] = {file.format,           file.size,
+                       facts->st_mtim.tv_sec, facts->st_mtim.tv_nsec,
+                       facts->st_ctim.tv_sec, facts->st_ctim.tv_nsec};
+    files->fingerprint = XXH3_64bits_withSeed(real, strlen(real), files->fingerprint);
+    files->fingerprint = XXH3_64bits_withSeed(stamp, sizeof stamp, files->fingerprint);
+    files->has_text |= file.format == DATA_TEXT;
+    file.path = pool_copy_text(search->pool, path);
+    if (!file.path || !ARRAY_PUSH(search->pool, &files->list, file))
+        return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
+}
+
+static int is_visible(const struct dirent *entry) {
+    return entry->d_name[0] != '.';
+}
+
+static int compare_entries(const struct dirent **a, const struct dirent **b) {
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+static Status add_path(Search *search, const char *path, const Ancestor *parent, Error *error);
+
+static Status add_folder(Search *search, const char *path, const Ancestor *self, Error *error) {
+    struct dirent **entries = NULL;
+    int count = scandir(path, &entries, is_visible, compare_entries);
+    if (count < 0)
+        return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot list the folder %s", path);
+    Status status = STATUS_OK;
+    for (int i = 0; i < count; i++) {
+        char child[PATH_MAX];
+        if (status == STATUS_OK)
+            status = path_join(child, path, entries[i]->d_name, error);
+        if (status == STATUS_OK)
+            status = add_path(search, child, self, error);
+        free(entries[i]);
+    }
+    free(entries);
+    return status;
+}
+
+static Status add_path(Search *search, const char *path, const Ancestor *parent, Error *error) {
+    struct stat facts;
+    if (stat(path, &facts) != 0)
+        return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot open %s", path);
+    if (!S_ISDIR(facts.st_mode))
+        return add_file(search, path, &facts, error);
+    for (const Ancestor *ancestor = parent; ancestor; ancestor = ancestor->parent)
+        if (ancestor->device == facts.st_dev && ancestor->inode == facts.st_ino)
+            return STATUS_OK;
+    if (is_excluded(search, path, false))
+        return STATUS_OK;
+    return add_folder(search, path, &(Ancestor){parent, facts.st_dev, facts.st_ino}, error);
+}
+
+static int compare_paths(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+// Otherwise glob passes over a folder that it cannot list, and its files would go missing.
+static int stops_glob(const char *folder, int cause) {
+    (void)folder;
+    return cause != ENOENT && cause != ENOTDIR;
+}
+
+static Status add_matches(Search *search, const char *pattern, Error *error) {
+    glob_t matches = {0};
+    int result = glob(pattern, GLOB_NOSORT | GLOB_TILDE, stops_glob, &matches);
+    if (result == GLOB_NOSPACE)
+        return FAIL_NO_MEMORY(error); // glibc may have freed the matches, and still point to them
+    Status status = STATUS_OK;
+    if (result == GLOB_ABORTED)
+        status = FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot list a folder of %s", pattern);
+    if (result == 0) {
+        qsort(matches.gl_pathv, matches.gl_pathc, sizeof *matches.gl_pathv, compare_paths);
+        for (size_t i = 0; i < matches.gl_pathc && status == STATUS_OK; i++)
+            if (!is_excluded(search, matches.gl_pathv[i], true))
+                status = add_path(search, matches.gl_pathv[i], NULL, error);
+    }
+    globfree(&matches);
+    return status;
+}
+
+static Status add_argument(Search *search, const char *argument, Error *error) {
+    if (strcmp(argument, "random") == 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "random tokens do not mix with files; write ./random for a file of that name");
+    int32_t before = search->files->list.count;
+    search->passed_excluded = false;
+    if (strpbrk(argument, "*?[") && !path_exists(argument))
+        TRY(add_matches(search, argument, error));
+    else
+        TRY(add_path(search, argument, NULL, error));
+    if (search->files->list.count == before)
+        return FAIL(error, STATUS_BAD_INPUT, "found no files in %s%s", argument,
+                    search->passed_excluded
+                        ? " outside the folder that the run writes to; choose another --out"
+                        : "; check the name (hidden files are passed over)");
+    return STATUS_OK;
+}
+
+Status data_files_find(Pool *pool, DataFiles *files, const DatasetOptions *options, Error *error) {
+    *files = (DataFiles){0};
+    Search search = {.pool = pool, .files = files};
+    const char *folders[] = {options->excluded_folder, options->cache_folder};
+    char real[COUNT_OF(folders)][PATH_MAX];
+    for (int32_t i = 0; i < COUNT_OF(folders); i++)
+        search.excluded[i] = folders[i] ? realpath(folders[i], real[i]) : NULL;
+
+    Status status = STATUS_OK;
+    if (options->argument_count < 1)
+        status = FAIL(error, STATUS_BAD_INPUT, "name a file, a folder or a glob");
+    for (int32_t i = 0; i < options->argument_count && status == STATUS_OK; i++)
+        status = add_argument(&search, options->arguments[i], error);
+    if (status == STATUS_BAD_INPUT)
+        error_prefix(error, "%s", options->option);
+    return status;
+}

@@ -1,0 +1,19 @@
+// Turns the arguments of --data into the files that they name.
+#pragma once
+
+#include "data/dataset.h"
+#include "data/read/data_format.h"
+
+typedef struct {
+    const char *path; // as the user would write it
+    DataFormat format;
+    int64_t size;
+} DataFile;
+
+typedef struct {
+    ARRAY(DataFile) list; // in reading order; never empty
+    bool has_text;
+    uint64_t fingerprint; // of each file's real path, size and times
+} DataFiles;
+
+Status data_files_find(Pool *pool, DataFiles *files, const DatasetOptions *options, Error *error);

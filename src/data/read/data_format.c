@@ -1,0 +1,66 @@
+// Looks up a file's extension, in any letter case, with spaces around it, and beneath a .gz.
+#include "data/read/data_format.h"
+
+#include "base/size.h"
+
+#include <string.h>
+#include <strings.h>
+
+static const struct {
+    const char *extension;
+    DataFormat format;
+} formats[] = {
+    {"npy", DATA_NPY},    {"bin", DATA_BIN},        {"json", DATA_JSON},
+    {"jsonl", DATA_JSON}, {"jsonlines", DATA_JSON}, {"ndjson", DATA_JSON},
+    {"csv", DATA_CSV},    {"tsv", DATA_TSV},        {"tab", DATA_TSV},
+};
+
+// Reading one of these as text would train on its syntax, or on noise.
+static const struct {
+    const char *extensions[10];
+    const char *advice;
+} unsupported_formats[] = {
+    {{"parquet", "arrow", "feather", "avro", "sqlite", "db"}, "export its rows as JSON Lines"},
+    {{"xlsx", "xlsm", "xls", "ods", "numbers"}, "save the sheet as CSV in UTF-8"},
+    {{"tgz", "bz2", "xz", "zst", "lz4", "zip", "tar", "7z", "rar"}, "unpack it first"},
+    {{"npz", "pt", "pth", "pkl", "h5", "safetensors", "tfrecord"},
+     "save its tokens as a 1-D .npy file"},
+    {{"pdf", "doc", "docx", "odt", "rtf", "epub"}, "save it as plain text"},
+};
+
+// The extension of the path's first `size` bytes, which is empty if they have none.
+static Range find_extension(const char *path, int64_t size) {
+    const char *dot = memrchr(path, '.', (size_t)size);
+    Range range = {dot ? dot + 1 - path : size, size};
+    while (range.begin < range.end && path[range.begin] == ' ')
+        range.begin++;
+    while (range.begin < range.end && path[range.end - 1] == ' ')
+        range.end--;
+    return range;
+}
+
+static bool is_spelled(const char *path, Range range, const char *extension) {
+    size_t size = strlen(extension);
+    return range_size(range) == (int64_t)size &&
+           strncasecmp(path + range.begin, extension, size) == 0;
+}
+
+Status data_format_find(const char *path, DataFormat *format, Error *error) {
+    Range extension = find_extension(path, (int64_t)strlen(path));
+    bool packed = is_spelled(path, extension, "gz");
+    if (packed)
+        extension = find_extension(path, strrchr(path, '.') - path);
+    for (int32_t i = 0; i < COUNT_OF(unsupported_formats); i++)
+        for (const char *const *known = unsupported_formats[i].extensions; *known; known++)
+            if (is_spelled(path, extension, *known))
+                return FAIL(error, STATUS_BAD_INPUT, "%s: .%s files are not supported; %s", path,
+                            *known, unsupported_formats[i].advice);
+    *format = DATA_TEXT;
+    for (int32_t i = 0; i < COUNT_OF(formats); i++)
+        if (is_spelled(path, extension, formats[i].extension))
+            *format = formats[i].format;
+    if (packed && (*format == DATA_NPY || *format == DATA_BIN))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s: token files are read in place, so unpack it first, as with gunzip", path);
+    return STATUS_OK;
+}

@@ -1,0 +1,187 @@
+// Divides a stream of JSON into rows, and each row into names and values, by following its quotes
+// and brackets.
+#include "data/read/json_rows.h"
+
+#include "format/json.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+static void skip_spaces(Cursor *cursor) {
+    for (int next; (next = cursor_peek(cursor)) == ' ' || next == '\n' || next == '\t';)
+        cursor_next(cursor);
+}
+
+static bool take_mark(Cursor *cursor, int mark) {
+    skip_spaces(cursor);
+    return cursor_take(cursor, mark);
+}
+
+// `cell` is the field that was being read, or was read last; NULL if there is none.
+static Status refuse(JsonRows *rows, const Cell *cell, const char *expected, Error *error) {
+    const Cells *row = rows->row;
+    TRY(cells_check(row, error));
+    char field[128] = "";
+    if (cell)
+        snprintf(field, sizeof field, " at the field \"%.80s\"", cell_name(row, cell));
+    if (cursor_peek(rows->cursor) == CURSOR_END)
+        return REFUSE_ROW(row, error, "the row is cut off%s; complete or remove it", field);
+    return REFUSE_ROW(row, error,
+                      "the row is cut off or is not valid JSON%s: expected %s on line %" PRId64,
+                      field, expected, rows->cursor->line);
+}
+
+// From after the opening quote to after the closing one, which is not copied. `row` may be NULL.
+static bool copy_string(Cursor *cursor, Cells *row) {
+    for (bool escaped = false; !row || !row->too_large;) {
+        int byte = cursor_peek(cursor);
+        if (byte == CURSOR_END || byte == '\n')
+            break;
+        cursor_next(cursor);
+        if (byte == '"' && !escaped)
+            return true;
+        escaped = byte == '\\' && !escaped;
+        if (row)
+            cells_put(row, byte);
+    }
+    return false;
+}
+
+static Status read_string(JsonRows *rows, const Cell *cell, Error *error) {
+    Cells *kept = cell->list_position ? NULL : rows->row;
+    if (!copy_string(rows->cursor, kept))
+        return refuse(rows, cell, "a closing quote (a line break in a text is written \\n)", error);
+    if (kept)
+        cells_put(kept, '"');
+    return STATUS_OK;
+}
+
+// From after the opening bracket.
+static Status read_nested(JsonRows *rows, const Cell *cell, Error *error) {
+    for (int64_t depth = 1; depth > 0;) {
+        int byte = cursor_next(rows->cursor);
+        if (byte == CURSOR_END || rows->row->too_large)
+            return refuse(rows, cell, "a closing bracket", error);
+        if (!cell->list_position)
+            cells_put(rows->row, byte);
+        if (byte == '"')
+            TRY(read_string(rows, cell, error));
+        depth += (byte == '[' || byte == '{') - (byte == ']' || byte == '}');
+    }
+    return STATUS_OK;
+}
+
+static bool is_in_word(int byte) {
+    return isalnum(byte) || byte == '-' || byte == '+' || byte == '.';
+}
+
+static Status read_value(JsonRows *rows, Cell *cell, Error *error) {
+    Cursor *cursor = rows->cursor;
+    skip_spaces(cursor);
+    int first = cursor_peek(cursor);
+    if (first != '"' && first != '[' && first != '{' && !is_in_word(first))
+        return refuse(rows, cell, "a value", error);
+    cells_put(rows->row, cursor_next(cursor));
+    if (first == '"')
+        return read_string(rows, cell, error);
+    if (is_in_word(first)) {
+        while (is_in_word(cursor_peek(cursor)))
+            cells_put(rows->row, cursor_next(cursor));
+        return STATUS_OK;
+    }
+    skip_spaces(cursor);
+    if (first == '[' && cursor_peek(cursor) == '{')
+        cell->list_position = cursor->position;
+    return read_nested(rows, cell, error);
+}
+
+// Rewrites in place a name that has its quotes. One with a broken escape stays as it is spelled.
+static Status unescape_name(char *quoted, int32_t size, Error *error) {
+    json_t *name = NULL;
+    Status status = json_parse(quoted, size, "a name", 0, &name, error);
+    if (status == STATUS_OK)
+        memcpy(quoted + 1, json_string_value(name), json_string_length(name) + 1);
+    json_decref(name);
+    return status == STATUS_BAD_INPUT ? STATUS_OK : status;
+}
+
+static Status read_name(JsonRows *rows, Cell *cell, Error *error) {
+    Cells *row = rows->row;
+    int32_t begin = row->text.count;
+    cells_put(row, '"');
+    if (!take_mark(rows->cursor, '"') || !copy_string(rows->cursor, row))
+        return refuse(rows, NULL, "a name in double quotes", error);
+    cells_put(row, '"');
+    TRY(cells_check(row, error));
+    char *quoted = row->text.items + begin;
+    int32_t size = row->text.count - begin;
+    if (memchr(quoted, '\\', (size_t)size))
+        TRY(unescape_name(quoted, size, error));
+    quoted[size - 1] = '\0';
+    *cell = (Cell){.name = begin + 1, .value = row->text.count};
+    return STATUS_OK;
+}
+
+// From after the opening brace.
+static Status read_members(JsonRows *rows, Error *error) {
+    Cursor *cursor = rows->cursor;
+    while (!take_mark(cursor, '}')) {
+        Cell cell = {0};
+        TRY(read_name(rows, &cell, error));
+        if (!take_mark(cursor, ':'))
+            return refuse(rows, &cell, "':'", error);
+        TRY(read_value(rows, &cell, error));
+        TRY(cells_add(rows->row, cell, error));
+        if (!take_mark(cursor, ',') && cursor_peek(cursor) != '}')
+            return refuse(rows, &cell, "',' or '}'", error);
+    }
+    return STATUS_OK;
+}
+
+// Passes over all that may stand between two rows. False if no row can follow.
+static bool find_row(JsonRows *rows) {
+    Cursor *cursor = rows->cursor;
+    while (rows->in_array || !rows->in_wrapper) {
+        if (take_mark(cursor, rows->in_array ? ']' : '['))
+            rows->in_array = !rows->in_array;
+        else if (!cursor_take(cursor, ',') && !cursor_take_mark(cursor))
+            return cursor_peek(cursor) != CURSOR_END;
+    }
+    return false;
+}
+
+Status json_rows_read(JsonRows *rows, bool *found, Error *error) {
+    Cells *row = rows->row;
+    *found = find_row(rows);
+    row->text.count = row->cells.count = 0;
+    row->line = rows->cursor->line;
+    if (!*found && rows->in_array)
+        return REFUSE_ROW(row, error, "the file is cut off before its closing ']'; copy it again");
+    if (!*found)
+        return STATUS_OK;
+    int first = cursor_next(rows->cursor);
+    if (first == '`' || first == '#' || first == '/')
+        return REFUSE_ROW(row, error, "%s is not JSON; remove the line",
+                          first == '`' ? "a Markdown code fence" : "a comment");
+    if (first != '{')
+        return REFUSE_ROW(row, error,
+                          "expected a row, which is a JSON object such as {\"text\": \"...\"}; "
+                          "mend or remove the line");
+    return read_members(rows, error);
+}
+
+bool json_rows_is_whole_file(JsonRows *rows) {
+    skip_spaces(rows->cursor);
+    return !rows->in_array && cursor_peek(rows->cursor) == CURSOR_END;
+}
+
+Status json_rows_enter(JsonRows *rows, const Cell *list, Error *error) {
+    Cursor *cursor = rows->cursor;
+    TRY(cursor_open(cursor, rows->row->path, error));
+    while (cursor->position < list->list_position && cursor_peek(cursor) != CURSOR_END)
+        cursor_next(cursor);
+    rows->in_array = rows->in_wrapper = true;
+    return STATUS_OK;
+}

@@ -1,0 +1,22 @@
+// Finds the objects in JSON Lines or in a JSON array, however they are laid out on lines.
+#pragma once
+
+#include "data/read/cells.h"
+#include "data/read/cursor.h"
+
+// Ready when zeroed but for the pointers.
+typedef struct {
+    Cursor *cursor;
+    Cells *row;
+    bool in_array;
+    bool in_wrapper; // the array is a member of an object, whose other members are of no interest
+} JsonRows;
+
+// Leaves the values unparsed, so that one that is never used may be anything, such as NaN.
+Status json_rows_read(JsonRows *rows, bool *found, Error *error);
+
+// Whether the row just read is all that the file holds, with no array around it.
+bool json_rows_is_whole_file(JsonRows *rows);
+
+// Goes back to a list of objects in that row, and reads those as the rows.
+Status json_rows_enter(JsonRows *rows, const Cell *list, Error *error);

@@ -1,0 +1,33 @@
+// Reads a text file block by block as valid UTF-8, whether it is stored so or as UTF-16, and
+// whether or not it is packed with gzip.
+#pragma once
+
+#include "base/buffer.h"
+#include "format/gzip.h"
+
+typedef enum { ENCODING_UTF8, ENCODING_UTF16_LITTLE, ENCODING_UTF16_BIG } Encoding;
+
+enum { LONGEST_CHARACTER = 4 }; // in bytes, in both encodings
+
+// Closed when zeroed.
+typedef struct {
+    File file;
+    Gzip *gzip; // NULL if the file is not packed
+    Encoding encoding;
+    int64_t offset;                  // in the file, of the first byte not yet read
+    uint8_t held[LONGEST_CHARACTER]; // read, and not yet converted; empty only at the end
+    int32_t held_count;
+    int64_t position, line; // of the first held byte, in the unpacked file; lines count from 1
+} TextFile;
+
+// Passes over a byte-order mark. Refuses a file with no text.
+Status text_file_open(TextFile *text, const char *path, Error *error);
+void text_file_close(TextFile *text);
+
+// Appends the characters of about `block_size` more bytes (at least 4), and at least one. Line
+// breaks stay as they are. Broken characters and NUL bytes are refused.
+Status text_file_read(TextFile *text, int32_t block_size, Pool *pool, Bytes *out, Error *error);
+
+static inline bool text_file_ended(const TextFile *text) {
+    return text->held_count == 0;
+}

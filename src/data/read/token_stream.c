@@ -1,0 +1,103 @@
+// Finds the file that holds an offset of the stream, and reads from it.
+#include "data/read/token_stream.h"
+
+#include "base/size.h"
+
+#include <inttypes.h>
+#include <sys/resource.h>
+
+// A run has two streams, and libraries that use select() need descriptors below 1024.
+enum { MAX_HELD = 256, LIMIT_DIVISOR = 4 };
+
+Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
+                           int64_t count, Error *error) {
+    stream->count += count;
+    if (!ARRAY_PUSH(pool, &stream->parts, (StreamPart){path, first, stream->count, NULL}))
+        return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
+}
+
+static Status hold(Pool *pool, const TokenStream *stream, StreamPart *part, Error *error) {
+    part->held = POOL_NEW(pool, NpyFile, 1);
+    return part->held ? token_file_open(part->held, part->path, stream->token_type, error)
+                      : FAIL_NO_MEMORY(error);
+}
+
+Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, Error *error) {
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    rlim_t room = limit.rlim_cur / LIMIT_DIVISOR;
+    NpyFile *shared_file = NULL;
+    for (int32_t i = 0, others = 0; i < stream->parts.count; i++) {
+        StreamPart *part = &stream->parts.items[i];
+        if (part->path == shared) {
+            part->held = shared_file;
+            if (!shared_file)
+                TRY(hold(pool, stream, part, error));
+            shared_file = part->held;
+        } else if (others < MAX_HELD && (rlim_t)others < room) {
+            TRY(hold(pool, stream, part, error));
+            others++;
+        }
+    }
+    return STATUS_OK;
+}
+
+static int32_t find_part(const TokenStream *stream, int64_t offset) {
+    int32_t low = 0;
+    for (int32_t high = stream->parts.count - 1; low < high;) {
+        int32_t middle = low + (high - low) / 2;
+        if (stream->parts.items[middle].end <= offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+const char *token_stream_path(const TokenStream *stream, int64_t offset) {
+    return stream->parts.items[find_part(stream, offset)].path;
+}
+
+static Status read_file(TokenStream *stream, const StreamPart *part, int64_t first, int64_t count,
+                        int64_t *ids, Error *error) {
+    const char *path = part->path;
+    if (!part->held && stream->open_path != path) {
+        file_close(&stream->open.file);
+        stream->open_path = NULL;
+        TRY(token_file_open(&stream->open, path, stream->token_type, error));
+        stream->open_path = path;
+    }
+    const NpyFile *file = part->held ? part->held : &stream->open;
+    TRY(npy_read(file, first, count, ids, error));
+    for (int64_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= stream->vocabulary)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s: the token at offset %" PRId64 " is %" PRId64 ", but the model's "
+                        "vocabulary has %d tokens; %swrite the file with the model's own tokenizer",
+                        path, first + i, ids[i], stream->vocabulary,
+                        file->data_offset == 0 ? "check --token-type, and " : "");
+    return STATUS_OK;
+}
+
+Status token_stream_read(TokenStream *stream, int64_t first, int64_t count, int64_t *ids,
+                         Error *error) {
+    int64_t end = first + count;
+    for (int64_t at = first; at < end;) {
+        int32_t index = find_part(stream, at);
+        const StreamPart *part = &stream->parts.items[index];
+        int64_t begin = index > 0 ? stream->parts.items[index - 1].end : 0;
+        int64_t taken = size_min(end, part->end) - at;
+        TRY(read_file(stream, part, part->first + at - begin, taken, ids + (at - first), error));
+        at += taken;
+    }
+    return STATUS_OK;
+}
+
+void token_stream_close(TokenStream *stream) {
+    for (int32_t i = 0; i < stream->parts.count; i++)
+        if (stream->parts.items[i].held)
+            file_close(&stream->parts.items[i].held->file);
+    file_close(&stream->open.file);
+    stream->open_path = NULL;
+}

@@ -1,0 +1,38 @@
+// Token files, or stretches of them, joined end to end and read at any offset.
+#pragma once
+
+#include "data/read/token_file.h"
+
+typedef struct {
+    const char *path;
+    int64_t first; // in the file
+    int64_t end;   // in the stream; the part begins where the one before it ends
+    NpyFile *held; // or NULL
+} StreamPart;
+
+// Empty when zeroed but for the first two members. Of the files that it does not hold, it
+// keeps one open.
+typedef struct {
+    int32_t vocabulary;
+    TokenType token_type;
+    int64_t count; // of tokens
+    ARRAY(StreamPart) parts;
+    const char *open_path;
+    NpyFile open;
+} TokenStream;
+
+// Keeps the pointer to the path.
+Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
+                           int64_t count, Error *error);
+
+// Keeps files open until the stream is closed, so that they may be moved or deleted: `shared`, a
+// path that many parts may have, or NULL; and as many others as the limit on open files suits.
+Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, Error *error);
+
+const char *token_stream_path(const TokenStream *stream, int64_t offset);
+
+// Refuses an id outside the vocabulary. Allocates nothing.
+Status token_stream_read(TokenStream *stream, int64_t first, int64_t count, int64_t *ids,
+                         Error *error);
+
+void token_stream_close(TokenStream *stream);

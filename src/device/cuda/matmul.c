@@ -1,0 +1,283 @@
+// Matrix products through cuBLASLt, with a cache of descriptors and algorithms. cuBLASLt is
+// column-major, so it is asked for cᵀ = bᵀ·aᵀ: our b is its A, and our a its B.
+#include "device/cuda/matmul.h"
+
+#include "device/cuda/kernels/kernels.h"
+#include "device/cuda/target.h"
+
+#include <cublasLt.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { CACHE_SETS = 256, CACHE_WAYS = 8 };
+enum { A, B, C, MATRIX_COUNT }; // as cuBLASLt names them
+
+// Every field is 64 bits wide, so keys have no padding and can be compared as bytes.
+typedef struct {
+    int64_t rows, columns; // as stored, column-major
+    int64_t type, transposed, stride, batch_stride, alignment;
+} MatrixKey;
+
+typedef struct {
+    MatrixKey matrices[MATRIX_COUNT];
+    int64_t batch;
+    int64_t bias_alignment; // 0 without a bias
+} Key;
+
+typedef struct {
+    Key key; // all zeros in an empty entry
+    cublasLtMatmulDesc_t operation;
+    cublasLtMatrixLayout_t layouts[MATRIX_COUNT];
+    bool has_algorithm;
+    cublasLtMatmulAlgo_t algorithm;
+    uint64_t last_use;
+} Recipe;
+
+struct Matmuls {
+    cublasLtHandle_t handle;
+    void *workspace;
+    uint64_t uses;
+    Recipe cache[CACHE_SETS][CACHE_WAYS];
+};
+
+#define TRY_LT(call)                                                                               \
+    do {                                                                                           \
+        cublasStatus_t tried = (call);                                                             \
+        if (tried != CUBLAS_STATUS_SUCCESS)                                                        \
+            return tried;                                                                          \
+    } while (0)
+
+// The greatest power of two, up to the 256 that cuBLASLt would assume, that divides `bits`.
+static int64_t alignment_of(uint64_t bits) {
+    return (int64_t)1 << __builtin_ctzll(bits | 256);
+}
+
+// `rows` and `columns` are those of the row-major matrix after any transposition.
+static MatrixKey matrix_key(const CudaMatrix *matrix, int64_t rows, int64_t columns, bool batched) {
+    int64_t batch_stride = batched ? matrix->batch_stride : 0;
+    int64_t strides = (matrix->stride | batch_stride) * type_size(matrix->type);
+    return (MatrixKey){.rows = matrix->transposed ? rows : columns,
+                       .columns = matrix->transposed ? columns : rows,
+                       .type = matrix->type,
+                       .transposed = matrix->transposed,
+                       .stride = matrix->stride,
+                       .batch_stride = batch_stride,
+                       .alignment = alignment_of((uintptr_t)matrix->data | (uint64_t)strides)};
+}
+
+static Key key_of(const CudaMatmul *matmul) {
+    bool batched = matmul->batch > 1;
+    return (Key){.matrices = {[A] = matrix_key(&matmul->b, matmul->depth, matmul->columns, batched),
+                              [B] = matrix_key(&matmul->a, matmul->rows, matmul->depth, batched),
+                              [C] = matrix_key(&matmul->c, matmul->rows, matmul->columns, batched)},
+                 .batch = batched ? matmul->batch : 1,
+                 .bias_alignment = matmul->bias ? alignment_of((uintptr_t)matmul->bias) : 0};
+}
+
+static cublasStatus_t describe_matrix(const MatrixKey *matrix, int32_t batch,
+                                      cublasLtMatrixLayout_t *layout) {
+    static const cudaDataType types[] = {
+        [TYPE_FP32] = CUDA_R_32F, [TYPE_BF16] = CUDA_R_16BF, [TYPE_FP16] = CUDA_R_16F};
+    TRY_LT(cublasLtMatrixLayoutCreate(layout, types[matrix->type], (uint64_t)matrix->rows,
+                                      (uint64_t)matrix->columns, matrix->stride));
+    if (batch == 1)
+        return CUBLAS_STATUS_SUCCESS;
+    TRY_LT(cublasLtMatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &batch,
+                                            sizeof batch));
+    return cublasLtMatrixLayoutSetAttribute(*layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                                            &matrix->batch_stride, sizeof matrix->batch_stride);
+}
+
+static cublasStatus_t set_bias(const Recipe *recipe, const void *bias) {
+    return cublasLtMatmulDescSetAttribute(recipe->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                                          &bias, sizeof bias);
+}
+
+// CUBLAS_COMPUTE_32F rules out TF32. A bias has the output's type, which is cuBLASLt's default.
+static cublasStatus_t describe_operation(Recipe *recipe, const Key *key, const void *bias) {
+    TRY_LT(cublasLtMatmulDescCreate(&recipe->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    static const cublasLtMatmulDescAttributes_t attributes[] = {
+        [A] = CUBLASLT_MATMUL_DESC_TRANSA, [B] = CUBLASLT_MATMUL_DESC_TRANSB};
+    for (int i = A; i <= B; i++) {
+        int32_t turn = key->matrices[i].transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+        TRY_LT(
+            cublasLtMatmulDescSetAttribute(recipe->operation, attributes[i], &turn, sizeof turn));
+    }
+    if (!bias)
+        return CUBLAS_STATUS_SUCCESS;
+    uint32_t epilogue = CUBLASLT_EPILOGUE_BIAS;
+    TRY_LT(cublasLtMatmulDescSetAttribute(recipe->operation, CUBLASLT_MATMUL_DESC_EPILOGUE,
+                                          &epilogue, sizeof epilogue));
+    return set_bias(recipe, bias); // the heuristic reads its alignment
+}
+
+static cublasStatus_t choose_algorithm(const Matmuls *matmuls, Recipe *recipe, const Key *key,
+                                       cublasLtMatmulPreference_t preference) {
+    uint64_t workspace_bytes = CUDA_MATMUL_WORKSPACE_BYTES;
+    TRY_LT(cublasLtMatmulPreferenceSetAttribute(preference,
+                                                CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                                &workspace_bytes, sizeof workspace_bytes));
+    const struct {
+        cublasLtMatmulPreferenceAttributes_t attribute;
+        uint32_t value;
+    } wishes[] = {
+        // The other ways to join the parts of a split sum round each to the output's type.
+        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, (uint32_t)key->matrices[A].alignment},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, (uint32_t)key->matrices[B].alignment},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, (uint32_t)key->matrices[C].alignment},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, (uint32_t)key->matrices[C].alignment},
+    };
+    for (int32_t i = 0; i < COUNT_OF(wishes); i++)
+        TRY_LT(cublasLtMatmulPreferenceSetAttribute(preference, wishes[i].attribute,
+                                                    &wishes[i].value, sizeof wishes[i].value));
+    cublasLtMatmulHeuristicResult_t best = {0};
+    int found = 0;
+    cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        matmuls->handle, recipe->operation, recipe->layouts[A], recipe->layouts[B],
+        recipe->layouts[C], recipe->layouts[C], preference, 1, &best, &found);
+    recipe->has_algorithm =
+        status == CUBLAS_STATUS_SUCCESS && found > 0 && best.state == CUBLAS_STATUS_SUCCESS;
+    recipe->algorithm = best.algo;
+    return status == CUBLAS_STATUS_NOT_SUPPORTED ? CUBLAS_STATUS_SUCCESS : status;
+}
+
+static void clear_recipe(Recipe *recipe) {
+    if (recipe->operation)
+        cublasLtMatmulDescDestroy(recipe->operation);
+    for (int i = 0; i < MATRIX_COUNT; i++)
+        if (recipe->layouts[i])
+            cublasLtMatrixLayoutDestroy(recipe->layouts[i]);
+    *recipe = (Recipe){0};
+}
+
+static cublasStatus_t write_recipe(const Matmuls *matmuls, Recipe *recipe, const Key *key,
+                                   const void *bias) {
+    clear_recipe(recipe);
+    TRY_LT(describe_operation(recipe, key, bias));
+    for (int i = 0; i < MATRIX_COUNT; i++)
+        TRY_LT(describe_matrix(&key->matrices[i], (int32_t)key->batch, &recipe->layouts[i]));
+    cublasLtMatmulPreference_t preference;
+    TRY_LT(cublasLtMatmulPreferenceCreate(&preference));
+    cublasStatus_t status = choose_algorithm(matmuls, recipe, key, preference);
+    cublasLtMatmulPreferenceDestroy(preference);
+    if (status == CUBLAS_STATUS_SUCCESS)
+        recipe->key = *key;
+    return status;
+}
+
+static uint64_t hash_of(const Key *key) {
+    uint64_t words[sizeof *key / sizeof(uint64_t)];
+    memcpy(words, key, sizeof words);
+    uint64_t hash = 0;
+    for (int32_t i = 0; i < COUNT_OF(words); i++)
+        hash = (hash ^ hash >> 29 ^ words[i]) * 0x9e3779b97f4a7c15;
+    return hash >> 32;
+}
+
+// The cache is bounded because data of varying length brings ever new shapes. The heuristic does
+// not time anything, so a recipe that is written again comes out the same.
+static cublasStatus_t find_recipe(Matmuls *matmuls, const CudaMatmul *matmul, Recipe **recipe) {
+    Key key = key_of(matmul);
+    Recipe *set = matmuls->cache[hash_of(&key) % CACHE_SETS];
+    *recipe = set;
+    for (int way = 0; way < CACHE_WAYS; way++) {
+        if (memcmp(&set[way].key, &key, sizeof key) == 0) {
+            *recipe = &set[way];
+            return CUBLAS_STATUS_SUCCESS;
+        }
+        if (set[way].last_use < (*recipe)->last_use)
+            *recipe = &set[way];
+    }
+    return write_recipe(matmuls, *recipe, &key, matmul->bias);
+}
+
+// For a product that no algorithm can give a bias: c starts as the bias, and the product is added.
+// That rounds once, as the epilogue would.
+static void move_bias_into_output(CudaContext *context, CudaMatmul *matmul) {
+    const CudaMatrix *c = &matmul->c;
+    int64_t rows_at_once = c->stride == matmul->columns ? matmul->rows : 1;
+    for (int64_t matrix = 0; matrix < size_max(matmul->batch, 1); matrix++) {
+        for (int64_t row = 0; row < matmul->rows; row += rows_at_once) {
+            int64_t first = matrix * c->batch_stride + row * c->stride;
+            (matmul->accumulate ? cuda_add_bias : cuda_spread_bias)(
+                context->stream, (char *)c->data + first * type_size(c->type), matmul->bias,
+                c->type, rows_at_once, matmul->columns);
+        }
+    }
+    cuda_check(context, cudaGetLastError(), "launch a bias on the GPU");
+    matmul->bias = NULL;
+    matmul->accumulate = true;
+}
+
+static cublasStatus_t multiply(CudaContext *context, CudaMatmul matmul) {
+    Matmuls *matmuls = context->matmuls;
+    Recipe *recipe = NULL;
+    TRY_LT(find_recipe(matmuls, &matmul, &recipe));
+    recipe->last_use = ++matmuls->uses;
+    if (matmul.bias && !recipe->has_algorithm) {
+        move_bias_into_output(context, &matmul);
+        return multiply(context, matmul);
+    }
+    if (matmul.bias)
+        TRY_LT(set_bias(recipe, matmul.bias));
+    float alpha = matmul.scale == 0 ? 1 : matmul.scale;
+    float beta = matmul.accumulate ? 1 : 0;
+    void *c = (void *)matmul.c.data;
+    // Without an algorithm cuBLASLt looks for one itself; without a workspace it splits no sum.
+    bool chosen = recipe->has_algorithm;
+    return cublasLtMatmul(matmuls->handle, recipe->operation, &alpha, matmul.b.data,
+                          recipe->layouts[A], matmul.a.data, recipe->layouts[B], &beta, c,
+                          recipe->layouts[C], c, recipe->layouts[C],
+                          chosen ? &recipe->algorithm : NULL, chosen ? matmuls->workspace : NULL,
+                          chosen ? CUDA_MATMUL_WORKSPACE_BYTES : 0, context->stream);
+}
+
+void cuda_multiply(CudaContext *context, const CudaMatmul *matmul) {
+    if (cuda_failed(context))
+        return;
+    cublasStatus_t status = multiply(context, *matmul);
+    if (status == CUBLAS_STATUS_SUCCESS)
+        return;
+    Error error;
+    error_write(&error,
+                "cuBLASLt cannot multiply [%" PRId64 ", %" PRId64 "] by [%" PRId64 ", %" PRId64
+                "] from %s into %s: %s",
+                matmul->rows, matmul->depth, matmul->depth, matmul->columns,
+                type_name(matmul->a.type), type_name(matmul->c.type),
+                cublasLtGetStatusName(status));
+    cuda_fail(context, STATUS_FAILED, &error);
+}
+
+static Status open_matmuls(Matmuls *matmuls, Error *error) {
+    cublasLtHandle_t handle;
+    cublasStatus_t status = cublasLtCreate(&handle);
+    if (status != CUBLAS_STATUS_SUCCESS)
+        return FAIL(error, STATUS_FAILED, "cannot start cuBLASLt: %s",
+                    cublasLtGetStatusName(status));
+    matmuls->handle = handle;
+    return cuda_status(cudaMalloc(&matmuls->workspace, CUDA_MATMUL_WORKSPACE_BYTES),
+                       "allocate cuBLASLt's workspace", error);
+}
+
+Status matmuls_create(Matmuls **matmuls, Error *error) {
+    Matmuls *made = calloc(1, sizeof *made);
+    Status status = made ? open_matmuls(made, error) : FAIL_NO_MEMORY(error);
+    if (status != STATUS_OK)
+        matmuls_destroy(made);
+    *matmuls = status == STATUS_OK ? made : NULL;
+    return status;
+}
+
+void matmuls_destroy(Matmuls *matmuls) {
+    if (!matmuls)
+        return;
+    for (int set = 0; set < CACHE_SETS; set++)
+        for (int way = 0; way < CACHE_WAYS; way++)
+            clear_recipe(&matmuls->cache[set][way]);
+    if (matmuls->workspace)
+        cudaFree(matmuls->workspace);
+    if (matmuls->handle)
+        cublasLtDestroy(matmuls->handle);
+    free(matmuls);
+}

@@ -1,0 +1,161 @@
+// Chooses and opens a rank's device and communicator.
+#include "engine/hardware.h"
+
+#include "base/size.h"
+#include "base/text.h"
+#include "device/cpu/cpu.h"
+#include "device/cuda/loader.h"
+#include "device/cuda/target.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#define ASSUMED_GPU_BYTES (80 * GIB)
+
+static bool may_use_gpu(const Options *options) {
+    return options->device == DEVICE_CUDA ||
+           (options->device == AUTO && cuda_gpu_presence("") != GPU_ABSENT);
+}
+
+static Status count_gpus(const CudaModule **module, int32_t *count, Error *error) {
+    TRY(cuda_module_load(module, error));
+    return (*module)->count_gpus(count, error);
+}
+
+// The driver starts threads, which would take the signals of a process that goes on to launch
+// ranks. A failure is left for the one rank to meet again and report.
+int32_t hardware_default_ranks(const Options *options) {
+    int ends[2];
+    if (!may_use_gpu(options) || pipe2(ends, O_CLOEXEC) != 0)
+        return 1;
+    int32_t count = 0;
+    pid_t child = fork();
+    if (child == 0) {
+        const CudaModule *module = NULL;
+        Error ignored;
+        bool counted = count_gpus(&module, &count, &ignored) == STATUS_OK;
+        _exit(counted && write(ends[1], &count, sizeof count) == sizeof count ? 0 : 1);
+    }
+    close(ends[1]);
+    ssize_t size = TEMP_FAILURE_RETRY(read(ends[0], &count, sizeof count));
+    close(ends[0]);
+    if (child > 0)
+        TEMP_FAILURE_RETRY(waitpid(child, NULL, 0));
+    return size == sizeof count ? count : 1;
+}
+
+static Status find_gpu(Hardware *hardware, const World *world, Error *error) {
+    const CudaModule *module = NULL;
+    int32_t count = 0;
+    TRY(count_gpus(&module, &count, error));
+    hardware->setup.index = world->local_rank % count;
+    TRY(module->describe_gpu(hardware->setup.index, &hardware->facts, error));
+    hardware->module = module;
+    return STATUS_OK;
+}
+
+static Status choose_device(Hardware *hardware, Options *options, const World *world,
+                            Error *error) {
+    bool asked = options->device == DEVICE_CUDA;
+    bool tries = may_use_gpu(options);
+    Error cause;
+    Status status = tries ? find_gpu(hardware, world, &cause) : STATUS_OK;
+    options->device = asked || hardware->module ? DEVICE_CUDA : DEVICE_CPU;
+    if (status == STATUS_OK)
+        return STATUS_OK;
+    if (asked && options->command == COMMAND_PLAN) {
+        hardware->facts = (GpuFacts){.name = "assumed", .memory_bytes = ASSUMED_GPU_BYTES};
+        if (options->memory_limit == AUTO)
+            progress_note(hardware->setup.progress,
+                          "No GPU can be used here, so this plan assumes %s on each; give "
+                          "--memory-limit for another size",
+                          text_bytes(ASSUMED_GPU_BYTES).text);
+        return STATUS_OK;
+    }
+    if (asked)
+        return FAIL(error, status, "--device cuda: %s", cause.message);
+    if (cuda_gpu_presence("") == GPU_PRESENT)
+        return FAIL(error, status,
+                    "this machine has a GPU, but %s. To do without it, give --device cpu",
+                    cause.message);
+    return STATUS_OK;
+}
+
+static Status check_same_device(const Options *options, const World *world, Error *error) {
+    int64_t on_gpus = options->device == DEVICE_CUDA;
+    TRY(world_combine(world, COMBINE_SUM, &on_gpus, 1, error));
+    if (on_gpus == 0 || on_gpus == world->size)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "only %d of the %d ranks have a GPU; give each one, or give --device cpu",
+                (int)on_gpus, world->size);
+}
+
+// By identity, not by index: a launcher may show each rank a different GPU as its first.
+static Status count_sharers(const Hardware *hardware, const World *world, int64_t *sharers,
+                            Error *error) {
+    int64_t *gpus = calloc((size_t)world->size, sizeof *gpus);
+    Status status = world_agree(world, gpus ? STATUS_OK : FAIL_NO_MEMORY(error), error);
+    if (!gpus)
+        return status;
+    gpus[world->rank] =
+        (int64_t)XXH3_64bits(hardware->facts.identity, sizeof hardware->facts.identity);
+    if (status == STATUS_OK)
+        status = world_combine(world, COMBINE_SUM, gpus, world->size, error);
+    for (int32_t rank = 0; rank < world->size; rank++)
+        *sharers += rank != world->rank && gpus[rank] == gpus[world->rank];
+    free(gpus);
+    return status;
+}
+
+Status hardware_choose(Hardware *hardware, Options *options, const World *world,
+                       const Progress *progress, Error *error) {
+    *hardware = (Hardware){.setup = {.timeout_seconds = options->timeout, .progress = progress}};
+    TRY(world_agree(world, choose_device(hardware, options, world, error), error));
+    TRY(check_same_device(options, world, error));
+    if (options->device == DEVICE_CPU)
+        return STATUS_OK;
+    int64_t sharers = 1;
+    TRY(count_sharers(hardware, world, &sharers, error));
+    int64_t total = hardware->facts.memory_bytes;
+    hardware->memory_share = size_max(1, (total - total / 20) / sharers);
+    TRY(world_combine(world, COMBINE_MAX, &sharers, 1, error));
+    hardware->shared = sharers > 1;
+    return STATUS_OK;
+}
+
+Target hardware_target(const Options *options) {
+    return options->device == DEVICE_CUDA ? cuda_target() : cpu_target((int32_t)options->threads);
+}
+
+static Status connect_gpus(const Hardware *hardware, const World *world, int32_t shard_group,
+                           Device *device, Communicator **communicator, Error *error) {
+    const NcclFunctions *nccl = hardware->module->nccl;
+    Error obstacle = {"some share a GPU, which NCCL does not allow"};
+    if (!hardware->shared &&
+        world_agree(world, nccl->load(device, &obstacle), &obstacle) == STATUS_OK)
+        return nccl_communicator_create(world, shard_group, device, nccl, communicator, error);
+    progress_note(hardware->setup.progress,
+                  "Ranks communicate through host memory, which is slower than NCCL: %s",
+                  obstacle.message);
+    return staged_communicator_create(world, shard_group, device, communicator, error);
+}
+
+Status hardware_open(const Hardware *hardware, const World *world, int32_t threads,
+                     int32_t shard_group, Device **device, Communicator **communicator,
+                     Error *error) {
+    Status status = hardware->module
+                        ? hardware->module->create_device(&hardware->setup, device, error)
+                        : cpu_device_create(threads, device, error);
+    TRY(world_agree(world, status, error));
+    if (world->size == 1)
+        return STATUS_OK;
+    status = hardware->module
+                 ? connect_gpus(hardware, world, shard_group, *device, communicator, error)
+                 : host_communicator_create(world, shard_group, *device, communicator, error);
+    return world_agree(world, status, error);
+}

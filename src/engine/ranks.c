@@ -1,0 +1,61 @@
+// Turn-taking and comparison between ranks.
+#include "engine/ranks.h"
+
+#include "base/hash.h"
+#include "options/table.h"
+
+Status ranks_take_turns(const World *world, Stage stage, void *context, Error *error) {
+    int own_turn = world->rank == 0 ? 0 : world->local_rank == 0 ? 1 : 2;
+    for (int turn = 0; turn < 3; turn++) {
+        Status status = turn == own_turn ? stage(context, turn < 2, error) : STATUS_OK;
+        TRY(world_agree(world, status, error));
+    }
+    return STATUS_OK;
+}
+
+Status ranks_compare(const World *world, uint64_t value, const char *what, Error *error) {
+    uint64_t first = value;
+    Status status = world_broadcast(world, 0, &first, sizeof first, error);
+    if (status == STATUS_OK && first != value)
+        status = FAIL(error, STATUS_BAD_INPUT,
+                      "ranks 0 and %d have different %s; give every rank the same version of "
+                      "Shardline and the same files",
+                      world->rank, what);
+    return world_agree(world, status, error);
+}
+
+// Hosts may keep data and scratch files in different places. Data is compared by its contents.
+static uint64_t option_digest(const Option *option, const Options *options) {
+    const void *field = option_field(option, options);
+    if (field == &options->offload_dir || option->command_line_only)
+        return 0;
+    if (field == &options->data || field == &options->eval_data)
+        return ((const TextList *)field)->count > 0;
+    if (option->kind == VALUE_TEXT) { // option_format would cut a long one
+        const char *text = *(const char *const *)field;
+        return text ? hash_text(text, 0) : 0;
+    }
+    if (option->kind != VALUE_LIST)
+        return hash_text(option_format(option, options).text, 0);
+    const TextList *list = field;
+    uint64_t digest = 0;
+    for (int32_t index = 0; index < list->count; index++)
+        digest = hash_text(list->items[index], digest);
+    return digest;
+}
+
+Status ranks_compare_options(const World *world, const Options *options, Error *error) {
+    TRY(ranks_compare(world, (uint64_t)option_count << 8 | options->command, "commands", error));
+    Status status = STATUS_OK;
+    for (int32_t index = 0; index < option_count; index++) {
+        uint64_t own = option_digest(&option_table[index], options);
+        uint64_t first = own;
+        TRY(world_broadcast(world, 0, &first, sizeof first, error));
+        if (status == STATUS_OK && first != own)
+            status = FAIL(error, STATUS_BAD_INPUT,
+                          "ranks 0 and %d were given different values of --%s; start every rank "
+                          "with the same options",
+                          world->rank, option_table[index].name);
+    }
+    return world_agree(world, status, error);
+}

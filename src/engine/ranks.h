@@ -1,0 +1,15 @@
+// Keeping ranks in step during set-up. Every function is collective, and all ranks get the same
+// status and message.
+#pragma once
+
+#include "comm/world.h"
+#include "options/options.h"
+
+// Runs `stage` on rank 0, then on the first rank of each other host, then on the rest. Only the
+// first two `lead`: they may download and fill caches, which the rest then read.
+typedef Status (*Stage)(void *context, bool lead, Error *error);
+Status ranks_take_turns(const World *world, Stage stage, void *context, Error *error);
+
+// Refuses ranks whose values differ. `what` is plural: "plans".
+Status ranks_compare(const World *world, uint64_t value, const char *what, Error *error);
+Status ranks_compare_options(const World *world, const Options *options, Error *error);

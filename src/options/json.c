@@ -1,0 +1,120 @@
+// Options as a JSON object: config files in, and the chosen values out.
+#include "options/table.h"
+
+#include "base/file.h"
+#include "base/size.h"
+#include "format/json.h"
+#include "options/trainer_flags.h"
+
+#include <stdio.h>
+
+// JSON's values go through the same parser as the command line's.
+static Status set_scalar(const Option *option, Options *options, const json_t *value,
+                         Error *error) {
+    char number[32];
+    const char *text = number;
+    if (json_is_string(value))
+        text = json_string_value(value);
+    else if (json_is_integer(value))
+        snprintf(number, sizeof number, "%" JSON_INTEGER_FORMAT, json_integer_value(value));
+    else if (json_is_real(value))
+        snprintf(number, sizeof number, "%.17g", json_real_value(value));
+    else if (json_is_boolean(value) && option->kind != VALUE_TEXT && option->kind != VALUE_LIST)
+        text = json_is_true(value) ? "on" : "off";
+    else
+        return FAIL(error, STATUS_BAD_INPUT, "--%s takes a string or a number", option->name);
+    return option_parse(option, options, text, error);
+}
+
+Status options_set_json(Options *options, const char *name, const json_t *value, Error *error) {
+    const Option *option = NULL;
+    TRY(option_find(name + strspn(name, "-"), options->command, &option, error));
+    if (option->command_line_only)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s belongs on the command line", option->name);
+    TRY(option_reset(option, options, error));
+    if (json_is_null(value))
+        return STATUS_OK;
+    if (!json_is_array(value) || option->kind != VALUE_LIST)
+        return set_scalar(option, options, value, error);
+    for (size_t index = 0; index < json_array_size(value); index++)
+        TRY(set_scalar(option, options, json_array_get(value, index), error));
+    return STATUS_OK;
+}
+
+static Status set_member(Options *options, const char *name, const json_t *value, const char *path,
+                         Error *error) {
+    name += strspn(name, "-");
+    Meaning meaning;
+    TRY(meaning_find(name, options->command, &meaning, error));
+    if (meaning.option)
+        TRY(options_set_json(options, name, value, error));
+    return aliases_note_json(options, name, meaning, value, path, error);
+}
+
+static Status set_members(Options *options, json_t *object, const char *path, Error *error) {
+    if (!json_is_object(object))
+        return FAIL(error, STATUS_BAD_INPUT, "expected an object such as {\"model\": \"gpt2\"}");
+    if (json_object_get(object, "model_type"))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "this describes a model; give it as --model, not as --config");
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+        TRY(set_member(options, json_object_iter_key(at), json_object_iter_value(at), path, error));
+    return STATUS_OK;
+}
+
+Status options_read_config(Options *options, const char *path, Error *error) {
+    char *text = NULL;
+    int64_t size = 0;
+    TRY(file_read_whole(&options->pool, path, 16 * MIB, &text, &size, error));
+    json_t *object = NULL;
+    Status status = json_parse(text, size, path, JSON_REJECT_DUPLICATES, &object, error);
+    pool_release(&options->pool, text);
+    TRY(status);
+    status = set_members(options, object, path, error);
+    json_decref(object);
+    if (status != STATUS_OK)
+        error_prefix(error, "%s", path);
+    return status;
+}
+
+static json_t *list_to_json(const TextList *list) {
+    json_t *array = json_array();
+    for (int32_t index = 0; index < list->count; index++)
+        array = json_with_item(array, json_path(list->items[index]));
+    return array;
+}
+
+static json_t *value_to_json(const Option *option, const Options *options) {
+    const void *field = option_field(option, options);
+    switch (option->kind) {
+    case VALUE_FLAG:
+        return json_boolean(*(const bool *)field);
+    case VALUE_INTEGER:
+    case VALUE_BYTES:
+        return *(const int64_t *)field == AUTO ? json_null()
+                                               : json_integer(*(const int64_t *)field);
+    case VALUE_REAL:
+        return *(const double *)field == AUTO ? json_null() : json_real(*(const double *)field);
+    case VALUE_TEXT:
+        return *(const char *const *)field ? json_path(*(const char *const *)field) : json_null();
+    case VALUE_LIST:
+        return list_to_json(field);
+    default:
+        return json_string(option_format(option, options).text);
+    }
+}
+
+json_t *options_to_json(const Options *options) {
+    json_t *object = json_object();
+    for (int32_t index = 0; index < option_count; index++) {
+        const Option *option = &option_table[index];
+        if (option->command_line_only || !(option->commands & (int)options->command))
+            continue;
+        char key[64];
+        snprintf(key, sizeof key, "%s", option->name);
+        for (char *dash = strchr(key, '-'); dash; dash = strchr(dash, '-'))
+            *dash = '_';
+        object = json_with_member(object, key, value_to_json(option, options));
+    }
+    return object;
+}

@@ -1,0 +1,223 @@
+// Finding options by name, and the rules between them.
+#include "options/table.h"
+
+#include "base/size.h"
+#include "base/spelling.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <strings.h>
+
+const char *command_name(Command command) {
+    if (command == COMMAND_LIBRARY)
+        return "the library";
+    if (command == COMMAND_EXPORT)
+        return "export";
+    if (command == COMMAND_GENERATE)
+        return "generate";
+    if (command == COMMAND_TOKENIZE)
+        return "tokenize";
+    return command == COMMAND_TRAIN ? "train" : command == COMMAND_PLAN ? "plan" : "eval";
+}
+
+const Option *option_named(const char *name) {
+    const Option *option = option_table;
+    while (strcmp(option->name, name) != 0)
+        option++;
+    return option;
+}
+
+bool options_given(const Options *options, const char *name) {
+    return !option_is_open(option_named(name), options);
+}
+
+Status option_find(const char *name, Command command, const Option **option, Error *error) {
+    Hint hint = {.typed = name};
+    for (int32_t index = 0; index < option_count; index++) {
+        *option = &option_table[index];
+        bool taken = ((*option)->commands & (int)command) != 0;
+        if (taken)
+            hint_offer(&hint, (*option)->name);
+        if (!spelling_matches(name, (*option)->name, false))
+            continue;
+        if (!taken && command == COMMAND_LIBRARY)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--%s belongs to the shardline command; the library leaves the data, the "
+                        "learning rate and the loop to its caller",
+                        (*option)->name);
+        return taken ? STATUS_OK
+                     : FAIL(error, STATUS_BAD_INPUT,
+                            "--%s does not apply to %s; see shardline %s --help", (*option)->name,
+                            command_name(command), command_name(command));
+    }
+    return FAIL(error, STATUS_BAD_INPUT, "unknown option --%s; did you mean --%s?", name,
+                hint.nearest);
+}
+
+Status options_init(Options *options, Command command, Error *error) {
+    *options = (Options){.command = command};
+    for (int32_t index = 0; index < option_count; index++)
+        TRY(option_reset(&option_table[index], options, error));
+    return STATUS_OK;
+}
+
+void options_free(Options *options) {
+    pool_free(&options->pool);
+}
+
+static Status copy_texts(const Option *option, Options *copy, const Options *options,
+                         Error *error) {
+    const void *field = option_field(option, options);
+    if (option->kind == VALUE_TEXT && *(const char *const *)field)
+        return option_parse(option, copy, *(const char *const *)field, error);
+    if (option->kind != VALUE_LIST)
+        return STATUS_OK;
+    const TextList *list = field;
+    *(TextList *)((char *)copy + option->offset) = (TextList){0};
+    for (int32_t index = 0; index < list->count; index++)
+        TRY(option_parse(option, copy, list->items[index], error));
+    return STATUS_OK;
+}
+
+Status options_copy(Options *copy, const Options *options, Error *error) {
+    *copy = *options;
+    copy->pool = (Pool){0};
+    for (int32_t index = 0; index < option_count; index++)
+        TRY(copy_texts(&option_table[index], copy, options, error));
+    memcpy(copy->given, options->given, sizeof copy->given);
+    return STATUS_OK;
+}
+
+Status options_set(Options *options, const char *name, const char *value, Error *error) {
+    const Option *option = NULL;
+    TRY(option_find(name, options->command, &option, error));
+    return option_parse(option, options, value, error);
+}
+
+bool options_read_count(const char *text, int64_t *count) {
+    if (!*text || text[strspn(text, "0123456789")])
+        return false;
+    *count = strtoll(text, NULL, 10); // saturates
+    return true;
+}
+
+Status options_read_wrap(const char *wrap, PlanOptions *plan, Error *error) {
+    if (strcasecmp(wrap, "block") == 0) {
+        plan->wrap = WRAP_BLOCK;
+    } else if (strcasecmp(wrap, "root") == 0) {
+        plan->wrap = WRAP_ROOT;
+    } else if (strncasecmp(wrap, "size:", 5) == 0) {
+        plan->wrap = WRAP_SIZE;
+        char *end = NULL;
+        double size = strtod(wrap + 5, &end);
+        if (*end || !(size >= 1 && size < 0x1p62))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--wrap %s needs a positive number of parameters, as in size:1000000",
+                        wrap);
+        plan->wrap_size = (int64_t)size;
+    } else {
+        plan->wrap = WRAP_GLOB;
+        plan->wrap_glob = wrap;
+    }
+    return STATUS_OK;
+}
+
+static Status require(bool given, const Options *options, const char *what, Error *error) {
+    return given
+               ? STATUS_OK
+               : FAIL(error, STATUS_BAD_INPUT, "%s needs %s", command_name(options->command), what);
+}
+
+static Status check_below_one(const char *name, double value, Error *error) {
+    return (float)value < 1 ? STATUS_OK
+                            : FAIL(error, STATUS_BAD_INPUT, "--%s must be below 1", name);
+}
+
+static bool is_random(const TextList *data) {
+    return data->count == 1 && strcmp(data->items[0], "random") == 0;
+}
+
+static Status check_data(const Options *options, Error *error) {
+    bool training = options->command == COMMAND_TRAIN;
+    if (options->text_field && (options->prompt_field || options->completion_field))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "give --text-field, or --prompt-field and --completion-field, not both");
+    if (training && is_random(&options->data) && options->steps == AUTO)
+        return FAIL(error, STATUS_BAD_INPUT, "--data random has no end; give --steps");
+    const TextList *held_out =
+        options->command == COMMAND_EVAL ? &options->data : &options->eval_data;
+    if (is_random(held_out) && options->eval_rows == AUTO)
+        return FAIL(error, STATUS_BAD_INPUT, "random data has no end; give --eval-rows");
+    if (training && held_out->count == 0 && (options->eval_every > 0 || options->eval_rows != AUTO))
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs --eval-data",
+                    options->eval_every > 0 ? "eval-every" : "eval-rows");
+    return STATUS_OK;
+}
+
+static Status check_lora(const Options *options, Error *error) {
+    const char *idle = options->lora_alpha != AUTO ? "lora-alpha"
+                       : options->lora_dropout > 0 ? "lora-dropout"
+                       : options->lora_targets     ? "lora-targets"
+                       : !options->merge           ? "merge off"
+                                                   : NULL;
+    if (idle && options->lora_rank == 0)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs --lora-rank, such as 8", idle);
+    if (options->lora_alpha == 0)
+        return FAIL(error, STATUS_BAD_INPUT, "--lora-alpha must be above 0, or nothing is learnt");
+    return check_below_one("lora-dropout", options->lora_dropout, error);
+}
+
+Tuning options_tuning(const Options *options) {
+    return (Tuning){
+        .freeze = options->freeze.items,
+        .freeze_count = options->freeze.count,
+        .rank = options->lora_rank,
+        .alpha = options->lora_alpha == AUTO ? (double)options->lora_rank : options->lora_alpha,
+        .dropout = options->lora_dropout,
+        .targets = options->lora_targets,
+    };
+}
+
+bool options_resume_is_auto(const Options *options) {
+    return options->resume && strcasecmp(options->resume, "auto") == 0;
+}
+
+Status options_check(const Options *options, Error *error) {
+    if (options->command == COMMAND_EXPORT) {
+        TRY(require(options->checkpoint, options,
+                    "--checkpoint: a folder such as run/checkpoints/step-100", error));
+        return require(options->out, options, "--out: a folder for the model", error);
+    }
+    TRY(require(options->model, options, "--model: a folder, a Hub name or a config.json", error));
+    bool generates = options->command == COMMAND_GENERATE;
+    TRY(require(options->prompt || !generates, options, "--prompt: the text to continue", error));
+    bool needs_data = !(options->command & (COMMAND_PLAN | COMMAND_GENERATE | COMMAND_LIBRARY));
+    TRY(require(options->data.count > 0 || !needs_data, options,
+                "--data: files of text, examples or tokens, or random", error));
+    TRY(require(options->out || options->command != COMMAND_TRAIN, options,
+                "--out: a folder for the model and its metrics", error));
+    TRY(require(options->out || options->show != AUTO || options->command != COMMAND_TOKENIZE,
+                options, "--out, a .npy file for the tokens, or --show N to print rows", error));
+    if (options->steps != AUTO && options->epochs != AUTO)
+        return FAIL(error, STATUS_BAD_INPUT, "give --steps or --epochs, not both");
+    if (options->overwrite && options_resume_is_auto(options))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--resume auto continues the run that --overwrite would replace; give one");
+    if (options->json && options->explain)
+        return FAIL(error, STATUS_BAD_INPUT, "give --json or --explain, not both");
+    TRY(check_below_one("beta1", options->beta1, error));
+    TRY(check_below_one("beta2", options->beta2, error));
+    TRY(check_below_one("dropout", options->dropout, error));
+    TRY(check_lora(options, error));
+    if (options->loss_scale > 0 && options->loss_scale < 0x1p-14)
+        return FAIL(error, STATUS_BAD_INPUT, "--loss-scale %g is too small; 0 turns scaling off",
+                    options->loss_scale);
+    int64_t ranks = options->ranks == AUTO ? 1 : options->ranks;
+    if (options->shard_group != AUTO && ranks % options->shard_group != 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--shard-group %" PRId64 " must divide the number of ranks, %" PRId64,
+                    options->shard_group, ranks);
+    PlanOptions plan;
+    TRY(options_read_wrap(options->wrap, &plan, error));
+    return check_data(options, error);
+}

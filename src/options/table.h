@@ -1,0 +1,71 @@
+// The one table of options, behind parsing, help, config files and the reference page.
+#pragma once
+
+#include "options/options.h"
+
+// Each says which type the option's field has.
+typedef enum {
+    VALUE_FLAG,    // bool; naming it turns it on
+    VALUE_SWITCH,  // bool; on or off
+    VALUE_INTEGER, // int64_t
+    VALUE_BYTES,   // int64_t
+    VALUE_CHOICE,  // int64_t
+    VALUE_SET,     // int64_t; comma-separated choices, whose values are bits
+    VALUE_REAL,    // double
+    VALUE_TEXT,    // const char *
+    VALUE_LIST,    // TextList
+} ValueKind;
+
+typedef struct {
+    const char *name; // NULL ends a list
+    int64_t value;    // a later name for the same value is an alias
+} Choice;
+
+typedef struct {
+    const char *name;
+    ValueKind kind;
+    size_t offset;       // in Options
+    int commands;        // the Commands that take it
+    const char *initial; // parsed like a user's value; NULL for AUTO, no text or an empty list
+    double least, most;  // for numbers
+    const Choice *choices;
+    bool command_line_only;
+
+    const char *section;     // set on the first option under each heading
+    const char *placeholder; // for its value
+    const char *help;
+    const char *automatic; // in words, what happens without it when `initial` is NULL
+} Option;
+
+extern const Option option_table[];
+extern const int32_t option_count;
+
+const Option *option_named(const char *name); // one of the table's own names
+
+// Takes `_` for `-`. Refuses a name that is unknown, or not for this command.
+Status option_find(const char *name, Command command, const Option **option, Error *error);
+
+// The first marks the option as given, and the second as not.
+Status option_parse(const Option *option, Options *options, const char *value, Error *error);
+Status option_reset(const Option *option, Options *options, Error *error); // to its default
+
+// Makes the value that of `from`, whose texts it borrows.
+void option_borrow(const Option *option, Options *options, const Options *from);
+
+bool option_is_open(const Option *option, const Options *options); // not given, or given as auto
+
+// The value as it would be typed, for any kind but a list.
+typedef struct {
+    char text[256];
+} OptionText;
+
+OptionText option_format(const Option *option, const Options *options);
+
+// "a, b, c", without aliases or with them alone.
+OptionText option_list_choices(const Option *option, bool aliases);
+
+const char *command_name(Command command);
+
+static inline const void *option_field(const Option *option, const Options *options) {
+    return (const char *)options + option->offset;
+}

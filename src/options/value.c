@@ -1,0 +1,268 @@
+// One option's value, from text and back to it.
+#include "options/table.h"
+
+#include "base/size.h"
+#include "base/spelling.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+static const Choice truths[] = {{"on", 1}, {"off", 0}, {"true", 1}, {"false", 0},
+                                {"1", 1},  {"0", 0},   {0}};
+
+static const Choice *choices_of(const Option *option) {
+    return option->choices ? option->choices : truths;
+}
+
+static const Choice *first_with_value(const Choice *choice, int64_t value) {
+    while (choice->name && choice->value != value)
+        choice++;
+    return choice;
+}
+
+static void append(OptionText *list, const char *separator, const char *name) {
+    size_t used = strlen(list->text);
+    snprintf(list->text + used, sizeof list->text - used, "%s%s", used ? separator : "", name);
+}
+
+OptionText option_list_choices(const Option *option, bool aliases) {
+    OptionText list = {""};
+    if (!option->initial && !aliases)
+        append(&list, ", ", "auto");
+    const Choice *choices = choices_of(option);
+    for (const Choice *choice = choices; choice->name; choice++)
+        if ((first_with_value(choices, choice->value) != choice) == aliases)
+            append(&list, ", ", choice->name);
+    return list;
+}
+
+static Status parse_choice(const Option *option, const char *text, int64_t *value, Error *error) {
+    for (const Choice *choice = choices_of(option); choice->name; choice++)
+        if (spelling_matches(text, choice->name, true)) {
+            *value = choice->value;
+            return STATUS_OK;
+        }
+    return FAIL(error, STATUS_BAD_INPUT, "--%s cannot be '%s'; choose from %s", option->name, text,
+                option_list_choices(option, false).text);
+}
+
+static Status parse_set(const Option *option, const char *text, int64_t *value, Error *error) {
+    *value = 0;
+    for (const char *rest = text;; rest++) {
+        rest += strspn(rest, " ");
+        size_t length = strcspn(rest, ",");
+        char word[64];
+        snprintf(word, sizeof word, "%.*s", (int)length, rest);
+        int64_t bits = 0;
+        TRY(parse_choice(option, word, &bits, error));
+        if (bits == 0 && strchr(text, ','))
+            return FAIL(error, STATUS_BAD_INPUT, "--%s %s: %s cannot be joined with others",
+                        option->name, text, word);
+        *value |= bits;
+        rest += length;
+        if (!*rest)
+            return STATUS_OK;
+    }
+}
+
+static Status check_range(const Option *option, const char *text, double value, Error *error) {
+    if (value < option->least)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s must be at least %.10g, not %s", option->name,
+                    option->least, text);
+    if (value > option->most)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s must be at most %.10g, not %s", option->name,
+                    option->most, text);
+    return STATUS_OK;
+}
+
+static Status parse_integer(const Option *option, const char *text, int64_t *value, Error *error) {
+    char *end = NULL;
+    errno = 0;
+    *value = strtoll(text, &end, 10);
+    if (end == text || *end)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s takes a whole number, not '%s'", option->name,
+                    text);
+    if (errno == ERANGE)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s %s does not fit in 64 bits", option->name, text);
+    return check_range(option, text, (double)*value, error);
+}
+
+static Status parse_real(const Option *option, const char *text, double *value, Error *error) {
+    char *end = NULL;
+    *value = strtod(text, &end);
+    if (end == text || *end || !isfinite(*value))
+        return FAIL(error, STATUS_BAD_INPUT, "--%s takes a finite number, not '%s'", option->name,
+                    text);
+    return check_range(option, text, *value, error);
+}
+
+// 0 for a suffix that is not a unit.
+static double unit_bytes(const char *suffix) {
+    if (!*suffix || strcasecmp(suffix, "b") == 0)
+        return 1;
+    static const char prefixes[] = "kmgtpKMGTP";
+    const char *prefix = strchr(prefixes, *suffix);
+    if (!prefix)
+        return 0;
+    double power = (double)((prefix - prefixes) % 5 + 1);
+    const char *rest = suffix + 1;
+    if (strcasecmp(rest, "b") == 0)
+        return pow(1000, power);
+    bool binary = !*rest || strcasecmp(rest, "i") == 0 || strcasecmp(rest, "ib") == 0;
+    return binary ? pow(1024, power) : 0;
+}
+
+static Status parse_bytes(const Option *option, const char *text, int64_t *value, Error *error) {
+    char *end = NULL;
+    double number = strtod(text, &end);
+    double unit = unit_bytes(end + strspn(end, " "));
+    if (end == text || unit == 0 || !(fabs(number * unit) < 0x1p62))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--%s takes a size such as 2GiB, 512m or 1.5GB, not '%s'", option->name, text);
+    *value = llround(number * unit);
+    return check_range(option, text, (double)*value, error);
+}
+
+static Status parse_text(const Option *option, Options *options, const char *text,
+                         const char **value, Error *error) {
+    if (!*text)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs a value that is not empty", option->name);
+    *value = pool_copy_text(&options->pool, text);
+    return *value ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+static void clear(const Option *option, Options *options) {
+    void *field = (char *)options + option->offset;
+    if (option->kind == VALUE_LIST)
+        ((TextList *)field)->count = 0;
+    else if (option->kind == VALUE_TEXT)
+        *(const char **)field = NULL;
+    else if (option->kind == VALUE_REAL)
+        *(double *)field = AUTO;
+    else
+        *(int64_t *)field = AUTO;
+}
+
+// Options whose default is worked out take the word too, unless it could name a file.
+static bool means_auto(const Option *option, const char *text) {
+    bool names_file =
+        option->kind == VALUE_LIST ||
+        (option->kind == VALUE_TEXT && option->offset != offsetof(Options, recompute_modules));
+    return !option->initial && !names_file && strcasecmp(text, "auto") == 0;
+}
+
+static Status parse(const Option *option, Options *options, const char *value, Error *error) {
+    if (means_auto(option, value)) {
+        clear(option, options);
+        return STATUS_OK;
+    }
+    void *field = (char *)options + option->offset;
+    int64_t integer = 0;
+    double real = 0;
+    const char *text = NULL;
+    switch (option->kind) {
+    case VALUE_FLAG:
+    case VALUE_SWITCH:
+        TRY(parse_choice(option, value, &integer, error));
+        *(bool *)field = integer != 0;
+        return STATUS_OK;
+    case VALUE_REAL:
+        TRY(parse_real(option, value, &real, error));
+        *(double *)field = real;
+        return STATUS_OK;
+    case VALUE_TEXT:
+        TRY(parse_text(option, options, value, &text, error));
+        *(const char **)field = text;
+        return STATUS_OK;
+    case VALUE_LIST:
+        TRY(parse_text(option, options, value, &text, error));
+        return ARRAY_PUSH(&options->pool, (TextList *)field, text) ? STATUS_OK
+                                                                   : FAIL_NO_MEMORY(error);
+    case VALUE_INTEGER:
+        TRY(parse_integer(option, value, &integer, error));
+        break;
+    case VALUE_BYTES:
+        TRY(parse_bytes(option, value, &integer, error));
+        break;
+    case VALUE_CHOICE:
+        TRY(parse_choice(option, value, &integer, error));
+        break;
+    case VALUE_SET:
+        TRY(parse_set(option, value, &integer, error));
+        break;
+    }
+    *(int64_t *)field = integer;
+    return STATUS_OK;
+}
+
+// DeepSpeed's and FSDP's names for full sharding promise that weights are released after use.
+static bool means_resharding(const char *sharding) {
+    return strcmp(sharding, "3") == 0 || spelling_matches(sharding, "zero3", true) ||
+           spelling_matches(sharding, "full_shard", true);
+}
+
+Status option_parse(const Option *option, Options *options, const char *value, Error *error) {
+    TRY(parse(option, options, value, error));
+    options->given[option - option_table] = true;
+    if (option->offset == offsetof(Options, sharding))
+        options->sharding_reshards = means_resharding(value);
+    return STATUS_OK;
+}
+
+Status option_reset(const Option *option, Options *options, Error *error) {
+    if (option->initial)
+        TRY(option_parse(option, options, option->initial, error));
+    else
+        clear(option, options);
+    options->given[option - option_table] = false;
+    return STATUS_OK;
+}
+
+void option_borrow(const Option *option, Options *options, const Options *from) {
+    static const size_t sizes[] = {
+        [VALUE_FLAG] = sizeof(bool),       [VALUE_SWITCH] = sizeof(bool),
+        [VALUE_INTEGER] = sizeof(int64_t), [VALUE_BYTES] = sizeof(int64_t),
+        [VALUE_CHOICE] = sizeof(int64_t),  [VALUE_SET] = sizeof(int64_t),
+        [VALUE_REAL] = sizeof(double),     [VALUE_TEXT] = sizeof(const char *),
+        [VALUE_LIST] = sizeof(TextList),
+    };
+    memcpy((char *)options + option->offset, option_field(option, from), sizes[option->kind]);
+}
+
+bool option_is_open(const Option *option, const Options *options) {
+    bool names_file = option->kind == VALUE_TEXT || option->kind == VALUE_LIST;
+    return !options->given[option - option_table] ||
+           (!names_file && strcmp(option_format(option, options).text, "auto") == 0);
+}
+
+static OptionText format_integer(const Option *option, int64_t value) {
+    OptionText out = {""};
+    const char *name = option->choices ? first_with_value(option->choices, value)->name : NULL;
+    if (value == AUTO || name)
+        append(&out, "", name ? name : "auto");
+    else if (!option->choices)
+        snprintf(out.text, sizeof out.text, "%" PRId64, value);
+    else
+        for (const Choice *choice = option->choices; choice->name; choice++)
+            if (choice->value != 0 && (value & choice->value) == choice->value)
+                append(&out, ",", choice->name);
+    return out;
+}
+
+OptionText option_format(const Option *option, const Options *options) {
+    const void *field = option_field(option, options);
+    OptionText out = {"auto"};
+    if (option->kind == VALUE_FLAG || option->kind == VALUE_SWITCH)
+        snprintf(out.text, sizeof out.text, "%s", *(const bool *)field ? "on" : "off");
+    else if (option->kind == VALUE_REAL && *(const double *)field != AUTO)
+        snprintf(out.text, sizeof out.text, "%.17g", *(const double *)field);
+    else if (option->kind == VALUE_TEXT && *(const char *const *)field)
+        snprintf(out.text, sizeof out.text, "%s", *(const char *const *)field);
+    else if (option->kind != VALUE_REAL && option->kind != VALUE_TEXT)
+        out = format_integer(option, *(const int64_t *)field);
+    return out;
+}

@@ -1,0 +1,371 @@
+// What each opcode must find, and what it leaves. Every expectation comes from the graph and the
+// units' layout, never from what the planner says that a buffer holds.
+#include "base/exact_sum.h"
+#include "graph/step.h"
+#include "plan/verify/walk.h"
+
+#include <inttypes.h>
+
+enum { FLOAT_SIZE = sizeof(float) };
+
+static Status locate_sized(const Walk *walk, Operand operand, int64_t bytes, const char *what,
+                           Place *place) {
+    *place = (Place){0};
+    if (operand.bytes != bytes)
+        return walk_refuse(walk, "has %" PRId64 " bytes for %s, not %" PRId64, operand.bytes, what,
+                           bytes);
+    if (bytes)
+        *place = walk_locate(walk, operand);
+    return STATUS_OK;
+}
+
+// The step's small buffers.
+static Status read_fixture(Walk *walk, Operand operand, size_t size, Value expected) {
+    Place place;
+    TRY(locate_sized(walk, operand, (int64_t)size, "a sum or setting", &place));
+    return walk_read(walk, place, value_at(expected, place, 0));
+}
+
+static Status advance_sum(Walk *walk, Operand operand, Value before, Value after) {
+    TRY(read_fixture(walk, operand, sizeof(ExactSum), before));
+    Place place = walk_locate(walk, operand);
+    return walk_write(walk, place, value_at(after, place, 0));
+}
+
+static Value step_value(const Walk *walk, ValueKind kind, int64_t terms, bool joined) {
+    return (Value){.kind = kind, .version = walk->step, .terms = {0, terms}, .joined = joined};
+}
+
+static Status read_settings(Walk *walk) {
+    return read_fixture(walk, walk->plan->settings, sizeof(StepSettings),
+                        step_value(walk, VALUE_SETTINGS, 0, false));
+}
+
+static int64_t tensor_bytes(const Walk *walk, const Graph *graph, int32_t index) {
+    if (index == NONE)
+        return 0;
+    const PlanOptions *options = &walk->plan->options;
+    const Tensor *tensor = &graph->tensors.items[index];
+    switch (tensor->role) {
+    case TENSOR_ACTIVATION:
+        return (int64_t)options->micro_batch * options->length * tensor->shape.width *
+               (tensor->shape.fp32 ? FLOAT_SIZE : type_size(options->precision));
+    case TENSOR_PARAMETER:
+        return graph->parameter_groups.items[tensor->parameter_group].elements *
+               type_size(options->precision);
+    case TENSOR_PARAMETER_GRADIENT:
+        return graph->parameter_groups.items[tensor->parameter_group].elements * FLOAT_SIZE;
+    case TENSOR_LOGITS:
+        return tensor->shape.width * FLOAT_SIZE;
+    default:
+        return sizeof(ExactSum);
+    }
+}
+
+static Status locate_tensor(const Walk *walk, Operand operand, int32_t index, Place *place) {
+    const Graph *graph = plan_graph(walk->plan, walk->program);
+    return locate_sized(walk, operand, tensor_bytes(walk, graph, index),
+                        index == NONE ? "an absent operand" : graph->tensors.items[index].name,
+                        place);
+}
+
+static Value activation(const Walk *walk, int32_t index, Place place) {
+    return value_at((Value){.kind = VALUE_TENSOR, .id = index, .version = walk->micro_batch_number},
+                    place, 0);
+}
+
+static Status read_input(Walk *walk, const Graph *graph, int32_t index, Place place) {
+    int32_t parameter_group = graph->tensors.items[index].parameter_group;
+    if (parameter_group == NONE)
+        return walk_read(walk, place, activation(walk, index, place));
+    ParameterGroupPlace where = walk->plan->places[parameter_group];
+    return walk_read(walk, place,
+                     value_at(walk_state(walk, where.unit, STATE_WEIGHTS), place,
+                              where.offset * plan_state_size(walk->plan, STATE_WEIGHTS)));
+}
+
+// Terms are added in the graph's order, so that every plan rounds alike.
+static Status add_term(Walk *walk, int32_t parameter_group, int32_t number, Place place,
+                       bool accumulate) {
+    int64_t term = (int64_t)walk->micro_batch * walk->term_counts[parameter_group] + number;
+    Value value = {
+        .kind = VALUE_TERMS, .id = parameter_group, .version = walk->step, .terms = {term, term}};
+    value = value_at(value, place, walk->plan->places[parameter_group].offset * FLOAT_SIZE);
+    if (accumulate) {
+        Value found = walk_peek(walk, place);
+        value.terms.begin = found.kind == VALUE_TERMS ? found.terms.begin : 0;
+        TRY(walk_read(walk, place, value));
+    }
+    value.terms.end++;
+    return walk_write(walk, place, value);
+}
+
+static Status write_output(Walk *walk, const Instruction *instruction, int32_t slot, Place place) {
+    const Graph *graph = plan_graph(walk->plan, walk->program);
+    int32_t index = graph->ops.items[instruction->op].outputs[slot];
+    const Tensor *tensor = &graph->tensors.items[index];
+    if (tensor->role == TENSOR_PARAMETER_GRADIENT)
+        return add_term(walk, tensor->parameter_group,
+                        walk->term_numbers[instruction->op * OP_MAX_OUTPUTS + slot], place,
+                        instruction->accumulate[slot]);
+    if (instruction->accumulate[slot])
+        return walk_refuse(walk, "would add to %s, which is written once", tensor->name);
+    if (tensor->role == TENSOR_LOSS)
+        return advance_sum(walk, instruction->writes[slot],
+                           step_value(walk, VALUE_LOSS, walk->micro_batch, false),
+                           step_value(walk, VALUE_LOSS, walk->micro_batch + 1, false));
+    return walk_write(walk, place, activation(walk, index, place));
+}
+
+static Status check_op(Walk *walk, const Instruction *instruction) {
+    const Plan *plan = walk->plan;
+    const PlanOptions *options = &plan->options;
+    const Graph *graph = plan_graph(plan, walk->program);
+    const Op *op = &graph->ops.items[instruction->op];
+    if (instruction->dropout_site != op->attributes.dropout_site)
+        return walk_refuse(walk, "uses dropout key %u, but %s is defined with key %u",
+                           instruction->dropout_site,
+                           graph->tensors.items[graph->ops.items[op->origin].outputs[0]].name,
+                           op->attributes.dropout_site);
+    if (instruction->workspace.bytes <
+        plan->target.workspace_bytes(&plan->target, op->kind, &op->attributes, options->precision,
+                                     options->micro_batch, options->length))
+        return walk_refuse(walk, "has too small a workspace");
+    TRY(read_settings(walk));
+    TRY(read_fixture(walk, plan->batch,
+                     (size_t)options->micro_batch * (size_t)options->length * sizeof(Slot),
+                     (Value){.kind = VALUE_BATCH, .version = walk->micro_batch_number}));
+    Place place;
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
+        TRY(locate_tensor(walk, instruction->reads[slot], op->inputs[slot], &place));
+        if (op->inputs[slot] != NONE)
+            TRY(read_input(walk, graph, op->inputs[slot], place));
+    }
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+        TRY(locate_tensor(walk, instruction->writes[slot], op->outputs[slot], &place));
+        if (op->outputs[slot] != NONE)
+            TRY(write_output(walk, instruction, slot, place));
+    }
+    return STATUS_OK;
+}
+
+// All ranks run this instruction, so the others' shares are as old as ours.
+static Status check_gather(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    int64_t size = plan_state_size(walk->plan, STATE_WEIGHTS);
+    Place shard;
+    Place whole;
+    TRY(locate_sized(walk, instruction->reads[0], unit->shard_elements * size, unit->name, &shard));
+    TRY(locate_sized(walk, instruction->writes[0], unit->elements * size, unit->name, &whole));
+    Value weights = walk_state(walk, instruction->unit, STATE_WEIGHTS);
+    weights.version += walk->program == PROGRAM_UPDATE && !unit->frozen;
+    TRY(walk_read(walk, shard, value_at(weights, shard, walk->shard * range_size(shard.bytes))));
+    return walk_write(walk, whole, value_at(weights, whole, 0));
+}
+
+// Reads this rank's own gradient of some elements of a unit: every term of the given passes.
+static Status read_terms(Walk *walk, const Unit *unit, Range elements, Place place,
+                         Range micro_batches) {
+    int64_t origin = place.bytes.begin - elements.begin * FLOAT_SIZE;
+    for (int32_t i = 0; i < unit->parameter_groups.count; i++) {
+        int32_t parameter_group = unit->parameter_groups.items[i];
+        int64_t count = walk->term_counts[parameter_group];
+        Range part =
+            range_intersect(elements, plan_parameter_group_range(walk->plan, parameter_group));
+        Value expected = {.kind = VALUE_TERMS,
+                          .id = parameter_group,
+                          .version = walk->step,
+                          .terms = {micro_batches.begin * count, micro_batches.end * count},
+                          .origin = origin};
+        Range bytes = {origin + part.begin * FLOAT_SIZE, origin + part.end * FLOAT_SIZE};
+        TRY(walk_read(walk, (Place){place.space, bytes}, expected));
+    }
+    return STATUS_OK;
+}
+
+static Value reduced(const Walk *walk, int32_t unit, Range micro_batches, bool joined) {
+    return (Value){.kind = VALUE_REDUCED,
+                   .id = unit,
+                   .version = walk->step,
+                   .terms = micro_batches,
+                   .joined = joined};
+}
+
+// Reads a slice of this rank's share of the gradient, reduced over the shard group if there is one,
+// and over the replicas if `joined`.
+static Status read_gradient(Walk *walk, int32_t index, Range slice, Operand operand,
+                            Range micro_batches, bool joined) {
+    const Unit *unit = &walk->plan->units.items[index];
+    Range elements = range_shift(slice, walk->shard * unit->shard_elements);
+    Place place;
+    TRY(locate_sized(walk, operand, range_size(slice) * FLOAT_SIZE, unit->name, &place));
+    if (walk->plan->shards == 1 && !joined)
+        return read_terms(walk, unit, elements, place, micro_batches);
+    return walk_read(
+        walk, place,
+        value_at(reduced(walk, index, micro_batches, joined), place, elements.begin * FLOAT_SIZE));
+}
+
+static Status write_shard(Walk *walk, const Instruction *instruction, Range micro_batches,
+                          bool joined) {
+    const Unit *unit = &walk->plan->units.items[instruction->unit];
+    int64_t bytes = unit->shard_elements * FLOAT_SIZE;
+    if (instruction->workspace.bytes < walk->plan->options.ranks * KIB)
+        return walk_refuse(walk, "has too little scratch memory");
+    Place shard;
+    TRY(locate_sized(walk, instruction->writes[0], bytes, unit->name, &shard));
+    return walk_write(walk, shard,
+                      value_at(reduced(walk, instruction->unit, micro_batches, joined), shard,
+                               walk->shard * bytes));
+}
+
+static Status check_reduce(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    Place whole;
+    TRY(locate_sized(walk, instruction->writes[1], unit->elements * FLOAT_SIZE, unit->name,
+                     &whole));
+    // It holds the passes since the last reduction. Its first parameter tells how many those are.
+    Range micro_batches = {walk->micro_batch, walk->micro_batch + 1};
+    Value found = walk_peek(walk, whole);
+    if (found.kind == VALUE_TERMS)
+        micro_batches.begin = found.terms.begin / walk->term_counts[found.id];
+    TRY(read_terms(walk, unit, (Range){0, unit->elements}, whole, micro_batches));
+    if (instruction->accumulate[0]) {
+        TRY(read_gradient(walk, instruction->unit, (Range){0, unit->shard_elements},
+                          instruction->writes[0], (Range){0, micro_batches.begin}, false));
+        micro_batches.begin = 0;
+    }
+    TRY(write_shard(walk, instruction, micro_batches, false));
+    // The rest of the whole is spoilt.
+    Range shard = range_intersect(walk_locate(walk, instruction->writes[0]).bytes, whole.bytes);
+    if (range_size(shard) == 0)
+        return walk_write(walk, whole, (Value){0});
+    if (shard.begin > whole.bytes.begin)
+        TRY(walk_write(walk, (Place){whole.space, {whole.bytes.begin, shard.begin}}, (Value){0}));
+    if (shard.end < whole.bytes.end)
+        TRY(walk_write(walk, (Place){whole.space, {shard.end, whole.bytes.end}}, (Value){0}));
+    return STATUS_OK;
+}
+
+static Status check_reduce_replicas(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    Range micro_batches = {0, walk->micro_batches};
+    TRY(read_gradient(walk, instruction->unit, (Range){0, unit->shard_elements},
+                      instruction->writes[0], micro_batches, false));
+    return write_shard(walk, instruction, micro_batches, true);
+}
+
+static Status read_final_gradient(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    Range slice = instruction->slice;
+    if (unit->frozen || slice.begin < 0 || slice.begin % UNIT_ALIGNMENT ||
+        slice.end <= slice.begin || slice.end > unit->shard_elements)
+        return walk_refuse(walk, "works on no proper slice of %s", unit->name);
+    TRY(read_settings(walk));
+    return read_gradient(walk, instruction->unit, slice, instruction->reads[0],
+                         (Range){0, walk->micro_batches},
+                         walk->plan->options.ranks > walk->plan->shards);
+}
+
+static Status check_add_squares(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    TRY(read_final_gradient(walk, instruction, unit));
+    Range counted = range_shift(instruction->slice, walk->squares_before[instruction->unit]);
+    return advance_sum(walk, instruction->writes[0],
+                       step_value(walk, VALUE_SQUARES, counted.begin, false),
+                       step_value(walk, VALUE_SQUARES, counted.end, false));
+}
+
+// Replicas hold the same gradient, so squares are joined within a shard group only.
+static Status check_join(Walk *walk, const Instruction *instruction) {
+    if (instruction->group == GROUP_REPLICAS)
+        return walk_refuse(walk, "joins a sum over the replicas");
+    bool is_loss = instruction->group == GROUP_WORLD;
+    ValueKind kind = is_loss ? VALUE_LOSS : VALUE_SQUARES;
+    int64_t terms = is_loss ? walk->micro_batches : walk->squares_before[walk->plan->units.count];
+    return advance_sum(walk, instruction->writes[0], step_value(walk, kind, terms, false),
+                       step_value(walk, kind, terms, true));
+}
+
+static Status check_decide(Walk *walk, const Instruction *instruction) {
+    const Plan *plan = walk->plan;
+    TRY(read_settings(walk));
+    TRY(read_fixture(walk, instruction->reads[0], sizeof(ExactSum),
+                     step_value(walk, VALUE_SQUARES, walk->squares_before[plan->units.count],
+                                plan->shards > 1)));
+    TRY(read_fixture(walk, instruction->reads[1], sizeof(ExactSum),
+                     step_value(walk, VALUE_LOSS, walk->micro_batches, plan->options.ranks > 1)));
+    Place place;
+    TRY(locate_sized(walk, instruction->writes[0], sizeof(Clipping), "the clipping", &place));
+    return walk_write(walk, place, value_at(step_value(walk, VALUE_CLIPPING, 0, false), place, 0));
+}
+
+static Status check_update(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    const PlanOptions *options = &walk->plan->options;
+    bool adam = options->optimizer == OPTIMIZER_ADAMW;
+    const struct {
+        StateKind kind;
+        bool present;
+    } states[OP_MAX_OUTPUTS] = {
+        [UPDATE_MASTER] = {STATE_MASTER, true},
+        [UPDATE_FIRST_MOMENT] = {STATE_FIRST_MOMENT, adam},
+        [UPDATE_SECOND_MOMENT] = {STATE_SECOND_MOMENT, adam},
+        [UPDATE_WEIGHTS] = {STATE_WEIGHTS, options->precision != TYPE_FP32},
+    };
+    TRY(read_final_gradient(walk, instruction, unit));
+    TRY(read_fixture(walk, instruction->reads[1], sizeof(Clipping),
+                     step_value(walk, VALUE_CLIPPING, 0, false)));
+    Range elements = range_shift(instruction->slice, walk->shard * unit->shard_elements);
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+        int64_t size = states[slot].present ? plan_state_size(walk->plan, states[slot].kind) : 0;
+        Place place;
+        TRY(locate_sized(walk, instruction->writes[slot], range_size(elements) * size, unit->name,
+                         &place));
+        if (!states[slot].present)
+            continue;
+        Value value = value_at(walk_state(walk, instruction->unit, states[slot].kind), place,
+                               elements.begin * size);
+        if (slot != UPDATE_WEIGHTS)
+            TRY(walk_read(walk, place, value));
+        value.version++;
+        TRY(walk_write(walk, place, value));
+    }
+    return STATUS_OK;
+}
+
+static Status check_copy(Walk *walk, const Instruction *instruction) {
+    Place to;
+    TRY(locate_sized(walk, instruction->writes[0], instruction->reads[0].bytes, "its copy", &to));
+    return walk_copy(walk, walk_locate(walk, instruction->reads[0]), to);
+}
+
+Status walk_instruction(Walk *walk, const Instruction *instruction) {
+    if (instruction->workspace.bytes)
+        TRY(walk_write(walk, walk_locate(walk, instruction->workspace), (Value){0}));
+    switch (instruction->opcode) {
+    case DO_OP:
+        return check_op(walk, instruction);
+    case DO_RELEASE:
+        return walk_write(walk, walk_locate(walk, instruction->writes[0]),
+                          (Value){.kind = VALUE_RELEASED, .id = walk->at});
+    case DO_LOAD:
+    case DO_STORE:
+        return check_copy(walk, instruction);
+    case DO_JOIN_SUMS:
+        return check_join(walk, instruction);
+    case DO_DECIDE_CLIPPING:
+        return check_decide(walk, instruction);
+    default:
+        break;
+    }
+    if (instruction->unit == NONE)
+        return walk_refuse(walk, "names no unit");
+    const Unit *unit = &walk->plan->units.items[instruction->unit];
+    switch (instruction->opcode) {
+    case DO_GATHER:
+        return check_gather(walk, instruction, unit);
+    case DO_REDUCE:
+        return check_reduce(walk, instruction, unit);
+    case DO_REDUCE_REPLICAS:
+        return check_reduce_replicas(walk, instruction, unit);
+    case DO_ADD_SQUARES:
+        return check_add_squares(walk, instruction, unit);
+    default:
+        return check_update(walk, instruction, unit);
+    }
+}

@@ -1,0 +1,66 @@
+// An operand with a share stride lies elsewhere on each rank, so another buffer could lie on one
+// rank's bytes alone. Hence such an operand claims every rank's bytes for its own buffer.
+#include "plan/verify/shards.h"
+
+static Status locate_all_shards(const Walk *walk, Operand operand, Place *span) {
+    const Plan *plan = walk->plan;
+    const Buffer *buffer = &plan->buffers.items[operand.buffer];
+    int64_t begin = buffer->offset + operand.offset;
+    int64_t end = begin + (plan->shards - 1) * operand.shard_stride + operand.bytes;
+    *span = (Place){buffer->space, {begin, end}};
+    if (operand.shard_stride < 0 || begin < 0 || end > plan->space_bytes[buffer->space])
+        return walk_refuse(walk, "reaches outside the arena for %s on some rank", buffer->name);
+    return STATUS_OK;
+}
+
+static Status set_owner(Walk *walk, Place place, int32_t buffer) {
+    for (int64_t address = place.bytes.begin; address < place.bytes.end;) {
+        Cell *cell = memory_cut(&walk->memory, place, address);
+        if (!cell)
+            return FAIL_NO_MEMORY(walk->error);
+        cell->owner = buffer + 1;
+        address = cell->bytes.end;
+    }
+    return STATUS_OK;
+}
+
+// It counts as a read of every rank's bytes, so that later writers must wait for it.
+static Status claim_all_shards(Walk *walk, Operand operand) {
+    if (!operand.bytes || !operand.shard_stride)
+        return STATUS_OK;
+    const Buffer *buffers = walk->plan->buffers.items;
+    Place span;
+    TRY(locate_all_shards(walk, operand, &span));
+    for (int64_t address = span.bytes.begin; address < span.bytes.end;) {
+        Cell *cell = memory_cut(&walk->memory, span, address);
+        if (!cell)
+            return FAIL_NO_MEMORY(walk->error);
+        if (cell->owner && cell->owner != operand.buffer + 1)
+            return walk_refuse(walk, "finds %s over another rank's share of %s",
+                               buffers[cell->owner - 1].name, buffers[operand.buffer].name);
+        cell->reads.latest[walk->stream] = walk->known.latest[walk->stream];
+        address = cell->bytes.end;
+    }
+    return STATUS_OK;
+}
+
+Status walk_instruction_on_all_shards(Walk *walk, const Instruction *instruction) {
+    const Operand *writes = instruction->writes;
+    // A load begins its buffer's life, and ends that of whatever lay there on any rank.
+    if (instruction->opcode == DO_LOAD && writes[0].shard_stride) {
+        Place span;
+        TRY(locate_all_shards(walk, writes[0], &span));
+        TRY(walk_write(walk, span, (Value){0}));
+    }
+    TRY(walk_instruction(walk, instruction));
+    for (int32_t slot = 0; slot <= OP_MAX_OUTPUTS; slot++) {
+        Operand written = slot < OP_MAX_OUTPUTS ? writes[slot] : instruction->workspace;
+        if (written.bytes)
+            TRY(set_owner(walk, walk_locate(walk, written), written.buffer));
+    }
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
+        TRY(claim_all_shards(walk, instruction->reads[slot]));
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
+        TRY(claim_all_shards(walk, writes[slot]));
+    return claim_all_shards(walk, instruction->workspace);
+}

@@ -1,0 +1,52 @@
+// What the verifier's parts share: the state of a walk through the programs, and checked accesses.
+#pragma once
+
+#include "plan/verify/memory.h"
+
+typedef struct {
+    const Plan *plan;
+    int32_t shard;      // the walk is that of the rank with this place in its shard group
+    bool claims_shards; // see verify_shares.c
+    Memory memory;
+    Error *error;
+
+    // From the graph: a gradient's terms are numbered in the order of the ops that make them.
+    int32_t *term_counts;    // by parameter, in one pass
+    int32_t *term_numbers;   // by op and output slot
+    int64_t *squares_before; // by unit, and one more: the trainable share elements in earlier units
+
+    int32_t step, updates;
+    int32_t micro_batch, micro_batches; // within the step
+    int32_t micro_batch_number;         // over the whole walk
+
+    ProgramKind program;
+    int32_t at;   // the instruction in hand, or NONE between programs
+    int64_t base; // instruction `at` has the number base + at + 1
+    Stream stream;
+    Clock known; // what is sure to have run before it, itself included
+} Walk;
+
+// Says where the walk stands, and what is wrong there.
+Status walk_refuse(const Walk *walk, const char *format, ...) PRINTF_LIKE(2);
+
+// The bytes of an operand that is present and in bounds.
+Place walk_locate(const Walk *walk, Operand operand);
+
+Value walk_peek(const Walk *walk, Place place); // what its first byte holds
+
+// Each refuses if another stream may still be at work on the bytes.
+Status walk_read(Walk *walk, Place place, Value expected);
+Status walk_write(Walk *walk, Place place, Value value);
+Status walk_copy(Walk *walk, Place from, Place to);
+
+// `value` as it lies at `place`, which begins so many bytes after its first element.
+static inline Value value_at(Value value, Place place, int64_t skipped_bytes) {
+    value.origin = place.bytes.begin - skipped_bytes;
+    return value;
+}
+
+// A unit's current state. In fp32, its master weights are its weights.
+Value walk_state(const Walk *walk, int32_t unit, StateKind kind);
+
+// Checks the instruction in hand against its opcode's rule, and carries it out.
+Status walk_instruction(Walk *walk, const Instruction *instruction);

@@ -1,0 +1,118 @@
+// The frame and the style sheet of every page, and the escaping of text.
+#include "report/page.h"
+
+#include "base/file.h"
+#include "base/text.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+static const char opening[] = "<!DOCTYPE html>\n<!-- Written by Shardline -->\n";
+
+static const char head[] =
+    "<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
+    "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
+    "<meta http-equiv=\"Content-Security-Policy\" "
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n";
+
+static const char style[] =
+    ":root{color-scheme:light dark;--page:#f5f6f8;--card:#fff;--ink:#1b2129;--dim:#5b6675;"
+    "--rule:#e1e5ea}\n"
+    "@media(prefers-color-scheme:dark){:root{--page:#101318;--card:#1a1f27;--ink:#e6e9ee;"
+    "--dim:#9aa5b4;--rule:#2e3642}}\n"
+    "body{max-width:1000px;margin:0 auto;padding:24px 12px;background:var(--page);"
+    "color:var(--ink);font:15px/1.45 system-ui,sans-serif;overflow-wrap:anywhere}\n"
+    "h1{margin:0;font-size:24px}h2{margin:0;font-size:17px}\n"
+    "p{margin:4px 0;color:var(--dim);font-size:13px}\n"
+    "section,.totals div{padding:12px 16px;background:var(--card);border:1px solid var(--rule);"
+    "border-radius:10px}\n"
+    "section{margin:12px 0}dl,dd{margin:0}dt{color:var(--dim)}\n"
+    ".totals{display:grid;grid-template-columns:repeat(auto-fit,minmax(132px,1fr));gap:8px;"
+    "margin:14px 0}\n"
+    ".totals div{padding:10px 12px}.totals dt{font-size:12px}.totals "
+    "dd{font-size:19px;font-weight:600}\n"
+    ".options{columns:280px;column-gap:28px;margin-top:8px;font:13px/1.7 ui-monospace,monospace}\n"
+    ".options div{display:flex;justify-content:space-between;gap:12px;break-inside:avoid;"
+    "border-bottom:1px solid var(--rule)}.options dt{flex:none}.options dd{text-align:right}\n"
+    ".chart{display:block;width:calc(100% - 88px);margin:20px 12px 30px 76px;overflow:visible}\n"
+    ".chart svg{overflow:visible}.chart *{vector-effect:non-scaling-stroke}\n"
+    "text{fill:var(--dim);font-size:11px}line{stroke:var(--rule)}\n"
+    ".mark{stroke:var(--dim);stroke-dasharray:5 4}\n"
+    "path,rect,circle{fill:var(--c,transparent)}rect:hover{fill:var(--ink);opacity:.35}\n"
+    ".curve{fill:none;stroke:var(--c);stroke-width:1.8;stroke-linejoin:round;"
+    "stroke-linecap:round}\n"
+    ".lone{stroke-width:6}.band{opacity:.22}\n"
+    ".legend{display:flex;flex-wrap:wrap;gap:2px 18px;margin:0;padding:0;list-style:none;"
+    "font-size:13px}\n"
+    ".legend li:before{content:'';display:inline-block;width:10px;height:10px;margin-right:6px;"
+    "border-radius:3px;background:var(--c)}\n"
+    ".c0{--c:#3f7fdb}.c1{--c:#8fbcf0}.c2{--c:#ee8f2e}.c3{--c:#9470d4}.c4{--c:#2bb3b1}"
+    ".c5{--c:#e9c54a}.c6{--c:#55ad5c}.c7{--c:#e583b4}.c8{--c:#e04f4f}.c9{--c:#a67c5b}"
+    ".c10{--c:#8c96a3}\n";
+
+void page_text(FILE *out, const char *text) {
+    char plain[PATH_MAX];
+    text_escape(plain, sizeof plain, text);
+    for (const char *at = plain; *at; at++) {
+        if (strchr("<>&\"'", *at))
+            fprintf(out, "&#%d;", *at);
+        else
+            fputc(*at, out);
+    }
+}
+
+// Not open_memstream, which drops text without a sign when it cannot grow.
+static ssize_t take_text(void *context, const char *text, size_t size) {
+    Page *page = context;
+    char *grown = pool_resize(&page->pool, page->text, page->size + (int64_t)size, 1);
+    if (!grown)
+        return 0;
+    memcpy(grown + page->size, text, size);
+    page->text = grown;
+    page->size += (int64_t)size;
+    return (ssize_t)size;
+}
+
+Status page_begin(Page *page, const char *title, Error *error) {
+    *page = (Page){0};
+    page->out = fopencookie(page, "w", (cookie_io_functions_t){.write = take_text});
+    if (!page->out)
+        return FAIL_NO_MEMORY(error);
+    fprintf(page->out, "%s%s<style>\n%s</style>\n<title>", opening, head, style);
+    page_text(page->out, title);
+    fputs(" - Shardline</title>\n</head>\n<body>\n<h1>", page->out);
+    page_text(page->out, title);
+    fputs("</h1>\n", page->out);
+    return STATUS_OK;
+}
+
+static Status check_replaceable(const char *path, bool overwrite, Error *error) {
+    struct stat facts;
+    if (lstat(path, &facts) != 0 || (S_ISREG(facts.st_mode) && (overwrite || facts.st_size == 0)))
+        return STATUS_OK;
+    File file = {0};
+    char start[sizeof opening] = "";
+    if (S_ISREG(facts.st_mode) && facts.st_size >= (off_t)strlen(opening)) {
+        TRY(file_open(&file, path, error));
+        Status status = file_read(&file, 0, start, sizeof start - 1, error);
+        file_close(&file);
+        TRY(status);
+    }
+    if (strcmp(start, opening) != 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s exists and is not a page that Shardline wrote; move it, or write elsewhere",
+                    path);
+    return STATUS_OK;
+}
+
+Status page_end(Page *page, Status status, const char *path, bool overwrite, Error *error) {
+    fputs("</body>\n</html>\n", page->out);
+    fclose(page->out); // only memory can fail it, and the pool says so
+    if (status == STATUS_OK)
+        status =
+            page->pool.failed ? FAIL_NO_MEMORY(error) : check_replaceable(path, overwrite, error);
+    if (status == STATUS_OK)
+        status = file_write_whole(path, page->text, page->size, error);
+    pool_free(&page->pool);
+    return status;
+}

@@ -1,0 +1,28 @@
+// A run's report.html and tensorboard/, on rank 0. They only repeat the metrics, so a failure to
+// write them is noted, and the run goes on.
+#pragma once
+
+#include "base/progress.h"
+#include "report/report_page.h"
+
+// Does nothing when zeroed. To open it, set the first three, which are borrowed.
+typedef struct {
+    const Options *options;
+    const Plan *plan;
+    const Progress *progress;
+
+    Pool pool;
+    Curves *curves;
+    File events;
+    bool stale;      // the report lacks some steps
+    bool complained; // about the report; once is enough
+} Plots;
+
+// Replaces an earlier run's pictures with those of the steps in a metrics file.
+void plots_open(Plots *plots, const char *metrics_path);
+void plots_add(Plots *plots, const StepMetrics *metrics);
+
+// Puts every step on the disk. A run that is known to have finished never opens its pictures again.
+void plots_flush(Plots *plots);
+
+void plots_close(Plots *plots); // which updates the report too

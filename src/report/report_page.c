@@ -1,0 +1,135 @@
+// Lays out the page: totals, a run's curves, the plan's pictures, and the options.
+#include "report/report_page.h"
+
+#include "base/path.h"
+#include "options/table.h"
+#include "report/chart.h"
+#include "report/page.h"
+#include "report/plan_plots.h"
+
+#include <inttypes.h>
+
+static void put_total(FILE *out, const char *label, ShortText figure) {
+    fprintf(out, "<div><dt>%s</dt><dd>%s</dd></div>\n", label, figure.text);
+}
+
+static void put_run_totals(FILE *out, const Options *options, const Curves *curves) {
+    const StepMetrics *last = &curves->last;
+    if (last->step == 0) {
+        fputs("<p>No steps are recorded yet.</p>\n", out);
+        return;
+    }
+    fprintf(out, "<p>After step %" PRId64 " of %" PRId64 "</p>\n<dl class=\"totals\">\n",
+            last->step, options->steps);
+    put_total(out, "Last step's loss", axis_text(AXIS_NUMBER, last->outcome.loss));
+    if (curves->evaluated)
+        put_total(out, "Held-out loss", axis_text(AXIS_NUMBER, curves->held_out));
+    put_total(out, "Tokens trained", axis_text(AXIS_COUNT, (double)curves->tokens));
+    put_total(out, "Time in steps", axis_text(AXIS_SECONDS, curves->seconds));
+    put_total(out, "Resident, at most", text_bytes(curves->peak_memory));
+    fputs("</dl>\n", out);
+}
+
+static void put_plan_totals(FILE *out, const Plan *plan) {
+    const PlanTotals *totals = &plan->totals;
+    double parameters = (double)graph_parameter_count(&plan->evaluation, false);
+    double trainable = (double)graph_parameter_count(&plan->evaluation, true);
+    fprintf(out,
+            "<p>The plan for %d rank%s in %s, with steps of %" PRId64 " × %d tokens</p>\n"
+            "<dl class=\"totals\">\n",
+            plan->options.ranks, plan->options.ranks == 1 ? "" : "s",
+            type_name(plan->options.precision), plan->options.batch_rows, plan->options.length);
+    put_total(out, "Parameters", axis_text(AXIS_COUNT, parameters));
+    if (trainable < parameters)
+        put_total(out, "Trainable", axis_text(AXIS_COUNT, trainable));
+    put_total(out, "Memory of a rank", text_bytes(totals->memory_bytes));
+    put_total(out, "Gathered a step", text_bytes(totals->gathered_bytes));
+    put_total(out, "Reduced a step", text_bytes(totals->reduced_bytes));
+    if (totals->copied_bytes > 0) {
+        put_total(out, "Offloaded", text_bytes(plan->space_bytes[SPACE_OFFLOAD]));
+        put_total(out, "Copied a step", text_bytes(totals->copied_bytes));
+    }
+    put_total(out, "A step, estimated", axis_text(AXIS_SECONDS, totals->seconds));
+    fputs("</dl>\n", out);
+}
+
+static void put_option(FILE *out, const Option *option, const char *value) {
+    if (!value)
+        return;
+    fprintf(out, "<div><dt>--%s</dt><dd>", option->name);
+    page_text(out, value);
+    fputs("</dd></div>\n", out);
+}
+
+static void put_options(FILE *out, const Options *options) {
+    fputs("<section id=\"options\">\n<h2>Options, as chosen</h2>\n<dl class=\"options\">\n", out);
+    for (int32_t index = 0; index < option_count; index++) {
+        const Option *option = &option_table[index];
+        const void *field = option_field(option, options);
+        if (option->command_line_only || !(option->commands & (int)options->command))
+            continue;
+        if (option->kind == VALUE_LIST) {
+            const TextList *list = field;
+            for (int32_t item = 0; item < list->count; item++)
+                put_option(out, option, list->items[item]);
+        } else if (option->kind == VALUE_TEXT) {
+            put_option(out, option, *(const char *const *)field);
+        } else if (option->kind == VALUE_BYTES && *(const int64_t *)field > 0) {
+            put_option(out, option, text_bytes(*(const int64_t *)field).text);
+        } else if (option->kind == VALUE_REAL && *(const double *)field != AUTO) {
+            char brief[32];
+            snprintf(brief, sizeof brief, "%.12g", *(const double *)field);
+            put_option(out, option, brief);
+        } else {
+            put_option(out, option, option_format(option, options).text);
+        }
+    }
+    fputs("</dl>\n</section>\n", out);
+}
+
+static bool is_within_input(const char *path, const Options *options) {
+    const char *inputs[] = {options->model, options->tokenizer, options->config};
+    for (int32_t index = 0; index < COUNT_OF(inputs); index++)
+        if (inputs[index] && path_lies_within(path, inputs[index]))
+            return true;
+    return false;
+}
+
+// It holds curves, which a plan's page lacks and a finished run never draws again.
+static Status refuse_runs_report(const char *path, Error *error) {
+    char folder[PATH_MAX], report[PATH_MAX];
+    path_parent(folder, path);
+    TRY(path_join(report, folder, REPORT_NAME, error));
+    if (path_lies_within(path, report) && folder_has(folder, "metrics.jsonl"))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s is a run's report; write elsewhere, or give --overwrite", path);
+    return STATUS_OK;
+}
+
+// Of all inputs, only data could be an earlier page.
+static Status refuse_data(const char *path, const TextList *data, Error *error) {
+    for (int32_t index = 0; index < data->count; index++)
+        if (path_lies_within(data->items[index], path))
+            return FAIL(error, STATUS_BAD_INPUT, "%s is an input; write elsewhere", path);
+    return STATUS_OK;
+}
+
+Status report_page_write(const char *path, const Options *options, const Plan *plan,
+                         const Curves *curves, Error *error) {
+    TRY(refuse_data(path, &options->data, error));
+    TRY(refuse_data(path, &options->eval_data, error));
+    if (!curves && !options->overwrite)
+        TRY(refuse_runs_report(path, error));
+    // A run's --overwrite is about the run; the user did not name this file.
+    bool overwrite = !curves && options->overwrite && !is_within_input(path, options);
+    Page page;
+    TRY(page_begin(&page, options->model, error));
+    if (curves) {
+        put_run_totals(page.out, options, curves);
+        curves_draw(page.out, curves);
+    }
+    put_plan_totals(page.out, plan);
+    Status status = plan_plots_draw(page.out, plan, error);
+    put_options(page.out, options);
+    return page_end(&page, status, path, overwrite, error);
+}

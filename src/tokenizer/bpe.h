@@ -1,0 +1,33 @@
+// Byte-pair encoding: the "model" of a tokenizer.json, which turns one word's bytes into ids.
+#pragma once
+
+#include "tokenizer/characters.h"
+
+typedef struct Merge Merge;
+typedef struct WholeWord WholeWord;
+typedef struct Symbol Symbol;
+typedef struct CachedWord CachedWord;
+
+typedef struct {
+    bool byte_level;       // words start as bytes; otherwise as characters
+    int32_t byte_ids[256]; // -1 where the vocabulary lacks the byte
+    Characters characters;
+    int32_t unknown; // stands for what the vocabulary lacks; -1 drops it
+    bool fuse_unknown;
+    Merge *merges;          // a hash table
+    WholeWord *whole_words; // a hash table, if a word of the vocabulary skips merging; else NULL
+    uint64_t merge_mask, whole_word_mask;
+} Bpe;
+
+Status bpe_load(Pool *pool, Bpe *bpe, Fields *model, bool byte_level);
+
+// One thread's memory. Ready when zeroed.
+typedef struct {
+    ARRAY(Symbol) symbols;
+    ARRAY(uint64_t) heap;
+    CachedWord *cache;
+} BpeScratch;
+
+// Appends the word's ids. False if memory ran out.
+bool bpe_encode(const Bpe *bpe, Pool *pool, BpeScratch *scratch, const char *word, int32_t size,
+                Ids *ids);

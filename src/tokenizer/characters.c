@@ -1,0 +1,72 @@
+// Such a model takes a whole text as one word. But a merge across a place in the text joins a token
+// that ends with the character before it to one that starts with the character after it. Where no
+// merge is of that kind, each side merges as it would alone. So the text falls into short words,
+// which can be cached, and streamed.
+#include "tokenizer/characters.h"
+
+#include "base/size.h"
+#include "tokenizer/unicode.h"
+
+#include <stdio.h>
+
+enum { BOND_BITS = 20 }; // a collision only loses a place to divide
+
+static uint32_t bond_of(int32_t left, int32_t right) {
+    uint64_t pair = (uint64_t)left << 32 | (uint64_t)right;
+    return (uint32_t)(pair * 0x9e3779b97f4a7c15 >> (64 - BOND_BITS));
+}
+
+static int32_t only_character(const char *token) {
+    Character character = character_at(token);
+    return *token && !token[character.size] ? character.point : -1;
+}
+
+static void load_fallback(Characters *characters, const json_t *vocabulary, bool used) {
+    characters->spells_everything = true;
+    for (int32_t byte = 0; byte < 256; byte++) {
+        char token[16];
+        snprintf(token, sizeof token, "<0x%02X>", (unsigned)byte);
+        const json_t *id = used ? json_object_get(vocabulary, token) : NULL;
+        characters->fallback_ids[byte] = id ? (int32_t)json_integer_value(id) : -1;
+        characters->spells_everything &= id != NULL;
+    }
+}
+
+Status characters_load(Pool *pool, Characters *characters, Fields *model, json_t *vocabulary) {
+    const char *token = NULL;
+    json_t *id = NULL;
+    characters->end = 1;
+    json_object_foreach(vocabulary, token, id) {
+        characters->end = (int32_t)size_max(characters->end, only_character(token) + 1);
+    }
+    characters->ids = POOL_NEW(pool, int32_t, characters->end);
+    characters->bonds = POOL_NEW(pool, uint8_t, (1 << BOND_BITS) / 8);
+    if (!characters->ids || !characters->bonds)
+        return FAIL_NO_MEMORY(model->error);
+    for (int32_t point = 0; point < characters->end; point++)
+        characters->ids[point] = -1;
+    json_object_foreach(vocabulary, token, id) {
+        if (only_character(token) >= 0)
+            characters->ids[only_character(token)] = (int32_t)json_integer_value(id);
+    }
+    load_fallback(characters, vocabulary, field_flag(model, "byte_fallback", false));
+    return model->status;
+}
+
+void characters_bond(Characters *characters, const char *joined, size_t seam) {
+    if (seam == 0 || !joined[seam])
+        return;
+    uint32_t bond =
+        bond_of(character_before(joined + seam).point, character_at(joined + seam).point);
+    characters->bonds[bond / 8] |= (uint8_t)(1 << bond % 8);
+}
+
+bool characters_separate(const Characters *characters, int32_t left, int32_t right) {
+    bool knows_left = character_id(characters, left) >= 0;
+    bool knows_right = character_id(characters, right) >= 0;
+    if (!(knows_left && knows_right) && !characters->spells_everything)
+        return false; // unknown characters fuse or vanish
+    // To a merge, a fallback token is the text <0xNN>.
+    uint32_t bond = bond_of(knows_left ? left : '>', knows_right ? right : '<');
+    return !(characters->bonds[bond / 8] >> bond % 8 & 1);
+}

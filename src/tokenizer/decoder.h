@@ -1,0 +1,20 @@
+// The "decoder" of a tokenizer.json, applied once to every token, so that decoding is a look-up.
+#pragma once
+
+#include "tokenizer/added_tokens.h"
+#include "tokenizer/tokenizer.h"
+
+typedef struct {
+    int32_t id;
+    bool added, special;
+    TokenText text, opening; // the second is for the first token of a text
+} Spelling;
+
+typedef ARRAY(Spelling) Spellings; // in order of id
+
+// A file without a decoder gets ByteLevel if `byte_level`, and else its tokens as they are.
+Status decoder_load(Pool *pool, Spellings *spellings, Fields *root, json_t *vocabulary,
+                    const AddedTokens *added, bool byte_level);
+Status decoder_load_plain_bytes(Pool *pool, Spellings *spellings, Error *error);
+
+const Spelling *decoder_find(const Spellings *spellings, int32_t id); // NULL if there is none

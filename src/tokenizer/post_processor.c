@@ -1,0 +1,55 @@
+// Reads TemplateProcessing's template for a single text, up to the text's own place in it.
+#include "tokenizer/post_processor.h"
+
+#include <string.h>
+
+static Status add_ids(Pool *pool, Ids *prefix, const json_t *ids, Fields *fields) {
+    if (!json_is_array(ids))
+        field_refuse(fields, "type", "its template names a token that \"special_tokens\" lacks");
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        const json_t *value = json_array_get(ids, i);
+        json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
+        if (id < 0 || id >= INT32_MAX)
+            field_refuse(fields, "type", "its ids must be whole numbers from 0 to %d",
+                         INT32_MAX - 1);
+        else if (!ARRAY_PUSH(pool, prefix, (int32_t)id))
+            return FAIL_NO_MEMORY(fields->error);
+    }
+    return fields->status;
+}
+
+static Status read_template(Pool *pool, Ids *prefix, Fields *fields) {
+    if (prefix->count > 0)
+        field_refuse(fields, "type", "only one template is supported");
+    const json_t *pieces = field_find(fields, "single");
+    for (size_t i = 0; i < json_array_size(pieces); i++) {
+        const json_t *special = json_object_get(json_array_get(pieces, i), "SpecialToken");
+        const char *name = json_string_value(json_object_get(special, "id"));
+        if (!name)
+            break;
+        const json_t *token = json_object_get(field_find(fields, "special_tokens"), name);
+        TRY(add_ids(pool, prefix, json_object_get(token, "ids"), fields));
+    }
+    return fields->status;
+}
+
+static Status read_step(Pool *pool, Ids *prefix, const json_t *step, const Fields *root) {
+    Fields fields = {step, root->file, "post_processor", .error = root->error};
+    const char *type = field_text(&fields, "type", "");
+    if (strcmp(type, "Sequence") == 0) {
+        const json_t *steps = field_find(&fields, "processors");
+        for (size_t i = 0; i < json_array_size(steps); i++)
+            TRY(read_step(pool, prefix, json_array_get(steps, i), root));
+    } else if (strcmp(type, "TemplateProcessing") == 0) {
+        TRY(read_template(pool, prefix, &fields));
+    } else if (strcmp(type, "ByteLevel") != 0) { // which alters only offsets
+        field_refuse(&fields, "type",
+                     "only ByteLevel, TemplateProcessing and Sequence are supported");
+    }
+    return fields.status;
+}
+
+Status post_processor_load(Pool *pool, Ids *prefix, Fields *root) {
+    const json_t *step = field_find(root, "post_processor");
+    return step ? read_step(pool, prefix, step, root) : STATUS_OK;
+}

@@ -1,0 +1,229 @@
+// Finds a tokenizer's files, loads its parts, and settles on its end token.
+#include "tokenizer/tokenizer_parts.h"
+
+#include "base/file.h"
+#include "tokenizer/post_processor.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+enum { BYTES_END_TOKEN = 256 };
+
+static bool is_plain_bytes(const TokenizerOptions *options) {
+    return options->path && strcmp(options->path, "bytes") == 0;
+}
+
+// Fails if the path is, or holds, a tokenizer in a format that came before tokenizer.json.
+static Status refuse_older_format(const char *path, Error *error) {
+    static const char *const names[] = {"tokenizer.model", "vocab.json", "merges.txt"};
+    const char *slash = strrchr(path, '/');
+    for (int32_t i = 0; i < COUNT_OF(names); i++) {
+        char inside[PATH_MAX];
+        TRY(path_join(inside, path, names[i], error));
+        if (path_exists(inside) ||
+            (path_exists(path) && strcmp(slash ? slash + 1 : path, names[i]) == 0))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s: %s cannot be read, only tokenizer.json; write that with transformers, "
+                        "by AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW), and give "
+                        "--tokenizer NEW",
+                        path, names[i]);
+    }
+    return STATUS_OK;
+}
+
+// Close `files`, which must be zeroed, whatever the result.
+static Status open_files(const TokenizerOptions *options, TokenizerFiles *files, Error *error) {
+    const char *path = options->path;
+    const char *advice = "give --tokenizer a tokenizer.json, a folder that holds one, or bytes";
+    if (!path)
+        return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and the model has none; %s",
+                    advice);
+    TokenizerPlace place;
+    TRY(tokenizer_place_find(&place, path, error));
+    if (!path_is_folder(path) || !path_exists(place.file))
+        TRY(refuse_older_format(path, error));
+    if (!path_exists(place.file))
+        return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and there is no %s; %s",
+                    place.file, advice);
+    return (options->literally ? tokenizer_files_open_literally : tokenizer_files_open)(files, path,
+                                                                                        error);
+}
+
+// Accepts a token as the file spells it, or text that encodes to one token. Gives -1 otherwise.
+static Status find_token(const Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
+                         int32_t *id, Error *error) {
+    const json_t *known = json_object_get(vocabulary, text);
+    *id = known ? (int32_t)json_integer_value(known) : added_tokens_id(&tokenizer->added, text);
+    json_t *valid_utf8 = *id < 0 ? json_string(text) : NULL;
+    if (!valid_utf8)
+        return STATUS_OK;
+    json_decref(valid_utf8);
+
+    Encoder *encoder = NULL;
+    TRY(encoder_create(&encoder, tokenizer, error));
+    Tokens tokens;
+    Status status = encoder_continue(encoder, text, (int64_t)strlen(text), &tokens, error);
+    if (status == STATUS_OK && tokens.count == 1 && tokens.ids[0] != tokenizer->bpe.unknown)
+        *id = tokens.ids[0];
+    encoder_free(encoder);
+    return status;
+}
+
+static Status set_end_token(Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
+                            Error *error) {
+    TRY(find_token(tokenizer, vocabulary, text, &tokenizer->end_token, error));
+    if (tokenizer->end_token < 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--end-token: the end token \"%s\" is not one token of the tokenizer; give the "
+                    "text of one that is",
+                    text);
+    return STATUS_OK;
+}
+
+// -1 if there is none.
+static int32_t default_end_token(const TokenizerOptions *options, const TokenizerFiles *files) {
+    if (!files->names_end && options->fallback_end_token >= 0)
+        return options->fallback_end_token;
+    return tokenizer_files_id(files, tokenizer_files_name(files, "eos_token"));
+}
+
+static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *options,
+                               const TokenizerFiles *files, Error *error) {
+    if (options->end_token)
+        return set_end_token(tokenizer, files->vocabulary, options->end_token, error);
+    if (options->literally && files->names_end)
+        return set_end_token(tokenizer, files->vocabulary, tokenizer_files_name(files, "eos_token"),
+                             error);
+    tokenizer->end_token = default_end_token(options, files);
+    if (tokenizer->end_token < 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "neither the model nor a tokenizer_config.json names an end token of %s; "
+                    "give its text with --end-token",
+                    files->place.file);
+    return STATUS_OK;
+}
+
+// Truncation and padding are left out: the rows' length decides both.
+static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options,
+                         const TokenizerFiles *files, Error *error) {
+    Fields root = {files->tree, files->place.file, .error = error};
+    Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
+    TRY(pre_tokenizer_load(&tokenizer->pre, &root, options->literally));
+    bool byte_level = tokenizer->pre.byte_level;
+    TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model, byte_level));
+    TRY(normalizer_load(&tokenizer->normalizer, &root, byte_level));
+    TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, files, &tokenizer->normalizer,
+                          error));
+    TRY(post_processor_load(&tokenizer->pool, &tokenizer->prefix, &root));
+    TRY(decoder_load(&tokenizer->pool, &tokenizer->spellings, &root, files->vocabulary,
+                     &tokenizer->added, byte_level));
+    return choose_end_token(tokenizer, options, files, error);
+}
+
+static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error *error) {
+    if (is_plain_bytes(options)) {
+        tokenizer->plain_bytes = true;
+        tokenizer->end_token = BYTES_END_TOKEN;
+        tokenizer->bpe.unknown = -1;
+        TRY(decoder_load_plain_bytes(&tokenizer->pool, &tokenizer->spellings, error));
+        return options->end_token ? set_end_token(tokenizer, NULL, options->end_token, error)
+                                  : STATUS_OK;
+    }
+    TokenizerFiles files = {0};
+    Status status = open_files(options, &files, error);
+    if (status == STATUS_OK)
+        status = load_parts(tokenizer, options, &files, error);
+    tokenizer_files_close(&files);
+    return status;
+}
+
+Status tokenizer_load(Tokenizer **tokenizer, const TokenizerOptions *options, Error *error) {
+    Pool pool = {0};
+    *tokenizer = POOL_NEW(&pool, Tokenizer, 1);
+    if (!*tokenizer)
+        return FAIL_NO_MEMORY(error);
+    (*tokenizer)->pool = pool;
+    Status status = load(*tokenizer, options, error);
+    if (status != STATUS_OK) {
+        tokenizer_free(*tokenizer);
+        *tokenizer = NULL;
+    }
+    return status;
+}
+
+void tokenizer_free(Tokenizer *tokenizer) {
+    if (!tokenizer)
+        return;
+    pre_tokenizer_free(&tokenizer->pre);
+    pool_free(&tokenizer->pool);
+}
+
+int32_t tokenizer_end_token(const Tokenizer *tokenizer) {
+    return tokenizer->end_token;
+}
+
+Tokens tokenizer_prefix(const Tokenizer *tokenizer) {
+    static const int32_t none[1]; // so that callers may pass the ids to memcpy
+    const Ids *prefix = &tokenizer->prefix;
+    return (Tokens){prefix->count > 0 ? prefix->items : none, prefix->count};
+}
+
+Tokens tokenizer_missing_prefix(const Tokenizer *tokenizer, Tokens text) {
+    Tokens prefix = tokenizer_prefix(tokenizer);
+    for (int64_t i = 0; i < prefix.count; i++)
+        if (i >= text.count || text.ids[i] != prefix.ids[i])
+            return prefix;
+    return (Tokens){prefix.ids, 0};
+}
+
+TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id, bool opens_text) {
+    const Spelling *spelling = decoder_find(&tokenizer->spellings, id);
+    if (!spelling)
+        return (TokenText){"", 0};
+    return opens_text ? spelling->opening : spelling->text;
+}
+
+bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
+    const Spelling *spelling = decoder_find(&tokenizer->spellings, id);
+    return spelling && spelling->special;
+}
+
+static Status hash_file(const char *path, uint64_t *hash, Error *error) {
+    Pool pool = {0};
+    char *bytes = NULL;
+    int64_t size = 0;
+    Status status = file_read_whole(&pool, path, TOKENIZER_FILE_LIMIT, &bytes, &size, error);
+    if (status == STATUS_OK)
+        *hash = XXH3_64bits_withSeed(bytes, (size_t)size, *hash);
+    pool_free(&pool);
+    return status;
+}
+
+// Of the files beside tokenizer.json only the effect counts, so that a checkpoint's amended copies
+// find the tokens that its run has cached.
+static Status hash_files(const TokenizerOptions *options, const TokenizerFiles *files,
+                         uint64_t *hash, Error *error) {
+    int32_t settings[] = {options->end_token ? -1 : default_end_token(options, files),
+                          tokenizer_files_split_special(files), options->literally};
+    *hash = XXH3_64bits_withSeed(settings, sizeof settings, *hash);
+    char *added = json_print(files->added, JSON_COMPACT);
+    if (!added)
+        return FAIL_NO_MEMORY(error);
+    *hash = XXH3_64bits_withSeed(added, strlen(added), *hash);
+    free(added);
+    return hash_file(files->place.file, hash, error);
+}
+
+Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerprint, Error *error) {
+    const char *end = options->end_token;
+    *fingerprint = end ? XXH3_64bits(end, strlen(end)) : 0;
+    if (is_plain_bytes(options))
+        return STATUS_OK;
+    TokenizerFiles files = {0};
+    Status status = open_files(options, &files, error);
+    if (status == STATUS_OK)
+        status = hash_files(options, &files, fingerprint, error);
+    tokenizer_files_close(&files);
+    return status;
+}

@@ -1,0 +1,201 @@
+// The verifier refuses each kind of damaged plan, and names what is at stake.
+#include "plan/explain.h"
+#include "plan/verify/verify.h"
+#include "support/damage.h"
+#include "support/toy.h"
+
+typedef struct {
+    Graph graph;
+    Plan plan;
+    Program *program;
+} Fixture;
+
+static Error error;
+
+static Fixture *compile_options(void **state, PlanOptions options) {
+    static Fixture fixture;
+    *state = &fixture;
+    ToyShape shape = toy_gpt2();
+    Target target = toy_target(1);
+    assert_ok(toy_build(&shape, &fixture.graph, &error));
+    assert_ok(plan_compile(&fixture.graph, &options, &target, &fixture.plan, &error));
+    fixture.program = &fixture.plan.programs[PROGRAM_MIDDLE];
+    return &fixture;
+}
+
+static Fixture *compile(void **state, WrapPolicy wrap, Recompute recompute) {
+    PlanOptions options = toy_options(2);
+    options.wrap = wrap;
+    options.recompute = (int32_t)recompute;
+    options.recompute_blocks = toy_gpt2().layers;
+    options.forward_prefetch = 1;
+    options.backward_prefetch = PREFETCH_PRE;
+    options.batch_rows = 8;
+    return compile_options(state, options);
+}
+
+static int release(void **state) {
+    Fixture *fixture = *state;
+    plan_free(&fixture->plan);
+    graph_free(&fixture->graph);
+    return 0;
+}
+
+static int32_t find(const Fixture *fixture, const char *wanted) {
+    ProgramKind kind = (ProgramKind)(fixture->program - fixture->plan.programs);
+    for (int32_t at = 0; at < fixture->program->count; at++) {
+        char label[256];
+        instruction_label(&fixture->plan, kind, &fixture->program->items[at], label, sizeof label);
+        if (strcmp(label, wanted) == 0)
+            return at;
+    }
+    fail_msg("no instruction is '%s'", wanted);
+    return 0;
+}
+
+static Instruction *instruction(const Fixture *fixture, const char *label) {
+    return &fixture->program->items[find(fixture, label)];
+}
+
+static void expect_refusal(const Fixture *fixture, const char *where, const char *what) {
+    assert_fails(plan_verify(&fixture->plan, &error), STATUS_FAILED, where);
+    assert_fails(STATUS_FAILED, STATUS_FAILED, what);
+}
+
+// One unit for the whole model, freed when the last block's backward pass is done.
+static void weights_released_before_a_replay_are_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_ROOT, RECOMPUTE_REENTRANT);
+    damage_move(&fixture->plan, fixture->program, find(fixture, "release gathered_weights of root"),
+                find(fixture, "replay norm h.2.norm1"));
+    expect_refusal(fixture, "(replay norm h.2.norm1)",
+                   "(at h.2.norm1.weight), but finds memory that");
+}
+
+static void a_saved_tensor_released_before_its_replay_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NON_REENTRANT);
+    damage_move(&fixture->plan, fixture->program, find(fixture, "release embed.out"),
+                find(fixture, "norm h.1.norm1"));
+    expect_refusal(fixture, "(replay norm h.0.norm1)", "needs embed.out, but finds memory that");
+}
+
+static void a_gradient_reduced_early_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_REENTRANT);
+    damage_move(&fixture->plan, fixture->program, find(fixture, "reduce h.2"),
+                find(fixture, "norm_backward h.2.norm1"));
+    expect_refusal(fixture, "(reduce h.2)", "of the gradient of h.2.norm1.weight");
+}
+
+static void a_tied_gradient_without_the_heads_term_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NONE);
+    instruction(fixture, "embed_backward embed")->accumulate[0] = false;
+    expect_refusal(fixture, "(reduce root)", "of the gradient of embed.weight");
+}
+
+static void a_gradient_reduced_twice_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_REENTRANT);
+    damage_double(&fixture->plan, fixture->program, find(fixture, "reduce h.2"));
+    expect_refusal(fixture, "(reduce h.2)", "of the gradient of h.2.norm1.weight");
+}
+
+static void a_gradient_never_reduced_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_REENTRANT);
+    damage_drop(fixture->program, find(fixture, "reduce h.2"));
+    expect_refusal(fixture, "last pass (reduce h.2)", "needs the gradient of h.2");
+}
+
+static void a_replay_with_another_dropout_key_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NON_REENTRANT);
+    instruction(fixture, "replay attention h.1.attn")->dropout_site++;
+    expect_refusal(fixture, "uses dropout key 5", "h.1.attn.mixed is defined with key 4");
+}
+
+static void overlapping_live_buffers_are_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NONE);
+    Buffer *buffers = fixture->plan.buffers.items;
+    buffers[instruction(fixture, "norm h.2.norm1")->writes[0].buffer].offset =
+        buffers[instruction(fixture, "norm h.1.norm1")->writes[0].buffer].offset;
+    expect_refusal(fixture, "(linear_weight_backward h.1.attn.qkv)", "needs h.1.norm1.out");
+}
+
+static void a_read_without_its_wait_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NONE);
+    instruction(fixture, "norm h.1.norm1")->waits[STREAM_COMMUNICATE] = NONE;
+    expect_refusal(fixture, "(at h.1.norm1.weight)", "without a wait for instruction");
+}
+
+static void a_release_without_its_wait_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_ROOT, RECOMPUTE_NONE);
+    instruction(fixture, "release unreduced_gradients of root")->waits[STREAM_COMMUNICATE] = NONE;
+    expect_refusal(fixture, "(release unreduced_gradients of root)",
+                   "without a wait for instruction");
+}
+
+static void a_cycle_of_waits_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NONE);
+    instruction(fixture, "gather h.1")->waits[STREAM_COMPUTE] = find(fixture, "norm h.1.norm1");
+    expect_refusal(fixture, "(gather h.1)", "does not come before it");
+}
+
+static void a_collective_on_another_stream_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NONE);
+    instruction(fixture, "reduce h.1")->stream = STREAM_COPY;
+    expect_refusal(fixture, "(reduce h.1)", "is not on the communicate stream");
+}
+
+static void an_access_outside_the_arena_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NONE);
+    fixture->plan.buffers.items[instruction(fixture, "linear h.1.mlp.up")->writes[0].buffer]
+        .offset = fixture->plan.space_bytes[SPACE_DEVICE] - BUFFER_ALIGNMENT;
+    expect_refusal(fixture, "(linear h.1.mlp.up)", "outside the arena for h.1.mlp.up.out");
+}
+
+static void a_unit_left_out_of_the_update_is_refused(void **state) {
+    Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NONE);
+    fixture->program = &fixture->plan.programs[PROGRAM_UPDATE];
+    damage_drop(fixture->program, find(fixture, "update h.3"));
+    expect_refusal(fixture, "what follows the update", "needs the weights of h.3 after 1 updates");
+}
+
+// The first and the last rank have no more use for those bytes, but the second has.
+static void a_buffer_on_a_middle_ranks_share_is_refused(void **state) {
+    PlanOptions options = toy_options(3);
+    options.sharding = SHARDING_OPTIMIZER;
+    Fixture *fixture = compile_options(state, options);
+    Buffer *buffers = fixture->plan.buffers.items;
+    const Buffer *home = &buffers[fixture->plan.units.items[1].homes[STATE_GRADIENT].buffer];
+    buffers[fixture->plan.clipping.buffer].offset = home->offset + home->bytes / 3;
+    expect_refusal(fixture, "(update h.0)", "finds clipping over another rank's share of h.0");
+}
+
+static void logits_that_the_head_did_not_write_are_refused(void **state) {
+    PlanOptions options = toy_options(2);
+    options.training = false;
+    options.predicts = true;
+    Fixture *fixture = compile_options(state, options);
+    fixture->plan.logits.buffer = fixture->plan.batch.buffer;
+    expect_refusal(fixture, "what follows the evaluation", "needs logits, but finds the batch");
+}
+
+#define TEST(name) cmocka_unit_test_teardown(name, release)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(weights_released_before_a_replay_are_refused),
+        TEST(a_saved_tensor_released_before_its_replay_is_refused),
+        TEST(a_gradient_reduced_early_is_refused),
+        TEST(a_tied_gradient_without_the_heads_term_is_refused),
+        TEST(a_gradient_reduced_twice_is_refused),
+        TEST(a_gradient_never_reduced_is_refused),
+        TEST(a_replay_with_another_dropout_key_is_refused),
+        TEST(overlapping_live_buffers_are_refused),
+        TEST(a_buffer_on_a_middle_ranks_share_is_refused),
+        TEST(a_read_without_its_wait_is_refused),
+        TEST(a_release_without_its_wait_is_refused),
+        TEST(a_cycle_of_waits_is_refused),
+        TEST(a_collective_on_another_stream_is_refused),
+        TEST(an_access_outside_the_arena_is_refused),
+        TEST(a_unit_left_out_of_the_update_is_refused),
+        TEST(logits_that_the_head_did_not_write_are_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
