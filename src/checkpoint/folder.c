@@ -4,7 +4,7 @@
 #include "base/listing.h"
 #include "base/pulse.h"
 #include "base/text.h"
-#include "checkpoint/checkpoint_parts.h"
+#include "checkpoint/folder.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,6 +1,6 @@
 // Saving. Rank 0 prepares a hidden folder, the first shard group's ranks each write a shard in it,
 // and rank 0 adds the description and the manifest, and gives the folder its name.
-#include "checkpoint/checkpoint_parts.h"
+#include "checkpoint/folder.h"
 #include "model/weights.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 // Reads the state in a checkpoint that is known to match the graph. Nothing here is collective.
 #pragma once
 
-#include "checkpoint/checkpoint_parts.h"
+#include "checkpoint/layout.h"
 
 // It keeps one shard open, as a checkpoint may have more than a process can open.
 typedef struct {

@@ -1,5 +1,5 @@
 // The manifest's size on many ranks, and what its reader makes of damaged and invalid text.
-#include "checkpoint/checkpoint_parts.h"
+#include "checkpoint/folder.h"
 #include "device/cpu/cpu.h"
 #include "model/model.h"
 #include "support/check.h"

@@ -1,8 +1,6 @@
-// What the files behind checkpoint.h share: names on disk, how weights are cut into shards, and the
-// folder that a save fills.
+// How a checkpoint's files and tensors are named, and how parameters are cut into its shards.
 #pragma once
 
-#include "base/file_lock.h"
 #include "checkpoint/checkpoint.h"
 
 #define SHARD_PREFIX "shard-"
@@ -28,14 +26,3 @@ static inline const Unit *parameter_unit(const Plan *plan, const Parameter *para
 
 // How a plan cuts one of its weights among the shares.
 SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter);
-
-// A checkpoint while it is written, under a hidden name.
-typedef struct {
-    char path[PATH_MAX];
-    FileLock lock; // on rank 0, from draft_create to draft_close
-} Draft;
-
-Status draft_name(Draft *draft, const char *folder, Error *error);
-Status draft_create(Draft *draft, const CheckpointRequest *request, Error *error);
-Status draft_publish(const Draft *draft, const CheckpointRequest *request, Error *error);
-void draft_close(Draft *draft, const char *folder); // discards what was not published
