@@ -7,8 +7,12 @@ passed=0
 failed=0
 skipped=0
 failures=()
+background_names=()
+background_ids=()
+background_logs=()
 # For pytest: a test file on each core. Each starts ranks of its own, so more than 4 gain little.
-side_by_side=(--numprocesses logical --maxprocesses 4 --dist loadfile)
+# The order is that of tests/conftest.py.
+side_by_side=(--numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder)
 
 # record NAME STATUS PASSED FAILED [SKIPPED]: a suite that ends badly without a failed test counts
 # as one.
@@ -27,6 +31,28 @@ step() {
     echo "== $name"
     "$@" || status=$?
     record "$name" "$status" $((status == 0)) 0
+    return "$status"
+}
+
+# background_step NAME COMMAND...: a step that runs beside the later ones. `report` waits for it.
+background_step() {
+    local log
+    log=$(mktemp)
+    (
+        trap - INT # a background job would ignore Ctrl-C
+        "${@:2}"
+    ) &>"$log" </dev/null &
+    background_names+=("$1")
+    background_ids+=($!)
+    background_logs+=("$log")
+}
+
+# finish_background_step INDEX: prints its output, and returns its status.
+finish_background_step() {
+    local status=0
+    wait "${background_ids[$1]}" || status=$?
+    cat "${background_logs[$1]}"
+    rm -f "${background_logs[$1]}"
     return "$status"
 }
 
@@ -86,13 +112,13 @@ sanitized_python_tests() {
     local reports=$root/build-sanitize/reports
     rm -rf "$reports"
     mkdir -p "$reports"
-    # MPI leaks from plug-ins that are unloaded before a suppression could name them. Python cannot
-    # load a sanitized library, so the example's tests run only with the rest.
+    # MPI leaks from plug-ins that are unloaded before a suppression could name them.
     SHARDLINE_BUILD=$root/build-sanitize \
         ASAN_OPTIONS="log_path='$reports/report':exitcode=99:detect_leaks=0" \
         UBSAN_OPTIONS="log_path='$reports/report':exitcode=99:print_stacktrace=1" \
-        python_tests "Python tests, with sanitizers" -k "not python_example" "${side_by_side[@]}" \
-        tests/{cli/test_signals,job/test_{rescue,resume,run_folder},engine/test_export}.py
+        python_tests "Python tests, with sanitizers" "${side_by_side[@]}" \
+        tests/{cli/test_signals,job/test_{rescue,resume,run_folder},engine/test_export}.py \
+        tests/project/test_run_script.py
     step "no reports from the sanitizers" is_empty "$reports"
 }
 
@@ -103,6 +129,10 @@ is_empty() {
 
 # The last line of output. Returns whether all went well.
 report() {
+    local index
+    for index in "${!background_names[@]}"; do
+        step "${background_names[index]}" finish_background_step "$index"
+    done
     ((failed == 0)) || printf 'Failed: %s\n' "${failures[@]}"
     echo "$passed passed, $failed failed, $skipped skipped"
     ((failed == 0))

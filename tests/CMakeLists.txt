@@ -20,8 +20,10 @@ endforeach()
 
 # These start their ranks as the command does.
 file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch/*.c)
+add_library(test_launcher OBJECT ${launch_sources})
+target_link_libraries(test_launcher PUBLIC shardline_core)
 foreach(name checkpoint_probe collectives hang_probe launch_probe random_plans)
-  target_sources(${name} PRIVATE ${launch_sources})
+  target_link_libraries(${name} PRIVATE test_launcher)
 endforeach()
 target_sources(checkpoint_probe PRIVATE ../src/cli/arguments.c)
 

@@ -1,29 +1,71 @@
-"""Fixtures for all Python tests. Inputs are made once a session, and must not be changed."""
+"""Fixtures for all Python tests."""
 
+import gc
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import programs  # noqa: E402
+from harness import programs, runs  # noqa: E402
+from harness.hosts import two_hosts  # noqa: E402
+from harness.shared import SharedInputs  # noqa: E402
 
 # The tests expect the CPU's defaults and numbers, on a machine with a GPU too.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+# Downloaded models stay in the user's cache, although each test has its own XDG_CACHE_HOME.
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HOME", str(USER_CACHE / "huggingface"))
 
-def made_once(make, new_path):
-    """Wraps make(path, ...) so that equal arguments give the path made before."""
-    paths = {}
+# These hold the longest files. They run first, so that the workers finish together.
+SLOW_FOLDERS = {"job", "plan", "project", "python", "pytorch"}
 
-    def get(*arguments, **keywords):
-        key = repr((arguments, sorted(keywords.items())))
-        if key not in paths:
-            paths[key] = make(new_path(), *arguments, **keywords)
-        return paths[key]
 
-    return get
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name not in SLOW_FOLDERS)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # see harness/frozen_heap.py
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """shared(make, *arguments, **keywords): see SharedInputs.get."""
+    base = tmp_path_factory.getbasetemp()
+    inputs = SharedInputs((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared")
+    yield inputs.get
+    inputs.assert_unchanged(inputs.stamps)
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def built_library(monkeypatch):
+    """Lets the Python package find the library in this process."""
+    monkeypatch.setenv("SHARDLINE_LIBRARY", str(programs.LIBRARY))
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as pair:
+        yield pair
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def tiny_config(shared):
+    return shared(runs.tiny_job)["model"]
 
 
 @pytest.fixture(scope="session")
@@ -37,15 +79,15 @@ def models():
 
 
 @pytest.fixture(scope="session")
-def model_folder(models, tmp_path_factory):
+def model_folder(models, shared):
     """model_folder(family="gpt2", **config_fields): see models.make_model."""
-    return made_once(models.make_model, lambda: tmp_path_factory.mktemp("model"))
+    return lambda family="gpt2", **fields: shared(models.make_model, family, **fields)
 
 
 @pytest.fixture(scope="session")
-def token_file(models, tmp_path_factory):
+def token_file(models, shared):
     """token_file(count, vocabulary): see models.make_tokens."""
-    return made_once(models.make_tokens, lambda: tmp_path_factory.mktemp("data") / "tokens.npy")
+    return lambda *arguments, **keywords: shared(models.make_tokens, *arguments, **keywords)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from harness import compare, programs
 from harness.library import drive
 
-RATE = 0.1
+LR = 0.1
 SGD = {"optimizer": "sgd", "clip": 0, "seq_len": 12, "batch_size": 12, "micro_batch": 2}
 
 # For each rank, the length of its rows and each one's padding on the left and on the right.
@@ -82,7 +82,7 @@ def test_uneven_padded_rows_give_transformers_numbers_in_every_layout(
     norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
     start = models.read_weights(folder)
 
-    calls = [["evaluate", batches], ["step", batches, RATE], ["evaluate", batches]]
+    calls = [["evaluate", batches], ["step", batches, LR], ["evaluate", batches]]
     calls += [["read", "gradient"], ["read", "parameter"]]
     script = [
         call
@@ -102,7 +102,7 @@ def test_uneven_padded_rows_give_transformers_numbers_in_every_layout(
         assert step == (near_loss, pytest.approx(norm, rel=tolerance)), layout
         assert after[0] < before[0], layout
         assert relative_error(tensors(gradient), gradients) < tolerance, layout
-        moved = {name: (start[name] - now) / RATE for name, now in tensors(weights).items()}
+        moved = {name: (start[name] - now) / LR for name, now in tensors(weights).items()}
         assert relative_error(moved, gradients) < tolerance, layout
 
 
@@ -169,7 +169,7 @@ def test_the_hosts_locale_makes_no_difference(model_folder, tmp_path):
     results = []
     for name, env in ("plain", {}), ("local", make_locale_with_decimal_comma(tmp_path)):
         saved = tmp_path / name
-        script = [["create", options | {"lora_alpha": 1.5}], ["step", padded_batches(), RATE]]
+        script = [["create", options | {"lora_alpha": 1.5}], ["step", padded_batches(), LR]]
         script += [["folder", "save", saved], ["folder", "resume", saved], ["decimal_point"]]
         results.append([drive(script, env=env)[0], (saved / "manifest.json").read_text()])
     assert [result[0].pop() for result in results] == [".", ","]
@@ -182,7 +182,7 @@ def test_the_hosts_locale_makes_no_difference(model_folder, tmp_path):
 )
 def test_a_rank_that_fails_alone_and_exits_ends_the_job(model_folder, mishap, status, words):
     options = {"model": model_folder(), "offload": "all"} | SGD
-    script = [["create", options], mishap, ["step", padded_batches(), RATE]]
+    script = [["create", options], mishap, ["step", padded_batches(), LR]]
     done = drive(script, ranks=2, status=None)
     assert done.returncode == status
     assert words in done.stdout

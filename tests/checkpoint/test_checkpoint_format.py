@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from harness import checkpoints, programs, reference
 from harness.checkpoints import assert_same_tensors, read_manifest, read_state
+from harness.files import contents, cut_off, flip_a_bit
 
 LAYOUTS = [
     {"ranks": 1},
@@ -28,10 +29,6 @@ def probe(source, target, *, status=0, env=None, **options):
     return programs.tool("checkpoint_probe", source or "-", target, *flags, status=status, env=env)
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 @pytest.fixture(scope="module")
 def job(model_folder, token_file):
     """Llama, whose q, k and v are one parameter to a trainer and three weights in a file."""
@@ -39,11 +36,14 @@ def job(model_folder, token_file):
     return {"model": model_folder("llama"), "data": data, "seq_len": 19, "steps": 2, "lr": 0.01}
 
 
-@pytest.fixture(scope="module")
-def saved(job, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("saved") / "step-2"
-    probe(None, folder, **job, ranks=2, wrap="block")
-    return folder
+def save_from_two_ranks(folder, job):
+    probe(None, folder / "step-2", **job, ranks=2, wrap="block")
+    return folder / "step-2"
+
+
+@pytest.fixture
+def saved(shared, job):
+    return shared(save_from_two_ranks, job)
 
 
 @pytest.fixture
@@ -153,15 +153,9 @@ def test_ranks_that_hold_whole_weights_still_read_one_shard_each(job, tmp_path):
     assert opens["config.json"] == 1
 
 
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
 HARMS = {
-    "damaged": flip,
-    "cut off": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "damaged": flip_a_bit,
+    "cut off": cut_off,
     "missing": os.remove,
 }
 
@@ -178,7 +172,7 @@ def test_export_names_a_damaged_file(copy, tmp_path, name, harm):
 
 def test_every_rank_hears_of_damage_that_one_found(job, copy, tmp_path):
     shard = copy / "shard-00001.safetensors"
-    flip(shard)
+    flip_a_bit(shard)
     result = probe(copy, tmp_path / "again", **job, ranks=3, status=1)
     assert result.stdout.count(f"fault 1: {shard} is damaged") == 3
 
@@ -214,4 +208,4 @@ def test_a_save_that_fails_tells_every_rank_and_leaves_nothing(job, tmp_path):
     overflowing = job | {"lr": 3e38, "steps": 1, "ranks": 2}
     result = probe(None, tmp_path / "step-1", **overflowing, status=1)
     assert result.stdout.count(f"cannot save {tmp_path / 'step-1'}") == 2
-    assert os.listdir(tmp_path) == ["step-1-run"]
+    assert set(os.listdir(tmp_path)) - {"cache"} == {"step-1-run"}

@@ -1,12 +1,13 @@
 """Bad input gets one clear message and exit status 2, before anything is trained."""
 
-import json
 import os
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 from harness import programs
+from harness.files import cut_off, edit_json
 
 
 @pytest.fixture(params=[1, 2], ids=["one rank", "two ranks"])
@@ -35,25 +36,23 @@ def model(model_folder, tmp_path):
     return shutil.copytree(model_folder(), tmp_path / "damaged")
 
 
-def cut_off(path):
-    os.truncate(path, path.stat().st_size - 10)
-
-
 def test_missing_data(refusal, tmp_path):
     refusal("absent.npy", data=tmp_path / "absent.npy")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-@pytest.mark.parametrize("damage", [os.remove, cut_off])
+@pytest.mark.parametrize(
+    "damage", [os.remove, partial(cut_off, count=10)], ids=["remove", "cut_off"]
+)
 def test_a_missing_or_cut_off_model_file(refusal, model, name, damage):
     damage(model / name)
     refusal(name, model=model)
 
 
 def test_a_cut_off_token_file(refusal, models, tmp_path):
-    data = models.make_tokens(tmp_path / "cut.npy", 500, 211)
-    cut_off(data)
-    refusal("cut.npy", data=data)
+    data = models.make_tokens(tmp_path, 500, 211)
+    cut_off(data, 10)
+    refusal(data.name, data=data)
 
 
 @pytest.mark.parametrize("option", ["data", "eval_data"])
@@ -78,8 +77,7 @@ def test_a_row_longer_than_the_model_allows(refusal):
     [("add_cross_attention", True), ("activation_function", "mish"), ("model_type", "bert")],
 )
 def test_an_unsupported_config_field(refusal, model, field, value):
-    config = model / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {field: value}))
+    edit_json(model / "config.json", **{field: value})
     refusal("config.json", field, model=model)
 
 

@@ -9,21 +9,15 @@ import signal
 import struct
 import subprocess
 import termios
-import time
-from pathlib import Path
 
 import pytest
+from harness import programs
+from harness.jobs import MPIEXEC_ALLOWANCES, hear_signals, is_running, state_and_parent, wait_until
 from harness.programs import BUILD, SHARDLINE
 
 PROBE = BUILD / "tests" / "launch_probe"
 PATIENCE = 60  # seconds; only a hang comes near it
 
-MPIRUN_ALLOWANCES = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
 ALLOCATION = {
     "SLURM_JOB_ID": "7",
     "SLURM_JOBID": "7",
@@ -35,17 +29,11 @@ SRUN = ALLOCATION | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
 
 
 def run(*command, **variables):
-    return subprocess.run(
-        [str(word) for word in command],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=PATIENCE,
-    )
+    return programs.run(command, status=None, env=variables, timeout=PATIENCE)
 
 
 def mpirun(ranks, *command):
-    return run("mpiexec", "-n", ranks, *command, **MPIRUN_ALLOWANCES)
+    return run("mpiexec", "-n", ranks, *command, **MPIEXEC_ALLOWANCES)
 
 
 def places(result):
@@ -59,18 +47,6 @@ def sizes(result):
     return [place["size"] for place in places(result)]
 
 
-def state_and_parent(process):
-    state, parent = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[:2]
-    return state, int(parent)
-
-
-def is_running(process):
-    try:
-        return state_and_parent(process)[0] != "Z"
-    except OSError:
-        return False
-
-
 class Job:
     """A command with two running ranks."""
 
@@ -81,15 +57,14 @@ class Job:
         self.numbers = [rank["rank"] for rank in ranks]
         self.mpiexec = ranks[0]["parent"]
         while (above := state_and_parent(self.mpiexec)[1]) != command.pid:
+            assert above, "the ranks have ended"
             self.mpiexec = above  # MPICH puts a proxy in between
 
     def finish(self):
         """Waits for the command and all that it started, and returns its status and errors."""
         errors = self.command.communicate(timeout=PATIENCE)[1]
-        deadline = time.monotonic() + PATIENCE
-        while any(is_running(process) for process in [*self.ranks, self.mpiexec]):
-            assert time.monotonic() < deadline, "a process was left behind"
-            time.sleep(0.02)
+        processes = [*self.ranks, self.mpiexec]
+        wait_until(lambda: not any(map(is_running, processes)), "a process was left behind")
         return self.command.returncode, errors
 
 
@@ -101,7 +76,7 @@ def running(action):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=hear_signals,
     ) as command:
         try:
             yield Job(command)
@@ -262,17 +237,3 @@ def test_several_torchrun_workers_are_refused(worker):
 def test_one_torchrun_worker_may_start_ranks():
     result = run(PROBE, 2, "exit", WORLD_SIZE="1", RANK="0", TORCHELASTIC_RUN_ID="none")
     assert sizes(result) == [2, 2]
-
-
-@pytest.mark.parametrize(
-    "variables",
-    [
-        {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"},
-        {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"},
-    ],
-    ids=["shared memory without single copy", "tcp"],
-)
-def test_collectives_are_right_over_other_transports(variables):
-    result = run(BUILD / "tests" / "collectives", 3, **variables)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.endswith("checks on 3 ranks\n")

@@ -2,45 +2,44 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import pty
-import shutil
 import signal
-import sys
 import time
 from pathlib import Path
 
 import pytest
 from harness import programs
+from harness.files import contents
 from harness.jobs import (
+    STOP_NAMES,
+    STOP_SIGNALS,
     background,
+    catches,
     descendants,
+    ends,
     has_open_mpi,
     is_running,
+    read_to,
     state_and_parent,
     wait_until,
 )
-from harness.python_jobs import ENVIRONMENT, launcher
+from harness.python_jobs import launcher
 from harness.runs import (
-    contents,
+    endless_job,
     finish,
     rank_processes,
     read_until,
     saved_steps,
     training,
-    wide_job,
 )
 
-NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM XCPU VTALRM PROF IO PWR STKFLT RTMIN RTMAX"
-STOP_SIGNALS = [signal.Signals[f"SIG{name}"] for name in NAMES.split()]
 LONG_STEP = {"data": "random", "seq_len": 512, "batch_size": 10**5, "micro_batch": 1}
 
 
 @pytest.fixture
 def job(tmp_path):
-    """It never ends by itself, and its first steps do not depend on its length."""
-    return wide_job(tmp_path) | {"steps": 10**9, "schedule": "constant", "out": tmp_path / "run"}
+    return endless_job(tmp_path)
 
 
 def start(job, *wrapper, **streams):
@@ -54,29 +53,8 @@ def assert_stops_and_saves(run, job):
     assert saved_steps(job["out"]) == [run.steps()]
 
 
-def catches(process, number):
-    status = Path(f"/proc/{process}/status").read_text()
-    return int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1
-
-
-@contextlib.contextmanager
-def ends(pair):
-    """The two ends of a pipe or a terminal, as files."""
-    with open(pair[0], "rb", buffering=0) as ours, open(pair[1], "wb", buffering=0) as theirs:
-        yield ours, theirs
-
-
 def fill(pipe):
     pipe.write(b"\n" * fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
-
-
-def read_to(stream, text):
-    seen = b""
-    while text not in seen:
-        piece = stream.read(2**16)
-        assert piece, seen
-        seen += piece
-    return seen
 
 
 def await_step(run, output):
@@ -111,7 +89,7 @@ def test_a_signal_saves_and_the_run_goes_on_from_there(job, tmp_path, number, ra
     assert resumed.column("loss") == whole.column("loss")
 
 
-@pytest.mark.parametrize("number", STOP_SIGNALS, ids=NAMES.split())
+@pytest.mark.parametrize("number", STOP_SIGNALS, ids=STOP_NAMES.split())
 def test_every_stop_signal_saves(job, number):
     with start(job) as run:
         run.reach(1)
@@ -327,66 +305,3 @@ def test_a_second_interrupt_quits_only_where_a_terminal_has_offered_that(job):
         run.command.send_signal(signal.SIGINT)
         time.sleep(0.3)
         assert is_running(run.command.pid)
-
-
-@pytest.fixture
-def checkout(tmp_path, job):
-    """./run with nothing to install or build, and with `job` in place of its own model and data."""
-    root = tmp_path / "checkout"
-    for folder in ("scripts", "build"):
-        (root / folder).mkdir(parents=True)
-    shutil.copy(programs.ROOT / "run", root)
-    (root / "scripts/setup.sh").write_text(
-        f"source {programs.ROOT}/scripts/setup.sh\ninstall_build_packages() {{ :; }}\n"
-        "build() { :; }\n"
-    )
-    own = " ".join(programs.flags(job | {"out": None}))
-    (root / "build/shardline").write_text(f"""#!/bin/bash
-        [[ $1 == train ]] || exit 0
-        [[ $* =~ --overwrite|--resume\\ auto ]] && start=$BASH_REMATCH
-        exec {programs.SHARDLINE} train {own} --ranks 2 --out runs/distilgpt2 $start
-    """)
-    (root / "build/shardline").chmod(0o755)
-    return root
-
-
-def test_the_run_script_stops_with_its_training_and_goes_on_from_there(checkout):
-    out = checkout / "runs/distilgpt2"
-    out.parent.mkdir()
-    step = 0
-    for send, number in [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]:
-        with (
-            ends(os.pipe()) as (ours, pipe),
-            background([checkout / "run"], out, stdout=pipe, stderr=pipe) as run,
-        ):
-            pipe.close()
-            assert (b"Resuming" in read_to(ours, b"tokens/s")) == (step > 0)
-            run.reach(step + 1)
-            ours.close()  # as tee ends at Ctrl-C
-            send(run.command.pid, number)
-            assert run.finish()[0] == 75
-        step = run.steps()
-        assert saved_steps(out)[-1] == step
-
-
-@pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGHUP), (2, signal.SIGTERM)])
-def test_the_python_example_saves_when_one_rank_is_signalled(job, tmp_path, ranks, number):
-    folder = programs.train(**job | {"steps": 1, "out": tmp_path / "source"}).model
-    job["data"].write_text("a line\n" * 10**5)
-    options = {name: job[name] for name in ("data", "out")} | {"model": folder}
-    example = [sys.executable, programs.ROOT / "examples/python/train.py", "--save-every=999999"]
-    command = [*launcher(ranks), *example, *programs.flags(options)]
-    with (
-        ends(os.pipe()) as (ours, pipe),
-        background(command, job["out"], ENVIRONMENT, stdout=pipe) as run,
-    ):
-        pipe.close()
-        read_to(ours, b"step 2 ")
-        run.reach_state(lambda: True)
-        if ranks == 1:
-            ours.close()
-        os.kill(run.processes[-1], number)
-        status, errors = run.finish()
-    assert status == 75, errors
-    assert json.loads((job["out"] / "checkpoint/manifest.json").read_text())["steps"] >= 2
-    assert not (job["out"] / "model").exists()

@@ -17,7 +17,6 @@ CONFIG = {"model_type": "gpt2", "vocab_size": 64, "n_positions": 8, "n_embd": 24
 @pytest.fixture(autouse=True)
 def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "model.json").write_text(json.dumps(CONFIG))
 
 

@@ -1,6 +1,5 @@
 """--timeout: dead, stopped and stuck ranks end the job, and slow work does not."""
 
-import json
 import os
 import re
 import signal
@@ -8,39 +7,17 @@ import time
 
 import pytest
 from harness import hub, programs
+from harness.files import contents
 from harness.jobs import MPIEXEC_ALLOWANCES, background, is_running, state_and_parent, wait_until
 from harness.programs import SHARDLINE, flags
+from harness.runs import PLACE, TIMEOUT, watched_job
 from tokenizers import Tokenizer, models, pre_tokenizers
-
-TIMEOUT = 2  # short, but more than a busy machine keeps a process waiting
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": 257,
-    "max_position_embeddings": 16,
-    "hidden_size": 16,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-}
-PLACE = r"at step \d+, in [\w ]+"
 
 
 @pytest.fixture
 def options(tmp_path, monkeypatch):
-    for variable in ("XDG_CACHE_HOME", "HF_HOME"):
-        monkeypatch.setenv(variable, str(tmp_path / "cache"))
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    (tmp_path / "text.txt").write_text("All work and no play makes a dull job. " * 20)
-    return {
-        "model": tmp_path / "config.json",
-        "tokenizer": "bytes",
-        "data": tmp_path / "text.txt",
-        "batch_size": 3,
-        "threads": 1,
-        "steps": 10**9,
-        "timeout": TIMEOUT,
-        "out": tmp_path / "run",
-    }
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    return watched_job(tmp_path)
 
 
 def start(launcher, ranks, options):
@@ -138,13 +115,10 @@ def test_slow_tokenising_is_no_timeout(options, tmp_path):
 
 def test_a_slow_download_is_no_timeout(options, tmp_path):
     model = programs.train(**options | {"steps": 1, "out": tmp_path / "first"}).model
-    server = hub.MockHub({path.name: path.read_bytes() for path in model.iterdir()})
-    server.seconds_a_download = 3 * TIMEOUT
-    try:
+    with hub.MockHub(contents(model)) as server:
+        server.seconds_a_download = 3 * TIMEOUT
         slow = options | {"model": hub.REPOSITORY, "steps": 1, "ranks": 2}
         programs.shardline("train", **slow, env={"HF_ENDPOINT": server.endpoint})
-    finally:
-        server.stop()
     assert any(request.on_cdn for request in server.downloads())
 
 
@@ -165,13 +139,3 @@ def test_ranks_with_different_data_are_refused(options, tmp_path, cached, compla
     result = programs.run(both, status=2, env=MPIEXEC_ALLOWANCES)
     assert result.stderr.count(complaint) == 1
     assert not options["out"].exists()
-
-
-@pytest.mark.parametrize(("chosen", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, "0")])
-def test_one_rank_bounds_the_spinning_of_idle_threads(options, chosen, spins):
-    env = {"OMP_DISPLAY_ENV": "verbose"} | chosen
-    result = programs.shardline("train", **options | {"steps": 1}, env=env)
-    settings = re.findall(r"GOMP_SPINCOUNT = '(\w+)'", result.stderr)
-    if not settings:
-        pytest.skip("only GNU OpenMP reports its spin count")
-    assert settings[-1] == spins

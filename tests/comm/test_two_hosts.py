@@ -1,18 +1,14 @@
-"""Two hosts, made of network namespaces that a veth pair joins, with MPI over TCP between them."""
+"""Two hosts with MPI over TCP between them give the bits of one, and notice a cut link."""
 
 import os
 import re
-import shutil
-import subprocess
-from dataclasses import dataclass
 
 import pytest
-from cli.test_watchdog import PLACE, TIMEOUT, options  # noqa: F401
 from harness import programs
+from harness.hosts import ADDRESSES
 from harness.jobs import background, is_running, wait_until
 from harness.programs import SHARDLINE, Run, flags
-
-ADDRESSES = ["10.0.0.1", "10.0.0.2"]  # seen only inside the namespaces
+from harness.runs import PLACE, TIMEOUT, watched_job
 
 # Stands in for ssh: drops the options and the host, and runs the rest on the second host.
 REMOTE_SHELL = """#!/bin/sh
@@ -22,49 +18,9 @@ exec {enter} sh -c "$*"
 """
 
 
-@dataclass
-class Host:
-    """Its namespaces have no name, and last as long as a process is in them."""
-
-    keeper: subprocess.Popen
-
-    @property
-    def enter(self):
-        return ["nsenter", f"--target={self.keeper.pid}", "--net", "--uts"]
-
-    def ip(self, words):
-        programs.run([*self.enter, "ip", *words.split()])
-
-
 @pytest.fixture
-def hosts():
-    missing = [name for name in ("ip", "nsenter", "unshare") if not shutil.which(name)]
-    if missing:
-        pytest.skip(f"needs {', '.join(missing)}")
-    if "mpich" in (programs.run(["mpiexec", "--version"]).stdout.lower()):
-        pytest.skip("the test knows only Open MPI's options")
-    pair = "ip link add first type veth peer name second"
-    trial = programs.run(["unshare", "--net", "--uts", *pair.split()], status=None)
-    if trial.returncode != 0:
-        pytest.skip(f"may not make network namespaces with a veth pair: {trial.stderr.strip()}")
-
-    made = []
-    try:
-        for number in range(2):
-            script = f"hostname host{number} && echo ready && exec cat"
-            command = ["unshare", "--net", "--uts", "sh", "-c", script]
-            keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            made.append(Host(keeper))
-            assert keeper.stdout.readline() == b"ready\n"
-        made[0].ip(f"link add wire type veth peer name wire netns {made[1].keeper.pid}")
-        for host, address in zip(made, ADDRESSES, strict=True):
-            host.ip(f"address add {address}/24 dev wire")
-            host.ip("link set wire up")
-            host.ip("link set lo up")
-        yield made
-    finally:
-        for host in made:
-            host.keeper.communicate()
+def options(tmp_path):
+    return watched_job(tmp_path)
 
 
 def start(hosts, settings):
@@ -87,7 +43,7 @@ def start(hosts, settings):
     return background(command, settings["out"], env)
 
 
-def test_two_hosts_train_to_the_bits_of_two_local_ranks(hosts, options, tmp_path):  # noqa: F811
+def test_two_hosts_train_to_the_bits_of_two_local_ranks(hosts, options, tmp_path):
     settings = options | {"steps": 8, "timeout": None}
     with start(hosts, settings) as job:
         status, errors = job.finish()
@@ -99,7 +55,7 @@ def test_two_hosts_train_to_the_bits_of_two_local_ranks(hosts, options, tmp_path
     assert weights[0] == weights[1]
 
 
-def test_both_ranks_exit_when_the_link_is_cut(hosts, options):  # noqa: F811
+def test_both_ranks_exit_when_the_link_is_cut(hosts, options):
     with start(hosts, options) as job:
         job.reach(5)
         networks = {os.readlink(f"/proc/{rank}/ns/net") for rank in job.ranks.values()}

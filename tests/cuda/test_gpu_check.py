@@ -5,11 +5,10 @@ import sys
 
 import pytest
 from harness import programs
-
-STAND_IN = programs.BUILD / "tests/cuda/libcuda_stand_in.so"
+from harness.programs import CUDA_STAND_IN
 
 pytestmark = pytest.mark.skipif(
-    not (STAND_IN.exists() and (programs.BUILD / "libshardline_cuda.so").exists())
+    not (CUDA_STAND_IN.exists() and (programs.BUILD / "libshardline_cuda.so").exists())
     or not shutil.which("ompi_info"),
     reason="the bundle needs nvcc and Open MPI",
 )
@@ -29,14 +28,14 @@ def gpu_check(tmp_path_factory):
 
 
 def test_the_bundle_trains_on_two_ranks_and_times(gpu_check):
-    said = gpu_check(STAND_IN, "gpu: two ranks", "tiny: Shardline", status=0)
+    said = gpu_check(CUDA_STAND_IN, "gpu: two ranks", "tiny: Shardline", status=0)
     assert "2 passed, 0 failed, 0 not run" in said
     assert "tokens/s" in said
     assert "Nothing ran on a GPU" in said
 
 
 def test_the_bundle_checks_shardline_torch_beside_fsdp2(gpu_check):
-    said = gpu_check(STAND_IN, "torch: two ranks", status=0)
+    said = gpu_check(CUDA_STAND_IN, "torch: two ranks", status=0)
     assert "1 passed, 0 failed, 0 not run" in said
     assert "FSDP2" in said
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 from harness import programs
+from harness.programs import CUDA_STAND_IN
 
-STAND_IN = programs.BUILD / "tests/cuda/libcuda_stand_in.so"
-GPUS = {"SHARDLINE_CUDA_MODULE": STAND_IN, "CUDA_VISIBLE_DEVICES": "0,1"}
+GPUS = {"SHARDLINE_CUDA_MODULE": CUDA_STAND_IN, "CUDA_VISIBLE_DEVICES": "0,1"}
 
 GPT2 = {"model_type": "gpt2", "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 2}
 LLAMA = {
@@ -20,13 +20,12 @@ LLAMA = {
 }
 
 pytestmark = pytest.mark.skipif(
-    not STAND_IN.exists(), reason="the harness is built only with the headers of CUDA and NCCL"
+    not CUDA_STAND_IN.exists(), reason="the harness is built only with the headers of CUDA and NCCL"
 )
 
 
 @pytest.fixture
-def job(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def job(tmp_path):
     (tmp_path / "text.txt").write_text("to be or not to be, that is the question " * 9)
 
     def options(config=GPT2):
@@ -64,8 +63,14 @@ def test_lora_with_dropout_matches_the_cpu(job, train):
 @pytest.mark.parametrize(
     ("machine", "words"),
     [
-        ({"SHARDLINE_CUDA_MODULE": STAND_IN.with_name("absent.so")}, "the CUDA module is missing"),
-        ({"SHARDLINE_CUDA_MODULE": STAND_IN.with_name("libnccl.so.2")}, "is not the CUDA module"),
+        (
+            {"SHARDLINE_CUDA_MODULE": CUDA_STAND_IN.with_name("absent.so")},
+            "the CUDA module is missing",
+        ),
+        (
+            {"SHARDLINE_CUDA_MODULE": CUDA_STAND_IN.with_name("libnccl.so.2")},
+            "is not the CUDA module",
+        ),
         ({"HARNESS_DRIVER": 0}, "driver is missing"),
         ({"HARNESS_DRIVER": 11080}, "driver is too old: it runs CUDA 11.8"),
         ({"HARNESS_GPUS": 0}, "a GPU is missing"),

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 from harness import programs, runs
 from harness.examples import END, byte_model, write_rows
+from harness.tokenizer_kinds import byte_tokenizer
+from tokenizers import processors
 
 
 @pytest.fixture
 def command(tmp_path):
-    """command(name, **options): runs it on a tiny model, with a cache of its own."""
+    """command(name, **options): runs it on a tiny model."""
 
     def run(name, **options):
-        env = {"XDG_CACHE_HOME": tmp_path / "cache"}
-        return programs.shardline(name, env=env, **(byte_model(tmp_path) | options))
+        return programs.shardline(name, **(byte_model(tmp_path) | options))
 
     return run
 
@@ -71,13 +72,7 @@ def test_ids_need_no_tokenizer_and_may_pass_65535(shown, tmp_path):
 
 
 def test_a_row_starts_with_one_bos(shown, tmp_path):
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer = byte_tokenizer("<s>", "</s>")
     tokenizer.post_processor = processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", 256)]
     )
@@ -182,8 +177,8 @@ def test_streams_and_examples_do_not_mix_but_may_judge_each_other(command, tmp_p
     data, text = pairs(tmp_path, (2, 3)), tmp_path / "book.txt"
     text.write_text("some text")
     assert "do not mix" in command("eval", data=[text, data], status=2).stderr
-    for trained, held_out, seq_len in ((data, text, 5), (text, data, 64)):
-        plan = command("plan", data=trained, eval_data=held_out, json=True)
+    for trained, eval_data, seq_len in ((data, text, 5), (text, data, 64)):
+        plan = command("plan", data=trained, eval_data=eval_data, json=True)
         assert json.loads(plan.stdout)["options"]["seq_len"] == seq_len
 
 
@@ -241,7 +236,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
     def peak(rows):
         (tmp_path / name).write_text(json.dumps([{"text": "some words " * 20}] * rows))
         options = byte_model(tmp_path) | {"data": tmp_path / name, "show": 0}
-        env = {"XDG_CACHE_HOME": tmp_path / "cache", "ASAN_OPTIONS": "quarantine_size_mb=0"}
+        env = {"ASAN_OPTIONS": "quarantine_size_mb=0"}
         command = ["taskset", "-c", core, programs.SHARDLINE, "tokenize", *programs.flags(options)]
         return programs.peak_bytes(command, env=env)
 

@@ -88,7 +88,7 @@ def test_packing_changes_neither_loss_nor_gradient_nor_dropout(check, model_fold
     check(model_folder(family, **DROPOUT[family]), rows, 7, 3, **layout)
 
 
-def test_packing_takes_fewer_passes(train, model_folder, tmp_path):
+def test_packing_takes_fewer_micro_batches(train, model_folder, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", make_rows(*[(4, 5)] * 8))
 
     def instructions(packing):
@@ -97,7 +97,7 @@ def test_packing_takes_fewer_passes(train, model_folder, tmp_path):
         train(model=model_folder(), data=data, **options)
         return trace.read_text().count('"dur"')
 
-    assert 0 < 4 * instructions("on") < instructions("off")  # one pass against eight
+    assert 0 < 4 * instructions("on") < instructions("off")  # one micro-batch against eight
 
 
 @pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 4), (1, 1), (2, 1), (4, 1)])
@@ -125,7 +125,7 @@ UNEVEN = make_rows((1, 1), (2, 60), (30, 3), (1, 9), (5, 2), (1, 33), (2, 2))
 
 
 @torch.no_grad()
-def held_out_loss(model, rows):
+def eval_loss(model, rows):
     loss, count = labelled_loss(load_model(model).eval(), rows)
     return pytest.approx(loss.item(), abs=compare.LOSS_TOLERANCE), count
 
@@ -135,12 +135,12 @@ def test_evaluation_is_the_same_on_any_ranks(model_folder, tmp_path, ranks, pack
     model = model_folder(**DROPOUT["gpt2"])
     data = write_rows(tmp_path / "rows.jsonl", UNEVEN)
     result = programs.evaluate(model=model, data=data, ranks=ranks, packing=packing, batch_size=5)
-    assert (result["loss"], result["tokens"]) == held_out_loss(model, UNEVEN)
+    assert (result["loss"], result["tokens"]) == eval_loss(model, UNEVEN)
 
 
 @pytest.mark.parametrize("count", [5, 1])
 def test_ranks_may_run_out_of_examples(check, model_folder, tmp_path, count):
-    held_out = make_rows((2, 62), (3, 3), (1, 1), (9, 9), (4, 20))[:count]  # the longest of all
-    options = {"eval_data": write_rows(tmp_path / "held-out.jsonl", held_out)}
+    eval_rows = make_rows((2, 62), (3, 3), (1, 1), (9, 9), (4, 20))[:count]  # the longest of all
+    options = {"eval_data": write_rows(tmp_path / "eval.jsonl", eval_rows)}
     run = check(model_folder("llama"), UNEVEN, 6, 3, ranks=3, micro_batch=2, **options)
-    assert run.metrics[-1]["eval_loss"] == held_out_loss(run.model, held_out)[0]
+    assert run.metrics[-1]["eval_loss"] == eval_loss(run.model, eval_rows)[0]

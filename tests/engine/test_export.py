@@ -8,10 +8,7 @@ import pytest
 import torch
 from harness import programs
 from harness.checkpoints import assert_same_tensors, read_state
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+from harness.files import contents
 
 
 def saved_weights(checkpoint, dtype):
@@ -22,11 +19,10 @@ def saved_weights(checkpoint, dtype):
     }
 
 
-@pytest.fixture(scope="module")
-def checkpoint(model_folder, tmp_path_factory):
-    out = tmp_path_factory.mktemp("export") / "run"
-    programs.train(out, model=model_folder("llama"), data="random", steps=2, ranks=3)
-    return out / "checkpoints" / "step-2"
+@pytest.fixture
+def checkpoint(shared, model_folder):
+    run = shared(programs.train, model=model_folder("llama"), data="random", steps=2, ranks=3)
+    return run.folder / "checkpoints" / "step-2"
 
 
 @pytest.mark.parametrize(

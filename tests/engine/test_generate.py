@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 from harness import programs
-from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
-from tokenizers.models import BPE
+from harness.files import edit_json
+from harness.tokenizer_kinds import byte_tokenizer
+from tokenizers import Tokenizer, processors
 
 BOS, EOS, END_OF_TURN, VOCABULARY = 256, 257, 258, 259
 TEMPLATE = (
@@ -16,17 +17,8 @@ TEMPLATE = (
 )
 
 
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-
 def save_tokenizer(folder, *, adds_bos):
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(BPE({token: id for id, token in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", "<turn>"])
+    tokenizer = byte_tokenizer("<s>", "</s>", "<turn>")
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(
             single="<s> $A", special_tokens=[("<s>", BOS)]
@@ -61,10 +53,6 @@ def greedy_ids(folder, prompt, count):
     mask = torch.ones_like(ids)
     both = model.generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=False)
     return ids[0].tolist(), both[0, ids.shape[1] :].tolist()
-
-
-def change(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 @pytest.mark.parametrize(
@@ -118,7 +106,7 @@ def test_it_stops_at_each_kind_of_end_token_and_at_the_models_length(new_model):
         ("generation_config.json", {"eos_token_id": middle}, middle),
         ("tokenizer_config.json", {"eos_token": spelling}, early),
     ]:
-        change(model / file, **fields)
+        edit_json(model / file, **fields)
         found = generate(model, "Grüße")
         assert found["ids"] == whole["ids"][: whole["ids"].index(end) + 1]
         assert found["stop"] == "end_token"
@@ -126,7 +114,7 @@ def test_it_stops_at_each_kind_of_end_token_and_at_the_models_length(new_model):
 
 def test_samples_are_seeded_and_as_likely_as_the_softmax_says(new_model, models):
     model = new_model(n_positions=256, n_layer=1, tie_word_embeddings=False)
-    change(model / "tokenizer_config.json", eos_token=None)
+    edit_json(model / "tokenizer_config.json", eos_token=None)
     options = {"temperature": 0.4, "max_new_tokens": 250}
     found = generate(model, "a", seed=1, **options)
     options["max_new_tokens"] = 12
@@ -137,7 +125,7 @@ def test_samples_are_seeded_and_as_likely_as_the_softmax_says(new_model, models)
     logits = models.load_model(model)(ids[None, :-1]).logits[0].detach().double()
 
     def surprise(temperature):
-        """How many deviations the tokens' summed logits lie from their mean."""
+        """How many standard deviations the tokens' summed logits lie from their mean."""
         odds = torch.softmax(logits / temperature, -1)
         means = (odds * logits).sum(-1)
         variance = (odds * (logits - means[:, None]) ** 2).sum()
@@ -148,7 +136,7 @@ def test_samples_are_seeded_and_as_likely_as_the_softmax_says(new_model, models)
 
 def test_text_is_whole_characters_with_controls_escaped(new_model):
     model = new_model(n_positions=256, n_layer=1, tie_word_embeddings=False)
-    change(model / "tokenizer_config.json", eos_token=None)
+    edit_json(model / "tokenizer_config.json", eos_token=None)
     options = {"temperature": 100, "max_new_tokens": 250, "tokenizer": "bytes", "seed": 3}
     found = generate(model, "a", **options)
     text = bytes(id for id in found["ids"] if id < 256).decode(errors="surrogateescape")
@@ -212,7 +200,7 @@ def test_a_model_whose_padding_is_its_end_token_learns_to_stop(new_model, train,
 
 def test_the_export_stops_at_the_trained_end_of_turn(new_model, train, tmp_path):
     model = new_model("llama", bos_token_id=BOS, eos_token_id=EOS)
-    change(model / "generation_config.json", repetition_penalty=1.0)
+    edit_json(model / "generation_config.json", repetition_penalty=1.0)
     first = overfit(train, tmp_path, model=model, end_token="<turn>", stop_after=50)
     checkpoint = first.folder / "checkpoints/step-50"
     shutil.rmtree(model)
@@ -231,9 +219,9 @@ def test_the_export_stops_at_the_trained_end_of_turn(new_model, train, tmp_path)
 def test_token_files_export_a_separate_tokenizers_end_token(
     model_folder, token_file, train, tmp_path, end_token
 ):
-    save_tokenizer(tmp_path / "words", adds_bos=False)
+    save_tokenizer(tmp_path / "tokenizer", adds_bos=False)
     model = model_folder(vocab_size=VOCABULARY, eos_token_id=7)
-    options = {"tokenizer": tmp_path / "words", "end_token": end_token}
+    options = {"tokenizer": tmp_path / "tokenizer", "end_token": end_token}
     run = train(model=model, data=token_file(100, VOCABULARY), **options)
     settings = json.loads((run.model / "generation_config.json").read_text())
     assert settings["eos_token_id"] == ([END_OF_TURN, EOS] if end_token else EOS)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from harness import programs
 from harness.jobs import background, has_open_mpi
 from harness.programs import in_own_mounts
 from harness.python_jobs import ENVIRONMENT, python
-from harness.runs import tiny_job
+from harness.runs import tiny_job, watched_job
 
 CORES = os.sched_getaffinity(0)
 BINDINGS = [
@@ -154,3 +155,13 @@ def test_the_cache_folders_are_private(job, tmp_path):
     programs.shardline("train", **job, env={"HOME": home, "XDG_CACHE_HOME": ""})
     for folder in (home / ".cache", home / ".cache/shardline"):
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize(("chosen", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, "0")])
+def test_one_rank_bounds_the_spinning_of_idle_threads(tmp_path, chosen, spins):
+    env = {"OMP_DISPLAY_ENV": "verbose"} | chosen
+    result = programs.shardline("train", **watched_job(tmp_path) | {"steps": 1}, env=env)
+    settings = re.findall(r"GOMP_SPINCOUNT = '(\w+)'", result.stderr)
+    if not settings:
+        pytest.skip("only GNU OpenMP reports its spin count")
+    assert settings[-1] == spins

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 def test_gradients_are_as_close_to_fp32_as_autocasts(
     train, sgd_case, family, precision, loss_scale
 ):
-    # One SGD step at rate 1 subtracts the gradient itself.
+    # One SGD step at learning rate 1 subtracts the gradient itself.
     maths = sgd_case(family) | {"steps": 1, "lr": 1}
     run = train(**maths, shuffle="off", precision=precision, ranks=2, micro_batch=2)
     autocast = reference.train(**maths, precision=precision, loss_scale=loss_scale)
@@ -71,15 +71,15 @@ def test_a_run_that_keeps_skipping_logs_each_skip_and_fails(sgd_case, tmp_path):
     assert not run.model.exists()
 
 
-def test_updates_too_small_for_bf16_still_move_the_norm_gains(train, sgd_case):
+def test_updates_too_small_for_bf16_still_move_the_norm_weights(train, sgd_case):
     options = sgd_case("llama") | {"from_scratch": True, "optimizer": "adamw", "lr": 1e-5}
     options |= {"steps": 200, "export_precision": "fp32", "threads": 1}
     low, exact = (
         compare.read_weights(train(**options, precision=p).model) for p in ("bf16", "fp32")
     )
-    gains = [name for name in exact if "norm" in name]
-    assert len(gains) == 5
-    for name in gains:
+    norm_weights = [name for name in exact if "norm" in name]
+    assert len(norm_weights) == 5
+    for name in norm_weights:
         change = exact[name] - 1
         assert 0 < change.abs().max() < torch.finfo(torch.bfloat16).eps / 4
         assert (low[name] - exact[name]).norm() < 0.05 * change.norm()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import programs
 from harness.checkpoints import read_state
-from harness.runs import contents
+from harness.files import contents
 
 SHAPE = {"hidden_size": 128, "intermediate_size": 256}
 LORA = {"lora_rank": 8, "lora_targets": "all-linear"}
@@ -31,7 +31,7 @@ def case(model_folder, token_file):
         (torch.float16, 2e-5, LORA),
     ],
 )
-def test_the_export_keeps_the_gain(train, case, models, tmp_path, dtype, lr, tuning):
+def test_the_export_keeps_the_improvement(train, case, models, tmp_path, dtype, lr, tuning):
     options = case(dtype, lr)
     run = train(**options, **tuning, eval_data=options["data"])
     before, after = (

@@ -19,16 +19,19 @@ def assert_metrics_match(run, expected):
     assert not any(run.column("skipped"))
 
 
-def assert_weights_match(run, expected):
+def assert_moved_alike(weights, expected, start):
     """Each tensor is judged by how far it moved, since weights barely move beside their size."""
-    weights = read_weights(run.model)
-    assert weights.keys() == expected.weights.keys()
-    for name, want in expected.weights.items():
-        change = (want - expected.start[name]).abs().max().item()
+    assert weights.keys() == expected.keys()
+    for name, want in expected.items():
+        change = (want - start[name]).abs().max().item()
         rounding = 2 * torch.finfo(torch.float32).eps * want.abs().max().item()
         assert change > 300 * rounding, f"{name} moved too little to judge: raise the learning rate"
         error = (weights[name] - want).abs().max().item()
         assert error <= GRADIENT_TOLERANCE * change + rounding, f"{name}, which moved by {change}"
+
+
+def assert_weights_match(run, expected):
+    assert_moved_alike(read_weights(run.model), expected.weights, expected.start)
 
 
 def assert_matches(run, expected):

@@ -2,6 +2,7 @@
 
 import json
 
+from harness.files import write_json
 from harness.runs import CONFIG
 
 END = 256  # of the bytes tokenizer
@@ -14,6 +15,4 @@ def write_rows(path, rows):
 
 def byte_model(folder):
     """Options for a tiny random GPT-2 of 64 positions, which reads bytes."""
-    config = folder / "tiny.json"
-    config.write_text(json.dumps(CONFIG))
-    return {"model": config, "tokenizer": "bytes"}
+    return {"model": write_json(folder / "tiny.json", CONFIG), "tokenizer": "bytes"}

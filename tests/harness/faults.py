@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import programs
+from harness.files import contents
 
 LIBRARY = programs.BUILD / "tests/faults/libfaults.so"
 
@@ -39,8 +40,17 @@ def shardline(arguments, **settings):
         env |= {"FAULT_LOG": log, "XDG_CACHE_HOME": scratch, "LD_PRELOAD": LIBRARY}
         # One thread keeps events in order, and a policy spares the command a restart.
         env |= {"OMP_THREAD_LIMIT": 1, "OMP_WAIT_POLICY": "passive"}
+        # oneDNN would spend more than half of the run compiling kernels for wider vectors.
+        env |= {"ONEDNN_MAX_CPU_ISA": "SSE41"}
         done = programs.run([programs.SHARDLINE, *arguments], status=None, env=env)
         return Outcome(done.returncode, done.stdout, done.stderr, log.read_text().splitlines())
+
+
+def train_unharmed(out, **options):
+    """Trains with the library loaded and idle, so that the bits are those of a run in a sweep."""
+    done = shardline(["train", *programs.flags(options | {"out": out})], folder=out)
+    assert done.status == 0, done.stderr
+    return out
 
 
 def check_each(check, cases):
@@ -59,21 +69,19 @@ def check_each(check, cases):
         pytest.fail(f"{len(failures)} of {len(cases)} failed:\n" + "\n".join(failures[:40]))
 
 
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-
 def result_of(out):
     """All that a run must repeat to the bit: its model's files, and its metrics."""
     metrics = [
         {name: value for name, value in record.items() if name not in UNREPEATABLE}
         for record in programs.Run(out).metrics
     ]
-    return files_of(out / "model"), metrics
+    model = contents(out / "model")
+    assert model, "there is no model"
+    return model, metrics
 
 
-def pictures_of(out):
-    """Both pictures, less what the clock, the system and the folder's name decide.
+def plots_of(out):
+    """The run's plots, less what the clock, the system and the folder's name decide.
 
     These are the sizes of the records in each event file, and the text of the report.
     """
@@ -90,8 +98,8 @@ def pictures_of(out):
     return events, re.sub(r"<dt>(Time in steps|Resident, at most|--resume)<.*", "", page)
 
 
-def assert_pictures_are_whole_or_noted(out, outcome, expected):
-    events, page = pictures_of(out)
+def assert_plots_are_whole_or_noted(out, outcome, expected):
+    events, page = plots_of(out)
     if "Going on without pictures: " not in outcome.stdout:
         assert events == expected[0] or NO_EVENTS in outcome.stdout, "events were lost unnoticed"
         assert page == expected[1] or NO_REPORT in outcome.stdout, "the report is wrong"

@@ -75,6 +75,12 @@ class MockHub:
         self.front, self.cdn = self.start(), self.start()
         self.endpoint = f"http://127.0.0.1:{self.front.server_port}"
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
     def start(self):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         server.hub = self

@@ -16,6 +16,9 @@ MPIEXEC_ALLOWANCES = {
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 
+STOP_NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM XCPU VTALRM PROF IO PWR STKFLT RTMIN RTMAX"
+STOP_SIGNALS = [signal.Signals[f"SIG{name}"] for name in STOP_NAMES.split()]
+
 
 def has_open_mpi():
     return "Open" in subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
@@ -52,6 +55,27 @@ def rank_of(process):
         if name in (b"OMPI_COMM_WORLD_RANK", b"PMI_RANK"):
             return int(value)
     return None
+
+
+def catches(process, number):
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(status.partition("SigCgt:")[2].split()[0], 16) >> (number - 1) & 1
+
+
+@contextlib.contextmanager
+def ends(pair):
+    """The two ends of a pipe or a terminal, as files."""
+    with open(pair[0], "rb", buffering=0) as ours, open(pair[1], "wb", buffering=0) as theirs:
+        yield ours, theirs
+
+
+def read_to(stream, text):
+    seen = b""
+    while text not in seen:
+        piece = stream.read(2**16)
+        assert piece, seen
+        seen += piece
+    return seen
 
 
 def hear_signals():

@@ -16,8 +16,6 @@ from ctypes import byref, c_char_p, c_double, c_float, c_int, c_int64, c_void_p
 from itertools import chain
 from pathlib import Path
 
-MPIRUN = ["mpiexec", "--allow-run-as-root", "--oversubscribe", "-n"]
-
 
 def drive(script, ranks=1, *, library=None, status=0, env=None):
     """Returns, for each rank, what its calls gave. The ranks must print nothing.
@@ -25,12 +23,13 @@ def drive(script, ranks=1, *, library=None, status=0, env=None):
     With a `status` of None, anything may happen, and the finished process is returned.
     """
     from harness import programs
+    from harness.jobs import MPIEXEC_ALLOWANCES
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "script").write_text(json.dumps(script, default=str))
         library = library or programs.BUILD / "libshardline.so.0"
-        command = [*([*MPIRUN, ranks] if ranks > 1 else []), sys.executable, "-S", __file__]
-        env = {"XDG_CACHE_HOME": folder, **(env or {})}
+        command = [*(["mpiexec", "-n", ranks] if ranks > 1 else []), sys.executable, "-S", __file__]
+        env = MPIEXEC_ALLOWANCES | (env or {})
         done = programs.run([*command, library, folder], status=status, env=env)
         if status is None:
             return done
@@ -81,10 +80,10 @@ class Caller:
         ]
         return self.trainer, *arrays, c_int64(rows), c_int64(length)
 
-    def step(self, batches, rate):
+    def step(self, batches, lr):
         loss, norm = c_double(), c_double()
         outputs = byref(loss), byref(norm), None
-        self.call("trainer_step", *self.rows(batches), c_double(rate), *outputs)
+        self.call("trainer_step", *self.rows(batches), c_double(lr), *outputs)
         return loss.value, norm.value
 
     def evaluate(self, batches):

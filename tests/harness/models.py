@@ -37,8 +37,8 @@ LLAMA_SHAPE = {
 def make_model(folder, family="gpt2", *, seed=0, dtype=torch.float32, shard_size="1GB", **fields):
     """Saves a random model of `family` (a model_type); `fields` change its config.
 
-    Fresh models have zero biases, unit gains and nearly uniform attention, which would hide many
-    faults. Here every parameter matters.
+    Fresh models have zero biases, unit norm weights and nearly uniform attention, which would hide
+    many faults. Here every parameter matters.
     """
     shape = GPT2_SHAPE if family == "gpt2" else LLAMA_SHAPE
     config = transformers.AutoConfig.for_model(family, **(NO_SPECIAL_TOKENS | shape | fields))
@@ -46,9 +46,9 @@ def make_model(folder, family="gpt2", *, seed=0, dtype=torch.float32, shard_size
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and name.endswith("weight")
-            deviation = 0.2 if parameter.ndim == 1 else 0.7 * config.hidden_size**-0.5
-            parameter.normal_(1.0 if is_gain else 0.0, deviation, generator=generator)
+            is_norm = parameter.ndim == 1 and name.endswith("weight")
+            std = 0.2 if parameter.ndim == 1 else 0.7 * config.hidden_size**-0.5
+            parameter.normal_(1.0 if is_norm else 0.0, std, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return Path(folder)
 
@@ -69,7 +69,7 @@ def read_weights(folder):
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
-def make_tokens(path, count, vocabulary, *, seed=0, dtype=np.int32):
+def make_tokens(folder, count, vocabulary, *, seed=0, dtype=np.int32):
     """Saves `count` ids below `vocabulary` as a 1-D .npy file.
 
     They follow Zipf's law, so that rows repeat tokens and there is something to learn.
@@ -77,5 +77,6 @@ def make_tokens(path, count, vocabulary, *, seed=0, dtype=np.int32):
     odds = 1 / np.arange(1, vocabulary + 1)
     generator = np.random.default_rng(seed)
     ids = generator.permutation(vocabulary)
+    path = Path(folder, "tokens.npy")
     np.save(path, generator.choice(ids, count, p=odds / odds.sum()).astype(dtype))
-    return Path(path)
+    return path

@@ -13,6 +13,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("SHARDLINE_BUILD", ROOT / "build")).resolve()
 SHARDLINE = BUILD / "shardline"
+LIBRARY = BUILD / "libshardline.so"
+CUDA_STAND_IN = BUILD / "tests/cuda/libcuda_stand_in.so"
 RUN_FILES = {"checkpoints", "metrics.jsonl", "model", "report.html", "tensorboard"}
 
 # Only a guard against hangs, far above what any test takes on a busy machine.
@@ -68,7 +70,7 @@ def tool(name, *arguments, **keywords):
 
 
 def peak_bytes(command, **keywords):
-    """The peak resident size of the command's largest process, as the kernel counted it."""
+    """The peak memory of the command's largest process, as the kernel counted it."""
     return int(run([sys.executable, "-S", "-c", REPORT_PEAK, *command], **keywords).stdout)
 
 

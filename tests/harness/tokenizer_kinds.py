@@ -4,7 +4,7 @@ import json
 import random
 import sysconfig
 import unicodedata
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from tokenizers import (
@@ -57,6 +57,7 @@ FRAGMENTS = [
 ]
 
 
+@cache
 def random_text(seed, count):
     """Fragments that sit on the rules' edges, among characters from all over Unicode.
 
@@ -73,6 +74,7 @@ def random_text(seed, count):
     return "".join(parts)
 
 
+@cache
 def real_text(size):
     """This project's prose and C, then Python's standard library."""
     library = Path(sysconfig.get_path("stdlib"))
@@ -90,6 +92,16 @@ def split(pattern, behavior="isolated", **keywords):
 
 def metaspace(scheme, splits=False):
     return pre_tokenizers.Metaspace(prepend_scheme=scheme, split=splits)
+
+
+def byte_tokenizer(*special_tokens):
+    """Ids below 256 are bytes, in the order of their spellings. The special tokens follow."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = byte_level()
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special_tokens))
+    return tokenizer
 
 
 def learn(tokenizer, text, size, **options):
@@ -124,7 +136,7 @@ def train_bytes(
     tokenizer.post_processor = processors.Sequence(steps_after)
     tree = json.loads(tokenizer.to_str())
     if model.get("ignore_merges"):
-        del tree["model"]["merges"][-300:]  # leaves words that only the vocabulary knows
+        del tree["model"]["merges"][-300:]  # leaves vocabulary entries that no merge makes
     return save(folder, tree, {"eos_token": END})
 
 

@@ -5,7 +5,6 @@ import faulthandler
 import multiprocessing
 import os
 import pickle
-import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -14,10 +13,9 @@ import torch
 import torch.distributed as distributed
 from torch.distributed.tensor import DTensor
 
-from harness.programs import ROOT
+from harness.python_jobs import LOOPBACK
 
 SECONDS = 240
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 # Forked from a server that has imported these, a rank starts in a fraction of a second.
 context = multiprocessing.get_context("forkserver")
@@ -27,7 +25,7 @@ preloaded = []
 def preload(*modules):
     """Has an effect until the first ranks start, so call it as a test file is imported."""
     preloaded.extend(modules)
-    context.set_forkserver_preload(preloaded)
+    context.set_forkserver_preload([*preloaded, "harness.frozen_heap"])
 
 
 preload("shardline.torch", "torch.distributed.checkpoint", "transformers.modeling_utils", "pytest")
@@ -65,14 +63,6 @@ def on_ranks(ranks, function, *arguments):
     faults = [f"rank {rank}: {text}" for rank, (ok, text) in enumerate(outcomes) if not ok]
     assert not faults, "\n".join(faults)
     return [result for _, result in outcomes]
-
-
-def torchrun(ranks, *arguments):
-    """The command, and its environment."""
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT / "python")}
-    return [*command, *map(str, arguments)], environment
 
 
 def whole(tensor):
@@ -124,3 +114,7 @@ def assert_close(found, expected, tolerance=2e-6):
             error = float((found[name].double() - wanted.double()).abs().max())
             allowed = tolerance * max(float(wanted.abs().max()), scale / 100)
             assert error <= allowed, f"{name} is off by {error:.3g}, not {allowed:.3g} at most"
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -138,9 +138,9 @@ def test_a_cut_off_download_goes_on_by_itself(hub, cache):
     assert cached(cache, WEIGHTS) == hub.files[WEIGHTS]
 
 
-@pytest.mark.parametrize(("serves_ranges", "sound"), [(True, True), (False, True), (True, False)])
-def test_the_next_run_resumes_a_failed_download(hub, cache, serves_ranges, sound):
-    start = hub.files[WEIGHTS][:1000] if sound else bytes(1000)
+@pytest.mark.parametrize(("serves_ranges", "valid"), [(True, True), (False, True), (True, False)])
+def test_the_next_run_resumes_a_failed_download(hub, cache, serves_ranges, valid):
+    start = hub.files[WEIGHTS][:1000] if valid else bytes(1000)
     hub.damage = lambda body: start if body == hub.files[WEIGHTS] else b""
     assert "run again to resume" in fetch(retries="off", status=2)
     assert cached(cache, WEIGHTS) is None
@@ -148,7 +148,7 @@ def test_the_next_run_resumes_a_failed_download(hub, cache, serves_ranges, sound
     hub.requests.clear()
     fetch()
     ranges = [request.range for request in hub.downloads() if request.on_cdn]
-    assert ranges == ["bytes=1000-"] + [None] * (not sound)
+    assert ranges == ["bytes=1000-"] + [None] * (not valid)
     assert cached(cache, WEIGHTS) == hub.files[WEIGHTS]
 
 
@@ -317,12 +317,9 @@ def test_a_mirror_may_give_no_size_and_any_tag(hub, cache, tmp_path, headers):
 
 
 def test_a_redirect_to_another_port_is_followed_without_the_token(hub, cache):
-    front = MockHub({})
-    front.resolve = lambda path, _: (308, {"Location": hub.endpoint + path}, b"")
-    try:
+    with MockHub({}) as front:
+        front.resolve = lambda path, _: (308, {"Location": hub.endpoint + path}, b"")
         fetch(env={"HF_ENDPOINT": front.endpoint, "HF_TOKEN": "secret"})
-    finally:
-        front.stop()
     assert {file: cached(cache, file) for file in hub.files} == hub.files
     assert {request.token for request in hub.requests} == {None}
 

@@ -7,11 +7,9 @@ import pytest
 import shardline as library
 from harness import programs
 from harness.checkpoints import rewrite_manifest
+from harness.files import contents
 from harness.programs import shardline
-from harness.python_jobs import ENVIRONMENT
-from harness.runs import checkpoint, contents, saved_steps, tiny_job
-
-IDS = [[5, 6, 7, 8], [9, 10, 11, 12]]
+from harness.runs import IDS, checkpoint, saved_steps, tiny_job
 
 
 @pytest.fixture
@@ -20,8 +18,7 @@ def job(tmp_path):
 
 
 @pytest.fixture
-def trainer(job, monkeypatch):
-    monkeypatch.setenv("SHARDLINE_LIBRARY", ENVIRONMENT["SHARDLINE_LIBRARY"])
+def trainer(job, built_library):
     with library.Trainer(job["model"], seq_len=8, batch_size=2, dropout=0) as trainer:
         yield trainer
 

@@ -9,20 +9,18 @@ import shutil
 
 import pytest
 from harness import faults, programs
+from harness.files import contents
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return faults.write_job(tmp_path_factory.mktemp("job"))
+@pytest.fixture
+def job(shared):
+    return shared(faults.write_job)
 
 
-@pytest.fixture(scope="module")
-def stopped(job, tmp_path_factory):
+@pytest.fixture
+def stopped(shared, job):
     """A run that stopped after the first of two steps."""
-    out = tmp_path_factory.mktemp("stopped") / "run"
-    arguments = ["train", *programs.flags(job | {"out": out, "steps": 2, "stop_after": 1})]
-    assert faults.shardline(arguments).status == 0
-    return out
+    return shared(faults.train_unharmed, **job, steps=2, stop_after=1)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +37,8 @@ def sweep(tmp_path, tried):
         whole = faults.shardline(prepare(tmp_path / "00000"))
         assert (whole.status, whole.log[-1]) == (0, "leaked 0"), whole.stderr
         expected = result(tmp_path / "00000", whole)
-        pictures = faults.pictures_of(tmp_path / "00000")
+        assert expected, "there is no result to compare"
+        plots = faults.plots_of(tmp_path / "00000")
         cases = []
         for at, site in enumerate(whole.log[:-1], 1):
             if faults.EVERY or site not in tried:
@@ -53,7 +52,7 @@ def sweep(tmp_path, tried):
             assert outcome.log == ["fault allocate", "leaked 0"], outcome.log
             if outcome.status == 0:
                 assert result(out, outcome) == expected, "the result is wrong"
-                faults.assert_pictures_are_whole_or_noted(out, outcome, pictures)
+                faults.assert_plots_are_whole_or_noted(out, outcome, plots)
             else:
                 assert "memory" in outcome.stderr.splitlines()[-1], outcome.stderr
             shutil.rmtree(out, ignore_errors=True)
@@ -77,7 +76,7 @@ def test_resuming(sweep, job, stopped):
         return ["train", *programs.flags(job | {"resume": "auto", "lr": 0.01, "out": out})]
 
     def result(out, _):
-        """A sound checkpoint must not be passed over as damaged."""
+        """A valid checkpoint must not be passed over as damaged."""
         kept = [path for path in out.glob("[!.]*/*") if path.parent.name != "tensorboard"]
         return faults.result_of(out), sorted(path.name for path in kept)
 
@@ -88,7 +87,7 @@ def test_exporting_to_several_files(sweep, stopped):
     options = {"checkpoint": stopped / "checkpoints/step-1", "max_file_size": "1KiB"}
     sweep(
         lambda out: ["export", *programs.flags(options), "--out", out],
-        lambda out, _: faults.files_of(out),
+        lambda out, _: contents(out),
     )
 
 

@@ -10,22 +10,20 @@ import signal
 
 import pytest
 from harness import faults, programs
+from harness.files import contents
 
 EFFECTS = ["fail", "kill", "later"] if faults.EVERY else ["fail", "kill"]
 
 
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    options = {"steps": 2, "save_every": 1, "keep": 1, "resume": "auto"}
-    return faults.write_job(tmp_path_factory.mktemp("job")) | options
+@pytest.fixture
+def job(shared):
+    return shared(faults.write_job) | {"steps": 2, "save_every": 1, "keep": 1, "resume": "auto"}
 
 
-@pytest.fixture(scope="module")
-def finished(job, tmp_path_factory):
+@pytest.fixture
+def finished(shared, job):
     """A finished run that has kept both of its checkpoints."""
-    out = tmp_path_factory.mktemp("finished") / "run"
-    assert faults.shardline(train(job, out, keep=2), folder=out).status == 0
-    return out
+    return shared(faults.train_unharmed, **job | {"keep": 2})
 
 
 def train(job, out, **changes):
@@ -61,8 +59,8 @@ def litter(out):
     return [path for path in hidden if path.suffix != ".json"]
 
 
-def picture_notes(events):
-    """{number: the note that must follow if that operation fails}, for those on pictures."""
+def plot_notes(events):
+    """{number: the note that must follow if that operation fails}, for those on plots."""
     notes = {}
     for at, event in enumerate(events, 1):
         if re.match(r"(create|write|sync|rename|open|mkdir) /tensorboard", event):
@@ -87,26 +85,26 @@ def assert_resumes(arguments, out, expected):
 def check_fresh_run(job, tmp_path, effect, choose, **settings):
     events = operations(train(job, tmp_path / "whole"), tmp_path / "whole", **settings)
     expected = faults.result_of(tmp_path / "whole")
-    pictures = faults.pictures_of(tmp_path / "whole")
-    notes = picture_notes(events)
+    plots = faults.plots_of(tmp_path / "whole")
+    notes = plot_notes(events)
 
     def check(case):
         at, event = case
         out = tmp_path / str(at)
         outcome = strike(train(job, out), out, at, effect, **settings)
         if effect == "fail" and at in notes:
-            assert outcome.status == 0, f"a picture ended the run: {outcome.stderr}"
+            assert outcome.status == 0, f"a plot ended the run: {outcome.stderr}"
             assert outcome.stdout.count(notes[at]) == 1, f"it was not noted: {outcome.stdout}"
-            assert faults.result_of(out) == expected, "a picture changed the result"
+            assert faults.result_of(out) == expected, "a plot changed the result"
         elif at not in notes and event.startswith(("write", "sync", "rename")):
             assert outcome.status != 0 or "not removed" in outcome.stdout, "it went unnoticed"
         if outcome.status == 0:
-            faults.assert_pictures_are_whole_or_noted(out, outcome, pictures)
+            faults.assert_plots_are_whole_or_noted(out, outcome, plots)
         if "sync /checkpoints" in events[: at - 1]:
             assert any(out.glob("checkpoints/step-*")), "no checkpoint is left"
         assert_resumes(train(job, out), out, expected)
         if effect == "kill":
-            assert faults.pictures_of(out) == pictures, "the pictures were not mended"
+            assert faults.plots_of(out) == plots, "the plots were not mended"
         shutil.rmtree(out)
 
     faults.check_each(check, choose(events))
@@ -158,17 +156,17 @@ def test_an_export_that_replaces_another(finished, tmp_path, effect):
         return export(out)
 
     events = operations(prepare(tmp_path / "whole"), tmp_path / "whole")
-    old, new = faults.files_of(finished / "model"), faults.files_of(tmp_path / "whole/model")
+    old, new = contents(finished / "model"), contents(tmp_path / "whole/model")
     assert old != new
 
     def check(case):
         out = tmp_path / str(case[0])
         outcome = strike(prepare(out), out, case[0], effect)
         allowed = [new] if outcome.status == 0 else [old, new]
-        assert faults.files_of(out / "model") in allowed, "the model is neither old nor new"
+        assert contents(out / "model") in allowed, "the model is neither old nor new"
         again = faults.shardline(export(out), folder=out)
         assert again.status == 0, again.stderr
-        assert faults.files_of(out / "model") == new, "the model is not the new one"
+        assert contents(out / "model") == new, "the model is not the new one"
         assert not litter(out), litter(out)
 
     faults.check_each(check, numbered(events))

@@ -10,22 +10,19 @@ import torch
 from harness import compare, programs, runs
 from harness.examples import write_rows
 from harness.models import load_model
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from harness.tokenizer_kinds import byte_tokenizer
+from tokenizers import Tokenizer
 
 END, VOCABULARY = 256, 257
 PAIRS = [(f'"{n}"; squared\né' + "?" * n, f" {n * n}") for n in range(11)]
-TRAINED, HELD_OUT = PAIRS[:8], PAIRS[8:]
+TRAINED, EVALUATED = PAIRS[:8], PAIRS[8:]
 
 
 @pytest.fixture
 def base(model_folder, tmp_path):
     """A model whose tokenizer pads with a token that has no embedding."""
     folder = shutil.copytree(model_folder("llama", vocab_size=VOCABULARY), tmp_path / "base")
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>", "<pad>"])
+    tokenizer = byte_tokenizer("</s>", "<pad>")
     tokenizer.enable_padding(pad_id=VOCABULARY, pad_token="<pad>")
     tokenizer.save(str(folder / "tokenizer.json"))
     names = {"eos_token": "</s>", "pad_token": "<pad>"}
@@ -47,9 +44,9 @@ def write_sheet(path, pairs):
 
 
 @torch.no_grad()
-def held_out_loss(network, tokenizer):
+def eval_loss(network, tokenizer):
     total, count = 0, 0
-    for pair in HELD_OUT:
+    for pair in EVALUATED:
         prompt, answer = (tokenizer.encode(text).ids for text in pair)
         ids, labels = [*prompt, *answer, END], [*[-100] * len(prompt), *answer, END]
         loss = network(torch.tensor([ids]), labels=torch.tensor([labels])).loss
@@ -59,8 +56,8 @@ def held_out_loss(network, tokenizer):
 
 
 def test_a_stopped_lora_run_on_a_spreadsheet_gives_a_model_to_serve(base, tmp_path):
-    held_out = write_jsonl(tmp_path / "held-out.jsonl", HELD_OUT)
-    options = {"model": base, "eval_data": held_out, "eval_every": 2, "ranks": 2, "seq_len": 64}
+    eval_data = write_jsonl(tmp_path / "eval.jsonl", EVALUATED)
+    options = {"model": base, "eval_data": eval_data, "eval_every": 2, "ranks": 2, "seq_len": 64}
     options |= {"lora_rank": 4, "lora_dropout": 0.1, "lr": 0.02, "batch_size": 5, "epochs": 3}
     whole = programs.train(
         tmp_path / "whole", data=write_jsonl(tmp_path / "rows.jsonl", TRAINED), **options
@@ -79,11 +76,11 @@ def test_a_stopped_lora_run_on_a_spreadsheet_gives_a_model_to_serve(base, tmp_pa
         (4, load_model(tmp_path / "halfway").eval(), tmp_path / "halfway"),
         (6, tuned, run.model),
     ):
-        expected = pytest.approx(held_out_loss(network, tokenizer), abs=compare.LOSS_TOLERANCE)
+        expected = pytest.approx(eval_loss(network, tokenizer), abs=compare.LOSS_TOLERANCE)
         assert run.metrics[step - 1]["eval_loss"] == expected
-        assert programs.evaluate(model=folder, data=held_out)["loss"] == expected
+        assert programs.evaluate(model=folder, data=eval_data)["loss"] == expected
 
-    asking = {"prompt": HELD_OUT[0][0], "max_new_tokens": 5, "json": True}
+    asking = {"prompt": EVALUATED[0][0], "max_new_tokens": 5, "json": True}
     found = json.loads(programs.shardline("generate", model=run.model, **asking).stdout)
     prompt = torch.tensor([tokenizer.encode(asking["prompt"]).ids])
     greedy = tuned.generate(input_ids=prompt, max_new_tokens=5, do_sample=False, eos_token_id=END)

@@ -10,16 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import shardline as library
 from harness import programs
+from harness.files import contents
 from harness.programs import shardline
-from harness.python_jobs import ENVIRONMENT, python
-from harness.runs import checkpoint, contents, read_until, saved_steps, tiny_job, training
+from harness.python_jobs import python
+from harness.runs import IDS, checkpoint, read_until, saved_steps, tiny_job, training
 
-IDS = [[5, 6, 7, 8], [9, 10, 11, 12]]
-
-
-@pytest.fixture(autouse=True)
-def built_library(monkeypatch):
-    monkeypatch.setenv("SHARDLINE_LIBRARY", ENVIRONMENT["SHARDLINE_LIBRARY"])
+pytestmark = pytest.mark.usefixtures("built_library")
 
 
 @pytest.fixture

@@ -5,23 +5,20 @@ import shutil
 
 import pytest
 from harness import programs
-from harness.runs import CONFIG, checkpoint, contents, outcome, saved_steps, tiny_job
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    return tiny_job(tmp_path_factory.mktemp("inputs"))
-
-
-@pytest.fixture(scope="module")
-def unbroken(job, tmp_path_factory):
-    """A finished run with checkpoints 5 and 10."""
-    return programs.train(tmp_path_factory.mktemp("unbroken"), **job, save_every=5).folder
+from harness.files import contents, cut_off, flip_a_bit
+from harness.runs import CONFIG, checkpoint, outcome, saved_steps, tiny_job
+from harness.tokenizer_kinds import byte_tokenizer
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "run"
+def job(shared):
+    return shared(tiny_job)
+
+
+@pytest.fixture
+def unbroken(shared, job):
+    """A finished run with checkpoints 5 and 10."""
+    return shared(programs.train, **job, save_every=5).folder
 
 
 @pytest.fixture
@@ -123,17 +120,12 @@ def test_the_model_may_be_gone_and_its_defaults_stay(job, unbroken, out, tmp_pat
 
 
 def test_the_tokenizer_comes_from_the_checkpoint(job, out, tmp_path, train):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<end>"]
-    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.add_special_tokens(["<end>"])
-    tokenizer.save(str(tmp_path / "words.json"))
-    options = job | {"tokenizer": tmp_path / "words.json", "end_token": "<end>"}
+    tokenizer = byte_tokenizer("<end>")
+    tokenizer.save(str(tmp_path / "bytes.json"))
+    options = job | {"tokenizer": tmp_path / "bytes.json", "end_token": "<end>"}
     whole = train(**options)
     programs.train(out, **options, stop_after=3)
-    (tmp_path / "words.json").unlink()
+    (tmp_path / "bytes.json").unlink()
     resume(out, **options, save_every=2, keep=1)
     assert outcome(out) == outcome(whole.folder)
     assert (out / "model" / "tokenizer.json").exists()
@@ -197,17 +189,11 @@ def test_a_run_killed_before_its_first_checkpoint_starts_afresh(job, unbroken, o
     assert outcome(out) == outcome(unbroken)
 
 
-def flip_a_byte(path):
-    data = bytearray(path.read_bytes())
-    data[-9] ^= 1
-    path.write_bytes(data)
+def flip_near_the_end(path):
+    flip_a_bit(path, -9)
 
 
-def cut_off(path):
-    path.write_bytes(path.read_bytes()[:-1])
-
-
-@pytest.mark.parametrize("damage", [flip_a_byte, cut_off, lambda path: path.unlink()])
+@pytest.mark.parametrize("damage", [flip_near_the_end, cut_off, lambda path: path.unlink()])
 @pytest.mark.parametrize("pattern", ["*.safetensors", "manifest.json"])
 def test_damage_is_named_and_passed_over(job, unbroken, out, damage, pattern):
     shutil.copytree(unbroken, out)
@@ -221,10 +207,10 @@ def test_damage_is_named_and_passed_over(job, unbroken, out, damage, pattern):
     assert "Resuming after step 10" in resume(out, **job)
 
 
-def test_with_no_sound_checkpoint_nothing_starts(job, unbroken, out):
+def test_with_no_valid_checkpoint_nothing_starts(job, unbroken, out):
     shutil.copytree(unbroken, out)
     for step in (5, 10):
-        flip_a_byte(next(checkpoint(out, step).rglob("*.safetensors")))
+        flip_near_the_end(next(checkpoint(out, step).rglob("*.safetensors")))
     before = contents(out)
     assert "no checkpoint in" in resume(out, **job, ranks=2, status=2)
     assert "not a checkpoint's folder" in resume(out, **job, resume=out, status=2)

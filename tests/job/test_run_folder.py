@@ -7,11 +7,11 @@ import socket
 
 import pytest
 from harness import programs
+from harness.files import contents
 from harness.jobs import MPIEXEC_ALLOWANCES
 from harness.programs import SHARDLINE, flags, shardline
 from harness.runs import (
     checkpoint,
-    contents,
     finish,
     rank_processes,
     read_until,

@@ -1,35 +1,27 @@
 """A run that has begun needs no file of its model, and a resumed run is the same run."""
 
-import contextlib
 import json
 import shutil
-import signal
 
 import pytest
 import shardline as library
 import torch
 from harness import programs
+from harness.files import contents, edit_json
 from harness.programs import shardline
-from harness.python_jobs import ENVIRONMENT
 from harness.runs import (
     CONFIG,
+    IDS,
     checkpoint,
-    contents,
-    finish,
     outcome,
-    read_until,
     saved_steps,
     tiny_job,
-    training,
+    train_disturbed,
 )
 
-IDS = [[5, 6, 7, 8], [9, 10, 11, 12]]
+pytestmark = pytest.mark.usefixtures("built_library")
+
 TUNINGS = [{}, {"lora_rank": 2, "precision": "bf16"}]  # the second holds its base only rounded
-
-
-@pytest.fixture(autouse=True)
-def built_library(monkeypatch):
-    monkeypatch.setenv("SHARDLINE_LIBRARY", ENVIRONMENT["SHARDLINE_LIBRARY"])
 
 
 @pytest.fixture
@@ -39,28 +31,11 @@ def base(model_folder, tmp_path):
     return folder
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "run"
-
-
 def rewrite(folder):
     """In place, so that a file that is held open changes too."""
     for path in folder.iterdir():
         with path.open("r+b") as file:
             file.write(bytes(path.stat().st_size))
-
-
-@contextlib.contextmanager
-def paused(process):
-    process.send_signal(signal.SIGSTOP)
-    yield
-    process.send_signal(signal.SIGCONT)
-
-
-def edit_config(folder, **fields):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | fields))
 
 
 @pytest.mark.parametrize(
@@ -69,12 +44,7 @@ def edit_config(folder, **fields):
 def test_the_model_may_go_or_change_during_the_run(base, out, train, disturb, tuning):
     job = {"model": base, "data": "random", "seq_len": 32, "steps": 400, "threads": 1} | tuning
     whole = train(**job, save_every=150)
-    with training(**job, save_every=150, out=out) as process:
-        read_until(process, "step")
-        with paused(process):
-            assert not (out / "model").exists()
-            disturb(base)
-        status, output = finish(process)
+    status, output = train_disturbed(job | {"save_every": 150, "out": out}, lambda: disturb(base))
     assert status == 0, output
     assert outcome(out) == outcome(whole.folder)
     assert contents(out / "adapter") == contents(whole.folder / "adapter")
@@ -128,12 +98,12 @@ def test_a_checkpoint_and_a_folder_are_enough_from_any_working_folder(tmp_path, 
 
 def test_what_is_given_again_wins_and_lost_eval_data_is_done_without(tmp_path, out):
     job = tiny_job(tmp_path)
-    held_out = shutil.copy(job["data"], tmp_path / "held-out.txt")
-    programs.train(out, **job, eval_data=held_out, eval_every=2, clip=0.5, ranks=2, stop_after=3)
-    held_out.unlink()
+    eval_data = shutil.copy(job["data"], tmp_path / "eval.txt")
+    programs.train(out, **job, eval_data=eval_data, eval_every=2, clip=0.5, ranks=2, stop_after=3)
+    eval_data.unlink()
     output = shardline("train", out=out, resume="auto", clip=1, ranks=1).stdout
     assert "--clip from 0.5 to 1" in output
-    assert "held-out.txt has gone" in output
+    assert "eval.txt has gone" in output
     assert len(list(checkpoint(out, 10).glob("shard-*"))) == 1
 
 
@@ -154,7 +124,7 @@ def test_another_model_of_the_same_shape_is_refused(base, out, model_folder, tmp
     shardline("train", **job, model=base, stop_after=2)
     before = contents(out)
     edited = shutil.copytree(base, tmp_path / "edited")
-    edit_config(edited, rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    edit_json(edited / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
     for other, words in [
         (model_folder("llama", seed=1), "other weights"),
         (base / "config.json", "other weights"),
@@ -162,7 +132,7 @@ def test_another_model_of_the_same_shape_is_refused(base, out, model_folder, tmp
         (tmp_path / "absent", "cannot be shown"),
     ]:
         assert words in shardline("train", **job, model=other, resume="auto", status=2).stderr
-    edit_config(base, rms_norm_eps=0.5)
+    edit_json(base / "config.json", rms_norm_eps=0.5)
     assert "--model" in shardline("train", **job, model=base, resume="auto", status=2).stderr
     assert contents(out) == before
 

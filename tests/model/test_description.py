@@ -1,11 +1,11 @@
 """An export gives transformers the ids, the end token and the config that were trained."""
 
-import json
 import shutil
 
 import numpy as np
 import pytest
 from harness import programs, runs
+from harness.files import contents, edit_json, read_json, write_json
 from harness.hub import MockHub
 from harness.tokenizer_kinds import END, FAMILIES, random_text
 from tokenizers import Tokenizer
@@ -17,25 +17,15 @@ LLAMA = SIZES | {"num_key_value_heads": 1, "intermediate_size": 8, "head_dim": 4
 TEXT = "Two  words\n\n12. <s> x<new> <extra>" + random_text(5, 300) + " cafe\u0301;"
 
 
-def read(path):
-    return json.loads(path.read_text())
-
-
-def write(path, contents):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(contents))
-    return path
-
-
 def shape(path, family, **fields):
     sizes = SIZES if family == "gpt2" else LLAMA
-    return write(path, {"model_type": family, "vocab_size": VOCABULARY} | sizes | fields)
+    return write_json(path, {"model_type": family, "vocab_size": VOCABULARY} | sizes | fields)
 
 
 def tokenizer_folder(folder, kind, **settings):
     folder.mkdir(exist_ok=True)
     FAMILIES[kind](folder)
-    write(folder / "tokenizer_config.json", {"eos_token": END} | settings)
+    write_json(folder / "tokenizer_config.json", {"eos_token": END} | settings)
     return folder
 
 
@@ -86,7 +76,7 @@ def export(train, text, tmp_path):
         run = train(**{"data": text, "seq_len": 8, "steps": 1, "threads": 1} | options)
         again = run.folder / "again"
         programs.shardline("export", checkpoint=runs.checkpoint(run.folder, 1), out=again)
-        assert runs.contents(again) == runs.contents(run.model)
+        assert contents(again) == contents(run.model)
         return run.model
 
     return run_and_compare
@@ -96,7 +86,9 @@ def test_another_tokenizer_brings_its_own_special_ids(export, tmp_path):
     words = tokenizer_folder(tmp_path / "words", "llama3", bos_token="<s>", pad_token="<unk>")
     ids = {"bos_token_id": 40, "eos_token_id": [41, 42], "pad_token_id": 43}
     model = shape(tmp_path / "shape/config.json", "llama", **ids)
-    write(tmp_path / "shape/generation_config.json", ids | {"suppress_tokens": [44], "top_k": 3})
+    write_json(
+        tmp_path / "shape/generation_config.json", ids | {"suppress_tokens": [44], "top_k": 3}
+    )
     out = export(model=model, tokenizer=words)
     settings = GenerationConfig.from_pretrained(out)
     assert special_ids(AutoTokenizer.from_pretrained(out)) == (2, 0, 1)
@@ -108,7 +100,7 @@ def test_the_shapes_padding_id_freezes_no_embedding_of_another_tokenizer(export,
     padded = shape(tmp_path / "padded.json", "llama", pad_token_id=ord(" "))
     plain = shape(tmp_path / "plain.json", "llama")
     first, second = (export(model=model, tokenizer="bytes") for model in (padded, plain))
-    assert runs.contents(first, "*.safetensors") == runs.contents(second, "*.safetensors")
+    assert contents(first, "*.safetensors") == contents(second, "*.safetensors")
 
 
 @pytest.mark.parametrize("beside_the_config", [False, True])
@@ -136,10 +128,10 @@ def test_a_models_id_serves_a_bare_tokenizer_that_has_an_end_token_there(trained
 def test_a_given_end_token_is_in_every_file(export, model_folder, tmp_path):
     model = shutil.copytree(model_folder(vocab_size=VOCABULARY, eos_token_id=0), tmp_path / "model")
     tokenizer_folder(model, "gpt2")
-    write(model / "special_tokens_map.json", {"eos_token": END})
+    write_json(model / "special_tokens_map.json", {"eos_token": END})
     out = export(model=model, end_token="<s>")
-    assert read(out / "config.json")["eos_token_id"] == 2
-    assert read(out / "special_tokens_map.json")["eos_token"] == "<s>"
+    assert read_json(out / "config.json")["eos_token_id"] == 2
+    assert read_json(out / "special_tokens_map.json")["eos_token"] == "<s>"
     assert AutoTokenizer.from_pretrained(out).eos_token_id == 2
     assert GenerationConfig.from_pretrained(out).eos_token_id == [2, 0]
 
@@ -174,9 +166,9 @@ def with_gaps(folder, tree):
 
 
 def in_the_older_files(folder, tree):
-    write(folder / "added_tokens.json", {"words": 950, "Two": 940})
+    write_json(folder / "added_tokens.json", {"words": 950, "Two": 940})
     extra = {"content": "<extra>", "lstrip": True}
-    write(
+    write_json(
         folder / "special_tokens_map.json",
         {"eos_token": extra, "additional_special_tokens": ["<new>"]},
     )
@@ -198,10 +190,10 @@ ADDITIONS = {
 @pytest.mark.parametrize("addition", ADDITIONS)
 def test_added_tokens_get_auto_tokenizers_ids(export, trained_ids, tmp_path, addition, name):
     words = tokenizer_folder(tmp_path / "words", "gpt2")
-    tree = read(words / "tokenizer.json")
+    tree = read_json(words / "tokenizer.json")
     settings = ADDITIONS[addition](words, tree) | {"tokenizer_class": name, "eos_token": END}
-    write(words / "tokenizer.json", tree)
-    write(words / "tokenizer_config.json", settings)
+    write_json(words / "tokenizer.json", tree)
+    write_json(words / "tokenizer_config.json", settings)
     options = {"model": shape(tmp_path / "shape.json", "llama"), "tokenizer": words}
     expected = [*auto_ids(words), AutoTokenizer.from_pretrained(words).eos_token_id]
     assert trained_ids(**options) == expected
@@ -214,7 +206,7 @@ def test_a_changed_file_beside_the_tokenizer_is_not_hidden_by_the_cache(trained_
     words = tokenizer_folder(tmp_path / "words", "gpt2")
     options = {"model": shape(tmp_path / "shape.json", "llama"), "tokenizer": words}
     before = trained_ids(**options)
-    write(words / "added_tokens.json", {"<new>": 999})
+    write_json(words / "added_tokens.json", {"<new>": 999})
     assert before[:-1] != trained_ids(**options)[:-1] == auto_ids(words)
 
 
@@ -260,8 +252,8 @@ def test_ids_that_a_run_was_given_keep_the_class_that_made_them(export, token_fi
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
 def test_every_value_that_was_used_is_written(export, tmp_path, family):
     model = shape(tmp_path / "shape.json", family)
-    written = read(export(model=model, data="random") / "config.json")
-    defaults = AutoConfig.for_model(**read(model)).to_dict()
+    written = read_json(export(model=model, data="random") / "config.json")
+    defaults = AutoConfig.for_model(**read_json(model)).to_dict()
     if family == "gpt2":
         fields = ["n_embd", "n_head", "n_layer", "n_positions", "layer_norm_epsilon", "attn_pdrop"]
         fields += ["activation_function", "scale_attn_weights"]
@@ -285,12 +277,9 @@ def test_a_hub_models_shape_brings_its_tokenizer_to_token_files(token_file, tmp_
     words = tokenizer_folder(tmp_path / "words", "gpt2")
     shape(words / "config.json", "gpt2")
     options = {"model": "some-owner/tiny", "from_scratch": True, "data": token_file(50, 100)}
-    hub = MockHub(runs.contents(words))
-    try:
+    with MockHub(contents(words)) as hub:
         environment = {"HF_ENDPOINT": hub.endpoint, "HF_HUB_CACHE": tmp_path / "cache"}
         run = programs.train(tmp_path / "run", **options, seq_len=8, steps=1, env=environment)
-    finally:
-        hub.stop()
     assert auto_ids(run.model) == library_ids(words)
 
 
@@ -308,7 +297,7 @@ def test_generation_settings_in_the_config_stay_in_force(export, model_folder, t
     tokenizer_folder(model, "gpt2")
     (model / "generation_config.json").unlink()
     wishes = {"do_sample": True, "temperature": 0.7, "max_new_tokens": 5, "bad_words_ids": [[9]]}
-    write(model / "config.json", read(model / "config.json") | wishes)
+    edit_json(model / "config.json", **wishes)
     source, exported = (
         AutoModelForCausalLM.from_pretrained(folder).generation_config.to_dict()
         for folder in (model, export(model=model))
@@ -331,7 +320,7 @@ def test_auto_map_is_exported_with_its_code_or_not_at_all(export, model_folder, 
     model = shutil.copytree(model_folder(vocab_size=VOCABULARY, eos_token_id=0), tmp_path / "model")
     tokenizer_folder(model, "gpt2", auto_map={"AutoTokenizer": [None, "words.Words"]})
     classes = {"auto_map": {"AutoModelForCausalLM": "network.Network"}}
-    write(model / "config.json", read(model / "config.json") | classes)
+    edit_json(model / "config.json", **classes)
     code = {
         "network.py": "from .base import GPT2LMHeadModel\nclass Network(GPT2LMHeadModel): pass\n",
         "base.py": "from transformers import GPT2LMHeadModel\n",
@@ -340,7 +329,7 @@ def test_auto_map_is_exported_with_its_code_or_not_at_all(export, model_folder, 
     for name, source in ((code if has_code else {}) | {"private.py": ""}).items():
         (model / name).write_text(source)
     out = export(model=model)
-    assert runs.contents(out, "*.py").keys() == (code.keys() if has_code else set())
+    assert contents(out, "*.py").keys() == (code.keys() if has_code else set())
     loaded = [
         type(kind.from_pretrained(out, trust_remote_code=True)).__name__
         for kind in (AutoModelForCausalLM, AutoTokenizer)
@@ -361,7 +350,7 @@ def test_an_adapter_has_the_tokenizer(
 ):
     source = model_folder(family, vocab_size=VOCABULARY, eos_token_id=0)
     model = tokenizer_folder(shutil.copytree(source, tmp_path / "model"), kind)
-    write(model / "tokenizer_config.json", settings)
+    write_json(model / "tokenizer_config.json", settings)
     run = train(model=model, data=token_file(50, 100), seq_len=8, steps=1, lora_rank=2, merge=False)
     assert auto_ids(run.folder / "adapter") == auto_ids(model) == library_ids(model)
     assert AutoTokenizer.from_pretrained(run.folder / "adapter").eos_token_id == 0
@@ -401,9 +390,9 @@ def test_a_near_miss_of_a_field_is_refused(tmp_path, family, fields, meant):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen2", "qwen3"])
 def test_the_fields_of_published_configs_are_no_near_misses(tmp_path, family):
-    config = AutoConfig.for_model(**read(shape(tmp_path / "shape.json", family))).to_dict()
+    config = AutoConfig.for_model(**read_json(shape(tmp_path / "shape.json", family))).to_dict()
     names = [*GenerationConfig().to_dict(), "eos_token_ids", "n_ctx", "n_special", "n_vocab"]
     names += ["use_mrope", "rope_interleaved", "is_llama_config", "attention_dropout_prob"]
     names += [f"{name}_token_id" for name in ["cls", "sep", "unk", "mask", "eot", "eod", "boi"]]
-    write(tmp_path / "shape.json", dict.fromkeys(names, 5) | config)
+    write_json(tmp_path / "shape.json", dict.fromkeys(names, 5) | config)
     assert programs.plan(model=tmp_path / "shape.json", seq_len=8)

@@ -44,9 +44,9 @@ def assert_export_has_the_trainers_loss(run, data, length):
 def test_training_and_export_match_transformers(check_parity, sgd_case, token_file, variant):
     family, fields = VARIANTS[variant]
     maths = sgd_case(family, **fields) | {"weight_decay": 0.01}
-    held_out = token_file(100, 211, seed=1)
-    run = check_parity(maths, eval_data=held_out, ranks=3, recompute="non-reentrant")
-    assert_export_has_the_trainers_loss(run, held_out, 19)
+    eval_data = token_file(100, 211, seed=1)
+    run = check_parity(maths, eval_data=eval_data, ranks=3, recompute="non-reentrant")
+    assert_export_has_the_trainers_loss(run, eval_data, 19)
 
 
 def with_config(model, folder, **fields):

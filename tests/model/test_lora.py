@@ -11,6 +11,7 @@ import peft
 import pytest
 import torch
 from harness import compare, dropout, programs, reference, runs
+from harness.files import contents
 from harness.models import load_model, read_weights
 from safetensors.torch import load_file
 
@@ -61,11 +62,7 @@ def assert_trains_like(run, model, case, ours, theirs):
         assert record["grad_norm"] == pytest.approx(norm, rel=compare.GRADIENT_TOLERANCE)
         for parameter, gradient in zip(trained, gradients, strict=True):
             parameter.data -= record["lr"] * gradient
-    for name, want in theirs(model).items():
-        change = (want - start[name]).abs().max().item()
-        rounding = 2 * torch.finfo(torch.float32).eps * want.abs().max().item()
-        assert change > 300 * rounding, f"{name} moved too little to judge"
-        assert (ours[name] - want).abs().max() <= compare.GRADIENT_TOLERANCE * change + rounding
+    compare.assert_moved_alike({name: ours[name] for name in start}, theirs(model), start)
 
 
 def same_bytes(first, second):
@@ -139,7 +136,7 @@ def test_adapters_start_as_pefts_do_and_change_no_other_mask(train, sgd_case):
         unit = tensor * tensor.shape[1] ** 0.5
         assert -1 <= unit.min() < -0.95
         assert 0.95 < unit.max() <= 1
-        assert unit.std() == pytest.approx(3**-0.5, rel=0.08)  # five deviations of 768 values'
+        assert unit.std() == pytest.approx(3**-0.5, rel=0.08)  # 5 standard errors of 768 values
         assert not torch.equal(tensor, others[name])
 
 
@@ -204,13 +201,13 @@ def test_a_bf16_run_resumes_and_merges_into_the_unrounded_model(sgd_case, tmp_pa
         programs.shardline(
             "export", checkpoint=runs.checkpoint(parts.folder, 5), out=out, merge=merge
         )
-        assert runs.contents(out) == runs.contents(folder)
+        assert contents(out) == contents(folder)
 
     shutil.copytree(case["model"], base)  # PEFT looks at its config
     assert len(changed_weights(case, whole.model)) == 4
     merged = with_adapter(case, adapter_of(whole)).merge_and_unload().state_dict()
     for name, tensor in read_weights(whole.model).items():
-        # The product is rounded in another order, and then the sum once to the file's type.
+        # The matmul is rounded in another order, and then the sum once to the file's type.
         torch.testing.assert_close(
             tensor.float(), merged[name], rtol=torch.finfo(dtype).eps, atol=1e-8
         )
@@ -251,7 +248,7 @@ def test_a_checkpoint_has_moments_for_the_adapters_alone(train, sgd_case):
     assert saved == size(read_weights(run.model)) + 3 * size(read_weights(adapter_of(run)))
 
 
-def test_lora_on_gpt2_plans_under_half_the_memory_and_its_own_rate():
+def test_lora_on_gpt2_plans_under_half_the_memory_and_its_own_learning_rate():
     options = {"model": "gpt2", "micro_batch": 1, "recompute": "non-reentrant", "threads": 2}
     full, lora = programs.plan(**options), programs.plan(**options, lora_rank=8)
     assert lora["memory_bytes"] < full["memory_bytes"] / 2

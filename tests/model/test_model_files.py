@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from harness import programs
+from harness.checkpoints import assert_same_tensors
 from safetensors.torch import load_file, save_file
 
 LLAMA3_ROPE = {
@@ -21,12 +22,6 @@ LLAMA3_ROPE = {
 def copy_model(name, *, status=0, **options):
     words = [f"{key}={value}" for key, value in options.items()]
     return programs.tool("copy_model", name, *words, status=status)
-
-
-def assert_same_weights(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert actual[name].dtype == tensor.dtype and torch.equal(actual[name], tensor), name
 
 
 def names_in(folder):
@@ -58,7 +53,7 @@ def weights(gpt2):
 def test_a_copy_in_several_files_equals_its_source(models, model_folder, tmp_path, family, fields):
     source = model_folder(family, **fields)
     facts = json.loads(copy_model(source, out=tmp_path, limit=20000).stdout)
-    assert_same_weights(models.read_weights(tmp_path), models.read_weights(source))
+    assert_same_tensors(models.read_weights(tmp_path), models.read_weights(source))
     assert models.load_model(tmp_path).num_parameters() == facts["parameters"]
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     total = sum(tensor.nbytes for tensor in models.read_weights(source).values())
@@ -81,7 +76,7 @@ def test_absent_fields_mean_what_they_do_in_transformers(tmp_path, family):
 def test_16_bit_exports_round_as_pytorch_does(models, gpt2, weights, tmp_path, name, dtype):
     copy_model(gpt2, out=tmp_path / "out", type=name)
     rounded = {key: tensor.to(getattr(torch, dtype)) for key, tensor in weights.items()}
-    assert_same_weights(models.read_weights(tmp_path / "out"), rounded)
+    assert_same_tensors(models.read_weights(tmp_path / "out"), rounded)
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["dtype"] == config["torch_dtype"] == dtype
 
@@ -136,7 +131,7 @@ def with_the_head_alone(weights):
 def test_other_ways_to_save_the_same_model_load(models, gpt2, weights, tmp_path, save):
     save_file(save(weights), gpt2 / "model.safetensors")
     copy_model(gpt2, out=tmp_path / "out")
-    assert_same_weights(models.read_weights(tmp_path / "out"), weights)
+    assert_same_tensors(models.read_weights(tmp_path / "out"), weights)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +205,7 @@ def test_replacing_an_export_drops_its_files_and_keeps_the_users(models, gpt2, w
     (out / "notes/plan.txt").write_text("mine")
     copy_model(gpt2, out=f"{out}/")
     assert [path.name for path in out.glob("model*")] == ["model.safetensors"]
-    assert_same_weights(models.read_weights(out), weights)
+    assert_same_tensors(models.read_weights(out), weights)
     assert (out / "notes/plan.txt").read_text() == "mine"
     assert names_in(tmp_path) == ["gpt2", "out"]
 
@@ -226,7 +221,7 @@ def test_an_export_that_is_the_input_is_kept(models, gpt2, weights, tmp_path):
     out = tmp_path / "out"
     copy_model(gpt2, out=out)
     assert "out.previous-1" in copy_model(out, out=out, type="bf16").stderr
-    assert_same_weights(models.read_weights(tmp_path / "out.previous-1"), weights)
+    assert_same_tensors(models.read_weights(tmp_path / "out.previous-1"), weights)
     assert {tensor.dtype for tensor in models.read_weights(out).values()} == {torch.bfloat16}
 
 
@@ -236,7 +231,7 @@ def test_a_failed_export_leaves_the_earlier_one(models, gpt2, weights, tmp_path)
     save_file(large, gpt2 / "model.safetensors")
     message = copy_model(gpt2, out=tmp_path / "out", type="fp16", status=1).stderr
     assert "transformer.ln_f.bias" in message and "too large for fp16" in message
-    assert_same_weights(models.read_weights(tmp_path / "out"), weights)
+    assert_same_tensors(models.read_weights(tmp_path / "out"), weights)
     assert names_in(tmp_path) == ["gpt2", "out"]
 
 

@@ -1,9 +1,9 @@
 """A rank takes the memory that `plan` said it would, loading and exporting included."""
 
-import json
-
 import pytest
 from harness import programs
+from harness.files import write_json
+from harness.runs import LLAMA_405B
 
 MIB = 2**20
 
@@ -59,18 +59,7 @@ def test_the_peak_stays_under_the_limit(options, tmp_path, ranks, limit_mib):
 
 
 def test_llama_405b_plans_and_verifies_for_16384_ranks_in_200_mib(tmp_path):
-    config = {
-        "model_type": "llama",
-        "vocab_size": 128256,
-        "hidden_size": 16384,
-        "intermediate_size": 53248,
-        "num_hidden_layers": 126,
-        "num_attention_heads": 128,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-    }
-    model = tmp_path / "config.json"
-    model.write_text(json.dumps(config))
+    model = write_json(tmp_path / "config.json", LLAMA_405B | {"max_position_embeddings": 131072})
     options = {"model": model, "ranks": 16384, "batch_size": 16384, "seq_len": 2048}
     options |= {"precision": "bf16", "memory_limit": "80GiB"}
 

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 from harness import programs
-from harness.library import MPIRUN, drive
+from harness.jobs import MPIEXEC_ALLOWANCES
+from harness.library import drive
 from harness.programs import BUILD, ROOT, run
 
 EXAMPLE = ROOT / "examples/c"
@@ -53,7 +54,8 @@ def test_the_header_serves_c99_and_cpp(prefix, tmp_path, compiler, standard):
 
 
 def assert_example_learns(program, model_folder, out):
-    lines = run([*MPIRUN, 2, program, model_folder(), out]).stdout.splitlines()
+    command = ["mpiexec", "-n", 2, program, model_folder(), out]
+    lines = run(command, env=MPIEXEC_ALLOWANCES).stdout.splitlines()
     losses = [float(line.split()[-1]) for line in lines]
     assert len(losses) == 30
     assert losses[-1] < losses[0] / 2

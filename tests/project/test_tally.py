@@ -7,10 +7,10 @@ import sys
 
 from harness import programs
 
-# A machine without CUDA, on which the linters and the builds do nothing and succeed.
+# A machine without CUDA, on which the builds and these tools do nothing and succeed.
 SETUP = """
 reference=$root/.reference
-for name in install_build_packages install_reference clang clang-format clang-tidy shellcheck; do
+for name in install_build_packages install_reference clang clang-format shellcheck; do
     eval "$name() { :; }"
 done
 install_cuda() { false; }
@@ -46,7 +46,7 @@ def test_skips():
 """
 
 
-def test_ci_counts_skipped_stages_and_cases_and_a_sanitizers_report(tmp_path):
+def test_ci_counts_skipped_stages_and_cases_a_sanitizers_report_and_a_background_step(tmp_path):
     nothing = "#!/bin/sh\n"
     files = {
         "scripts/setup.sh": SETUP,
@@ -56,8 +56,9 @@ def test_ci_counts_skipped_stages_and_cases_and_a_sanitizers_report(tmp_path):
         ".reference/bin/python": f'{nothing}exec "{sys.executable}" "$@"\n',
     }
     files |= {f"tests/job/test_{name}.py": "" for name in ("rescue", "resume", "run_folder")}
-    files |= {"tests/engine/test_export.py": ""}
-    files |= {f".reference/bin/{name}": nothing for name in ("ruff", "mypy", "clang-tidy")}
+    files |= {"tests/engine/test_export.py": "", "tests/project/test_run_script.py": ""}
+    files |= {f".reference/bin/{name}": nothing for name in ("ruff", "mypy")}
+    files |= {".reference/bin/clang-tidy": f"{nothing}echo a finding; exit 1\n"}
     files |= {"tests/fuzz/run": nothing, "scripts/check_layers.py": "", ".ci/run": ""}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -72,5 +73,6 @@ def test_ci_counts_skipped_stages_and_cases_and_a_sanitizers_report(tmp_path):
     assert stages == 3, output
     # The C tests and the Python tests each run twice.
     last = output.splitlines()[-1]
-    assert re.fullmatch(rf"\d\d passed, 1 failed, {stages + 2 * 2 + 2} skipped", last), output
+    assert re.fullmatch(rf"\d\d passed, 2 failed, {stages + 2 * 2 + 2} skipped", last), output
     assert "overflow" in output
+    assert "== clang-tidy\na finding\n" in output and "Failed: clang-tidy\n" in output

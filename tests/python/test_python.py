@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import threading
 
 import numpy as np
@@ -10,25 +9,23 @@ import pytest
 import shardline
 import shardline.torch
 import torch
-from harness import programs, runs
-from harness.python_jobs import ENVIRONMENT, python
+from harness import programs
+from harness.python_jobs import python
+from harness.runs import IDS
 from shardline import _library, _worker
 
-IDS = [[5, 6, 7, 8], [9, 10, 11, 12]]
-GAIN = "transformer.ln_f.weight"
+NORM = "transformer.ln_f.weight"
 START = f"""
 import os, signal, sys, threading, time, shardline
-ids, gain = {IDS}, {GAIN!r}
+ids, norm = {IDS}, {NORM!r}
 def make(**options):
     return shardline.Trainer(sys.argv[1], seq_len=8, batch_size=4, threads=1, **options)
 """
 
 
 @pytest.fixture
-def config(tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDLINE_LIBRARY", ENVIRONMENT["SHARDLINE_LIBRARY"])
-    (tmp_path / "tiny.json").write_text(json.dumps(runs.CONFIG))
-    return tmp_path / "tiny.json"
+def config(tiny_config, built_library):
+    return tiny_config
 
 
 @pytest.fixture
@@ -107,16 +104,16 @@ def test_a_bad_batch_is_a_value_error_and_changes_nothing(make, batch, message):
 
 
 @pytest.mark.parametrize(
-    ("option", "given", "rate"),
+    ("option", "given", "lr"),
     [(None, None, 6e-4), (0.5, None, 0.5), (0.5, 0.25, 0.25), (1, 0, 0)],
 )
-def test_the_learning_rate_is_the_steps_or_the_options_or_the_default(make, option, given, rate):
+def test_the_learning_rate_is_the_steps_or_the_options_or_the_default(make, option, given, lr):
     with make(lr=option, optimizer="sgd", clip=0) as trainer:
-        before = trainer.parameter(GAIN)
+        before = trainer.parameter(NORM)
         trainer.step(IDS, lr=given)
-        want = before - np.float32(rate) * trainer.gradient(GAIN)
-        assert trainer.parameter(GAIN) == pytest.approx(want, abs=1.2e-7)  # a rounding, near 1
-        assert rate == 0 or np.abs(want - before).max() > 1e-5
+        want = before - np.float32(lr) * trainer.gradient(NORM)
+        assert trainer.parameter(NORM) == pytest.approx(want, abs=1.2e-7)  # a rounding, near 1
+        assert lr == 0 or np.abs(want - before).max() > 1e-5
 
 
 def test_a_plan_is_the_commands(config):
@@ -148,9 +145,9 @@ def test_a_bad_option_is_named(make, options, message):
 def test_calls_out_of_order_are_refused(make):
     with make() as trainer:
         with pytest.raises(shardline.StateError, match="take a step first"):
-            trainer.gradient(GAIN)
-        with pytest.raises(shardline.InputError, match=f"did you mean {GAIN}"):
-            trainer.parameter(GAIN[:-1])
+            trainer.gradient(NORM)
+        with pytest.raises(shardline.InputError, match=f"did you mean {NORM}"):
+            trainer.parameter(NORM[:-1])
         with pytest.raises(TypeError):
             copy.copy(trainer)
     trainer.close()
@@ -187,7 +184,7 @@ def test_closing_waits_for_a_running_call():
 
 
 def test_a_missing_system_library_is_named_with_its_package(tmp_path):
-    content = (programs.BUILD / "libshardline.so").read_bytes()
+    content = programs.LIBRARY.read_bytes()
     (tmp_path / "other.so").write_bytes(content.replace(b"libjansson.so.4", b"libjansson.so.X"))
     with pytest.raises(ImportError, match="libjansson.so.X.*apt install libjansson"):
         _library.load(str(tmp_path / "other.so"))
@@ -246,7 +243,7 @@ odd = trainer.rank == 1
 said = refusal(lambda: trainer.step([[1], [2, 3]] if odd else ids))
 assert ("one length" if odd else "rank 1: its batch or lr was refused") in said, said
 assert "rank 1" in refusal(lambda: trainer.evaluate([[1, 999]] if odd else ids))
-assert refusal(lambda: trainer.parameter(None if odd else gain))
+assert refusal(lambda: trainer.parameter(None if odd else norm))
 assert refusal(lambda: trainer.save(None if odd else sys.argv[2]))
 assert refusal(lambda: make(clip="much" if odd else 1))
 assert trainer.steps == 0

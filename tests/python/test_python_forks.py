@@ -1,9 +1,6 @@
 """Processes that Python forks beside a trainer."""
 
-import json
-
 import pytest
-from harness import runs
 from harness.python_jobs import python
 
 PROGRAM = """
@@ -29,6 +26,5 @@ with make() as trainer, make() as twin:
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_workers_run_and_can_train_unless_forked_from_a_rank(tmp_path, ranks):
-    (tmp_path / "tiny.json").write_text(json.dumps(runs.CONFIG))
-    python("-c", PROGRAM, tmp_path / "tiny.json", ranks=ranks)
+def test_workers_run_and_can_train_unless_forked_from_a_rank(tiny_config, ranks):
+    python("-c", PROGRAM, tiny_config, ranks=ranks)

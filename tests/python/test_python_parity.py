@@ -11,6 +11,8 @@ import pytest
 import torch
 import transformers
 from harness import compare, programs, reference, runs, tokenizer_kinds
+from harness.files import edit_json
+from harness.jobs import background, ends, read_to
 from harness.models import read_weights
 from harness.python_jobs import ENVIRONMENT, launcher, python, torchrun
 from torch.utils.data import DataLoader
@@ -71,15 +73,6 @@ def loss_of(model, rows):
         for ids, labels in rows
     )
     return sum(losses), targets
-
-
-def assert_moved_alike(ours, theirs, start):
-    assert ours.keys() == theirs.keys()
-    for name, want in theirs.items():
-        change = (want - start[name]).abs().max().item()
-        rounding = 2 * torch.finfo(torch.float32).eps * want.abs().max().item()
-        assert change > 300 * rounding, f"{name} moved too little to judge"
-        assert (ours[name] - want).abs().max() <= compare.GRADIENT_TOLERANCE * change + rounding
 
 
 def draw_steps(tokenizer, side):
@@ -150,16 +143,15 @@ def test_uneven_padded_batches_train_as_in_pytorch(replayed, model_folder, token
         optimizer.zero_grad()
     exported = read_weights(folder / name)
     ours = {each.removeprefix(prefix): values for each, values in exported.items()}
-    assert_moved_alike(ours, trained, start)
+    compare.assert_moved_alike(ours, trained, start)
 
 
 def test_the_example_matches_its_loop_in_pytorch(tmp_path, models, tokenizer):
     folder = models.make_model(tmp_path / "model", "gpt2", vocab_size=len(tokenizer))
     tokenizer.padding_side = "right"
     tokenizer.save_pretrained(folder)
-    settings = folder / "tokenizer_config.json"
-    extra = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
-    settings.write_text(json.dumps(json.loads(settings.read_text()) | extra))
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    edit_json(folder / "tokenizer_config.json", model_input_names=inputs)
     lines = [f"line {number} " + "of text " * (number % 4) for number in range(11)]
     (tmp_path / "lines.txt").write_text("\n".join(lines))
     options = {"model": folder, "data": tmp_path / "lines.txt", "out": tmp_path / "run"}
@@ -178,7 +170,9 @@ def test_the_example_matches_its_loop_in_pytorch(tmp_path, models, tokenizer):
         model.zero_grad()
         assert float(line.split()[3]) == pytest.approx(loss.item(), abs=compare.LOSS_TOLERANCE)
         assert float(line.split()[5]) == pytest.approx(norm, rel=compare.GRADIENT_TOLERANCE)
-    assert_moved_alike(read_weights(tmp_path / "run/model"), reference.copy_weights(model), start)
+    compare.assert_moved_alike(
+        read_weights(tmp_path / "run/model"), reference.copy_weights(model), start
+    )
 
 
 @pytest.mark.parametrize(
@@ -201,3 +195,27 @@ def test_the_example_saves_when_its_launcher_is_signalled(
         status, said = runs.finish(process)
     assert status != 0 and not (tmp_path / "run/model").exists(), said
     assert json.loads((tmp_path / "run/checkpoint/manifest.json").read_text())["steps"] >= 2
+
+
+@pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGHUP), (2, signal.SIGTERM)])
+def test_the_example_saves_when_one_rank_is_signalled(tmp_path, ranks, number):
+    job = runs.endless_job(tmp_path)
+    folder = programs.train(**job | {"steps": 1, "out": tmp_path / "source"}).model
+    job["data"].write_text("a line\n" * 10**5)
+    options = {name: job[name] for name in ("data", "out")} | {"model": folder}
+    example = [sys.executable, EXAMPLE, "--save-every=999999"]
+    command = [*launcher(ranks), *example, *programs.flags(options)]
+    with (
+        ends(os.pipe()) as (ours, pipe),
+        background(command, job["out"], ENVIRONMENT, stdout=pipe) as run,
+    ):
+        pipe.close()
+        read_to(ours, b"step 2 ")
+        run.reach_state(lambda: True)
+        if ranks == 1:
+            ours.close()
+        os.kill(run.processes[-1], number)
+        status, errors = run.finish()
+    assert status == 75, errors
+    assert json.loads((job["out"] / "checkpoint/manifest.json").read_text())["steps"] >= 2
+    assert not (job["out"] / "model").exists()

@@ -5,12 +5,11 @@ import re
 import sys
 
 import pytest
-from comm.test_two_hosts import ADDRESSES, hosts  # noqa: F401
 from harness import programs, runs
+from harness.hosts import ADDRESSES
 from harness.jobs import background
+from harness.programs import CUDA_STAND_IN
 from harness.python_jobs import ENVIRONMENT, launcher, torchrun
-
-STAND_IN = programs.BUILD / "tests/cuda/libcuda_stand_in.so"
 
 START = """
 import multiprocessing, os, signal, subprocess, sys, threading, time
@@ -97,7 +96,7 @@ def test_one_host_trains_to_mpiruns_bits(tmp_path, under_mpirun):
     assert results(tmp_path) == under_mpirun
 
 
-def test_two_hosts_train_to_mpiruns_bits(tmp_path, under_mpirun, hosts):  # noqa: F811
+def test_two_hosts_train_to_mpiruns_bits(tmp_path, under_mpirun, hosts):
     """To the first host the master is loopback, as its own name is in Debian's /etc/hosts."""
     program = write_training(tmp_path)
     settings = ENVIRONMENT | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "wire"}
@@ -219,7 +218,7 @@ with make() as unbroken:
     succeed([*torchrun(2), "--max-restarts=1", write_program(tmp_path, text)])
 
 
-@pytest.mark.skipif(not STAND_IN.exists(), reason="needs the headers of CUDA and NCCL")
+@pytest.mark.skipif(not CUDA_STAND_IN.exists(), reason="needs the headers of CUDA and NCCL")
 def test_ranks_on_pretend_gpus_match_the_cpu(tmp_path):
     """Only ranks that have different GPUs use NCCL, whose stand-in fails after a few steps."""
     text = """
@@ -233,7 +232,7 @@ with make(device="cuda", **options) as on_gpus, make(device="cpu", **options) as
     for _ in range(50):
         train(on_gpus)
 """
-    machine = {"SHARDLINE_CUDA_MODULE": str(STAND_IN), "CUDA_VISIBLE_DEVICES": "0,1"}
+    machine = {"SHARDLINE_CUDA_MODULE": str(CUDA_STAND_IN), "CUDA_VISIBLE_DEVICES": "0,1"}
     machine |= {"HARNESS_GPUS": "2", "HARNESS_NCCL_FAILS_AT": "50", "HARNESS_FOLDER": str(tmp_path)}
     status, errors = run([*torchrun(2), write_program(tmp_path, text)], machine)
     assert status == 1 and "NCCL cannot finish a collective" in errors, errors

@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import subprocess
 from functools import partial
 
 import pytest
@@ -10,7 +9,8 @@ import torch
 import torch.distributed as distributed
 import torch.distributed.fsdp as fsdp1
 from harness.programs import ROOT
-from harness.torch_ranks import SECONDS, assert_close, on_ranks, torchrun
+from harness.python_jobs import under_torchrun
+from harness.torch_ranks import assert_close, on_ranks
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -173,7 +173,5 @@ def test_the_second_scripts_first_norm_saves_a_view_of_its_input():
 @pytest.mark.parametrize("name", ["freed_weights", "unowned_tensor"])
 def test_a_script_names_shardline_once_and_runs_under_torchrun(name):
     assert len(re.findall("(?i)shardline", path_of(name).read_text())) == 1
-    command, environment = torchrun(2, path_of(name), *SMALL.split())
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=SECONDS)
-    assert done.returncode == 0, done.stderr
+    done = under_torchrun(2, path_of(name), *SMALL.split())
     assert re.findall(r"step (\d): loss \d\.\d+", done.stdout) == ["1", "2", "3"]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as distributed
 import torch.distributed.fsdp as fsdp1
 from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks
+from harness.toys import WIDTH, Block, Toy, expected_gradients, loss_of
 from shardline import InputError
 from shardline.torch import CPUOffload, MixedPrecision, ShardingStrategy, full_state_dict
 from shardline.torch import FullyShardedDataParallel as FSDP
@@ -21,14 +22,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import wrap
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
-from toys import WIDTH, Block, Toy, loss_of
 
 BLOCKS = wrap.ModuleWrapPolicy({Block})
 BF16 = torch.bfloat16
-
-
-def expected_gradients(model):
-    return mean_gradients(model, lambda twin, rank: loss_of(twin, rank).backward())
 
 
 def assert_trains_as(model, expected):

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as distributed
 import torch.distributed.checkpoint as checkpoint
 import torch.distributed.fsdp as fsdp1
-from harness.torch_ranks import assert_close, gradients, on_ranks
+from harness.torch_ranks import assert_close, assert_equal, gradients, on_ranks
+from harness.toys import Block, Toy, loss_of, rows_for
 from shardline import InputError, StateError
 from shardline.torch import (
     FullOptimStateDictConfig,
@@ -22,7 +23,6 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
-from toys import Block, Toy, loss_of, rows_for
 
 BLOCKS = ModuleWrapPolicy({Block})
 FULL = StateDictType.FULL_STATE_DICT
@@ -30,10 +30,6 @@ FULL = StateDictType.FULL_STATE_DICT
 
 def wrapped(seed=0):
     return FSDP(Toy(seed=seed), auto_wrap_policy=BLOCKS)
-
-
-def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def through_a_file(state):
@@ -49,10 +45,10 @@ def whole_names(model):
 def check_state_dicts(folder):
     model, expected, rank = wrapped(), Toy().state_dict(), distributed.get_rank()
     assert list(model.state_dict()) == list(expected)
-    assert_same(model.state_dict(), expected)
+    assert_equal(model.state_dict(), expected)
     with FSDP.state_dict_type(model, FULL, FullStateDictConfig(True, rank0_only=True)):
-        assert_same(model.state_dict(), {} if rank else expected)
-    assert_same(model.state_dict(), expected)
+        assert_equal(model.state_dict(), {} if rank else expected)
+    assert_equal(model.state_dict(), expected)
     assert len(FSDP(Toy(), state_dict_on_rank_0_only=True).state_dict()) == len(expected) * (
         not rank
     )
@@ -60,7 +56,7 @@ def check_state_dicts(folder):
     other, local = wrapped(seed=1), through_a_file(model.local_state_dict())
     assert len(local["embed.weight"]) == (8, 8, 7)[rank]
     other.load_local_state_dict(local)
-    assert_same(other.state_dict(), expected)
+    assert_equal(other.state_dict(), expected)
     with pytest.raises(InputError, match="not that of this rank's shard"):
         other.load_local_state_dict(expected)
 
@@ -72,14 +68,14 @@ def check_state_dicts(folder):
     assert isinstance(state["embed.weight"], DTensor)
     checkpoint.load(state, checkpoint_id=folder)
     other.load_state_dict(state)
-    assert_same(full_state_dict(other), expected)
+    assert_equal(full_state_dict(other), expected)
     with pytest.raises(InputError, match="takes a ShardedStateDictConfig"):
         FSDP.set_state_dict_type(other, StateDictType.SHARDED_STATE_DICT, FullStateDictConfig())
 
     parent = nn.Sequential(nn.Linear(2, 2), wrapped(seed=1))  # which is not wrapped itself
     plain = nn.Sequential(nn.Linear(2, 2), Toy()).state_dict()
     parent.load_state_dict(plain)
-    assert_same(parent.state_dict(), plain)
+    assert_equal(parent.state_dict(), plain)
 
 
 def check_summoning():
@@ -88,8 +84,8 @@ def check_summoning():
     with FSDP.summon_full_params(model):
         assert whole_names(model) == names
         if rank == 1:  # no other rank takes part
-            assert_same(model.state_dict(), plain.state_dict())
-            assert_same(model(rows), plain(rows))
+            assert_equal(model.state_dict(), plain.state_dict())
+            assert_equal(model(rows), plain(rows))
         with pytest.raises(StateError, match="gathered copy"):
             loss_of(model).backward()
         model.unused.data.fill_(2)
@@ -102,14 +98,14 @@ def check_summoning():
     with FSDP.summon_full_params(model, recurse=False), torch.no_grad():
         assert whole_names(model) == [name for name in names if not name.startswith("blocks")]
         for _ in range(rank + 1):
-            assert_same(model(rows), plain(rows))
+            assert_equal(model(rows), plain(rows))
 
     loss_of(model).backward()
     before = gradients(model)
     with FSDP.summon_full_params(model, with_grads=True):
-        assert_same(gradients(model), before)
+        assert_equal(gradients(model), before)
         model.embed.weight.grad.mul_(2)
-    assert_same(gradients(model), before | {"embed.weight": 2 * before["embed.weight"]})
+    assert_equal(gradients(model), before | {"embed.weight": 2 * before["embed.weight"]})
 
 
 def check_apply():
@@ -124,7 +120,7 @@ def check_apply():
     expected = Toy().apply(initialize)
     model = wrapped()
     model.apply(initialize)
-    assert_same(model.state_dict(), expected.state_dict())
+    assert_equal(model.state_dict(), expected.state_dict())
     assert not model.blocks[0].norm.weight.requires_grad and model.scale.requires_grad
     assert max(counts) == 3 + len(list(Block().parameters()))  # the root's, and one block's
 
@@ -203,7 +199,7 @@ def check_resuming():
         second.load_state_dict(load(copy.deepcopy(save(model, first)), resumed, second))
         step(model, first, 1)
         step(resumed, second, 1)
-        assert_same(resumed.state_dict(), model.state_dict())
+        assert_equal(resumed.state_dict(), model.state_dict())
 
     state = everywhere(model, adam(model, groups=2))
     with pytest.raises(InputError, match="give optim"):

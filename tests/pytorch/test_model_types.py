@@ -13,10 +13,10 @@ import pytest
 import torch
 import torch.distributed as distributed
 import transformers
+from harness.tiny_models import VOCABULARY, tiny
 from harness.torch_ranks import assert_close, on_ranks
 from shardline.torch import shard
 from shardline.torch._blocks import find_blocks
-from tiny_models import VOCABULARY, tiny
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as distributed
 import torch.distributed.checkpoint as dcp
 from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks
+from harness.toys import Toy, expected_gradients, loss_of, plain_backward, rows_for
 from shardline import InputError, StateError
 from shardline.torch import full_state_dict, gathered, shard
 from torch import nn
@@ -15,7 +16,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from toys import Toy, loss_of, rows_for
 
 FP64 = 1e-11  # sums in another order, which Adam's division magnifies
 
@@ -31,10 +31,6 @@ def check_gradients(model, backward, reference=None, tolerance=2e-6):
         model.zero_grad()
         backward(model, distributed.get_rank())
         assert_close(gradients(model), expected, tolerance)
-
-
-def plain_backward(model, rank):
-    loss_of(model, rank).backward()
 
 
 def optimizers_with_clipping(keywords):
@@ -199,7 +195,7 @@ def compiled_blocks(way, reentrant, wrap):
     if way != "after":
         shard(model, wrap=wrap)
     run = torch.compile(model, backend=counter) if way == "whole" else model
-    expected = mean_gradients(Toy(reentrant), plain_backward)
+    expected = expected_gradients(Toy(reentrant))
     for _ in range(2):
         model.zero_grad()
         loss_of(run).backward()
@@ -388,7 +384,7 @@ def test_assigning_to_data_changes_the_shard():
 
 
 def discarded_gradients():
-    expected = mean_gradients(Toy(), plain_backward)
+    expected = expected_gradients(Toy())
     for foreach, set_to_none in ((False, True), (False, False), (True, False)):
         model = shard(Toy())
         with model.no_sync():

@@ -1,8 +1,6 @@
 """Ranks that do different things, fail or leave."""
 
 import os
-import subprocess
-import sys
 import textwrap
 from itertools import chain, repeat
 from unittest import mock
@@ -10,11 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as distributed
-from harness.torch_ranks import SECONDS, assert_close, gradients, mean_gradients, on_ranks, torchrun
+from harness.python_jobs import LOOPBACK, python, under_torchrun
+from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks
+from harness.toys import Toy, expected_gradients, loss_of
 from shardline import RunError, StateError
 from shardline.torch import _ranks, _unit, barrier, full_state_dict, shard
 from torch import nn
-from toys import Toy, loss_of
 
 
 class Skips(nn.Module):
@@ -42,7 +41,7 @@ def test_a_rank_that_runs_no_module_can_call_backward():
     on_ranks(3, a_rank_runs_no_module)
 
 
-def uneven_passes(shared_memory):
+def uneven_micro_batches(shared_memory):
     """Rank r has r micro-batches, and only rank 0 evaluates."""
     if not shared_memory:
         _ranks.connect_host = lambda *_: None
@@ -70,8 +69,8 @@ def uneven_passes(shared_memory):
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
-def test_ranks_may_run_any_number_of_passes(shared_memory):
-    on_ranks(3, uneven_passes, shared_memory)
+def test_ranks_may_run_any_number_of_micro_batches(shared_memory):
+    on_ranks(3, uneven_micro_batches, shared_memory)
 
 
 def fail(*_):
@@ -80,7 +79,7 @@ def fail(*_):
 
 def caught_exceptions():
     model = shard(Toy(True))
-    expected = mean_gradients(Toy(True), lambda twin, rank: loss_of(twin, rank).backward())
+    expected = expected_gradients(Toy(True))
     block = model.blocks[1]
     for register, ranks in (
         (block.up.register_forward_hook, [1]),
@@ -102,11 +101,11 @@ def a_second_graph_after_a_failed_pass():
     model = shard(Toy())
     with model.blocks[1].register_full_backward_hook(fail):
         failing = loss_of(model)
-        sound = loss_of(model, route=[0])
+        healthy = loss_of(model, route=[0])
         with pytest.raises(MemoryError):
             failing.backward()
     model.zero_grad()
-    sound.backward()
+    healthy.backward()
     expected = mean_gradients(Toy(), lambda twin, rank: loss_of(twin, rank, route=[0]).backward())
     assert_close(gradients(model), expected)
 
@@ -121,7 +120,7 @@ def interrupt(*_):
 
 def interrupted_alone():
     model = shard(Toy(True))
-    expected = mean_gradients(Toy(True), lambda twin, rank: loss_of(twin, rank).backward())
+    expected = expected_gradients(Toy(True))
     for interruption in (
         model.blocks[2].up.register_forward_hook(interrupt),
         mock.patch.object(
@@ -204,26 +203,25 @@ SCRIPT = textwrap.dedent("""
 """)
 
 
-def run_script(tmp_path, ranks=None, **variables):
+@pytest.fixture
+def script(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    command, environment = torchrun(ranks, tmp_path / "script.py")
-    command = command if ranks else [sys.executable, command[-1]]
-    options = {"capture_output": True, "text": True, "timeout": SECONDS}
-    return subprocess.run(command, env=environment | variables, **options)
+    return tmp_path / "script.py"
 
 
-def test_under_torchrun_a_rank_that_leaves_ends_the_job_with_a_message(tmp_path):
-    result = run_script(tmp_path, 2)
+def test_under_torchrun_a_rank_that_leaves_ends_the_job_with_a_message(script):
+    result = under_torchrun(2, script, status=None)
     assert result.returncode != 0
     assert result.stdout.count("[2.0, 2.0, 2.0, 2.0]") == 2
     assert "RunError: rank 1 has left the job" in result.stderr
 
 
-def test_without_a_launcher_a_script_is_one_rank_and_loads_no_mpi(tmp_path):
-    result = run_script(tmp_path)
+def test_without_a_launcher_a_script_is_one_rank_and_loads_no_mpi(script):
+    result = python(script, env=LOOPBACK, status=None)
     assert (result.returncode, result.stderr) == (0, "")
     assert "step 2 [3.0, 3.0, 3.0, 3.0]" in result.stdout
 
 
-def test_ranks_of_another_launcher_do_not_train_as_lone_copies(tmp_path):
-    assert "start the script with torchrun" in run_script(tmp_path, PMI_SIZE="2").stderr
+def test_ranks_of_another_launcher_do_not_train_as_lone_copies(script):
+    result = python(script, env=LOOPBACK | {"PMI_SIZE": 2}, status=None)
+    assert "start the script with torchrun" in result.stderr

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as distributed
 from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks, whole
+from harness.toys import LAYERS, Block, Toy, expected_gradients, loss_of
 from shardline import InputError
 from shardline.torch import _ranks, _shared_memory, _unit, full_state_dict, shard
 from torch import nn
@@ -19,7 +20,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
-from toys import LAYERS, Block, Toy, loss_of
 
 FP64 = 1e-12  # sums in another order, whose rounding three steps carry on
 WRAPS = [None, "root", "size:300", "blocks.*.up", (Block, nn.Linear), nn.Embedding]
@@ -171,7 +171,7 @@ def test_a_block_can_fill_a_dict_that_it_is_given():
 
 def other_types():
     model = Toy().double()
-    expected = mean_gradients(model, lambda twin, rank: loss_of(twin, rank).backward())
+    expected = expected_gradients(model)
     loss_of(shard(model)).backward()
     assert_close(gradients(model), expected, 1e-14)
 
@@ -349,7 +349,7 @@ def test_process_groups_train_apart():
 
 def parts_first():
     model = Toy(True)
-    expected = mean_gradients(model, lambda twin, rank: loss_of(twin, rank).backward())
+    expected = expected_gradients(model)
     for part in (*model.blocks, model.embed, model):
         shard(part)
     assert model.head.weight is model.embed.weight

@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.distributed as distributed
 from accelerate import init_empty_weights
-from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks
+from harness.tiny_models import VOCABULARY, tiny
+from harness.torch_ranks import assert_close, assert_equal, gradients, mean_gradients, on_ranks
+from harness.trainers import as_under_torchrun, llama, lora_config, weights
 from safetensors.torch import load_file
 from shardline import InputError, StateError
 from shardline.torch import barrier, full_state_dict, gathered, shard
-from tiny_models import VOCABULARY, tiny
 from torch.distributed import checkpoint
-from trainers import as_under_torchrun, assert_equal, llama, lora_config, weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 

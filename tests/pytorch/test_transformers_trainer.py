@@ -6,16 +6,11 @@ import peft
 import pytest
 import torch
 import torch.distributed as distributed
-from harness.torch_ranks import assert_close, on_ranks
-from shardline import InputError, RunError
-from shardline.torch import shard
-from shardline.torch.transformers import sharded
-from tiny_models import tiny
-from torch.distributed.tensor import DTensor
-from trainers import (
+from harness.tiny_models import tiny
+from harness.torch_ranks import assert_close, assert_equal, on_ranks
+from harness.trainers import (
     arguments,
     as_under_torchrun,
-    assert_equal,
     assert_same_run,
     checkpoint,
     llama,
@@ -24,6 +19,10 @@ from trainers import (
     rows,
     weights,
 )
+from shardline import InputError, RunError
+from shardline.torch import shard
+from shardline.torch.transformers import sharded
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01, "weight_decay": 0.1}

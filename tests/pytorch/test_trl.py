@@ -1,20 +1,16 @@
 """TRL's trainers, sharded, against the same trainers with DistributedDataParallel."""
 
 import random
-import subprocess
 
 import datasets
 import trl
 from harness.programs import ROOT
-from harness.torch_ranks import assert_close, on_ranks, preload, torchrun
-from shardline.torch import shard
-from shardline.torch.transformers import sharded
-from torch.distributed.tensor import DTensor
-from trainers import (
+from harness.python_jobs import under_torchrun
+from harness.torch_ranks import assert_close, assert_equal, on_ranks, preload
+from harness.trainers import (
     ARGUMENTS,
     arguments,
     as_under_torchrun,
-    assert_equal,
     assert_same_run,
     checkpoint,
     llama,
@@ -23,6 +19,9 @@ from trainers import (
     tokenizer,
     weights,
 )
+from shardline.torch import shard
+from shardline.torch.transformers import sharded
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 preload(*(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo")))
@@ -156,12 +155,8 @@ def test_the_example_fine_tunes_under_torchrun(tmp_path):
     data.to_json(tmp_path / "rows.jsonl")
     options = ARGUMENTS | {"model": tmp_path / "model", "data": tmp_path / "rows.jsonl"}
     options |= {"output_dir": tmp_path / "run"}
-    command, environment = torchrun(
-        2, ROOT / "examples/pytorch/fine_tune.py", *(f"--{k}={v}" for k, v in options.items())
-    )
-    environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")}
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert ended.returncode == 0, ended.stderr
+    words = [ROOT / "examples/pytorch/fine_tune.py", *(f"--{k}={v}" for k, v in options.items())]
+    under_torchrun(2, *words, env={"HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path / "home"}, timeout=600)
     tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "run")
     assert_close(weights(tuned), on_ranks(2, unsharded_sft, tmp_path, data)[0], 2e-5)
 

@@ -9,7 +9,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from harness import programs
+from harness.files import write_json
 from harness.programs import shardline
+from harness.runs import LLAMA_405B
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -97,7 +99,7 @@ def job(tmp_path):
     return {"model": config, "data": "random", "batch_size": 2, "steps": 6, "threads": 1}
 
 
-def test_pictures_hold_each_step_once_after_resuming_and_overwriting(job, tmp_path):
+def test_plots_hold_each_step_once_after_resuming_and_overwriting(job, tmp_path):
     out = tmp_path / "run"
     np.save(tmp_path / "held.npy", np.arange(64, dtype=np.uint16))
     job |= {"eval_data": tmp_path / "held.npy", "eval_every": 2, "save_every": 2, "keep": 3}
@@ -162,7 +164,7 @@ def test_another_writers_events_stay_though_its_host_is_called_shardline(job, tm
     assert max(theirs.parent.iterdir()) != theirs  # TensorBoard follows only the last name
 
 
-def test_a_run_that_diverges_still_has_its_pictures(job, tmp_path):
+def test_a_run_that_diverges_still_has_its_plots(job, tmp_path):
     out = tmp_path / "run"
     shardline("train", out=out, **job | {"steps": 20}, optimizer="sgd", lr=1e30, clip=0, status=1)
     run = programs.Run(out)
@@ -191,7 +193,7 @@ def test_a_long_history_is_thinned_and_keeps_its_spike(job, tmp_path):
     assert min(int(y) for y in re.findall(r" (\d+)", band["d"])) < HEIGHT / 10
 
 
-def test_pictures_that_cannot_be_written_cost_nothing_else(job, tmp_path):
+def test_plots_that_cannot_be_written_cost_nothing_else(job, tmp_path):
     out = tmp_path / "run"
     out.mkdir()
     for name in "report.html", "tensorboard":
@@ -235,10 +237,7 @@ def test_the_drawn_peak_is_the_plans(layout, lanes, tmp_path):
 
 
 def test_a_huge_plan_is_a_small_page(tmp_path):
-    config, path = tmp_path / "405b.json", tmp_path / "plan.html"
-    shape = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
-    shape |= {"num_attention_heads": 128, "num_key_value_heads": 8, "vocab_size": 128256}
-    config.write_text(json.dumps({"model_type": "llama", **shape}))
+    config, path = write_json(tmp_path / "405b.json", LLAMA_405B), tmp_path / "plan.html"
     layout = {"ranks": 512, "batch_size": 2048, "micro_batch": 1, "recompute": "non-reentrant"}
     programs.plan(model=config, html=path, memory_limit="1000GiB", **layout)
     assert {"405.9B", "1000 GiB"} <= set(Page(path).texts("dd"))

@@ -18,9 +18,9 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from cli.test_signals import STOP_SIGNALS, catches
 from harness import programs, python_jobs, runs
-from harness.jobs import background, descendants, state_and_parent
+from harness.files import contents
+from harness.jobs import STOP_SIGNALS, background, catches, descendants, state_and_parent
 
 STEPS, SAVE_EVERY, EVAL_EVERY = 9, 2, 3
 MOST_STOPS = 6  # of one run
@@ -173,7 +173,7 @@ def run_to_end(layout, out):
         "metrics": records,
         "eval losses": [record.get("eval_loss") for record in programs.Run(out).metrics],
         "model": model,
-        "last checkpoint": runs.contents(last, "shard-*"),
+        "last checkpoint": contents(last, "shard-*"),
     }
 
 

@@ -11,11 +11,12 @@ import pytest
 import torch
 import torch.distributed as distributed
 import transformers
-from harness.torch_ranks import assert_close, preload, whole
-from tiny_models import VOCABULARY, tiny
 from tokenizers import Regex, Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Split
+
+from harness.tiny_models import VOCABULARY, tiny
+from harness.torch_ranks import assert_close, preload, whole
 
 preload("peft", "shardline.torch.transformers")
 
@@ -75,7 +76,7 @@ def rows(count, seed=0):
 
 
 def tokenizer():
-    """Its words are the ids, written out."""
+    """Its vocabulary entries are the ids, written out."""
     words = Tokenizer(WordLevel({str(each): each for each in range(VOCABULARY)}, unk_token="1"))
     words.pre_tokenizer = Split(Regex(r"\d\d?"), "removed", invert=True)
     return transformers.PreTrainedTokenizerFast(
@@ -100,10 +101,6 @@ def assert_same_run(trainer, reference, tolerance=2e-5):
     for found, wanted in zip(logs(trainer), logs(reference), strict=True):
         assert found == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10)
     assert_close(weights(trainer.model), weights(reference.model), tolerance)
-
-
-def assert_equal(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def checkpoint(folder, step):

@@ -1,24 +1,17 @@
 """Signals that arrive inside the matrix library's kernels harm nothing."""
 
-import json
 import signal
 import time
 
 import pytest
 from harness import programs
+from harness.files import write_json
 from harness.jobs import background
 from harness.python_jobs import python
-from harness.runs import saved_steps
+from harness.runs import WIDE_CONFIG, saved_steps
 
 # In narrower models and shorter batches, oneDNN never works on the heap.
-WIDE = {
-    "model_type": "llama",
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 4,
-    "vocab_size": 320,
-}
+WIDE = WIDE_CONFIG | {"vocab_size": 320}
 ON_THE_LIBRARY = {"SHARDLINE_CPU_KERNELS": "baseline"}
 
 PROFILED = """
@@ -42,8 +35,7 @@ assert samples and profiled == quiet
 
 @pytest.fixture
 def config(tmp_path):
-    (tmp_path / "wide.json").write_text(json.dumps(WIDE))
-    return tmp_path / "wide.json"
+    return write_json(tmp_path / "wide.json", WIDE)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -6,6 +6,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from harness.torch_ranks import mean_gradients
+
 VOCABULARY, WIDTH, LAYERS = 23, 10, 4
 
 
@@ -57,3 +59,11 @@ def loss_of(model, rank=None, step=0, **keywords):
         logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32)),
         rows[:, 1:].flatten().to(logits.device),
     )
+
+
+def plain_backward(model, rank):
+    loss_of(model, rank).backward()
+
+
+def expected_gradients(model):
+    return mean_gradients(model, plain_backward)
