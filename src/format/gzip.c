@@ -1,4 +1,5 @@
-// Feeds a file to zlib. gzread is not used, as it ignores whatever follows a member and is not one.
+// Feeds a file to zlib's inflate. zlib's own gzread cannot be used: it silently ignores whatever
+// follows a member and is not one, so a damaged file would train on only a part of its text.
 #include "format/gzip.h"
 
 #include "base/size.h"

@@ -2,6 +2,9 @@
 #include "format/json.h"
 #include "support/check.h"
 
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static Status parse(const char *text, json_t **value, Error *error) {
@@ -26,6 +29,10 @@ static void a_syntax_error_names_the_file_and_line(void **state) {
     json_t *value = NULL;
     assert_fails(parse("{\n\"a\": 1,\n}", &value, &error), STATUS_BAD_INPUT,
                  "a.json is not valid JSON: line 3");
+    assert_fails(parse("{}\n {}", &value, &error), STATUS_BAD_INPUT,
+                 "line 2, column 2: more text follows the value");
+    assert_fails(parse("1, 2", &value, &error), STATUS_BAD_INPUT, "more text follows the value");
+    assert_fails(parse("[1", &value, &error), STATUS_BAD_INPUT, "end of file");
     assert_fails(parse("", &value, &error), STATUS_BAD_INPUT, "not valid JSON");
     assert_fails(parse("\"\\", &value, &error), STATUS_BAD_INPUT, "not valid JSON");
 }
@@ -62,6 +69,36 @@ static void only_integers_beyond_64_bits_become_reals(void **state) {
     json_decref(value);
 }
 
+static int32_t allocations, first_failure, last_failure;
+
+static void *allocate_or_fail(size_t size) {
+    if (++allocations < first_failure || allocations > last_failure)
+        return malloc(size);
+    errno = ENOMEM;
+    return NULL;
+}
+
+// Jansson's token buffer grows at 16, 32 and 64 bytes, so some of these tokens end just there.
+static void a_failed_allocation_is_reported_wherever_a_token_ends(void **state) {
+    (void)state;
+    Error error;
+    json_set_alloc_funcs(allocate_or_fail, free);
+    for (int32_t variant = 0; variant < 4 * 70; variant++) {
+        char text[128];
+        snprintf(text, sizeof text, variant & 1 ? "[\"%0*d\", 1]" : "[0.%0*d, 1]", variant / 4, 7);
+        json_t *value = NULL;
+        allocations = first_failure = last_failure = 0;
+        assert_ok(parse(text, &value, &error));
+        json_decref(value);
+        for (int32_t count = allocations; ++first_failure <= count;) {
+            allocations = 0;
+            last_failure = variant & 2 ? INT32_MAX : first_failure;
+            assert_fails(parse(text, &value, &error), STATUS_NO_MEMORY, "out of memory");
+        }
+    }
+    json_set_alloc_funcs(malloc, free);
+}
+
 static void fields_fall_back_and_keep_the_first_failure(void **state) {
     (void)state;
     Error error;
@@ -85,6 +122,7 @@ int main(void) {
         cmocka_unit_test(a_syntax_error_names_the_file_and_line),
         cmocka_unit_test(nesting_is_limited_but_not_within_strings),
         cmocka_unit_test(only_integers_beyond_64_bits_become_reals),
+        cmocka_unit_test(a_failed_allocation_is_reported_wherever_a_token_ends),
         cmocka_unit_test(fields_fall_back_and_keep_the_first_failure),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,4 +1,4 @@
-// Any JSON, which must be read as Jansson's own parser reads it.
+// Any JSON, which the scan before Jansson's parser must not change.
 #include "format/json.h"
 #include "fuzzing.h"
 
@@ -13,8 +13,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     json_error_t fault;
     json_t *theirs = json_loadb(text, size, flags | JSON_DECODE_ANY, &fault);
     // We take a byte-order mark and huge integers, and have limits. Jansson skips some NUL bytes.
-    bool may_differ = theirs ? strstr(error.message, "levels deep") ||
-                                   strstr(error.message, "many digits") || memchr(text, 0, size)
+    bool may_differ = theirs ? strstr(error.message, "levels deep") || memchr(text, 0, size)
                              : (size > 0 && *data == 0xef) ||
                                    json_error_code(&fault) == json_error_numeric_overflow;
     require(may_differ || (valid ? json_equal(ours, theirs) : !theirs), "Jansson agrees");

@@ -1,4 +1,6 @@
-// Parses RFC 4180, and finds the table in a file as a spreadsheet exports it.
+// Parses RFC 4180, and finds the table in a file as a spreadsheet exports it. A CSV library cannot
+// do the job: it must be told the separator and the header's line, and it misreads files that stray
+// from the RFC, such as TSV whose values begin with a quotation.
 #include "data/read/csv_rows.h"
 
 #include "base/size.h"

@@ -1,5 +1,7 @@
-// Divides a stream of JSON into rows, and each row into names and values, by following its quotes
-// and brackets.
+// Splits a stream of JSON into rows, and each row into names and values, by following its quotes
+// and brackets. Jansson cannot do the job: it would hold a whole array in memory, and refuse a row
+// for a NaN in a field that nobody reads. Texts are unescaped here too, since they are most of a
+// data set's bytes, one thread reads them all, and Jansson doubles the time that takes.
 #include "data/read/json_rows.h"
 
 #include "format/json.h"
@@ -7,7 +9,9 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 static void skip_spaces(Cursor *cursor) {
     for (int next; (next = cursor_peek(cursor)) == ' ' || next == '\n' || next == '\t';)
@@ -184,4 +188,46 @@ Status json_rows_enter(JsonRows *rows, const Cell *list, Error *error) {
         cursor_next(cursor);
     rows->in_array = rows->in_wrapper = true;
     return STATUS_OK;
+}
+
+// Takes the escape \uXXXX and returns its UTF-16 unit, or returns -1.
+static int32_t take_unit(const char **at) {
+    if (strncmp(*at, "\\u", 2) != 0)
+        return -1;
+    char digits[5] = "";
+    strncat(digits, *at + 2, 4);
+    *at += 2 + strlen(digits);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? (int32_t)strtol(digits, NULL, 16) : -1;
+}
+
+// Takes an escape and returns its code point, or returns -1.
+static int32_t take_escape(const char **at) {
+    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    const char *letter = memchr(letters, (*at)[1], sizeof letters - 1);
+    if (letter) {
+        *at += 2;
+        return meanings[letter - letters];
+    }
+    int32_t high = take_unit(at);
+    if (high < 0xd800 || high > 0xdfff)
+        return high;
+    int32_t low = high < 0xdc00 ? take_unit(at) : -1;
+    return low < 0xdc00 || low > 0xdfff ? -1 : 0x10000 + (high - 0xd800) * 0x400 + low - 0xdc00;
+}
+
+int32_t json_rows_unescape(char *quoted) {
+    char *out = quoted;
+    for (const char *at = quoted + 1; *at != '"';) {
+        if ((uint8_t)*at < ' ')
+            return -1;
+        if (*at != '\\') {
+            *out++ = *at++;
+            continue;
+        }
+        int32_t point = take_escape(&at);
+        if (point < 0)
+            return -1;
+        out += utf8proc_encode_char(point, (uint8_t *)out);
+    }
+    return (int32_t)(out - quoted);
 }

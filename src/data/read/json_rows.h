@@ -20,3 +20,7 @@ bool json_rows_is_whole_file(JsonRows *rows);
 
 // Goes back to a list of objects in that row, and reads those as the rows.
 Status json_rows_enter(JsonRows *rows, const Cell *list, Error *error);
+
+// Overwrites a cell's string with the text that it spells, and returns that text's size. Returns -1
+// for an invalid escape, half of a surrogate pair or a control character.
+int32_t json_rows_unescape(char *quoted);

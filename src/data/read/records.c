@@ -127,7 +127,6 @@ static Status parse_cell(const Cells *row, const Cell *cell, json_t **value, Err
     return status == STATUS_BAD_INPUT ? STATUS_OK : status;
 }
 
-// A text is never longer than its spelling in JSON, which it overwrites.
 static Status decode_text(Cells *row, const Cell *cell, RecordText *text, Error *error) {
     char *bytes = row->text.items + cell->value;
     *text = (RecordText){bytes, cell->size};
@@ -137,16 +136,12 @@ static Status decode_text(Cells *row, const Cell *cell, RecordText *text, Error 
         return layout_refuse_chat(row, cell, error);
     if (*bytes != '"')
         return refuse_type(row, cell, "a text in quotes", error);
-    json_t *value = NULL;
-    TRY(parse_cell(row, cell, &value, error));
-    if (!value)
+    text->size = json_rows_unescape(bytes);
+    if (text->size < 0)
         return REFUSE_ROW(row, error,
                           "the field \"%.80s\" has an invalid escape, half of a surrogate pair or "
                           "a control character; write a backslash as \\\\ and a tab as \\t",
                           cell_name(row, cell));
-    text->size = (int32_t)json_string_length(value);
-    memcpy(bytes, json_string_value(value), (size_t)text->size);
-    json_decref(value);
     return STATUS_OK;
 }
 

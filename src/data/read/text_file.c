@@ -1,15 +1,13 @@
-// Finds a text file's encoding by its byte-order mark, and checks and converts its characters.
+// Converts a text file to UTF-8 with iconv, from the encoding that its byte-order mark names.
 #include "data/read/text_file.h"
 
 #include "base/size.h"
 
 #include <inttypes.h>
 #include <string.h>
-#include <utf8proc.h>
 
-// Fills less than `size` only at the file's end.
-static Status read_bytes(TextFile *text, uint8_t *bytes, int32_t size, int32_t *filled,
-                         Error *error) {
+// Fills less than `size` only at the end of the file.
+static Status read_bytes(TextFile *text, char *bytes, int32_t size, int32_t *filled, Error *error) {
     if (text->gzip) {
         TRY(gzip_read(text->gzip, &text->file, bytes, size, filled, error));
         text->offset = gzip_offset(text->gzip);
@@ -21,26 +19,30 @@ static Status read_bytes(TextFile *text, uint8_t *bytes, int32_t size, int32_t *
     return STATUS_OK;
 }
 
-static void hold(TextFile *text, const uint8_t *bytes, int64_t count) {
+static void hold(TextFile *text, const char *bytes, int64_t count) {
     memcpy(text->held, bytes, (size_t)count);
     text->held_count = (int32_t)count;
 }
 
 static Status read_mark(TextFile *text, Error *error) {
     const File *file = &text->file;
-    uint8_t start[LONGEST_CHARACTER] = {1, 1, 1, 1};
+    char start[LONGEST_CHARACTER] = {1, 1, 1, 1};
     int32_t size = 0;
     TRY(gzip_open(&text->gzip, file, error));
     TRY(read_bytes(text, start, sizeof start, &size, error));
     if (memcmp(start, "\xff\xfe\0\0", 4) == 0 || memcmp(start, "\0\0\xfe\xff", 4) == 0)
         return FAIL(error, STATUS_BAD_INPUT, "%s is in UTF-32; save it as UTF-8", file->path);
-    text->encoding = memcmp(start, "\xff\xfe", 2) == 0   ? ENCODING_UTF16_LITTLE
-                     : memcmp(start, "\xfe\xff", 2) == 0 ? ENCODING_UTF16_BIG
-                                                         : ENCODING_UTF8;
-    text->position = text->encoding != ENCODING_UTF8 ? 2 : memcmp(start, "\xef\xbb\xbf", 3) ? 0 : 3;
+    bool big_endian = memcmp(start, "\xfe\xff", 2) == 0;
+    text->utf16 = big_endian || memcmp(start, "\xff\xfe", 2) == 0;
+    text->position = text->utf16 ? 2 : memcmp(start, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     hold(text, start + text->position, size - text->position);
     if (text_file_ended(text))
         return FAIL(error, STATUS_BAD_INPUT, "%s is empty; fill it or leave it out", file->path);
+    const char *encoding = big_endian ? "UTF-16BE" : text->utf16 ? "UTF-16LE" : "UTF-8";
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return FAIL_ERRNO(error, STATUS_FAILED, "iconv cannot read %s as %s", file->path, encoding);
+    text->converter = converter;
     return STATUS_OK;
 }
 
@@ -54,75 +56,71 @@ Status text_file_open(TextFile *text, const char *path, Error *error) {
 }
 
 void text_file_close(TextFile *text) {
+    if (text->converter)
+        iconv_close(text->converter);
+    text->converter = NULL;
     gzip_close(text->gzip);
     text->gzip = NULL;
     file_close(&text->file);
-}
-
-// Returns the character's size in bytes, or a negative number if it is broken.
-static int64_t decode_utf16(const uint8_t *bytes, int64_t size, bool big_endian, int32_t *point) {
-    if (size < 2)
-        return -1;
-    *point = bytes[!big_endian] << 8 | bytes[big_endian];
-    if (*point < 0xd800 || *point > 0xdfff)
-        return 2;
-    int32_t low = size < 4 ? 0 : bytes[2 + !big_endian] << 8 | bytes[2 + big_endian];
-    if (*point > 0xdbff || low < 0xdc00 || low > 0xdfff)
-        return -1;
-    *point = 0x10000 + ((*point - 0xd800) << 10) + (low - 0xdc00);
-    return 4;
 }
 
 static Status refuse_character(const TextFile *text, bool is_nul, Error *error) {
     const char *cause =
         is_nul ? "a NUL byte, so this is binary data, or UTF-16 without a byte-order mark; leave "
                  "the file out, or save it as UTF-8"
-        : text->encoding == ENCODING_UTF8
-            ? "not valid UTF-8; if this is text in another encoding, convert it, as with "
-              "iconv -f WINDOWS-1252 -t UTF-8"
-            : "broken or cut-off UTF-16; save the file again as UTF-8";
+        : text->utf16 ? "broken or cut-off UTF-16; save the file again as UTF-8"
+                      : "not valid UTF-8; if this is text in another encoding, convert it, as with "
+                        "iconv -f WINDOWS-1252 -t UTF-8";
     return FAIL(error, STATUS_BAD_INPUT, "%s, line %" PRId64 " (byte %" PRId64 "): %s",
                 text->file.path, text->line, text->position, cause);
 }
 
+// Counts lines up to the first character that iconv lets through and text may not hold: a NUL, or
+// one beyond U+10FFFF. Returns its place, or `end`.
+static char *count_lines(TextFile *text, char *at, const char *end) {
+    int64_t lines = 0;
+    for (; at < end && *at; at++) {
+        if ((uint8_t)*at >= 0xf4 && ((uint8_t)at[0] << 8 | (uint8_t)at[1]) >= 0xf490)
+            break;
+        lines += *at == '\n';
+    }
+    text->line += lines;
+    return at;
+}
+
+// Converts as far as it can, and returns how many stored bytes that took. Moves `*end` back to
+// where the result ends.
+static int64_t convert(const TextFile *text, char *stored, int64_t size, char *result, char **end) {
+    size_t left = (size_t)size, room = (size_t)(*end - result);
+    iconv(text->converter, &stored, &left, &result, &room);
+    *end = result;
+    return size - (int64_t)left;
+}
+
 Status text_file_read(TextFile *text, int32_t block_size, Pool *pool, Bytes *out, Error *error) {
     int64_t room = (int64_t)block_size + LONGEST_CHARACTER;
-    // The stored bytes go far enough ahead that the converted ones, at most 3 for 2, stay behind.
-    if (!ARRAY_RESERVE(pool, out, 2 * room))
+    // The stored bytes lie behind room for the result, which has at most 3 bytes for 2.
+    if (!ARRAY_RESERVE(pool, out, 3 * room))
         return FAIL_NO_MEMORY(error);
-    uint8_t *converted = (uint8_t *)out->items + out->count;
-    uint8_t *stored = converted + room;
+    char *result = out->items + out->count;
+    char *stored = result + 2 * room;
     int32_t filled = 0;
     memcpy(stored, text->held, (size_t)text->held_count);
     TRY(read_bytes(text, stored + text->held_count, block_size, &filled, error));
     int64_t size = (int64_t)text->held_count + filled;
 
-    // A character that may reach the end of this block waits for the next.
-    int64_t stop = filled < block_size ? size : size - LONGEST_CHARACTER;
-    Encoding encoding = text->encoding;
-    int64_t line = text->line;
-    int64_t at = 0;
-    int32_t point = 0;
-    int64_t length = 1;
-    for (; at < stop; at += length) {
-        point = stored[at];
-        length = encoding != ENCODING_UTF8
-                     ? decode_utf16(stored + at, size - at, encoding == ENCODING_UTF16_BIG, &point)
-                 : point < 0x80 ? 1
-                                : utf8proc_iterate(stored + at, size - at, &point);
-        if (length < 0 || point == 0)
-            break;
-        line += point == '\n';
-        if (point < 0x80)
-            *converted++ = (uint8_t)point;
-        else
-            converted += utf8proc_encode_char(point, converted);
-    }
-    text->position += at;
-    text->line = line;
-    out->count = (int32_t)(converted - (uint8_t *)out->items);
-    if (at < stop)
-        return refuse_character(text, length > 0, error);
-    hold(text, stored + at, size - at);
+    // Unless the file has ended, the block's last character waits for the next block.
+    bool more = filled == block_size;
+    char *end = stored;
+    int64_t used = convert(text, stored, size - more, result, &end);
+    char *valid_end = count_lines(text, result, end);
+    bool unfit = valid_end < end, is_nul = unfit && *valid_end == '\0';
+    if (unfit) // converting again up to that character tells where it is stored
+        used = convert(text, stored, size, result, &valid_end);
+    text->position += used;
+    out->count += (int32_t)(valid_end - result);
+    if (unfit || size - used > (more ? LONGEST_CHARACTER : 0))
+        return refuse_character(text, is_nul, error);
+    hold(text, stored + used, size - used);
     return STATUS_OK;
 }

@@ -1,26 +1,27 @@
 // Reads a text file block by block as valid UTF-8, whether it is stored so or as UTF-16, and
-// whether or not it is packed with gzip.
+// whether or not it is compressed with gzip.
 #pragma once
 
 #include "base/buffer.h"
 #include "format/gzip.h"
 
-typedef enum { ENCODING_UTF8, ENCODING_UTF16_LITTLE, ENCODING_UTF16_BIG } Encoding;
+#include <iconv.h>
 
 enum { LONGEST_CHARACTER = 4 }; // in bytes, in both encodings
 
 // Closed when zeroed.
 typedef struct {
     File file;
-    Gzip *gzip; // NULL if the file is not packed
-    Encoding encoding;
-    int64_t offset;                  // in the file, of the first byte not yet read
-    uint8_t held[LONGEST_CHARACTER]; // read, and not yet converted; empty only at the end
+    Gzip *gzip; // NULL if the file is not compressed
+    iconv_t converter;
+    bool utf16;
+    int64_t offset;               // in the file, of the first byte not yet read
+    char held[LONGEST_CHARACTER]; // read, and not yet converted; empty only at the end
     int32_t held_count;
-    int64_t position, line; // of the first held byte, in the unpacked file; lines count from 1
+    int64_t position, line; // of the first held byte, in the decompressed file; lines count from 1
 } TextFile;
 
-// Passes over a byte-order mark. Refuses a file with no text.
+// Skips a byte-order mark. Refuses a file with no text.
 Status text_file_open(TextFile *text, const char *path, Error *error);
 void text_file_close(TextFile *text);
 
