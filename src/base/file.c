@@ -144,9 +144,7 @@ Status file_commit(File *file, Error *error) {
     if (rename(file->temporary_path, file->path) != 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
     file->temporary = false;
-    char folder[PATH_MAX];
-    path_parent(folder, file->path);
-    return folder_sync(folder, error);
+    return folder_sync_parent(file->path, error);
 }
 
 void file_close(File *file) {

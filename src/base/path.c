@@ -29,6 +29,18 @@ Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error
     return STATUS_OK;
 }
 
+Status path_trim(char out[PATH_MAX], const char *path, Error *error) {
+    TRY(path_copy(out, path, error));
+    for (size_t length = strlen(out); length > 1 && out[length - 1] == '/'; length--)
+        out[length - 1] = '\0';
+    return STATUS_OK;
+}
+
+const char *path_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
 void path_parent(char out[PATH_MAX], const char *path) {
     const char *slash = strrchr(path, '/');
     if (slash)
@@ -95,6 +107,12 @@ Status folder_sync(const char *path, Error *error) {
                         : FAIL_ERRNO(error, STATUS_FAILED, "cannot sync the folder %s", path);
     close(descriptor);
     return status;
+}
+
+Status folder_sync_parent(const char *path, Error *error) {
+    char parent[PATH_MAX];
+    path_parent(parent, path);
+    return folder_sync(parent, error);
 }
 
 static int discard_entry(const char *path, const struct stat *facts, int kind, struct FTW *place) {

@@ -7,10 +7,11 @@
 // A checkpoint while it is written, under a hidden name.
 typedef struct {
     char path[PATH_MAX];
-    FileLock lock; // on rank 0, from draft_create to draft_close
+    char target[PATH_MAX]; // without trailing slashes
+    FileLock lock;         // on rank 0, from draft_create to draft_close
 } Draft;
 
 Status draft_name(Draft *draft, const char *folder, Error *error);
 Status draft_create(Draft *draft, const CheckpointRequest *request, Error *error);
 Status draft_publish(const Draft *draft, const CheckpointRequest *request, Error *error);
-void draft_close(Draft *draft, const char *folder); // discards what was not published
+void draft_close(Draft *draft); // discards what was not published

@@ -187,7 +187,7 @@ Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error
     Save save = {.trainer = trainer, .request = request};
     Status status = save_together(&save, error);
     pool_free(&save.pool);
-    draft_close(&save.draft, request->folder);
+    draft_close(&save.draft);
     if (status != STATUS_OK)
         error_prefix(error, "cannot save %s", request->folder);
     return status;

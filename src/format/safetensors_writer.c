@@ -2,7 +2,6 @@
 #include "format/safetensors_writer.h"
 
 #include "base/rounding.h"
-#include "format/json.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -18,7 +17,7 @@ typedef struct {
     int64_t written, total;
     json_t *weight_map;
     int64_t offset;         // within the present file
-    XXH3_state_t *checksum; // of all that was written; NULL if none is wanted
+    XXH3_state_t *checksum; // of the present file
 } Writer;
 
 static DataType tensor_type(const TensorStream *stream, int32_t tensor) {
@@ -59,8 +58,7 @@ static Status append(Writer *writer, const File *file, const void *data, int64_t
                      Error *error) {
     TRY(file_write(file, writer->offset, data, bytes, error));
     writer->offset += bytes;
-    if (writer->checksum)
-        XXH3_64bits_update(writer->checksum, data, (size_t)bytes);
+    XXH3_64bits_update(writer->checksum, data, (size_t)bytes);
     return STATUS_OK;
 }
 
@@ -128,6 +126,7 @@ static Status write_file(Writer *writer, const char *path, int32_t first, int32_
     File file;
     TRY(file_create(&file, path, error));
     writer->offset = 0;
+    XXH3_64bits_reset(writer->checksum);
     Status status = write_header(writer, &file, first, end, error);
     for (int32_t tensor = first; tensor < end && status == STATUS_OK; tensor++)
         status = write_tensor(writer, &file, tensor, error);
@@ -149,72 +148,73 @@ static int32_t file_end(const TensorStream *stream, int32_t first, int64_t limit
 }
 
 static Status write_index(const Writer *writer, const char *folder, Error *error) {
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, TENSORS_INDEX, error));
     json_t *index = json_pack("{s{sI}sO}", "metadata", "total_size", (json_int_t)writer->total,
                               "weight_map", writer->weight_map);
-    Status status = index ? json_write_file(path, index, error) : FAIL_NO_MEMORY(error);
+    Status status =
+        index ? json_write_into(folder, TENSORS_INDEX, index, error) : FAIL_NO_MEMORY(error);
     json_decref(index);
     return status;
 }
 
-static Status write_files(Writer *writer, const char *folder, int64_t limit, Error *error) {
+static Status write_files(Writer *writer, const char *folder, int64_t limit, json_t *checksums,
+                          Error *error) {
     const TensorStream *stream = writer->stream;
-    int32_t files = 0;
-    for (int32_t first = 0; first < stream->count; first = file_end(stream, first, limit))
-        files++;
-    char path[PATH_MAX];
-    if (files <= 1) {
-        TRY(path_join(path, folder, TENSORS_FILE, error));
-        return write_file(writer, path, 0, stream->count, error);
-    }
+    int32_t files = 1;
+    for (int32_t end = file_end(stream, 0, limit); end < stream->count; files++)
+        end = file_end(stream, end, limit);
     for (int32_t number = 1, first = 0; number <= files; number++) {
         int32_t end = file_end(stream, first, limit);
-        char name[64];
-        snprintf(name, sizeof name, "model-%05d-of-%05d.safetensors", number, files);
+        char name[64] = TENSORS_FILE, path[PATH_MAX];
+        if (files > 1)
+            snprintf(name, sizeof name, "model-%05d-of-%05d.safetensors", number, files);
         TRY(path_join(path, folder, name, error));
         TRY(write_file(writer, path, first, end, error));
+        json_t *checksum = json_hash(XXH3_64bits_digest(writer->checksum));
+        if (json_object_set_new(checksums, name, checksum) != 0)
+            return FAIL_NO_MEMORY(error);
         for (; first < end; first++)
             if (json_object_set_new(writer->weight_map, stream->tensors[first].name,
                                     json_string(name)) != 0)
                 return FAIL_NO_MEMORY(error);
     }
-    return write_index(writer, folder, error);
+    return files > 1 ? write_index(writer, folder, error) : STATUS_OK;
 }
 
-// Returns false if memory runs out. Free the writer's pool either way.
-static bool start_writer(Writer *writer, const TensorStream *stream) {
-    *writer = (Writer){.stream = stream};
+// Call close_writer whatever the status.
+static Status open_writer(Writer *writer, const TensorStream *stream, Error *error) {
+    *writer = (Writer){stream, .weight_map = json_object(), .checksum = XXH3_createState()};
     for (int32_t tensor = 0; tensor < stream->count; tensor++)
         writer->total += tensor_bytes(stream, tensor);
     writer->values = POOL_NEW(&writer->pool, float, TENSORS_CHUNK);
     writer->rounded = POOL_NEW(&writer->pool, uint16_t, TENSORS_CHUNK);
-    return writer->values && writer->rounded;
+    bool ready = writer->weight_map && writer->checksum && writer->values && writer->rounded;
+    return ready ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
+static void close_writer(Writer *writer) {
+    XXH3_freeState(writer->checksum);
+    json_decref(writer->weight_map);
+    pool_free(&writer->pool);
 }
 
 Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,
                           Error *error) {
     Writer writer;
-    bool started = start_writer(&writer, stream);
-    writer.checksum = XXH3_createState();
-    Status status = started && writer.checksum && XXH3_64bits_reset(writer.checksum) == XXH_OK
-                        ? write_file(&writer, path, 0, stream->count, error)
-                        : FAIL_NO_MEMORY(error);
+    Status status = open_writer(&writer, stream, error);
+    if (status == STATUS_OK)
+        status = write_file(&writer, path, 0, stream->count, error);
     if (status == STATUS_OK)
         *digest = (Digest){writer.offset, XXH3_64bits_digest(writer.checksum)};
-    XXH3_freeState(writer.checksum);
-    pool_free(&writer.pool);
+    close_writer(&writer);
     return status;
 }
 
 Status tensors_write_folder(const TensorStream *stream, const char *folder, int64_t file_limit,
-                            Error *error) {
+                            json_t *checksums, Error *error) {
     Writer writer;
-    bool started = start_writer(&writer, stream);
-    writer.weight_map = json_object();
-    Status status = started && writer.weight_map ? write_files(&writer, folder, file_limit, error)
-                                                 : FAIL_NO_MEMORY(error);
-    json_decref(writer.weight_map);
-    pool_free(&writer.pool);
+    Status status = open_writer(&writer, stream, error);
+    if (status == STATUS_OK)
+        status = write_files(&writer, folder, file_limit, checksums, error);
+    close_writer(&writer);
     return status;
 }

@@ -4,6 +4,7 @@
 
 #include "base/progress.h"
 #include "format/digest.h"
+#include "format/json.h"
 #include "format/safetensors.h"
 
 enum { TENSORS_CHUNK = 1 << 20 }; // the most elements that `read` is asked for at once
@@ -25,11 +26,11 @@ typedef struct {
     const DataType *types; // one for each tensor, in place of `type`; or NULL
 } TensorStream;
 
-// One file, whatever its size.
+// Writes one file, whatever its size.
 Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,
                           Error *error);
 
-// One model.safetensors, or numbered files and their index if the tensors exceed `file_limit`
-// bytes. A tensor is never split.
+// Writes model.safetensors, or numbered files and their index if the tensors exceed `file_limit`
+// bytes. A tensor is never split. `checksums` gets each file's json_hash, under its name.
 Status tensors_write_folder(const TensorStream *stream, const char *folder, int64_t file_limit,
-                            Error *error);
+                            json_t *checksums, Error *error);

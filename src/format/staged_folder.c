@@ -1,7 +1,9 @@
-// Swaps folders with rename, and keeps the list of a folder's own files in a hidden JSON file.
+// Stages a folder beside its target, and lists its files with their checksums in a hidden JSON
+// file.
 #include "format/staged_folder.h"
 
 #include "base/access.h"
+#include "base/folder_swap.h"
 #include "base/listing.h"
 #include "base/size.h"
 #include "base/text.h"
@@ -24,23 +26,15 @@
 #define STAMP_KEY "."                     // in the list
 #define STAGING_PREFIX ".shardline-staging-"
 
-static const struct dirent *next_entry(DIR *folder) {
-    const struct dirent *entry = readdir(folder);
-    while (entry && !path_is_component(entry->d_name))
-        entry = readdir(folder);
-    return entry;
-}
-
-// An absolute path without links, if the target exists; at least without trailing slashes.
+// The result has no trailing slash. If the target exists, it is absolute and has no links.
 static Status resolve(char out[PATH_MAX], const char *target, Error *error) {
     if (realpath(target, out))
         return STATUS_OK;
     if (errno != ENOENT || !*target)
         return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot write a folder at \"%s\"", target);
-    TRY(path_join(out, *target == '/' ? "" : ".", target, error));
-    for (size_t length = strlen(out); out[length - 1] == '/'; length--)
-        out[length - 1] = '\0';
-    return STATUS_OK;
+    char whole[PATH_MAX];
+    TRY(path_join(whole, *target == '/' ? "" : ".", target, error));
+    return path_trim(out, whole, error);
 }
 
 static bool is_mount_point(const char *path) {
@@ -59,9 +53,8 @@ Status staged_check(const char *target, Error *error) {
     DIR *folder = opendir(path);
     if (!folder)
         return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot write a folder at %s", target);
-    bool empty = !next_entry(folder);
     closedir(folder);
-    if (!empty && !folder_has(path, LIST_FILE))
+    if (!folder_is_empty(path) && !folder_has(path, LIST_FILE))
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s holds files, and is not a model that Shardline exported; move it away, or "
                     "write elsewhere",
@@ -92,7 +85,7 @@ static void sweep_abandoned(const char *parent, const char *prefix) {
     DIR *folder = opendir(parent);
     if (!folder)
         return;
-    for (const struct dirent *entry; (entry = next_entry(folder));) {
+    for (const struct dirent *entry; (entry = readdir(folder));) {
         char path[PATH_MAX];
         Error ignored;
         if (!text_starts_with(entry->d_name, prefix) ||
@@ -121,8 +114,7 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
     TRY(folder_create(parent, error));
 
     char name[NAME_MAX];
-    int length =
-        snprintf(name, sizeof name, STAGING_PREFIX "%.100s.", strrchr(staged->target, '/') + 1);
+    int length = snprintf(name, sizeof name, STAGING_PREFIX "%.100s.", path_name(staged->target));
     sweep_abandoned(parent, name);
     // Another process may take the new folder for an abandoned one before it is locked.
     do {
@@ -136,12 +128,12 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a folder in %s", parent);
         staged->lock = lock_folder(staged->path, LOCK_EX);
     } while (access(staged->path, F_OK) != 0 && errno == ENOENT);
-    staged->unfinished = true;
     staged_take_access(staged, staged->target);
-    return STATUS_OK;
+    staged->checksums = json_object();
+    return staged->checksums ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
-// NULL for a folder without a list, or with a damaged one.
+// The list is NULL if the folder has none, or a damaged one.
 static Status read_list(const char *folder, json_t **list, Error *error) {
     char path[PATH_MAX];
     *list = NULL;
@@ -172,75 +164,49 @@ static Status checksum_file(const char *folder, const char *name, uint64_t *chec
     return STATUS_OK;
 }
 
-static Status write_list(const char *folder, Stamp stamp, Error *error) {
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, LIST_FILE, error));
+static Status write_list(const StagedFolder *staged, Stamp stamp, Error *error) {
     Pool pool = {0};
     Listing names;
-    Status status = folder_list(&pool, folder, &names, error);
+    Status status = folder_list(&pool, staged->path, &names, error);
     json_t *list = json_with_member(json_object(), STAMP_KEY, stamp_to_json(stamp));
-    for (int32_t index = 0; status == STATUS_OK && index < names.count; index++) {
-        uint64_t checksum = 0;
-        status = checksum_file(folder, names.items[index], &checksum, error);
-        list = json_with_member(list, names.items[index], json_hash(checksum));
+    for (int32_t i = 0; status == STATUS_OK && i < names.count; i++) {
+        uint64_t checksum = json_hash_value(json_object_get(staged->checksums, names.items[i]));
+        if (checksum == 0)
+            status = checksum_file(staged->path, names.items[i], &checksum, error);
+        list = json_with_member(list, names.items[i], json_hash(checksum));
     }
     if (status == STATUS_OK)
-        status = list ? json_write_file(path, list, error) : FAIL_NO_MEMORY(error);
+        status =
+            list ? json_write_into(staged->path, LIST_FILE, list, error) : FAIL_NO_MEMORY(error);
     json_decref(list);
     pool_free(&pool);
     return status;
 }
 
-// A file that no longer has its checksum was edited, and stays.
-static void remove_listed(const char *folder, const json_t *list) {
-    Pool pool = {0};
-    Listing names;
-    Error ignored;
-    bool listed = folder_list(&pool, folder, &names, &ignored) == STATUS_OK;
-    for (int32_t index = 0; listed && index < names.count; index++) {
-        const char *name = names.items[index];
-        uint64_t written = json_hash_value(json_object_get(list, name));
-        uint64_t found = 0;
-        if (written != 0 && checksum_file(folder, name, &found, &ignored) == STATUS_OK &&
-            found == written)
-            listed_file_remove(folder, name, &ignored);
-    }
-    pool_free(&pool);
-}
-
-// Moves what is not on the list to `heir`. Returns whether only the list is left.
-static bool hand_on(const char *path, const json_t *list, const char *heir) {
-    DIR *folder = opendir(path);
-    if (!folder)
-        return false;
-    Error ignored;
-    bool emptied = true;
-    for (const struct dirent *entry; (entry = next_entry(folder));) {
-        const char *name = entry->d_name;
-        char moved[PATH_MAX];
-        if (strcmp(name, LIST_FILE) != 0)
-            emptied &= !json_object_get(list, name) &&
-                       path_join(moved, heir, name, &ignored) == STATUS_OK && !path_exists(moved) &&
-                       renameat(dirfd(folder), name, AT_FDCWD, moved) == 0;
-    }
-    closedir(folder);
-    return emptied;
+static FileOrigin origin_in_list(const void *list, const char *folder, const char *name) {
+    const json_t *written = json_object_get(list, name);
+    if (!written)
+        return FILE_FOREIGN;
+    uint64_t found = 0;
+    bool read = checksum_file(folder, name, &found, &(Error){0}) == STATUS_OK;
+    return read && found == json_hash_value(written) ? FILE_OWN : FILE_EDITED;
 }
 
 // Returns whether the folder is gone.
 static bool dissolve(const char *path, const json_t *list, const char *heir) {
+    Inventory inventory = {LIST_FILE, origin_in_list, list};
     Error ignored;
-    remove_listed(path, list);
-    return list && hand_on(path, list, heir) &&
-           listed_file_remove(path, LIST_FILE, &ignored) == STATUS_OK && rmdir(path) == 0;
+    bool cleared = false;
+    return list && folder_clear(path, &inventory, heir, &cleared, &ignored) == STATUS_OK &&
+           cleared && listed_file_remove(path, LIST_FILE, &ignored) == STATUS_OK &&
+           rmdir(path) == 0;
 }
 
 // The list is read only now, since another process may have replaced the target meanwhile.
 static void settle_earlier(const char *previous, const char *target, const Author *author,
                            const Progress *progress) {
     json_t *list = NULL;
-    Error ignored;
-    read_list(previous, &list, &ignored);
+    read_list(previous, &list, &(Error){0});
     if (!author_may_delete(author, stamp_in(list)))
         progress_note(progress, "the earlier %s is kept as %s", target, previous);
     else if (!dissolve(previous, list, target))
@@ -251,59 +217,21 @@ static void settle_earlier(const char *previous, const char *target, const Autho
     json_decref(list);
 }
 
-static Status name_previous(char out[PATH_MAX], const char *target, Error *error) {
-    int32_t number = 0;
-    do {
-        if (snprintf(out, PATH_MAX, "%s.previous-%d", target, ++number) >= PATH_MAX)
-            return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", target);
-    } while (path_exists(out));
-    return STATUS_OK;
-}
-
-// Puts the staged folder at the target, and what was there at `previous`. The earlier folder never
-// has a hidden name, so whatever a killed process leaves under one can be thrown away.
-static Status swap(StagedFolder *staged, const char *previous, Error *error) {
-    if (rename(staged->path, previous) != 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot replace %s", staged->target);
-    if (renameat2(AT_FDCWD, previous, AT_FDCWD, staged->target, RENAME_EXCHANGE) == 0) {
-        staged->unfinished = false;
-        return STATUS_OK;
-    }
-    // NFS cannot exchange, so there the target is absent for a moment.
-    if (rename(previous, staged->path) != 0 || rename(staged->target, previous) != 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot replace %s", staged->target);
-    if (rename(staged->path, staged->target) != 0) {
-        error_write_errno(error, "cannot replace %s", staged->target);
-        rename(previous, staged->target);
-        return STATUS_FAILED;
-    }
-    staged->unfinished = false;
-    return STATUS_OK;
-}
-
 Status staged_commit(StagedFolder *staged, const Author *author, const Progress *progress,
                      Error *error) {
-    char parent[PATH_MAX];
-    path_parent(parent, staged->target);
-    TRY(write_list(staged->path, author->stamp, error));
+    TRY(write_list(staged, author->stamp, error));
     TRY(folder_inherit_access(staged->path, staged->precedent, LIST_FILE, error));
-    if (!folder_has(staged->target, LIST_FILE)) {
-        if (rename(staged->path, staged->target) != 0) // replaces nothing but an empty folder
-            return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", staged->target);
-        staged->unfinished = false;
-        return folder_sync(parent, error);
-    }
+    if (!folder_has(staged->target, LIST_FILE))
+        return folder_swap_in(staged->path, staged->target, NULL, error);
     char previous[PATH_MAX];
-    TRY(name_previous(previous, staged->target, error));
-    TRY(swap(staged, previous, error));
-    TRY(folder_sync(parent, error));
+    TRY(folder_swap_in(staged->path, staged->target, previous, error));
     settle_earlier(previous, staged->target, author, progress);
     return STATUS_OK;
 }
 
 void staged_close(StagedFolder *staged) {
-    if (staged->unfinished)
-        folder_discard(staged->path);
+    folder_discard(staged->path); // after a commit, nothing has that name
     unlock(staged);
+    json_decref(staged->checksums);
     *staged = (StagedFolder){.lock = -1};
 }

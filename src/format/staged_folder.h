@@ -10,20 +10,21 @@ typedef struct {
     char target[PATH_MAX];
     char path[PATH_MAX];      // where to write
     char precedent[PATH_MAX]; // whose permissions it gets
-    bool unfinished;          // `path` holds only what is to be thrown away on closing
-    int lock;                 // tells other processes that `path` is in use; or -1
+    json_t *checksums; // by file name, from writers that know them; other files are read back
+    int lock;          // tells other processes that `path` is in use; or -1
 } StagedFolder;
 
 // Refuses a target that is neither absent, nor an empty folder, nor an earlier staged folder.
 Status staged_check(const char *target, Error *error);
 
-// For a target that passed that check: whether it holds nothing, or that run's work.
+// Whether a target that passed staged_check holds nothing, or the work of that run.
 Status staged_is_of_run(const char *target, uint64_t run, bool *own, Error *error);
 
-// Also clears away what a killed process left for this target. Close it after a failure too.
+// Creates the hidden folder, and clears away those that killed processes left for this target.
+// Call staged_close whatever the status.
 Status staged_open(StagedFolder *staged, const char *target, Error *error);
 
-// In place of the target's permissions. Call it before anything is written.
+// Takes the precedent's permissions in place of the target's. Call it before anything is written.
 void staged_take_access(StagedFolder *staged, const char *precedent);
 
 // The new folder has the earlier one's permissions, and the files that others added to that. What

@@ -40,7 +40,8 @@ static Status read_merged(void *context, int32_t tensor, Range elements, float *
     return merger_read(&list->merger, list->weights.items[tensor], elements, out, error);
 }
 
-static Status write_listed(const Export *request, TensorList *list, Error *error) {
+static Status write_listed(const Export *request, TensorList *list, const StagedFolder *staged,
+                           Error *error) {
     const Graph *graph = request->graph;
     for (int32_t i = 0; i < graph->parameters.count; i++) {
         const Parameter *parameter = &graph->parameters.items[i];
@@ -61,12 +62,12 @@ static Status write_listed(const Export *request, TensorList *list, Error *error
         .task = "saving the model",
     };
     int64_t limit = request->file_limit ? request->file_limit : DEFAULT_FILE_LIMIT;
-    return tensors_write_folder(&stream, request->folder, limit, error);
+    return tensors_write_folder(&stream, staged->path, limit, staged->checksums, error);
 }
 
-static Status write_weights(const Export *request, Error *error) {
+static Status write_weights(const Export *request, const StagedFolder *staged, Error *error) {
     TensorList list = {.merger = {.request = request}};
-    Status status = write_listed(request, &list, error);
+    Status status = write_listed(request, &list, staged, error);
     pool_free(&list.merger.pool);
     pool_free(&list.pool);
     return status;
@@ -93,17 +94,17 @@ static Status stage_and_commit(StagedFolder *staged, const Export *request, bool
     TRY(staged_open(staged, target, error));
     if (request->set_aside && !path_exists(target)) {
         char precedent[PATH_MAX];
-        TRY(path_join(precedent, request->set_aside, strrchr(staged->target, '/') + 1, error));
+        TRY(path_join(precedent, request->set_aside, path_name(staged->target), error));
         staged_take_access(staged, precedent);
     }
-    Export inner = *request;
-    inner.folder = staged->path;
     TRY(write_description(request, adapter, staged->path, error));
-    TRY(adapter ? adapter_write(request, staged->path, error) : write_weights(&inner, error));
+    TRY(adapter ? adapter_write(request, staged->path, error)
+                : write_weights(request, staged, error));
+    Author author = request->author;
     for (int32_t index = 0; index < COUNT_OF(request->inputs); index++)
         if (request->inputs[index] && path_lies_within(request->inputs[index], staged->target))
-            inner.author.overwrite = false;
-    return staged_commit(staged, &inner.author, request->progress, error);
+            author.overwrite = false;
+    return staged_commit(staged, &author, request->progress, error);
 }
 
 static Status write_folder(const Export *request, bool adapter, Error *error) {

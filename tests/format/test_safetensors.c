@@ -48,7 +48,10 @@ static Status write_pattern(const char *folder, DataType type, float scale, Erro
                            .type = type,
                            .read = read_pattern,
                            .context = &scale};
-    return tensors_write_folder(&stream, folder, KIB, error);
+    json_t *checksums = json_object();
+    Status status = tensors_write_folder(&stream, folder, KIB, checksums, error);
+    json_decref(checksums);
+    return status;
 }
 
 static void any_range_reads_back_in_every_type(void **state) {
