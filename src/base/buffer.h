@@ -27,7 +27,7 @@ static inline void *array_reserve(Pool *pool, void *items, int64_t needed, int32
                                     &(array)->capacity, sizeof(__typeof__(*(array)->items))),      \
      (array)->items && (int64_t)(array)->count + (extra) <= (array)->capacity)
 
-// False if memory ran out.
+// Returns false if memory ran out.
 static inline bool bytes_append(Pool *pool, Bytes *out, const void *bytes, int64_t size) {
     if (!ARRAY_RESERVE(pool, out, size + 1))
         return false;

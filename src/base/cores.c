@@ -1,4 +1,4 @@
-// Affinity, from the kernel and from OpenMP.
+// Reads and resets this process's CPU affinity, through the kernel and OpenMP.
 #include "base/cores.h"
 
 #include <omp.h>
@@ -29,7 +29,7 @@ void cores_unbind_thread(void) {
         sched_setaffinity(0, sizeof cores, &cores);
 }
 
-// A later team takes its threads from this one, which has one for every place.
+// This team has a thread for every place, and later teams reuse its threads.
 void cores_unbind_team(void) {
     if (!cores_are_bound())
         return;

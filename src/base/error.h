@@ -19,7 +19,7 @@ void error_write(Error *error, const char *format, ...) PRINTF_LIKE(2);
 void error_write_errno(Error *error, const char *format, ...) PRINTF_LIKE(2); // adds ": <errno>"
 void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);      // "<prefix>: <old>"
 
-// Macros, so that compilers and analysers see which status comes back.
+// These are macros, so that compilers and analysers see which status comes back.
 #define FAIL(error, status, ...) (error_write(error, __VA_ARGS__), (Status)(status))
 #define FAIL_ERRNO(error, status, ...) (error_write_errno(error, __VA_ARGS__), (Status)(status))
 #define FAIL_NO_MEMORY(error) FAIL(error, STATUS_NO_MEMORY, "out of memory")

@@ -41,7 +41,7 @@ static inline void exact_sum_join(ExactSum *sum, const ExactSum *other) {
         sum->words[word] += other->words[word];
 }
 
-// NaN if any term was not finite.
+// Returns NaN if any term was not finite.
 HOST_DEVICE static inline double exact_sum_value(const ExactSum *sum) {
     if (sum->words[EXACT_SUM_BINS])
         return NAN;

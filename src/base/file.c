@@ -1,4 +1,4 @@
-// File access over POSIX calls.
+// Reads, writes and commits files with POSIX calls.
 #include "base/file.h"
 
 #include "base/access.h"
@@ -17,7 +17,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-// The most that one system call moves, so that a slow disk still gives signs of life.
+// One system call moves at most this much, so that a slow disk still gives signs of life.
 #define PIECE_BYTES (8 * MIB)
 
 #define TEMPORARY_NAME(middle) ".shardline-" middle ".tmp"
@@ -39,7 +39,7 @@ Status file_open(File *file, const char *path, Error *error) {
     return STATUS_OK;
 }
 
-// Not mkstemp, whose mode 0600 would outlive the rename.
+// mkstemp is not used, since its mode 0600 would outlive the rename.
 static Status open_temporary(File *file, const char *folder, mode_t mode, Error *error) {
     uint64_t unique = 0;
     if (getrandom(&unique, sizeof unique, 0) < 0)

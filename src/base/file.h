@@ -4,7 +4,7 @@
 #include "base/path.h"
 #include "base/pool.h"
 
-// Closed when zeroed.
+// A zeroed File is closed.
 typedef struct {
     bool open;
     bool temporary; // created, and not yet committed
@@ -21,22 +21,22 @@ Status file_open(File *file, const char *path, Error *error);
 // It has the permissions of any file that it will replace.
 Status file_create(File *file, const char *path, Error *error);
 
-// A private file in `folder` with `size` bytes of zeros reserved on disk, and no name.
+// Creates a private file in `folder` with `size` bytes of zeros reserved on disk, and no name.
 Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error);
 
-// All the bytes or an error. Safe from several threads.
+// Both move all the bytes or fail. Several threads may call them at once.
 Status file_read(const File *file, int64_t offset, void *data, int64_t size, Error *error);
 Status file_write(const File *file, int64_t offset, const void *data, int64_t size, Error *error);
 
 Status file_sync(const File *file, Error *error); // for one that grows after its commit
 
-// Syncs, renames and syncs the folder. The file stays open.
+// Syncs the file, renames it and syncs its folder. The file stays open.
 Status file_commit(File *file, Error *error);
 
 // Removes a file that was created and not committed.
 void file_close(File *file);
 
-// The whole of a file of at most `limit` bytes, with a NUL after it.
+// Reads the whole of a file of at most `limit` bytes, with a NUL after it.
 Status file_read_whole(Pool *pool, const char *path, int64_t limit, char **data, int64_t *size,
                        Error *error);
 Status file_write_whole(const char *path, const void *data, int64_t size, Error *error);
@@ -44,5 +44,5 @@ Status file_write_whole(const char *path, const void *data, int64_t size, Error 
 // Whether file_create may have given this name to a file that is not yet committed.
 bool file_name_is_temporary(const char *name);
 
-// Removes what killed processes had created there and not committed. None may be at work there.
+// Removes a folder's uncommitted files. No process may be writing there.
 void folder_sweep(const char *path);

@@ -1,4 +1,4 @@
-// Locks over flock.
+// Takes and releases file locks with flock.
 #include "base/file_lock.h"
 
 #include <errno.h>

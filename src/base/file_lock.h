@@ -3,7 +3,7 @@
 
 #include "base/path.h"
 
-// Free when zeroed.
+// A zeroed lock is not held.
 typedef struct {
     bool held;
     bool enforced; // false on a file system without locks, where everybody gets it

@@ -1,4 +1,4 @@
-// Portable conversions between fp32 and the 16-bit types.
+// Converts between fp32 and the 16-bit types in portable C, since C11 has neither type.
 #include "base/floats.h"
 
 const char *type_name(DataType type) {

@@ -40,6 +40,6 @@ static inline uint16_t bf16_from_float(float value) {
 float fp16_to_float(uint16_t value);
 uint16_t fp16_from_float(float value);
 
-// Whole arrays. The stored side need not be aligned.
+// Both convert whole arrays. The stored side need not be aligned.
 void floats_from_stored(float *values, const void *stored, DataType type, int64_t count);
 void floats_to_stored(void *stored, const float *values, DataType type, int64_t count);

@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-// `subfolders` may be NULL.
+// Lists the folder `inner` within `folder`. `subfolders` may be NULL.
 static Status list_level(Pool *pool, const char *folder, const char *inner, Listing *files,
                          Listing *subfolders, Error *error) {
     char path[PATH_MAX];

@@ -6,12 +6,12 @@
 
 typedef ARRAY(const char *) Listing;
 
-// The regular files, sorted, as "name" or "subfolder/name". Follows no link.
+// Lists the regular files, sorted, as "name" or "subfolder/name". Follows no link.
 Status folder_list(Pool *pool, const char *folder, Listing *names, Error *error);
 
 bool listed_name_is_valid(const char *name); // one path component, or two
 
-// Joins the two, and creates the name's subfolder if it has one.
+// Joins the folder and the name, and creates the name's subfolder if it has one.
 Status listed_path_prepare(char out[PATH_MAX], const char *folder, const char *name, Error *error);
 
 // Removes the file if it exists, and its subfolder if that is then empty.

@@ -1,4 +1,4 @@
-// Paths and folders over POSIX calls.
+// Builds paths, and creates, syncs and removes folders with POSIX calls.
 #include "base/path.h"
 
 #include "base/pulse.h"

@@ -9,7 +9,7 @@
 
 typedef struct PoolBlock PoolBlock;
 
-// Ready for use when zeroed, and may be moved. One thread at a time.
+// A zeroed pool is ready for use. It may be moved, and serves one thread at a time.
 typedef struct {
     PoolBlock *newest;
     bool failed; // some allocation has failed; lets a run of pushes be checked once

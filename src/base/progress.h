@@ -7,7 +7,7 @@
 
 typedef enum { PROGRESS_BYTES, PROGRESS_ITEMS } ProgressUnit;
 
-// Either function may be NULL, and so may a pointer to the whole.
+// Either function may be NULL, and so may a pointer to a Progress.
 typedef struct {
     void *context;
     void (*advance)(void *context, const char *task, ProgressUnit unit, int64_t done,

@@ -1,4 +1,4 @@
-// Signs of life.
+// Records this process's signs of life and what it is doing, for the watchdog.
 #include "base/pulse.h"
 
 #include "base/progress.h"

@@ -9,17 +9,17 @@ typedef enum {
     PULSE_WAITED = 2, // other ranks were waited for, which is no work
 } Pulse;
 
-// From any thread. Nearly always a single load, so inner loops may call them.
+// Any thread may call these. They are nearly always a single load, so inner loops may too.
 void pulse_beat(void);
 void pulse_wait(void);
 
 // Sleeps on purpose, which counts as work.
 void pulse_sleep(double seconds);
 
-// The kinds of Pulse since the last call. For one thread of the process.
+// Returns the kinds of Pulse since the last call. Only one thread of a process may call it.
 unsigned pulse_take(void);
 
-// Written by the thread that runs the job, and read by any.
+// The thread that runs the job writes an Activity, and any thread may read it.
 typedef struct {
     _Atomic int64_t step;            // the latest to have begun, or 0
     _Atomic(const char *) operation; // a string literal that completes "in ..."

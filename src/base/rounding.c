@@ -11,7 +11,7 @@ enum { BINS = 8, NOISE_BLOCK = 1024, DRAWS = 8 };
 // Evenly spread values pass this chi-squared, of BINS - 1 degrees of freedom, once in a million.
 static const double BUNCHED = 40;
 
-// How far a value's magnitude has gone from one 16-bit number to the next, in units of 2^-16.
+// Returns how far a magnitude has gone from one 16-bit number to the next, in units of 2^-16.
 static uint16_t fraction_of_step(float value, DataType type) {
     if (type == TYPE_BF16)
         return (uint16_t)float_bits(value);
@@ -32,7 +32,7 @@ static bool is_bunched(const float *values, DataType type, int64_t count) {
     return squares > BUNCHED * expected;
 }
 
-// The neighbour that lies away from zero if `outward`, and else the one towards zero.
+// Returns the neighbour that lies away from zero if `outward`, and else the one towards zero.
 static uint16_t neighbour(uint16_t nearest, float value, DataType type, bool outward) {
     float rounded = type == TYPE_BF16 ? bf16_to_float(nearest) : fp16_to_float(nearest);
     uint16_t chosen = (uint16_t)(nearest - (fabsf(rounded) > fabsf(value)) + outward);

@@ -11,7 +11,7 @@
 #define MIB ((int64_t)1 << 20)
 #define GIB ((int64_t)1 << 30)
 
-// For numbers that come from input. Both return false on overflow.
+// Both return false on overflow. Use them for numbers that come from input.
 static inline bool size_multiply(int64_t a, int64_t b, int64_t *product) {
     return !__builtin_mul_overflow(a, b, product);
 }
@@ -44,7 +44,7 @@ static inline int64_t range_size(Range range) {
     return range.end - range.begin;
 }
 
-// Has size 0 where the two do not meet.
+// The result has size 0 where the two do not meet.
 static inline Range range_intersect(Range a, Range b) {
     int64_t begin = size_max(a.begin, b.begin);
     return (Range){begin, size_max(begin, size_min(a.end, b.end))};

@@ -1,4 +1,4 @@
-// Edit distance between names.
+// Compares names by their edit distance.
 #include "base/spelling.h"
 
 #include "base/size.h"
@@ -24,7 +24,7 @@ bool spelling_matches(const char *typed, const char *name, bool any_case) {
     return *typed == *name;
 }
 
-// Insertions, deletions, substitutions and swaps of neighbours.
+// Counts insertions, deletions, substitutions and swaps of neighbours.
 static int32_t edit_distance(const char *a, const char *b) {
     int64_t a_length = (int64_t)strnlen(a, LONGEST_NAME);
     int64_t b_length = (int64_t)strnlen(b, LONGEST_NAME);

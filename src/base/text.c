@@ -1,4 +1,4 @@
-// Escaping and formatting of text that people read.
+// Escapes and formats text that people read.
 #include "base/text.h"
 
 #include <stdio.h>

@@ -11,7 +11,7 @@ void text_escape(char *out, size_t capacity, const char *text);
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
 
-// Returned by value, for use in an argument list: printf("%s", text_bytes(n).text).
+// This is returned by value, for use in an argument list: printf("%s", text_bytes(n).text).
 typedef struct {
     char text[32];
 } ShortText;

@@ -1,4 +1,4 @@
-// A thread that calls a function at intervals.
+// Runs a ticker's thread, which waits on a condition so that it can be stopped at once.
 #include "base/ticker.h"
 
 #include "base/progress.h"

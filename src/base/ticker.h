@@ -11,7 +11,7 @@ Status thread_start(pthread_t *thread, void *(*run)(void *), void *argument, Err
 
 struct timespec time_after(double seconds); // from now, on CLOCK_MONOTONIC
 
-// Stopped when zeroed. It must not move while it runs.
+// A zeroed Ticker is stopped. It must not move while it runs.
 typedef struct {
     void (*tick)(void *context);
     void *context;

@@ -53,7 +53,7 @@ static void print_quoted(const Bytes *text) {
 static bool decode(Pool *pool, const RowTokens *row, Range run, const Tokenizer *tokenizer,
                    Bytes *text) {
     for (int64_t at = run.begin; at < run.end; at++) {
-        TokenText token = tokenizer_decode(tokenizer, shown_id(row, at), false);
+        TokenText token = tokenizer_decode(tokenizer, shown_id(row, at));
         char name[24];
         if (token.size == 0)
             token = (TokenText){name, snprintf(name, sizeof name, "<%d>", shown_id(row, at))};

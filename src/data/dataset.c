@@ -26,7 +26,7 @@ static bool is_random(const DatasetOptions *options) {
     return options->argument_count == 1 && strcmp(options->arguments[0], "random") == 0;
 }
 
-// The caller frees the pool, whatever the status.
+// A survey says which files the data has. The caller frees its pool, whatever the status.
 typedef struct {
     Pool pool;
     DataFiles files; // none for random tokens
@@ -73,7 +73,7 @@ Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Erro
     return status;
 }
 
-// The same options with the cache in the run's folder, whose path `folder` is room for.
+// Copies the options with the cache moved into the run's folder. `folder` receives its path.
 static bool move_cache(const DatasetOptions *options, char folder[PATH_MAX],
                        DatasetOptions *moved) {
     *moved = *options;

@@ -14,22 +14,22 @@ typedef struct {
     const char *const *arguments; // files, folders and globs; or "random" alone
     int32_t argument_count;
     const char *option;          // "--data" or "--eval-data", for messages
-    const char *excluded_folder; // --out, which folders and globs pass over; may be NULL
+    const char *excluded_folder; // --out, which folders and globs skip; may be NULL
     const char *cache_folder;    // created when needed; "random" needs none
     TokenizerOptions tokenizer;  // read only if there is text; the path may be NULL otherwise
     int32_t vocabulary;          // the model's; every id must be less
     TokenType token_type;        // of raw .bin files
     int32_t row_length;          // --seq-len
-    RecordFields fields;         // these two for examples
+    RecordFields fields;         // for examples only, as is `overlong`
     Overlong overlong;
     uint64_t seed;   // of random tokens
     int32_t threads; // that tokenise; at least 1
 } DatasetOptions;
 
-// Whether the files hold examples rather than a stream. Refuses a mixture.
+// Finds whether the files hold examples rather than a stream, and refuses a mixture.
 Status dataset_holds_examples(const DatasetOptions *options, bool *examples, Error *error);
 
-// Whether any file has text. Neither of these two reads the tokenizer's options.
+// Finds whether any file has text. Like dataset_holds_examples, it ignores options->tokenizer.
 Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Error *error);
 
 // Tokenises text into the cache folder and checks every id, unless that was done before for the
@@ -37,11 +37,11 @@ Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Erro
 // go there. Several processes may do so at once. Progress comes on this thread.
 Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error);
 
-// One thread at a time.
+// A Dataset serves one thread at a time.
 typedef struct Dataset Dataset;
 
-// Cheap. The options must be those it was prepared with (threads aside, and for a stream
-// row_length), and need not outlive the call.
+// Opening is cheap. The options must be those that the data was prepared with, except for `threads`
+// and a stream's `row_length`. They need not outlive the call.
 Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error);
 void dataset_close(Dataset *dataset); // NULL is allowed
 
@@ -66,7 +66,7 @@ typedef struct {
 
 Status dataset_row_shape(const Dataset *dataset, int64_t row, RowShape *shape, Error *error);
 
-// What it points to lasts until the next read.
+// The ids and labels last until the next read.
 typedef struct {
     RowShape shape;
     int32_t count;

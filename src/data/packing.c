@@ -1,12 +1,12 @@
-// The longest example that is left goes to the shortest row. A pass costs its rows times the
-// longest of them, and ranks wait for each other, so even rows matter more than full ones.
+// Packs the longest example that is left into the shortest row. A micro-batch costs its rows times
+// the longest of them, and ranks wait for each other, so even rows matter more than full ones.
 #include "data/packing.h"
 
 #include "base/size.h"
 
 #include <stdlib.h>
 
-// An example or a row.
+// An item is an example in the queue, or a row in the heap.
 struct PackingItem {
     int32_t length, number;
 };
@@ -52,7 +52,7 @@ static void sink_top(PackingItem *heap, int64_t count) {
     heap[at] = item;
 }
 
-// Rows are opened for one rank after another, so that the longest examples share a pass.
+// Rows are opened for one rank after another, so that the longest examples share a micro-batch.
 static bool fits(Packing *packing, int32_t count, int64_t rows_a_rank, int32_t row_length) {
     int32_t ranks = packing->ranks;
     packing->row_count = rows_a_rank * ranks;
@@ -83,7 +83,7 @@ void packing_pack(Packing *packing, int32_t count, int32_t row_length) {
     }
     qsort(packing->queue, (size_t)count, sizeof *packing->queue, longest_first);
 
-    // With the most rows each example has its own. Growing by a share keeps the tries few.
+    // With `most` rows, each example has its own. Growing by a fraction keeps the tries few.
     int64_t most = divide_up(count, packing->ranks);
     int64_t rows_a_rank = size_max(1, divide_up(total, (int64_t)row_length * packing->ranks));
     while (!fits(packing, count, rows_a_rank, row_length) && rows_a_rank < most)

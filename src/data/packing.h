@@ -30,9 +30,9 @@ typedef struct {
 // Makes room for steps of up to `examples`.
 Status packing_init(Packing *packing, Pool *pool, int64_t examples, int32_t ranks, Error *error);
 
-// One example a row, in their order.
+// Gives each example a row of its own, in their order.
 void packing_keep_apart(Packing *packing, int32_t count);
 
-// Few rows of about equal length, at most `row_length`, which no example may exceed. Each rank gets
-// as many, and no more than ceil(count / ranks). Its last rows may be empty.
+// Makes few rows of about equal length, at most `row_length`, which no example may exceed. Ranks
+// get equally many, at most ceil(count / ranks). A rank's last rows may be empty.
 void packing_pack(Packing *packing, int32_t count, int32_t row_length);

@@ -16,5 +16,5 @@ typedef struct {
     uint64_t seed;
 } Sampler;
 
-// The row of the dataset that comes at this position.
+// Returns the row of the dataset that comes at this position.
 int64_t sampler_row(const Sampler *sampler, DataPosition position);

@@ -69,5 +69,5 @@ TokenText generation_newest_text(const Generation *generation) {
     if (generation->stop == STOP_END_TOKEN)
         return (TokenText){"", 0};
     return tokenizer_decode(generation->run->inputs.prompt.tokenizer,
-                            generation->slots[generation->count - 1].token, false);
+                            generation->slots[generation->count - 1].token);
 }

@@ -58,7 +58,7 @@ Status prompt_open(Prompt *prompt, const char *text, TokenizerOptions tokenizer,
         tokenizer.fallback_end_token = (int32_t)facts->vocabulary;
     TRY(tokenizer_load(&prompt->tokenizer, &tokenizer, error));
     Encoder *encoder = NULL;
-    TRY(encoder_create(&encoder, prompt->tokenizer, error));
+    TRY(tokenizer_new_encoder(prompt->tokenizer, &encoder, error));
     Status status = encode(prompt, encoder, text, error);
     encoder_free(encoder);
     return status == STATUS_OK ? check_ids(&prompt->ids, facts, error) : status;

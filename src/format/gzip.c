@@ -42,7 +42,7 @@ static Status refill(Gzip *gzip, const File *file, Error *error) {
     return STATUS_OK;
 }
 
-static Status unpack(Gzip *gzip, const File *file, Error *error) {
+static Status decompress(Gzip *gzip, const File *file, Error *error) {
     int result = inflate(&gzip->stream, Z_NO_FLUSH);
     gzip->between_members = result == Z_STREAM_END;
     if (gzip->between_members)
@@ -74,7 +74,7 @@ Status gzip_read(Gzip *gzip, const File *file, void *data, int32_t size, int32_t
             stream->next_in++;
             stream->avail_in--;
         } else {
-            TRY(unpack(gzip, file, error));
+            TRY(decompress(gzip, file, error));
         }
     }
     *filled = size - (int32_t)stream->avail_out;

@@ -1,4 +1,4 @@
-// Unpacks a gzip file from front to back.
+// Decompresses a gzip file from front to back.
 #pragma once
 
 #include "base/file.h"
@@ -13,5 +13,5 @@ Status gzip_open(Gzip **gzip, const File *file, Error *error);
 Status gzip_read(Gzip *gzip, const File *file, void *data, int32_t size, int32_t *filled,
                  Error *error);
 
-int64_t gzip_offset(const Gzip *gzip); // in the file, of the first byte not yet unpacked
+int64_t gzip_offset(const Gzip *gzip); // in the file, of the first byte not yet decompressed
 void gzip_close(Gzip *gzip);           // NULL is allowed

@@ -37,7 +37,7 @@ Status json_read_if_present(const char *folder, const char *name, int64_t limit,
     return path_exists(path) ? json_read_object(path, limit, object, error) : STATUS_OK;
 }
 
-// Not json_dumps, which leaves out part of a key if memory runs out there.
+// json_dumps is not used, since it leaves out part of a key if memory runs out there.
 static char *dump(const json_t *value, size_t flags) {
     size_t size = json_dumpb(value, NULL, 0, flags);
     char *text = size ? calloc(size + 1, 1) : NULL;

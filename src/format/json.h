@@ -15,18 +15,18 @@ enum { JSON_MAX_NESTING = 100, JSON_MAX_VALUES = 1 << 22 };
 Status json_parse(const char *text, int64_t size, const char *name, size_t flags, json_t **value,
                   Error *error);
 
-// A file of at most `limit` bytes that holds one object.
+// Reads a file of at most `limit` bytes that holds one object.
 Status json_read_object(const char *path, int64_t limit, json_t **object, Error *error);
 
-// Likewise, but `object` is NULL if the folder has no file of that name.
+// Reads an object from a folder's file, or gives NULL if the folder has no such file.
 Status json_read_if_present(const char *folder, const char *name, int64_t limit, json_t **object,
                             Error *error);
 
-// With Jansson's encoding `flags`, and each real in the fewest digits that keep them all exact. The
-// caller frees the text, which is NULL if memory runs out.
+// Prints with Jansson's encoding `flags`, and reals in the fewest digits that keep them all exact.
+// The caller frees the text, which is NULL if memory runs out.
 char *json_print(const json_t *value, size_t flags);
 
-// Indented. Appears whole.
+// Both write indented JSON to a file that appears whole or not at all.
 Status json_write_file(const char *path, const json_t *value, Error *error);
 Status json_write_into(const char *folder, const char *name, const json_t *value, Error *error);
 
@@ -39,7 +39,7 @@ json_t *json_real_or_null(double value); // JSON has no NaN or infinity
 
 json_t *json_path(const char *text); // a string, escaped if it is not UTF-8, as JSON must be
 
-// A 64-bit hash as a string of 16 hexadecimal digits, and back. Any other value reads as 0.
+// These turn a hash into a string of 16 hexadecimal digits, and back. Any other value reads as 0.
 json_t *json_hash(uint64_t hash);
 uint64_t json_hash_value(const json_t *value);
 
@@ -48,7 +48,7 @@ uint64_t json_hash_value(const json_t *value);
 typedef struct {
     const json_t *object;
     const char *file;   // for messages
-    const char *parent; // likewise: the field that holds this object, or NULL
+    const char *parent; // for messages: the field that holds this object, or NULL
     Status status;
     Error *error;
 } Fields;

@@ -24,7 +24,7 @@ static bool is_in_word(char byte) {
     return isalnum((uint8_t)byte) || byte == '-' || byte == '+' || byte == '.';
 }
 
-// The size of the string, the number, the keyword or the single byte that `text` starts with.
+// Measures the string, the number, the keyword or the single byte that `text` starts with.
 static int64_t token_size(const char *text, int64_t size) {
     int64_t end = 1;
     if (*text == '"') {

@@ -1,5 +1,5 @@
 // Reads and writes .npy: a magic string, a version, a Python dict that describes the array, and
-// then the numbers.
+// then the numbers. NumPy has no C library for the format.
 #include "format/npy.h"
 
 #include "base/size.h"
@@ -30,7 +30,7 @@ static const char *skip_spaces(const char *text) {
     return text + strspn(text, " \t\r\n");
 }
 
-// What follows `'key':`, or NULL.
+// Returns what follows `'key':`, or NULL.
 static const char *find_value(const char *header, const char *key) {
     const char *at = strstr(header, key);
     if (!at)
@@ -130,7 +130,7 @@ Status npy_read(const NpyFile *npy, int64_t first, int64_t count, int64_t *value
     int32_t width = npy->width;
     TRY(file_read(&npy->file, npy->data_offset + first * width, values, count * width, error));
     uint64_t sign = npy->is_signed ? (uint64_t)1 << (8 * width - 1) : 0;
-    // Widened in place, so from the back.
+    // The numbers are widened in place, so the last goes first.
     for (int64_t i = count - 1; i >= 0; i--) {
         uint64_t bits = decode((const uint8_t *)values + i * width, width, npy->big_endian);
         values[i] = !sign && bits > INT64_MAX ? INT64_MAX : (int64_t)((bits ^ sign) - sign);

@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 
-// Closed with file_close(&npy.file).
+// Close it with file_close(&npy.file).
 typedef struct {
     File file;
     int64_t data_offset;

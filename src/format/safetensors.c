@@ -1,5 +1,6 @@
-// A safetensors file is an 8-byte length, a JSON header of that length, and the tensors' bytes end
-// to end. Nothing in the header is trusted until it is checked against the file's size.
+// Reads safetensors, which has no C library. A file is an 8-byte length, a JSON header of that
+// length, and the tensors' bytes end to end. Nothing in the header is trusted until it is checked
+// against the file's size.
 #include "format/safetensors.h"
 
 #include "base/text.h"

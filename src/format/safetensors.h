@@ -32,7 +32,7 @@ typedef struct {
     Range bytes; // within the file
 } StoredTensor;
 
-// Empty when zeroed. Close it after a failure too.
+// A zeroed set is empty. Close it whatever the status.
 typedef struct {
     Pool pool;
     ARRAY(File) files;
@@ -46,13 +46,13 @@ void tensors_close(TensorFiles *set);
 const StoredTensor *tensors_find(const TensorFiles *set, const char *name); // or NULL
 const char *tensors_path(const TensorFiles *set, const StoredTensor *tensor);
 
-// Elements of a readable tensor, as fp32. Safe from several threads.
+// Reads elements of a readable tensor as fp32. Several threads may call it at once.
 Status tensors_read(const TensorFiles *set, const StoredTensor *tensor, Range elements, float *out,
                     Error *error);
 
 typedef ARRAY(const char *) FileNames;
 
-// The files that an index names, once each. Each is one path component.
+// Lists the files that an index names, once each. Each is one path component.
 Status tensors_read_index(Pool *pool, const char *path, FileNames *names, Error *error);
 
 const char *tensors_dtype(DataType type); // "BF16"

@@ -80,7 +80,7 @@ static Status write_header(Writer *writer, const File *file, int32_t first, int3
 }
 
 static Status check_values(const Writer *writer, int32_t tensor, int64_t count, Error *error) {
-    // The least magnitudes that round to infinity.
+    // These are the least magnitudes that round to infinity.
     static const float limits[] = {
         [TYPE_FP32] = INFINITY, [TYPE_BF16] = 0x1.ffp127F, [TYPE_FP16] = 65520.0F};
     const char *name = writer->stream->tensors[tensor].name;
@@ -136,7 +136,7 @@ static Status write_file(Writer *writer, const char *path, int32_t first, int32_
     return status;
 }
 
-// The tensor after the last of a file that begins with `first`.
+// Returns the tensor after the last of a file that begins with `first`.
 static int32_t file_end(const TensorStream *stream, int32_t first, int64_t limit) {
     int32_t end = first;
     for (int64_t bytes = 0; end < stream->count; end++) {

@@ -18,7 +18,7 @@ typedef struct {
     const NamedShape *tensors;
     int32_t count;
     DataType type; // a value that is not finite in this type is refused
-    // Called for each tensor in turn, with consecutive ranges of its elements.
+    // `read` is called for each tensor in turn, with consecutive ranges of its elements.
     Status (*read)(void *context, int32_t tensor, Range elements, float *out, Error *error);
     void *context;
     const Progress *progress;

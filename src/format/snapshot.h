@@ -10,7 +10,7 @@ typedef struct {
     Digest digest;
 } SnapshotFile;
 
-// Empty when zeroed.
+// A zeroed Snapshot is empty.
 typedef struct {
     Pool pool;
     File store;
@@ -21,6 +21,6 @@ typedef struct {
 Status snapshot_take(Snapshot *snapshot, const char *folder, const char *place, Error *error);
 void snapshot_close(Snapshot *snapshot);
 
-// Writes one of its files into a folder, durably.
+// Writes one of the snapshot's files into a folder, durably.
 Status snapshot_restore(const Snapshot *snapshot, const SnapshotFile *file, const char *folder,
                         Error *error);

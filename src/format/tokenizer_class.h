@@ -15,8 +15,8 @@ typedef struct {
     bool pads_left;
 } TokenizerClass;
 
-// The class that AutoTokenizer takes, given tokenizer_config.json and config.json, or NULL for
-// either. Its name may lie in one of them.
+// Returns the class that AutoTokenizer takes, given tokenizer_config.json and config.json. Either
+// may be NULL. The class's name may point into them.
 TokenizerClass tokenizer_class_find(const json_t *settings, const json_t *model_config);
 
 bool tokenizer_class_is(const TokenizerClass *class, const char *name); // with or without "Fast"

@@ -9,18 +9,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define STANDARD_NAME "tokenizer.json"
-
 Status tokenizer_place_find(TokenizerPlace *place, const char *path, Error *error) {
     if (path_is_folder(path)) {
         TRY(path_copy(place->folder, path, error));
-        return path_join(place->file, path, STANDARD_NAME, error);
+        return path_join(place->file, path, TOKENIZER_FILE, error);
     }
     TRY(path_copy(place->file, path, error));
     path_parent(place->folder, path);
-    const char *slash = strrchr(path, '/');
-    if (strcmp(slash ? slash + 1 : path, STANDARD_NAME) != 0 &&
-        folder_has(place->folder, STANDARD_NAME))
+    if (strcmp(path_name(path), TOKENIZER_FILE) != 0 && folder_has(place->folder, TOKENIZER_FILE))
         place->folder[0] = '\0';
     return STATUS_OK;
 }
@@ -43,7 +39,7 @@ static int32_t id_from(const json_t *value) {
     return id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
 }
 
-// Unigram's is a list of tokens with their scores.
+// A Unigram model's vocabulary is a list of tokens with their scores, not an object.
 static Status read_vocabulary(TokenizerFiles *files, Error *error) {
     json_t *listed = json_object_get(json_object_get(files->tree, "model"), "vocab");
     files->vocabulary = json_is_object(listed) ? json_incref(listed) : json_object();
@@ -193,7 +189,7 @@ static Status add_listed(Gathering *gathering) {
     return STATUS_OK;
 }
 
-// One that is never looked for in a text needs no entry, unless that is what gives it an id.
+// A special token that is never looked for in text needs no entry, unless that gives it its id.
 static Status add_special(Gathering *gathering, const json_t *token) {
     const TokenizerFiles *files = gathering->files;
     const char *content = content_of(token);

@@ -4,6 +4,7 @@
 #include "base/path.h"
 #include "format/tokenizer_class.h"
 
+#define TOKENIZER_FILE "tokenizer.json"
 #define TOKENIZER_SETTINGS_FILE "tokenizer_config.json"
 #define SPECIAL_TOKENS_FILE "special_tokens_map.json"
 
@@ -17,7 +18,7 @@ typedef struct {
 // `path` is a folder, or a tokenizer.json by any name.
 Status tokenizer_place_find(TokenizerPlace *place, const char *path, Error *error);
 
-// Closed when zeroed.
+// A zeroed TokenizerFiles is closed.
 typedef struct {
     TokenizerPlace place;
     json_t *tree;       // tokenizer.json, as it stands
@@ -35,12 +36,12 @@ typedef struct {
 // Close `files` whatever the result.
 Status tokenizer_files_open(TokenizerFiles *files, const char *path, Error *error);
 
-// Likewise, but the added tokens are tokenizer.json's alone, with their listed ids, and the only
-// setting is tokenizer_config.json's eos_token.
+// Opens the files as release 0.1.0 did: the added tokens are tokenizer.json's alone, with their
+// listed ids, and the only setting is tokenizer_config.json's eos_token.
 Status tokenizer_files_open_literally(TokenizerFiles *files, const char *path, Error *error);
 void tokenizer_files_close(TokenizerFiles *files);
 
-// The token that a field such as "eos_token" names, or NULL.
+// Returns the token that a field such as "eos_token" names, or NULL.
 const char *tokenizer_files_name(const TokenizerFiles *files, const char *field);
 
 int32_t tokenizer_files_id(const TokenizerFiles *files, const char *token);   // or -1, as for NULL

@@ -66,7 +66,7 @@ static char *url_part(const char *url, CURLUPart which) {
     return part;
 }
 
-// By the text alone: a URL that is at fault may not parse, and its password may hold any character.
+// This goes by the text alone, since a bad URL may not parse and its password may hold anything.
 ShownUrl http_shown(const char *url) {
     size_t letters = strspn(url, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789");
     size_t scheme = text_starts_with(url + letters, "://") ? letters + strlen("://") : 0;
@@ -164,7 +164,7 @@ static Status set_request(Transfer *transfer, const char *url, long patience_sec
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, transfer->body ? 0L : patience_seconds);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, transfer);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, transfer);
-    // These copy their text.
+    // These options copy their text, so they can run out of memory.
     if (curl_easy_setopt(curl, CURLOPT_URL, url) != CURLE_OK ||
         curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, token) != CURLE_OK ||
         curl_easy_setopt(curl, CURLOPT_USERNAME, trusted ? http->user : NULL) != CURLE_OK ||

@@ -5,7 +5,7 @@
 
 enum { HTTP_OK = 200, HTTP_PARTIAL = 206 };
 
-// Ready for http_open when its first two fields are set and the rest are zero.
+// Set `origin` and `token`, and zero the rest, before http_open.
 typedef struct {
     // The token, or in its place any user and password in `origin`, goes only to the origin's
     // scheme, host and port.
@@ -19,7 +19,7 @@ typedef struct {
 Status http_open(Http *http, Error *error);
 void http_close(Http *http);
 
-// Lasts until the next request.
+// A response lasts until the next request.
 typedef struct {
     long code;            // 0 if the connection failed, even part-way
     const char *failure;  // why it did
@@ -31,14 +31,15 @@ typedef struct {
 const char *http_header(const HttpResponse *response, const char *name); // NULL if absent
 bool http_is_origin(const Http *http, const char *url);
 
-// For messages: a URL with any user and password masked, and without its query, which may sign it.
+// This is a URL for messages: any user and password are masked, and the query, which may sign it,
+// is left out.
 typedef struct {
     char text[256];
 } ShownUrl;
 
 ShownUrl http_shown(const char *url);
 
-// Follows no redirect.
+// Sends HEAD, and follows no redirect.
 Status http_head(Http *http, const char *url, long patience_seconds, HttpResponse *response,
                  Error *error);
 

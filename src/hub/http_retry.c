@@ -18,7 +18,7 @@ bool http_is_busy(const HttpResponse *response) {
     return false;
 }
 
-// -1 if the response does not say. Retry-After may hold a date, which is not read.
+// Returns -1 if the response does not say. Retry-After may hold a date, which is not read.
 static int64_t seconds_asked(const HttpResponse *response) {
     const char *limit = http_header(response, "RateLimit");
     const char *used_up =

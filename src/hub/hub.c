@@ -47,7 +47,7 @@ static bool is_hex(const char *text, size_t digits) {
     return text && strlen(text) == digits && strspn(text, "0123456789abcdef") == digits;
 }
 
-// Skips up to `most` words with slashes between. NULL if any is unfit to be part of a path.
+// Skips up to `most` words with slashes between. Returns NULL if any is unfit for a path.
 static const char *skip_words(const char *text, int32_t most) {
     for (;; text++) {
         size_t length = strspn(text, NAME_LETTERS);
@@ -75,7 +75,7 @@ static Status pin(Hub *hub, const char *commit, Error *error) {
     return POOL_STATUS(&hub->pool, error);
 }
 
-// The commit that the cache has for the revision, or NULL.
+// Returns the commit that the cache has for the revision, or NULL.
 static const char *cached_commit(Hub *hub) {
     char *text = NULL;
     int64_t size = 0;
@@ -150,7 +150,7 @@ const char *hub_folder(const Hub *hub) {
     return hub->snapshot;
 }
 
-// The length of "folder/" in "folder/name", or 0.
+// Returns the length of "folder/" in "folder/name", or 0.
 static int folder_length(const char *file) {
     const char *slash = strchr(file, '/');
     return slash ? (int)(slash + 1 - file) : 0;
@@ -332,7 +332,7 @@ static Status download_described(Hub *hub, const char *file, const HttpResponse 
     return link_blob(hub, &download, blob, error);
 }
 
-// The revision's cached commit, if none is pinned yet and that one has the file; or NULL.
+// Returns the revision's cached commit, if none is pinned yet and it has the file; or NULL.
 static const char *cached_copy(Hub *hub, const char *file) {
     const char *commit = hub->commit ? NULL : cached_commit(hub);
     const char *path =
@@ -345,7 +345,7 @@ static Status refuse_uncached(const Hub *hub, const char *why, const char *file,
                 hub->repository, hub->settings.cache);
 }
 
-// After a request that failed: waits and sets `again`, or leaves it to the cache, or fails.
+// Waits and sets `again` after a failed request, or falls back on the cache, or fails.
 static Status handle_failure(Hub *hub, const char *file, HubNeed need, const HttpResponse *response,
                              Retries *retries, bool *again, Error *error) {
     Error why;

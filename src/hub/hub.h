@@ -32,7 +32,7 @@ typedef enum {
 // later files come: the cached commit, if it has that file and the Hub does not answer.
 Status hub_fetch(Hub *hub, const char *file, HubNeed need, bool *found, Error *error);
 
-// Fetches the files of a top-level folder whose names have that ending. Not as the first fetch.
+// Fetches a top-level folder's files whose names have that ending. Call hub_fetch first.
 Status hub_fetch_folder(Hub *hub, const char *folder, const char *ending, HubNeed need,
                         Error *error);
 
@@ -41,6 +41,6 @@ typedef enum { HUB_PRESENT, HUB_ABSENT, HUB_UNKNOWN } HubFile;
 HubFile hub_find_in_cache(Hub *hub, const char *file);
 bool hub_is_offline(const Hub *hub); // by the request, or by the user's setting
 
-// Both once a file is present.
+// Both may be called once a fetch has found a file.
 const char *hub_commit(const Hub *hub);
 const char *hub_folder(const Hub *hub); // holds the files

@@ -1,4 +1,4 @@
-// Byte-level BPE without merges, in which each byte's id is its value.
+// Describes the byte tokenizer as byte-level BPE without merges, in which a byte's id is its value.
 #include "model/byte_tokenizer.h"
 
 #include "model/source.h"

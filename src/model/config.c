@@ -95,7 +95,7 @@ int32_t config_token(Config *config, const char *name, int32_t fallback) {
 }
 
 void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback) {
-    config->facts->bos_token = config_token(config, "bos_token_id", bos_fallback);
+    config_token(config, "bos_token_id", bos_fallback);
     config->facts->eos_token = config_token(config, "eos_token_id", eos_fallback);
 }
 

@@ -30,7 +30,8 @@ float config_init_std(Config *config); // of initial weights
 bool config_flag(Config *config, const char *name, bool fallback);
 const char *config_text(Config *config, const char *name, const char *fallback);
 
-// One id, or NONE; and the facts' two. The facts' vocabulary must be set.
+// The first returns an id, or NONE. The second settles the start and end tokens, and sets the
+// facts' end token. The facts' vocabulary must be set.
 int32_t config_token(Config *config, const char *name, int32_t fallback);
 void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback);
 

@@ -13,11 +13,11 @@ bool token_list_has(const TokenList *list, int32_t id);
 
 // What a run knows of the tokens that it trains on.
 typedef struct {
-    bool known;          // the next field
+    bool known;          // whether `id` is set
     int32_t id;          // of the token that ends its texts
     bool tokenized;      // it read text, so its ids are those of tokenizer.json
     bool tokenizer_wins; // the source's ids may be those of another tokenizer
-    bool literally;      // it reads the tokenizer's files so, and they must stay as they are
+    bool literally;      // as in TokenizerOptions; the tokenizer's files must then not be amended
 } EndToken;
 
 // Gives `settings`, a config or generation settings, the tokenizer's start, end and padding ids. An

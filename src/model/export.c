@@ -27,17 +27,17 @@ Status export_describe(const DescriptionRequest *request, Snapshot *description,
     return status;
 }
 
-// The model's tensors are the graph's weights without the adapters'.
+// The exported model's tensors are the graph's parameters, without those of adapters.
 typedef struct {
     Merger merger;
     Pool pool;
     ARRAY(NamedShape) tensors;
-    ARRAY(int32_t) weights;
+    ARRAY(int32_t) parameters;
 } TensorList;
 
 static Status read_merged(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     TensorList *list = context;
-    return merger_read(&list->merger, list->weights.items[tensor], elements, out, error);
+    return merger_read(&list->merger, list->parameters.items[tensor], elements, out, error);
 }
 
 static Status write_listed(const Export *request, TensorList *list, const StagedFolder *staged,
@@ -49,7 +49,7 @@ static Status write_listed(const Export *request, TensorList *list, const Staged
             continue;
         ARRAY_PUSH(&list->pool, &list->tensors,
                    (NamedShape){parameter->name, parameter_shape(parameter)});
-        ARRAY_PUSH(&list->pool, &list->weights, i);
+        ARRAY_PUSH(&list->pool, &list->parameters, i);
     }
     TRY(POOL_STATUS(&list->pool, error));
     TensorStream stream = {

@@ -20,7 +20,7 @@ typedef struct {
     const char *inputs[2]; // paths that --overwrite does not give up; or NULL
     DataType type;
     int64_t file_limit; // bytes of weights in one file; 0 for 5 GB
-    // Called with any range of any of the graph's weights, mostly in their order.
+    // `read` is called with any range of any of the graph's parameters, mostly in their order.
     Status (*read)(void *context, int32_t parameter, Range elements, float *out, Error *error);
     void *context;
     const Progress *progress;

@@ -1,4 +1,4 @@
-// Adapters under the names and the config that PEFT reads.
+// Writes LoRA's adapters under the names and with the config that PEFT reads.
 #include "model/export_adapter.h"
 
 #include "base/text.h"
@@ -14,7 +14,7 @@ static const char *base_name(const Graph *graph, int32_t adapter) {
     return graph->parameters.items[graph->adapters.items[adapter].base].name;
 }
 
-// ".q_proj.weight"
+// Returns the ending of a name, such as ".q_proj.weight".
 static const char *last_two_parts(const char *name) {
     const char *dot = strrchr(name, '.') - 1;
     while (*dot != '.')
@@ -38,7 +38,7 @@ static bool is_first_adapted(const Graph *graph, int32_t adapter, const char *en
     return true;
 }
 
-// "q_proj" where every such layer has an adapter, and otherwise whole names.
+// Lists "q_proj" where every such layer has an adapter, and otherwise whole names.
 static json_t *target_modules(const Graph *graph) {
     json_t *list = json_array();
     for (int32_t i = 0; i < graph->adapters.count; i++) {
@@ -69,8 +69,6 @@ static bool name_base_model(json_t *config, const char *model) {
 static Status write_config(const Export *request, const char *folder, Error *error) {
     const Graph *graph = request->graph;
     const Adapter *first = &graph->adapters.items[0];
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, ADAPTER_CONFIG_FILE, error));
     json_t *alpha = first->alpha == floor(first->alpha) ? json_integer((json_int_t)first->alpha)
                                                         : json_real(first->alpha);
     // clang-format off
@@ -86,21 +84,22 @@ static Status write_config(const Export *request, const char *folder, Error *err
         "inference_mode", true);
     // clang-format on
     bool made = config && (!request->base_model || name_base_model(config, request->base_model));
-    Status status = made ? json_write_file(path, config, error) : FAIL_NO_MEMORY(error);
+    Status status =
+        made ? json_write_into(folder, ADAPTER_CONFIG_FILE, config, error) : FAIL_NO_MEMORY(error);
     json_decref(config);
     return status;
 }
 
 // The file's tensors are each adapter's A and then its B.
-static int32_t weight_of_tensor(const Graph *graph, int32_t tensor) {
+static int32_t parameter_of_tensor(const Graph *graph, int32_t tensor) {
     const Adapter *adapter = &graph->adapters.items[tensor / 2];
     return tensor % 2 ? adapter->b : adapter->a;
 }
 
 static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     const Export *request = context;
-    return request->read(request->context, weight_of_tensor(request->graph, tensor), elements, out,
-                         error);
+    return request->read(request->context, parameter_of_tensor(request->graph, tensor), elements,
+                         out, error);
 }
 
 static Status write_tensors(Export request, const char *folder, Pool *pool, Error *error) {
@@ -108,7 +107,7 @@ static Status write_tensors(Export request, const char *folder, Pool *pool, Erro
     int32_t count = 2 * graph->adapters.count;
     NamedShape *tensors = POOL_NEW(pool, NamedShape, count);
     for (int32_t i = 0; tensors && i < count; i++) {
-        const Parameter *parameter = &graph->parameters.items[weight_of_tensor(graph, i)];
+        const Parameter *parameter = &graph->parameters.items[parameter_of_tensor(graph, i)];
         tensors[i] = (NamedShape){pool_format(pool, PEFT_PREFIX "%s", parameter->name),
                                   parameter_shape(parameter)};
     }

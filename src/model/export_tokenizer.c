@@ -39,7 +39,7 @@ static Status copy_files(const char *path, const char *folder, Error *error) {
     return side_files_copy_templates(place.folder, folder, error);
 }
 
-// Takes `value`.
+// Sets a field of the settings, and takes ownership of `value`.
 static Status set(Amendment *amendment, const char *field, json_t *value) {
     json_t *settings = amendment->files->settings;
     amendment->changed |= !json_equal(value, json_object_get(settings, field));

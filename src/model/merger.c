@@ -1,4 +1,4 @@
-// Holds one adapter's factors, and adds their product to any range of its weight.
+// Holds one adapter's factors, and adds B·A to any range of the parameter that it adapts.
 #include "model/merger.h"
 
 #include "base/pulse.h"
@@ -35,8 +35,8 @@ static Status hold(Merger *merger, const Adapter *adapter, Error *error) {
     return STATUS_OK;
 }
 
-// The product is summed before it meets the weight, beside which its terms may be tiny.
-static void add_product(const Merger *merger, Range elements, float *out) {
+// B·A is summed before it is added to the weight, beside which its terms may be tiny.
+static void add_update(const Merger *merger, Range elements, float *out) {
     const Graph *graph = merger->request->graph;
     const Adapter *adapter = merger->adapter;
     const Parameter *base = &graph->parameters.items[adapter->base];
@@ -48,16 +48,16 @@ static void add_product(const Merger *merger, Range elements, float *out) {
         int64_t row = at / base->columns, column = at % base->columns;
         int64_t count =
             size_min(size_min(base->columns - column, elements.end - at), MERGE_COLUMNS);
-        float product[MERGE_COLUMNS] = {0};
+        float update[MERGE_COLUMNS] = {0};
         for (int64_t k = 0; k < rank; k++) {
             float factor = by_row[k * base->rows + row];
             const float *terms = by_column + k * base->columns + column;
 #pragma omp simd
             for (int64_t i = 0; i < count; i++)
-                product[i] += factor * terms[i];
+                update[i] += factor * terms[i];
         }
         for (int64_t i = 0; i < count; i++)
-            out[at - elements.begin + i] += scale * product[i];
+            out[at - elements.begin + i] += scale * update[i];
         at += count;
     }
     pulse_beat();
@@ -72,7 +72,7 @@ Status merger_read(Merger *merger, int32_t parameter, Range elements, float *out
             continue;
         if (adapter != merger->adapter)
             TRY(hold(merger, adapter, error));
-        add_product(merger, elements, out);
+        add_update(merger, elements, out);
     }
     return STATUS_OK;
 }

@@ -11,5 +11,5 @@ typedef struct {
     float *a, *b;           // [rank, in] and [rank, out]
 } Merger;
 
-// As Export.read, plus scale·B·A where the weight has an adapter. It holds one adapter at a time.
+// Reads as Export.read does, and adds scale·B·A where the parameter has an adapter.
 Status merger_read(Merger *merger, int32_t parameter, Range elements, float *out, Error *error);

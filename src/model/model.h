@@ -9,8 +9,8 @@ typedef struct {
     const char *family; // the config's model_type: "gpt2", "llama"; static text
     int64_t vocabulary;
     int64_t max_positions;
-    int32_t bos_token, eos_token; // NONE if absent or beyond the vocabulary; the first of several
-    bool tied;                    // the head is the token embedding
+    int32_t eos_token; // NONE if absent or beyond the vocabulary; the first of several
+    bool tied;         // the head is the token embedding
 } ModelFacts;
 
 #define DROPOUT_FROM_CONFIG (-1.0F)

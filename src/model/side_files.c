@@ -85,7 +85,7 @@ static void add_classes(Modules *modules, json_t *value) {
     }
 }
 
-// The lines "from .module import ...".
+// Adds the modules that lines of the form "from .module import ..." name.
 static void add_imports(Modules *modules, const char *code) {
     for (const char *at = code; *at; at += strcspn(at, "\n")) {
         at += strspn(at, " \t\n");

@@ -3,7 +3,6 @@
 
 #include "base/text.h"
 #include "format/safetensors.h"
-#include "format/tokenizer_files.h"
 #include "hub/hub.h"
 #include "hub/settings.h"
 #include "model/model.h"
@@ -12,16 +11,11 @@
 #include <stdio.h>
 
 const char *const tokenizer_file_names[] = {
-    TOKENIZER_FILE,
-    TOKENIZER_SETTINGS_FILE,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "chat_template.jinja",
-    "chat_template.json",
-    NULL,
+    TOKENIZER_FILE,       TOKENIZER_SETTINGS_FILE,
+    SPECIAL_TOKENS_FILE,  "added_tokens.json",
+    "vocab.json",         "merges.txt",
+    "tokenizer.model",    "chat_template.jinja",
+    "chat_template.json", NULL,
 };
 
 static const char *const pickle_names[] = {"pytorch_model.bin", "pytorch_model.bin.index.json"};
@@ -156,7 +150,7 @@ static Status fetch_module(void *context, const char *name, Error *error) {
     return fetch_optional(fetch->hub, name, fetch->need, error);
 }
 
-// What goes into an export beside the file `name`. The code is only copied, never run.
+// Fetches the code that the file `name` refers to. It is only copied into exports, never run.
 static Status fetch_code(Hub *hub, const char *name, HubNeed need, Error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, hub_folder(hub), name, error));
@@ -196,7 +190,7 @@ static Status fetch_weights(Source *source, Hub *hub, const char *name, Error *e
 }
 
 static Status fetch_tokenizer(Hub *hub, const SourceRequest *request, Error *error) {
-    // Its settings name the end token. Other ranks follow one that has asked.
+    // tokenizer_config.json names the end token. Other ranks follow a rank that has asked for it.
     bool cached = is_cached(hub, TOKENIZER_FILE);
     bool has_settings = hub_find_in_cache(hub, TOKENIZER_SETTINGS_FILE) != HUB_UNKNOWN;
     HubNeed need = need_unless(hub, cached && has_settings);

@@ -4,14 +4,13 @@
 
 #include "base/pool.h"
 #include "base/progress.h"
-#include "format/json.h"
+#include "format/tokenizer_files.h"
 
 #define CONFIG_FILE "config.json"
 #define ADAPTER_CONFIG_FILE "adapter_config.json"
 #define GENERATION_FILE "generation_config.json"
-#define TOKENIZER_FILE "tokenizer.json"
 
-// The files that a tokenizer may have, TOKENIZER_FILE first, and then NULL.
+// These are the files that a tokenizer may have: TOKENIZER_FILE first, and NULL last.
 extern const char *const tokenizer_file_names[];
 
 typedef struct {

@@ -1,4 +1,4 @@
-// Pairs each of a graph's weights with a tensor of the model's files, and reads from those.
+// Pairs each of a graph's parameters with a tensor of the model's files, and reads from those.
 #include "model/weights.h"
 
 #include "base/text.h"
@@ -18,8 +18,8 @@ struct WeightReader {
     const Graph *graph;
     uint64_t seed;
     TensorFiles files;
-    const StoredTensor **stored;   // for each weight but an adapter's; NULL for random weights
-    int32_t head;                  // the weight that the head reads
+    const StoredTensor **stored;   // by parameter, except adapters'; NULL for random weights
+    int32_t head;                  // the parameter that the head reads
     const StoredTensor *head_copy; // the head's own tensor, if it is tied and stored all the same
 };
 
@@ -44,7 +44,7 @@ static const StoredTensor *find_stored(const WeightReader *reader, int32_t param
     return tensor;
 }
 
-// Constants that older versions of transformers saved. The leading dots spare c_attn.bias.
+// Older versions of transformers saved these constants. The leading dots spare c_attn.bias.
 static bool is_buffer(const char *name) {
     return text_ends_with(name, ".attn.bias") || text_ends_with(name, ".attn.masked_bias") ||
            text_ends_with(name, ".rotary_emb.inv_freq");
@@ -92,7 +92,7 @@ static Status check_shape(const WeightReader *reader, int32_t parameter, const S
                 shape_text(wanted).text);
 }
 
-// The first tensor that no weight uses, or NULL.
+// Returns the first tensor that no parameter uses, or NULL.
 static const StoredTensor *find_unknown(const WeightReader *reader, const bool *used) {
     for (int32_t i = 0; i < reader->files.tensors.count; i++) {
         const StoredTensor *tensor = &reader->files.tensors.items[i];
@@ -135,7 +135,7 @@ static Status match_tensors(WeightReader *reader, const char *folder, Error *err
     if (unknown)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s has the unknown tensor %s: the model that config.json describes has no "
-                    "such weight",
+                    "such parameter",
                     tensors_path(files, unknown), unknown->name);
     return STATUS_OK;
 }
@@ -170,7 +170,7 @@ Status weights_open(const Source *source, const Graph *graph, uint64_t seed, Wei
     return status;
 }
 
-// Compared as they are read, so that here too a rank touches only its share.
+// A tied head's copy is compared as it is read, so that a rank still touches only its shard.
 static Status compare_head_copy(const WeightReader *reader, Range elements, const float *values,
                                 Error *error) {
     float copy[COMPARE_CHUNK];

@@ -1,11 +1,11 @@
-// The values that a model starts from, read a range at a time so that a rank holds only its share.
+// The values that a model starts from, read a range at a time so that a rank holds only its shard.
 #pragma once
 
 #include "format/safetensors.h"
 #include "graph/graph.h"
 #include "model/source.h"
 
-// Refers to its graph, which must outlive it, and not to the source.
+// A reader refers to its graph, which must outlive it, and not to the source.
 typedef struct WeightReader WeightReader;
 
 // Checks the source's files against the graph. Missing, unknown, misshapen and quantised tensors
@@ -13,21 +13,21 @@ typedef struct WeightReader WeightReader;
 Status weights_open(const Source *source, const Graph *graph, uint64_t seed, WeightReader **reader,
                     Error *error);
 
-// Initial values: each depends on the seed, the weight's name and the element, and nothing else.
+// Reads initial values, which depend only on the seed, the parameter's name and the element.
 Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, Error *error);
 
-// Some elements of graph->weights.items[weight], row-major. Values that are not finite are refused.
+// Reads elements of one of the graph's parameters, row-major. Refuses values that are not finite.
 Status weights_read(const WeightReader *reader, int32_t parameter, Range elements, float *out,
                     Error *error);
 
-// A hash of a few thousand elements of each of the model's own weights: enough to tell it from
+// Hashes a few thousand elements of each of the model's own parameters: enough to tell it from
 // another of its shape, or from a fine-tune, without reading it all.
 Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Error *error);
 
-// The type that most of the files' elements have; fp32 for random weights.
+// Returns the type that most of the files' elements have, or fp32 for random weights.
 DataType weights_type(const WeightReader *reader);
 
-// The narrowest type that holds every frozen weight exactly.
+// Returns the narrowest type that holds every frozen parameter exactly.
 DataType weights_frozen_type(const WeightReader *reader);
 
 void weights_close(WeightReader *reader); // NULL is allowed

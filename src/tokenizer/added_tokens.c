@@ -69,7 +69,7 @@ int32_t added_tokens_id(const AddedTokens *added, const char *written) {
     return -1;
 }
 
-// The first of the tokens whose byte at `depth` is at least `byte`. All agree before that depth.
+// Finds the first token whose byte at `depth` is at least `byte`. All agree before that depth.
 static int64_t first_from(const AddedToken *tokens, Range range, int64_t depth, int byte) {
     while (range.begin < range.end) {
         int64_t middle = range.begin + range_size(range) / 2;

@@ -21,7 +21,7 @@ typedef struct {
     bool is_first_byte[ADDED_STAGES][256];
     bool is_last_byte[256];
     bool binds[256][256]; // a match may depend on these two bytes' staying side by side
-    bool splits_special;  // special tokens are passed over, as ordinary text
+    bool splits_special;  // special tokens are treated as ordinary text
 } AddedTokens;
 
 // `added` must be zeroed.
@@ -30,7 +30,7 @@ Status added_tokens_load(Pool *pool, AddedTokens *added, const TokenizerFiles *f
 
 int32_t added_tokens_id(const AddedTokens *added, const char *written); // -1 if there is none
 
-// Starts zeroed.
+// Zero a match before the first search.
 typedef struct {
     Range before; // the ordinary text between the last match and this one
     int32_t id;

@@ -29,7 +29,7 @@ struct Symbol {
     int32_t rank, merged; // of the merge with the next symbol; rank 0 if there is none
 };
 
-// One cache line.
+// An entry fills one cache line.
 struct CachedWord {
     uint8_t size, count;
     char bytes[26];

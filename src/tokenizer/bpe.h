@@ -15,19 +15,19 @@ typedef struct {
     int32_t unknown; // stands for what the vocabulary lacks; -1 drops it
     bool fuse_unknown;
     Merge *merges;          // a hash table
-    WholeWord *whole_words; // a hash table, if a word of the vocabulary skips merging; else NULL
+    WholeWord *whole_words; // a hash table, if vocabulary entries skip merging; else NULL
     uint64_t merge_mask, whole_word_mask;
 } Bpe;
 
 Status bpe_load(Pool *pool, Bpe *bpe, Fields *model, bool byte_level);
 
-// One thread's memory. Ready when zeroed.
+// This is one thread's scratch memory. It is ready when zeroed.
 typedef struct {
     ARRAY(Symbol) symbols;
     ARRAY(uint64_t) heap;
     CachedWord *cache;
 } BpeScratch;
 
-// Appends the word's ids. False if memory ran out.
+// Appends the word's ids. Returns false if memory ran out.
 bool bpe_encode(const Bpe *bpe, Pool *pool, BpeScratch *scratch, const char *word, int32_t size,
                 Ids *ids);

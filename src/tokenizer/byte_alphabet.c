@@ -1,4 +1,5 @@
-// A visible byte is spelt as itself. The others, in order, take the characters from U+0100 on.
+// Reads GPT-2's byte alphabet. A visible byte is spelt as itself, and the others, in order, take
+// the characters from U+0100 on.
 #include "tokenizer/byte_alphabet.h"
 
 #include "tokenizer/unicode.h"

@@ -3,8 +3,8 @@
 
 #include <stdint.h>
 
-// Writes the bytes of a byte-level token and counts them; 0 if it is not spelt in that alphabet.
+// Writes a byte-level token's bytes and counts them. Returns 0 for a token in another alphabet.
 int32_t byte_alphabet_read(const char *token, char *bytes);
 
-// The byte for which a token like <0x0A> stands; -1 for any other token.
+// Returns the byte for which a token like <0x0A> stands, or -1 for any other token.
 int32_t fallback_byte(const char *token);

@@ -1,7 +1,7 @@
-// Such a model takes a whole text as one word. But a merge across a place in the text joins a token
-// that ends with the character before it to one that starts with the character after it. Where no
-// merge is of that kind, each side merges as it would alone. So the text falls into short words,
-// which can be cached, and streamed.
+// Finds where text can be divided for a BPE model that takes a whole text as one word. A merge
+// across a place joins a token that ends with the character before it to one that starts with the
+// character after it. Where no merge is of that kind, each side merges as it would alone. So the
+// text falls into short words, which can be cached and streamed.
 #include "tokenizer/characters.h"
 
 #include "base/size.h"

@@ -1,5 +1,5 @@
 // Reads the decoders that work one token at a time: ByteLevel, Metaspace, and Llama 2's sequence of
-// Replace, ByteFallback, Fuse and Strip.
+// Replace, ByteFallback, Fuse and Strip. What they strip from the start of a text is kept.
 #include "tokenizer/decoder.h"
 
 #include "tokenizer/byte_alphabet.h"
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// In the order in which they may come.
+// The steps are listed in the order in which they may come.
 typedef enum { BYTE_LEVEL, METASPACE, REPLACE, BYTE_FALLBACK, FUSE, STRIP, STEP_KINDS } StepKind;
 static const char *const step_names[STEP_KINDS] = {"ByteLevel",    "Metaspace", "Replace",
                                                    "ByteFallback", "Fuse",      "Strip"};
@@ -15,19 +15,15 @@ static const char *const step_names[STEP_KINDS] = {"ByteLevel",    "Metaspace", 
 typedef struct {
     bool has[STEP_KINDS];
     int32_t next_kind;
-    const char *mark;         // stands for a space; NULL if nothing does
-    bool opens_without_marks; // the first token loses them all
+    const char *mark; // stands for a space; NULL if nothing does
 } Steps;
 
 static void read_settings(Steps *steps, StepKind kind, Fields *fields) {
     bool writes_space = strcmp(field_text(fields, "content", ""), " ") == 0;
-    if (kind == METASPACE) {
+    if (kind == METASPACE)
         steps->mark = field_text(fields, "replacement", "");
-        steps->opens_without_marks = field_flag(fields, "add_prefix_space", true) &&
-                                     strcmp(field_text(fields, "prepend_scheme", ""), "never") != 0;
-    } else if (kind == REPLACE) {
+    if (kind == REPLACE)
         steps->mark = json_string_value(json_object_get(field_find(fields, "pattern"), "String"));
-    }
     if ((kind == METASPACE || kind == REPLACE) &&
         (!steps->mark || !*steps->mark || (kind == REPLACE && !writes_space)))
         field_refuse(fields, "type", "it is supported only to turn a String into a space");
@@ -62,7 +58,7 @@ static Status read_step(Steps *steps, const json_t *step, const Fields *root) {
 }
 
 // Writes at *out, and moves it on. The result is never longer than the token.
-static TokenText spell(const Steps *steps, const char *token, bool drops_marks, char **out) {
+static TokenText spell(const Steps *steps, const char *token, char **out) {
     char *begin = *out;
     if (steps->has[BYTE_LEVEL])
         *out += byte_alphabet_read(token, begin);
@@ -74,32 +70,22 @@ static TokenText spell(const Steps *steps, const char *token, bool drops_marks, 
     size_t mark_size = steps->mark ? strlen(steps->mark) : 0;
     while (*token) {
         bool is_mark = mark_size > 0 && strncmp(token, steps->mark, mark_size) == 0;
-        if (!is_mark || !drops_marks)
-            *(*out)++ = (char)(is_mark ? ' ' : *token);
+        *(*out)++ = (char)(is_mark ? ' ' : *token);
         token += is_mark ? mark_size : 1;
     }
     return (TokenText){begin, (int32_t)(*out - begin)};
 }
 
-// Each spelling comes with its token as the file has it.
+// Each spelling comes in holding its token as the file has it, and leaves with the token's bytes.
 static Status spell_all(Pool *pool, Spellings *spellings, const Steps *steps, Error *error) {
     int64_t size = 0;
     for (int32_t i = 0; i < spellings->count; i++)
         size += (int64_t)strlen(spellings->items[i].text.bytes);
-    char *out = POOL_NEW(pool, char, steps->opens_without_marks ? 2 * size : size);
+    char *out = POOL_NEW(pool, char, size);
     if (!out)
         return FAIL_NO_MEMORY(error);
-    for (int32_t i = 0; i < spellings->count; i++) {
-        Spelling *spelling = &spellings->items[i];
-        const char *token = spelling->text.bytes;
-        TokenText text = spell(steps, token, false, &out);
-        spelling->text = text;
-        if (steps->opens_without_marks)
-            text = spell(steps, token, true, &out);
-        else if (steps->has[STRIP] && text.size > 0 && *text.bytes == ' ')
-            text = (TokenText){text.bytes + 1, text.size - 1};
-        spelling->opening = text;
-    }
+    for (int32_t i = 0; i < spellings->count; i++)
+        spellings->items[i].text = spell(steps, spellings->items[i].text.bytes, &out);
     return STATUS_OK;
 }
 
@@ -130,7 +116,7 @@ Status decoder_load(Pool *pool, Spellings *spellings, Fields *root, json_t *voca
         for (int32_t i = 0; i < added->sets[stage].count; i++) {
             const AddedToken *token = &added->sets[stage].items[i];
             spellings->items[spellings->count++] =
-                (Spelling){token->id, true, token->special, .text.bytes = token->content};
+                (Spelling){token->id, true, .text.bytes = token->content};
         }
     qsort(spellings->items, (size_t)spellings->count, sizeof(Spelling), compare_spellings);
     for (const Spelling *at = spellings->items + 1; at < spellings->items + spellings->count; at++)
@@ -147,15 +133,13 @@ Status decoder_load_plain_bytes(Pool *pool, Spellings *spellings, Error *error) 
         return FAIL_NO_MEMORY(error);
     for (int32_t id = 0; id < 256; id++) {
         bytes[id] = (char)id;
-        TokenText text = {bytes + id, 1};
-        spellings->items[spellings->count++] = (Spelling){id, .text = text, .opening = text};
+        spellings->items[spellings->count++] = (Spelling){id, .text = {bytes + id, 1}};
     }
-    TokenText end = {"<end>", 5};
-    spellings->items[spellings->count++] = (Spelling){256, true, true, end, end};
+    spellings->items[spellings->count++] = (Spelling){256, true, {"<end>", 5}};
     return STATUS_OK;
 }
 
-const Spelling *decoder_find(const Spellings *spellings, int32_t id) {
+TokenText decoder_find(const Spellings *spellings, int32_t id) {
     Range range = {0, spellings->count};
     while (range.begin < range.end) {
         int64_t middle = range.begin + range_size(range) / 2;
@@ -165,5 +149,5 @@ const Spelling *decoder_find(const Spellings *spellings, int32_t id) {
             range.end = middle;
     }
     const Spelling *found = spellings->items + range.begin;
-    return range.begin < spellings->count && found->id == id ? found : NULL;
+    return range.begin < spellings->count && found->id == id ? found->text : (TokenText){"", 0};
 }

@@ -6,8 +6,8 @@
 
 typedef struct {
     int32_t id;
-    bool added, special;
-    TokenText text, opening; // the second is for the first token of a text
+    bool added;
+    TokenText text;
 } Spelling;
 
 typedef ARRAY(Spelling) Spellings; // in order of id
@@ -17,4 +17,4 @@ Status decoder_load(Pool *pool, Spellings *spellings, Fields *root, json_t *voca
                     const AddedTokens *added, bool byte_level);
 Status decoder_load_plain_bytes(Pool *pool, Spellings *spellings, Error *error);
 
-const Spelling *decoder_find(const Spellings *spellings, int32_t id); // NULL if there is none
+TokenText decoder_find(const Spellings *spellings, int32_t id); // empty for an unknown id

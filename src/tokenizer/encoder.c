@@ -1,9 +1,10 @@
-// Passes text through a tokenizer's parts: added tokens, normalising, added tokens again, splitting
-// into words, and merging. Each function below hands its pieces to the one above it.
-#include "tokenizer/tokenizer_parts.h"
+// Passes text through a tokenizer's stages: added tokens, normalising, added tokens again,
+// splitting into words, and merging. Each function below hands its pieces to the one above it.
+#include "tokenizer/encoder.h"
 
 #include "base/pulse.h"
 #include "base/text.h"
+#include "tokenizer/pipeline.h"
 
 #include <string.h>
 
@@ -14,7 +15,7 @@ typedef enum { AFTER_NOTHING, AFTER_TOKEN, AFTER_TEXT } Place;
 
 struct Encoder {
     Pool pool;
-    const Tokenizer *tokenizer;
+    const Pipeline *pipeline;
     Normalized normalized;
     Bytes prefixed;
     pcre2_match_data *match;
@@ -22,7 +23,7 @@ struct Encoder {
     Ids ids;
 };
 
-Status encoder_create(Encoder **encoder, const Tokenizer *tokenizer, Error *error) {
+Status encoder_create(Encoder **encoder, const Pipeline *pipeline, Error *error) {
     Pool pool = {0};
     *encoder = POOL_NEW(&pool, Encoder, 1);
     pcre2_match_data *match = *encoder ? pcre2_match_data_create(1, NULL) : NULL;
@@ -31,7 +32,7 @@ Status encoder_create(Encoder **encoder, const Tokenizer *tokenizer, Error *erro
         *encoder = NULL;
         return FAIL_NO_MEMORY(error);
     }
-    **encoder = (Encoder){.pool = pool, .tokenizer = tokenizer, .match = match};
+    **encoder = (Encoder){.pool = pool, .pipeline = pipeline, .match = match};
     return STATUS_OK;
 }
 
@@ -44,22 +45,22 @@ void encoder_free(Encoder *encoder) {
 
 static Status encode_word(Encoder *encoder, const char *text, int64_t size, Error *error) {
     pulse_beat();
-    return bpe_encode(&encoder->tokenizer->bpe, &encoder->pool, &encoder->scratch, text,
+    return bpe_encode(&encoder->pipeline->bpe, &encoder->pool, &encoder->scratch, text,
                       (int32_t)size, &encoder->ids)
                ? STATUS_OK
                : FAIL_NO_MEMORY(error);
 }
 
-// For characters as the model sees them, with marks for spaces.
-static bool starts_word(const Tokenizer *tokenizer, int32_t before, int32_t point) {
-    const Metaspace *metaspace = &tokenizer->pre.metaspace;
+// The characters are those that the model sees, with marks for spaces.
+static bool starts_word(const Pipeline *pipeline, int32_t before, int32_t point) {
+    const Metaspace *metaspace = &pipeline->pre.metaspace;
     return (metaspace->splits && point == metaspace->mark.point) ||
-           characters_separate(&tokenizer->bpe.characters, before, point);
+           characters_separate(&pipeline->bpe.characters, before, point);
 }
 
 static Status encode_characters(Encoder *encoder, Place place, const char *text, int64_t size,
                                 Error *error) {
-    const Metaspace *metaspace = &encoder->tokenizer->pre.metaspace;
+    const Metaspace *metaspace = &encoder->pipeline->pre.metaspace;
     if (size == 0)
         return STATUS_OK;
     if (metaspace->mark.size > 0) {
@@ -78,7 +79,7 @@ static Status encode_characters(Encoder *encoder, Place place, const char *text,
     for (int64_t at = character.size; at < size; at += character.size) {
         int32_t before = character.point;
         character = character_at(text + at);
-        if (starts_word(encoder->tokenizer, before, character.point)) {
+        if (starts_word(encoder->pipeline, before, character.point)) {
             TRY(encode_word(encoder, text + begin, at - begin, error));
             begin = at;
         }
@@ -88,21 +89,21 @@ static Status encode_characters(Encoder *encoder, Place place, const char *text,
 
 static Status encode_bytes(Encoder *encoder, int32_t split, Place place, const char *text,
                            int64_t size, Error *error) {
-    const Tokenizer *tokenizer = encoder->tokenizer;
+    const Pipeline *pipeline = encoder->pipeline;
     if (size == 0)
         return STATUS_OK;
-    if (split == tokenizer->pre.prefix_before && place != AFTER_TEXT && *text != ' ') {
+    if (split == pipeline->pre.prefix_before && place != AFTER_TEXT && *text != ' ') {
         if (!ARRAY_RESERVE(&encoder->pool, &encoder->prefixed, size + 1))
             return FAIL_NO_MEMORY(error);
         encoder->prefixed.items[0] = ' ';
         memcpy(encoder->prefixed.items + 1, text, (size_t)size++);
         text = encoder->prefixed.items;
     }
-    if (split == tokenizer->pre.split_count)
+    if (split == pipeline->pre.split_count)
         return encode_word(encoder, text, size, error);
     Range match;
     for (int64_t at = 0; at < size; at = match.end) {
-        TRY(pattern_find(&tokenizer->pre.splits[split], encoder->match, text, size, at, &match,
+        TRY(pattern_find(&pipeline->pre.splits[split], encoder->match, text, size, at, &match,
                          error));
         if (match.begin > at)
             TRY(encode_bytes(encoder, split + 1, at == 0 ? place : AFTER_TOKEN, text + at,
@@ -115,18 +116,18 @@ static Status encode_bytes(Encoder *encoder, int32_t split, Place place, const c
 
 static Status encode_stage(Encoder *encoder, AddedStage stage, Place place, const char *text,
                            int64_t size, Error *error) {
-    const Tokenizer *tokenizer = encoder->tokenizer;
+    const Pipeline *pipeline = encoder->pipeline;
     if (stage == ADDED_NORMALIZED &&
-        !normalize(&tokenizer->normalizer, &encoder->pool, &encoder->normalized,
-                   place == AFTER_TEXT, &text, &size))
+        !normalize(&pipeline->normalizer, &encoder->pool, &encoder->normalized, place == AFTER_TEXT,
+                   &text, &size))
         return FAIL_NO_MEMORY(error);
     for (AddedMatch match = {0};; place = AFTER_TOKEN) {
-        bool found = added_tokens_next(&tokenizer->added, stage, text, size, &match);
+        bool found = added_tokens_next(&pipeline->added, stage, text, size, &match);
         const char *before = text + match.before.begin;
         int64_t length = range_size(match.before);
         if (stage == ADDED_RAW)
             TRY(encode_stage(encoder, ADDED_NORMALIZED, place, before, length, error));
-        else if (tokenizer->pre.byte_level)
+        else if (pipeline->pre.byte_level)
             TRY(encode_bytes(encoder, 0, place, before, length, error));
         else
             TRY(encode_characters(encoder, place, before, length, error));
@@ -146,7 +147,7 @@ static Status encode(Encoder *encoder, Place place, const char *text, int64_t si
     ids->count = 0;
     if (!ARRAY_RESERVE(&encoder->pool, ids, size + 1))
         return FAIL_NO_MEMORY(error);
-    if (encoder->tokenizer->plain_bytes) {
+    if (encoder->pipeline->plain_bytes) {
         for (int64_t i = 0; i < size; i++)
             ids->items[ids->count++] = (uint8_t)text[i];
     } else {
@@ -168,45 +169,45 @@ Status encoder_continue(Encoder *encoder, const char *text, int64_t size, Tokens
 
 // Whether a word starts here, and the character before is surely no part of an added token: text
 // after one would get a mark, which encoder_continue leaves out.
-static bool separates_characters(const Tokenizer *tokenizer, const char *at) {
-    const AddedTokens *added = &tokenizer->added;
+static bool separates_characters(const Pipeline *pipeline, const char *at) {
+    const AddedTokens *added = &pipeline->added;
     int32_t before = character_before(at).point;
     uint8_t last = (uint8_t)at[-1];
     if (is_white_space(before) || added->is_last_byte[last] || added->binds[last][(uint8_t)*at])
         return false;
-    const Mark *space = &tokenizer->normalizer.space;
+    const Mark *space = &pipeline->normalizer.space;
     if (space->size == 0)
-        space = &tokenizer->pre.metaspace.mark;
+        space = &pipeline->pre.metaspace.mark;
     if (*at != ' ' || space->size == 0)
-        return starts_word(tokenizer, before, character_at(at).point);
+        return starts_word(pipeline, before, character_at(at).point);
     return !added->binds[last][(uint8_t)*space->bytes] &&
-           starts_word(tokenizer, before, space->point);
+           starts_word(pipeline, before, space->point);
 }
 
 // Whether a word break is also beyond the reach of added tokens and of normalising.
-static bool separates_all(const Tokenizer *tokenizer, const char *at) {
-    if (tokenizer->added.binds[(uint8_t)at[-1]][(uint8_t)at[0]])
+static bool separates_all(const Pipeline *pipeline, const char *at) {
+    if (pipeline->added.binds[(uint8_t)at[-1]][(uint8_t)at[0]])
         return false;
-    return !tokenizer->normalizer.nfc ||
+    return !pipeline->normalizer.nfc ||
            (is_inert_in_nfc(character_before(at).point) && is_inert_in_nfc(character_at(at).point));
 }
 
 int64_t encoder_find_cut(Encoder *encoder, const char *text, int64_t size, int64_t from) {
-    const Tokenizer *tokenizer = encoder->tokenizer;
-    if (tokenizer->plain_bytes)
+    const Pipeline *pipeline = encoder->pipeline;
+    if (pipeline->plain_bytes)
         return size;
-    if (!tokenizer->pre.byte_level) {
+    if (!pipeline->pre.byte_level) {
         for (int64_t at = size_max(from, 1); at < size; at++)
-            if (starts_character(text[at]) && separates_characters(tokenizer, text + at))
+            if (starts_character(text[at]) && separates_characters(pipeline, text + at))
                 return at;
         return 0;
     }
-    const Pattern *word_break = &tokenizer->pre.word_break;
+    const Pattern *word_break = &pipeline->pre.word_break;
     Error ignored;
     for (Range match = {from, from}; word_break->code && match.end < size;)
         if (pattern_find(word_break, encoder->match, text, size, match.end, &match, &ignored) ==
                 STATUS_OK &&
-            match.begin < size && separates_all(tokenizer, text + match.begin))
+            match.begin < size && separates_all(pipeline, text + match.begin))
             return match.begin;
     return 0;
 }

@@ -12,7 +12,7 @@ typedef struct {
 
 Mark field_mark(Fields *fields, const char *name);
 
-// Replaces `out` with `first` and the text, with any `space` for each space. False without memory.
+// Replaces `out` with `first` and the text, with any `space` for each space. Fails without memory.
 bool mark_spaces(Pool *pool, Mark first, Mark space, const char *text, int64_t size, Bytes *out);
 
 // NFC never comes with marks.
@@ -25,6 +25,6 @@ typedef struct {
 Status normalizer_load(Normalizer *normalizer, Fields *root, bool byte_level);
 
 // Moves *text and *size to the result, which may lie in `scratch`. Text that `continues` other text
-// gets no first mark. False if memory ran out.
+// gets no first mark. Returns false if memory ran out.
 bool normalize(const Normalizer *normalizer, Pool *pool, Normalized *scratch, bool continues,
                const char **text, int64_t *size);

@@ -42,6 +42,6 @@ typedef struct {
 Status pre_tokenizer_load(PreTokenizer *pre, Fields *root, bool literally);
 void pre_tokenizer_free(PreTokenizer *pre);
 
-// The first match at or after `from`; {size, size} if there is none.
+// Finds the first match at or after `from`, or gives {size, size} if there is none.
 Status pattern_find(const Pattern *pattern, pcre2_match_data *scratch, const char *text,
                     int64_t size, int64_t from, Range *match, Error *error);

@@ -1,7 +1,9 @@
-// Finds a tokenizer's files, loads its parts, and settles on its end token.
-#include "tokenizer/tokenizer_parts.h"
+// Finds a tokenizer's files, loads its stages, and settles on its end token.
+#include "tokenizer/tokenizer.h"
 
 #include "base/file.h"
+#include "tokenizer/decoder.h"
+#include "tokenizer/pipeline.h"
 #include "tokenizer/post_processor.h"
 
 #include <stdlib.h>
@@ -10,6 +12,14 @@
 
 enum { BYTES_END_TOKEN = 256 };
 
+struct Tokenizer {
+    Pool pool;
+    Pipeline pipeline;
+    Ids prefix;
+    int32_t end_token;
+    Spellings spellings;
+};
+
 static bool is_plain_bytes(const TokenizerOptions *options) {
     return options->path && strcmp(options->path, "bytes") == 0;
 }
@@ -17,12 +27,10 @@ static bool is_plain_bytes(const TokenizerOptions *options) {
 // Fails if the path is, or holds, a tokenizer in a format that came before tokenizer.json.
 static Status refuse_older_format(const char *path, Error *error) {
     static const char *const names[] = {"tokenizer.model", "vocab.json", "merges.txt"};
-    const char *slash = strrchr(path, '/');
     for (int32_t i = 0; i < COUNT_OF(names); i++) {
         char inside[PATH_MAX];
         TRY(path_join(inside, path, names[i], error));
-        if (path_exists(inside) ||
-            (path_exists(path) && strcmp(slash ? slash + 1 : path, names[i]) == 0))
+        if (path_exists(inside) || (path_exists(path) && strcmp(path_name(path), names[i]) == 0))
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: %s cannot be read, only tokenizer.json; write that with transformers, "
                         "by AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW), and give "
@@ -54,17 +62,19 @@ static Status open_files(const TokenizerOptions *options, TokenizerFiles *files,
 static Status find_token(const Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
                          int32_t *id, Error *error) {
     const json_t *known = json_object_get(vocabulary, text);
-    *id = known ? (int32_t)json_integer_value(known) : added_tokens_id(&tokenizer->added, text);
+    *id = known ? (int32_t)json_integer_value(known)
+                : added_tokens_id(&tokenizer->pipeline.added, text);
     json_t *valid_utf8 = *id < 0 ? json_string(text) : NULL;
     if (!valid_utf8)
         return STATUS_OK;
     json_decref(valid_utf8);
 
     Encoder *encoder = NULL;
-    TRY(encoder_create(&encoder, tokenizer, error));
+    TRY(tokenizer_new_encoder(tokenizer, &encoder, error));
     Tokens tokens;
     Status status = encoder_continue(encoder, text, (int64_t)strlen(text), &tokens, error);
-    if (status == STATUS_OK && tokens.count == 1 && tokens.ids[0] != tokenizer->bpe.unknown)
+    if (status == STATUS_OK && tokens.count == 1 &&
+        tokens.ids[0] != tokenizer->pipeline.bpe.unknown)
         *id = tokens.ids[0];
     encoder_free(encoder);
     return status;
@@ -81,7 +91,7 @@ static Status set_end_token(Tokenizer *tokenizer, const json_t *vocabulary, cons
     return STATUS_OK;
 }
 
-// -1 if there is none.
+// Returns -1 if there is none.
 static int32_t default_end_token(const TokenizerOptions *options, const TokenizerFiles *files) {
     if (!files->names_end && options->fallback_end_token >= 0)
         return options->fallback_end_token;
@@ -105,27 +115,28 @@ static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *opt
 }
 
 // Truncation and padding are left out: the rows' length decides both.
-static Status load_parts(Tokenizer *tokenizer, const TokenizerOptions *options,
-                         const TokenizerFiles *files, Error *error) {
+static Status load_stages(Tokenizer *tokenizer, const TokenizerOptions *options,
+                          const TokenizerFiles *files, Error *error) {
     Fields root = {files->tree, files->place.file, .error = error};
     Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
-    TRY(pre_tokenizer_load(&tokenizer->pre, &root, options->literally));
-    bool byte_level = tokenizer->pre.byte_level;
-    TRY(bpe_load(&tokenizer->pool, &tokenizer->bpe, &model, byte_level));
-    TRY(normalizer_load(&tokenizer->normalizer, &root, byte_level));
-    TRY(added_tokens_load(&tokenizer->pool, &tokenizer->added, files, &tokenizer->normalizer,
-                          error));
-    TRY(post_processor_load(&tokenizer->pool, &tokenizer->prefix, &root));
-    TRY(decoder_load(&tokenizer->pool, &tokenizer->spellings, &root, files->vocabulary,
-                     &tokenizer->added, byte_level));
+    Pool *pool = &tokenizer->pool;
+    Pipeline *pipeline = &tokenizer->pipeline;
+    TRY(pre_tokenizer_load(&pipeline->pre, &root, options->literally));
+    bool byte_level = pipeline->pre.byte_level;
+    TRY(bpe_load(pool, &pipeline->bpe, &model, byte_level));
+    TRY(normalizer_load(&pipeline->normalizer, &root, byte_level));
+    TRY(added_tokens_load(pool, &pipeline->added, files, &pipeline->normalizer, error));
+    TRY(post_processor_load(pool, &tokenizer->prefix, &root));
+    TRY(decoder_load(pool, &tokenizer->spellings, &root, files->vocabulary, &pipeline->added,
+                     byte_level));
     return choose_end_token(tokenizer, options, files, error);
 }
 
 static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error *error) {
     if (is_plain_bytes(options)) {
-        tokenizer->plain_bytes = true;
+        tokenizer->pipeline.plain_bytes = true;
         tokenizer->end_token = BYTES_END_TOKEN;
-        tokenizer->bpe.unknown = -1;
+        tokenizer->pipeline.bpe.unknown = -1;
         TRY(decoder_load_plain_bytes(&tokenizer->pool, &tokenizer->spellings, error));
         return options->end_token ? set_end_token(tokenizer, NULL, options->end_token, error)
                                   : STATUS_OK;
@@ -133,7 +144,7 @@ static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error 
     TokenizerFiles files = {0};
     Status status = open_files(options, &files, error);
     if (status == STATUS_OK)
-        status = load_parts(tokenizer, options, &files, error);
+        status = load_stages(tokenizer, options, &files, error);
     tokenizer_files_close(&files);
     return status;
 }
@@ -155,7 +166,7 @@ Status tokenizer_load(Tokenizer **tokenizer, const TokenizerOptions *options, Er
 void tokenizer_free(Tokenizer *tokenizer) {
     if (!tokenizer)
         return;
-    pre_tokenizer_free(&tokenizer->pre);
+    pre_tokenizer_free(&tokenizer->pipeline.pre);
     pool_free(&tokenizer->pool);
 }
 
@@ -163,30 +174,21 @@ int32_t tokenizer_end_token(const Tokenizer *tokenizer) {
     return tokenizer->end_token;
 }
 
-Tokens tokenizer_prefix(const Tokenizer *tokenizer) {
-    static const int32_t none[1]; // so that callers may pass the ids to memcpy
-    const Ids *prefix = &tokenizer->prefix;
-    return (Tokens){prefix->count > 0 ? prefix->items : none, prefix->count};
+Status tokenizer_new_encoder(const Tokenizer *tokenizer, Encoder **encoder, Error *error) {
+    return encoder_create(encoder, &tokenizer->pipeline, error);
 }
 
 Tokens tokenizer_missing_prefix(const Tokenizer *tokenizer, Tokens text) {
-    Tokens prefix = tokenizer_prefix(tokenizer);
-    for (int64_t i = 0; i < prefix.count; i++)
-        if (i >= text.count || text.ids[i] != prefix.ids[i])
-            return prefix;
-    return (Tokens){prefix.ids, 0};
+    static const int32_t none[1]; // so that callers may pass the ids to memcpy
+    const Ids *prefix = &tokenizer->prefix;
+    for (int64_t i = 0; i < prefix->count; i++)
+        if (i >= text.count || text.ids[i] != prefix->items[i])
+            return (Tokens){prefix->items, prefix->count};
+    return (Tokens){none, 0};
 }
 
-TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id, bool opens_text) {
-    const Spelling *spelling = decoder_find(&tokenizer->spellings, id);
-    if (!spelling)
-        return (TokenText){"", 0};
-    return opens_text ? spelling->opening : spelling->text;
-}
-
-bool tokenizer_is_special(const Tokenizer *tokenizer, int32_t id) {
-    const Spelling *spelling = decoder_find(&tokenizer->spellings, id);
-    return spelling && spelling->special;
+TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id) {
+    return decoder_find(&tokenizer->spellings, id);
 }
 
 static Status hash_file(const char *path, uint64_t *hash, Error *error) {

@@ -40,7 +40,7 @@ bool is_white_space(int32_t point) {
 }
 
 bool is_word_character(int32_t point) {
-    // The joiners, and the symbols that count as alphabetic: letters in circles and squares.
+    // These are the joiners, and the letters in circles and squares, which count as alphabetic.
     static const Range others[] = {{0x200c, 0x200e},
                                    {0x24b6, 0x24ea},
                                    {0x1f130, 0x1f14a},
@@ -66,7 +66,7 @@ bool is_inert_in_nfc(int32_t point) {
 }
 
 static bool append_composed(Pool *pool, const char *text, int32_t size, Normalized *out) {
-    // No character decomposes into more than 3 for each 2 of its bytes.
+    // No character decomposes into more than 3 code points for each 2 of its bytes.
     int64_t room = 2 * (int64_t)size;
     if (!ARRAY_RESERVE(pool, &out->points, room + 1))
         return false;

@@ -17,14 +17,14 @@ static inline bool starts_character(char byte) {
 bool is_white_space(int32_t point);
 bool is_word_character(int32_t point); // \w, by Unicode's standard for regular expressions
 
-// NFC leaves such a character as it is, and joins it to nothing before it.
+// NFC leaves an inert character as it is, and joins it to nothing before it.
 bool is_inert_in_nfc(int32_t point);
 
-// Ready when zeroed.
+// A zeroed Normalized is ready for use.
 typedef struct {
     Bytes text;
     ARRAY(int32_t) points;
 } Normalized;
 
-// Replaces out->text with the text in NFC. False if memory ran out.
+// Replaces out->text with the text in NFC. Returns false if memory ran out.
 bool normalize_nfc(Pool *pool, const char *text, int32_t size, Normalized *out);

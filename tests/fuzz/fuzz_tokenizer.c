@@ -42,13 +42,12 @@ static void encode(const Tokenizer *tokenizer, const char *text, int64_t size) {
     Encoder *encoder = NULL;
     Error error = {""};
     Tokens tokens;
-    if (accepted(encoder_create(&encoder, tokenizer, &error), &error) &&
+    if (accepted(tokenizer_new_encoder(tokenizer, &encoder, &error), &error) &&
         accepted(encoder_encode(encoder, text, size, &tokens, &error), &error)) {
         for (int64_t i = 0; i < tokens.count; i++) {
             require(tokens.ids[i] >= 0, "no id is negative");
-            TokenText piece = tokenizer_decode(tokenizer, tokens.ids[i], false);
-            require(tokenizer_decode(tokenizer, tokens.ids[i], true).size <= piece.size,
-                    "opening a text adds nothing to a token");
+            TokenText piece = tokenizer_decode(tokenizer, tokens.ids[i]);
+            require(piece.bytes && piece.size >= 0, "every id can be decoded");
         }
         check_cut(encoder, text, size, tokens);
     }

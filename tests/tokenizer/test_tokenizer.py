@@ -52,7 +52,7 @@ def check_text(folder, tokenizer, text):
 
 
 def check_decoding(folder, tokenizer):
-    """Compares the prefix, and the text of short runs of ids that each open in their own way."""
+    """Compares the prefix, and the text that short runs of ids have in the middle of a text."""
     library = Tokenizer.from_file(str(tokenizer))
     dice, text = random.Random(4), random_text(4, 5000)
     starts = [dice.randrange(len(text)) for _ in range(500)]
@@ -61,12 +61,11 @@ def check_decoding(folder, tokenizer):
     (folder / "ids.txt").write_text("".join(" ".join(map(str, run)) + "\n" for run in runs))
     prefix, *lines = tool("print_decoded", tokenizer, folder / "ids.txt").stdout.splitlines()
     assert [int(word) for word in prefix.split()] == library.encode("").ids
-    special = {id for id, token in library.get_added_tokens_decoder().items() if token.special}
+    end = [library.token_to_id(END)]
+    opening = library.decode(end, skip_special_tokens=False)
     for run, line in zip(runs, lines, strict=True):
-        digits, count = line.split(",")
-        ours = bytes.fromhex(digits).decode(errors="replace")
-        assert ours == library.decode(run, skip_special_tokens=False), run
-        assert int(count) == sum(id in special for id in run)
+        ours = bytes.fromhex(line).decode(errors="replace")
+        assert opening + ours == library.decode(end + run, skip_special_tokens=False), run
 
 
 @pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

@@ -75,10 +75,16 @@ static Status run(Job *job, Error *error) {
     TRY(source_reopen(&job->source, &request, error));
     ModelFacts facts;
     TRY(model_build(&job->source, DROPOUT_FROM_CONFIG, &job->graph, &facts, error));
+    json_t *settled = NULL;
+    Status status = model_settle_config(&job->source, DROPOUT_FROM_CONFIG, &settled, &facts, error);
+    const json_t *bos = json_object_get(settled, "bos_token_id");
+    int32_t bos_token = json_is_integer(bos) ? (int32_t)json_integer_value(bos) : NONE;
+    json_decref(settled);
+    TRY(status);
     printf("{\"family\": \"%s\", \"parameters\": %" PRId64 ", \"vocabulary\": %" PRId64
            ", \"positions\": %" PRId64 ", \"bos\": %d, \"eos\": %d}\n",
            facts.family, graph_parameter_count(&job->graph, false), facts.vocabulary,
-           facts.max_positions, facts.bos_token, facts.eos_token);
+           facts.max_positions, bos_token, facts.eos_token);
     return out ? copy(job, out, seed, error) : STATUS_OK;
 }
 

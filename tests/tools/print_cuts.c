@@ -36,7 +36,7 @@ int main(int count, char **arguments) {
     if (status == STATUS_OK)
         status = tokenizer_load(&tokenizer, &(TokenizerOptions){.path = arguments[1]}, &error);
     if (status == STATUS_OK)
-        status = encoder_create(&encoder, tokenizer, &error);
+        status = tokenizer_new_encoder(tokenizer, &encoder, &error);
     if (status == STATUS_OK)
         status = print_pieces(encoder, text, size, &error);
     if (status != STATUS_OK)

@@ -1,5 +1,5 @@
 // Prints a tokenizer's prefix ids on one line. Then, for each line of ids in a file, prints the
-// bytes that they decode to, in hexadecimal, and how many of them are special.
+// bytes that they decode to, in hexadecimal.
 //
 //     print_decoded TOKENIZER IDS
 #include "base/file.h"
@@ -10,19 +10,17 @@
 #include <stdlib.h>
 
 static void print_lines(const Tokenizer *tokenizer, char *at, const char *end) {
-    Tokens prefix = tokenizer_prefix(tokenizer);
+    Tokens prefix = tokenizer_missing_prefix(tokenizer, (Tokens){0});
     for (int64_t i = 0; i < prefix.count; i++)
         printf("%d ", prefix.ids[i]);
     for (printf("\n"); at < end; at++) {
-        int32_t special = 0;
-        for (bool first = true; at < end && *at != '\n'; first = false) {
+        while (at < end && *at != '\n') {
             int32_t id = (int32_t)strtol(at, &at, 10);
-            TokenText text = tokenizer_decode(tokenizer, id, first);
+            TokenText text = tokenizer_decode(tokenizer, id);
             for (int32_t i = 0; i < text.size; i++)
                 printf("%02x", (uint8_t)text.bytes[i]);
-            special += tokenizer_is_special(tokenizer, id);
         }
-        printf(",%d\n", special);
+        printf("\n");
     }
 }
 

@@ -28,7 +28,7 @@ void cache_folder_protect(const DatasetOptions *options) {
             close_to_others(dirfd(entries), entry->d_name);
     closedir(entries);
 
-    // Its parent is Shardline's folder in the user's cache, unless it is --out.
+    // The cache's parent is Shardline's folder in the user's cache, unless it is --out.
     char parent[PATH_MAX];
     path_parent(parent, options->cache_folder);
     const char *out = options->excluded_folder;

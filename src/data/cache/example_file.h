@@ -9,7 +9,7 @@ enum { FIRST_EXAMPLE_OFFSET = sizeof(int64_t) };
 
 typedef struct {
     int64_t line;        // where it came from, for messages
-    int32_t file;        // likewise: an index into the data's files
+    int32_t file;        // for messages too: an index into the data's files
     int32_t count;       // of ids
     int32_t prompt_size; // without labels: the ids before the first that is trained
     int32_t has_labels;
@@ -26,7 +26,7 @@ Status example_file_append(File *file, const Bytes *examples, Error *error);
 Status example_file_commit(File *file, Error *error);
 Status example_file_open(File *file, const char *path, Error *error);
 
-// Adds an example to those waiting to be appended. False when memory runs out.
+// Adds an example to those waiting to be appended. Returns false if memory runs out.
 bool example_serialise(Pool *pool, Bytes *examples, const ExampleHeader *header, const int32_t *ids,
                        const int32_t *labels);
 
@@ -39,6 +39,6 @@ typedef struct {
     int32_t *labels; // what is predicted in each id's place, or NO_TARGET; the first always is
 } ExampleBuffer;
 
-// The first `count` ids of the example at `offset`, and their labels.
+// Reads the first `count` ids of the example at `offset`, and their labels.
 Status example_read(const File *file, int64_t offset, const ExampleHeader *header, int32_t count,
                     const ExampleBuffer *buffer, Error *error);

@@ -10,7 +10,7 @@
 
 enum { ROWS_A_WRITE = 4096 };
 
-// The rows follow it.
+// The index file starts with this summary, and the rows follow it.
 typedef struct {
     uint64_t checksum; // of the rest of the summary
     uint64_t fingerprint;

@@ -16,7 +16,7 @@ typedef struct {
 Status example_index_write(const char *path, const File *examples, const DataFiles *files,
                            const DatasetOptions *options, const Progress *progress, Error *error);
 
-// Close the file whatever the status.
+// Close `index` whatever the status.
 Status example_index_open(File *index, const char *path, DatasetFacts *facts, Error *error);
 
 Status example_index_read(const File *index, int64_t row, IndexedRow *entry, Error *error);

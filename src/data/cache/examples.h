@@ -5,11 +5,11 @@
 #include "data/cache/example_file.h"
 #include "data/read/data_files.h"
 
-// In both, files->has_text must say whether the rows have any.
+// For examples_prepare and examples_open, files->has_text must say whether the rows have text.
 Status examples_prepare(const DataFiles *files, const DatasetOptions *options,
                         const Progress *progress, Error *error);
 
-// Closed when zeroed.
+// A zeroed Examples is closed.
 typedef struct {
     File file, index;
     DatasetFacts facts;

@@ -17,8 +17,8 @@ enum {
 
 typedef uint32_t BlockChecksum;
 
-// The start of the index file, in the byte order of the machine; so is the key. The blocks'
-// checksums follow.
+// The index file starts with this, in the machine's byte order, and the blocks' checksums follow.
+// The cache key depends on the byte order too.
 typedef struct {
     uint64_t checksum; // of the rest
     uint64_t token_hash;
@@ -238,7 +238,8 @@ static Status refuse_changed(const CachedTokens *tokens, Range block, Error *err
                 last == first ? "" : ", or a file from there to ", last == first ? "" : last);
 }
 
-// Times would not do: moving a file changes them, and rewriting it need not.
+// A checksum notices a change where file times would not: moving a file changes its times, and
+// rewriting it need not.
 static Status read_block(CachedTokens *tokens, Range block, Error *error) {
     BlockChecksum expected = 0;
     int64_t offset = tokens->checksums_offset + checksums_size(block.begin);

@@ -8,7 +8,7 @@
 
 Status token_cache_prepare(const DatasetOptions *options, const Progress *progress, Error *error);
 
-// Closed when zeroed.
+// A zeroed CachedTokens is closed.
 typedef struct {
     TokenStream stream;
     uint64_t hash; // of its tokens
@@ -18,7 +18,7 @@ typedef struct {
     int64_t *block;        // room for one
 } CachedTokens;
 
-// It lives in the pool. Call token_cache_close whatever the status.
+// The tokens' memory belongs to the pool. Call token_cache_close whatever the status.
 Status token_cache_open(CachedTokens *tokens, Pool *pool, const DatasetOptions *options,
                         Error *error);
 void token_cache_close(CachedTokens *tokens);

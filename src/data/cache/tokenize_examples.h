@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "data/read/data_files.h"
 
-// Whether any file's rows are text rather than ids. Reads first rows only.
+// Finds whether any file's rows are text rather than ids, by reading each file's first row.
 Status examples_have_text(const DataFiles *files, RecordFields fields, bool *has_text,
                           Error *error);
 

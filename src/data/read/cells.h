@@ -14,7 +14,7 @@ typedef struct {
     int64_t list_position;
 } Cell;
 
-// Ready when zeroed but for the first two members.
+// Set `path` and `is_json`, and zero the rest.
 typedef struct {
     const char *path;
     bool is_json; // the values are spelled as in JSON; otherwise they are plain text

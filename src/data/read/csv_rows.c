@@ -45,7 +45,7 @@ static Status refuse_quote(const CsvRows *rows, const char *cause, Error *error)
                       cause);
 }
 
-// From after the opening quote.
+// Reads a value whose opening quote has been taken.
 static Status read_quoted(CsvRows *rows, Error *error) {
     Cursor *cursor = rows->cursor;
     int32_t begin = rows->row->text.count;
@@ -116,7 +116,7 @@ static bool next_line(Cursor *cursor) {
     return cursor_peek(cursor) != CURSOR_END;
 }
 
-// Excel's first line `sep=;`, or 0.
+// Takes Excel's first line `sep=;` and returns its separator, or returns 0.
 static int take_declared_separator(Cursor *cursor) {
     if (cursor_peek(cursor) == CURSOR_END)
         return 0;
@@ -201,7 +201,7 @@ Status csv_rows_start(CsvRows *rows, const RecordFields *fields, Error *error) {
     return STATUS_OK;
 }
 
-// As joining files leaves it. In a single column it could as well be a value.
+// Joining files repeats the header. In a single column, such a row could as well be a value.
 static bool repeats_header(const CsvRows *rows) {
     const Cells *row = rows->row;
     if (rows->names.count < 2 || row->cells.count < rows->names.count)

@@ -4,7 +4,7 @@
 #include "data/read/cells.h"
 #include "data/read/cursor.h"
 
-// Ready when zeroed but for the pointers and the separator that the file's name suggests.
+// Set the pointers and the separator that the file's name suggests, and zero the rest.
 typedef struct {
     Cursor *cursor;
     Cells *row;

@@ -5,7 +5,7 @@
 
 enum { CURSOR_END = -1 };
 
-// Closed when zeroed. A failure to read looks like the end of the file, and is kept in `status`.
+// A zeroed Cursor is closed. A failure to read looks like the file's end, and is kept in `status`.
 typedef struct {
     Pool pool;
     TextFile text;
@@ -44,8 +44,8 @@ static inline bool cursor_take(Cursor *cursor, int byte) {
     return cursor_peek(cursor) == byte && cursor_next(cursor) == byte;
 }
 
-// Passes over a byte-order mark, such as joining files leaves at the start of a line.
+// Skips a byte-order mark, such as joining files leaves at the start of a line.
 bool cursor_take_mark(Cursor *cursor);
 
-// The failure to read if there was one, as it is the cause of any other; otherwise `status`.
+// Returns the cursor's failure to read, which is the cause of any other; or else `status`.
 Status cursor_status(const Cursor *cursor, Status status, Error *error);

@@ -19,7 +19,7 @@ typedef struct {
     bool passed_excluded; // while expanding the current argument
 } Search;
 
-// The folders being walked, innermost first, to notice a link that leads back into one.
+// This lists the folders being walked, innermost first, to notice a link back into one.
 typedef struct Ancestor {
     const struct Ancestor *parent;
     dev_t device;
@@ -114,7 +114,7 @@ static int compare_paths(const void *a, const void *b) {
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
-// Otherwise glob passes over a folder that it cannot list, and its files would go missing.
+// Without this, glob skips a folder that it cannot list, and its files would go missing.
 static int stops_glob(const char *folder, int cause) {
     (void)folder;
     return cause != ENOENT && cause != ENOTDIR;
@@ -152,7 +152,7 @@ static Status add_argument(Search *search, const char *argument, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT, "found no files in %s%s", argument,
                     search->passed_excluded
                         ? " outside the folder that the run writes to; choose another --out"
-                        : "; check the name (hidden files are passed over)");
+                        : "; check the name (hidden files are skipped)");
     return STATUS_OK;
 }
 

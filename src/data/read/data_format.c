@@ -28,7 +28,7 @@ static const struct {
     {{"pdf", "doc", "docx", "odt", "rtf", "epub"}, "save it as plain text"},
 };
 
-// The extension of the path's first `size` bytes, which is empty if they have none.
+// Finds the extension of the path's first `size` bytes, which is empty if they have none.
 static Range find_extension(const char *path, int64_t size) {
     const char *dot = memrchr(path, '.', (size_t)size);
     Range range = {dot ? dot + 1 - path : size, size};
@@ -47,8 +47,8 @@ static bool is_spelled(const char *path, Range range, const char *extension) {
 
 Status data_format_find(const char *path, DataFormat *format, Error *error) {
     Range extension = find_extension(path, (int64_t)strlen(path));
-    bool packed = is_spelled(path, extension, "gz");
-    if (packed)
+    bool compressed = is_spelled(path, extension, "gz");
+    if (compressed)
         extension = find_extension(path, strrchr(path, '.') - path);
     for (int32_t i = 0; i < COUNT_OF(unsupported_formats); i++)
         for (const char *const *known = unsupported_formats[i].extensions; *known; known++)
@@ -59,7 +59,7 @@ Status data_format_find(const char *path, DataFormat *format, Error *error) {
     for (int32_t i = 0; i < COUNT_OF(formats); i++)
         if (is_spelled(path, extension, formats[i].extension))
             *format = formats[i].format;
-    if (packed && (*format == DATA_NPY || *format == DATA_BIN))
+    if (compressed && (*format == DATA_NPY || *format == DATA_BIN))
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s: token files are read in place, so unpack it first, as with gunzip", path);
     return STATUS_OK;

@@ -7,10 +7,10 @@
 
 typedef enum { DATA_TEXT, DATA_NPY, DATA_BIN, DATA_JSON, DATA_CSV, DATA_TSV } DataFormat;
 
-// Refuses a format that is not built.
+// Refuses a format that is not supported, and says how to convert it.
 Status data_format_find(const char *path, DataFormat *format, Error *error);
 
-// The others are streams of tokens.
+// A format that does not hold examples is a stream of text or tokens.
 static inline bool data_format_holds_examples(DataFormat format) {
     return format == DATA_JSON || format == DATA_CSV || format == DATA_TSV;
 }

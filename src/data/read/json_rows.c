@@ -37,7 +37,7 @@ static Status refuse(JsonRows *rows, const Cell *cell, const char *expected, Err
                       field, expected, rows->cursor->line);
 }
 
-// From after the opening quote to after the closing one, which is not copied. `row` may be NULL.
+// Takes the rest of a string, and copies it without its closing quote unless `row` is NULL.
 static bool copy_string(Cursor *cursor, Cells *row) {
     for (bool escaped = false; !row || !row->too_large;) {
         int byte = cursor_peek(cursor);
@@ -62,7 +62,7 @@ static Status read_string(JsonRows *rows, const Cell *cell, Error *error) {
     return STATUS_OK;
 }
 
-// From after the opening bracket.
+// Reads a list or an object whose opening bracket has been taken.
 static Status read_nested(JsonRows *rows, const Cell *cell, Error *error) {
     for (int64_t depth = 1; depth > 0;) {
         int byte = cursor_next(rows->cursor);
@@ -128,7 +128,7 @@ static Status read_name(JsonRows *rows, Cell *cell, Error *error) {
     return STATUS_OK;
 }
 
-// From after the opening brace.
+// Reads a row whose opening brace has been taken.
 static Status read_members(JsonRows *rows, Error *error) {
     Cursor *cursor = rows->cursor;
     while (!take_mark(cursor, '}')) {
@@ -144,7 +144,7 @@ static Status read_members(JsonRows *rows, Error *error) {
     return STATUS_OK;
 }
 
-// Passes over all that may stand between two rows. False if no row can follow.
+// Skips all that may stand between two rows. Returns false if no row can follow.
 static bool find_row(JsonRows *rows) {
     Cursor *cursor = rows->cursor;
     while (rows->in_array || !rows->in_wrapper) {

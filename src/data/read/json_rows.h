@@ -4,7 +4,7 @@
 #include "data/read/cells.h"
 #include "data/read/cursor.h"
 
-// Ready when zeroed but for the pointers.
+// Set the pointers, and zero the rest.
 typedef struct {
     Cursor *cursor;
     Cells *row;
@@ -12,13 +12,13 @@ typedef struct {
     bool in_wrapper; // the array is a member of an object, whose other members are of no interest
 } JsonRows;
 
-// Leaves the values unparsed, so that one that is never used may be anything, such as NaN.
+// Reads the next row. Its values stay unparsed, so an unused one may be anything, such as NaN.
 Status json_rows_read(JsonRows *rows, bool *found, Error *error);
 
 // Whether the row just read is all that the file holds, with no array around it.
 bool json_rows_is_whole_file(JsonRows *rows);
 
-// Goes back to a list of objects in that row, and reads those as the rows.
+// Goes back to a list of objects in the row just read, and reads those as the rows.
 Status json_rows_enter(JsonRows *rows, const Cell *list, Error *error);
 
 // Overwrites a cell's string with the text that it spells, and returns that text's size. Returns -1

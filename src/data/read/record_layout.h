@@ -16,7 +16,7 @@ typedef struct {
     FieldName optional;      // input; labels
 } Layout;
 
-// How many needed fields the largest whole set in the row has: 0, 1 or 2.
+// Counts the required fields of the largest layout that the row has in full: 0, 1 or 2.
 int32_t layout_count_matches(const Cells *row, const RecordFields *fields);
 
 // Refuses a row with no whole set of fields, or with several.

@@ -68,7 +68,7 @@ static Status start(RecordReader *reader, const RecordFields *fields, Error *err
     Layout *layout = &reader->layout;
     const Cell *cell = NULL;
     TRY(layout_choose(row, fields, layout, error));
-    // Looked for now, so that a duplicate column is blamed on the header's line.
+    // The cells are looked for now, so that a duplicate column is blamed on the header's line.
     TRY(layout_find_cell(row, layout->first, &cell, error));
     TRY(layout_find_cell(row, layout->second, &cell, error));
     TRY(layout_find_cell(row, layout->optional, &cell, error));

@@ -9,7 +9,7 @@
 
 enum { RECORD_SIZE_LIMIT = 16 << 20, LABEL_IGNORED = -100 }; // the limit is in bytes of a row
 
-// --text-field, --prompt-field and --completion-field. Each is NULL unless the user gave it.
+// These are --text-field, --prompt-field and --completion-field. Each is NULL unless given.
 typedef struct {
     const char *text, *prompt, *completion;
 } RecordFields;
@@ -21,13 +21,13 @@ typedef enum {
     RECORD_IDS,
 } RecordKind;
 
-// Valid UTF-8 that may be empty, and may hold NUL.
+// This is valid UTF-8, which may be empty and may hold NUL.
 typedef struct {
     const char *bytes;
     int32_t size;
 } RecordText;
 
-// What it points to lasts until the next read. Members of other kinds are zero.
+// A record's texts and ids last until the next read. Members of other kinds are zero.
 typedef struct {
     RecordKind kind;
     int64_t line; // where the row begins, from 1
@@ -48,7 +48,7 @@ Status records_open(RecordReader **reader, const char *path, DataFormat format, 
 // a file with no rows.
 Status records_read(RecordReader *reader, Record *record, Error *error);
 
-// How many of the file's stored bytes have been read, for progress.
+// Returns how many of the file's stored bytes have been read, for progress.
 int64_t records_offset(const RecordReader *reader);
 
 void records_close(RecordReader *reader); // NULL is allowed

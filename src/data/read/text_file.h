@@ -9,7 +9,7 @@
 
 enum { LONGEST_CHARACTER = 4 }; // in bytes, in both encodings
 
-// Closed when zeroed.
+// A zeroed TextFile is closed.
 typedef struct {
     File file;
     Gzip *gzip; // NULL if the file is not compressed

@@ -10,8 +10,8 @@ typedef struct {
     NpyFile *held; // or NULL
 } StreamPart;
 
-// Empty when zeroed but for the first two members. Of the files that it does not hold, it
-// keeps one open.
+// Set `vocabulary` and `token_type`, and zero the rest. Besides the files that it holds, a stream
+// keeps the latest one open.
 typedef struct {
     int32_t vocabulary;
     TokenType token_type;
@@ -21,7 +21,7 @@ typedef struct {
     NpyFile open;
 } TokenStream;
 
-// Keeps the pointer to the path.
+// The path is not copied, and must outlive the stream.
 Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
                            int64_t count, Error *error);
 

@@ -1,0 +1,41 @@
+// Tokenises data files on several threads and in bounded memory. In each round, one thread reads
+// the next chunks, all threads encode them, and one thread writes their ids in order.
+#pragma once
+
+#include "base/size.h"
+#include "data/read/data_files.h"
+
+enum { CHUNK_SIZE = 64 * KIB }; // the usual size of a chunk's input
+
+// A stretch of one file.
+typedef struct {
+    Pool pool;
+    int32_t file;
+    const char *path;
+    bool starts_file, ends_file;
+    int64_t size;   // of its input in memory
+    int64_t offset; // how many of the file's stored bytes were read up to its end
+    void *contents; // zeroed at first; the steps keep the input and the ids here
+    Status status;  // of its encoding
+    Error error;
+} Chunk;
+
+// One thread's means of encoding. Both are NULL if the files have no text.
+typedef struct {
+    const Tokenizer *tokenizer;
+    Encoder *encoder;
+} Worker;
+
+typedef struct {
+    void *context;
+    size_t contents_size;
+    // Fills the chunk's contents, and sets its size, its offset and whether it ends the file.
+    Status (*read)(void *context, const Worker *worker, Chunk *chunk, Error *error);
+    // Runs on any thread.
+    Status (*encode)(const void *context, const Worker *worker, Chunk *chunk, Error *error);
+    Status (*write)(void *context, const Chunk *chunk, Error *error);
+} RoundSteps;
+
+// Goes through all the files but token files.
+Status rounds_run(const RoundSteps *steps, const DataFiles *files, const DatasetOptions *options,
+                  const Progress *progress, Error *error);
