@@ -41,7 +41,7 @@ static Status load_shard(ShardReader *reader, Trainer *trainer, float *chunk,
 
 Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Progress *progress,
                        Error *error) {
-    ShardReader reader = shard_reader_open(checkpoint, &trainer->plan->evaluation);
+    ShardReader reader = shard_reader_open(checkpoint, &trainer->plan->model);
     float *chunk = malloc(TENSORS_CHUNK * sizeof *chunk);
     Status status =
         chunk ? load_shard(&reader, trainer, chunk, progress, error) : FAIL_NO_MEMORY(error);

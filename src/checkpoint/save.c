@@ -30,9 +30,8 @@ int64_t checkpoint_size(const Trainer *trainer) {
     const Plan *plan = trainer->plan;
     enum { ENTRY_BYTES = 256, FILE_BYTES = 8192 }; // but for a name; with a partly filled block
     int64_t bytes = (int64_t)(plan->shards + 1) * FILE_BYTES;
-    for (int32_t i = 0; i < plan->evaluation.parameters.count; i++) {
-        SavedParameter parameter =
-            parameter_as_planned(plan, &plan->evaluation.parameters.items[i]);
+    for (int32_t i = 0; i < plan->model.parameters.count; i++) {
+        SavedParameter parameter = parameter_as_planned(plan, &plan->model.parameters.items[i]);
         int64_t entry = ENTRY_BYTES + (int64_t)strlen(parameter.name);
         int64_t pieces = range_size(saved_shards(&parameter, (Range){0, parameter.elements}));
         int64_t kind =
@@ -68,7 +67,7 @@ static const char *shard_name(Pool *pool, int32_t shard) {
 
 static void list_tensors(Save *save, int32_t index, int32_t shard) {
     const Plan *plan = save->trainer->plan;
-    const Parameter *parameter = &plan->evaluation.parameters.items[index];
+    const Parameter *parameter = &plan->model.parameters.items[index];
     SavedParameter saved = parameter_as_planned(plan, parameter);
     Range piece = saved_piece(&saved, shard);
     if (range_size(piece) == 0)
@@ -90,7 +89,7 @@ static Status read_tensor(void *context, int32_t tensor, Range elements, float *
 }
 
 static Status write_shard(Save *save, int32_t shard, Error *error) {
-    const Graph *graph = &save->trainer->plan->evaluation;
+    const Graph *graph = &save->trainer->plan->model;
     for (int32_t i = 0; i < graph->parameters.count; i++)
         list_tensors(save, i, shard);
     const char *name = shard_name(&save->pool, shard);
@@ -132,9 +131,9 @@ static Status write_manifest(const Save *save, Manifest *manifest, Error *error)
         SavedFile file = {shard_name(pool, shard), {digest[0], (uint64_t)digest[1]}};
         ARRAY_PUSH(pool, &manifest->shards, file);
     }
-    for (int32_t i = 0; i < plan->evaluation.parameters.count; i++)
+    for (int32_t i = 0; i < plan->model.parameters.count; i++)
         ARRAY_PUSH(pool, &manifest->parameters,
-                   parameter_as_planned(plan, &plan->evaluation.parameters.items[i]));
+                   parameter_as_planned(plan, &plan->model.parameters.items[i]));
     TRY(POOL_STATUS(pool, error));
 
     char path[PATH_MAX];

@@ -4,7 +4,7 @@
 
 #include "comm/world.h"
 #include "device/cuda/module.h"
-#include "graph/groups.h"
+#include "graph/rank_group.h"
 
 // Memory that a collective may use as it likes, in slices if its data is larger.
 typedef struct {
@@ -31,7 +31,7 @@ struct Communicator {
     void (*reduce_replicas)(Communicator *communicator, float *values, int64_t count,
                             DataType reduce_dtype, Scratch scratch);
 
-    void (*join_sums)(Communicator *communicator, Group group, ExactSum *sum);
+    void (*join_sums)(Communicator *communicator, RankGroup group, ExactSum *sum);
 };
 
 // Collective. For devices whose memory the host can read. `shard_group` divides the world's size.

@@ -27,7 +27,7 @@ typedef struct {
 
 static_assert(sizeof(Call) <= HOST_ARGUMENT_BYTES, "a call must fit a stream's queue");
 
-static void queue(Communicator *communicator, Group group, HostFunction function, Call call) {
+static void queue(Communicator *communicator, RankGroup group, HostFunction function, Call call) {
     HostCommunicator *self = (HostCommunicator *)communicator;
     call.team = &self->teams[group];
     self->device->call(self->device, STREAM_COMMUNICATE, function, &call, sizeof call);
@@ -85,7 +85,7 @@ static Status run_join_sums(void *argument, Error *error) {
                                           EXACT_SUM_WORDS, error);
 }
 
-static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
+static void join_sums(Communicator *communicator, RankGroup group, ExactSum *sum) {
     queue(communicator, group, run_join_sums, (Call){.sum = sum});
 }
 

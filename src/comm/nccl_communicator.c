@@ -73,7 +73,7 @@ static void reduce_replicas(Communicator *communicator, float *values, int64_t c
     }
 }
 
-static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
+static void join_sums(Communicator *communicator, RankGroup group, ExactSum *sum) {
     const NcclCommunicator *self = (NcclCommunicator *)communicator;
     self->nccl->join_sums(self->device, self->groups[group], sum);
 }

@@ -80,7 +80,7 @@ static void reduce_replicas(Communicator *communicator, float *values, int64_t c
     }
 }
 
-static void join_sums(Communicator *communicator, Group group, ExactSum *sum) {
+static void join_sums(Communicator *communicator, RankGroup group, ExactSum *sum) {
     const StagedCommunicator *self = (StagedCommunicator *)communicator;
     to_host(self, self->stage, sum, sizeof *sum);
     self->host->join_sums(self->host, group, (ExactSum *)self->stage);

@@ -99,7 +99,7 @@ static Status describe(const Options *options, const Graph *graph, PlanOptions *
     int64_t rank_rows = divide_up(options->batch_size, options->ranks);
     *plan = (PlanOptions){
         .training = training,
-        .predicts = predicts,
+        .output = predicts ? OUTPUT_LOGITS : OUTPUT_LOSS,
         .length = (int32_t)options->seq_len,
         .batch_rows = options->batch_size,
         .ranks = (int32_t)options->ranks,

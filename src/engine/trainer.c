@@ -37,7 +37,7 @@ Status trainer_open(Trainer *trainer, const World *world, const Options *options
     *trainer = (Trainer){.world = world, .options = options, .plan = plan};
     trainer->state.scaler = loss_scaler_start(options->loss_scale);
     int64_t slots = (int64_t)plan->options.micro_batch * plan->options.length;
-    TRY(world_agree(world, health_open(&trainer->health, &plan->evaluation, slots, error), error));
+    TRY(world_agree(world, health_open(&trainer->health, &plan->model, slots, error), error));
     TRY(hardware_open(hardware, world, plan->target.threads, plan->shards, &trainer->device,
                       &trainer->communicator, error));
     return start_runtime(trainer, offload_folder, error);
@@ -116,7 +116,7 @@ Status trainer_step(Trainer *trainer, const MicroBatches *micro_batches, double 
 
 Status trainer_read_state(const Trainer *trainer, StateKind kind, int32_t parameter, Range elements,
                           float *out, Error *error) {
-    const Graph *graph = &trainer->plan->evaluation;
+    const Graph *graph = &trainer->plan->model;
     if (trainer->originals.read && parameter_is_frozen(graph, parameter))
         return trainer->originals.read(trainer->originals.context, parameter, elements, out, error);
     const Parameter *place = &graph->parameters.items[parameter];

@@ -154,7 +154,7 @@ Status transfer_out(Trainer *trainer, Export request, Error *error) {
 Status transfer_to_all(const Trainer *trainer, StateKind kind, int32_t index, float *values,
                        Error *error) {
     const World *world = trainer->world;
-    const Parameter *parameter = &trainer->plan->evaluation.parameters.items[index];
+    const Parameter *parameter = &trainer->plan->model.parameters.items[index];
     for (int32_t shard = 0; shard < trainer->plan->shards; shard++) {
         Range part = shard_of_parameter(trainer, parameter, shard);
         if (range_size(part) == 0)

@@ -2,11 +2,12 @@
 #include "graph/builder.h"
 
 #include "base/size.h"
+#include "graph/step.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 
-// Far above any real model, and low enough that the planner's products fit in 64 bits.
+// These are far above any real model, and low enough that the planner's sizes fit in 64 bits.
 static const int64_t MAX_ELEMENTS = (int64_t)1 << 46;
 static const int64_t MAX_WIDTH = (int64_t)1 << 24;
 
@@ -34,6 +35,9 @@ Builder builder_start(Graph *graph, Error *error) {
 
 Status builder_finish(Builder *builder) {
     Graph *graph = builder->graph;
+    // The batch comes last, because the other tensors' numbers are part of graph_hash.
+    TensorShape slot = {sizeof(Slot) / sizeof(int32_t), ELEMENT_INT32, true};
+    graph->batch = builder_input(builder, "batch", slot);
     if (has_failed(builder)) {
         graph_free(graph);
         return builder->status;
@@ -69,14 +73,14 @@ int32_t builder_parameter(Builder *builder, ParameterSpec parameter) {
     return builder_parameter_group(builder, parameter.name, &parameter, 1);
 }
 
-int32_t builder_parameter_group(Builder *builder, const char *name, const ParameterSpec *weights,
+int32_t builder_parameter_group(Builder *builder, const char *name, const ParameterSpec *parameters,
                                 int32_t count) {
     if (has_failed(builder))
         return NONE;
     Graph *graph = builder->graph;
     int32_t index = graph->parameter_groups.count;
     ParameterGroup parameter_group = {.name = full_name(builder, name), .module = builder->module};
-    for (const ParameterSpec *spec = weights; spec < weights + count; spec++) {
+    for (const ParameterSpec *spec = parameters; spec < parameters + count; spec++) {
         Parameter parameter = {.name = full_name(builder, spec->name),
                                .rows = spec->rows,
                                .columns = spec->columns,
@@ -99,11 +103,28 @@ int32_t builder_parameter_group(Builder *builder, const char *name, const Parame
         parameter_group.decays = parameter.rows > 0;
         ARRAY_PUSH(&graph->pool, &graph->parameters, parameter);
     }
-    Tensor tensor = {
-        .name = parameter_group.name, .role = TENSOR_PARAMETER, .parameter_group = index};
-    parameter_group.tensor = add_tensor(builder, tensor);
+    TensorShape shape = {parameter_group.elements, ELEMENT_RUN, false};
+    parameter_group.tensor =
+        add_tensor(builder, (Tensor){parameter_group.name, TENSOR_PARAMETER, shape, index});
     ARRAY_PUSH(&graph->pool, &graph->parameter_groups, parameter_group);
     return has_failed(builder) ? NONE : parameter_group.tensor;
+}
+
+int32_t builder_input(Builder *builder, const char *name, TensorShape shape) {
+    return has_failed(builder) ? NONE
+                               : add_tensor(builder, (Tensor){name, TENSOR_INPUT, shape, NONE});
+}
+
+void builder_output(Builder *builder, const char *name, int32_t tensor) {
+    if (has_failed(builder))
+        return;
+    Tensor *output = tensor == NONE ? NULL : &builder->graph->tensors.items[tensor];
+    if (output && output->role == TENSOR_ACTIVATION &&
+        graph_find(builder->graph, TENSOR_OUTPUT, name) == NONE)
+        *output = (Tensor){name, TENSOR_OUTPUT, output->shape, NONE};
+    else
+        builder->status = FAIL(builder->error, STATUS_FAILED,
+                               "the output `%s` must be an op's, and be declared once", name);
 }
 
 Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
@@ -120,15 +141,22 @@ Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
     Op op = {kind, attributes, builder->module, graph->ops.count, {0}, {0}};
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
         op.inputs[slot] = slot < input_count ? inputs[slot] : NONE;
-    for (int32_t slot = 0; slot < description->output_count; slot++) {
-        Tensor tensor = {full_name(builder, description->output_names[slot]),
-                         description->ends_graph ? TENSOR_LOSS : TENSOR_ACTIVATION,
-                         description->output_shape(&attributes, slot), NONE};
-        outputs.tensors[slot] = add_tensor(builder, tensor);
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+        const OperandRule *rule = &description->outputs[slot];
+        if (operand_is_required(rule, &attributes))
+            outputs.tensors[slot] =
+                add_tensor(builder, (Tensor){full_name(builder, rule->name), TENSOR_ACTIVATION,
+                                             operand_shape(rule, &attributes), NONE});
+        op.outputs[slot] = outputs.tensors[slot];
     }
-    memcpy(op.outputs, outputs.tensors, sizeof op.outputs);
     ARRAY_PUSH(&graph->pool, &graph->ops, op);
-    return outputs;
+    if (!has_failed(builder))
+        builder->status = graph_check_op(graph, &op, builder->error);
+    if (!has_failed(builder) && input_count > OP_MAX_INPUTS) {
+        error_write(builder->error, "its input %d is one too many", OP_MAX_INPUTS + 1);
+        builder->status = graph_blame_op(graph, &op, builder->error);
+    }
+    return has_failed(builder) ? (Outputs){{NONE, NONE, NONE, NONE}} : outputs;
 }
 
 void builder_adapter(Builder *builder, Adapter adapter) {
@@ -143,5 +171,5 @@ void builder_adapter(Builder *builder, Adapter adapter) {
 }
 
 int64_t builder_width(const Builder *builder, int32_t tensor) {
-    return tensor == NONE ? 0 : builder->graph->tensors.items[tensor].shape.width;
+    return tensor == NONE ? 0 : builder->graph->tensors.items[tensor].shape.elements;
 }

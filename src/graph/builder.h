@@ -9,7 +9,7 @@ typedef struct {
     int32_t module;
     uint32_t dropout_sites, dropout_ops;
     const struct Tuning *tuning; // for the layers in model/, which define it
-    int64_t elements;            // in all weights so far
+    int64_t elements;            // in all parameters so far
     Status status;
     Error *error;
 } Builder;
@@ -30,16 +30,23 @@ typedef struct {
 
 int32_t builder_parameter(Builder *builder, ParameterSpec parameter);
 
-// One parameter, under a name of our own, from several weights end to end.
-int32_t builder_parameter_group(Builder *builder, const char *name, const ParameterSpec *weights,
+// Fuses several parameters end to end into one tensor, under a name of our own.
+int32_t builder_parameter_group(Builder *builder, const char *name, const ParameterSpec *parameters,
                                 int32_t count);
 
-// Appends any forward op (see graph/op.h) and checks nothing but its sizes. Absent inputs are
-// NONE. Sets `dropout_site`. The result holds the op's outputs.
+// Declares a tensor that the host gives to each micro-batch. The name must outlive the graph.
+int32_t builder_input(Builder *builder, const char *name, TensorShape shape);
+
+// Declares an op's output as one of the graph's, which a plan may ask for by this name. A plan
+// leaves out the ops that its output does not depend on. The name must outlive the graph.
+void builder_output(Builder *builder, const char *name, int32_t tensor);
+
 typedef struct {
     int32_t tensors[OP_MAX_OUTPUTS];
 } Outputs;
 
+// Appends an op of graph/op.h, and refuses inputs that the op table does not allow. Absent inputs
+// are NONE. It sets `dropout_site`, and makes the outputs that the op always has.
 Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
                    int32_t input_count);
 
@@ -47,7 +54,7 @@ Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
     builder_op(builder, kind, attributes, (const int32_t[]){__VA_ARGS__},                          \
                (int32_t)(sizeof((const int32_t[]){__VA_ARGS__}) / sizeof(int32_t)))
 
-// Records the adapter whose A and B are the latest two weights; those fields are filled in here.
+// Records the adapter whose A and B are the latest two parameters; those fields are filled in here.
 void builder_adapter(Builder *builder, Adapter adapter);
 
 int64_t builder_width(const Builder *builder, int32_t tensor); // 0 for NONE

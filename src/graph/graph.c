@@ -1,4 +1,4 @@
-// Questions about a graph.
+// Answers questions about a finished graph.
 #include "graph/graph.h"
 
 #include "base/hash.h"
@@ -27,6 +27,15 @@ int32_t graph_block_count(const Graph *graph) {
     return count;
 }
 
+int32_t graph_find(const Graph *graph, TensorRole role, const char *name) {
+    for (int32_t i = 0; i < graph->tensors.count; i++) {
+        const Tensor *tensor = &graph->tensors.items[i];
+        if (tensor->role == role && strcmp(tensor->name, name) == 0)
+            return i;
+    }
+    return NONE;
+}
+
 double graph_op_flops(const Op *op, int64_t length) {
     const OpDescription *description = op_describe(op->kind);
     if (!description->flops || op->outputs[0] == NONE)
@@ -37,8 +46,9 @@ double graph_op_flops(const Op *op, int64_t length) {
     return description->flops(&op->attributes, length, outputs);
 }
 
-// A struct's padding would make its bytes differ. The padding token is left out: it changes only a
-// gradient, and a run may have taken it from a tokenizer.
+// Attributes are listed, because a struct's padding would make its bytes differ. The padding token
+// is left out: it changes only a gradient, and a run may have taken it from a tokenizer. The inputs
+// imply `separate_qkv`. Whatever is added here may count only in ops that use it.
 static uint64_t hash_op(const Op *op, uint64_t hash) {
     const OpAttributes *a = &op->attributes;
     _Static_assert(sizeof *a == 112, "list the new attribute here");
@@ -50,14 +60,19 @@ static uint64_t hash_op(const Op *op, uint64_t hash) {
         a->rope.theta, a->rope.factor, a->rope.low_frequency_factor, a->rope.high_frequency_factor,
         a->rope.original_length, a->scale, (double)a->column, a->dropout, a->dropout_site};
     // clang-format on
-    hash = XXH3_64bits_withSeed(op->inputs, sizeof op->inputs, hash);
+    size_t inputs = OP_MAX_INPUTS;
+    while (inputs > 5 && op->inputs[inputs - 1] == NONE) // stored hashes cover five slots
+        inputs--;
+    hash = XXH3_64bits_withSeed(op->inputs, inputs * sizeof *op->inputs, hash);
     return XXH3_64bits_withSeed(values, sizeof values, hash);
 }
 
 uint64_t graph_hash(const Graph *graph) {
     uint64_t hash = 0;
-    for (int32_t i = 0; i < graph->ops.count; i++)
-        hash = hash_op(&graph->ops.items[i], hash);
+    for (int32_t i = 0; i < graph->ops.count; i++) {
+        if (graph->ops.items[i].kind != OP_HEAD_LOGITS)
+            hash = hash_op(&graph->ops.items[i], hash);
+    }
     for (int32_t i = 0; i < graph->parameters.count; i++)
         hash = hash_text(graph->parameters.items[i].name, hash);
     return hash;

@@ -10,14 +10,18 @@ typedef enum {
     TENSOR_ACTIVATION, // or the gradient of one
     TENSOR_PARAMETER,
     TENSOR_PARAMETER_GRADIENT, // the one kind with several writers, whose results add up
-    TENSOR_LOSS,
-    TENSOR_LOGITS, // one row, whatever the pass's size
+    TENSOR_INPUT,              // the host writes it before a program
+    TENSOR_OUTPUT,             // the host reads it after a program
 } TensorRole;
+
+// The names of the outputs that a language model declares. Training minimises the loss.
+#define OUTPUT_LOSS "loss"
+#define OUTPUT_LOGITS "logits"
 
 typedef struct {
     const char *name;
     TensorRole role;
-    TensorShape shape;       // of an activation, for each token
+    TensorShape shape;
     int32_t parameter_group; // or NONE
 } Tensor;
 
@@ -26,25 +30,25 @@ typedef struct {
     float value; // the constant, the standard deviation, or the bound on either side of 0
 } Initial;
 
-// One tensor of a model's files.
+// One tensor of a model's files: what PyTorch calls a parameter.
 typedef struct {
     const char *name; // as transformers saves it
     int64_t rows;     // 0 for a vector
     int64_t columns;
     Initial initial;
     int32_t parameter_group;
-    int64_t offset;  // of its first element within the parameter
-    bool in_adapter; // so a model's files do not have it
+    int64_t offset;  // of its first element within its parameter group
+    bool in_adapter; // it is LoRA's, so the base model's files do not have it
 } Parameter;
 
 // LoRA's branch beside a linear layer, which adds alpha / rank · B·A·dropout(x) to its output.
 typedef struct {
-    int32_t base, a, b; // weights: the layer's own, [rank, in] and [out, rank]
-    bool inputs_first;  // the layer's own is [in, out]
+    int32_t base, a, b; // parameters: the layer's weight, [rank, in] and [out, rank]
+    bool inputs_first;  // the layer's weight is [in, out]
     double alpha, dropout;
 } Adapter;
 
-// What an op reads: one weight, or several end to end (q, k and v).
+// What an op reads as one operand: one parameter, or several fused end to end (q, k and v).
 typedef struct {
     const char *name;
     int32_t tensor;
@@ -86,6 +90,7 @@ typedef struct {
     ARRAY(Parameter) parameters;
     ARRAY(Adapter) adapters;
     int32_t forward_count;
+    int32_t batch; // the input of Slots, which every op may read without listing it
 } Graph;
 
 void graph_free(Graph *graph);
@@ -93,7 +98,17 @@ void graph_free(Graph *graph);
 int64_t graph_parameter_count(const Graph *graph, bool trainable_only);
 int32_t graph_block_count(const Graph *graph);
 
-// Equal for graphs that compute the same function of the same weights, on any machine.
+// The declared input or output of this name, or NONE.
+int32_t graph_find(const Graph *graph, TensorRole role, const char *name);
+
+// Refuses an op whose operands or attributes are not those that the op table calls for.
+Status graph_check_op(const Graph *graph, const Op *op, Error *error);
+
+// Puts the names of the op and its module before the message, and returns STATUS_FAILED.
+Status graph_blame_op(const Graph *graph, const Op *op, Error *error);
+
+// The hash is equal for graphs that compute the same loss from the same parameters, on any machine.
+// A run's id is made from it and stored in checkpoints, so a model's hash must never change.
 uint64_t graph_hash(const Graph *graph);
 
 // A token's FLOPs in one op, for rows of `length`.

@@ -1,31 +1,9 @@
-// The op table: each op's name, shape rule, FLOPs and gradient rule.
+// The op table: each op's name, operands, FLOPs and gradient rule.
 #include "graph/op.h"
 
 #include "base/size.h"
 
-static TensorShape shape_width(const OpAttributes *attributes, int32_t slot) {
-    (void)slot;
-    return (TensorShape){attributes->width, attributes->fp32};
-}
-
-static TensorShape shape_out_width(const OpAttributes *attributes, int32_t slot) {
-    (void)slot;
-    return (TensorShape){attributes->out_width, attributes->fp32};
-}
-
-static TensorShape shape_norm(const OpAttributes *attributes, int32_t slot) {
-    return (TensorShape){slot == 2 ? 2 : attributes->width, slot > 0};
-}
-
-static TensorShape shape_qkv(const OpAttributes *attributes, int32_t slot) {
-    (void)slot;
-    return (TensorShape){op_qkv_width(attributes), false};
-}
-
-static TensorShape shape_attention(const OpAttributes *attributes, int32_t slot) {
-    int64_t per_head = slot == 0 ? attributes->head_size : 1;
-    return (TensorShape){attributes->heads * per_head, slot == 1};
-}
+#include <stddef.h>
 
 static double flops_linear(const OpAttributes *attributes, int64_t length, int32_t outputs) {
     (void)length;
@@ -33,7 +11,7 @@ static double flops_linear(const OpAttributes *attributes, int64_t length, int32
     return 2.0 * (double)attributes->width * (double)attributes->out_width;
 }
 
-// Two products: scores, and their mix of the values.
+// Two matmuls make the scores and mix the values.
 static double flops_attention(const OpAttributes *attributes, int64_t length, int32_t outputs) {
     (void)outputs;
     double reach = (double)(attributes->window ? size_min(attributes->window, length) : length);
@@ -41,86 +19,166 @@ static double flops_attention(const OpAttributes *attributes, int64_t length, in
     return 4.0 * mean_keys * attributes->heads * attributes->head_size;
 }
 
-// Five products: the scores again, and four gradients.
+// Five matmuls make the scores again, and four gradients.
 static double flops_attention_backward(const OpAttributes *attributes, int64_t length,
                                        int32_t outputs) {
     return 2.5 * flops_attention(attributes, length, outputs);
 }
 
-// One product for the loss, and one for each gradient.
+// One matmul makes the loss, and one more each gradient.
 static double flops_head(const OpAttributes *attributes, int64_t length, int32_t outputs) {
     (void)length;
     return 2.0 * (double)attributes->width * (double)attributes->vocabulary * outputs;
 }
 
+static const char *fault_of_columns(const OpAttributes *attributes) {
+    bool inside =
+        attributes->column >= 0 && attributes->column + attributes->out_width <= attributes->width;
+    return inside ? NULL : "its `out_width` columns from `column` on must lie within `width`";
+}
+
+static const char *fault_of_rope(const OpAttributes *attributes) {
+    return attributes->head_size % 2 == 0 ? NULL : "`head_size` must be even";
+}
+
+static const char *fault_of_attention(const OpAttributes *attributes) {
+    bool divides = attributes->kv_heads > 0 && attributes->heads % attributes->kv_heads == 0;
+    return divides ? NULL : "`kv_heads` must divide `heads`";
+}
+
 // clang-format off
-#define IN(slot) {FROM_INPUT, slot, false}
-#define OUT(slot) {FROM_OUTPUT, slot, false}
-#define D_OUT(slot) {FROM_OUTPUT_GRADIENT, slot, false}
+// An operand is its name, its size and, unless it is always present, when it is.
+#define ROWS(text, ...)      {.name = (text), .form = OPERAND_ACTIVATION, .size = __VA_ARGS__}
+#define FP32(text, ...)      {.name = (text), .form = OPERAND_FP32, .size = __VA_ARGS__}
+#define EITHER(text, ...)    {.name = (text), .form = OPERAND_EITHER, .size = __VA_ARGS__}
+#define SAVED(text, ...)     {.name = (text), .form = OPERAND_SAVED, .size = __VA_ARGS__}
+#define PARAMETER(text, ...) {.name = (text), .form = OPERAND_PARAMETER, .size = __VA_ARGS__}
+#define GRADIENT(text, elements) {(text), OPERAND_GRADIENT, (elements), PRESENT_MAYBE}
+
+#define IN(slot) {FROM_INPUT, slot}
+#define OUT(slot) {FROM_OUTPUT, slot}
+#define D_OUT(slot) {FROM_OUTPUT_GRADIENT, slot}
 
 static const OpDescription descriptions[] = {
     [OP_EMBED] = {
-        .name = "embed", .output_count = 1, .output_names = {"out"}, .output_shape = shape_width,
+        .name = "embed",
+        .inputs = {PARAMETER("table", DIM_TABLE),
+                   PARAMETER("position_table", DIM_POSITION_TABLE, PRESENT_MAYBE)},
+        .outputs = {ROWS("out", DIM_WIDTH)},
         .backward = {{OP_EMBED_BACKWARD, {D_OUT(0)}, 2, {0, 1}}}},
-    [OP_EMBED_BACKWARD] = {.name = "embed_backward"},
+    [OP_EMBED_BACKWARD] = {
+        .name = "embed_backward", .inputs = {ROWS("dy", DIM_WIDTH)},
+        .outputs = {GRADIENT("dtable", DIM_TABLE),
+                    GRADIENT("dposition_table", DIM_POSITION_TABLE)}},
 
     [OP_LINEAR] = {
-        .name = "linear", .output_count = 1, .output_names = {"out"},
-        .output_shape = shape_out_width, .flops = flops_linear,
-        .backward = {{OP_LINEAR_WEIGHT_BACKWARD, {D_OUT(0), {FROM_INPUT, 0, true}}, 2, {1, 2}},
+        .name = "linear", .flops = flops_linear,
+        .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_MATRIX),
+                   PARAMETER("bias", DIM_OUT_WIDTH, PRESENT_MAYBE)},
+        .outputs = {ROWS("out", DIM_OUT_WIDTH)},
+        .backward = {{OP_LINEAR_WEIGHT_BACKWARD, {D_OUT(0), IN(0)}, 2, {1, 2}},
                      {OP_LINEAR_BACKWARD, {D_OUT(0), IN(1)}, 1, {0}}}},
-    [OP_LINEAR_BACKWARD] = {.name = "linear_backward", .flops = flops_linear},
-    [OP_LINEAR_WEIGHT_BACKWARD] = {.name = "linear_weight_backward", .flops = flops_linear},
+    [OP_LINEAR_BACKWARD] = {
+        .name = "linear_backward", .flops = flops_linear,
+        .inputs = {ROWS("dy", DIM_OUT_WIDTH), PARAMETER("weight", DIM_MATRIX)},
+        .outputs = {ROWS("dx", DIM_WIDTH)}},
+    [OP_LINEAR_WEIGHT_BACKWARD] = {
+        .name = "linear_weight_backward", .flops = flops_linear,
+        .inputs = {ROWS("dy", DIM_OUT_WIDTH), ROWS("x", DIM_WIDTH, PRESENT_WITH_FIRST_OUTPUT)},
+        .outputs = {GRADIENT("dweight", DIM_MATRIX), GRADIENT("dbias", DIM_OUT_WIDTH)}},
 
     [OP_NORM] = {
-        .name = "norm", .output_count = 3, .output_names = {"out", "sum", "statistics"},
-        .output_shape = shape_norm, .in_place = {true, 1, 1},
+        .name = "norm", .in_place = {true, 1, 1},
+        .inputs = {ROWS("x", DIM_WIDTH), FP32("residual", DIM_WIDTH, PRESENT_MAYBE),
+                   PARAMETER("weight", DIM_WIDTH), PARAMETER("bias", DIM_WIDTH, PRESENT_MAYBE)},
+        .outputs = {ROWS("out", DIM_WIDTH), FP32("sum", DIM_WIDTH), SAVED("statistics", DIM_TWO)},
         .backward = {{OP_NORM_BACKWARD, {D_OUT(0), D_OUT(1), OUT(1), OUT(2), IN(2)},
                       4, {0, 1, 2, 3}}}},
-    [OP_NORM_BACKWARD] = {.name = "norm_backward", .in_place = {true, 1, 1}},
+    [OP_NORM_BACKWARD] = {
+        .name = "norm_backward", .in_place = {true, 1, 1},
+        .inputs = {ROWS("dy", DIM_WIDTH), FP32("dsum", DIM_WIDTH, PRESENT_MAYBE),
+                   FP32("sum", DIM_WIDTH), SAVED("statistics", DIM_TWO),
+                   PARAMETER("weight", DIM_WIDTH)},
+        .outputs = {ROWS("dx", DIM_WIDTH, PRESENT_MAYBE),
+                    FP32("dresidual", DIM_WIDTH, PRESENT_MAYBE),
+                    GRADIENT("dweight", DIM_WIDTH), GRADIENT("dbias", DIM_WIDTH)}},
 
     [OP_ACTIVATION] = {
-        .name = "activation", .output_count = 1, .output_names = {"out"},
-        .output_shape = shape_width, .in_place = {true, 0, 0},
+        .name = "activation", .in_place = {true, 0, 0},
+        .inputs = {ROWS("x", DIM_WIDTH)}, .outputs = {ROWS("out", DIM_WIDTH)},
         .backward = {{OP_ACTIVATION_BACKWARD, {D_OUT(0), IN(0)}, 1, {0}}}},
-    [OP_ACTIVATION_BACKWARD] = {.name = "activation_backward", .in_place = {true, 0, 0}},
+    [OP_ACTIVATION_BACKWARD] = {
+        .name = "activation_backward", .in_place = {true, 0, 0},
+        .inputs = {ROWS("dy", DIM_WIDTH), ROWS("x", DIM_WIDTH)},
+        .outputs = {ROWS("dx", DIM_WIDTH)}},
 
     [OP_SWIGLU] = {
-        .name = "swiglu", .output_count = 1, .output_names = {"gated"}, .output_shape = shape_width,
+        .name = "swiglu",
+        .inputs = {ROWS("x", DIM_TWO_WIDTHS)}, .outputs = {ROWS("gated", DIM_WIDTH)},
         .backward = {{OP_SWIGLU_BACKWARD, {D_OUT(0), IN(0)}, 1, {0}}}},
-    [OP_SWIGLU_BACKWARD] = {.name = "swiglu_backward", .in_place = {true, 0, 1}},
+    [OP_SWIGLU_BACKWARD] = {
+        .name = "swiglu_backward", .in_place = {true, 0, 1},
+        .inputs = {ROWS("dy", DIM_WIDTH), ROWS("x", DIM_TWO_WIDTHS)},
+        .outputs = {ROWS("dx", DIM_TWO_WIDTHS)}},
 
     [OP_QK_NORM] = {
-        .name = "qk_norm", .output_count = 1, .output_names = {"normed"}, .output_shape = shape_qkv,
+        .name = "qk_norm",
+        .inputs = {ROWS("x", DIM_QKV), PARAMETER("query_weight", DIM_HEAD),
+                   PARAMETER("key_weight", DIM_HEAD)},
+        .outputs = {ROWS("normed", DIM_QKV)},
         .backward = {{OP_QK_NORM_BACKWARD, {D_OUT(0), IN(0), IN(1), IN(2)}, 3, {0, 1, 2}}}},
-    [OP_QK_NORM_BACKWARD] = {.name = "qk_norm_backward"},
+    [OP_QK_NORM_BACKWARD] = {
+        .name = "qk_norm_backward",
+        .inputs = {ROWS("dy", DIM_QKV), ROWS("x", DIM_QKV), PARAMETER("query_weight", DIM_HEAD),
+                   PARAMETER("key_weight", DIM_HEAD)},
+        .outputs = {ROWS("dx", DIM_QKV, PRESENT_MAYBE), GRADIENT("dquery_weight", DIM_HEAD),
+                    GRADIENT("dkey_weight", DIM_HEAD)}},
 
     [OP_ROPE] = {
-        .name = "rope", .output_count = 1, .output_names = {"rotated"}, .output_shape = shape_qkv,
-        .in_place = {true, 0, 0},
+        .name = "rope", .in_place = {true, 0, 0}, .find_fault = fault_of_rope,
+        .inputs = {ROWS("x", DIM_QKV)}, .outputs = {ROWS("rotated", DIM_QKV)},
         .backward = {{OP_ROPE_BACKWARD, {D_OUT(0)}, 1, {0}}}},
-    [OP_ROPE_BACKWARD] = {.name = "rope_backward", .in_place = {true, 0, 0}},
+    [OP_ROPE_BACKWARD] = {
+        .name = "rope_backward", .in_place = {true, 0, 0}, .find_fault = fault_of_rope,
+        .inputs = {ROWS("dy", DIM_QKV)}, .outputs = {ROWS("dx", DIM_QKV)}},
 
     [OP_ATTENTION] = {
-        .name = "attention", .output_count = 2, .output_names = {"mixed", "log_sums"},
-        .output_shape = shape_attention, .flops = flops_attention,
-        .backward = {{OP_ATTENTION_BACKWARD, {D_OUT(0), IN(0), OUT(0), OUT(1)}, 1, {0}}}},
-    [OP_ATTENTION_BACKWARD] = {.name = "attention_backward", .flops = flops_attention_backward},
+        .name = "attention", .flops = flops_attention, .find_fault = fault_of_attention,
+        .inputs = {ROWS("q", DIM_Q), ROWS("k", DIM_KV), ROWS("v", DIM_KV)},
+        .outputs = {ROWS("mixed", DIM_ALL_HEADS), SAVED("log_sums", DIM_HEADS)},
+        .backward = {{OP_ATTENTION_BACKWARD, {D_OUT(0), IN(0), IN(1), IN(2), OUT(0), OUT(1)},
+                      3, {0, 1, 2}}}},
+    [OP_ATTENTION_BACKWARD] = {
+        .name = "attention_backward", .flops = flops_attention_backward,
+        .find_fault = fault_of_attention,
+        .inputs = {ROWS("dy", DIM_ALL_HEADS), ROWS("q", DIM_Q), ROWS("k", DIM_KV),
+                   ROWS("v", DIM_KV), ROWS("y", DIM_ALL_HEADS), SAVED("log_sums", DIM_HEADS)},
+        .outputs = {ROWS("dq", DIM_Q), ROWS("dk", DIM_KV), ROWS("dv", DIM_KV)}},
 
     [OP_HEAD_LOSS] = {
-        .name = "head_loss", .output_count = 1, .output_names = {"loss"},
-        .output_shape = shape_width, .flops = flops_head, .ends_graph = true},
-    [OP_HEAD_LOGITS] = {.name = "head_logits"},
+        .name = "head_loss", .flops = flops_head, .makes_gradients = true,
+        .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE)},
+        .outputs = {{"loss", OPERAND_SUM, DIM_ONE, PRESENT_ALWAYS},
+                    ROWS("dx", DIM_WIDTH, PRESENT_MAYBE), GRADIENT("dweight", DIM_TABLE)}},
+    [OP_HEAD_LOGITS] = {
+        .name = "head_logits",
+        .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE)},
+        .outputs = {{"logits", OPERAND_FIXED_FP32, DIM_VOCABULARY, PRESENT_ALWAYS}}},
 
     [OP_ADD] = {
-        .name = "add", .output_count = 1, .output_names = {"total"}, .output_shape = shape_width,
-        .in_place = {true, 0, 0}, .passes_gradient = true,
-        .backward = {{OP_SCALE, {D_OUT(0)}, 1, {1}}}},
-    [OP_SCALE] = {.name = "scale"},
+        .name = "add", .in_place = {true, 0, 0}, .find_fault = fault_of_columns,
+        .inputs = {EITHER("a", DIM_WIDTH, PRESENT_MAYBE), EITHER("b", DIM_OUT_WIDTH)},
+        .outputs = {EITHER("total", DIM_WIDTH)},
+        .passes_gradient = true, .backward = {{OP_SCALE, {D_OUT(0)}, 1, {1}}}},
+    [OP_SCALE] = {
+        .name = "scale", .find_fault = fault_of_columns,
+        .inputs = {EITHER("x", DIM_WIDTH)}, .outputs = {EITHER("scaled", DIM_OUT_WIDTH)},
+        .backward = {{OP_ADD, {{FROM_NOWHERE, 0}, D_OUT(0)}, 1, {0}}}},
 
     [OP_DROPOUT] = {
-        .name = "dropout", .output_count = 1, .output_names = {"kept"}, .output_shape = shape_width,
-        .in_place = {true, 0, 0}, .backward = {{OP_DROPOUT, {D_OUT(0)}, 1, {0}}}},
+        .name = "dropout", .in_place = {true, 0, 0},
+        .inputs = {ROWS("x", DIM_WIDTH)}, .outputs = {ROWS("kept", DIM_WIDTH)},
+        .backward = {{OP_DROPOUT, {D_OUT(0)}, 1, {0}}}},
 };
 // clang-format on
 
@@ -128,4 +186,38 @@ _Static_assert(COUNT_OF(descriptions) == OP_KIND_COUNT, "every op has a row");
 
 const OpDescription *op_describe(OpKind kind) {
     return &descriptions[kind];
+}
+
+TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attributes) {
+    int64_t width = attributes->width, head = attributes->head_size;
+    bool separate = attributes->separate_qkv;
+    const int64_t sizes[] = {
+        [DIM_ONE] = 1,
+        [DIM_TWO] = 2,
+        [DIM_WIDTH] = width,
+        [DIM_TWO_WIDTHS] = 2 * width,
+        [DIM_OUT_WIDTH] = attributes->out_width,
+        [DIM_MATRIX] = width * attributes->out_width,
+        [DIM_VOCABULARY] = attributes->vocabulary,
+        [DIM_TABLE] = attributes->vocabulary * width,
+        [DIM_POSITION_TABLE] = attributes->positions * width,
+        [DIM_HEADS] = attributes->heads,
+        [DIM_HEAD] = head,
+        [DIM_ALL_HEADS] = attributes->heads * head,
+        [DIM_QKV] = op_qkv_width(attributes),
+        [DIM_Q] = separate ? attributes->heads * head : op_qkv_width(attributes),
+        [DIM_KV] = separate ? attributes->kv_heads * head : 0,
+    };
+    int64_t elements = sizes[rule->size];
+    const TensorShape shapes[] = {
+        [OPERAND_ACTIVATION] = {elements, ELEMENT_RUN, true},
+        [OPERAND_FP32] = {elements, ELEMENT_FP32, true},
+        [OPERAND_EITHER] = {elements, attributes->fp32 ? ELEMENT_FP32 : ELEMENT_RUN, true},
+        [OPERAND_SAVED] = {elements, ELEMENT_FP32, true},
+        [OPERAND_PARAMETER] = {elements, ELEMENT_RUN, false},
+        [OPERAND_GRADIENT] = {elements, ELEMENT_FP32, false},
+        [OPERAND_FIXED_FP32] = {elements, ELEMENT_FP32, false},
+        [OPERAND_SUM] = {elements, ELEMENT_SUM, false},
+    };
+    return shapes[rule->form];
 }

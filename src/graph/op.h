@@ -1,15 +1,13 @@
-// The operations that models are made of, and the table that describes them.
+// The operations that models are made of. The op table in op.c gives each one's operands, with
+// their sizes and types.
 //
-// Activations are row-major [tokens, width]. They and the weights have the run's precision unless
-// marked fp32; a weight's gradient is always fp32. "d" marks a gradient, "?" what may be absent.
-// `width` and `out_width` are the attributes of those names, and
-// qkv = (heads + 2·kv_heads)·head_size: all queries, then all keys, then all values.
+// In the comments here, "d" marks a gradient and "?" an operand that may be absent. A fused qkv row
+// holds all queries, then all keys, then all values.
 #pragma once
 
-#include "base/floats.h"
+#include "graph/shape.h"
 
-#include <stdbool.h>
-
+// These numbers are part of graph_hash, which checkpoints depend on, so a new op goes at the end.
 typedef enum {
     // table [vocabulary, width], position_table? [positions, width] → y
     OP_EMBED,
@@ -21,10 +19,10 @@ typedef enum {
     OP_LINEAR_BACKWARD,
     // dy, x? (present with dweight) → dweight?, dbias?
     OP_LINEAR_WEIGHT_BACKWARD,
-    // x, residual? fp32, gain, bias? → y = norm(sum), sum fp32 = dropout(x) + residual,
-    //                                  statistics fp32 [2] (mean or 0, reciprocal deviation)
+    // x, residual?, weight, bias? → y = norm(sum), sum = dropout(x) + residual,
+    //                               statistics (the mean or 0, and 1 / the standard deviation)
     OP_NORM,
-    // dy, dsum? fp32, sum, statistics, gain → dx?, dresidual? fp32, dgain?, dbias?
+    // dy, dsum?, sum, statistics, weight → dx?, dresidual?, dweight?, dbias?
     OP_NORM_BACKWARD,
     // x → y
     OP_ACTIVATION,
@@ -34,23 +32,25 @@ typedef enum {
     OP_SWIGLU,
     // dy, x → dx
     OP_SWIGLU_BACKWARD,
-    // x [qkv], query_gain [head_size], key_gain → y: RMSNorm of each query and key head
+    // x [qkv], query_weight, key_weight → y: RMSNorm of each query and key head
     OP_QK_NORM,
-    // dy, x, query_gain, key_gain → dx?, dquery_gain?, dkey_gain?
+    // dy, x, query_weight, key_weight → dx?, dquery_weight?, dkey_weight?
     OP_QK_NORM_BACKWARD,
     // x [qkv] → y: queries and keys rotated by their slot's position
+    // With `kv_heads` 0, it rotates a tensor of queries or of keys alone.
     OP_ROPE,
     // dy → dx
     OP_ROPE_BACKWARD,
-    // x [qkv] → y [heads·head_size], log_sums fp32 [heads] (laid out as the device likes)
+    // q, k, v → y, log_sums (laid out as the device likes)
+    // Without `separate_qkv`, k and v are absent, and q is the fused qkv.
     OP_ATTENTION,
-    // dy, x, y, log_sums → dx
+    // dy, q, k, v, y, log_sums → dq, dk, dv, which are fused if q, k and v are
     OP_ATTENTION_BACKWARD,
     // x, weight [vocabulary, width] → loss, dx?, dweight?
-    // Adds each target's cross entropy to `loss`, an ExactSum. The gradients are those of the
-    // loss times StepSettings.gradient_scale.
+    // It adds each target's cross entropy to `loss`. The gradients are those of the loss times
+    // StepSettings.gradient_scale.
     OP_HEAD_LOSS,
-    // x, weight → logits fp32 [vocabulary], of the pass's last slot alone
+    // x, weight → logits [vocabulary], of the micro-batch's last slot alone
     OP_HEAD_LOGITS,
     // a? [width], b [out_width] → y = a (or zeros), plus scale·b in the columns from `column` on
     OP_ADD,
@@ -84,6 +84,7 @@ typedef struct {
     int32_t padding_token;
     bool inputs_first; // linear: the weight is [in, out] (GPT-2), not [out, in]
     bool fp32;         // add, scale: all operands are fp32
+    bool separate_qkv; // attention: q, k and v are three tensors
     NormKind norm;
     float epsilon;
     ActivationKind activation;
@@ -92,25 +93,60 @@ typedef struct {
     Rope rope;
     float scale; // of attention scores; of add and scale
     int64_t column;
-    float dropout; // rate: of a norm's or a dropout's x; of attention probabilities
+    float dropout; // the probability of dropping an element of x, or an attention weight
     // In forward order, norms and attentions count up from 0, and dropout ops down from
     // LAST_DROPOUT_SITE, so that adding those changes no other mask.
     uint32_t dropout_site;
 } OpAttributes;
 
 enum { LAST_DROPOUT_SITE = 0xffff };
-enum { OP_MAX_INPUTS = 5, OP_MAX_OUTPUTS = 4, OP_MAX_BACKWARD = 2 };
+enum { OP_MAX_INPUTS = 8, OP_MAX_OUTPUTS = 4, OP_MAX_BACKWARD = 2 };
 
+typedef enum {
+    OPERAND_ACTIVATION, // per token, in the run's precision
+    OPERAND_FP32,       // per token
+    OPERAND_EITHER,     // per token, in fp32 if the attribute `fp32` is set
+    OPERAND_SAVED,      // per token, in fp32, and has no gradient: only the backward op reads it
+    OPERAND_PARAMETER,  // fixed, in the run's precision
+    OPERAND_GRADIENT,   // a parameter's: fixed, in fp32, and may be added to
+    OPERAND_FIXED_FP32,
+    OPERAND_SUM,
+} OperandForm;
+
+// An operand's elements, in terms of its op's attributes.
+typedef enum {
+    DIM_NONE,
+    DIM_ONE,
+    DIM_TWO,
+    DIM_WIDTH,
+    DIM_TWO_WIDTHS,
+    DIM_OUT_WIDTH,
+    DIM_MATRIX,
+    DIM_VOCABULARY,
+    DIM_TABLE,
+    DIM_POSITION_TABLE,
+    DIM_HEADS,
+    DIM_HEAD,
+    DIM_ALL_HEADS,
+    DIM_QKV,
+    DIM_Q,
+    DIM_KV,
+} OperandSize;
+
+typedef enum { PRESENT_ALWAYS, PRESENT_MAYBE, PRESENT_WITH_FIRST_OUTPUT } Presence;
+
+// What an op requires of one input or output. It is zeroed for a slot that the op does not use.
 typedef struct {
-    int64_t width;
-    bool fp32;
-} TensorShape;
+    const char *name;
+    OperandForm form;
+    OperandSize size;
+    Presence presence;
+} OperandRule;
 
-// Where a backward op's operand comes from, in terms of its forward op.
+// Where a backward op's input comes from, in terms of its forward op.
 typedef struct {
     enum { FROM_NOWHERE, FROM_INPUT, FROM_OUTPUT, FROM_OUTPUT_GRADIENT } place;
     int32_t slot;
-    bool for_first_output; // read only if the backward op's first output is wanted
 } OperandSource;
 
 typedef struct {
@@ -122,16 +158,15 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    // Forward ops: how many outputs, their names, and the shape rule.
-    int32_t output_count;
-    const char *output_names[OP_MAX_OUTPUTS];
-    TensorShape (*output_shape)(const OpAttributes *attributes, int32_t slot);
-    // A token's FLOPs in matrix products, in rows of `length`; NULL for none. Only needed work
-    // counts (attention's causal half). `outputs` is how many of the op's outputs are present.
+    OperandRule inputs[OP_MAX_INPUTS], outputs[OP_MAX_OUTPUTS];
+    // Says what is wrong with attributes that kernels cannot follow, or gives NULL. May be NULL.
+    const char *(*find_fault)(const OpAttributes *attributes);
+    // A token's FLOPs in matmuls, in rows of `length`; NULL for none. Only needed work counts
+    // (attention's causal half). `outputs` is how many of the op's outputs are present.
     double (*flops)(const OpAttributes *attributes, int64_t length, int32_t outputs);
     BackwardRule backward[OP_MAX_BACKWARD];
     bool passes_gradient; // the first input's gradient is the output's
-    bool ends_graph;      // makes the loss and, as further outputs, its inputs' gradients
+    bool makes_gradients; // its outputs after the first are its inputs' gradients
     // Kernels must allow this output to lie exactly on this input.
     struct {
         bool allowed;
@@ -140,6 +175,13 @@ typedef struct {
 } OpDescription;
 
 const OpDescription *op_describe(OpKind kind);
+
+// The shape has no elements if the op has no such operand.
+TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attributes);
+
+static inline bool operand_is_required(const OperandRule *rule, const OpAttributes *attributes) {
+    return rule->presence == PRESENT_ALWAYS && operand_shape(rule, attributes).elements > 0;
+}
 
 static inline int64_t op_qkv_width(const OpAttributes *attributes) {
     return ((int64_t)attributes->heads + 2 * (int64_t)attributes->kv_heads) * attributes->head_size;

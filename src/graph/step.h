@@ -1,4 +1,4 @@
-// What a step reads besides tensors: its batch and a few numbers. All live in device memory.
+// What every op of a step may read: its batch and a few numbers. Both live in device memory.
 #pragma once
 
 #include <stdbool.h>
@@ -6,7 +6,7 @@
 
 enum { NO_TARGET = -1 };
 
-// One input position. A pass is rows × length of these. An example is a run of slots whose
+// One input position. A micro-batch is rows × length of these. An example is a run of slots whose
 // positions count up from 0; it never crosses a row, and attends only to itself. Padding is
 // {0, NO_TARGET, 0, 0}.
 typedef struct {
@@ -51,7 +51,7 @@ typedef struct {
     float correction2_root; // sqrt(1 - beta2^t)
 } StepSettings;
 
-// Computed on the device between the last pass and the update.
+// Computed on the device between the last micro-batch and the update.
 typedef struct {
     double gradient_norm; // unscaled, before clipping
     float factor;         // inverse_loss_scale · min(1, clip / (gradient_norm + 1e-6))

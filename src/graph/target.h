@@ -6,7 +6,7 @@
 // Each stream runs its work in order. Only waits order one stream against another.
 typedef enum { STREAM_COMPUTE, STREAM_COMMUNICATE, STREAM_COPY, STREAM_COUNT } Stream;
 
-enum { BUFFER_ALIGNMENT = 256 }; // bytes; holds for every tensor, weight and workspace
+enum { BUFFER_ALIGNMENT = 256 }; // bytes; holds for every tensor and workspace
 
 typedef struct Target Target;
 struct Target {
@@ -16,14 +16,15 @@ struct Target {
     int64_t slice_elements; // least offloaded state to update at a time; a multiple of 128
     int64_t collective_scratch_bytes; // if collectives gain from more than every plan gives them
 
-    // Scratch memory for one op, enough for any pass of at most this many rows and this length.
+    // Scratch memory for one op, enough for any micro-batch of at most this many rows and this
+    // length.
     int64_t (*workspace_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
                                DataType type, int64_t rows, int64_t length);
     // What libraries allocate for that op and its gradients, outside the arena. It stays with the
     // process, so the most of any op adds to the overhead. May be NULL.
     int64_t (*library_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
                              int64_t tokens);
-    bool all_reduce_gathers_fp32; // its second half does, whatever the reduce dtype
+    bool all_reduce_gathers_fp32; // the all-gather half sends fp32, whatever the reduce dtype
 
     // Typical rates for the cost model. They are constants, so that planning is repeatable.
     double flops_per_second[3]; // by DataType
@@ -32,5 +33,5 @@ struct Target {
     double offload_bytes_per_second; // to and from host memory or files
     double instruction_seconds;      // least cost of a kernel
     double collective_seconds;       // least cost of a collective
-    double overlap; // the share of communication and copying that can hide behind computation
+    double overlap; // the fraction of communication and copying that can hide behind computation
 };

@@ -181,6 +181,9 @@ void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std,
     builder_enter(builder, MODULE_TABLE, "lm_head");
     int32_t table =
         tied_table == NONE ? matrix(builder, vocabulary, shape.width, init_std) : tied_table;
-    BUILD_OP(builder, OP_HEAD_LOSS, shape, x, table);
+    int32_t loss = BUILD_OP(builder, OP_HEAD_LOSS, shape, x, table).tensors[0];
+    int32_t logits = BUILD_OP(builder, OP_HEAD_LOGITS, shape, x, table).tensors[0];
+    builder_output(builder, OUTPUT_LOSS, loss);
+    builder_output(builder, OUTPUT_LOGITS, logits);
     builder_leave(builder);
 }

@@ -3,13 +3,13 @@
 #include "plan/passes.h"
 
 Status bind_activations(Plan *plan, ProgramKind kind, Error *error) {
-    const Graph *graph = plan_graph(plan, kind);
     const PlanOptions *options = &plan->options;
     Program *program = &plan->programs[kind];
-    // Each tensor's latest copy. Those of parameters and their gradients stay absent.
+    const Graph *graph = program->graph;
+    // This holds each tensor's latest copy. Those of parameters and their gradients stay absent.
     Operand *latest = POOL_NEW(&plan->pool, Operand, graph->tensors.count);
     TRY(POOL_STATUS(&plan->pool, error));
-    int64_t tokens = (int64_t)options->micro_batch * options->length;
+    memcpy(latest, plan->ports, (size_t)plan->model.tensors.count * sizeof *latest);
     for (int32_t at = 0; at < program->count; at++) {
         Instruction *instruction = &program->items[at];
         const Op *op = &graph->ops.items[instruction->op];
@@ -21,16 +21,11 @@ Status bind_activations(Plan *plan, ProgramKind kind, Error *error) {
             if (op->outputs[slot] == NONE)
                 continue;
             const Tensor *tensor = &graph->tensors.items[op->outputs[slot]];
-            int64_t size = type_size(tensor->shape.fp32 ? TYPE_FP32 : options->precision);
             Buffer buffer = {.name = tensor->name,
                              .kind = MEMORY_ACTIVATIONS,
-                             .bytes = tokens * tensor->shape.width * size};
+                             .bytes = plan_tensor_bytes(plan, tensor)};
             if (tensor->role == TENSOR_ACTIVATION)
                 latest[op->outputs[slot]] = add_buffer(plan, buffer);
-            if (tensor->role == TENSOR_LOSS)
-                latest[op->outputs[slot]] = plan->loss;
-            if (tensor->role == TENSOR_LOGITS)
-                latest[op->outputs[slot]] = plan->logits;
             instruction->writes[slot] = latest[op->outputs[slot]];
         }
         Buffer workspace = {.name = "workspace", .kind = MEMORY_WORKSPACE};
@@ -68,7 +63,7 @@ Status offload_activations(Plan *plan, ProgramKind kind, Error *error) {
     Whereabouts *all = POOL_NEW(&plan->pool, Whereabouts, plan->buffers.count);
     TRY(POOL_STATUS(&plan->pool, error));
     Program *program = &plan->programs[kind];
-    int32_t window = block_op_count(plan_graph(plan, kind));
+    int32_t window = block_op_count(program->graph);
     Insertions insertions = {0};
     for (int32_t at = 0; at < program->count; at++) {
         for (int32_t index = 0; index < OPERAND_COUNT; index++) {
@@ -92,14 +87,18 @@ Status offload_activations(Plan *plan, ProgramKind kind, Error *error) {
     return STATUS_OK;
 }
 
-static bool may_overwrite(const Instruction *instruction, int32_t input, int32_t output) {
-    Operand read = instruction->reads[input];
+static bool may_overwrite(const Plan *plan, const Instruction *instruction, int32_t input,
+                          int32_t output) {
+    Operand read = instruction->reads[input], write = instruction->writes[output];
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
         const Operand *other = &instruction->reads[slot];
         if (slot != input && other->bytes && other->buffer == read.buffer)
             return false;
     }
-    return read.bytes && read.bytes == instruction->writes[output].bytes;
+    // The graph's inputs and outputs must stay where the host looks for them.
+    const Buffer *buffers = plan->buffers.items;
+    return read.bytes && read.bytes == write.bytes && !buffers[read.buffer].persistent &&
+           !buffers[write.buffer].persistent;
 }
 
 Status run_in_place(Plan *plan, ProgramKind kind, Error *error) {
@@ -111,11 +110,11 @@ Status run_in_place(Plan *plan, ProgramKind kind, Error *error) {
         Instruction *instruction = &program->items[at];
         if (instruction->opcode == DO_OP) {
             const OpDescription *description =
-                op_describe(plan_graph(plan, kind)->ops.items[instruction->op].kind);
+                op_describe(program->graph->ops.items[instruction->op].kind);
             int32_t input = description->in_place.input;
             int32_t output = description->in_place.output;
             Operand read = instruction->reads[input];
-            if (description->in_place.allowed && may_overwrite(instruction, input, output) &&
+            if (description->in_place.allowed && may_overwrite(plan, instruction, input, output) &&
                 lifetimes[read.buffer].last == at)
                 replacements[instruction->writes[output].buffer] =
                     replacements[read.buffer].bytes ? replacements[read.buffer] : read;

@@ -1,5 +1,4 @@
-// Derives a plan's two graphs from a model's: one with the backward pass that the op table's
-// gradient rules call for, and one without dropout for evaluation.
+// Appends to a graph the backward ops that the op table's gradient rules call for.
 #include "plan/passes.h"
 
 typedef struct {
@@ -9,17 +8,8 @@ typedef struct {
     int32_t *gradients; // by forward tensor: the sum of its gradient's terms so far, or NONE
 } Derivation;
 
-// Shares the model's names, modules, parameters and weights.
-static Graph copy_graph(Pool *pool, const Graph *model) {
-    Graph copy = *model;
-    copy.pool = (Pool){0};
-    copy.tensors.items = POOL_NEW(pool, Tensor, model->tensors.capacity);
-    copy.ops.items = POOL_NEW(pool, Op, model->ops.capacity);
-    if (!copy.tensors.items || !copy.ops.items)
-        return (Graph){0};
-    memcpy(copy.tensors.items, model->tensors.items, (size_t)model->tensors.count * sizeof(Tensor));
-    memcpy(copy.ops.items, model->ops.items, (size_t)model->ops.count * sizeof(Op));
-    return copy;
+static bool is_wanted(const Derivation *derivation, int32_t tensor) {
+    return tensor != NONE && derivation->wanted[tensor];
 }
 
 static void find_wanted(Derivation *derivation) {
@@ -30,23 +20,24 @@ static void find_wanted(Derivation *derivation) {
     for (const Op *op = graph->ops.items; op < graph->ops.items + graph->forward_count; op++) {
         bool wanted = false;
         for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
-            wanted |= op->inputs[slot] != NONE && derivation->wanted[op->inputs[slot]];
-        for (int32_t slot = 0; slot < op_describe(op->kind)->output_count; slot++)
-            derivation->wanted[op->outputs[slot]] = wanted;
+            wanted |= is_wanted(derivation, op->inputs[slot]);
+        for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+            if (op->outputs[slot] != NONE)
+                derivation->wanted[op->outputs[slot]] = wanted;
+        }
     }
 }
 
-// A tensor for one more term of `of`'s gradient, or NONE if nothing needs that gradient.
+// Gives a tensor for one more term of `of`'s gradient.
 static int32_t new_term(Derivation *derivation, int32_t of) {
-    if (of == NONE || !derivation->wanted[of])
-        return NONE;
     Graph *graph = derivation->graph;
     Tensor term = graph->tensors.items[of];
     if (term.role == TENSOR_PARAMETER) {
         if (derivation->gradients[of] != NONE)
             return derivation->gradients[of];
-        term.role = TENSOR_PARAMETER_GRADIENT;
+        term.shape.type = ELEMENT_FP32;
     }
+    term.role = term.role == TENSOR_PARAMETER ? TENSOR_PARAMETER_GRADIENT : TENSOR_ACTIVATION;
     term.name = pool_format(derivation->pool, "d(%s)", term.name);
     return ARRAY_PUSH(derivation->pool, &graph->tensors, term) ? graph->tensors.count - 1 : NONE;
 }
@@ -63,15 +54,15 @@ static Op new_backward_op(const Op *forward, OpKind kind) {
 
 // Kernels add up a parameter's terms themselves. An activation's need an op.
 static void add_term(Derivation *derivation, const Op *forward, int32_t of, int32_t term) {
-    if (term == NONE)
+    if (term == NONE || !is_wanted(derivation, of))
         return;
     Graph *graph = derivation->graph;
     Tensor tensor = graph->tensors.items[of];
     if (tensor.role == TENSOR_ACTIVATION && derivation->gradients[of] != NONE) {
         Op add = new_backward_op(forward, OP_ADD);
-        add.attributes = (OpAttributes){.width = tensor.shape.width,
-                                        .out_width = tensor.shape.width,
-                                        .fp32 = tensor.shape.fp32,
+        add.attributes = (OpAttributes){.width = tensor.shape.elements,
+                                        .out_width = tensor.shape.elements,
+                                        .fp32 = tensor.shape.type == ELEMENT_FP32,
                                         .scale = 1};
         add.inputs[0] = derivation->gradients[of];
         add.inputs[1] = term;
@@ -95,16 +86,23 @@ static int32_t find_source(const Derivation *derivation, const Op *forward, Oper
 }
 
 static void apply_rule(Derivation *derivation, const Op *forward, const BackwardRule *rule) {
-    Op op = new_backward_op(forward, rule->kind);
     bool any = false;
-    for (int32_t slot = 0; slot < rule->output_count; slot++) {
-        op.outputs[slot] = new_term(derivation, forward->inputs[rule->outputs[slot]]);
-        any |= op.outputs[slot] != NONE;
-    }
+    for (int32_t slot = 0; slot < rule->output_count; slot++)
+        any |= is_wanted(derivation, forward->inputs[rule->outputs[slot]]);
     if (!any)
         return;
+    const OpDescription *description = op_describe(rule->kind);
+    Op op = new_backward_op(forward, rule->kind);
+    // An output that the kernels always write gets a tensor even if nothing will read it.
+    for (int32_t slot = 0; slot < rule->output_count; slot++) {
+        int32_t of = forward->inputs[rule->outputs[slot]];
+        if (is_wanted(derivation, of) ||
+            operand_is_required(&description->outputs[slot], &op.attributes))
+            op.outputs[slot] = new_term(derivation, of);
+    }
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
-        if (!rule->inputs[slot].for_first_output || op.outputs[0] != NONE)
+        if (description->inputs[slot].presence != PRESENT_WITH_FIRST_OUTPUT ||
+            op.outputs[0] != NONE)
             op.inputs[slot] = find_source(derivation, forward, rule->inputs[slot]);
     }
     ARRAY_PUSH(derivation->pool, &derivation->graph->ops, op);
@@ -112,60 +110,67 @@ static void apply_rule(Derivation *derivation, const Op *forward, const Backward
         add_term(derivation, forward, forward->inputs[rule->outputs[slot]], op.outputs[slot]);
 }
 
-static Status differentiate_op(Derivation *derivation, int32_t index, Error *error) {
-    Graph *graph = derivation->graph;
-    const Op forward = graph->ops.items[index]; // a copy, as the array grows
-    const OpDescription *description = op_describe(forward.kind);
-    if (!derivation->wanted[forward.outputs[0]])
-        return STATUS_OK;
-    if (description->ends_graph) {
-        for (int32_t slot = 0; slot + 1 < OP_MAX_OUTPUTS; slot++) {
-            int32_t term = new_term(derivation, forward.inputs[slot]);
-            graph->ops.items[index].outputs[slot + 1] = term;
-            add_term(derivation, &forward, forward.inputs[slot], term);
-        }
-        return POOL_STATUS(derivation->pool, error);
+// The op that makes the loss gains its inputs' gradients as further outputs.
+static void add_gradient_outputs(Derivation *derivation, const Op *forward) {
+    for (int32_t slot = 0; slot + 1 < OP_MAX_OUTPUTS; slot++) {
+        if (!is_wanted(derivation, forward->inputs[slot]))
+            continue;
+        int32_t term = new_term(derivation, forward->inputs[slot]);
+        derivation->graph->ops.items[forward->origin].outputs[slot + 1] = term;
+        add_term(derivation, forward, forward->inputs[slot], term);
     }
-    int32_t incoming = derivation->gradients[forward.outputs[0]];
-    if (incoming == NONE)
-        return FAIL(error, STATUS_FAILED, "the model's loss does not depend on %s",
-                    graph->tensors.items[forward.outputs[0]].name);
+}
+
+// Refuses a gradient that the op's rules would drop.
+static Status check_differentiable(const Derivation *derivation, const Op *op, Error *error) {
+    const OpDescription *description = op_describe(op->kind);
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+        if (op->outputs[slot] == NONE || derivation->gradients[op->outputs[slot]] == NONE ||
+            (description->backward[0].output_count &&
+             description->outputs[slot].form != OPERAND_SAVED))
+            continue;
+        error_write(error, "the loss depends on its output `%s`, which has no gradient rule",
+                    description->outputs[slot].name);
+        return graph_blame_op(derivation->graph, op, error);
+    }
+    return STATUS_OK;
+}
+
+static Status differentiate_op(Derivation *derivation, int32_t index, Error *error) {
+    const Op forward = derivation->graph->ops.items[index]; // a copy, as the array grows
+    const OpDescription *description = op_describe(forward.kind);
+    if (!is_wanted(derivation, forward.outputs[0]))
+        return STATUS_OK;
+    TRY(check_differentiable(derivation, &forward, error));
+    if (description->makes_gradients)
+        add_gradient_outputs(derivation, &forward);
     for (int32_t i = 0; i < OP_MAX_BACKWARD; i++)
         apply_rule(derivation, &forward, &description->backward[i]);
-    if (description->passes_gradient && forward.inputs[0] != NONE &&
-        derivation->wanted[forward.inputs[0]])
-        add_term(derivation, &forward, forward.inputs[0], incoming);
+    if (description->passes_gradient)
+        add_term(derivation, &forward, forward.inputs[0],
+                 derivation->gradients[forward.outputs[0]]);
     return POOL_STATUS(derivation->pool, error);
 }
 
-static void end_in_logits(Graph *graph) {
-    Op *head = &graph->ops.items[graph->forward_count - 1];
-    head->kind = OP_HEAD_LOGITS;
-    graph->tensors.items[head->outputs[0]] =
-        (Tensor){"logits", TENSOR_LOGITS, {head->attributes.vocabulary, true}, NONE};
-}
-
-Status add_backward_pass(Plan *plan, const Graph *model, Error *error) {
-    plan->evaluation = copy_graph(&plan->pool, model);
-    for (int32_t i = 0; i < plan->evaluation.ops.count; i++)
-        plan->evaluation.ops.items[i].attributes.dropout = 0;
-    if (plan->options.predicts && plan->evaluation.ops.count > 0)
-        end_in_logits(&plan->evaluation);
-    if (!plan->options.training)
-        return STATUS_OK;
-    if (graph_parameter_count(model, true) == 0)
+Status add_backward_pass(Pool *pool, Graph *graph, Error *error) {
+    if (graph_parameter_count(graph, true) == 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "every parameter is frozen: there is nothing to train");
-
-    plan->training = copy_graph(&plan->pool, model);
-    Derivation derivation = {&plan->pool, &plan->training,
-                             POOL_NEW(&plan->pool, bool, model->tensors.count),
-                             POOL_NEW(&plan->pool, int32_t, model->tensors.count)};
-    TRY(POOL_STATUS(&plan->pool, error));
-    for (int32_t i = 0; i < model->tensors.count; i++)
+    Derivation derivation = {pool, graph, POOL_NEW(pool, bool, graph->tensors.count),
+                             POOL_NEW(pool, int32_t, graph->tensors.count)};
+    TRY(POOL_STATUS(pool, error));
+    for (int32_t i = 0; i < graph->tensors.count; i++)
         derivation.gradients[i] = NONE;
     find_wanted(&derivation);
-    for (int32_t index = model->forward_count - 1; index >= 0; index--)
+    for (int32_t index = graph->forward_count - 1; index >= 0; index--)
         TRY(differentiate_op(&derivation, index, error));
+    for (int32_t index = 0; index < graph->ops.count; index++)
+        TRY(graph_check_op(graph, &graph->ops.items[index], error));
+    for (int32_t i = 0; i < graph->parameter_groups.count; i++) {
+        const ParameterGroup *parameter_group = &graph->parameter_groups.items[i];
+        if (!parameter_group->frozen && derivation.gradients[parameter_group->tensor] == NONE)
+            return FAIL(error, STATUS_FAILED, "the model's loss does not depend on %s",
+                        parameter_group->name);
+    }
     return STATUS_OK;
 }

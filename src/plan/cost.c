@@ -56,11 +56,12 @@ static void count_persistent(const Plan *plan, Usage usages[SPACE_COUNT]) {
 
 static int64_t overhead_bytes(const Plan *plan) {
     const Target *target = &plan->target;
-    int64_t tokens = (int64_t)plan->options.micro_batch * plan->options.length;
+    const Graph *graph = plan->programs[PROGRAM_EVALUATE].graph;
     int64_t most = 0;
-    for (int32_t i = 0; target->library_bytes && i < plan->evaluation.ops.count; i++) {
-        const Op *op = &plan->evaluation.ops.items[i];
-        most = size_max(most, target->library_bytes(target, op->kind, &op->attributes, tokens));
+    for (int32_t i = 0; target->library_bytes && i < graph->ops.count; i++) {
+        const Op *op = &graph->ops.items[i];
+        most = size_max(
+            most, target->library_bytes(target, op->kind, &op->attributes, plan_tokens(plan)));
     }
     return target->overhead_bytes + most;
 }
@@ -127,9 +128,9 @@ static InstructionWork kernel_work(const Plan *plan, ProgramKind kind,
                                 operand_bytes(plan, instruction->reads, OP_MAX_INPUTS, fullness) +
                                 operand_bytes(plan, instruction->writes, OP_MAX_OUTPUTS, fullness)};
     if (instruction->opcode == DO_OP)
-        work.flops =
-            fullness * options->micro_batch * options->length *
-            graph_op_flops(&plan_graph(plan, kind)->ops.items[instruction->op], options->length);
+        work.flops = fullness * options->micro_batch * options->length *
+                     graph_op_flops(&plan->programs[kind].graph->ops.items[instruction->op],
+                                    options->length);
     return work;
 }
 
@@ -215,7 +216,7 @@ static double step_flops(const Plan *plan, ProgramKind kind) {
     double flops = 0;
     for (int32_t at = 0; at < program->count; at++) {
         if (program->items[at].opcode == DO_OP)
-            flops += graph_op_flops(&plan_graph(plan, kind)->ops.items[program->items[at].op],
+            flops += graph_op_flops(&plan->programs[kind].graph->ops.items[program->items[at].op],
                                     plan->options.length);
     }
     return flops * (double)plan->options.batch_rows * plan->options.length;

@@ -32,7 +32,7 @@ const char *instruction_verb(const Plan *plan, ProgramKind kind, const Instructi
         "store", "add_squares", "join",   "decide", "update"};
     _Static_assert(COUNT_OF(verbs) == OPCODE_COUNT, "every opcode has a name");
     if (instruction->opcode == DO_OP)
-        return op_describe(plan_graph(plan, kind)->ops.items[instruction->op].kind)->name;
+        return op_describe(plan->programs[kind].graph->ops.items[instruction->op].kind)->name;
     return verbs[instruction->opcode];
 }
 
@@ -40,7 +40,7 @@ void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *in
                        char *out, size_t capacity) {
     const char *verb = instruction_verb(plan, kind, instruction);
     if (instruction->opcode == DO_OP) {
-        const Graph *graph = plan_graph(plan, kind);
+        const Graph *graph = plan->programs[kind].graph;
         const Op *op = &graph->ops.items[instruction->op];
         const char *module = graph->modules.items[op->module].name;
         snprintf(out, capacity, "%s%s%s%s", instruction->replay ? "replay " : "", verb,
@@ -91,7 +91,7 @@ static void print_instruction(const Plan *plan, ProgramKind kind, int32_t at, FI
     instruction_label(plan, kind, instruction, label, sizeof label);
     fprintf(out, "%6d  %-11s  %s", at, stream_name(instruction->stream), label);
     if (instruction->opcode == DO_OP)
-        print_operands(plan_graph(plan, kind), instruction, out);
+        print_operands(plan->programs[kind].graph, instruction, out);
     else if (range_size(instruction->slice))
         fprintf(out, " [%" PRId64 ", %" PRId64 ")", instruction->slice.begin,
                 instruction->slice.end);

@@ -29,7 +29,7 @@ typedef enum {
 // Texts are borrowed, and must outlive the plan.
 typedef struct {
     bool training;      // false: the evaluation program alone, and no state but the weights
-    bool predicts;      // evaluation ends in the last slot's logits, not in the loss
+    const char *output; // the graph's output that evaluation computes; NULL for OUTPUT_LOSS
     int32_t length;     // most positions in a row
     int64_t batch_rows; // most rows in a step, over all ranks
     int32_t ranks;

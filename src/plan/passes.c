@@ -53,10 +53,10 @@ Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to) {
     return move;
 }
 
-Instruction new_join(Operand sum, Group group) {
+Instruction new_join(Operand sum, RankGroup rank_group) {
     Instruction join = new_instruction(DO_JOIN_SUMS, NONE);
     join.writes[0] = sum;
-    join.group = group;
+    join.rank_group = rank_group;
     return join;
 }
 

@@ -7,9 +7,12 @@
 #include "plan/plan.h"
 
 // Once for a plan.
-Status add_backward_pass(Plan *plan, const Graph *model, Error *error);
+Status derive_graphs(Plan *plan, Error *error);
 Status form_units(Plan *plan, Error *error);
 Status house_state(Plan *plan, Error *error);
+
+// Appends the backward ops of the gradient of the graph's loss. The graph's arrays are the pool's.
+Status add_backward_pass(Pool *pool, Graph *graph, Error *error);
 
 // For each program.
 Status order_ops(Plan *plan, ProgramKind kind, Error *error);
@@ -43,7 +46,7 @@ Operand state_shard(const Plan *plan, const Unit *unit, StateKind kind);
 
 Instruction new_instruction(Opcode opcode, int32_t unit);
 Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to); // gather, load, store
-Instruction new_join(Operand sum, Group group);
+Instruction new_join(Operand sum, RankGroup rank_group);
 
 // Its reads, then its writes, then its workspace.
 enum { OPERAND_COUNT = OP_MAX_INPUTS + OP_MAX_OUTPUTS + 1 };

@@ -31,8 +31,10 @@ static Status check_sizes(const Graph *graph, const PlanOptions *options, Error 
         return FAIL(error, STATUS_BAD_INPUT,
                     "--seq-len, --batch-size and --micro-batch must be from 1 to 2^31 - 1");
     double width = 0;
-    for (int32_t i = 0; i < graph->tensors.count; i++)
-        width += (double)graph->tensors.items[i].shape.width;
+    for (int32_t i = 0; i < graph->tensors.count; i++) {
+        TensorShape shape = graph->tensors.items[i].shape;
+        width += shape.per_token ? (double)shape.elements : 0;
+    }
     int64_t tokens = (int64_t)options->micro_batch * options->length;
     if (tokens > INT32_MAX || width * (double)tokens > 0x1p54)
         return FAIL(error, STATUS_BAD_INPUT,
@@ -55,21 +57,21 @@ static bool is_needed(const Plan *plan, ProgramKind kind, bool estimate) {
     return kind == PROGRAM_MIDDLE && plan->micro_batches > 1 && last_differs;
 }
 
-static Status build(const Graph *graph, bool estimate, Plan *plan, Error *error) {
+static Status build(bool estimate, Plan *plan, Error *error) {
     const PlanOptions *options = &plan->options;
-    TRY(check_sizes(graph, options, error));
+    TRY(check_sizes(&plan->model, options, error));
     plan->shards = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
     plan->micro_batches = (int32_t)divide_up(rows_per_rank(options), options->micro_batch);
 
-    TRY(add_backward_pass(plan, graph, error));
+    TRY(derive_graphs(plan, error));
     TRY(form_units(plan, error));
     TRY(house_state(plan, error));
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         if (!is_needed(plan, kind, estimate))
             continue;
-        for (const Pass *micro_batch = kind == PROGRAM_UPDATE ? update_passes : model_passes;
-             *micro_batch; micro_batch++) {
-            TRY((*micro_batch)(plan, kind, error));
+        for (const Pass *pass = kind == PROGRAM_UPDATE ? update_passes : model_passes; *pass;
+             pass++) {
+            TRY((*pass)(plan, kind, error));
             TRY(POOL_STATUS(&plan->pool, error));
             pulse_beat();
         }
@@ -82,8 +84,8 @@ static Status build(const Graph *graph, bool estimate, Plan *plan, Error *error)
 
 Status plan_compile(const Graph *graph, const PlanOptions *options, const Target *target,
                     Plan *plan, Error *error) {
-    *plan = (Plan){.options = *options, .target = *target};
-    Status status = build(graph, false, plan, error);
+    *plan = (Plan){.options = *options, .target = *target, .model = *graph};
+    Status status = build(false, plan, error);
     if (status != STATUS_OK)
         plan_free(plan);
     return status;
@@ -91,8 +93,8 @@ Status plan_compile(const Graph *graph, const PlanOptions *options, const Target
 
 Status plan_estimate(const Graph *graph, const PlanOptions *options, const Target *target,
                      PlanTotals *totals, Error *error) {
-    Plan plan = {.options = *options, .target = *target};
-    Status status = build(graph, true, &plan, error);
+    Plan plan = {.options = *options, .target = *target, .model = *graph};
+    Status status = build(true, &plan, error);
     *totals = plan.totals;
     plan_free(&plan);
     return status;
@@ -122,7 +124,7 @@ uint64_t plan_hash(const Plan *plan) {
         for (int32_t at = 0; at < plan->programs[kind].count; at++) {
             Instruction instruction = plan->programs[kind].items[at];
             hash = HASH(hash, kind, instruction.opcode, instruction.op, instruction.unit,
-                        instruction.group, instruction.slice.begin, instruction.slice.end);
+                        instruction.rank_group, instruction.slice.begin, instruction.slice.end);
             for (int32_t index = 0; index < OP_MAX_INPUTS + OP_MAX_OUTPUTS; index++) {
                 const Operand *operand = operand_at(&instruction, index);
                 if (operand->bytes)

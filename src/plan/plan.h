@@ -4,7 +4,7 @@
 
 #include "base/size.h"
 #include "graph/graph.h"
-#include "graph/groups.h"
+#include "graph/rank_group.h"
 #include "graph/target.h"
 #include "plan/options.h"
 
@@ -98,7 +98,7 @@ typedef struct {
     bool accumulate[OP_MAX_OUTPUTS]; // adds to this write's old value
     int32_t unit;                    // or NONE
     Range slice;                     // squares and update: elements within the rank's share
-    Group group;
+    RankGroup rank_group;
     Operand reads[OP_MAX_INPUTS];
     Operand writes[OP_MAX_OUTPUTS];
     Operand workspace;
@@ -119,7 +119,11 @@ typedef enum {
 } ProgramKind;
 
 // All streams are joined between programs. A program that the plan cannot need is empty.
-typedef ARRAY(Instruction) Program;
+typedef struct {
+    const Graph *graph; // the one that its instructions' ops and tensors belong to
+    Instruction *items;
+    int32_t count, capacity;
+} Program;
 
 typedef struct {
     int64_t memory_bytes;              // a rank's total on its device
@@ -139,16 +143,18 @@ typedef struct {
     int32_t shards;        // how many ways state is divided: the shard group, or 1 without sharding
     int32_t micro_batches; // most in a step
 
-    // The model's graph with its backward pass, and without dropout. Both borrow its names.
-    Graph training, evaluation;
+    // The graph as it was given, borrowed. Each program's graph is derived from it, and keeps the
+    // numbers of its parameters, modules and tensors.
+    Graph model;
 
     ARRAY(Unit) units;
     ParameterGroupPlace *places; // by parameter
     ARRAY(Buffer) buffers;
-    // Ops and the update read `batch` (Slots) and `settings` (StepSettings) without listing them.
-    // `loss` and `squares` are ExactSums, and `scratch` is the collectives'.
+    Operand *ports; // by the model's tensor: where an input or an output lies; otherwise absent
+    int32_t output; // the tensor that evaluation computes
+    // Ops read `batch` (Slots), and they and the update `settings` (StepSettings), without listing
+    // them. `loss` and `squares` are ExactSums, and `scratch` is the collectives'.
     Operand batch, settings, loss, squares, clipping, scratch;
-    Operand logits; // only if the plan predicts
     Program programs[PROGRAM_KIND_COUNT];
 
     int64_t persistent_bytes[SPACE_COUNT]; // these come first in each space
@@ -174,15 +180,18 @@ uint64_t plan_hash(const Plan *plan);
 // The program for a step's pass, counted from 0.
 ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches);
 
-static inline const Graph *plan_graph(const Plan *plan, ProgramKind kind) {
-    return kind == PROGRAM_EVALUATE ? &plan->evaluation : &plan->training;
+static inline int64_t plan_tokens(const Plan *plan) { // the most in a micro-batch
+    return (int64_t)plan->options.micro_batch * plan->options.length;
+}
+
+static inline int64_t plan_tensor_bytes(const Plan *plan, const Tensor *tensor) {
+    return tensor_bytes(tensor->shape, plan->options.precision, plan_tokens(plan));
 }
 
 // A parameter's elements within its unit.
 static inline Range plan_parameter_group_range(const Plan *plan, int32_t parameter_group) {
     int64_t offset = plan->places[parameter_group].offset;
-    return (Range){offset,
-                   offset + plan->evaluation.parameter_groups.items[parameter_group].elements};
+    return (Range){offset, offset + plan->model.parameter_groups.items[parameter_group].elements};
 }
 
 // The bytes in one element of state.

@@ -85,11 +85,11 @@ static void prepend(Listing *listing, int32_t index, int32_t phase) {
 
 static bool is_replayed(const Listing *listing, const Op *op, Recompute mode) {
     const OpDescription *description = op_describe(op->kind);
-    if (description->ends_graph || (mode == RECOMPUTE_SELECTIVE && description->flops))
+    if (description->makes_gradients || (mode == RECOMPUTE_SELECTIVE && description->flops))
         return false;
     bool needed = mode == RECOMPUTE_REENTRANT;
-    for (int32_t slot = 0; slot < description->output_count; slot++)
-        needed |= listing->needed[op->outputs[slot]];
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
+        needed |= op->outputs[slot] != NONE && listing->needed[op->outputs[slot]];
     return needed;
 }
 
@@ -119,7 +119,7 @@ static void prepend_backward_pass(Listing *listing) {
 }
 
 Status order_ops(Plan *plan, ProgramKind kind, Error *error) {
-    const Graph *graph = plan_graph(plan, kind);
+    const Graph *graph = plan->programs[kind].graph;
     Program *program = &plan->programs[kind];
     Listing listing = {
         plan, graph, program, {0}, POOL_NEW(&plan->pool, bool, graph->tensors.count)};

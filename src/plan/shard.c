@@ -175,7 +175,7 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
     if (plan->options.ranks > plan->shards && sharder->last_pass) {
         Instruction reduce = new_instruction(DO_REDUCE_REPLICAS, index);
         reduce.writes[0] = shard;
-        reduce.group = GROUP_REPLICAS;
+        reduce.rank_group = GROUP_REPLICAS;
         after_last_term(sharder, reduce, linger);
     }
     if (offloaded)
@@ -209,7 +209,7 @@ static Status reduce_gradients(Sharder *sharder, Error *error) {
 }
 
 Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *error) {
-    const Graph *graph = plan_graph(plan, kind);
+    const Graph *graph = plan->programs[kind].graph;
     Sharder sharder = {
         .plan = plan,
         .program = &plan->programs[kind],
@@ -227,7 +227,8 @@ Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *
             bind_parameters(&sharder, graph, at);
     }
     TRY(reduce_gradients(&sharder, error));
-    if (kind == PROGRAM_EVALUATE && plan->options.ranks > 1 && !plan->options.predicts)
+    if (kind == PROGRAM_EVALUATE && plan->options.ranks > 1 &&
+        graph->tensors.items[plan->output].shape.type == ELEMENT_SUM)
         insert_later(plan, &sharder.insertions, sharder.program->count, AFTER_REDUCING,
                      new_join(plan->loss, GROUP_WORLD));
     insert_all(plan, sharder.program, &sharder.insertions);

@@ -1,5 +1,5 @@
 // Gives a home to everything that outlives a program: each unit's state, sharded and offloaded as
-// the options say, and the step's few small buffers.
+// the options say, the graphs' inputs and outputs, and the step's few small buffers.
 #include "base/exact_sum.h"
 #include "graph/step.h"
 #include "plan/passes.h"
@@ -46,19 +46,29 @@ static Operand add_fixture(Plan *plan, const char *name, int64_t bytes) {
         plan, (Buffer){.name = name, .kind = MEMORY_WORKSPACE, .persistent = true, .bytes = bytes});
 }
 
+// The one output that is a sum lies in the step's own, which the host clears and the ranks join.
+static void house_ports(Plan *plan, const Graph *graph) {
+    for (int32_t i = 0; i < plan->model.tensors.count; i++) {
+        const Tensor *tensor = &graph->tensors.items[i];
+        if (plan->ports[i].bytes || (tensor->role != TENSOR_INPUT && tensor->role != TENSOR_OUTPUT))
+            continue;
+        plan->ports[i] = tensor->shape.type == ELEMENT_SUM
+                             ? plan->loss
+                             : add_fixture(plan, tensor->name, plan_tensor_bytes(plan, tensor));
+    }
+}
+
 Status house_state(Plan *plan, Error *error) {
     const PlanOptions *options = &plan->options;
-    int64_t slots = (int64_t)options->micro_batch * options->length;
-    plan->batch = add_fixture(plan, "batch", slots * (int64_t)sizeof(Slot));
+    plan->ports = POOL_NEW(&plan->pool, Operand, plan->model.tensors.count);
+    TRY(POOL_STATUS(&plan->pool, error));
     plan->settings = add_fixture(plan, "settings", sizeof(StepSettings));
     plan->loss = add_fixture(plan, "loss", sizeof(ExactSum));
     plan->squares = add_fixture(plan, "squares", sizeof(ExactSum));
     plan->clipping = add_fixture(plan, "clipping", sizeof(Clipping));
-    for (int32_t i = 0; i < plan->evaluation.tensors.count; i++) {
-        const Tensor *tensor = &plan->evaluation.tensors.items[i];
-        if (tensor->role == TENSOR_LOGITS)
-            plan->logits = add_fixture(plan, "logits", tensor->shape.width * type_size(TYPE_FP32));
-    }
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
+        house_ports(plan, plan->programs[kind].graph);
+    plan->batch = plan->ports[plan->model.batch];
     int64_t scratch = size_max(4 * MIB, plan->target.collective_scratch_bytes);
     if (options->ranks > 1 && options->training)
         plan->scratch = add_fixture(plan, "scratch", size_max(scratch, options->ranks * KIB));

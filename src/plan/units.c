@@ -1,31 +1,25 @@
 // Divides the parameters into units by the wrap policy, and lays each unit out flat.
 #include "plan/passes.h"
 
-// Every block, and a table unless it is tied: a tied one is needed at both ends of the model.
-static void select_blocks(Plan *plan, bool *selected) {
-    const Graph *graph = &plan->evaluation;
-    int32_t *readers = POOL_NEW(&plan->pool, int32_t, graph->tensors.count);
-    if (!readers)
-        return;
-    for (int32_t i = 0; i < graph->forward_count; i++) {
-        for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
-            if (graph->ops.items[i].inputs[slot] != NONE)
-                readers[graph->ops.items[i].inputs[slot]]++;
-        }
-    }
+// Selects every block, and each table unless it is tied: a tied one is needed at both ends of the
+// model.
+static void select_blocks(const Graph *graph, bool *selected) {
     for (int32_t i = 0; i < graph->modules.count; i++)
         selected[i] = graph->modules.items[i].kind != MODULE_PLAIN;
-    for (int32_t i = 0; i < graph->parameter_groups.count; i++) {
-        const ParameterGroup *parameter_group = &graph->parameter_groups.items[i];
-        if (readers[parameter_group->tensor] > 1 &&
-            graph->modules.items[parameter_group->module].kind == MODULE_TABLE)
-            selected[parameter_group->module] = false;
+    for (const Op *op = graph->ops.items; op < graph->ops.items + graph->forward_count; op++) {
+        for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
+            int32_t input = op->inputs[slot];
+            int32_t read = input == NONE ? NONE : graph->tensors.items[input].parameter_group;
+            int32_t owner = read == NONE ? op->module : graph->parameter_groups.items[read].module;
+            if (owner != op->module && graph->modules.items[owner].kind == MODULE_TABLE)
+                selected[owner] = false;
+        }
     }
 }
 
 // Innermost first, a module becomes a unit once enough parameters in it have none yet.
 static void select_by_size(Plan *plan, bool *selected) {
-    const Graph *graph = &plan->evaluation;
+    const Graph *graph = &plan->model;
     int64_t *unwrapped = POOL_NEW(&plan->pool, int64_t, graph->modules.count);
     if (!unwrapped)
         return;
@@ -40,7 +34,7 @@ static void select_by_size(Plan *plan, bool *selected) {
 }
 
 static bool add_unit(Plan *plan, int32_t module, bool frozen) {
-    const char *name = module == 0 ? "root" : plan->evaluation.modules.items[module].name;
+    const char *name = module == 0 ? "root" : plan->model.modules.items[module].name;
     if (frozen && plan->options.training)
         name = pool_format(&plan->pool, "%s (frozen)", name);
     return ARRAY_PUSH(&plan->pool, &plan->units,
@@ -48,7 +42,7 @@ static bool add_unit(Plan *plan, int32_t module, bool frozen) {
 }
 
 Status form_units(Plan *plan, Error *error) {
-    const Graph *graph = &plan->evaluation;
+    const Graph *graph = &plan->model;
     bool *selected = POOL_NEW(&plan->pool, bool, graph->modules.count);
     // For each module, its trainable and its frozen unit, counted from 1.
     int32_t *numbers = POOL_NEW(&plan->pool, int32_t, 2 * (int64_t)graph->modules.count);
@@ -56,7 +50,7 @@ Status form_units(Plan *plan, Error *error) {
     TRY(POOL_STATUS(&plan->pool, error));
 
     if (plan->options.wrap == WRAP_BLOCK)
-        select_blocks(plan, selected);
+        select_blocks(graph, selected);
     if (plan->options.wrap == WRAP_SIZE)
         select_by_size(plan, selected);
     if (plan->options.wrap == WRAP_GLOB)

@@ -32,8 +32,8 @@ static void put_run_totals(FILE *out, const Options *options, const Curves *curv
 
 static void put_plan_totals(FILE *out, const Plan *plan) {
     const PlanTotals *totals = &plan->totals;
-    double parameters = (double)graph_parameter_count(&plan->evaluation, false);
-    double trainable = (double)graph_parameter_count(&plan->evaluation, true);
+    double parameters = (double)graph_parameter_count(&plan->model, false);
+    double trainable = (double)graph_parameter_count(&plan->model, true);
     fprintf(out,
             "<p>The plan for %d rank%s in %s, with steps of %" PRId64 " × %d tokens</p>\n"
             "<dl class=\"totals\">\n",

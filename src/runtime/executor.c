@@ -38,7 +38,7 @@ typedef struct {
 static void launch_op(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
                       const PassShape *shape) {
     const Plan *plan = runtime->setup.plan;
-    const Op *op = &plan_graph(plan, kind)->ops.items[instruction->op];
+    const Op *op = &plan->programs[kind].graph->ops.items[instruction->op];
     OpLaunch launch = {.kind = op->kind,
                        .attributes = op->attributes,
                        .type = plan->options.precision,
@@ -93,7 +93,7 @@ static void launch_by_parameter_group(Runtime *runtime, const Instruction *instr
             .first_moment = element_address(runtime, writes[UPDATE_FIRST_MOMENT], first, TYPE_FP32),
             .second_moment =
                 element_address(runtime, writes[UPDATE_SECOND_MOMENT], first, TYPE_FP32),
-            .decays = plan->training.parameter_groups.items[parameter_group].decays,
+            .decays = plan->model.parameter_groups.items[parameter_group].decays,
             .type = plan->options.precision,
             .weights =
                 element_address(runtime, writes[UPDATE_WEIGHTS], first, plan->options.precision),
@@ -130,7 +130,7 @@ static void queue_collective(Runtime *runtime, const Instruction *instruction) {
     else if (instruction->opcode == DO_REDUCE_REPLICAS)
         communicator->reduce_replicas(communicator, result, count, reduce_dtype, scratch);
     else
-        communicator->join_sums(communicator, instruction->group, result);
+        communicator->join_sums(communicator, instruction->rank_group, result);
 }
 
 static void dispatch(Runtime *runtime, ProgramKind kind, const Instruction *instruction,

@@ -63,6 +63,17 @@ void runtime_begin_step(Runtime *runtime, const StepSettings *settings) {
     device->fill(device, runtime_address(runtime, plan->squares), 0, sizeof(ExactSum));
 }
 
+static int64_t port_bytes(const Plan *plan, int32_t tensor, int64_t tokens) {
+    return tensor_bytes(plan->model.tensors.items[tensor].shape, plan->options.precision, tokens);
+}
+
+void runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens) {
+    const Plan *plan = runtime->setup.plan;
+    Device *device = runtime->setup.device;
+    device->upload(device, runtime_address(runtime, plan->ports[tensor]), values,
+                   port_bytes(plan, tensor, tokens));
+}
+
 static Status run_micro_batch(Runtime *runtime, ProgramKind kind, const Batch *batch,
                               Error *error) {
     const Plan *plan = runtime->setup.plan;
@@ -72,9 +83,8 @@ static Status run_micro_batch(Runtime *runtime, ProgramKind kind, const Batch *b
         return FAIL(error, STATUS_BAD_INPUT,
                     "a pass of %d rows of %d is outside the plan, which allows %d rows of %d",
                     batch->rows, batch->length, options->micro_batch, options->length);
-    int64_t bytes = (int64_t)batch->rows * batch->length * (int64_t)sizeof(Slot);
-    runtime->setup.device->upload(runtime->setup.device, runtime_address(runtime, plan->batch),
-                                  batch->slots, bytes);
+    runtime_write_input(runtime, plan->model.batch, batch->slots,
+                        (int64_t)batch->rows * batch->length);
     executor_run(runtime, kind, batch);
     return STATUS_OK;
 }
@@ -116,12 +126,13 @@ Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, 
     return finish_with_loss(runtime, loss_sum, error);
 }
 
-Status runtime_predict(Runtime *runtime, const Batch *batch, float *logits, Error *error) {
+Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error *error) {
     Device *device = runtime->setup.device;
-    Operand row = runtime->setup.plan->logits;
+    const Plan *plan = runtime->setup.plan;
     runtime_begin_step(runtime, &(StepSettings){0});
     TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
-    device->download(device, logits, runtime_address(runtime, row), row.bytes);
+    device->download(device, output, runtime_address(runtime, plan->ports[plan->output]),
+                     port_bytes(plan, plan->output, (int64_t)batch->rows * batch->length));
     return device->finish(device, error);
 }
 

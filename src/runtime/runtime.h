@@ -39,8 +39,13 @@ Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error);
 // One forward pass without dropout, between steps. The sum is over all ranks' targets.
 Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error);
 
-// In its place if the plan predicts: the logits of the token after this rank's last slot.
-Status runtime_predict(Runtime *runtime, const Batch *batch, float *logits, Error *error);
+// Replaces runtime_evaluate where PlanOptions.output is not a sum, and gives this rank's value of
+// that output. For OUTPUT_LOGITS, that is the floats of the token after the last slot.
+Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error *error);
+
+// Sets one of the graph's declared inputs for the micro-batches that follow, which have at most
+// `tokens` slots. The functions that take a Batch set the batch themselves.
+void runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens);
 
 // State between steps, as fp32, by parameter and elements within it. Not collective.
 

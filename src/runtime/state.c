@@ -59,7 +59,7 @@ static Status check_range(const Runtime *runtime, int32_t parameter_group, Range
     return FAIL(error, STATUS_FAILED,
                 "this rank does not hold elements %" PRId64 " to %" PRId64 " of %s", elements.begin,
                 elements.end,
-                runtime->setup.plan->evaluation.parameter_groups.items[parameter_group].name);
+                runtime->setup.plan->model.parameter_groups.items[parameter_group].name);
 }
 
 // Writes the part of `elements` that this home has room for.

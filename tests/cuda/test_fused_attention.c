@@ -122,10 +122,11 @@ static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDi
 
     int64_t width = op_qkv_width(&op.attributes), y_width = (int64_t)shape->heads * SIZE;
     const int64_t edges[] = {0, y_width, (y_width + width) / 2, width};
+    const int64_t strides[] = {shape->query_stride, shape->kv_stride, shape->kv_stride};
     const void *parts[] = {operands->queries, operands->keys, operands->values};
     void *gradients[] = {operands->dqueries, operands->dkeys, operands->dvalues};
     for (int32_t i = 0; i < 3; i++)
-        exchange(stream, shape, parts[i], shape->qkv_stride, packed->x + edges[i], width,
+        exchange(stream, shape, parts[i], strides[i], packed->x + edges[i], width,
                  edges[i + 1] - edges[i], false);
     if (backward)
         exchange(stream, shape, operands->dy, shape->y_stride, packed->dy, y_width, y_width, false);
@@ -134,7 +135,7 @@ static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDi
         exchange(stream, shape, operands->y, shape->y_stride, packed->out, y_width, y_width, true);
     for (int32_t i = 0; backward && i < 3; i++) {
         if (i != 1 || self->behaviour != NO_KEY_GRADIENTS)
-            exchange(stream, shape, gradients[i], shape->qkv_stride, packed->out + edges[i], width,
+            exchange(stream, shape, gradients[i], strides[i], packed->out + edges[i], width,
                      edges[i + 1] - edges[i], true);
     }
     free(packed);
@@ -215,8 +216,11 @@ static void draw_rows(uint16_t *stored, int32_t width, DataType type) {
     }
 }
 
+// Separate queries, keys and values lie one after another in x, as do their gradients in dx.
+static const int32_t PART_STARTS[] = {0, TOKENS *Y_WIDTH, TOKENS *(Y_WIDTH + KV_HEADS * SIZE)};
+
 // Runs the forward and backward ops. Returns whether they were fused, on which they must agree.
-static bool run_micro_batch(Bench *bench) {
+static bool run_both_ops(Bench *bench) {
     Tensors *host = bench->host, *device = bench->device;
     draw_rows(host->x, QKV_WIDTH, bench->launch.type);
     draw_rows(host->dy, Y_WIDTH, bench->launch.type);
@@ -227,10 +231,12 @@ static bool run_micro_batch(Bench *bench) {
     forward.kind = OP_ATTENTION;
     backward.kind = OP_ATTENTION_BACKWARD;
     backward.inputs[0] = device->dy;
-    backward.inputs[1] = forward.inputs[0] = device->x;
-    backward.inputs[2] = forward.outputs[0] = device->y;
-    backward.inputs[3] = forward.outputs[1] = device->log_sums;
-    backward.outputs[0] = device->dx;
+    for (int32_t part = 0; part < (forward.attributes.separate_qkv ? 3 : 1); part++) {
+        backward.inputs[1 + part] = forward.inputs[part] = device->x + PART_STARTS[part];
+        backward.outputs[part] = device->dx + PART_STARTS[part];
+    }
+    backward.inputs[4] = forward.outputs[0] = device->y;
+    backward.inputs[5] = forward.outputs[1] = device->log_sums;
     bool fused = fused_attention_launch(&bench->context, &forward);
     assert_true(fused_attention_launch(&bench->context, &backward) == fused);
     copy(bench->context.stream, host, device, sizeof *host);
@@ -261,9 +267,15 @@ static void assert_results_match(const Bench *bench) {
         dy[i] = values[i];
     const OpAttributes *attributes = &bench->launch.attributes;
     const Slot *slots = bench->host->slots;
-    reference_run(&(ReferenceOp){OP_ATTENTION, *attributes, TOKENS, slots, {0}, {x}, {y}});
-    reference_run(
-        &(ReferenceOp){OP_ATTENTION_BACKWARD, *attributes, TOKENS, slots, {0}, {dy, x}, {dx}});
+    ReferenceOp forward = {.kind = OP_ATTENTION, *attributes, TOKENS, slots, .outputs = {y}};
+    ReferenceOp backward = {
+        .kind = OP_ATTENTION_BACKWARD, *attributes, TOKENS, slots, .inputs = {dy}};
+    for (int32_t part = 0; part < (attributes->separate_qkv ? 3 : 1); part++) {
+        backward.inputs[1 + part] = forward.inputs[part] = x + PART_STARTS[part];
+        backward.outputs[part] = dx + PART_STARTS[part];
+    }
+    reference_run(&forward);
+    reference_run(&backward);
     assert_rounded_from(bench->host->y, y, COUNT_OF(y), type);
     assert_rounded_from(bench->host->dx, dx, COUNT_OF(dx), type);
 }
@@ -274,7 +286,7 @@ static void a_right_kernel_is_tried_once_a_class_and_built_once_a_shape(void **s
     for (int32_t repeat = 0; repeat < 2; repeat++) {
         for (bench->launch.attributes.window = 5; bench->launch.attributes.window <= 6;
              bench->launch.attributes.window++) {
-            assert_true(run_micro_batch(bench));
+            assert_true(run_both_ops(bench));
             assert_results_match(bench);
         }
     }
@@ -286,16 +298,27 @@ static void a_right_kernel_is_tried_once_a_class_and_built_once_a_shape(void **s
 static void a_launch_is_cut_by_rows_and_then_heads_until_its_workspace_fits(void **state) {
     Bench *bench = *state;
     bench->stand_in.most_heads = HEADS / KV_HEADS;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     assert_results_match(bench);
     assert_int_equal(bench->stand_in.runs, 2 * 2 * ROWS * KV_HEADS); // the trial's, and these
 }
 
+static void separate_queries_keys_and_values_get_a_trial_and_kernels_of_their_own(void **state) {
+    Bench *bench = *state;
+    bench->launch.attributes.window = 5;
+    assert_true(run_both_ops(bench));
+    bench->launch.attributes.separate_qkv = true;
+    bench->stand_in.most_heads = HEADS / KV_HEADS; // so that pieces start at later rows and heads
+    assert_true(run_both_ops(bench));
+    assert_results_match(bench);
+    assert_int_equal(bench->stand_in.builds, 2 + 2 * 3); // two tries fail before each piece fits
+}
+
 static void assert_tiled_with_one_note(Bench *bench, const char *words) {
     bench->launch.attributes.window = 5;
-    assert_false(run_micro_batch(bench));
+    assert_false(run_both_ops(bench));
     bench->launch.rows = 1;
-    assert_false(run_micro_batch(bench));
+    assert_false(run_both_ops(bench));
     assert_int_equal(bench->notes, 1);
     assert_non_null(strstr(bench->note, "is tiled"));
     assert_non_null(strstr(bench->note, words));
@@ -312,12 +335,17 @@ static void an_unwritten_gradient_is_caught(void **state) {
     assert_tiled_with_one_note(*state, "key gradients are not finite");
 }
 
+static void an_unwritten_gradient_of_separate_keys_is_caught(void **state) {
+    ((Bench *)*state)->launch.attributes.separate_qkv = true;
+    an_unwritten_gradient_is_caught(state);
+}
+
 static void a_kernel_that_rounds_dropout_serves_only_the_rates_that_it_has(void **state) {
     Bench *bench = *state;
     bench->stand_in.behaviour = COARSE_DROPOUT;
     bench->launch.attributes.window = 5;
     bench->launch.attributes.dropout = 0.125F;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     bench->launch.attributes.dropout = 0.1F;
     assert_tiled_with_one_note(bench, "its dropout rate is 0.12");
 }
@@ -340,9 +368,9 @@ static void a_kernel_that_never_fits_is_not_used(void **state) {
 static void a_failure_after_the_trial_fails_the_step(void **state) {
     Bench *bench = *state;
     bench->launch.attributes.window = 5;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     bench->stand_in.behaviour = CANNOT_RUN_BACKWARD;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     assert_non_null(strstr(bench->context.failure.error.message, "the launch was refused"));
 }
 
@@ -364,18 +392,18 @@ static void dropout_repeats_but_differs_by_piece_site_and_step(void **state) {
     bench->launch.attributes.window = 5;
     bench->launch.attributes.dropout = 0.5F;
     const uint16_t *y = bench->host->y;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     Tensors first = *bench->host;
     assert_memory_not_equal(y, y + COUNT_OF(first.y) / 2, sizeof first.y / 2);
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     assert_memory_equal(y, first.y, sizeof first.y);
 
     bench->launch.attributes.dropout_site++;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     assert_memory_not_equal(y, first.y, sizeof first.y);
     bench->launch.attributes.dropout_site--;
     bench->host->settings.dropout_key++;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     assert_memory_not_equal(y, first.y, sizeof first.y);
 }
 
@@ -384,7 +412,7 @@ static void the_backward_op_meets_the_forward_masks(void **state) {
     Bench *bench = *state;
     bench->launch.attributes.window = 5;
     bench->launch.attributes.dropout = 0.5F;
-    assert_true(run_micro_batch(bench));
+    assert_true(run_both_ops(bench));
     const Tensors *host = bench->host;
     double gap = 0, squares = 0;
     for (int32_t i = 0; i < COUNT_OF(host->y); i++) {
@@ -418,8 +446,10 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         BENCH_TEST(a_right_kernel_is_tried_once_a_class_and_built_once_a_shape),
         BENCH_TEST(a_launch_is_cut_by_rows_and_then_heads_until_its_workspace_fits),
+        BENCH_TEST(separate_queries_keys_and_values_get_a_trial_and_kernels_of_their_own),
         BENCH_TEST(a_window_that_is_off_by_one_is_caught),
         BENCH_TEST(an_unwritten_gradient_is_caught),
+        BENCH_TEST(an_unwritten_gradient_of_separate_keys_is_caught),
         BENCH_TEST(a_kernel_that_rounds_dropout_serves_only_the_rates_that_it_has),
         BENCH_TEST(a_kernel_that_cannot_be_built_is_not_used),
         BENCH_TEST(a_kernel_that_fails_backward_is_not_used_forward),

@@ -128,6 +128,19 @@ static void attention_matches_with_groups_windows_packing_and_dropout(void **sta
     }
 }
 
+static void attention_matches_with_separate_queries_keys_and_values(void **state) {
+    OpAttributes attention = {
+        .heads = 6, .kv_heads = 2, .head_size = 10, .scale = 1.5F, .separate_qkv = true};
+    check_both_ways(state, packed(OP_ATTENTION, 2, 70, attention), 1);
+    attention.head_size = 16;
+    attention.scale = 0.25F;
+    attention.window = 9;
+    attention.dropout = 0.25F;
+    check_both_ways(state, whole(OP_ATTENTION, 2, 24, attention), 1);
+    OpAttributes alone = {.heads = 3, .head_size = 16, .rope = {.theta = 100}};
+    check_both_ways(state, packed(OP_ROPE, 2, 9, alone), 2);
+}
+
 static void the_head_matches(void **state) {
     OpCase op = packed(OP_HEAD_LOSS, 2, 17, (OpAttributes){.width = 19, .vocabulary = 803});
     check_both_ways(state, op, 5);
@@ -253,6 +266,7 @@ int main(void) {
         cmocka_unit_test(rope_frequencies_are_those_of_transformers),
         cmocka_unit_test(attention_matches),
         cmocka_unit_test(attention_matches_with_groups_windows_packing_and_dropout),
+        cmocka_unit_test(attention_matches_with_separate_queries_keys_and_values),
         cmocka_unit_test(the_head_matches),
         cmocka_unit_test(the_head_matches_across_chunks),
         cmocka_unit_test(adding_and_scaling_match),

@@ -56,7 +56,7 @@ static void two_thousand_random_plans_verify_in_tight_arenas(void **state) {
         toy_draw_arithmetic(&dice, &options);
         toy_draw_schedule(&dice, &options);
         options.training = seed % 10 != 0;
-        options.predicts = seed % 20 == 10;
+        options.output = seed % 10 < 2 && seed / 10 % 2 ? OUTPUT_LOGITS : OUTPUT_LOSS;
         Graph graph;
         Plan plan;
         Target target = toy_target(dice_between(&dice, 1, 3));
@@ -181,7 +181,7 @@ static void an_offloaded_gradient_is_loaded_beside_earlier_products(void **state
             assert_true(load < last_matmul);
             loads++;
         }
-        if (op_describe(plan.training.ops.items[instruction->op].kind)->flops)
+        if (op_describe(program->graph->ops.items[instruction->op].kind)->flops)
             last_matmul = at;
     }
     assert_true(loads > 0);

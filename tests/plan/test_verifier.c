@@ -170,10 +170,10 @@ static void a_buffer_on_a_middle_ranks_share_is_refused(void **state) {
 static void logits_that_the_head_did_not_write_are_refused(void **state) {
     PlanOptions options = toy_options(2);
     options.training = false;
-    options.predicts = true;
+    options.output = OUTPUT_LOGITS;
     Fixture *fixture = compile_options(state, options);
-    fixture->plan.logits.buffer = fixture->plan.batch.buffer;
-    expect_refusal(fixture, "what follows the evaluation", "needs logits, but finds the batch");
+    fixture->plan.ports[fixture->plan.output].buffer = fixture->plan.batch.buffer;
+    expect_refusal(fixture, "what follows the evaluation", "needs logits, but finds batch");
 }
 
 #define TEST(name) cmocka_unit_test_teardown(name, release)

@@ -105,7 +105,7 @@ static void change_field(Dice *dice, Plan *plan, Instruction *instruction) {
         instruction->stream = (Stream)((instruction->stream + 1) % STREAM_COUNT);
         break;
     case 4:
-        instruction->group = (Group)dice_between(dice, GROUP_SHARD, GROUP_WORLD);
+        instruction->rank_group = (RankGroup)dice_between(dice, GROUP_SHARD, GROUP_WORLD);
         break;
     case 5:
         instruction->slice = range_shift(instruction->slice, UNIT_ALIGNMENT);

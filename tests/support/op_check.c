@@ -3,15 +3,14 @@
 
 #include "base/size.h"
 #include "support/check.h"
-#include "support/op_operands.h"
 #include "support/reference_ops.h"
 
 #include <stdlib.h>
 
 typedef struct {
-    Operand operand;
+    OperandForm form;
     DataType type;
-    int64_t bytes;
+    int64_t count, bytes;
     bool present, accumulates;
     void *stored;   // what the device starts with; NULL for garbage
     double *values; // an input's; or what an output should end as
@@ -58,18 +57,20 @@ static bool tosses(const Trial *trial, Dice *dice, int32_t one_in) {
     return trial->op.variant > 0 && dice_between(dice, 1, one_in) == 1;
 }
 
-static Buffer make_buffer(const Trial *trial, Operand operand, Dice *dice) {
-    DataType type = operand_type(operand, trial->type);
-    int64_t size = operand.kind == OPERAND_LOSS ? (int64_t)sizeof(ExactSum) : type_size(type);
-    return (Buffer){.operand = operand,
-                    .type = type,
-                    .bytes = operand.count * size,
-                    .present = operand.count > 0 && !(operand.optional && tosses(trial, dice, 3)),
-                    .values = zeros(operand.count, sizeof(double))};
+static Buffer make_buffer(const Trial *trial, const OperandRule *rule, Dice *dice) {
+    TensorShape shape = operand_shape(rule, &trial->op.attributes);
+    int64_t count = shape.elements * (shape.per_token ? trial->tokens : 1);
+    bool optional = rule->presence == PRESENT_MAYBE;
+    return (Buffer){.form = rule->form,
+                    .type = shape.type == ELEMENT_RUN ? trial->type : TYPE_FP32,
+                    .count = count,
+                    .bytes = tensor_bytes(shape, trial->type, trial->tokens),
+                    .present = count > 0 && !(optional && tosses(trial, dice, 3)),
+                    .values = zeros(count, sizeof(double))};
 }
 
 static double value_at(const Buffer *buffer, const void *stored, int64_t index) {
-    if (buffer->operand.kind == OPERAND_LOSS)
+    if (buffer->form == OPERAND_SUM)
         return exact_sum_value(stored);
     float value;
     floats_from_stored(&value, (const char *)stored + index * type_size(buffer->type), buffer->type,
@@ -79,7 +80,7 @@ static double value_at(const Buffer *buffer, const void *stored, int64_t index) 
 
 // Stores a value, and adds what it was rounded to to `values`.
 static void set_value(Buffer *buffer, int64_t index, float value) {
-    if (buffer->operand.kind == OPERAND_LOSS)
+    if (buffer->form == OPERAND_SUM)
         exact_sum_add(buffer->stored, value);
     else
         floats_to_stored((char *)buffer->stored + index * type_size(buffer->type), &value,
@@ -89,7 +90,7 @@ static void set_value(Buffer *buffer, int64_t index, float value) {
 
 static void draw_values(Buffer *buffer, float spread, Dice *dice) {
     buffer->stored = zeros(buffer->bytes, 1);
-    for (int64_t i = 0; i < buffer->operand.count; i++)
+    for (int64_t i = 0; i < buffer->count; i++)
         set_value(buffer, i, spread * dice_real(dice));
 }
 
@@ -99,31 +100,30 @@ static Trial make_trial(OpCase op, DataType type) {
     trial.settings = (StepSettings){.dropout_key = 0x123456789abcdef, .gradient_scale = 0.75F};
     trial.slots = zeros(trial.tokens, sizeof(Slot));
     draw_slots(&trial, &dice);
-    Operands operands = operands_of(op.kind, &op.attributes, trial.tokens);
+    const OpDescription *description = op_describe(op.kind);
     ReferenceOp reference = {op.kind,        op.attributes, trial.tokens, trial.slots,
                              trial.settings, {NULL},        {NULL}};
     for (int i = 0; i < OP_MAX_INPUTS; i++) {
         Buffer *input = &trial.inputs[i];
-        *input = make_buffer(&trial, operands.inputs[i], &dice);
+        *input = make_buffer(&trial, &description->inputs[i], &dice);
         draw_values(input, op.spread != 0 ? op.spread : 1, &dice);
         reference.inputs[i] = input->present ? input->values : NULL;
     }
     if (op.poisoned)
         set_value(&trial.inputs[0], 0, NAN);
     for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
-        trial.outputs[i] = make_buffer(&trial, operands.outputs[i], &dice);
+        trial.outputs[i] = make_buffer(&trial, &description->outputs[i], &dice);
         reference.outputs[i] = trial.outputs[i].values;
     }
     reference_run(&reference);
     for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
         Buffer *output = &trial.outputs[i];
-        output->accumulates = output->operand.kind == OPERAND_GRADIENT && tosses(&trial, &dice, 2);
-        if (output->accumulates || output->operand.kind == OPERAND_LOSS)
+        output->accumulates = output->form == OPERAND_GRADIENT && tosses(&trial, &dice, 2);
+        if (output->accumulates || output->form == OPERAND_SUM)
             draw_values(output, 1, &dice);
     }
     if (op.kind == OP_LINEAR_WEIGHT_BACKWARD)
         trial.inputs[1].present = trial.outputs[0].present;
-    const OpDescription *description = op_describe(op.kind);
     trial.in_place = description->in_place.allowed && tosses(&trial, &dice, 2) &&
                      trial.inputs[description->in_place.input].present &&
                      trial.outputs[description->in_place.output].present;
@@ -163,9 +163,10 @@ static OpLaunch run_trial(Rig *rig, const Trial *trial) {
     if (op->kind == OP_ATTENTION_BACKWARD) { // only the device knows how it lays out log_sums
         OpLaunch forward = launch;
         forward.kind = OP_ATTENTION;
-        forward.inputs[0] = inputs[1];
-        forward.outputs[0] = inputs[2];
-        forward.outputs[1] = inputs[3];
+        for (int i = 0; i < OP_MAX_INPUTS; i++)
+            forward.inputs[i] = i < 3 ? inputs[i + 1] : NULL;
+        forward.outputs[0] = inputs[4];
+        forward.outputs[1] = inputs[5];
         launch_with_workspace(rig, forward);
     }
     for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
@@ -193,20 +194,30 @@ static double slack_of(const Rig *rig, const Trial *trial, const Buffer *output)
     bool on_gpu = strcmp(rig->target.name, "cuda") == 0;
     bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
                          (trial->op.kind == OP_ATTENTION && on_gpu) ||
-                         (trial->op.kind == OP_HEAD_LOSS && output->operand.kind != OPERAND_LOSS);
+                         (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM);
     return 64 * rounding_of(TYPE_FP32) + (rounds_inside ? rounding_of(trial->type) : 0);
+}
+
+// Attention's three gradients are measured together, so that they are held to one bound whether
+// they are fused or separate.
+static double greatest_of(const Trial *trial, int slot) {
+    double greatest = 0;
+    for (int other = 0; other < OP_MAX_OUTPUTS; other++) {
+        const Buffer *output = &trial->outputs[other];
+        bool counts = other == slot || trial->op.kind == OP_ATTENTION_BACKWARD;
+        for (int64_t i = 0; counts && i < output->count; i++)
+            greatest = fmax(greatest, fabs(output->values[i]));
+    }
+    return greatest;
 }
 
 static void compare(const Rig *rig, const Trial *trial, int slot, const void *stored) {
     const Buffer *output = &trial->outputs[slot];
-    double greatest = 0;
-    for (int64_t i = 0; i < output->operand.count; i++)
-        greatest = fmax(greatest, fabs(output->values[i]));
-    double slack = slack_of(rig, trial, output) * greatest;
-    for (int64_t i = 0; i < output->operand.count; i++) {
+    double slack = slack_of(rig, trial, output) * greatest_of(trial, slot);
+    for (int64_t i = 0; i < output->count; i++) {
         double found = value_at(output, stored, i), expected = output->values[i];
         bool good = fabs(found - expected) <= slack + rounding_of(output->type) * fabs(expected);
-        if (output->operand.kind == OPERAND_PRIVATE)
+        if (trial->op.kind == OP_ATTENTION && slot == 1) // log_sums, in the device's own layout
             good = isfinite(found) || trial->op.poisoned;
         else if (trial->op.poisoned) // a NaN may also reach neighbours through a product with 0
             good |= isnan(found) != 0;

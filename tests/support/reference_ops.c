@@ -203,40 +203,62 @@ static void rope(const ReferenceOp *op, int64_t t) {
     }
 }
 
+// Where one head of a token's queries (part 0), keys (1) or values (2) lies among q, k and v.
+typedef struct {
+    int slot;
+    int64_t first;
+} HeadPlace;
+
+static HeadPlace head_place(const OpAttributes *attributes, int part, int64_t t, int64_t head) {
+    int64_t heads = attributes->heads, kv_heads = attributes->kv_heads;
+    int64_t index = part == 0 ? head : head / (heads / kv_heads);
+    if (attributes->separate_qkv)
+        return (HeadPlace){part,
+                           (t * (part == 0 ? heads : kv_heads) + index) * attributes->head_size};
+    index += part == 0 ? 0 : heads + (part - 1) * kv_heads;
+    return (HeadPlace){0, t * op_qkv_width(attributes) + index * attributes->head_size};
+}
+
+static const double *head_of(const ReferenceOp *op, int part, int64_t t, int64_t head) {
+    HeadPlace place = head_place(&op->attributes, part, t, head);
+    return op->inputs[(op->kind == OP_ATTENTION_BACKWARD) + place.slot] + place.first;
+}
+
+static double *head_gradient(const ReferenceOp *op, int part, int64_t t, int64_t head) {
+    HeadPlace place = head_place(&op->attributes, part, t, head);
+    return op->outputs[place.slot] + place.first;
+}
+
 static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
     const OpAttributes *attributes = &op->attributes;
     bool backward = op->kind == OP_ATTENTION_BACKWARD;
-    int64_t width = op_qkv_width(attributes), size = attributes->head_size;
+    int64_t size = attributes->head_size, mixed = (t * attributes->heads + head) * size;
     int64_t seen = op->slots[t].position + 1;
     if (attributes->window && seen > attributes->window)
         seen = attributes->window;
-    int64_t query = t * width + head * size, mixed = (t * attributes->heads + head) * size;
-    int64_t keys = (attributes->heads + head / (attributes->heads / attributes->kv_heads)) * size;
-    int64_t values = keys + attributes->kv_heads * size;
-    const double *x = op->inputs[backward];
+    const double *query = head_of(op, 0, t, head);
     double total = 0, expected = 0;
     for (int64_t k = t - seen + 1; k <= t; k++)
-        total += exp(attributes->scale * dot(x + query, x + k * width + keys, size));
-    for (int micro_batch = 0; micro_batch <= backward;
-         micro_batch++) { // the second needs all of `expected`
+        total += exp(attributes->scale * dot(query, head_of(op, 1, k, head), size));
+    for (int sweep = 0; sweep <= backward; sweep++) { // the second needs all of `expected`
         for (int64_t k = t - seen + 1; k <= t; k++) {
-            int64_t key = k * width + keys, value = k * width + values;
-            double probability = exp(attributes->scale * dot(x + query, x + key, size)) / total;
+            const double *key = head_of(op, 1, k, head), *value = head_of(op, 2, k, head);
+            double probability = exp(attributes->scale * dot(query, key, size)) / total;
             double factor = dropout(op, t, head, op->slots[k].position);
             if (!backward) {
-                add_scaled(op->outputs[0] + mixed, probability * factor, x + value, size);
+                add_scaled(op->outputs[0] + mixed, probability * factor, value, size);
                 continue;
             }
             const double *dy = op->inputs[0] + mixed;
-            double dprobability = factor * dot(dy, x + value, size);
-            if (micro_batch == 0) {
+            double dprobability = factor * dot(dy, value, size);
+            if (sweep == 0) {
                 expected += probability * dprobability;
                 continue;
             }
             double dscore = attributes->scale * probability * (dprobability - expected);
-            add_scaled(op->outputs[0] + value, probability * factor, dy, size);
-            add_scaled(op->outputs[0] + key, dscore, x + query, size);
-            add_scaled(op->outputs[0] + query, dscore, x + key, size);
+            add_scaled(head_gradient(op, 2, k, head), probability * factor, dy, size);
+            add_scaled(head_gradient(op, 1, k, head), dscore, query, size);
+            add_scaled(head_gradient(op, 0, t, head), dscore, key, size);
         }
     }
 }

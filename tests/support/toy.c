@@ -106,7 +106,10 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     x = norm(builder, shape, "norm", x, &residual);
     builder_enter(builder, MODULE_TABLE, "head");
     table = shape->tied ? table : matrix(builder, shape->vocabulary, shape->width);
-    BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table);
+    builder_output(builder, OUTPUT_LOSS,
+                   BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table).tensors[0]);
+    builder_output(builder, OUTPUT_LOGITS,
+                   BUILD_OP(builder, OP_HEAD_LOGITS, tables, x, table).tensors[0]);
     builder_leave(builder);
 
     TRY(builder_finish(builder));

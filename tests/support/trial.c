@@ -21,7 +21,7 @@ typedef struct {
 } Trial;
 
 static Status load(Trial *trial, Error *error) {
-    const Graph *graph = &trial->plan->evaluation;
+    const Graph *graph = &trial->plan->model;
     if (graph_parameter_count(graph, false) > TRIAL_MAX_WEIGHTS)
         return FAIL(error, STATUS_FAILED, "the model is too large for a trial");
     Dice dice = {trial->seed, 1U << 30};
@@ -44,7 +44,7 @@ static Status load(Trial *trial, Error *error) {
 
 // Two examples, the first perhaps empty, and then padding.
 static void fill_row(const Trial *trial, int32_t step, int32_t row, Slot *slots) {
-    const Graph *graph = &trial->plan->evaluation;
+    const Graph *graph = &trial->plan->model;
     int32_t vocabulary = (int32_t)graph->ops.items[0].attributes.vocabulary;
     int32_t length = trial->plan->options.length;
     Dice dice = {trial->seed, (uint32_t)(step * MAX_ROWS + row + 1) << 12};
@@ -121,14 +121,14 @@ static Status collect(Trial *trial, Outcome *outcome, Error *error) {
     const Plan *plan = trial->plan;
     int32_t rank = trial->world->rank;
     int64_t first = 0;
-    for (int32_t i = 0; i < plan->evaluation.parameter_groups.count; i++) {
+    for (int32_t i = 0; i < plan->model.parameter_groups.count; i++) {
         Range own = runtime_shard_range(trial->runtime, i, rank % plan->shards);
         float *values = outcome->changes + first;
         TRY(runtime_read_state(trial->runtime, STATE_MASTER, i, own, values + own.begin, error));
         for (int64_t at = own.begin; at < own.end && rank >= plan->options.ranks - plan->shards;
              at++)
             trial->bits[first + at] = float_bits(values[at]);
-        first += plan->evaluation.parameter_groups.items[i].elements;
+        first += plan->model.parameter_groups.items[i].elements;
     }
     outcome->weight_count = first;
     TRY(world_combine(trial->world, COMBINE_SUM, trial->bits, (int32_t)first, error));

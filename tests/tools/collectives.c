@@ -138,7 +138,7 @@ static void check_reduce_replicas(Bench *bench, int64_t count, DataType reduce_d
     bench->checks++;
 }
 
-static void check_join_sums(Bench *bench, Group group) {
+static void check_join_sums(Bench *bench, RankGroup group) {
     int32_t rank = bench->world.rank;
     ExactSum sum = {0}, expected = {0};
     exact_sum_add(&sum, term(rank, 0));
@@ -174,7 +174,7 @@ static void check_communicator(Bench *bench) {
     check_reductions(bench, 70001, 4 * MIB);
     if (bench->group == bench->world.size)
         check_gather(bench, 2200001 / (int64_t)size_max(1, bench->group - 1), true);
-    for (Group group = GROUP_SHARD; group <= GROUP_WORLD; group++)
+    for (RankGroup group = GROUP_SHARD; group <= GROUP_WORLD; group++)
         check_join_sums(bench, group);
 }
 
@@ -185,7 +185,7 @@ static void check_staged(Bench *bench) {
                                        &bench->communicator, &error) == STATUS_OK);
     check_gather(bench, 257, false);
     check_reductions(bench, 257, KIB);
-    for (Group group = GROUP_SHARD; group <= GROUP_WORLD; group++)
+    for (RankGroup group = GROUP_SHARD; group <= GROUP_WORLD; group++)
         check_join_sums(bench, group);
     if (bench->world.size == 2 && bench->group == 2) {
         check_gather(bench, 2200001, true);

@@ -43,7 +43,8 @@ void fused_attention_destroy(FusedAttention *fused) {
 
 static bool same_class(const FusedShape *a, const FusedShape *b) {
     return a->type == b->type && a->heads == b->heads && a->kv_heads == b->kv_heads &&
-           a->head_size == b->head_size && !a->window == !b->window && a->dropout == b->dropout;
+           a->head_size == b->head_size && !a->window == !b->window && a->dropout == b->dropout &&
+           a->query_stride == b->query_stride && a->kv_stride == b->kv_stride;
 }
 
 static bool same_shape(const FusedShape *a, const FusedShape *b) {

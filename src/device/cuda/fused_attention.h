@@ -17,6 +17,6 @@ Status fused_attention_create(FusedKernel *kernel, const Progress *progress, Fus
 void fused_attention_destroy(FusedAttention *fused); // NULL is allowed
 
 // Queues OP_ATTENTION or its backward op on context->fused_attention, which may be NULL. False
-// means that the tiled path must. The two ops of a pass, and recomputation, get the same answer.
-// The first launch of a shape builds kernels and may wait for the stream.
+// means that the tiled path must. The forward op, its replay and its backward op get the same
+// answer. The first launch of a shape builds kernels and may wait for the stream.
 bool fused_attention_launch(CudaContext *context, const OpLaunch *launch);

@@ -18,8 +18,9 @@ typedef struct {
     int32_t heads, kv_heads, head_size;
     int32_t window; // below `length`; 0 for none
     float scale, dropout;
-    int64_t qkv_stride; // of queries, keys, values and their gradients
-    int64_t y_stride;   // of y and dy
+    int64_t query_stride; // of queries and their gradients
+    int64_t kv_stride;    // of keys, values and their gradients
+    int64_t y_stride;     // of y and dy
 } FusedShape;
 
 // In device memory, aligned to 16 bytes. The forward pass writes y and log_sums, and has no
@@ -51,7 +52,7 @@ struct FusedKernel {
 };
 
 // The module's one export. Its name holds the version of this interface.
-#define FUSED_KERNEL_ENTRY "shardline_fused_kernel_1"
+#define FUSED_KERNEL_ENTRY "shardline_fused_kernel_2"
 typedef Status FusedKernelEntry(FusedKernel **kernel, Error *error);
 
 #ifdef __cplusplus

@@ -1,7 +1,8 @@
-// Cuts a launch into pieces, and finds each piece's operands in the packed tensors.
+// Cuts a launch into pieces, and finds each piece's operands.
 #include "device/cuda/fused_pieces.h"
 
 #include "base/size.h"
+#include "device/attention.h"
 #include "device/cuda/fused_workspace.h"
 #include "device/cuda/kernels/fused_seed.h"
 
@@ -18,7 +19,8 @@ FusedShape fused_shape(const OpLaunch *launch) {
                         .window = attributes->window < launch->length ? attributes->window : 0,
                         .scale = attributes->scale,
                         .dropout = attributes->dropout,
-                        .qkv_stride = op_qkv_width(attributes),
+                        .query_stride = attention_part_stride(attributes, PART_QUERIES),
+                        .kv_stride = attention_part_stride(attributes, PART_KEYS),
                         .y_stride = (int64_t)attributes->heads * attributes->head_size};
 }
 
@@ -43,7 +45,7 @@ static bool shrink(FusedShape *piece, const OpLaunch *launch) {
     return true;
 }
 
-// What any plan that allows this launch leaves for the kernel.
+// Gives the workspace that any plan that allows this launch leaves for the kernel.
 static int64_t room(OpKind kind, const OpLaunch *launch) {
     return fused_attention_workspace_bytes(kind, &launch->attributes, launch->type, launch->rows,
                                            launch->length) -
@@ -69,36 +71,28 @@ Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, FusedPi
     return FAIL(error, STATUS_FAILED, "it needs more workspace than the plan has");
 }
 
-// For the piece that starts at this row and key head.
-static FusedOperands locate(const FusedShape *piece, const OpLaunch *launch, int64_t row,
-                            int64_t kv_head) {
+static void *head_at(const OpLaunch *launch, HeadMatrix matrix, int64_t row, int64_t head) {
+    int64_t element = row * launch->length * matrix.stride + head * launch->attributes.head_size;
+    return matrix.data ? matrix.data + element * type_size(launch->type) : NULL;
+}
+
+// Finds the operands of the piece that starts at this row and key head.
+static FusedOperands locate(const OpLaunch *launch, int64_t row, int64_t kv_head) {
     const OpAttributes *attributes = &launch->attributes;
     int64_t head = kv_head * (attributes->heads / attributes->kv_heads);
-    int64_t token = row * launch->length;
-    int64_t queries = token * piece->qkv_stride + head * piece->head_size;
-    int64_t keys = token * piece->qkv_stride + (attributes->heads + kv_head) * piece->head_size;
-    int64_t values = keys + (int64_t)attributes->kv_heads * piece->head_size;
-    int64_t mixed = token * piece->y_stride + head * piece->head_size;
-    int64_t sums = (row * attributes->heads + head) * launch->length;
-
-    bool backward = launch->kind == OP_ATTENTION_BACKWARD;
-    const uint16_t *x = launch->inputs[backward];
-    FusedOperands operands = {
-        .queries = x + queries,
-        .keys = x + keys,
-        .values = x + values,
-        .y = (uint16_t *)(backward ? launch->inputs[2] : launch->outputs[0]) + mixed,
-        .log_sums = (float *)(backward ? launch->inputs[3] : launch->outputs[1]) + sums,
+    AttentionOperands all = attention_operands(launch);
+    return (FusedOperands){
+        .queries = head_at(launch, all.parts[PART_QUERIES], row, head),
+        .keys = head_at(launch, all.parts[PART_KEYS], row, kv_head),
+        .values = head_at(launch, all.parts[PART_VALUES], row, kv_head),
+        .y = head_at(launch, all.y, row, head),
+        .log_sums = all.log_sums + (row * attributes->heads + head) * launch->length,
+        .dy = head_at(launch, all.dy, row, head),
+        .dqueries = head_at(launch, all.gradients[PART_QUERIES], row, head),
+        .dkeys = head_at(launch, all.gradients[PART_KEYS], row, kv_head),
+        .dvalues = head_at(launch, all.gradients[PART_VALUES], row, kv_head),
         .workspace = (char *)launch->workspace + FUSED_SEED_BYTES,
     };
-    if (backward) {
-        uint16_t *dx = launch->outputs[0];
-        operands.dy = (const uint16_t *)launch->inputs[0] + mixed;
-        operands.dqueries = dx + queries;
-        operands.dkeys = dx + keys;
-        operands.dvalues = dx + values;
-    }
-    return operands;
 }
 
 Status fused_pieces_queue(FusedKernel *kernel, const FusedPieces *pieces, cudaStream_t stream,
@@ -107,7 +101,7 @@ Status fused_pieces_queue(FusedKernel *kernel, const FusedPieces *pieces, cudaSt
     FusedDirection direction = launch->kind == OP_ATTENTION ? FUSED_FORWARD : FUSED_BACKWARD;
     for (int64_t row = 0; row < launch->rows; row += piece->rows) {
         for (int32_t head = 0; head < launch->attributes.kv_heads; head += piece->kv_heads) {
-            FusedOperands operands = locate(piece, launch, row, head);
+            FusedOperands operands = locate(launch, row, head);
             if (piece->dropout > 0) {
                 FusedSeed *seed = launch->workspace;
                 cuda_fused_seed(stream, seed, launch->settings,

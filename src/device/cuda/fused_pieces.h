@@ -11,7 +11,7 @@ typedef struct {
     FusedPlan plan;
 } FusedPieces;
 
-// All that a fused kernel depends on. The two ops of a pass have the same.
+// Gives all that a fused kernel depends on, which is the same for a forward op and its backward op.
 FusedShape fused_shape(const OpLaunch *launch);
 
 // Builds the largest pieces whose kernels fit, in both directions.

@@ -3,6 +3,7 @@
 #include "device/cuda/fused_trial.h"
 
 #include "base/random.h"
+#include "device/attention.h"
 #include "device/cuda/composed.h"
 #include "device/cuda/fused_workspace.h"
 #include "device/cuda/scratch.h"
@@ -20,6 +21,7 @@ enum { ALLOWED_ROUNDINGS = 8 };
 typedef enum { PATH_TILED, PATH_FUSED, PATH_COUNT } Path;
 
 // Byte offsets, the same in the device's block and in the host's copy of its first `shared` bytes.
+// Separate queries, keys and values lie one after another in x, as do their gradients in dx.
 typedef struct {
     int64_t slots, settings, x, dy, y[PATH_COUNT], dx[PATH_COUNT], log_sums[PATH_COUNT];
     int64_t shared, workspace, total;
@@ -43,11 +45,11 @@ static Layout lay_out(const OpLaunch *launch, const FusedShape *shape) {
     Layout at = {0};
     at.slots = take(&at, TOKENS * (int64_t)sizeof(Slot));
     at.settings = take(&at, sizeof(StepSettings));
-    at.x = take(&at, TOKENS * shape->qkv_stride * size);
+    at.x = take(&at, TOKENS * op_qkv_width(&launch->attributes) * size);
     at.dy = take(&at, TOKENS * shape->y_stride * size);
     for (Path path = 0; path < PATH_COUNT; path++) {
         at.y[path] = take(&at, TOKENS * shape->y_stride * size);
-        at.dx[path] = take(&at, TOKENS * shape->qkv_stride * size);
+        at.dx[path] = take(&at, TOKENS * op_qkv_width(&launch->attributes) * size);
         at.log_sums[path] = take(&at, TOKENS * type_size(TYPE_FP32) * shape->heads);
     }
     at.shared = at.total;
@@ -75,33 +77,38 @@ static void write_inputs(Trial *trial) {
     for (int32_t t = 0; t < TOKENS; t++)
         slots[t] = (Slot){.position = t % LENGTH, .example = t / LENGTH};
     *(StepSettings *)(trial->host + trial->at.settings) = (StepSettings){0};
-    draw(trial, trial->at.x, TOKENS * trial->shape.qkv_stride);
+    draw(trial, trial->at.x, TOKENS * op_qkv_width(&trial->launch.attributes));
     draw(trial, trial->at.dy, TOKENS * trial->shape.y_stride);
 }
 
-static OpLaunch with_operands(const Trial *trial, Path path, OpKind kind) {
+static OpLaunch with_operands(const Trial *trial, char *base, Path path, OpKind kind) {
     const Layout *at = &trial->at;
-    char *base = trial->device;
     OpLaunch launch = trial->launch;
     launch.kind = kind;
     launch.slots = (const Slot *)(base + at->slots);
     launch.settings = (const StepSettings *)(base + at->settings);
-    launch.workspace = base + at->workspace;
-    if (kind == OP_ATTENTION) {
-        launch.inputs[0] = base + at->x;
+    launch.workspace = trial->device + at->workspace;
+    bool backward = kind == OP_ATTENTION_BACKWARD;
+    const OpAttributes *attributes = &launch.attributes;
+    int64_t skipped = 0;
+    for (int32_t part = 0; part < (attributes->separate_qkv ? PART_COUNT : 1); part++) {
+        launch.inputs[backward + part] = base + at->x + skipped;
+        if (backward)
+            launch.outputs[part] = base + at->dx[path] + skipped;
+        skipped += TOKENS * attention_part_stride(attributes, part) * type_size(launch.type);
+    }
+    if (backward) {
+        launch.inputs[0] = base + at->dy;
+        launch.inputs[4] = base + at->y[path];
+        launch.inputs[5] = base + at->log_sums[path];
+    } else {
         launch.outputs[0] = base + at->y[path];
         launch.outputs[1] = base + at->log_sums[path];
-    } else {
-        launch.inputs[0] = base + at->dy;
-        launch.inputs[1] = base + at->x;
-        launch.inputs[2] = base + at->y[path];
-        launch.inputs[3] = base + at->log_sums[path];
-        launch.outputs[0] = base + at->dx[path];
     }
     return launch;
 }
 
-// With dropout, only the fused kernel's forward op.
+// With dropout, this queues only the fused kernel's forward op.
 static Status queue_ops(CudaContext *context, FusedKernel *kernel, Trial *trial, Error *error) {
     FusedPieces pieces;
     TRY(fused_pieces_prepare(kernel, &trial->launch, &pieces, error));
@@ -113,8 +120,8 @@ static Status queue_ops(CudaContext *context, FusedKernel *kernel, Trial *trial,
     const OpKind kinds[] = {OP_ATTENTION, OP_ATTENTION_BACKWARD};
     bool drops = trial->launch.attributes.dropout > 0;
     for (int32_t i = 0; i < (drops ? 1 : COUNT_OF(kinds)); i++) {
-        OpLaunch tiled = with_operands(trial, PATH_TILED, kinds[i]);
-        OpLaunch fused = with_operands(trial, PATH_FUSED, kinds[i]);
+        OpLaunch tiled = with_operands(trial, trial->device, PATH_TILED, kinds[i]);
+        OpLaunch fused = with_operands(trial, trial->device, PATH_FUSED, kinds[i]);
         if (!drops)
             cuda_tiled_attention(context, &tiled);
         TRY(fused_pieces_queue(kernel, &pieces, stream, &fused, error));
@@ -130,17 +137,18 @@ static Status run(CudaContext *context, FusedKernel *kernel, Trial *trial, Error
     return status;
 }
 
-// Compares some columns of both paths' results, by the norm of their difference.
-static Status compare(const Trial *trial, const char *name, const int64_t offsets[PATH_COUNT],
-                      int64_t stride, Range columns, Error *error) {
+// Compares both paths' results by the norm of their difference.
+static Status compare(const Trial *trial, const char *name, const HeadMatrix results[PATH_COUNT],
+                      int64_t heads, Error *error) {
     DataType type = trial->launch.type;
+    int64_t stride = results[PATH_TILED].stride, width = heads * trial->shape.head_size;
     double difference = 0, size = 0;
     for (int64_t t = 0; t < TOKENS; t++) {
-        for (int64_t i = t * stride + columns.begin; i < t * stride + columns.end; i++) {
+        for (int64_t i = t * stride; i < t * stride + width; i++) {
             float values[PATH_COUNT];
             for (Path path = 0; path < PATH_COUNT; path++)
-                floats_from_stored(&values[path], trial->host + offsets[path] + i * type_size(type),
-                                   type, 1);
+                floats_from_stored(&values[path], results[path].data + i * type_size(type), type,
+                                   1);
             double tiled = values[PATH_TILED], gap = values[PATH_FUSED] - tiled;
             difference += gap * gap;
             size += tiled * tiled;
@@ -157,44 +165,49 @@ static Status compare(const Trial *trial, const char *name, const int64_t offset
 }
 
 static Status compare_all(const Trial *trial, Error *error) {
-    const Layout *at = &trial->at;
-    int64_t width = trial->shape.qkv_stride, keys = trial->shape.y_stride;
-    int64_t values = (keys + width) / 2;
-    TRY(compare(trial, "outputs", at->y, keys, (Range){0, keys}, error));
-    TRY(compare(trial, "query gradients", at->dx, width, (Range){0, keys}, error));
-    TRY(compare(trial, "key gradients", at->dx, width, (Range){keys, values}, error));
-    return compare(trial, "value gradients", at->dx, width, (Range){values, width}, error);
+    static const char *const names[] = {"query gradients", "key gradients", "value gradients"};
+    OpLaunch by_tiles = with_operands(trial, trial->host, PATH_TILED, OP_ATTENTION_BACKWARD);
+    OpLaunch by_kernel = with_operands(trial, trial->host, PATH_FUSED, OP_ATTENTION_BACKWARD);
+    AttentionOperands tiled = attention_operands(&by_tiles), fused = attention_operands(&by_kernel);
+    TRY(compare(trial, "outputs", (HeadMatrix[]){tiled.y, fused.y}, trial->shape.heads, error));
+    for (int32_t part = 0; part < PART_COUNT; part++)
+        TRY(compare(trial, names[part],
+                    (HeadMatrix[]){tiled.gradients[part], fused.gradients[part]},
+                    attention_part_heads(&trial->launch.attributes, part), error));
+    return STATUS_OK;
 }
 
-// Where x is all ones, y is dropout's gain times the share of a query's keys that were kept. A
-// row's first query has one key, so it shows the gain, unless every head has dropped that key.
+// Where x is all ones, y is dropout's scale times the fraction of a query's keys that were kept. A
+// row's first query has one key, so it shows the scale, unless every head has dropped that key.
 static double measure_dropout(const Trial *trial, double *draws) {
     const FusedShape *shape = &trial->shape;
     const uint16_t *y = (const uint16_t *)(trial->host + trial->at.y[PATH_FUSED]);
-    double kept = 0, gain = 0;
+    double kept = 0, scale = 0;
     for (int64_t t = 0; t < TOKENS; t++) {
         double seen = (double)size_min(t % LENGTH + 1, shape->window ? shape->window : LENGTH);
         for (int64_t column = 0; column < shape->y_stride; column += shape->head_size) {
             float value = 0;
             floats_from_stored(&value, y + t * shape->y_stride + column, shape->type, 1);
-            gain = t % LENGTH == 0 ? fmax(gain, value) : gain;
+            scale = t % LENGTH == 0 ? fmax(scale, value) : scale;
             kept += value * seen;
             *draws += seen;
         }
     }
-    return 1 - kept / (gain > 0 ? gain : dropout_scale(trial->launch.attributes.dropout)) / *draws;
+    return 1 -
+           kept / (scale > 0 ? scale : dropout_scale(trial->launch.attributes.dropout)) / *draws;
 }
 
 // Some of cuDNN's kernels silently round the rate to sixteenths.
 static Status try_dropout(CudaContext *context, FusedKernel *kernel, Trial *trial, float rate,
                           Error *error) {
     uint16_t *x = (uint16_t *)(trial->host + trial->at.x);
-    for (int64_t i = 0; i < TOKENS * trial->shape.qkv_stride; i++)
+    for (int64_t i = 0; i < TOKENS * op_qkv_width(&trial->launch.attributes); i++)
         floats_to_stored(x + i, &(float){1}, trial->launch.type, 1);
     trial->launch.attributes.dropout = rate;
     TRY(run(context, kernel, trial, error));
     double draws = 0, measured = measure_dropout(trial, &draws);
-    // Five deviations, one rounding of y, and one step of a rate that is held in 8 bits.
+    // This allows five standard deviations, one rounding of y, and one step of a rate that is held
+    // in 8 bits.
     if (fabs(measured - rate) <= 5 * sqrt(rate * (1 - rate) / draws) + 2 * 0x1p-8)
         return STATUS_OK;
     return FAIL(error, STATUS_FAILED,
@@ -209,6 +222,7 @@ Status fused_trial(CudaContext *context, FusedKernel *kernel, const OpLaunch *la
     Trial trial = {.launch = {.attributes = {.heads = real.heads,
                                              .kv_heads = real.kv_heads,
                                              .head_size = real.head_size,
+                                             .separate_qkv = launch->attributes.separate_qkv,
                                              .window = real.window ? WINDOW : 0,
                                              .scale = 2 / sqrtf((float)real.head_size)},
                               .type = real.type,

@@ -9,7 +9,7 @@ enum {
     FUSED_LENGTH_STEP = 64,        // every length needs kernels of its own, so few are taken
     FUSED_SEED_BYTES = 256,        // at the workspace's start
     FUSED_SPARE_BYTES = 64 << 10,  // for the library's counters and padding
-    FUSED_LIMIT_BYTES = 768 << 20, // larger passes are cut into pieces
+    FUSED_LIMIT_BYTES = 768 << 20, // larger micro-batches are cut into pieces
 };
 
 static inline bool fused_attention_suits(const OpAttributes *attributes, DataType type) {

@@ -50,7 +50,7 @@ typedef struct {
 } NcclFunctions;
 
 // Goes up with any change to this table or to a type that crosses it.
-enum { CUDA_MODULE_ABI = 1 };
+enum { CUDA_MODULE_ABI = 2 };
 
 typedef struct {
     int32_t abi;         // these two stay first

@@ -1,6 +1,7 @@
-// Attention as batched products, for any type, head size, window, packing and dropout. Heads are
+// Attention as batched matmuls, for any type, head size, window, packing and dropout. Heads are
 // copied into groups (see scratch.h), where the queries that share a key head form one matrix. Only
 // one tile of scores exists at a time, so memory is linear in the length.
+#include "device/attention.h"
 #include "device/cuda/composed.h"
 #include "device/cuda/kernels/kernels.h"
 #include "device/cuda/matmul.h"
@@ -130,31 +131,36 @@ static void clear_key_gradient(const Attention *work, float *gradient) {
                "clear attention's gradients");
 }
 
+static void group(const Attention *work, void *grouped, HeadMatrix matrix, int64_t per_group) {
+    cuda_group_heads(work->context->stream, work->launch, &work->groups,
+                     (CudaHeads){matrix.stride, per_group}, grouped, matrix.data);
+}
+
+static void ungroup(const Attention *work, HeadMatrix matrix, const float *grouped,
+                    int64_t per_group) {
+    cuda_ungroup_heads(work->context->stream, work->launch, &work->groups,
+                       (CudaHeads){matrix.stride, per_group}, matrix.data, grouped);
+}
+
 static void attend_groups(Attention *work) {
-    const OpLaunch *launch = work->launch;
-    const OpAttributes *attributes = &launch->attributes;
-    const CudaGroups *groups = &work->groups;
-    cudaStream_t stream = work->context->stream;
-    int64_t width = op_qkv_width(attributes), sharers = groups->shape.sharers;
-    CudaHeads queries = {width, 0, sharers}, keys = {width, attributes->heads, 1};
-    CudaHeads values = {width, attributes->heads + attributes->kv_heads, 1};
-    CudaHeads mixed = {(int64_t)attributes->heads * attributes->head_size, 0, sharers};
-    const void *x = launch->inputs[work->backward ? 1 : 0];
-    cuda_group_heads(stream, launch, groups, queries, work->queries, x);
-    cuda_group_heads(stream, launch, groups, keys, work->keys, x);
-    cuda_group_heads(stream, launch, groups, values, work->values, x);
+    AttentionOperands operands = attention_operands(work->launch);
+    int64_t sharers = work->groups.shape.sharers;
+    work->tile.log_sums = operands.log_sums;
+    group(work, work->queries, operands.parts[PART_QUERIES], sharers);
+    group(work, work->keys, operands.parts[PART_KEYS], 1);
+    group(work, work->values, operands.parts[PART_VALUES], 1);
     if (!work->backward) {
         attend_tiles(work);
-        cuda_ungroup_heads(stream, launch, groups, mixed, launch->outputs[0], work->result);
+        ungroup(work, operands.y, work->result, sharers);
         return;
     }
-    cuda_group_heads(stream, launch, groups, mixed, work->dy, launch->inputs[0]);
+    group(work, work->dy, operands.dy, sharers);
     clear_key_gradient(work, work->dkeys);
     clear_key_gradient(work, work->dvalues);
     attend_tiles(work);
-    cuda_ungroup_heads(stream, launch, groups, queries, launch->outputs[0], work->result);
-    cuda_ungroup_heads(stream, launch, groups, keys, launch->outputs[0], work->dkeys);
-    cuda_ungroup_heads(stream, launch, groups, values, launch->outputs[0], work->dvalues);
+    ungroup(work, operands.gradients[PART_QUERIES], work->result, sharers);
+    ungroup(work, operands.gradients[PART_KEYS], work->dkeys, 1);
+    ungroup(work, operands.gradients[PART_VALUES], work->dvalues, 1);
 }
 
 void cuda_tiled_attention(CudaContext *context, const OpLaunch *launch) {

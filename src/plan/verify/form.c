@@ -18,9 +18,8 @@ static bool indices_are_valid(const Walk *walk, const Instruction *instruction) 
         if (operand.buffer < 0 || operand.buffer >= plan->buffers.count)
             return false;
     }
-    bool in_graph =
-        instruction->op >= 0 && instruction->op < plan_graph(plan, walk->program)->ops.count;
-    return instruction->opcode < OPCODE_COUNT && instruction->group <= GROUP_WORLD &&
+    bool in_graph = instruction->op >= 0 && instruction->op < walk_graph(walk)->ops.count;
+    return instruction->opcode < OPCODE_COUNT && instruction->rank_group <= GROUP_WORLD &&
            (instruction->opcode == DO_OP ? in_graph : instruction->writes[0].bytes > 0) &&
            instruction->unit >= NONE && instruction->unit < plan->units.count;
 }
@@ -80,7 +79,7 @@ static bool may_overlap(const Walk *walk, const Instruction *instruction, int32_
     if (instruction->opcode != DO_OP)
         return false;
     const OpDescription *description =
-        op_describe(plan_graph(walk->plan, walk->program)->ops.items[instruction->op].kind);
+        op_describe(walk_graph(walk)->ops.items[instruction->op].kind);
     return description->in_place.allowed && other == description->in_place.input &&
            write == FIRST_WRITE + description->in_place.output && first.begin == second.begin &&
            first.end == second.end;

@@ -6,11 +6,10 @@
 typedef enum {
     VALUE_NOTHING,
     VALUE_RELEASED, // id: the instruction that released it
-    VALUE_TENSOR,   // id: the activation; version: the pass, counted over the whole walk
+    VALUE_TENSOR,   // id: the tensor; version: the pass, counted over the whole walk
     VALUE_STATE,    // id: the unit; state; version: the updates that it has had
     VALUE_TERMS,    // id: the parameter; version: the step; terms: those in this rank's gradient
     VALUE_REDUCED,  // id: the unit; version: the step; terms: passes; joined: over the replicas too
-    VALUE_BATCH,    // version: the pass
     VALUE_SETTINGS, // version: the step, as for the rest
     VALUE_LOSS,     // terms: passes; joined: over all ranks
     VALUE_SQUARES,  // terms: elements; joined: over the shard group

@@ -41,43 +41,17 @@ static Status read_settings(Walk *walk) {
                         step_value(walk, VALUE_SETTINGS, 0, false));
 }
 
-static int64_t tensor_bytes(const Walk *walk, const Graph *graph, int32_t index) {
-    if (index == NONE)
-        return 0;
-    const PlanOptions *options = &walk->plan->options;
-    const Tensor *tensor = &graph->tensors.items[index];
-    switch (tensor->role) {
-    case TENSOR_ACTIVATION:
-        return (int64_t)options->micro_batch * options->length * tensor->shape.width *
-               (tensor->shape.fp32 ? FLOAT_SIZE : type_size(options->precision));
-    case TENSOR_PARAMETER:
-        return graph->parameter_groups.items[tensor->parameter_group].elements *
-               type_size(options->precision);
-    case TENSOR_PARAMETER_GRADIENT:
-        return graph->parameter_groups.items[tensor->parameter_group].elements * FLOAT_SIZE;
-    case TENSOR_LOGITS:
-        return tensor->shape.width * FLOAT_SIZE;
-    default:
-        return sizeof(ExactSum);
-    }
-}
-
 static Status locate_tensor(const Walk *walk, Operand operand, int32_t index, Place *place) {
-    const Graph *graph = plan_graph(walk->plan, walk->program);
-    return locate_sized(walk, operand, tensor_bytes(walk, graph, index),
-                        index == NONE ? "an absent operand" : graph->tensors.items[index].name,
-                        place);
-}
-
-static Value activation(const Walk *walk, int32_t index, Place place) {
-    return value_at((Value){.kind = VALUE_TENSOR, .id = index, .version = walk->micro_batch_number},
-                    place, 0);
+    if (index == NONE)
+        return locate_sized(walk, operand, 0, "an absent operand", place);
+    const Tensor *tensor = &walk_graph(walk)->tensors.items[index];
+    return locate_sized(walk, operand, plan_tensor_bytes(walk->plan, tensor), tensor->name, place);
 }
 
 static Status read_input(Walk *walk, const Graph *graph, int32_t index, Place place) {
     int32_t parameter_group = graph->tensors.items[index].parameter_group;
     if (parameter_group == NONE)
-        return walk_read(walk, place, activation(walk, index, place));
+        return walk_read(walk, place, value_at(walk_tensor(walk, index), place, 0));
     ParameterGroupPlace where = walk->plan->places[parameter_group];
     return walk_read(walk, place,
                      value_at(walk_state(walk, where.unit, STATE_WEIGHTS), place,
@@ -101,7 +75,7 @@ static Status add_term(Walk *walk, int32_t parameter_group, int32_t number, Plac
 }
 
 static Status write_output(Walk *walk, const Instruction *instruction, int32_t slot, Place place) {
-    const Graph *graph = plan_graph(walk->plan, walk->program);
+    const Graph *graph = walk_graph(walk);
     int32_t index = graph->ops.items[instruction->op].outputs[slot];
     const Tensor *tensor = &graph->tensors.items[index];
     if (tensor->role == TENSOR_PARAMETER_GRADIENT)
@@ -110,17 +84,17 @@ static Status write_output(Walk *walk, const Instruction *instruction, int32_t s
                         instruction->accumulate[slot]);
     if (instruction->accumulate[slot])
         return walk_refuse(walk, "would add to %s, which is written once", tensor->name);
-    if (tensor->role == TENSOR_LOSS)
+    if (tensor->shape.type == ELEMENT_SUM)
         return advance_sum(walk, instruction->writes[slot],
                            step_value(walk, VALUE_LOSS, walk->micro_batch, false),
                            step_value(walk, VALUE_LOSS, walk->micro_batch + 1, false));
-    return walk_write(walk, place, activation(walk, index, place));
+    return walk_write(walk, place, value_at(walk_tensor(walk, index), place, 0));
 }
 
 static Status check_op(Walk *walk, const Instruction *instruction) {
     const Plan *plan = walk->plan;
     const PlanOptions *options = &plan->options;
-    const Graph *graph = plan_graph(plan, walk->program);
+    const Graph *graph = walk_graph(walk);
     const Op *op = &graph->ops.items[instruction->op];
     if (instruction->dropout_site != op->attributes.dropout_site)
         return walk_refuse(walk, "uses dropout key %u, but %s is defined with key %u",
@@ -132,10 +106,9 @@ static Status check_op(Walk *walk, const Instruction *instruction) {
                                      options->micro_batch, options->length))
         return walk_refuse(walk, "has too small a workspace");
     TRY(read_settings(walk));
-    TRY(read_fixture(walk, plan->batch,
-                     (size_t)options->micro_batch * (size_t)options->length * sizeof(Slot),
-                     (Value){.kind = VALUE_BATCH, .version = walk->micro_batch_number}));
     Place place;
+    TRY(locate_tensor(walk, plan->batch, graph->batch, &place));
+    TRY(read_input(walk, graph, graph->batch, place));
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
         TRY(locate_tensor(walk, instruction->reads[slot], op->inputs[slot], &place));
         if (op->inputs[slot] != NONE)
@@ -273,9 +246,9 @@ static Status check_add_squares(Walk *walk, const Instruction *instruction, cons
 
 // Replicas hold the same gradient, so squares are joined within a shard group only.
 static Status check_join(Walk *walk, const Instruction *instruction) {
-    if (instruction->group == GROUP_REPLICAS)
+    if (instruction->rank_group == GROUP_REPLICAS)
         return walk_refuse(walk, "joins a sum over the replicas");
-    bool is_loss = instruction->group == GROUP_WORLD;
+    bool is_loss = instruction->rank_group == GROUP_WORLD;
     ValueKind kind = is_loss ? VALUE_LOSS : VALUE_SQUARES;
     int64_t terms = is_loss ? walk->micro_batches : walk->squares_before[walk->plan->units.count];
     return advance_sum(walk, instruction->writes[0], step_value(walk, kind, terms, false),

@@ -66,12 +66,26 @@ static Status walk_instructions(Walk *walk, Clock *clocks) {
     return STATUS_OK;
 }
 
+// The host writes a graph's inputs before each micro-batch, and reads its outputs after it. A sum
+// is read only at the end of the step.
+static Status visit_ports(Walk *walk, TensorRole role, Status (*visit)(Walk *, Operand, Value)) {
+    const Plan *plan = walk->plan;
+    for (int32_t i = 0; walk->program != PROGRAM_UPDATE && i < plan->model.tensors.count; i++) {
+        const Tensor *tensor = &walk_graph(walk)->tensors.items[i];
+        if (tensor->role != role || tensor->shape.type == ELEMENT_SUM)
+            continue;
+        if (plan->ports[i].bytes != plan_tensor_bytes(plan, tensor))
+            return walk_refuse(walk, "has the wrong size for %s", tensor->name);
+        TRY(visit(walk, plan->ports[i], walk_tensor(walk, i)));
+    }
+    return STATUS_OK;
+}
+
 static Status walk_program(Walk *walk, ProgramKind kind, Clock *clocks) {
     const Plan *plan = walk->plan;
-    if (kind != PROGRAM_UPDATE)
-        TRY(host_write(walk, plan->batch,
-                       (Value){.kind = VALUE_BATCH, .version = ++walk->micro_batch_number}));
     walk->program = kind;
+    walk->micro_batch_number += kind != PROGRAM_UPDATE;
+    TRY(visit_ports(walk, TENSOR_INPUT, host_write));
     TRY(walk_instructions(walk, clocks));
 
     // The streams join, and only persistent memory is kept.
@@ -81,7 +95,7 @@ static Status walk_program(Walk *walk, ProgramKind kind, Clock *clocks) {
     for (Space space = 0; space < SPACE_COUNT; space++)
         TRY(walk_write(walk, (Place){space, {plan->persistent_bytes[space], INT64_MAX}},
                        (Value){0}));
-    return STATUS_OK;
+    return visit_ports(walk, TENSOR_OUTPUT, host_read);
 }
 
 static Status read_loss(Walk *walk) {
@@ -90,16 +104,6 @@ static Status read_loss(Walk *walk) {
                              .version = walk->step,
                              .terms = {0, walk->micro_batches},
                              .joined = walk->plan->options.ranks > 1});
-}
-
-static Status read_logits(Walk *walk) {
-    const Graph *graph = &walk->plan->evaluation;
-    const Op *head = &graph->ops.items[graph->forward_count - 1];
-    if (walk->plan->logits.bytes != head->attributes.vocabulary * type_size(TYPE_FP32))
-        return walk_refuse(walk, "does not read one row of logits");
-    return host_read(
-        walk, walk->plan->logits,
-        (Value){.kind = VALUE_TENSOR, .id = head->outputs[0], .version = walk->micro_batch_number});
 }
 
 // A step of so many passes, or with 0 an evaluation.
@@ -121,7 +125,8 @@ static Status walk_step(Walk *walk, int32_t micro_batches, Clock *clocks) {
         walk->updates++;
         TRY(host_read(walk, plan->clipping, (Value){.kind = VALUE_CLIPPING, .version = step}));
     }
-    TRY(!micro_batches && plan->options.predicts ? read_logits(walk) : read_loss(walk));
+    if (micro_batches || plan->model.tensors.items[plan->output].shape.type == ELEMENT_SUM)
+        TRY(read_loss(walk));
     return visit_homes(walk, walk_read);
 }
 
@@ -142,7 +147,7 @@ static Status walk_run(Walk *walk, Clock *clocks) {
 
 static Status read_graph(Walk *walk, Pool *pool) {
     const Plan *plan = walk->plan;
-    const Graph *graph = &plan->training;
+    const Graph *graph = plan->programs[PROGRAM_UPDATE].graph;
     walk->term_counts = POOL_NEW(pool, int32_t, graph->parameter_groups.count);
     walk->term_numbers = POOL_NEW(pool, int32_t, (int64_t)graph->ops.count * OP_MAX_OUTPUTS);
     walk->squares_before = POOL_NEW(pool, int64_t, plan->units.count + 1);

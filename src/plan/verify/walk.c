@@ -32,7 +32,7 @@ static Words describe(const Walk *walk, const Value *value) {
     static const char *const states[STATE_KIND_COUNT] = {"weights", "master weights", "gradient",
                                                          "first moment", "second moment"};
     const Plan *plan = walk->plan;
-    const Graph *graph = plan_graph(plan, walk->program);
+    const Graph *graph = walk_graph(walk);
     const char *ranks = value->joined ? "all ranks'" : "this rank's";
     Words words = {""};
     char *out = words.text;
@@ -65,9 +65,6 @@ static Words describe(const Walk *walk, const Value *value) {
                  plan->units.items[value->id].name, value->joined ? "all ranks" : "the shard group",
                  value->terms.begin, value->terms.end, value->version);
         break;
-    case VALUE_BATCH:
-        snprintf(out, room, "the batch");
-        break;
     case VALUE_SETTINGS:
         snprintf(out, room, "the step's settings");
         break;
@@ -97,7 +94,7 @@ static Words describe_at(const Walk *walk, const Value *value, int64_t address) 
         size_t used = strlen(words.text);
         if (range.begin <= element && element < range.end)
             snprintf(words.text + used, sizeof words.text - used, " (at %s)",
-                     plan->evaluation.parameter_groups.items[unit->parameter_groups.items[i]].name);
+                     plan->model.parameter_groups.items[unit->parameter_groups.items[i]].name);
     }
     return words;
 }

@@ -26,6 +26,15 @@ typedef struct {
     Clock known; // what is sure to have run before it, itself included
 } Walk;
 
+static inline const Graph *walk_graph(const Walk *walk) {
+    return walk->plan->programs[walk->program].graph;
+}
+
+// The value of an activation, an input or an output in the present micro-batch.
+static inline Value walk_tensor(const Walk *walk, int32_t tensor) {
+    return (Value){.kind = VALUE_TENSOR, .id = tensor, .version = walk->micro_batch_number};
+}
+
 // Says where the walk stands, and what is wrong there.
 Status walk_refuse(const Walk *walk, const char *format, ...) PRINTF_LIKE(2);
 

@@ -1,6 +1,7 @@
 // Causal attention, one head of one example at a time, in tiles of keys and queries. A tile holds
 // a key in each row and a query in each column, so a lane follows one query through its softmax.
 // Tiles that the mask hides are never computed, and the backward pass computes the scores again.
+#include "device/attention.h"
 #include "device/cpu/kernels/functions.h"
 #include "device/cpu/kernels/kernels.h"
 #include "device/cpu/kernels/masks.h"
@@ -11,7 +12,8 @@
 // One query head of one example. Queries and keys are numbered by their positions.
 typedef struct {
     const OpLaunch *launch;
-    int64_t index, key_index, value_index; // among qkv's heads
+    const AttentionOperands *operands;
+    int64_t index, kv_index; // among the query heads, and among the key or value heads
     int64_t first_token, length;
     int64_t size, stride;   // head_size, and the floats that a padded row of it takes
     int64_t window;         // never 0
@@ -26,26 +28,26 @@ typedef struct {
     int64_t columns; // the queries, rounded up to whole vectors
 } Tile;
 
-// A head's part of a tensor that has `width` columns.
-INLINE Row head_row(const Head *head, const void *tensor, int64_t width, int64_t position,
-                    int64_t index) {
-    Row row = row_of(tensor, head->launch->type, width, head->first_token + position);
+// One head's part of a matrix's row.
+INLINE Row head_row(const Head *head, HeadMatrix matrix, int64_t position, int64_t index) {
+    Row row = row_of(matrix.data, head->launch->type, matrix.stride, head->first_token + position);
     return row_part(row, index * head->size, head->size);
 }
 
-INLINE Row qkv_row(const Head *head, const void *qkv, int64_t position, int64_t index) {
-    return head_row(head, qkv, op_qkv_width(&head->launch->attributes), position, index);
+// The matrix is shaped as the queries.
+INLINE Row query_row(const Head *head, HeadMatrix matrix, int64_t position) {
+    return head_row(head, matrix, position, head->index);
 }
 
-INLINE Row mixed_row(const Head *head, const void *mixed, int64_t position) {
-    return head_row(head, mixed, head->launch->attributes.heads * head->size, position,
-                    head->index);
+INLINE Row kv_row(const Head *head, AttentionPart part, int64_t position) {
+    return head_row(head, head->operands->parts[part], position, head->kv_index);
 }
 
 // log_sums is [heads, tokens].
-static Row log_sums_of(const Head *head, const void *log_sums, Range queries) {
-    return row_part(row_of(log_sums, TYPE_FP32, token_count(head->launch), head->index),
-                    head->first_token + queries.begin, range_size(queries));
+static Row log_sums_of(const Head *head, Range queries) {
+    return row_part(
+        row_of(head->operands->log_sums, TYPE_FP32, token_count(head->launch), head->index),
+        head->first_token + queries.begin, range_size(queries));
 }
 
 // block is [stride, TILE_QUERIES].
@@ -180,7 +182,7 @@ static void extend_softmax(const Head *head, Tile tile, float *scores, Softmax *
 }
 
 static void forward_queries(const Head *head, Range range) {
-    const OpLaunch *launch = head->launch;
+    const AttentionOperands *operands = head->operands;
     float *rest = head->scratch;
     float *queries = carve_cleared_block(head, &rest), *mixed = carve_cleared_block(head, &rest);
     float *scores = carve_tile(&rest);
@@ -188,8 +190,8 @@ static void forward_queries(const Head *head, Range range) {
     for (int64_t i = 0; i < TILE_QUERIES; i++)
         softmax.greatest[i] = -FLT_MAX; // finite, since a tile may hide all its keys from a query
     for (int64_t i = 0; i < range_size(range); i++)
-        write_column(queries, i, qkv_row(head, launch->inputs[0], range.begin + i, head->index),
-                     launch->attributes.scale);
+        write_column(queries, i, query_row(head, operands->parts[PART_QUERIES], range.begin + i),
+                     head->launch->attributes.scale);
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {
         score_tile(head, tile, scores, head->keys, queries);
         mask_tile(head, tile, scores);
@@ -200,11 +202,10 @@ static void forward_queries(const Head *head, Range range) {
     }
     float log_sums[TILE_QUERIES];
     for (int64_t i = 0; i < range_size(range); i++) {
-        read_column(mixed_row(head, launch->outputs[0], range.begin + i), mixed, i,
-                    1 / softmax.total[i]);
+        read_column(query_row(head, operands->y, range.begin + i), mixed, i, 1 / softmax.total[i]);
         log_sums[i] = softmax.greatest[i] + logf(softmax.total[i]);
     }
-    row_copy(log_sums_of(head, launch->outputs[1], range), float_row(log_sums, range_size(range)));
+    row_copy(log_sums_of(head, range), float_row(log_sums, range_size(range)));
 }
 
 // Turns scores into the weights that mixed the values, and those weights' gradients into the
@@ -228,8 +229,8 @@ static void softmax_backward(Tile tile, float *scores, float *gradients, const f
 }
 
 static void backward_queries(const Head *head, Range range) {
-    const OpLaunch *launch = head->launch;
-    float scale = launch->attributes.scale;
+    const AttentionOperands *operands = head->operands;
+    float scale = head->launch->attributes.scale;
     float *rest = head->scratch;
     float *queries = carve_cleared_block(head, &rest), *dmixed = carve_cleared_block(head, &rest);
     float *dqueries = carve_cleared_block(head, &rest);
@@ -239,20 +240,20 @@ static void backward_queries(const Head *head, Range range) {
     float *factors = head->dropout.active ? carve_tile(&rest) : NULL;
     float expected[TILE_QUERIES] = {0};
     for (int64_t i = 0; i < range_size(range); i++) {
-        Row query = qkv_row(head, launch->inputs[1], range.begin + i, head->index);
-        Row dy = mixed_row(head, launch->inputs[0], range.begin + i);
-        Row y = mixed_row(head, launch->inputs[2], range.begin + i);
+        Row query = query_row(head, operands->parts[PART_QUERIES], range.begin + i);
+        Row dy = query_row(head, operands->dy, range.begin + i);
+        Row y = query_row(head, operands->y, range.begin + i);
         write_column(queries, i, query, scale);
         write_column(dmixed, i, dy, 1);
-        Vector matmuls = splat(0);
+        Vector products = splat(0);
         for (int64_t j = 0; j < head->stride; j += LANES) {
             vector_put(query_rows + i * head->stride + j, load(query, j) * scale);
             vector_put(dmixed_rows + i * head->stride + j, load(dy, j));
-            matmuls = multiply_add(load(dy, j), load(y, j), matmuls);
+            products = multiply_add(load(dy, j), load(y, j), products);
         }
-        expected[i] = lane_sum(matmuls);
+        expected[i] = lane_sum(products);
     }
-    Row log_sums = log_sums_of(head, launch->inputs[3], range);
+    Row log_sums = log_sums_of(head, range);
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {
         score_tile(head, tile, scores, head->keys, queries);
         mask_tile(head, tile, scores);
@@ -265,39 +266,36 @@ static void backward_queries(const Head *head, Range range) {
         mix_for_queries(head, tile, dqueries, head->keys, gradients);
     }
     for (int64_t i = 0; i < range_size(range); i++)
-        read_column(qkv_row(head, launch->outputs[0], range.begin + i, head->index), dqueries, i,
-                    scale);
+        read_column(query_row(head, operands->gradients[PART_QUERIES], range.begin + i), dqueries,
+                    i, scale);
 }
 
 // A head's rows lie too far apart for the processor to guess them. This is inlined because GCC
 // deletes calls to a function that only prefetches.
 INLINE void prefetch_rows(const Head *head, Range positions, bool backward) {
-    const OpLaunch *launch = head->launch;
-    const void *qkv = launch->inputs[backward];
+    const AttentionOperands *operands = head->operands;
     for (int64_t i = positions.begin; i < positions.end; i++) {
-        row_prefetch(qkv_row(head, qkv, i, head->key_index));
-        row_prefetch(qkv_row(head, qkv, i, head->value_index));
-        row_prefetch(qkv_row(head, qkv, i, head->index));
-        row_prefetch(mixed_row(head, backward ? launch->inputs[2] : launch->outputs[0], i));
+        row_prefetch(kv_row(head, PART_KEYS, i));
+        row_prefetch(kv_row(head, PART_VALUES, i));
+        row_prefetch(query_row(head, operands->parts[PART_QUERIES], i));
+        row_prefetch(query_row(head, operands->y, i));
         if (backward) {
-            row_prefetch(mixed_row(head, launch->inputs[0], i));
-            row_prefetch(qkv_row(head, launch->outputs[0], i, head->index));
+            row_prefetch(query_row(head, operands->dy, i));
+            row_prefetch(query_row(head, operands->gradients[PART_QUERIES], i));
         }
     }
 }
 
-static void extend_keys(const Head *head, const void *qkv, Range positions) {
+static void extend_keys(const Head *head, Range positions) {
     for (int64_t i = positions.begin; i < positions.end; i++) {
-        row_copy(row_of(head->keys, TYPE_FP32, head->stride, i),
-                 qkv_row(head, qkv, i, head->key_index));
-        row_copy(row_of(head->values, TYPE_FP32, head->stride, i),
-                 qkv_row(head, qkv, i, head->value_index));
+        row_copy(row_of(head->keys, TYPE_FP32, head->stride, i), kv_row(head, PART_KEYS, i));
+        row_copy(row_of(head->values, TYPE_FP32, head->stride, i), kv_row(head, PART_VALUES, i));
         row_clear(row_of(head->dkeys, TYPE_FP32, head->stride, i));
         row_clear(row_of(head->dvalues, TYPE_FP32, head->stride, i));
     }
 }
 
-// Where one query head leaves its gradients for a token's key or value.
+// Gives the place where one query head leaves its gradient for a token's key or value.
 static float *key_gradients(const OpLaunch *launch, const Worker *worker, int64_t head,
                             bool of_values, int64_t token) {
     int64_t row = (2 * head + of_values) * token_count(launch) + token;
@@ -308,11 +306,11 @@ static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t
                            Range tokens) {
     const OpAttributes *attributes = &launch->attributes;
     bool backward = launch->kind == OP_ATTENTION_BACKWARD;
-    int64_t key_index = attributes->heads + index / (attributes->heads / attributes->kv_heads);
+    AttentionOperands operands = attention_operands(launch);
     Head head = {.launch = launch,
+                 .operands = &operands,
                  .index = index,
-                 .key_index = key_index,
-                 .value_index = key_index + attributes->kv_heads,
+                 .kv_index = index / (attributes->heads / attributes->kv_heads),
                  .first_token = tokens.begin,
                  .length = range_size(tokens),
                  .size = attributes->head_size,
@@ -329,7 +327,7 @@ static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t
     for (int64_t first = 0; first < head.length; first += TILE_QUERIES) {
         Range queries = {first, size_min(first + TILE_QUERIES, head.length)};
         prefetch_rows(&head, queries, backward);
-        extend_keys(&head, launch->inputs[backward], queries);
+        extend_keys(&head, queries);
         (backward ? backward_queries : forward_queries)(&head, queries);
     }
 }
@@ -354,16 +352,18 @@ void ISA(attention_backward)(const OpLaunch *launch, Worker *worker) {
     const OpAttributes *attributes = &launch->attributes;
     int64_t size = attributes->head_size, kv_heads = attributes->kv_heads;
     int64_t group = attributes->heads / kv_heads;
+    AttentionOperands operands = attention_operands(launch);
     Range tokens = token_share(launch, worker);
     for (int64_t index = 0; index < 2 * kv_heads; index++) {
         int64_t first_head = index % kv_heads * group;
         bool of_values = index >= kv_heads;
+        HeadMatrix gradient = operands.gradients[of_values ? PART_VALUES : PART_KEYS];
         for (int64_t t = tokens.begin; t < tokens.end; t++) {
             Row total = float_row(key_gradients(launch, worker, first_head, of_values, t), size);
             for (int64_t head = first_head + 1; head < first_head + group; head++)
                 row_add(total, float_row(key_gradients(launch, worker, head, of_values, t), size));
-            Row dx = row_of(launch->outputs[0], launch->type, op_qkv_width(attributes), t);
-            row_copy(row_part(dx, (attributes->heads + index) * size, size), total);
+            Row row = row_of(gradient.data, launch->type, gradient.stride, t);
+            row_copy(row_part(row, index % kv_heads * size, size), total);
         }
     }
 }

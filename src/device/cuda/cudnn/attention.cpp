@@ -68,7 +68,9 @@ Tensor_attributes &describe(Tensor_attributes &tensor, Operand operand, const Fu
             .set_stride({shape.heads * length, length, 1, 1})
             .set_data_type(DataType_t::FLOAT);
     bool shared = operand == KEYS || operand == VALUES || operand == DKEYS || operand == DVALUES;
-    int64_t stride = operand == Y || operand == DY ? shape.y_stride : shape.qkv_stride;
+    int64_t stride = operand == Y || operand == DY ? shape.y_stride
+                     : shared                      ? shape.kv_stride
+                                                   : shape.query_stride;
     return tensor
         .set_dim({shape.rows, shared ? shape.kv_heads : shape.heads, length, shape.head_size})
         .set_stride({length * stride, shape.head_size, stride, 1});
@@ -165,9 +167,9 @@ void destroy(FusedKernel *kernel) {
 
 } // namespace
 
-extern "C" __attribute__((visibility("default"))) FusedKernelEntry shardline_fused_kernel_1;
+extern "C" __attribute__((visibility("default"))) FusedKernelEntry shardline_fused_kernel_2;
 
-Status shardline_fused_kernel_1(FusedKernel **kernel, Error *error) {
+Status shardline_fused_kernel_2(FusedKernel **kernel, Error *error) {
     return guarded(error, [&] {
         auto cudnn = std::make_unique<Cudnn>();
         cudnn->destroy = destroy;

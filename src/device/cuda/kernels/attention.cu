@@ -1,4 +1,4 @@
-// The kernels between tiled attention's products: moving heads to and from their groups, and the
+// The kernels between tiled attention's matmuls: moving heads to and from their groups, and the
 // softmax of a tile with its masks.
 #include "device/cuda/kernels/masks.cuh"
 #include "device/cuda/kernels/reduce.cuh"
@@ -19,12 +19,11 @@ __device__ HeadPlaces head_places(const OpLaunch &launch, const CudaGroups &grou
     Place place = place_in_rows_of<N>(groups.shape.head_size);
     int64_t group = groups.first + blockIdx.y, position = place.row / heads.per_group;
     int64_t token = group / attributes.kv_heads * launch.length + position;
-    int64_t head =
-        heads.first + group % attributes.kv_heads * heads.per_group + place.row % heads.per_group;
+    int64_t head = group % attributes.kv_heads * heads.per_group + place.row % heads.per_group;
     int64_t row = blockIdx.y * groups.shape.length * heads.per_group + place.row;
     bool real = position < launch.length && place.column < attributes.head_size;
     return {position < groups.shape.length, row * groups.shape.head_size + place.column,
-            real ? token * heads.width + head * attributes.head_size + place.column : -1};
+            real ? token * heads.stride + head * attributes.head_size + place.column : -1};
 }
 
 template <typename P>
@@ -69,7 +68,7 @@ __device__ Query this_query(const OpLaunch &launch, const CudaGroups &groups,
     int64_t sharers = groups.shape.sharers, index = thread_index() / WARP;
     int64_t rows = (tile.queries.end - tile.queries.begin) * sharers;
     int64_t group = groups.first + blockIdx.y, row = group / attributes.kv_heads;
-    int64_t place = tile.queries.begin + index / sharers; // in the pass's row
+    int64_t place = tile.queries.begin + index / sharers; // in the micro-batch's row
     Query query = {};
     query.exists = index < rows;
     query.width = static_cast<int>(tile.keys.end - tile.keys.begin);
@@ -135,7 +134,7 @@ __global__ void softmax_kernel(OpLaunch launch, CudaGroups groups, CudaTile tile
         P::store(tile.weights, query.start + key, weights);
     }
     if (query.first == 0 && query.end > 0)
-        static_cast<float *>(launch.outputs[1])[query.log_sum] = greatest + logf(sum);
+        tile.log_sums[query.log_sum] = greatest + logf(sum);
 }
 
 template <typename P>
@@ -144,7 +143,7 @@ __global__ void softmax_backward_kernel(OpLaunch launch, CudaGroups groups, Cuda
     if (!query.exists)
         return;
     float scale = launch.attributes.scale;
-    float log_sum = query.end > 0 ? static_cast<const float *>(launch.inputs[3])[query.log_sum] : 0;
+    float log_sum = query.end > 0 ? tile.log_sums[query.log_sum] : 0;
     float expected = 0; // the mean of the probabilities' gradients
     for (int key = query.first; key < query.width; key += WARP_KEYS) {
         Floats<WIDE> weights = {};

@@ -47,11 +47,10 @@ typedef struct {
     int64_t first, count;
 } CudaGroups;
 
-// The queries, keys or values in a matrix [tokens, width]: `per_group` heads for each key head,
-// from head `first` on. Grouped, they are [groups, length, per_group, head_size], padded with
-// zeros.
+// Describes queries, keys or values whose rows are `stride` elements apart, with `per_group` heads
+// for each key head. Grouped, they are [groups, length, per_group, head_size], padded with zeros.
 typedef struct {
-    int64_t width, first, per_group;
+    int64_t stride, per_group;
 } CudaHeads;
 
 // Its arrays are [groups, queries, sharers, keys].
@@ -59,6 +58,7 @@ typedef struct {
     Range queries, keys;      // places in a row; all four ends are multiples of CUDA_SIDE_MULTIPLE
     float *scores, *dweights; // queries·keysᵀ and dy·valuesᵀ
     void *weights, *dscores;  // probabilities after dropout, and the scaled scores' gradient
+    float *log_sums;          // the whole op's
 } CudaTile;
 
 void cuda_group_heads(cudaStream_t stream, const OpLaunch *launch, const CudaGroups *groups,

@@ -1,0 +1,53 @@
+// Finds the operands of attention and of its backward op. Kernels see queries, keys and values as
+// three matrices with strides, whether they are three tensors or the columns of one.
+#pragma once
+
+#include "device/device.h"
+
+typedef enum { PART_QUERIES, PART_KEYS, PART_VALUES, PART_COUNT } AttentionPart;
+
+// A matrix with a row for each token, in the launch's type. Its heads lie side by side.
+typedef struct {
+    char *data;
+    int64_t stride; // elements from one token to the next
+} HeadMatrix;
+
+// The forward op writes y and log_sums, and its gradients are NULL. The backward op reads them.
+typedef struct {
+    HeadMatrix parts[PART_COUNT], gradients[PART_COUNT];
+    HeadMatrix y, dy;
+    float *log_sums;
+} AttentionOperands;
+
+static inline int64_t attention_part_heads(const OpAttributes *attributes, int32_t part) {
+    return part == PART_QUERIES ? attributes->heads : attributes->kv_heads;
+}
+
+static inline int64_t attention_part_stride(const OpAttributes *attributes, int32_t part) {
+    return attributes->separate_qkv ? attention_part_heads(attributes, part) * attributes->head_size
+                                    : op_qkv_width(attributes);
+}
+
+static inline AttentionOperands attention_operands(const OpLaunch *launch) {
+    const OpAttributes *attributes = &launch->attributes;
+    bool backward = launch->kind == OP_ATTENTION_BACKWARD;
+    int64_t y_stride = (int64_t)attributes->heads * attributes->head_size;
+    AttentionOperands operands = {
+        .y = {(char *)(backward ? launch->inputs[4] : launch->outputs[0]), y_stride},
+        .dy = {(char *)(backward ? launch->inputs[0] : NULL), y_stride},
+        .log_sums = (float *)(backward ? launch->inputs[5] : launch->outputs[1])};
+    int64_t skipped = 0; // the bytes of a fused row that lie before the part
+    for (int32_t part = 0; part < PART_COUNT; part++) {
+        int32_t slot = attributes->separate_qkv ? part : 0;
+        int64_t stride = attention_part_stride(attributes, part);
+        operands.parts[part] =
+            (HeadMatrix){(char *)launch->inputs[backward + slot] + skipped, stride};
+        if (backward)
+            operands.gradients[part] =
+                (HeadMatrix){(char *)launch->outputs[slot] + skipped, stride};
+        if (!attributes->separate_qkv)
+            skipped += attention_part_heads(attributes, part) * attributes->head_size *
+                       type_size(launch->type);
+    }
+    return operands;
+}

@@ -1,0 +1,77 @@
+// Derives each program's graph from the model's: the ops that one output depends on, with a
+// backward pass for training, and without dropout for evaluation.
+#include "plan/passes.h"
+
+// Marks the forward ops that `output` depends on.
+static void find_needed(const Graph *model, int32_t output, bool *tensors, bool *ops) {
+    tensors[output] = true;
+    for (int32_t index = model->forward_count - 1; index >= 0; index--) {
+        const Op *op = &model->ops.items[index];
+        for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
+            ops[index] |= op->outputs[slot] != NONE && tensors[op->outputs[slot]];
+        for (int32_t slot = 0; ops[index] && slot < OP_MAX_INPUTS; slot++) {
+            if (op->inputs[slot] != NONE)
+                tensors[op->inputs[slot]] = true;
+        }
+    }
+}
+
+// Gives the part of the model that computes one output. It borrows the names and the parameters.
+static Status select_output(Plan *plan, const char *name, Graph **part, Error *error) {
+    const Graph *model = &plan->model;
+    int32_t output = graph_find(model, TENSOR_OUTPUT, name);
+    if (output == NONE)
+        return FAIL(error, STATUS_FAILED, "the model has no output named `%s`", name);
+    Pool *pool = &plan->pool;
+    Graph *graph = *part = POOL_NEW(pool, Graph, 1);
+    Tensor *tensors = POOL_NEW(pool, Tensor, model->tensors.capacity);
+    Op *ops = POOL_NEW(pool, Op, model->ops.capacity);
+    Module *modules = POOL_NEW(pool, Module, model->modules.capacity);
+    bool *needed_tensors = POOL_NEW(pool, bool, model->tensors.count);
+    bool *needed_ops = POOL_NEW(pool, bool, model->ops.count);
+    int32_t *kept_before = POOL_NEW(pool, int32_t, model->ops.count + 1); // by the model's op
+    TRY(POOL_STATUS(pool, error));
+
+    find_needed(model, output, needed_tensors, needed_ops);
+    int32_t count = 0;
+    for (int32_t i = 0; i < model->ops.count; i++) {
+        ops[count] = model->ops.items[i];
+        ops[count].origin = count;
+        kept_before[i + 1] = count += needed_ops[i];
+    }
+    for (int32_t i = 0; i < model->modules.count; i++) {
+        modules[i] = model->modules.items[i];
+        modules[i].first_op = kept_before[modules[i].first_op];
+        modules[i].end_op = kept_before[modules[i].end_op];
+    }
+    for (int32_t i = 0; i < model->tensors.count; i++) {
+        tensors[i] = model->tensors.items[i];
+        if (tensors[i].role == TENSOR_OUTPUT && i != output)
+            tensors[i].role = TENSOR_ACTIVATION;
+    }
+    *graph = *model;
+    graph->pool = (Pool){0};
+    graph->tensors.items = tensors;
+    graph->modules.items = modules;
+    graph->ops.items = ops;
+    graph->ops.count = graph->forward_count = count;
+    return STATUS_OK;
+}
+
+Status derive_graphs(Plan *plan, Error *error) {
+    const char *output = plan->options.output ? plan->options.output : OUTPUT_LOSS;
+    Graph *evaluation = NULL;
+    TRY(select_output(plan, output, &evaluation, error));
+    plan->output = graph_find(evaluation, TENSOR_OUTPUT, output);
+    for (int32_t i = 0; i < evaluation->ops.count; i++)
+        evaluation->ops.items[i].attributes.dropout = 0;
+
+    Graph *training = evaluation; // the programs of a step stay empty unless the plan trains
+    if (plan->options.training) {
+        TRY(select_output(plan, OUTPUT_LOSS, &training, error));
+        TRY(add_backward_pass(&plan->pool, training, error));
+    }
+    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
+        plan->programs[kind].graph = kind == PROGRAM_EVALUATE ? evaluation : training;
+    return STATUS_OK;
+}

@@ -1,0 +1,374 @@
+// The builder refuses an op whose operands are not those of the op table, and says which is wrong.
+#include "base/size.h"
+#include "graph/builder.h"
+#include "support/check.h"
+
+#include <stdio.h>
+
+static Error error;
+
+// No two of the sizes that these give are equal.
+static const OpAttributes ATTRIBUTES = {.width = 7,
+                                        .out_width = 5,
+                                        .vocabulary = 11,
+                                        .positions = 13,
+                                        .heads = 6,
+                                        .kv_heads = 3,
+                                        .head_size = 4,
+                                        .separate_qkv = true};
+
+typedef struct {
+    const char *name;
+    TensorShape shape;
+    bool optional;
+} Expected;
+
+// clang-format off
+#define ROWS(name, elements) {name, {elements, ELEMENT_RUN, true}, false}
+#define FP32(name, elements) {name, {elements, ELEMENT_FP32, true}, false}
+#define PARAMETER(name, elements) {name, {elements, ELEMENT_RUN, false}, false}
+#define MAYBE_ROWS(name, elements) {name, {elements, ELEMENT_RUN, true}, true}
+#define MAYBE_FP32(name, elements) {name, {elements, ELEMENT_FP32, true}, true}
+#define MAYBE_PARAMETER(name, elements) {name, {elements, ELEMENT_RUN, false}, true}
+#define GRADIENT(name, elements) {name, {elements, ELEMENT_FP32, false}, true}
+
+// What the kernels read and write, given ATTRIBUTES. It is written apart from the op table.
+static const struct {
+    Expected inputs[OP_MAX_INPUTS], outputs[OP_MAX_OUTPUTS];
+} OPERANDS[] = {
+    [OP_EMBED] = {{PARAMETER("table", 77), MAYBE_PARAMETER("position_table", 91)}, {ROWS("out", 7)}},
+    [OP_EMBED_BACKWARD] = {{ROWS("dy", 7)}, {GRADIENT("dtable", 77), GRADIENT("dposition_table", 91)}},
+    [OP_LINEAR] = {{ROWS("x", 7), PARAMETER("weight", 35), MAYBE_PARAMETER("bias", 5)},
+                   {ROWS("out", 5)}},
+    [OP_LINEAR_BACKWARD] = {{ROWS("dy", 5), PARAMETER("weight", 35)}, {ROWS("dx", 7)}},
+    [OP_LINEAR_WEIGHT_BACKWARD] = {{ROWS("dy", 5), MAYBE_ROWS("x", 7)},
+                                   {GRADIENT("dweight", 35), GRADIENT("dbias", 5)}},
+    [OP_NORM] = {{ROWS("x", 7), MAYBE_FP32("residual", 7), PARAMETER("weight", 7),
+                  MAYBE_PARAMETER("bias", 7)},
+                 {ROWS("out", 7), FP32("sum", 7), FP32("statistics", 2)}},
+    [OP_NORM_BACKWARD] = {{ROWS("dy", 7), MAYBE_FP32("dsum", 7), FP32("sum", 7),
+                           FP32("statistics", 2), PARAMETER("weight", 7)},
+                          {MAYBE_ROWS("dx", 7), MAYBE_FP32("dresidual", 7), GRADIENT("dweight", 7),
+                           GRADIENT("dbias", 7)}},
+    [OP_ACTIVATION] = {{ROWS("x", 7)}, {ROWS("out", 7)}},
+    [OP_ACTIVATION_BACKWARD] = {{ROWS("dy", 7), ROWS("x", 7)}, {ROWS("dx", 7)}},
+    [OP_SWIGLU] = {{ROWS("x", 14)}, {ROWS("gated", 7)}},
+    [OP_SWIGLU_BACKWARD] = {{ROWS("dy", 7), ROWS("x", 14)}, {ROWS("dx", 14)}},
+    [OP_QK_NORM] = {{ROWS("x", 48), PARAMETER("query_weight", 4), PARAMETER("key_weight", 4)},
+                    {ROWS("normed", 48)}},
+    [OP_QK_NORM_BACKWARD] = {{ROWS("dy", 48), ROWS("x", 48), PARAMETER("query_weight", 4),
+                              PARAMETER("key_weight", 4)},
+                             {MAYBE_ROWS("dx", 48), GRADIENT("dquery_weight", 4),
+                              GRADIENT("dkey_weight", 4)}},
+    [OP_ROPE] = {{ROWS("x", 48)}, {ROWS("rotated", 48)}},
+    [OP_ROPE_BACKWARD] = {{ROWS("dy", 48)}, {ROWS("dx", 48)}},
+    [OP_ATTENTION] = {{ROWS("q", 24), ROWS("k", 12), ROWS("v", 12)},
+                      {ROWS("mixed", 24), FP32("log_sums", 6)}},
+    [OP_ATTENTION_BACKWARD] = {{ROWS("dy", 24), ROWS("q", 24), ROWS("k", 12), ROWS("v", 12),
+                                ROWS("y", 24), FP32("log_sums", 6)},
+                               {ROWS("dq", 24), ROWS("dk", 12), ROWS("dv", 12)}},
+    [OP_HEAD_LOSS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
+                      {{"loss", {1, ELEMENT_SUM, false}, false}, MAYBE_ROWS("dx", 7),
+                       GRADIENT("dweight", 77)}},
+    [OP_HEAD_LOGITS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
+                        {{"logits", {11, ELEMENT_FP32, false}, false}}},
+    [OP_ADD] = {{MAYBE_ROWS("a", 7), ROWS("b", 5)}, {ROWS("total", 7)}},
+    [OP_SCALE] = {{ROWS("x", 7)}, {ROWS("scaled", 5)}},
+    [OP_DROPOUT] = {{ROWS("x", 7)}, {ROWS("kept", 7)}},
+};
+// clang-format on
+
+_Static_assert(COUNT_OF(OPERANDS) == OP_KIND_COUNT, "every op is tested");
+
+// One op in the module "model.layer". An input without elements is absent.
+typedef struct {
+    OpKind kind;
+    OpAttributes attributes;
+    TensorShape inputs[OP_MAX_INPUTS + 1];
+    int32_t input_count;
+} Attempt;
+
+static Attempt right_attempt(OpKind kind) {
+    Attempt attempt = {.kind = kind, .attributes = ATTRIBUTES};
+    while (OPERANDS[kind].inputs[attempt.input_count].name) {
+        attempt.inputs[attempt.input_count] = OPERANDS[kind].inputs[attempt.input_count].shape;
+        attempt.input_count++;
+    }
+    return attempt;
+}
+
+static int32_t declare(Builder *builder, TensorShape shape) {
+    if (shape.elements == 0)
+        return NONE;
+    if (shape.per_token || shape.type != ELEMENT_RUN)
+        return builder_input(builder, "given", shape);
+    return builder_parameter(builder, (ParameterSpec){.name = "given", .columns = shape.elements});
+}
+
+static Builder start(const Attempt *attempt, Graph *graph) {
+    Builder builder = builder_start(graph, &error);
+    builder_enter(&builder, MODULE_BLOCK, "model.layer");
+    int32_t inputs[OP_MAX_INPUTS + 1];
+    for (int32_t slot = 0; slot < attempt->input_count; slot++)
+        inputs[slot] = declare(&builder, attempt->inputs[slot]);
+    builder_op(&builder, attempt->kind, attempt->attributes, inputs, attempt->input_count);
+    return builder;
+}
+
+static Status build(const Attempt *attempt) {
+    Graph graph;
+    Builder builder = start(attempt, &graph);
+    TRY(builder_finish(&builder));
+    graph_free(&graph);
+    return STATUS_OK;
+}
+
+static void expect_refusal(Status status, OpKind kind, const char *format, ...) PRINTF_LIKE(3);
+
+static void expect_refusal(Status status, OpKind kind, const char *format, ...) {
+    char words[256];
+    int used = snprintf(words, sizeof words, "the %s op in model.layer: ", op_describe(kind)->name);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(words + used, sizeof words - (size_t)used, format, arguments);
+    va_end(arguments);
+    assert_fails(status, STATUS_FAILED, words);
+}
+
+enum { WRONG_SHAPES = 6 };
+
+// Too wide, too narrow, per token or not, and each of the three other types.
+static TensorShape wrong_shape(TensorShape shape, int32_t way) {
+    if (way < 2)
+        shape.elements += way == 0 || shape.elements == 1 ? 1 : -1;
+    else if (way == 2)
+        shape.per_token = !shape.per_token;
+    else
+        shape.type = (ElementType)(((int32_t)shape.type + way - 2) % (ELEMENT_SUM + 1));
+    return shape;
+}
+
+static void every_op_takes_its_inputs_and_makes_the_outputs_that_it_always_has(void **state) {
+    (void)state;
+    for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        Graph graph;
+        Attempt attempt = right_attempt(kind);
+        Builder builder = start(&attempt, &graph);
+        assert_ok(builder_finish(&builder));
+        for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+            const Expected *expected = &OPERANDS[kind].outputs[slot];
+            int32_t output = graph.ops.items[0].outputs[slot];
+            assert_int_equal(output != NONE, expected->name && !expected->optional);
+            if (output == NONE)
+                continue;
+            TensorShape shape = graph.tensors.items[output].shape;
+            assert_int_equal(shape.elements, expected->shape.elements);
+            assert_int_equal(shape.type, expected->shape.type);
+            assert_int_equal(shape.per_token, expected->shape.per_token);
+        }
+        graph_free(&graph);
+    }
+}
+
+static void an_input_of_the_wrong_width_type_or_size_is_refused(void **state) {
+    (void)state;
+    for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        for (int32_t slot = 0; slot < right_attempt(kind).input_count; slot++) {
+            for (int32_t way = 0; way < WRONG_SHAPES; way++) {
+                Attempt attempt = right_attempt(kind);
+                attempt.inputs[slot] = wrong_shape(attempt.inputs[slot], way);
+                expect_refusal(build(&attempt), kind, "its input `%s` must have",
+                               OPERANDS[kind].inputs[slot].name);
+            }
+        }
+    }
+}
+
+static void a_refusal_gives_both_shapes(void **state) {
+    (void)state;
+    Attempt attempt = right_attempt(OP_LINEAR);
+    attempt.inputs[1] = (TensorShape){36, ELEMENT_RUN, false};
+    expect_refusal(build(&attempt), OP_LINEAR,
+                   "its input `weight` must have 35 elements in all in the run's precision, but "
+                   "model.layer.given has 36 elements in all in the run's precision");
+    attempt.inputs[0].type = ELEMENT_INT32;
+    expect_refusal(build(&attempt), OP_LINEAR,
+                   "its input `x` must have 7 elements a token in the run's precision, but given "
+                   "has 7 elements a token in int32");
+}
+
+static void only_optional_inputs_may_be_missing(void **state) {
+    (void)state;
+    for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        for (int32_t slot = 0; slot < right_attempt(kind).input_count; slot++) {
+            const Expected *expected = &OPERANDS[kind].inputs[slot];
+            Attempt attempt = right_attempt(kind);
+            attempt.inputs[slot].elements = 0;
+            attempt.input_count -= slot == attempt.input_count - 1; // the last is left off
+            if (expected->optional)
+                assert_ok(build(&attempt));
+            else
+                expect_refusal(build(&attempt), kind, "its input `%s` is missing", expected->name);
+        }
+    }
+}
+
+static void one_input_too_many_is_refused_in_any_slot(void **state) {
+    (void)state;
+    for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        for (int32_t slot = right_attempt(kind).input_count; slot <= OP_MAX_INPUTS; slot++) {
+            Attempt attempt = right_attempt(kind);
+            attempt.inputs[slot] = attempt.inputs[0];
+            attempt.input_count = slot + 1;
+            expect_refusal(build(&attempt), kind, "its input %d is one too many", slot + 1);
+        }
+    }
+}
+
+// The builder makes outputs itself, but the backward pass is checked with its outputs in place.
+static void wrong_missing_and_extra_outputs_are_refused(void **state) {
+    (void)state;
+    for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        Graph graph;
+        Attempt attempt = right_attempt(kind);
+        Builder builder = start(&attempt, &graph);
+        for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+            const Expected *expected = &OPERANDS[kind].outputs[slot];
+            Op op = graph.ops.items[0];
+            if (!expected->name) {
+                op.outputs[slot] = 0;
+                expect_refusal(graph_check_op(&graph, &op, &error), kind,
+                               "its output %d is one too many", slot + 1);
+                continue;
+            }
+            op.outputs[slot] = declare(&builder, expected->shape);
+            assert_ok(graph_check_op(&graph, &op, &error));
+            for (int32_t way = 0; way < WRONG_SHAPES; way++) {
+                op.outputs[slot] = declare(&builder, wrong_shape(expected->shape, way));
+                expect_refusal(graph_check_op(&graph, &op, &error), kind,
+                               "its output `%s` must have", expected->name);
+            }
+            op.outputs[slot] = NONE;
+            if (!expected->optional)
+                expect_refusal(graph_check_op(&graph, &op, &error), kind,
+                               "its output `%s` is missing", expected->name);
+        }
+        graph_free(&graph);
+    }
+}
+
+static void a_weights_gradient_needs_the_layers_input(void **state) {
+    (void)state;
+    Graph graph;
+    Attempt attempt = right_attempt(OP_LINEAR_WEIGHT_BACKWARD);
+    attempt.input_count = 1;
+    Builder builder = start(&attempt, &graph);
+    Op op = graph.ops.items[0];
+    op.outputs[0] = declare(&builder, OPERANDS[op.kind].outputs[0].shape);
+    expect_refusal(graph_check_op(&graph, &op, &error), op.kind, "its input `x` is missing");
+    graph_free(&graph);
+}
+
+static void fused_attention_takes_one_tensor_of_all_three_widths(void **state) {
+    (void)state;
+    Attempt attempt = right_attempt(OP_ATTENTION);
+    attempt.attributes.separate_qkv = false;
+    expect_refusal(build(&attempt), OP_ATTENTION, "its input `q` must have 48 elements");
+    attempt.inputs[0].elements = 48;
+    expect_refusal(build(&attempt), OP_ATTENTION, "its input `k` must have 0 elements");
+    attempt.input_count = 1;
+    assert_ok(build(&attempt));
+}
+
+static void only_adding_and_scaling_may_work_in_fp32(void **state) {
+    (void)state;
+    for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
+        Attempt attempt = right_attempt(kind);
+        attempt.attributes.fp32 = true;
+        if (kind == OP_ADD || kind == OP_SCALE) {
+            assert_fails(build(&attempt), STATUS_FAILED, "a token in fp32, but");
+            attempt.inputs[0].type = attempt.inputs[1].type = ELEMENT_FP32;
+        }
+        assert_ok(build(&attempt));
+    }
+}
+
+static void attributes_that_kernels_cannot_follow_are_refused(void **state) {
+    (void)state;
+    for (OpKind kind = OP_ADD; kind <= OP_SCALE; kind++) {
+        Attempt attempt = right_attempt(kind);
+        attempt.attributes.column = 2;
+        assert_ok(build(&attempt));
+        for (attempt.attributes.column = -1; attempt.attributes.column <= 3;
+             attempt.attributes.column += 4)
+            expect_refusal(build(&attempt), kind, "its `out_width` columns");
+    }
+    Attempt rope = right_attempt(OP_ROPE);
+    rope.attributes.head_size = 3;
+    rope.inputs[0].elements = 36;
+    expect_refusal(build(&rope), OP_ROPE, "`head_size` must be even");
+    Attempt attention = right_attempt(OP_ATTENTION);
+    attention.attributes.kv_heads = 4;
+    attention.inputs[1].elements = attention.inputs[2].elements = 16;
+    expect_refusal(build(&attention), OP_ATTENTION, "`kv_heads` must divide `heads`");
+    Attempt empty = {.kind = OP_ACTIVATION};
+    expect_refusal(build(&empty), OP_ACTIVATION, "its attributes give its input `x` no size");
+}
+
+static void a_parameter_read_twice_and_a_number_that_is_no_tensor_are_refused(void **state) {
+    (void)state;
+    Graph graph;
+    Attempt attempt = right_attempt(OP_NORM);
+    start(&attempt, &graph);
+    Op op = graph.ops.items[0];
+    op.inputs[3] = op.inputs[2];
+    expect_refusal(graph_check_op(&graph, &op, &error), OP_NORM, "its input `bias` repeats");
+    op.inputs[0] = graph.tensors.count;
+    expect_refusal(graph_check_op(&graph, &op, &error), OP_NORM, "its input `x` is no tensor");
+    graph_free(&graph);
+}
+
+static void an_output_is_an_ops_and_is_declared_once(void **state) {
+    (void)state;
+    Attempt attempt = right_attempt(OP_NORM);
+    for (int32_t way = 0; way < 4; way++) {
+        Graph graph;
+        Builder builder = start(&attempt, &graph);
+        Op op = graph.ops.items[0];
+        builder_output(&builder, "first", op.outputs[0]);
+        assert_int_equal(graph_find(&graph, TENSOR_OUTPUT, "first"), op.outputs[0]);
+        const int32_t tensors[] = {op.outputs[1], op.outputs[0], op.inputs[0], NONE};
+        builder_output(&builder, way == 0 ? "first" : "second", tensors[way]);
+        assert_fails(builder_finish(&builder), STATUS_FAILED,
+                     "must be an op's, and be declared once");
+    }
+}
+
+static void a_tensors_bytes_follow_its_type_and_whether_it_is_per_token(void **state) {
+    (void)state;
+    assert_int_equal(tensor_bytes((TensorShape){5, ELEMENT_RUN, true}, TYPE_BF16, 3), 30);
+    assert_int_equal(tensor_bytes((TensorShape){5, ELEMENT_RUN, false}, TYPE_FP32, 3), 20);
+    assert_int_equal(tensor_bytes((TensorShape){5, ELEMENT_FP32, true}, TYPE_FP16, 3), 60);
+    assert_int_equal(tensor_bytes((TensorShape){5, ELEMENT_INT32, false}, TYPE_BF16, 3), 20);
+    assert_int_equal(tensor_bytes((TensorShape){1, ELEMENT_SUM, false}, TYPE_BF16, 3),
+                     sizeof(ExactSum));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_op_takes_its_inputs_and_makes_the_outputs_that_it_always_has),
+        cmocka_unit_test(an_input_of_the_wrong_width_type_or_size_is_refused),
+        cmocka_unit_test(a_refusal_gives_both_shapes),
+        cmocka_unit_test(only_optional_inputs_may_be_missing),
+        cmocka_unit_test(one_input_too_many_is_refused_in_any_slot),
+        cmocka_unit_test(wrong_missing_and_extra_outputs_are_refused),
+        cmocka_unit_test(a_weights_gradient_needs_the_layers_input),
+        cmocka_unit_test(fused_attention_takes_one_tensor_of_all_three_widths),
+        cmocka_unit_test(only_adding_and_scaling_may_work_in_fp32),
+        cmocka_unit_test(attributes_that_kernels_cannot_follow_are_refused),
+        cmocka_unit_test(a_parameter_read_twice_and_a_number_that_is_no_tensor_are_refused),
+        cmocka_unit_test(an_output_is_an_ops_and_is_declared_once),
+        cmocka_unit_test(a_tensors_bytes_follow_its_type_and_whether_it_is_per_token),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
