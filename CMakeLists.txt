@@ -57,8 +57,11 @@ target_compile_options(bench_peak PRIVATE -march=native)
 target_link_libraries(bench_peak PRIVATE shardline_core)
 
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(shardline ${command_sources})
-target_link_libraries(shardline PRIVATE shardline_core)
+list(FILTER command_sources EXCLUDE REGEX "/main\\.c$")
+add_library(shardline_cli STATIC ${command_sources})
+target_link_libraries(shardline_cli PUBLIC shardline_core)
+add_executable(shardline src/cli/main.c)
+target_link_libraries(shardline PRIVATE shardline_cli)
 install(TARGETS shardline DESTINATION bin)
 include(cmake/man_page.cmake)
 

@@ -5,7 +5,7 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
-target_link_libraries(test_support PUBLIC shardline_core PkgConfig::CMOCKA)
+target_link_libraries(test_support PUBLIC shardline_cli PkgConfig::CMOCKA)
 
 file(GLOB programs CONFIGURE_DEPENDS */test_*.c tools/*.c)
 list(FILTER programs EXCLUDE REGEX "/tests/(api|cuda)/[^/]*$") # which have rules of their own
@@ -17,15 +17,6 @@ foreach(source ${programs})
     add_test(NAME ${name} COMMAND ${name})
   endif()
 endforeach()
-
-# These start their ranks as the command does.
-file(GLOB launch_sources CONFIGURE_DEPENDS ../src/cli/launch/*.c)
-add_library(test_launcher OBJECT ${launch_sources})
-target_link_libraries(test_launcher PUBLIC shardline_core)
-foreach(name checkpoint_probe collectives hang_probe launch_probe random_plans)
-  target_link_libraries(${name} PRIVATE test_launcher)
-endforeach()
-target_sources(checkpoint_probe PRIVATE ../src/cli/arguments.c)
 
 function(add_test_on_ranks name ranks)
   add_test(NAME ${name}_on_${ranks}_ranks COMMAND ${name} ${ranks} ${ARGN})

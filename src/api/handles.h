@@ -3,7 +3,6 @@
 
 #include "api/call.h"
 #include "api/rows.h"
-#include "job/run.h"
 
 #include <sys/types.h>
 
@@ -19,7 +18,7 @@ struct sl_trainer {
     pid_t process; // that made it
     Options options;
     World world;
-    Run run;
+    Engine engine;
     char *plan_json;
     Feeder feeder;
     double gradient_scale; // the loss scale in the gradients that are held; 0 if there are none
@@ -27,7 +26,12 @@ struct sl_trainer {
     Error breakage; // why
 };
 
-Status plan_print(const Run *run, char **json, Error *error); // the caller frees the text
+Status plan_print(const Engine *engine, char **json, Error *error); // the caller frees the text
+
+// Opens and plans an engine on a copy of the caller's options. Call engine_close and options_free
+// whatever the status.
+Status plan_engine(Engine *engine, Purpose purpose, const sl_options *asked, Options *copy,
+                   const World *world, Error *error);
 
 // Refuses a trainer that is NULL, of no more use, or from before a fork. Not collective.
 Status trainer_check(const sl_trainer *trainer, Call *call);
@@ -51,3 +55,6 @@ Status trainer_meet(sl_trainer *trainer, Action action, Status verdict, const vo
 
 // Passes on the status of work that cannot be undone. A failure ends the trainer's use.
 Status trainer_settle(sl_trainer *trainer, Status status, const Error *error);
+
+// Likewise for the engine's work, where only a failure that has broken the engine does.
+Status trainer_settle_engine(sl_trainer *trainer, Status status, const Error *error);

@@ -1,7 +1,9 @@
 // Options, and plans that are made without a trainer.
 #include "api/handles.h"
 
+#include "engine/ranks.h"
 #include "options/trainer_flag_table.h"
+#include "report/plan_json.h"
 
 #include <stdlib.h>
 
@@ -48,22 +50,25 @@ sl_status sl_options_set(sl_options *options, const char *name, const char *valu
     return call_end(&call, set_option(options, name, value, &call.error));
 }
 
-Status plan_print(const Run *run, char **json, Error *error) {
-    json_t *object = run_plan_to_json(run);
+Status plan_engine(Engine *engine, Purpose purpose, const sl_options *asked, Options *copy,
+                   const World *world, Error *error) {
+    *engine = (Engine){.purpose = purpose, .options = copy, .world = world};
+    Status status = options_copy(copy, &asked->options, error);
+    if (copy->ranks == AUTO)
+        copy->ranks = world->size;
+    TRY(world_agree(world, status == STATUS_OK ? options_complete(copy, error) : status, error));
+    TRY(ranks_compare_options(world, COMMAND_LIBRARY, copy, error));
+    TRY(engine_open(engine, NULL, error));
+    return engine_plan(engine, copy->seq_len, error);
+}
+
+Status plan_print(const Engine *engine, char **json, Error *error) {
+    Options chosen = engine_chosen_options(engine);
+    chosen.command = COMMAND_PLAN; // which decides the options that are listed
+    json_t *object = plan_to_json(engine, &chosen);
     *json = object ? json_print(object, JSON_INDENT(2)) : NULL;
     json_decref(object);
     return *json ? STATUS_OK : FAIL_NO_MEMORY(error);
-}
-
-static Status plan_alone(Options *options, char **json, Error *error) {
-    World alone = world_alone();
-    Run run;
-    options->command = COMMAND_PLAN;
-    Status status = run_plan(&run, options, &alone, NULL, error);
-    if (status == STATUS_OK)
-        status = plan_print(&run, json, error);
-    run_close(&run);
-    return status;
 }
 
 static Status create_plan(const sl_options *options, sl_plan **plan, Error *error) {
@@ -73,11 +78,14 @@ static Status create_plan(const sl_options *options, sl_plan **plan, Error *erro
     sl_plan *made = calloc(1, sizeof *made);
     if (!made)
         return FAIL_NO_MEMORY(error);
-    Options chosen;
-    Status status = options_copy(&chosen, &options->options, error);
+    World alone = world_alone();
+    Options copy;
+    Engine engine;
+    Status status = plan_engine(&engine, PURPOSE_PLAN, options, &copy, &alone, error);
     if (status == STATUS_OK)
-        status = plan_alone(&chosen, &made->json, error);
-    options_free(&chosen);
+        status = plan_print(&engine, &made->json, error);
+    engine_close(&engine);
+    options_free(&copy);
     if (status == STATUS_OK)
         *plan = made;
     else

@@ -16,12 +16,12 @@ static Status get_count(const sl_trainer *trainer, const char *name, int64_t *co
     } counts[] = {
         {"rank", trainer->world.rank},
         {"ranks", trainer->world.size},
-        {"steps", trainer->run.trainer.state.steps},
-        {"updates", trainer->run.trainer.state.updates},
+        {"steps", trainer->engine.counters.steps},
+        {"updates", trainer->engine.counters.updates},
         {"max_rows", trainer->feeder.max_rows},
         {"max_length", trainer->feeder.max_length},
         {"vocabulary", trainer->feeder.vocabulary},
-        {"parameters", trainer->run.inputs.graph.parameters.count},
+        {"parameters", trainer->engine.model.graph.parameters.count},
     };
     Hint hint = {.typed = name};
     for (int32_t i = 0; i < COUNT_OF(counts); i++) {
@@ -56,7 +56,7 @@ sl_status sl_trainer_plan_json(const sl_trainer *trainer, const char **json) {
 
 static Status check_index(const sl_trainer *trainer, int64_t index, Call *call) {
     TRY(trainer_check(trainer, call));
-    int32_t count = trainer->run.inputs.graph.parameters.count;
+    int32_t count = trainer->engine.model.graph.parameters.count;
     if (index < 0 || index >= count)
         return FAIL(&call->error, STATUS_BAD_INPUT,
                     "there is no parameter %" PRId64 "; they count from 0 to %d", index, count - 1);
@@ -70,7 +70,7 @@ sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const c
     Status status = check_index(trainer, index, &call);
     if (status != STATUS_OK)
         return call_end(&call, status);
-    const Graph *graph = &trainer->run.inputs.graph;
+    const Graph *graph = &trainer->engine.model.graph;
     const Parameter *parameter = &graph->parameters.items[index];
     if (name)
         *name = parameter->name;
@@ -83,12 +83,13 @@ sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const c
     return call_end(&call, STATUS_OK);
 }
 
-static Status find_parameter(const Inputs *inputs, const char *name, int32_t *index, Error *error) {
-    const Graph *graph = &inputs->graph;
+static Status find_parameter(const ModelFiles *model, const char *name, int32_t *index,
+                             Error *error) {
+    const Graph *graph = &model->graph;
     for (*index = 0; *index < graph->parameters.count; ++*index)
         if (strcmp(name, graph->parameters.items[*index].name) == 0)
             return STATUS_OK;
-    if (inputs->facts.tied && strcmp(name, "lm_head.weight") == 0)
+    if (model->facts.tied && strcmp(name, "lm_head.weight") == 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "lm_head.weight is tied to the token embedding; read it by that one's name");
     Hint hint = {.typed = name};
@@ -98,16 +99,16 @@ static Status find_parameter(const Inputs *inputs, const char *name, int32_t *in
                 hint.nearest);
 }
 
-static Status check_read(const Inputs *inputs, StateKind kind, const char *name,
+static Status check_read(const ModelFiles *model, StateKind kind, const char *name,
                          const float *values, int64_t count, int32_t *index, Error *error) {
     REQUIRE(name, error);
     REQUIRE(values, error);
-    TRY(find_parameter(inputs, name, index, error));
-    int64_t elements = parameter_elements(&inputs->graph.parameters.items[*index]);
+    TRY(find_parameter(model, name, index, error));
+    int64_t elements = parameter_elements(&model->graph.parameters.items[*index]);
     if (count != elements)
         return FAIL(error, STATUS_BAD_INPUT, "%s has %" PRId64 " elements, not %" PRId64, name,
                     elements, count);
-    if (kind == STATE_GRADIENT && parameter_is_frozen(&inputs->graph, *index))
+    if (kind == STATE_GRADIENT && parameter_is_frozen(&model->graph, *index))
         return FAIL(error, STATUS_BAD_INPUT, "%s is frozen, so it has no gradient", name);
     return STATUS_OK;
 }
@@ -117,13 +118,13 @@ static Status read_whole(sl_trainer *trainer, StateKind kind, const char *name, 
     Error *error = &call->error;
     TRY(trainer_check(trainer, call));
     int32_t index = NONE;
-    Status verdict = check_read(&trainer->run.inputs, kind, name, values, count, &index, error);
+    Status verdict = check_read(&trainer->engine.model, kind, name, values, count, &index, error);
     Action action = kind == STATE_GRADIENT ? ACTION_READ_GRADIENT : ACTION_READ_PARAMETER;
     TRY(trainer_meet(trainer, action, verdict, &index, sizeof index, call));
     if (kind == STATE_GRADIENT && trainer->gradient_scale == 0)
         return FAIL_OUT_OF_ORDER(call, "there is no gradient before a step, after a resume, or "
                                        "after a step without targets; take a step first");
-    TRY(transfer_to_all(&trainer->run.trainer, kind, index, values, error));
+    TRY(transfer_to_all(&trainer->engine, kind, index, values, error));
     for (int64_t at = 0; kind == STATE_GRADIENT && at < count; at++)
         values[at] = (float)(values[at] / trainer->gradient_scale);
     return STATUS_OK;

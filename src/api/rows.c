@@ -5,18 +5,21 @@
 #include <inttypes.h>
 #include <shardline.h>
 
-Status feeder_open(Feeder *feeder, const World *world, const Plan *plan, int64_t vocabulary,
-                   Error *error) {
+Status feeder_open(Feeder *feeder, Engine *engine, Error *error) {
+    const World *world = engine->world;
+    const Plan *plan = &engine->planning.plan;
     *feeder = (Feeder){
-        .world = world,
+        .engine = engine,
         .max_rows = divide_up(plan->options.batch_rows, world->size),
         .max_length = plan->options.length,
         .micro_batch = plan->options.micro_batch,
-        .vocabulary = vocabulary,
+        .vocabulary = engine->model.facts.vocabulary,
     };
-    feeder->slots = POOL_NEW(&feeder->pool, Slot, feeder->micro_batch * feeder->max_length);
+    feeder->tokens = POOL_NEW(&feeder->pool, int32_t, feeder->max_length);
+    feeder->labels = POOL_NEW(&feeder->pool, int32_t, feeder->max_length);
     feeder->counts = POOL_NEW(&feeder->pool, int64_t, world->size + 1);
-    return POOL_STATUS(&feeder->pool, error);
+    return batch_reserve(&feeder->batch, &feeder->pool, feeder->micro_batch, feeder->max_length,
+                         error);
 }
 
 void feeder_close(Feeder *feeder) {
@@ -92,46 +95,37 @@ Status feeder_check(Feeder *feeder, Rows rows, Error *error) {
     return STATUS_OK;
 }
 
-static void fill_row(const Feeder *feeder, int64_t row, Slot *slots, int64_t length) {
+static void add_row(Feeder *feeder, int64_t row) {
     const Rows *rows = &feeder->rows;
     Range span = unpadded(rows, row);
-    int32_t position = 0;
-    for (int64_t at = span.begin; at + 1 < span.end; at++, position++) {
+    int32_t length = 0;
+    for (int64_t at = span.begin; at + 1 < span.end; at++, length++) {
         int64_t label = rows->labels[at + 1];
-        slots[position] = (Slot){
-            .token = (int32_t)rows->tokens[at],
-            .target = label == SL_IGNORE ? NO_TARGET : (int32_t)label,
-            .position = position,
-            .example = (int32_t)(feeder->first_example + row),
-        };
+        feeder->tokens[length] = (int32_t)rows->tokens[at];
+        feeder->labels[length] = label == SL_IGNORE ? NO_TARGET : (int32_t)label;
     }
-    for (; position < length; position++)
-        slots[position] = (Slot){.target = NO_TARGET};
+    batch_add_example(&feeder->batch, feeder->tokens, feeder->labels, length,
+                      (int32_t)(feeder->first_example + row));
+    batch_end_row(&feeder->batch);
 }
 
-// A rank that has run out of rows passes one slot of padding.
-static Status fill_micro_batch(void *context, int32_t micro_batch, Batch *batch, Error *error) {
-    (void)error;
-    const Feeder *feeder = context;
-    int64_t first = micro_batch * feeder->micro_batch;
-    int64_t end = size_min(first + feeder->micro_batch, feeder->rows.count);
-    int64_t length = 1;
-    for (int64_t row = first; row < end; row++)
-        length = size_max(length, range_size(unpadded(&feeder->rows, row)) - 1);
-    feeder->slots[0] = (Slot){.target = NO_TARGET};
-    for (int64_t row = first; row < end; row++)
-        fill_row(feeder, row, feeder->slots + (row - first) * length, length);
-    *batch = (Batch){(int32_t)size_max(1, end - first), (int32_t)length, feeder->slots};
-    return STATUS_OK;
+static Batch fill_micro_batch(void *context, int32_t index) {
+    Feeder *feeder = context;
+    int64_t first = index * feeder->micro_batch;
+    for (int64_t row = first; row < size_min(first + feeder->micro_batch, feeder->rows.count);
+         row++)
+        add_row(feeder, row);
+    return batch_finish(&feeder->batch);
 }
 
 Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error) {
-    const World *world = feeder->world;
+    const World *world = feeder->engine->world;
     int64_t *counts = feeder->counts;
     for (int32_t rank = 0; rank < world->size; rank++)
         counts[rank] = rank == world->rank ? feeder->rows.count : 0;
     counts[world->size] = feeder->targets;
-    TRY(world_combine(world, COMBINE_SUM, counts, world->size + 1, error));
+    Status status = world_combine(world, COMBINE_SUM, counts, world->size + 1, error);
+    TRY(engine_alone(feeder->engine, status, error));
     int64_t most = 0;
     feeder->first_example = 0;
     for (int32_t rank = 0; rank < world->size; rank++) {
@@ -139,6 +133,6 @@ Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error) 
         feeder->first_example += rank < world->rank ? counts[rank] : 0;
     }
     *micro_batches = (MicroBatches){(int32_t)divide_up(most, feeder->micro_batch),
-                                    counts[world->size], fill_micro_batch, feeder, NULL};
+                                    counts[world->size], fill_micro_batch, NULL, feeder};
     return STATUS_OK;
 }

@@ -1,7 +1,8 @@
-// Turns a caller's padded arrays into the passes of a step.
+// Turns a caller's padded arrays into the micro-batches of a step.
 #pragma once
 
-#include "engine/trainer.h"
+#include "data/batch.h"
+#include "engine/engine.h"
 
 // One rank's, as sl_trainer_step takes them.
 typedef struct {
@@ -11,10 +12,11 @@ typedef struct {
 
 typedef struct {
     Pool pool;
-    const World *world;
+    Engine *engine;
     int64_t max_rows, max_length, micro_batch, vocabulary;
-    Slot *slots;     // of one pass
-    int64_t *counts; // each rank's rows, and then all their targets
+    BatchBuilder batch;
+    int32_t *tokens, *labels; // of one row
+    int64_t *counts;          // each rank's rows, and then all their targets
 
     Rows rows; // the latest to be checked; borrowed
     int64_t targets;
@@ -22,8 +24,7 @@ typedef struct {
 } Feeder;
 
 // Nothing is allocated after this. Call feeder_close whatever the status.
-Status feeder_open(Feeder *feeder, const World *world, const Plan *plan, int64_t vocabulary,
-                   Error *error);
+Status feeder_open(Feeder *feeder, Engine *engine, Error *error);
 void feeder_close(Feeder *feeder); // also of a zeroed one
 
 // Refuses rows that the plan or the model cannot take, and otherwise holds them for feeder_divide.

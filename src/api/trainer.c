@@ -2,7 +2,8 @@
 #include "api/handles.h"
 
 #include "comm/world_guest.h"
-#include "job/run_library.h"
+#include "engine/saving.h"
+#include "model/byte_tokenizer.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -12,7 +13,7 @@
 static void release(sl_trainer *trainer) {
     feeder_close(&trainer->feeder);
     free(trainer->plan_json);
-    run_close(&trainer->run);
+    engine_close(&trainer->engine);
     options_free(&trainer->options);
     world_drop(&trainer->world);
     free(trainer);
@@ -31,17 +32,35 @@ static Status check_request(const sl_options *options, sl_trainer *const *traine
                 ranks, world->size);
 }
 
-static Status set_up(sl_trainer *trainer, const Options *asked, Error *error) {
+static Status anchor(Pool *pool, const char **path, Error *error) {
+    char here[PATH_MAX];
+    if (!*path || **path == '/')
+        return STATUS_OK;
+    if (!getcwd(here, sizeof here))
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot find the working folder");
+    *path = pool_format(pool, "%s/%s", here, *path);
+    return POOL_STATUS(pool, error);
+}
+
+// The caller may change its working folder, and an export must still know the inputs, which it does
+// not delete.
+static Status anchor_paths(sl_trainer *trainer, Error *error) {
+    Options *options = &trainer->options;
+    TRY(anchor(&options->pool, &trainer->engine.model.source.folder, error));
+    bool is_path = options->tokenizer && strcmp(options->tokenizer, BYTE_TOKENIZER) != 0;
+    return is_path ? anchor(&options->pool, &options->tokenizer, error) : STATUS_OK;
+}
+
+static Status set_up(sl_trainer *trainer, const sl_options *asked, Error *error) {
     const World *world = &trainer->world;
-    Run *run = &trainer->run;
-    TRY(world_agree(world, options_copy(&trainer->options, asked, error), error));
-    TRY(run_plan(run, &trainer->options, world, NULL, error));
-    TRY(world_agree(world, plan_print(run, &trainer->plan_json, error), error));
-    Status status = feeder_open(&trainer->feeder, world, &run->planning.plan,
-                                run->inputs.facts.vocabulary, error);
-    TRY(world_agree(world, status, error));
-    TRY(run_prepare(run, error));
-    return run_anchor_paths(run, error);
+    Engine *engine = &trainer->engine;
+    TRY(plan_engine(engine, PURPOSE_TRAIN, asked, &trainer->options, world, error));
+    TRY(world_agree(world, plan_print(engine, &trainer->plan_json, error), error));
+    TRY(world_agree(world, feeder_open(&trainer->feeder, engine, error), error));
+    TRY(engine_start(engine, NULL, error));
+    Options chosen = engine_chosen_options(engine);
+    TRY(engine_identify(engine, &chosen, 0, NULL, error));
+    return world_agree(world, anchor_paths(trainer, error), error);
 }
 
 // Takes the world, whatever the status.
@@ -57,7 +76,7 @@ static Status create_in(World *world, const sl_options *options, sl_trainer **tr
     }
     made->world = *world;
     made->process = getpid();
-    status = set_up(made, &options->options, error);
+    status = set_up(made, options, error);
     if (status == STATUS_OK)
         *trainer = made;
     else
@@ -136,6 +155,13 @@ Status trainer_settle(sl_trainer *trainer, Status status, const Error *error) {
     return status == STATUS_BAD_INPUT ? STATUS_FAILED : status;
 }
 
+// Ranks do not compare their statuses while a program runs, so the others may wait for ever.
+Status trainer_settle_engine(sl_trainer *trainer, Status status, const Error *error) {
+    if (trainer->engine.stranded)
+        world_mark_stranded(&trainer->world);
+    return trainer->engine.broken ? trainer_settle(trainer, status, error) : status;
+}
+
 static const struct {
     const char *function;
     const char *common; // plural
@@ -171,44 +197,4 @@ Status trainer_meet(sl_trainer *trainer, Action action, Status verdict, const vo
         return FAIL(error, STATUS_BAD_INPUT, "the ranks gave different %s; give all the same",
                     actions[action].common);
     return verdict;
-}
-
-static Status use_folder(sl_trainer *trainer, Action action, const char *folder, Call *call) {
-    Error *error = &call->error;
-    TRY(trainer_check(trainer, call));
-    size_t length = folder ? strlen(folder) : 0;
-    Status status = length > 0 ? STATUS_OK
-                               : FAIL(error, STATUS_BAD_INPUT, "folder is %s",
-                                      folder ? "an empty string" : "NULL");
-    TRY(trainer_meet(trainer, action, status, folder, length, call));
-    if (action != ACTION_RESUME) {
-        status =
-            (action == ACTION_SAVE ? run_save_as : run_export_as)(&trainer->run, folder, error);
-        if (trainer->run.stranded)
-            world_mark_stranded(&trainer->world);
-        return trainer->run.broken ? trainer_settle(trainer, status, error) : status;
-    }
-    status = run_resume_from(&trainer->run, folder, error);
-    if (status == STATUS_BAD_INPUT)
-        return status;
-    trainer->gradient_scale = 0;
-    return trainer_settle(trainer, status, error);
-}
-
-static sl_status call_with_folder(sl_trainer *trainer, Action action, const char *folder) {
-    Call call;
-    call_begin(&call);
-    return call_end(&call, use_folder(trainer, action, folder, &call));
-}
-
-sl_status sl_trainer_save(sl_trainer *trainer, const char *folder) {
-    return call_with_folder(trainer, ACTION_SAVE, folder);
-}
-
-sl_status sl_trainer_resume(sl_trainer *trainer, const char *folder) {
-    return call_with_folder(trainer, ACTION_RESUME, folder);
-}
-
-sl_status sl_trainer_export(sl_trainer *trainer, const char *folder) {
-    return call_with_folder(trainer, ACTION_EXPORT, folder);
 }

@@ -1,5 +1,5 @@
 // Opening a checkpoint, and comparing its manifest with its files and with a model. A file that the
-// system will not let us read is not called damaged: it may be sound tomorrow.
+// system will not let us read is not called damaged: it may be readable tomorrow.
 #include "checkpoint/checkpoint.h"
 #include "model/weights.h"
 
@@ -115,7 +115,7 @@ Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error 
                         saved ? "has another shape there" : "is not in it");
     }
     if (checkpoint->manifest.parameters.count != graph->parameters.count)
-        return FAIL(error, STATUS_BAD_INPUT, "%s is of another model: it has %d weights, not %d",
+        return FAIL(error, STATUS_BAD_INPUT, "%s is of another model: it has %d parameters, not %d",
                     checkpoint->folder, checkpoint->manifest.parameters.count,
                     graph->parameters.count);
     return STATUS_OK;

@@ -1,4 +1,4 @@
-// Checkpoints: folders that hold a trainer's state in a form that any other layout can load.
+// Checkpoints: folders that hold the state of training in a form that any other layout can load.
 // docs/checkpoint-format.md defines them. A collective function gives all ranks the same status and
 // message, and needs the folder to be the same one on every host.
 //
@@ -6,12 +6,29 @@
 #pragma once
 
 #include "checkpoint/manifest.h"
+#include "comm/world.h"
 #include "model/export.h"
+#include "options/options.h"
+#include "plan/plan.h"
+
+// The weights and moments that the ranks hold, cut into shards as the plan says. Both functions are
+// given elements of one of the graph's parameters, within this rank's shard.
+typedef struct {
+    const World *world;
+    const Plan *plan;
+    DataType frozen_type; // holds every frozen parameter exactly
+    Status (*read)(void *context, StateKind kind, int32_t parameter, Range elements, float *out,
+                   Error *error);
+    Status (*write)(void *context, StateKind kind, int32_t parameter, Range elements,
+                    const float *values, Error *error);
+    void *context;
+} ShardedState;
 
 typedef struct {
     const char *folder; // its parents are made
     bool replaces;      // an earlier checkpoint or an empty folder; otherwise it must not exist
     Author author;      // an earlier one that it may not delete stays as <folder>.previous-N
+    Counters counters;
     const Snapshot *description; // from export_describe; rank 0's counts
     DataType export_type;        // for an export that asks for no other
     json_t *run; // an object that comes back as Manifest.run, or NULL; rank 0's counts
@@ -21,10 +38,10 @@ typedef struct {
 // Collective, between steps. On success the folder is whole and durable; otherwise it is whole
 // or as it was. An earlier checkpoint's permissions stay, and so do files that others added to
 // it. Processes that save to one folder take turns. State that is not finite is refused.
-Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error);
+Status checkpoint_save(const ShardedState *state, const CheckpointRequest *request, Error *error);
 
 // At least the bytes that a save takes, apart from the config, the tokenizer and `run`.
-int64_t checkpoint_size(const Trainer *trainer);
+int64_t checkpoint_size(const ShardedState *state);
 
 // Its folder can be given to source_open, for the config and the tokenizer.
 typedef struct {
@@ -42,14 +59,13 @@ void checkpoint_close(Checkpoint *checkpoint); // also of a zeroed one
 Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progress *progress,
                         Error *error);
 
-// Refuses a checkpoint whose weights have other names or shapes. Not collective.
+// Refuses a checkpoint whose parameters have other names or shapes. Not collective.
 Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error);
 
-// Collective, for a checked checkpoint. Sets the weights, the moments and trainer->state; a trainer
-// that scales its loss where the saved one did not, or the reverse, keeps its own scaler. Refuses
-// other weights or shapes, and a trainer that needs moments which were not saved.
-Status checkpoint_load(const Checkpoint *checkpoint, Trainer *trainer, const Progress *progress,
-                       Error *error);
+// Collective, for a checked checkpoint. Writes the weights and the moments. Refuses other
+// parameters or shapes, and a plan that needs moments which were not saved.
+Status checkpoint_load(const Checkpoint *checkpoint, const ShardedState *state,
+                       const Progress *progress, Error *error);
 
 // The rest are for one process.
 

@@ -1,4 +1,4 @@
-// Writes a checkpoint's model or adapters in one process, with no plan and no trainer.
+// Writes a checkpoint's model or adapters in one process, with no plan and no engine.
 #include "checkpoint/run_record.h"
 #include "checkpoint/shard_reader.h"
 #include "format/staged_folder.h"
@@ -41,7 +41,7 @@ static Status open_saved_model(SavedModel *model, const char *folder, const Prog
 
 static Status check_replacement(const Options *options, const Manifest *manifest,
                                 const Author *author, Error *error) {
-    if (manifest->state.diverged && path_exists(options->out) && !folder_is_empty(options->out))
+    if (manifest->counters.diverged && path_exists(options->out) && !folder_is_empty(options->out))
         return FAIL(error, STATUS_FAILED,
                     "training had diverged when %s was saved, so it does not replace %s; export an "
                     "earlier checkpoint, or give a new --out",

@@ -6,7 +6,7 @@
 #define SHARD_PREFIX "shard-"
 #define SHARD_SUFFIX ".safetensors"
 
-// A shard's tensors are named <prefix><weight>.
+// A shard's tensors are named <prefix><parameter>.
 typedef struct {
     StateKind kind;
     const char *prefix;
@@ -15,7 +15,7 @@ typedef struct {
 enum { KINDS_WITHOUT_MOMENTS = 1, KINDS_WITH_MOMENTS = 3 };
 extern const SavedKind saved_kinds[KINDS_WITH_MOMENTS];
 
-// How many of saved_kinds a weight has.
+// How many of saved_kinds a parameter has.
 static inline int32_t kind_count(Optimizer optimizer, bool frozen) {
     return optimizer == OPTIMIZER_ADAMW && !frozen ? KINDS_WITH_MOMENTS : KINDS_WITHOUT_MOMENTS;
 }
@@ -24,5 +24,5 @@ static inline const Unit *parameter_unit(const Plan *plan, const Parameter *para
     return &plan->units.items[plan->places[parameter->parameter_group].unit];
 }
 
-// How a plan cuts one of its weights among the shares.
+// How a plan cuts one of its parameters into shards.
 SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter);

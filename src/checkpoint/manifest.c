@@ -94,17 +94,17 @@ static Fields fields_within(const Fields *outer, const char *name, const json_t 
     return (Fields){object, outer->file, name, outer->status, outer->error};
 }
 
-static void read_progress(Fields *top, TrainerState *state) {
-    state->steps = read_count(top, "steps", 0);
-    state->updates = field_integer(top, "updates", -1, 0, state->steps);
+static void read_progress(Fields *top, Counters *counters) {
+    counters->steps = read_count(top, "steps", 0);
+    counters->updates = field_integer(top, "updates", -1, 0, counters->steps);
     Fields fields = fields_within(top, "loss_scaler", field_find(top, "loss_scaler"));
-    state->scaler.dynamic = read_flag(&fields, "dynamic");
-    state->scaler.scale = field_real(&fields, "scale", 0, DBL_MIN, DBL_MAX);
-    state->scaler.clean_steps = read_count(&fields, "clean_steps", 0);
-    state->scaler.hopeless_steps = read_count(&fields, "hopeless_steps", 0);
+    counters->scaler.dynamic = read_flag(&fields, "dynamic");
+    counters->scaler.scale = field_real(&fields, "scale", 0, DBL_MIN, DBL_MAX);
+    counters->scaler.clean_steps = read_count(&fields, "clean_steps", 0);
+    counters->scaler.hopeless_steps = read_count(&fields, "hopeless_steps", 0);
     top->status = fields.status;
-    state->first_loss = field_real(top, "first_loss", 0, 0, DBL_MAX);
-    state->diverged = field_flag(top, "diverged", false);
+    counters->first_loss = field_real(top, "first_loss", 0, 0, DBL_MAX);
+    counters->diverged = field_flag(top, "diverged", false);
 }
 
 static SavedFile read_file(Fields *fields, Pool *pool, bool nested) {
@@ -167,7 +167,7 @@ static Status read_contents(Fields *top, Manifest *manifest, Error *error) {
     const char *const type_names[] = {type_name(TYPE_FP32), type_name(TYPE_BF16),
                                       type_name(TYPE_FP16)};
     Pool *pool = &manifest->pool;
-    read_progress(top, &manifest->state);
+    read_progress(top, &manifest->counters);
     manifest->optimizer =
         (Optimizer)read_choice(top, "optimizer", optimizer_names, COUNT_OF(optimizer_names));
     manifest->export_type =
@@ -260,22 +260,22 @@ static json_t *weights_to_json(const Manifest *manifest) {
 }
 
 static json_t *manifest_to_json(const Manifest *manifest) {
-    const LossScaler *scaler = &manifest->state.scaler;
+    const LossScaler *scaler = &manifest->counters.scaler;
     // clang-format off
     json_t *root = json_pack("{ss ss si ss sI sI s{sb sf sI sI} sf sb ss ss so so so so so so}",
         "checksum", "0000000000000000",
         "format", FORMAT_NAME,
         "version", MANIFEST_VERSION,
         "writer", "shardline " SHARDLINE_VERSION,
-        "steps", (json_int_t)manifest->state.steps,
-        "updates", (json_int_t)manifest->state.updates,
+        "steps", (json_int_t)manifest->counters.steps,
+        "updates", (json_int_t)manifest->counters.updates,
         "loss_scaler",
             "dynamic", scaler->dynamic,
             "scale", scaler->scale,
             "clean_steps", (json_int_t)scaler->clean_steps,
             "hopeless_steps", (json_int_t)scaler->hopeless_steps,
-        "first_loss", manifest->state.first_loss,
-        "diverged", manifest->state.diverged,
+        "first_loss", manifest->counters.first_loss,
+        "diverged", manifest->counters.diverged,
         "optimizer", optimizer_names[manifest->optimizer],
         "export_precision", type_name(manifest->export_type),
         "run_id", json_hash(manifest->run_id),

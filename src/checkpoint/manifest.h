@@ -1,11 +1,12 @@
 // A checkpoint's table of contents, and its JSON text, which docs/checkpoint-format.md defines.
 #pragma once
 
-#include "engine/trainer.h"
+#include "checkpoint/counters.h"
 #include "format/author.h"
 #include "format/digest.h"
 #include "format/json.h"
 #include "format/safetensors.h"
+#include "plan/options.h"
 
 #define MANIFEST_FILE "manifest.json"
 
@@ -43,7 +44,7 @@ typedef ARRAY(SavedFile) SavedFiles;
 
 typedef struct {
     Pool pool;
-    TrainerState state;
+    Counters counters;
     Optimizer optimizer;
     DataType export_type;
     uint64_t run_id; // as in Stamp
@@ -57,7 +58,7 @@ Status manifest_parse(Manifest *manifest, const char *text, int64_t size, const 
                       CheckpointFault *fault, Error *error);
 void manifest_free(Manifest *manifest); // also of a zeroed one
 
-// Sorts the weights. The caller frees the text, which manifest_parse is known to accept.
+// Sorts the parameters. The caller frees the text, which manifest_parse is known to accept.
 Status manifest_print(Manifest *manifest, char **text, int64_t *size, Error *error);
 
 // Writes the opening bytes, with the checksum of the rest, over those of any text that is long
@@ -67,12 +68,12 @@ void manifest_seal(char *text, int64_t size);
 // Where the manifest has no run's id, a checksum stands for this checkpoint alone.
 static inline Stamp manifest_stamp(const Manifest *manifest) {
     uint64_t run = manifest->run_id ? manifest->run_id : manifest->shards.items[0].digest.checksum;
-    return (Stamp){run, manifest->state.steps};
+    return (Stamp){run, manifest->counters.steps};
 }
 
 const SavedParameter *manifest_find(const Manifest *manifest, const char *name); // or NULL
 
-// The elements of a weight that are in one shard.
+// The elements of a parameter that are in one shard.
 static inline Range saved_piece(const SavedParameter *parameter, int64_t shard) {
     Range places = {shard * parameter->stride, (shard + 1) * parameter->stride};
     return range_intersect(range_shift(places, -parameter->start), (Range){0, parameter->elements});

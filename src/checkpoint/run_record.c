@@ -1,8 +1,8 @@
 // Writes and reads a run's record.
 #include "checkpoint/run_record.h"
 
+#include "base/path.h"
 #include "base/size.h"
-#include "engine/planning.h"
 #include "format/json.h"
 #include "options/table.h"
 
@@ -60,20 +60,8 @@ json_t *run_record_to_json(const RunRecord *record) {
                   (json_int_t)record->position.epoch, "row", (json_int_t)record->position.row));
 }
 
-// An option that only a later release knows is passed over.
-static Status read_options(Options *options, json_t *object, Error *error) {
-    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
-        const char *name = json_object_iter_key(at);
-        const Option *option = NULL;
-        if (option_find(name, COMMAND_TRAIN, &option, error) == STATUS_OK)
-            TRY(options_set_json(options, name, json_object_iter_value(at), error));
-    }
-    return STATUS_OK;
-}
-
 Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error) {
-    TRY(options_init(&record->options, COMMAND_TRAIN, error));
-    Status status = read_options(&record->options, json_object_get(object, "options"), error);
+    Status status = options_from_json(&record->options, json_object_get(object, "options"), error);
     if (status != STATUS_OK) {
         error_prefix(error, "%s", name);
         return status;
@@ -95,7 +83,7 @@ Status run_record_read(RunRecord *record, json_t *object, const char *name, Erro
     const json_t *start = json_object_get(object, "start");
     record->start = (StartingPoint){
         .random = start ? json_is_true(json_object_get(start, "random"))
-                        : planning_starts_at_random(&record->options),
+                        : options_start_at_random(&record->options),
         .replaced = json_is_true(json_object_get(start, "replaced")),
         .fingerprint = json_hash_value(json_object_get(start, "fingerprint")),
     };
@@ -103,12 +91,4 @@ Status run_record_read(RunRecord *record, json_t *object, const char *name, Erro
     record->position.epoch = field_integer(&data, "epoch", 0, 0, INT32_MAX);
     record->position.row = field_integer(&data, "row", 0, 0, INT64_MAX / 2);
     return data.status;
-}
-
-const char *run_record_locate(const RunRecord *record, Pool *pool, const char *path) {
-    const char *folder = record->working_folder;
-    if (*path == '/' || !folder || (path_lies_within(".", folder) && path_lies_within(folder, ".")))
-        return path;
-    const char *there = pool_format(pool, "%s/%s", folder, path);
-    return !there || path_matches_any(there) ? there : path;
 }

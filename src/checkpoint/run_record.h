@@ -29,10 +29,6 @@ json_t *run_record_to_json(const RunRecord *record);
 // Messages start with `name`. Call options_free on its options whatever the status.
 Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error);
 
-// One of the saved options' paths or patterns, as it is reached from today's working folder. NULL
-// when memory runs out.
-const char *run_record_locate(const RunRecord *record, Pool *pool, const char *path);
-
 // The model that the run's adapters belong on, if it has a name. On the merged model, PEFT would
 // add them a second time.
 static inline const char *starting_model(StartingPoint start, const char *model) {

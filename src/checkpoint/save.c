@@ -22,12 +22,12 @@ SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter
     };
 }
 
-static DataType stored_type(const Trainer *trainer, const SavedParameter *parameter) {
-    return parameter->frozen ? trainer->originals.type : TYPE_FP32;
+static DataType stored_type(const ShardedState *state, const SavedParameter *parameter) {
+    return parameter->frozen ? state->frozen_type : TYPE_FP32;
 }
 
-int64_t checkpoint_size(const Trainer *trainer) {
-    const Plan *plan = trainer->plan;
+int64_t checkpoint_size(const ShardedState *state) {
+    const Plan *plan = state->plan;
     enum { ENTRY_BYTES = 256, FILE_BYTES = 8192 }; // but for a name; with a partly filled block
     int64_t bytes = (int64_t)(plan->shards + 1) * FILE_BYTES;
     for (int32_t i = 0; i < plan->model.parameters.count; i++) {
@@ -35,7 +35,7 @@ int64_t checkpoint_size(const Trainer *trainer) {
         int64_t entry = ENTRY_BYTES + (int64_t)strlen(parameter.name);
         int64_t pieces = range_size(saved_shards(&parameter, (Range){0, parameter.elements}));
         int64_t kind =
-            parameter.elements * type_size(stored_type(trainer, &parameter)) + pieces * entry;
+            parameter.elements * type_size(stored_type(state, &parameter)) + pieces * entry;
         bytes += entry + kind * kind_count(plan->options.optimizer, parameter.frozen);
     }
     return bytes;
@@ -49,7 +49,7 @@ typedef struct {
 } TensorOrigin;
 
 typedef struct {
-    Trainer *trainer;
+    const ShardedState *state;
     const CheckpointRequest *request;
     Pool pool;
     Draft draft;
@@ -66,7 +66,7 @@ static const char *shard_name(Pool *pool, int32_t shard) {
 }
 
 static void list_tensors(Save *save, int32_t index, int32_t shard) {
-    const Plan *plan = save->trainer->plan;
+    const Plan *plan = save->state->plan;
     const Parameter *parameter = &plan->model.parameters.items[index];
     SavedParameter saved = parameter_as_planned(plan, parameter);
     Range piece = saved_piece(&saved, shard);
@@ -75,7 +75,7 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
     for (int32_t i = 0; i < kind_count(plan->options.optimizer, saved.frozen); i++) {
         const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, parameter->name);
         ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
-        ARRAY_PUSH(&save->pool, &save->types, stored_type(save->trainer, &saved));
+        ARRAY_PUSH(&save->pool, &save->types, stored_type(save->state, &saved));
         ARRAY_PUSH(&save->pool, &save->origins,
                    (TensorOrigin){saved_kinds[i].kind, index, piece.begin});
     }
@@ -84,12 +84,12 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
 static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     const Save *save = context;
     const TensorOrigin *origin = &save->origins.items[tensor];
-    return trainer_read_state(save->trainer, origin->kind, origin->parameter,
-                              range_shift(elements, origin->first), out, error);
+    return save->state->read(save->state->context, origin->kind, origin->parameter,
+                             range_shift(elements, origin->first), out, error);
 }
 
 static Status write_shard(Save *save, int32_t shard, Error *error) {
-    const Graph *graph = &save->trainer->plan->model;
+    const Graph *graph = &save->state->plan->model;
     for (int32_t i = 0; i < graph->parameters.count; i++)
         list_tensors(save, i, shard);
     const char *name = shard_name(&save->pool, shard);
@@ -123,7 +123,7 @@ static Status write_description(const Save *save, Manifest *manifest, Error *err
 }
 
 static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
-    const Plan *plan = save->trainer->plan;
+    const Plan *plan = save->state->plan;
     Pool *pool = &manifest->pool;
     TRY(write_description(save, manifest, error));
     for (int32_t shard = 0; shard < plan->shards; shard++) {
@@ -149,16 +149,16 @@ static Status write_manifest(const Save *save, Manifest *manifest, Error *error)
 static Status begin(Save *save, Error *error) {
     const CheckpointRequest *request = save->request;
     TRY(draft_name(&save->draft, request->folder, error));
-    save->digests = POOL_NEW(&save->pool, int64_t, 2 * (int64_t)save->trainer->plan->shards);
+    save->digests = POOL_NEW(&save->pool, int64_t, 2 * (int64_t)save->state->plan->shards);
     if (!save->digests)
         return FAIL_NO_MEMORY(error);
-    return save->trainer->world->rank == 0 ? draft_create(&save->draft, request, error) : STATUS_OK;
+    return save->state->world->rank == 0 ? draft_create(&save->draft, request, error) : STATUS_OK;
 }
 
 static Status finish(const Save *save, Error *error) {
     Manifest manifest = {
-        .state = save->trainer->state,
-        .optimizer = save->trainer->plan->options.optimizer,
+        .counters = save->request->counters,
+        .optimizer = save->state->plan->options.optimizer,
         .export_type = save->request->export_type,
         .run_id = save->request->author.stamp.run,
         .run = json_incref(save->request->run),
@@ -170,8 +170,8 @@ static Status finish(const Save *save, Error *error) {
 }
 
 static Status save_together(Save *save, Error *error) {
-    const World *world = save->trainer->world;
-    int32_t shards = save->trainer->plan->shards;
+    const World *world = save->state->world;
+    int32_t shards = save->state->plan->shards;
     TRY(world_agree(world, begin(save, error), error));
     Status status = world->rank < shards ? write_shard(save, world->rank, error) : STATUS_OK;
     if (status != STATUS_OK && world->size > 1)
@@ -182,8 +182,8 @@ static Status save_together(Save *save, Error *error) {
     return world_agree(world, world->rank == 0 ? finish(save, error) : STATUS_OK, error);
 }
 
-Status checkpoint_save(Trainer *trainer, const CheckpointRequest *request, Error *error) {
-    Save save = {.trainer = trainer, .request = request};
+Status checkpoint_save(const ShardedState *state, const CheckpointRequest *request, Error *error) {
+    Save save = {.state = state, .request = request};
     Status status = save_together(&save, error);
     pool_free(&save.pool);
     draft_close(&save.draft);

@@ -1,4 +1,4 @@
-// Finds the shards that hold some elements of a weight, and reads each one's piece.
+// Finds the shards that hold some elements of a parameter, and reads each one's piece.
 #include "checkpoint/shard_reader.h"
 
 #include <inttypes.h>
@@ -51,11 +51,12 @@ Status shard_reader_read(void *context, int32_t parameter, Range elements, float
                                    &saved_kinds[0], elements, out, error);
 }
 
-// A save gives all frozen weights one type.
+// A save gives all frozen parameters one type.
 Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error) {
     int32_t parameter = 0;
     while (!parameter_is_frozen(reader->graph, parameter))
-        parameter++;
+        if (++parameter == reader->graph->parameters.count)
+            return STATUS_OK;
     float first = 0;
     TRY(shard_reader_read(reader, parameter, (Range){0, 1}, &first, error));
     char name[2 * MANIFEST_MAX_NAME];

@@ -21,5 +21,5 @@ Status shard_reader_read_state(ShardReader *reader, const Parameter *parameter,
 Status shard_reader_read(void *context, int32_t parameter, Range elements, float *out,
                          Error *error);
 
-// For a graph that has frozen weights.
+// The type of the frozen parameters. Without any, `type` is left as it is.
 Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error);

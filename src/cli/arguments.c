@@ -2,7 +2,8 @@
 #include "cli/arguments.h"
 
 #include "base/text.h"
-#include "options/trainer_flags.h"
+#include "cli/config_file.h"
+#include "cli/trainer_flags.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -52,57 +53,59 @@ static Status read_flag(char *const **cursor, Command command, Flag *flag, Error
     return STATUS_OK;
 }
 
-static Status apply(const Flag *flag, Options *options, Error *error) {
+static Status apply(const Flag *flag, Arguments *arguments, Error *error) {
     const Option *option = flag->meaning.option;
     if (!option)
         return STATUS_OK;
     if (flag->attached)
-        TRY(option_parse(option, options, flag->attached, error));
+        TRY(option_parse(option, &arguments->options, flag->attached, error));
     for (int32_t index = 0; index < flag->value_count; index++)
-        TRY(option_parse(option, options, flag->values[index], error));
+        TRY(option_parse(option, &arguments->options, flag->values[index], error));
     return STATUS_OK;
 }
 
-static Status read_config(const Flag *flag, Options *options, Error *error) {
+static Status read_config(const Flag *flag, Arguments *arguments, Error *error) {
     if (!flag->meaning.option || flag->meaning.option->offset != offsetof(Options, config))
         return STATUS_OK;
-    TRY(apply(flag, options, error));
-    return options_read_config(options, options->config, error);
+    TRY(apply(flag, arguments, error));
+    return config_file_read(arguments, arguments->options.config, error);
 }
 
 // A flag replaces a config's list rather than adding to it, and either way of giving the run's
 // length replaces the other.
-static Status forget_overridden(const Flag *flag, Options *options, Error *error) {
+static Status forget_overridden(const Flag *flag, Arguments *arguments, Error *error) {
     if (!flag->meaning.option)
         return STATUS_OK;
     size_t offset = flag->meaning.option->offset;
     if (offset == offsetof(Options, steps) || offset == offsetof(Options, epochs)) {
-        options->steps = AUTO;
-        options->epochs = AUTO;
+        arguments->options.steps = AUTO;
+        arguments->options.epochs = AUTO;
     }
-    return option_reset(flag->meaning.option, options, error);
+    return option_reset(flag->meaning.option, &arguments->options, error);
 }
 
-static Status note(const Flag *flag, Options *options, Error *error) {
+static Status note(const Flag *flag, Arguments *arguments, Error *error) {
     const char *value = flag->value_count > 0 ? flag->values[0] : flag->attached;
-    return aliases_note(options, flag->name, flag->meaning, value, NULL, error);
+    return trainer_flags_note(arguments, (Mention){flag->meaning, flag->name, value, NULL}, error);
 }
 
-static Status for_each_flag(Options *options, char *const *arguments,
-                            Status (*visit)(const Flag *flag, Options *options, Error *error),
+static Status for_each_flag(Arguments *arguments, char *const *words,
+                            Status (*visit)(const Flag *flag, Arguments *arguments, Error *error),
                             Error *error) {
-    while (*arguments) {
+    while (*words) {
         Flag flag;
-        TRY(read_flag(&arguments, options->command, &flag, error));
-        TRY(visit(&flag, options, error));
+        TRY(read_flag(&words, arguments->options.command, &flag, error));
+        TRY(visit(&flag, arguments, error));
     }
     return STATUS_OK;
 }
 
-Status arguments_parse(Options *options, char *const *arguments, Error *error) {
-    TRY(for_each_flag(options, arguments, read_config, error));
-    TRY(for_each_flag(options, arguments, note, error));
-    TRY(aliases_refuse_others(options, error));
-    TRY(for_each_flag(options, arguments, forget_overridden, error));
-    return for_each_flag(options, arguments, apply, error);
+Status arguments_parse(Arguments *arguments, Command command, char *const *words, Error *error) {
+    *arguments = (Arguments){0};
+    TRY(options_init(&arguments->options, command, error));
+    TRY(for_each_flag(arguments, words, read_config, error));
+    TRY(for_each_flag(arguments, words, note, error));
+    TRY(trainer_flags_refuse_others(arguments, error));
+    TRY(for_each_flag(arguments, words, forget_overridden, error));
+    return for_each_flag(arguments, words, apply, error);
 }

@@ -1,8 +1,20 @@
 // A command's arguments as options.
 #pragma once
 
-#include "options/options.h"
+#include "options/trainer_flag_table.h"
 
-// `arguments` follow the command's name and end with NULL. Any --config is read first, wherever it
-// stands, so that flags override it. Trainer's flags are left for aliases_apply.
-Status arguments_parse(Options *options, char *const *arguments, Error *error);
+// A name that the user gave. Its source is `file`, by its address, or with NULL the command line.
+typedef struct {
+    Meaning meaning;
+    const char *name, *value, *file;
+} Mention;
+
+typedef struct {
+    Options options;
+    ARRAY(Mention) mentions; // in the options' pool; a later source overrides an earlier one
+} Arguments;
+
+// `words` follow the command's name and end with NULL. Any --config is read first, wherever it
+// stands, so that flags override it. Trainer's flags are only noted, for trainer_flags_apply. Call
+// options_free whatever the status.
+Status arguments_parse(Arguments *arguments, Command command, char *const *words, Error *error);

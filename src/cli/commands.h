@@ -1,15 +1,24 @@
-// Carries out the commands, with all their output.
+// The commands. Each is a set-up, whose failure blames the input, and then its work. Each prints
+// any error once, and returns the exit status.
 #pragma once
 
-#include "comm/world.h"
-#include "options/options.h"
+#include "cli/display.h"
+#include "engine/engine.h"
 
 enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
 
-// Collective. Returns the exit status, having printed any error once.
-int command_run(Options *options, const World *world);
+// These three are collective.
+int command_train(const Options *options, const World *world);
+int command_eval(const Options *options, const World *world);
+int command_generate(const Options *options, const World *world);
 
-int command_export(const Options *options); // likewise, in one process
-int command_tokenize(Options *options);     // likewise
+// These three are for a lone process.
+int command_plan(const Options *options, const World *world);
+int command_tokenize(const Options *options, const World *world);
+int command_export(const Options *options);
 
 void command_print_error(const Error *error);
+
+// Clears the display, and prints the error of a command that has failed. If its engine, which may
+// be NULL, is stranded, this ends all ranks.
+void command_conclude(int exit_status, Display *display, const Engine *engine, const Error *error);

@@ -1,7 +1,6 @@
 // The export command, which needs neither ranks nor a plan.
 #include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
-#include "cli/display.h"
 
 int command_export(const Options *options) {
     Display display;
@@ -10,12 +9,12 @@ int command_export(const Options *options) {
     Status status = options_check(options, &error);
     if (status == STATUS_OK)
         status = checkpoint_export(options, &display.progress, &error);
-    if (status == STATUS_OK) {
+    if (status == STATUS_OK)
         display_line(&display, "The %s is in %s", options->merge ? "model" : "adapter",
                      options->out);
-        return EXIT_DONE;
-    }
-    display_clear(&display);
-    command_print_error(&error);
-    return status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT : EXIT_FAILED;
+    int exit_status = status == STATUS_OK          ? EXIT_DONE
+                      : status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT
+                                                   : EXIT_FAILED;
+    command_conclude(exit_status, &display, NULL, &error);
+    return exit_status;
 }

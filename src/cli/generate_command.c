@@ -1,8 +1,7 @@
-// Prints new text as it comes, or one JSON object at the end. A model's bytes may be anything, and
-// a token may end inside a character.
-#include "cli/generate_command.h"
-
+// The generate command: prints new text as it comes, or one JSON object at the end. A model's bytes
+// may be anything, and a token may end inside a character.
 #include "base/buffer.h"
+#include "cli/commands.h"
 #include "cli/results.h"
 #include "engine/generation.h"
 
@@ -55,14 +54,14 @@ static Status take_token(Output *output, const Generation *generation, Error *er
     }
     if (generation->stop && !output->json)
         putchar('\n');
-    TRY(report_flush(error));
+    TRY(result_flush(error));
     return POOL_STATUS(&output->pool, error);
 }
 
-static json_t *ids_to_json(const Slot *slots, int32_t count) {
+static json_t *ids_to_json(const int32_t *tokens, int32_t count) {
     json_t *ids = json_array();
     for (int32_t i = 0; i < count; i++)
-        ids = json_with_item(ids, json_integer(slots[i].token));
+        ids = json_with_item(ids, json_integer(tokens[i]));
     return ids;
 }
 
@@ -70,40 +69,57 @@ static Status print_object(const Output *output, const Generation *generation, E
     static const char *const reasons[] = {[STOP_END_TOKEN] = "end_token",
                                           [STOP_TOKEN_LIMIT] = "max_new_tokens",
                                           [STOP_MODEL_LENGTH] = "model_length"};
-    int32_t given = generation->run->inputs.prompt.ids.count;
+    int32_t given = generation->prompt.ids.count;
     const Bytes *text = &output->text;
     // clang-format off
-    return report_json(json_pack("{so so so ss}",
+    return result_print_json(json_pack("{so so so ss}",
         "text", json_stringn(text->count ? text->items : "", (size_t)text->count),
-        "ids", ids_to_json(generation->slots + given, generation->count - given),
-        "prompt_ids", ids_to_json(generation->slots, given),
+        "ids", ids_to_json(generation->ids + given, generation->count - given),
+        "prompt_ids", ids_to_json(generation->ids, given),
         "stop", reasons[generation->stop]), error);
     // clang-format on
 }
 
 static Status generate(Generation *generation, Output *output, Error *error) {
-    const Run *run = generation->run;
-    bool prints = run->world->rank == 0;
+    const Engine *engine = generation->engine;
+    bool prints = engine->world->rank == 0;
     while (!generation->stop) {
         TRY(generation_advance(generation, error));
-        TRY(world_agree(run->world, prints ? take_token(output, generation, error) : STATUS_OK,
+        TRY(world_agree(engine->world, prints ? take_token(output, generation, error) : STATUS_OK,
                         error));
     }
     if (output->json)
         return prints ? print_object(output, generation, error) : STATUS_OK;
     if (generation->stop == STOP_MODEL_LENGTH)
-        progress_note(run->progress, "Stopped at the model's length, %d tokens with the prompt",
+        progress_note(engine->progress, "Stopped at the model's length, %d tokens with the prompt",
                       generation->count);
     return STATUS_OK;
 }
 
-Status generate_and_print(Run *run, Error *error) {
-    Output output = {.json = run->options->json};
-    Generation generation;
-    Status status = generation_open(&generation, run, error);
-    if (status == STATUS_OK)
-        status = generate(&generation, &output, error);
-    generation_close(&generation);
+static Status set_up(Generation *generation, Engine *engine, Error *error) {
+    TRY(engine_open(engine, NULL, error));
+    TRY(generation_open(generation, engine, error));
+    return trace_open(engine, error);
+}
+
+int command_generate(const Options *options, const World *world) {
+    Display display;
+    display_open(&display, world->rank == 0 ? stderr : NULL);
+    Engine engine = {.purpose = PURPOSE_GENERATE,
+                     .options = options,
+                     .world = world,
+                     .progress = &display.progress};
+    Generation generation = {0};
+    Output output = {.json = options->json};
+    Error error;
+    int exit_status = EXIT_BAD_INPUT;
+    if (set_up(&generation, &engine, &error) == STATUS_OK) {
+        display_clear(&display);
+        exit_status = generate(&generation, &output, &error) == STATUS_OK ? EXIT_DONE : EXIT_FAILED;
+    }
+    command_conclude(exit_status, &display, &engine, &error);
     pool_free(&output.pool);
-    return status;
+    generation_close(&generation);
+    engine_close(&engine);
+    return exit_status;
 }

@@ -7,9 +7,11 @@
 #include "cli/launch/launch.h"
 #include "cli/output.h"
 #include "cli/signals.h"
+#include "cli/trainer_flags.h"
 #include "comm/launcher.h"
-#include "engine/hardware.h"
-#include "job/run.h"
+#include "engine/ranks.h"
+#include "engine/resume.h"
+#include "job/resume.h"
 #include "options/table.h"
 
 #include <signal.h>
@@ -54,7 +56,62 @@ static Status find_command(const char *name, Command *command, Error *error) {
                 "unknown command '%s'; did you mean %s? See shardline --help", name, hint.nearest);
 }
 
-static int launch(Options *options, char **argv) {
+// Gives --ranks, --device and --timeout their saved values, as they are needed before the ranks
+// start. Trainer's flags may be what names the checkpoint. The job reports whatever is wrong.
+static void adopt_saved_launch(Arguments *arguments) {
+    Options *options = &arguments->options;
+    Arguments copy = {.mentions = arguments->mentions};
+    SavedRun saved = {0};
+    World alone = world_alone();
+    Error ignored;
+    Status status = options_copy(&copy.options, options, &ignored);
+    copy.options.ranks = 1;
+    if (status == STATUS_OK && trainer_flags_apply(&copy, &alone, &ignored) == STATUS_OK &&
+        copy.options.resume && copy.options.out &&
+        resume_peek(&copy.options, &saved, &ignored) == STATUS_OK) {
+        const Options *earlier = &saved.record.options;
+        if (options->ranks == AUTO && !launch_is_managed() && options_given(earlier, "ranks"))
+            options->ranks = earlier->ranks;
+        if (options->device == AUTO && options_given(earlier, "device"))
+            options->device = earlier->device;
+        if (!options_given(options, "timeout"))
+            options->timeout = earlier->timeout;
+    }
+    saved_run_close(&saved);
+    options_free(&copy.options);
+}
+
+// The last changes to the options, which are only read from here on.
+static Status complete(Arguments *arguments, const World *world, Error *error) {
+    Options *options = &arguments->options;
+    if (options->ranks == AUTO)
+        options->ranks = world->size;
+    TRY(trainer_flags_apply(arguments, world, error));
+    TRY(world_agree(world, options_complete(options, error), error));
+    return ranks_compare_options(world, (uint8_t)options->command, options, error);
+}
+
+static int run_in_world(Arguments *arguments, const World *world) {
+    const Options *options = &arguments->options;
+    Error error;
+    if (complete(arguments, world, &error) != STATUS_OK) {
+        report(&error, true);
+        return EXIT_BAD_INPUT;
+    }
+    switch (options->command) {
+    case COMMAND_TRAIN:
+        return command_train(options, world);
+    case COMMAND_EVAL:
+        return command_eval(options, world);
+    case COMMAND_GENERATE:
+        return command_generate(options, world);
+    default:
+        return command_plan(options, world);
+    }
+}
+
+static int launch(Arguments *arguments, char **argv) {
+    Options *options = &arguments->options;
     signal(SIGXFSZ, SIG_IGN); // a write beyond `ulimit -f` then fails, and is reported
     Error error;
     bool single = options->command & (COMMAND_EXPORT | COMMAND_TOKENIZE | COMMAND_PLAN);
@@ -62,15 +119,15 @@ static int launch(Options *options, char **argv) {
         return refuse(&error);
     if (options->command == COMMAND_EXPORT)
         return launch_is_first() ? command_export(options) : EXIT_DONE;
-    if (options->command == COMMAND_TOKENIZE)
-        return launch_is_first() ? command_tokenize(options) : EXIT_DONE;
     World world = world_alone();
+    if (options->command == COMMAND_TOKENIZE)
+        return launch_is_first() ? command_tokenize(options, &world) : EXIT_DONE;
     if (options->command == COMMAND_TRAIN)
-        run_adopt_launch(options, launch_is_managed());
+        adopt_saved_launch(arguments);
     if (options->ranks == AUTO && !launch_is_managed())
         options->ranks = hardware_default_ranks(options);
     if (options->command == COMMAND_PLAN)
-        return launch_is_first() ? command_run(options, &world) : EXIT_DONE;
+        return launch_is_first() ? run_in_world(arguments, &world) : EXIT_DONE;
     int32_t ranks = options->ranks == AUTO ? 0 : (int32_t)options->ranks;
     Status status = launch_begin(ranks, options->timeout, argv, &world, &error);
     bool trains = options->command == COMMAND_TRAIN;
@@ -82,20 +139,18 @@ static int launch(Options *options, char **argv) {
         report(&error, world.size > 1);
         return launch_end(&world, status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT : EXIT_FAILED);
     }
-    int exit_status = command_run(options, &world);
+    int exit_status = run_in_world(arguments, &world);
     if (trains)
         output_finish();
     return launch_end(&world, exit_status);
 }
 
 static int run_command(Command command, char **argv) {
-    Options options;
+    Arguments arguments;
     Error error;
-    Status status = options_init(&options, command, &error);
-    if (status == STATUS_OK)
-        status = arguments_parse(&options, argv + 2, &error);
-    int exit_status = status == STATUS_OK ? launch(&options, argv) : refuse(&error);
-    options_free(&options);
+    Status status = arguments_parse(&arguments, command, argv + 2, &error);
+    int exit_status = status == STATUS_OK ? launch(&arguments, argv) : refuse(&error);
+    options_free(&arguments.options);
     return exit_status;
 }
 

@@ -1,15 +1,10 @@
-// Results on standard output: a plan or an evaluation, for people or as JSON.
+// Writes a command's result to standard output, and notices if that fails.
 #pragma once
 
-#include "job/run.h"
+#include "base/error.h"
 
-void report_plan_summary(const Run *run); // a few lines, before training
-void report_plan_table(const Run *run);
-Status report_plan_json(const Run *run, Error *error);
+#include <jansson.h>
 
-void report_evaluation(const Evaluation *evaluation);
-Status report_evaluation_json(const Evaluation *evaluation, Error *error);
-
-Status report_json(json_t *object, Error *error); // releases it; NULL means that memory ran out
-
-Status report_flush(Error *error); // fails if any of the output could not be written
+Status result_print_json(json_t *object,
+                         Error *error); // releases it; NULL means that memory ran out
+Status result_flush(Error *error);      // fails if any of the output could not be written

@@ -1,4 +1,4 @@
-// What the stop signals of launch_signals.h do during `train`.
+// What the stop signals of launch/stop_signals.h do during `train`.
 #pragma once
 
 #include <stdatomic.h>

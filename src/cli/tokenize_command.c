@@ -5,19 +5,19 @@
 #include "cli/row_view.h"
 #include "cli/words.h"
 #include "data/read/data_files.h"
-#include "engine/inputs.h"
-#include "engine/planning.h"
+#include "engine/datasets.h"
 #include "format/npy.h"
 
 #include <sys/stat.h>
 
 typedef struct {
-    Options *options;
+    const Options *options;
     Display display;
-    Inputs inputs;
+    ModelFiles model;
+    Datasets datasets;
     NpyFile out;
     Tokenizer *tokenizer; // for showing rows; may be NULL
-} Job;
+} Tokenize;
 
 static bool is_same_file(const char *path, const char *other) {
     struct stat a;
@@ -68,82 +68,75 @@ static Status check_out(const Options *options, Error *error) {
 }
 
 // Data that is ids already needs no tokenizer, but reads better with one that is at hand.
-static void find_tokenizer(Job *job) {
-    const Options *options = job->options;
-    const char *path = options->tokenizer ? options->tokenizer : job->inputs.source.folder;
-    TokenizerOptions wanted = {path, options->end_token, job->inputs.facts.eos_token, false};
+static void find_tokenizer(Tokenize *command) {
+    const Options *options = command->options;
+    const char *path = options->tokenizer ? options->tokenizer : command->model.source.folder;
+    TokenizerOptions wanted = {path, options->end_token, command->model.facts.eos_token, false};
     Error ignored;
-    if (!path || tokenizer_load(&job->tokenizer, &wanted, &ignored) != STATUS_OK)
-        display_line(&job->display, "Showing ids; for text, give a --tokenizer that fits them");
+    if (!path || tokenizer_load(&command->tokenizer, &wanted, &ignored) != STATUS_OK)
+        display_line(&command->display, "Showing ids; for text, give a --tokenizer that fits them");
 }
 
-static Status set_up(Job *job, Error *error) {
-    Options *options = job->options;
-    Inputs *inputs = &job->inputs;
+static Status set_up(Tokenize *command, const World *world, Error *error) {
+    const Options *options = command->options;
     TRY(options_check(options, error));
     if (options->out)
         TRY(check_out(options, error));
-    TRY(inputs_open_config(inputs, error));
+    TRY(model_files_open(&command->model, options, NULL, world, &command->display.progress, error));
     if (options->out)
-        TRY(npy_create(&job->out, options->out, (int32_t)inputs->facts.vocabulary, error));
-    if (options->seq_len == AUTO)
-        TRY(inputs_measure_examples(inputs, &options->seq_len, error));
-    TRY(planning_settle_seq_len(options, &inputs->facts, error));
-    return inputs_open_data(inputs, error);
+        TRY(npy_create(&command->out, options->out, (int32_t)command->model.facts.vocabulary,
+                       error));
+    TRY(datasets_measure(&command->datasets, error));
+    return datasets_open(&command->datasets, error);
 }
 
-static Status show_rows(Job *job, Error *error) {
-    Dataset *data = job->inputs.data;
-    data_summary_show(&job->display, "Data", data, job->options->seq_len, "");
-    find_tokenizer(job);
-    for (int64_t row = 0; row < size_min(job->options->show, dataset_facts(data).rows); row++) {
+static Status show_rows(Tokenize *command, Error *error) {
+    Dataset *data = command->datasets.data;
+    data_summary_show(&command->display, "Data", data, command->datasets.length, "");
+    find_tokenizer(command);
+    for (int64_t row = 0; row < size_min(command->options->show, dataset_facts(data).rows); row++) {
         RowTokens tokens;
         TRY(dataset_read_tokens(data, row, &tokens, error));
-        TRY(row_view_print(row + 1, &tokens, job->tokenizer, error));
+        TRY(row_view_print(row + 1, &tokens, command->tokenizer, error));
     }
-    return report_flush(error);
+    return result_flush(error);
 }
 
 // Each row of a stream starts with the token that ends the one before it.
-static Status write_tokens(Job *job, Error *error) {
-    DatasetFacts facts = dataset_facts(job->inputs.data);
+static Status write_tokens(Tokenize *command, Error *error) {
+    DatasetFacts facts = dataset_facts(command->datasets.data);
     for (int64_t row = 0; row < facts.rows; row++) {
         RowTokens tokens;
         int32_t repeated = row > 0;
-        TRY(dataset_read_tokens(job->inputs.data, row, &tokens, error));
-        TRY(npy_append(&job->out, tokens.ids + repeated, tokens.count - repeated, error));
-        progress_advance(&job->display.progress, "writing", PROGRESS_ITEMS, row + 1, facts.rows);
+        TRY(dataset_read_tokens(command->datasets.data, row, &tokens, error));
+        TRY(npy_append(&command->out, tokens.ids + repeated, tokens.count - repeated, error));
+        progress_advance(&command->display.progress, "writing", PROGRESS_ITEMS, row + 1,
+                         facts.rows);
     }
-    TRY(check_vacant(job->options, error)); // tokenising may have taken hours
-    TRY(npy_commit(&job->out, error));
-    display_line(&job->display, "Wrote %s tokens to %s", words_count(facts.targets + 1).text,
-                 job->options->out);
+    TRY(check_vacant(command->options, error)); // tokenising may have taken hours
+    TRY(npy_commit(&command->out, error));
+    display_line(&command->display, "Wrote %s tokens to %s", words_count(facts.targets + 1).text,
+                 command->options->out);
     return STATUS_OK;
 }
 
-static Status work(Job *job, Error *error) {
-    if (job->options->out)
-        TRY(write_tokens(job, error));
-    return job->options->show == AUTO ? STATUS_OK : show_rows(job, error);
+static Status work(Tokenize *command, Error *error) {
+    if (command->options->out)
+        TRY(write_tokens(command, error));
+    return command->options->show == AUTO ? STATUS_OK : show_rows(command, error);
 }
 
-int command_tokenize(Options *options) {
-    World world = world_alone();
-    Job job = {.options = options};
-    display_open(&job.display, stderr);
-    job.inputs = (Inputs){.world = &world, .options = options, .progress = &job.display.progress};
-
+int command_tokenize(const Options *options, const World *world) {
+    Tokenize command = {.options = options, .datasets.model = &command.model};
+    display_open(&command.display, stderr);
     Error error;
-    int exit_status = EXIT_DONE;
-    if (set_up(&job, &error) != STATUS_OK)
-        exit_status = EXIT_BAD_INPUT;
-    else if (work(&job, &error) != STATUS_OK)
-        exit_status = EXIT_FAILED;
-    display_clear(&job.display);
-    if (exit_status != EXIT_DONE)
-        command_print_error(&error);
-    tokenizer_free(job.tokenizer);
-    file_close(&job.out.file);
-    inputs_close(&job.inputs);
+    int exit_status = set_up(&command, world, &error) != STATUS_OK ? EXIT_BAD_INPUT
+                      : work(&command, &error) != STATUS_OK        ? EXIT_FAILED
+                                                                   : EXIT_DONE;
+    command_conclude(exit_status, &command.display, NULL, &error);
+    tokenizer_free(command.tokenizer);
+    file_close(&command.out.file);
+    datasets_close(&command.datasets);
+    model_files_close(&command.model);
     return exit_status;
 }

@@ -238,12 +238,3 @@ Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Err
     *tokens = (RowTokens){shape, count, dataset->ids, dataset->ids};
     return STATUS_OK;
 }
-
-Status dataset_read_row(Dataset *dataset, int64_t row, int32_t example, Slot *slots, Error *error) {
-    RowTokens tokens;
-    TRY(dataset_read_tokens(dataset, row, &tokens, error));
-    for (int32_t position = 0; position < tokens.shape.length; position++)
-        slots[position] =
-            (Slot){tokens.ids[position], tokens.labels[position + 1], position, example};
-    return STATUS_OK;
-}

@@ -75,6 +75,3 @@ typedef struct {
 } RowTokens;
 
 Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Error *error);
-
-// Fills as many slots as the row is long. Allocates nothing.
-Status dataset_read_row(Dataset *dataset, int64_t row, int32_t example, Slot *slots, Error *error);

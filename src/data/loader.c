@@ -1,8 +1,8 @@
-// Lays a step out in rows, gives each rank a run of them, and each pass the next micro-batch of
-// that run.
+// Lays a step out in rows, gives each rank a run of them, and cuts that run into micro-batches.
 #include "data/loader.h"
 
 #include "base/size.h"
+#include "data/batch.h"
 #include "data/packing.h"
 
 struct Loader {
@@ -12,8 +12,8 @@ struct Loader {
     Sampler sampler;
     int64_t *rows;   // the dataset's row at each place in the current step
     Packing packing; // of those
-    Range share;     // this rank's among the packing's rows
-    Slot *slots;
+    Range own_rows;  // this rank's among the packing's rows
+    BatchBuilder batch;
 };
 
 Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *options,
@@ -30,10 +30,12 @@ Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *opt
     Packing packing;
     *loader = POOL_NEW(&pool, Loader, 1);
     int64_t *places = POOL_NEW(&pool, int64_t, step_rows);
-    Slot *slots =
-        POOL_NEW(&pool, Slot, micro_batch_rows * size_max(facts.longest_row, packed_length));
+    BatchBuilder batch;
     Status status = packing_init(&packing, &pool, step_rows, options->ranks, error);
-    if (status != STATUS_OK || !*loader || !places || !slots) {
+    if (status == STATUS_OK)
+        status = batch_reserve(&batch, &pool, micro_batch_rows,
+                               size_max(facts.longest_row, packed_length), error);
+    if (status != STATUS_OK || !*loader || !places) {
         pool_free(&pool);
         *loader = NULL;
         return FAIL_NO_MEMORY(error);
@@ -45,7 +47,7 @@ Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *opt
         .sampler = {rows, options->shuffle && !facts.endless, options->seed},
         .rows = places,
         .packing = packing,
-        .slots = slots,
+        .batch = batch,
     };
     (*loader)->options.packed_length = packed_length;
     return STATUS_OK;
@@ -88,8 +90,8 @@ Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, 
         packing_keep_apart(packing, count);
 
     int64_t rows = packing->row_count;
-    loader->share = (Range){first_row(rows, options->rank, options->ranks),
-                            first_row(rows, options->rank + 1, options->ranks)};
+    loader->own_rows = (Range){first_row(rows, options->rank, options->ranks),
+                               first_row(rows, options->rank + 1, options->ranks)};
     *step = (StepData){
         .rows = count,
         .micro_batches = (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch),
@@ -99,36 +101,27 @@ Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, 
     return STATUS_OK;
 }
 
-static Status fill_row(Loader *loader, PackedRow row, Slot *slots, Error *error) {
+static Status add_row(Loader *loader, PackedRow row, Error *error) {
     const PackedExample *examples = loader->packing.examples;
     for (int32_t place = row.first; place != NO_EXAMPLE; place = examples[place].next) {
-        TRY(dataset_read_row(loader->dataset, loader->rows[place], place, slots, error));
-        slots += examples[place].length;
+        RowTokens tokens;
+        TRY(dataset_read_tokens(loader->dataset, loader->rows[place], &tokens, error));
+        batch_add_example(&loader->batch, tokens.ids, tokens.labels + 1, tokens.shape.length,
+                          place);
     }
+    batch_end_row(&loader->batch);
     return STATUS_OK;
 }
 
 Status loader_fill(Loader *loader, int32_t micro_batch, Batch *batch, Error *error) {
     const PackedRow *rows = loader->packing.rows;
     int64_t most_rows = loader->options.micro_batch;
-    int64_t first = loader->share.begin + most_rows * micro_batch;
-    Range taken = range_intersect(loader->share, (Range){first, first + most_rows});
-
-    int64_t count = 0;
-    int64_t length = 1;
-    for (int64_t row = taken.begin; row < taken.end; row++) {
-        count += rows[row].length > 0;
-        length = size_max(length, rows[row].length);
-    }
-    *batch = (Batch){(int32_t)size_max(1, count), (int32_t)length, loader->slots};
-    for (int64_t slot = 0; slot < batch->rows * length; slot++)
-        loader->slots[slot] = (Slot){.target = NO_TARGET};
-    Slot *slots = loader->slots;
-    for (int64_t row = taken.begin; row < taken.end; row++) {
-        if (rows[row].length == 0)
-            continue;
-        TRY(fill_row(loader, rows[row], slots, error));
-        slots += length;
-    }
-    return STATUS_OK;
+    int64_t first = loader->own_rows.begin + most_rows * micro_batch;
+    int64_t end = size_min(first + most_rows, loader->own_rows.end);
+    Status status = STATUS_OK;
+    for (int64_t row = first; row < end && status == STATUS_OK; row++)
+        if (rows[row].length > 0)
+            status = add_row(loader, rows[row], error);
+    *batch = batch_finish(&loader->batch);
+    return status;
 }

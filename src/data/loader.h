@@ -1,12 +1,5 @@
-// Divides each step's rows among ranks and passes, and fills this rank's batches. Every rank works
-// out the same division alone.
-//
-//     loader_begin_step(loader, position, &step, error);
-//     for (int32_t pass = 0; pass < step.passes; pass++)
-//         loader_fill(loader, pass, &batch, error), then run the pass;
-//     position = step.next;
-//
-// Evaluation takes loader_steps_per_epoch steps from {0, 0}, unshuffled.
+// Divides each step's rows among ranks and micro-batches, and reads this rank's. Every rank works
+// out the same division alone. Evaluation takes loader_steps_per_epoch steps from {0, 0}.
 #pragma once
 
 #include "data/dataset.h"
@@ -14,7 +7,7 @@
 
 typedef struct {
     int32_t batch_size;  // rows a step, over all ranks
-    int32_t micro_batch; // most rows a pass
+    int32_t micro_batch; // most rows that a rank computes at once
     int32_t rank, ranks;
     bool shuffle;
     uint64_t seed;
@@ -40,6 +33,6 @@ typedef struct {
 
 Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, Error *error);
 
-// A pass of the step last begun; a single padding slot if this rank has no rows left for it. The
-// slots last until the next call.
+// A micro-batch of the step last begun: one slot of padding if this rank has no rows left for it,
+// and after a failure the rows read so far. The slots last until the next call.
 Status loader_fill(Loader *loader, int32_t micro_batch, Batch *batch, Error *error);

@@ -1,25 +1,31 @@
-// Continues a run's prompt, a token at a time. Each token is one pass of the evaluation program
-// over the whole text so far, which every rank runs alike. The functions are collective.
+// Continues --prompt, a token at a time. Each token is one forward pass over the whole text so far,
+// which every rank runs alike. The functions that can fail are collective.
 #pragma once
 
-#include "job/run.h"
+#include "data/batch.h"
+#include "engine/engine.h"
+#include "engine/prompt.h"
 
 typedef enum { STOP_NOT_YET, STOP_END_TOKEN, STOP_TOKEN_LIMIT, STOP_MODEL_LENGTH } StopReason;
 
+// Closed when zeroed.
 typedef struct {
+    Engine *engine;
+    Prompt prompt;
     Pool pool;
-    Run *run;
-    Slot *slots;   // the prompt's tokens, then the new ones, an end token included
-    int32_t count; // of both
+    TokenList end_tokens; // the model's
+    int32_t *ids;         // the prompt's, then the new ones, an end token included
+    int32_t count;        // of both
+    BatchBuilder batch;
     float *logits;
     StopReason stop;
 } Generation;
 
-// After run_prepare. Call generation_close whatever the status.
-Status generation_open(Generation *generation, Run *run, Error *error);
+// Takes an open engine, plans it for the prompt's length, and starts it. Call generation_close
+// whatever the status.
+Status generation_open(Generation *generation, Engine *engine, Error *error);
 void generation_close(Generation *generation);
 
 Status generation_advance(Generation *generation, Error *error); // adds a token; may set `stop`
 
-// What the newest token adds to the text: nothing, for an end token. Not collective.
-TokenText generation_newest_text(const Generation *generation);
+TokenText generation_newest_text(const Generation *generation); // nothing, for an end token

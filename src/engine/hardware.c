@@ -58,16 +58,16 @@ static Status find_gpu(Hardware *hardware, const World *world, Error *error) {
     return STATUS_OK;
 }
 
-static Status choose_device(Hardware *hardware, Options *options, const World *world,
-                            Error *error) {
+static Status choose_device(Hardware *hardware, const Options *options, bool plan_only,
+                            const World *world, Error *error) {
     bool asked = options->device == DEVICE_CUDA;
     bool tries = may_use_gpu(options);
     Error cause;
     Status status = tries ? find_gpu(hardware, world, &cause) : STATUS_OK;
-    options->device = asked || hardware->module ? DEVICE_CUDA : DEVICE_CPU;
+    hardware->device = asked || hardware->module ? DEVICE_CUDA : DEVICE_CPU;
     if (status == STATUS_OK)
         return STATUS_OK;
-    if (asked && options->command == COMMAND_PLAN) {
+    if (asked && plan_only) {
         hardware->facts = (GpuFacts){.name = "assumed", .memory_bytes = ASSUMED_GPU_BYTES};
         if (options->memory_limit == AUTO)
             progress_note(hardware->setup.progress,
@@ -85,8 +85,8 @@ static Status choose_device(Hardware *hardware, Options *options, const World *w
     return STATUS_OK;
 }
 
-static Status check_same_device(const Options *options, const World *world, Error *error) {
-    int64_t on_gpus = options->device == DEVICE_CUDA;
+static Status check_same_device(const Hardware *hardware, const World *world, Error *error) {
+    int64_t on_gpus = hardware->device == DEVICE_CUDA;
     TRY(world_combine(world, COMBINE_SUM, &on_gpus, 1, error));
     if (on_gpus == 0 || on_gpus == world->size)
         return STATUS_OK;
@@ -112,24 +112,24 @@ static Status count_sharers(const Hardware *hardware, const World *world, int64_
     return status;
 }
 
-Status hardware_choose(Hardware *hardware, Options *options, const World *world,
-                       const Progress *progress, Error *error) {
+Status hardware_choose(Hardware *hardware, const Options *options, bool plan_only,
+                       const World *world, const Progress *progress, Error *error) {
     *hardware = (Hardware){.setup = {.timeout_seconds = options->timeout, .progress = progress}};
-    TRY(world_agree(world, choose_device(hardware, options, world, error), error));
-    TRY(check_same_device(options, world, error));
-    if (options->device == DEVICE_CPU)
+    TRY(world_agree(world, choose_device(hardware, options, plan_only, world, error), error));
+    TRY(check_same_device(hardware, world, error));
+    if (hardware->device == DEVICE_CPU)
         return STATUS_OK;
     int64_t sharers = 1;
     TRY(count_sharers(hardware, world, &sharers, error));
     int64_t total = hardware->facts.memory_bytes;
-    hardware->memory_share = size_max(1, (total - total / 20) / sharers);
+    hardware->rank_memory = size_max(1, (total - total / 20) / sharers);
     TRY(world_combine(world, COMBINE_MAX, &sharers, 1, error));
     hardware->shared = sharers > 1;
     return STATUS_OK;
 }
 
-Target hardware_target(const Options *options) {
-    return options->device == DEVICE_CUDA ? cuda_target() : cpu_target((int32_t)options->threads);
+Target hardware_target(const Hardware *hardware, int32_t threads) {
+    return hardware->device == DEVICE_CUDA ? cuda_target() : cpu_target(threads);
 }
 
 static Status connect_gpus(const Hardware *hardware, const World *world, int32_t shard_group,

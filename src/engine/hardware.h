@@ -6,23 +6,24 @@
 
 // The CPU when zeroed.
 typedef struct {
-    const CudaModule *module; // NULL on the CPU, and where `plan` only assumes a GPU
+    DeviceKind device;
+    const CudaModule *module; // NULL on the CPU, and where a plan only assumes a GPU
     GpuSetup setup;
     GpuFacts facts;
-    int64_t memory_share; // of the GPU's total, less a margin, for each rank on it; 0 on the CPU
-    bool shared;          // some GPU of the job has several ranks
+    int64_t rank_memory; // the GPU's total, less a margin, over the ranks on it; 0 on the CPU
+    bool shared;         // some GPU of the job has several ranks
 } Hardware;
 
 // How many ranks to start if --ranks does not say: one for each GPU, or 1. It asks in a child
 // process, so call it before starting any thread; CUDA is not started in this one.
 int32_t hardware_default_ranks(const Options *options);
 
-// Collective. Replaces an AUTO --device, and gives a rank its GPU without using it yet. `progress`
-// may be NULL, and must outlive the device.
-Status hardware_choose(Hardware *hardware, Options *options, const World *world,
-                       const Progress *progress, Error *error);
+// Collective. Settles --device, and gives a rank its GPU without using it yet. With `plan_only`, a
+// GPU that is asked for but absent is assumed. `progress` may be NULL, and must outlive the device.
+Status hardware_choose(Hardware *hardware, const Options *options, bool plan_only,
+                       const World *world, const Progress *progress, Error *error);
 
-Target hardware_target(const Options *options);
+Target hardware_target(const Hardware *hardware, int32_t threads);
 
 // Collective, with the same status on all ranks. A lone rank gets no communicator. Destroy what
 // is not NULL, whatever the status.

@@ -1,7 +1,7 @@
 // The limits between a spike and divergence.
 #include "engine/health.h"
 
-#include "engine/trainer.h"
+#include "engine/engine.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -13,10 +13,7 @@ static const double LEAST_RISE = 3; // near 0, a loss doubles from one batch to 
 // As fractions of the loss of uniform guessing.
 static const double HAS_LEARNT = 0.75, KNOWS_NOTHING = 0.95, FAR_WORSE = 1.25;
 
-Status health_open(Health *health, const Graph *graph, int64_t slots, Error *error) {
-    int64_t vocabulary = 1;
-    for (int32_t index = 0; index < graph->ops.count; index++)
-        vocabulary = size_max(vocabulary, graph->ops.items[index].attributes.vocabulary);
+Status health_open(Health *health, int64_t vocabulary, int64_t slots, Error *error) {
     Slot *both = malloc(2 * (size_t)slots * sizeof *both);
     *health = (Health){.guessing = log((double)vocabulary),
                        .best.slots = both,
@@ -53,11 +50,12 @@ void health_keep_batch(Health *health, const Batch *batch) {
 }
 
 // A checkpoint without a first loss may itself have diverged.
-void health_record_step(Trainer *trainer, double loss) {
-    TrainerState *state = &trainer->state;
-    Health *health = &trainer->health;
-    if (state->first_loss == 0 && isfinite(loss))
-        state->first_loss = fmax(0, state->updates == 0 ? loss : fmin(loss, health->guessing));
+void health_record_step(Engine *engine, double loss) {
+    Counters *counters = &engine->counters;
+    Health *health = &engine->health;
+    if (counters->first_loss == 0 && isfinite(loss))
+        counters->first_loss =
+            fmax(0, counters->updates == 0 ? loss : fmin(loss, health->guessing));
     if (loss < health->best_loss) {
         Batch latest = as_batch(&health->latest);
         keep(&health->best, &latest);
@@ -67,12 +65,12 @@ void health_record_step(Trainer *trainer, double loss) {
     health->judged = false;
 }
 
-void health_record_evaluation(Trainer *trainer, double loss) {
+void health_record_evaluation(Engine *engine, double loss) {
     if (isfinite(loss))
         return;
-    trainer->health.loss = loss;
-    trainer->health.judged = true;
-    trainer->state.diverged = true;
+    engine->health.loss = loss;
+    engine->health.judged = true;
+    engine->counters.diverged = true;
 }
 
 // Activations that overflow in an RMS norm become zeros, and so do all the logits.
@@ -81,37 +79,37 @@ static bool is_uniform(const Health *health, double loss) {
 }
 
 // A run that was resumed healthy may since have had only harder rows than its first.
-static double usual_loss(const Trainer *trainer) {
-    const Health *health = &trainer->health;
+static double usual_loss(const Engine *engine) {
+    const Health *health = &engine->health;
     double own = health->began_diverged ? 0 : fmin(health->best_loss, health->guessing);
-    return fmax(trainer->state.first_loss, own);
+    return fmax(engine->counters.first_loss, own);
 }
 
-static bool is_bad(const Trainer *trainer, double loss) {
-    const Health *health = &trainer->health;
-    double usual = usual_loss(trainer);
+static bool is_bad(const Engine *engine, double loss) {
+    const Health *health = &engine->health;
+    double usual = usual_loss(engine);
     double limit =
         fmin(fmax(2 * usual, usual + LEAST_RISE), FAR_WORSE * fmax(usual, health->guessing));
     bool had_learnt = health->began_diverged || health->best_loss < HAS_LEARNT * health->guessing;
     return !(loss <= limit) || (had_learnt && loss >= KNOWS_NOTHING * health->guessing) ||
-           (is_uniform(health, loss) && !is_uniform(health, trainer->state.first_loss));
+           (is_uniform(health, loss) && !is_uniform(health, engine->counters.first_loss));
 }
 
-bool health_step_was_bad(const Trainer *trainer) {
-    return trainer->state.scaler.hopeless_steps > 0 || is_bad(trainer, trainer->health.last_loss);
+bool health_step_was_bad(const Engine *engine) {
+    return engine->counters.scaler.hopeless_steps > 0 || is_bad(engine, engine->health.last_loss);
 }
 
 // The latest step's loss if the batch has no target.
-static Status try_batch(Trainer *trainer, const KeptBatch *kept, double *loss, Error *error) {
+static Status try_batch(Engine *engine, const KeptBatch *kept, double *loss, Error *error) {
     int64_t targets = 0;
     for (int64_t slot = 0; slot < (int64_t)kept->rows * kept->length; slot++)
         targets += kept->slots[slot].target != NO_TARGET;
-    TRY(world_combine(trainer->world, COMBINE_SUM, &targets, 1, error));
-    *loss = trainer->health.last_loss;
+    TRY(world_combine(engine->world, COMBINE_SUM, &targets, 1, error));
+    *loss = engine->health.last_loss;
     if (targets == 0)
         return STATUS_OK;
     Batch batch = as_batch(kept);
-    TRY(runtime_evaluate(trainer->runtime, &batch, loss, error));
+    TRY(runtime_evaluate(engine->runtime, &batch, loss, error));
     *loss /= (double)targets;
     return STATUS_OK;
 }
@@ -119,37 +117,46 @@ static Status try_batch(Trainer *trainer, const KeptBatch *kept, double *loss, E
 // The latest rows may just be hard, and the best forgotten in favour of later ones, so both must
 // have a bad loss. Each is only part of a step, so a loss that beats guessing needs the latest
 // step's to confirm it.
-Status health_judge(Trainer *trainer, Error *error) {
-    Health *health = &trainer->health;
-    if (health->judged)
-        return STATUS_OK;
-    TRY(try_batch(trainer, &health->latest, &health->loss, error));
-    bool bad = is_bad(trainer, health->loss);
+static Status judge(Engine *engine, Error *error) {
+    Health *health = &engine->health;
+    TRY(try_batch(engine, &health->latest, &health->loss, error));
+    bool bad = is_bad(engine, health->loss);
     if (bad && isfinite(health->loss)) {
         double on_best = 0;
-        TRY(try_batch(trainer, &health->best, &on_best, error));
-        bad = is_bad(trainer, on_best) &&
-              (health_step_was_bad(trainer) ||
+        TRY(try_batch(engine, &health->best, &on_best, error));
+        bad = is_bad(engine, on_best) &&
+              (health_step_was_bad(engine) ||
                fmin(health->loss, on_best) >= KNOWS_NOTHING * health->guessing);
     }
-    trainer->state.diverged = bad || loss_scaler_gave_up(&trainer->state.scaler);
+    engine->counters.diverged = bad || loss_scaler_gave_up(&engine->counters.scaler);
     health->judged = true;
     return STATUS_OK;
 }
 
-Status health_fail(const Trainer *trainer, const char *sequel, Error *error) {
-    const TrainerState *state = &trainer->state;
-    const Health *health = &trainer->health;
-    if (state->scaler.hopeless_steps > 0)
+Status health_judge(Engine *engine, Error *error) {
+    return engine->health.judged ? STATUS_OK : engine_alone(engine, judge(engine, error), error);
+}
+
+Status health_fail(const Engine *engine, const char *sequel, Error *error) {
+    const Counters *counters = &engine->counters;
+    const Health *health = &engine->health;
+    if (counters->scaler.hopeless_steps > 0)
         error_write(error, "%" PRId64 " steps in a row were skipped as not finite, %s",
-                    state->scaler.hopeless_steps, sequel);
+                    counters->scaler.hopeless_steps, sequel);
     else if (!isfinite(health->loss))
         error_write(error, "the loss is not finite, %s", sequel);
     else if (health->loss > 0)
         error_write(error, "the loss began at %.4g and is %.4g, where guessing gives %.4g, %s",
-                    state->first_loss, health->loss, health->guessing, sequel);
+                    counters->first_loss, health->loss, health->guessing, sequel);
     else
         error_write(error, "its checkpoint says so, %s", sequel);
-    error_prefix(error, "training diverged by step %" PRId64, state->steps);
+    error_prefix(error, "training diverged by step %" PRId64, counters->steps);
     return STATUS_FAILED;
+}
+
+// Trained weights without a first loss are from a checkpoint that was never judged.
+bool health_is_good(const Engine *engine) {
+    const Counters *counters = &engine->counters;
+    return !counters->diverged && counters->scaler.hopeless_steps == 0 &&
+           (counters->first_loss > 0 || counters->updates == 0 || engine->health.latest.rows > 0);
 }

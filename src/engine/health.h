@@ -4,10 +4,9 @@
 #pragma once
 
 #include "base/error.h"
-#include "graph/graph.h"
 #include "graph/step.h"
 
-typedef struct Trainer Trainer;
+typedef struct Engine Engine;
 
 // A copy of one of this rank's micro-batches. It has no rows until a step has had one.
 typedef struct {
@@ -24,29 +23,31 @@ typedef struct {
     bool began_diverged;
 
     double last_loss; // of the latest step with targets
-    bool judged;      // TrainerState.diverged is that of the weights as they are
+    bool judged;      // Counters.diverged is that of the weights as they are
     double loss;      // that the verdict rests on
 } Health;
 
 // For micro-batches of up to `slots`. Call health_close whatever the status.
-Status health_open(Health *health, const Graph *graph, int64_t slots, Error *error);
+Status health_open(Health *health, int64_t vocabulary, int64_t slots, Error *error);
 void health_close(Health *health);
 
 void health_restart(Health *health, bool diverged); // when a checkpoint brings its own verdict
 
-// For trainer_step.
+// For engine_step.
 void health_keep_batch(Health *health, const Batch *batch);
-void health_record_step(Trainer *trainer, double loss);
+void health_record_step(Engine *engine, double loss);
 
 // An eval loss that is not finite is a verdict too. One that is only high may be overfitting.
-void health_record_evaluation(Trainer *trainer, double loss);
+void health_record_evaluation(Engine *engine, double loss);
 
 // Whether the latest step alone looks like divergence, as a spike also does.
-bool health_step_was_bad(const Trainer *trainer);
+bool health_step_was_bad(const Engine *engine);
 
-// Sets trainer->state.diverged, mostly for the price of one micro-batch's forward pass. Collective;
-// a failure may be this rank's alone.
-Status health_judge(Trainer *trainer, Error *error);
+// Sets the counters' `diverged`, mostly for the price of one micro-batch's forward pass.
+// Collective.
+Status health_judge(Engine *engine, Error *error);
 
-// A failure that says how the trainer has diverged, with `sequel` after it.
-Status health_fail(const Trainer *trainer, const char *sequel, Error *error);
+bool health_is_good(const Engine *engine); // as last judged
+
+// A failure that says how training has diverged, with `sequel` after it.
+Status health_fail(const Engine *engine, const char *sequel, Error *error);

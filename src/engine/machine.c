@@ -100,7 +100,7 @@ static int32_t threads_asked_for(void) {
     return text ? (int32_t)size_min(size_max(0, strtoll(text, NULL, 10)), MOST_THREADS) : 0;
 }
 
-int32_t machine_thread_share(int32_t local_ranks, bool bound_apart) {
+int32_t machine_rank_threads(int32_t local_ranks, bool bound_apart) {
     if (threads_asked_for() > 0 && !launcher_chose_one_thread())
         return threads_asked_for();
     int64_t cores = limit_by_cgroups(sysconf(_SC_NPROCESSORS_ONLN), "cpu", core_limit_in);
@@ -120,7 +120,7 @@ int32_t machine_first_core(void) {
     return 0;
 }
 
-int64_t machine_memory_share(int32_t local_ranks) {
+int64_t machine_rank_memory(int32_t local_ranks) {
     int64_t total = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     total = limit_by_cgroups(total, "memory", memory_limit_in);
     int64_t margin = size_min(total / 10, 8 * GIB);

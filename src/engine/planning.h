@@ -1,30 +1,40 @@
-// From options to a verified plan, and from the planner's choices back to options.
+// From options to a verified plan that fits this machine.
 #pragma once
 
-#include "base/file.h"
-#include "comm/world.h"
 #include "engine/hardware.h"
-#include "model/model.h"
+#include "engine/model_files.h"
 #include "plan/plan.h"
+
+typedef enum {
+    PURPOSE_TRAIN,
+    PURPOSE_EVALUATE,
+    PURPOSE_GENERATE,
+    // A plan for training that is never started, and may be meant for another machine. Its ranks
+    // all share one host like this, or each has a GPU.
+    PURPOSE_PLAN,
+} Purpose;
+
+typedef struct {
+    Purpose purpose;
+    const Options *options;
+    const World *world;
+    const Hardware *hardware;
+    const Graph *graph;
+    int64_t length; // of a row
+} PlanRequest;
 
 typedef struct {
     Plan plan;
-    int64_t memory_limit;          // --memory-limit, or a rank's share of the machine or of its GPU
-    int64_t host_memory;           // a rank's share of the machine
-    bool exceeds_limit;            // only `plan` allows this, and only without --memory-limit
+    int64_t threads;               // of a rank
+    int64_t memory_limit;          // --memory-limit, or a rank's part of the machine or of its GPU
+    int64_t host_memory;           // a rank's part of the machine
+    bool exceeds_limit;            // only for PURPOSE_PLAN, and only without --memory-limit
     char offload_folder[PATH_MAX]; // empty if there are no files to offload to
+    char recomputed_blocks[16];    // the plan's choice, as --recompute-modules takes it
 } Planning;
 
-// Collective. Replaces each AUTO among the options with the value chosen, but for those that need
-// the data or the weights. options->ranks must be set; for `plan`, they all share this host,
-// or each has a GPU.
-// Free planning->plan afterwards, even on failure.
-Status planning_choose(Planning *planning, Options *options, const World *world,
-                       const Hardware *hardware, const Graph *graph, const ModelFacts *facts,
-                       Error *error);
+// Collective. Free planning->plan afterwards, even on failure.
+Status planning_choose(Planning *planning, const PlanRequest *request, Error *error);
 
-// Part of that: gives --seq-len a stream's default, and refuses more than the model allows.
-Status planning_settle_seq_len(Options *options, const ModelFacts *facts, Error *error);
-
-// --from-scratch, or a --model that is a lone config.
-bool planning_starts_at_random(const Options *options);
+// A copy of the options, with the plan's choices and the defaults in place of each AUTO.
+Options planning_chosen_options(const Planning *planning, const Options *options);

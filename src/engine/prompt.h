@@ -10,7 +10,6 @@ typedef struct {
     Pool pool;
     Tokenizer *tokenizer; // its own
     TokenList ids;
-    TokenList end_tokens; // the model's, which come with its weights
 } Prompt;
 
 // Refuses a text that the model cannot continue. Call prompt_close whatever the status.

@@ -44,8 +44,9 @@ static uint64_t option_digest(const Option *option, const Options *options) {
     return digest;
 }
 
-Status ranks_compare_options(const World *world, const Options *options, Error *error) {
-    TRY(ranks_compare(world, (uint64_t)option_count << 8 | options->command, "commands", error));
+Status ranks_compare_options(const World *world, uint8_t caller, const Options *options,
+                             Error *error) {
+    TRY(ranks_compare(world, (uint64_t)option_count << 8 | caller, "commands", error));
     Status status = STATUS_OK;
     for (int32_t index = 0; index < option_count; index++) {
         uint64_t own = option_digest(&option_table[index], options);

@@ -12,4 +12,7 @@ Status ranks_take_turns(const World *world, Stage stage, void *context, Error *e
 
 // Refuses ranks whose values differ. `what` is plural: "plans".
 Status ranks_compare(const World *world, uint64_t value, const char *what, Error *error);
-Status ranks_compare_options(const World *world, const Options *options, Error *error);
+
+// `caller` is any number that tells commands apart.
+Status ranks_compare_options(const World *world, uint8_t caller, const Options *options,
+                             Error *error);

@@ -34,7 +34,7 @@ static inline const char *run_folder_history(const RunFolder *folder) {
 Status run_folder_check_access(const RunFolder *folder, Error *error);
 Status run_folder_check_contents(const RunFolder *folder, const Options *options, Error *error);
 
-// The steps that have a checkpoint, sound or not, in rising order.
+// The steps that have a checkpoint, valid or not, in rising order.
 typedef ARRAY(int64_t) StepList;
 Status run_folder_list(const RunFolder *folder, Pool *pool, StepList *steps, Error *error);
 

@@ -1,14 +1,21 @@
-// The learning rate at each update, as in transformers' schedules with warm-up.
+// The run's length, and the learning rate at each update, as in transformers' schedules.
 #pragma once
 
+#include "data/dataset.h"
 #include "options/options.h"
 
 typedef struct {
     ScheduleKind kind;
     double peak;
     double floor_ratio; // of the peak, reached after `steps` updates
-    int64_t warmup_steps, steps;
+    int64_t warmup_steps;
+    int64_t steps; // AUTO if neither --steps nor the data gives an end
 } Schedule;
 
-// `updates` counts those completed, so with warm-up the first update's rate is 0.
-double schedule_rate(const Schedule *schedule, int64_t updates);
+// `data` may be NULL.
+Status schedule_make(Schedule *schedule, const Options *options, const Dataset *data, Error *error);
+
+Options schedule_chosen_options(const Schedule *schedule, Options chosen); // with its --steps
+
+// `updates` counts those completed, so with warm-up the first update's learning rate is 0.
+double schedule_learning_rate(const Schedule *schedule, int64_t updates);

@@ -1,10 +1,7 @@
-// Options as a JSON object: config files in, and the chosen values out.
+// Options as a JSON object, as config files and checkpoints hold them.
 #include "options/table.h"
 
-#include "base/file.h"
-#include "base/size.h"
 #include "format/json.h"
-#include "options/trainer_flags.h"
 
 #include <stdio.h>
 
@@ -41,40 +38,15 @@ Status options_set_json(Options *options, const char *name, const json_t *value,
     return STATUS_OK;
 }
 
-static Status set_member(Options *options, const char *name, const json_t *value, const char *path,
-                         Error *error) {
-    name += strspn(name, "-");
-    Meaning meaning;
-    TRY(meaning_find(name, options->command, &meaning, error));
-    if (meaning.option)
-        TRY(options_set_json(options, name, value, error));
-    return aliases_note_json(options, name, meaning, value, path, error);
-}
-
-static Status set_members(Options *options, json_t *object, const char *path, Error *error) {
-    if (!json_is_object(object))
-        return FAIL(error, STATUS_BAD_INPUT, "expected an object such as {\"model\": \"gpt2\"}");
-    if (json_object_get(object, "model_type"))
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "this describes a model; give it as --model, not as --config");
-    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
-        TRY(set_member(options, json_object_iter_key(at), json_object_iter_value(at), path, error));
+Status options_from_json(Options *options, json_t *object, Error *error) {
+    TRY(options_init(options, COMMAND_TRAIN, error));
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
+        const char *name = json_object_iter_key(at);
+        const Option *option = NULL;
+        if (option_find(name, COMMAND_TRAIN, &option, error) == STATUS_OK)
+            TRY(options_set_json(options, name, json_object_iter_value(at), error));
+    }
     return STATUS_OK;
-}
-
-Status options_read_config(Options *options, const char *path, Error *error) {
-    char *text = NULL;
-    int64_t size = 0;
-    TRY(file_read_whole(&options->pool, path, 16 * MIB, &text, &size, error));
-    json_t *object = NULL;
-    Status status = json_parse(text, size, path, JSON_REJECT_DUPLICATES, &object, error);
-    pool_release(&options->pool, text);
-    TRY(status);
-    status = set_members(options, object, path, error);
-    json_decref(object);
-    if (status != STATUS_OK)
-        error_prefix(error, "%s", path);
-    return status;
 }
 
 static json_t *list_to_json(const TextList *list) {
@@ -108,7 +80,7 @@ json_t *options_to_json(const Options *options) {
     json_t *object = json_object();
     for (int32_t index = 0; index < option_count; index++) {
         const Option *option = &option_table[index];
-        if (option->command_line_only || !(option->commands & (int)options->command))
+        if (!option_is_recorded(option, options))
             continue;
         char key[64];
         snprintf(key, sizeof key, "%s", option->name);

@@ -1,6 +1,7 @@
 // Finding options by name, and the rules between them.
 #include "options/table.h"
 
+#include "base/path.h"
 #include "base/size.h"
 #include "base/spelling.h"
 
@@ -144,11 +145,12 @@ static Status check_data(const Options *options, Error *error) {
                     "give --text-field, or --prompt-field and --completion-field, not both");
     if (training && is_random(&options->data) && options->steps == AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "--data random has no end; give --steps");
-    const TextList *held_out =
+    const TextList *eval_data =
         options->command == COMMAND_EVAL ? &options->data : &options->eval_data;
-    if (is_random(held_out) && options->eval_rows == AUTO)
+    if (is_random(eval_data) && options->eval_rows == AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "random data has no end; give --eval-rows");
-    if (training && held_out->count == 0 && (options->eval_every > 0 || options->eval_rows != AUTO))
+    if (training && eval_data->count == 0 &&
+        (options->eval_every > 0 || options->eval_rows != AUTO))
         return FAIL(error, STATUS_BAD_INPUT, "--%s needs --eval-data",
                     options->eval_every > 0 ? "eval-every" : "eval-rows");
     return STATUS_OK;
@@ -180,6 +182,26 @@ Tuning options_tuning(const Options *options) {
 
 bool options_resume_is_auto(const Options *options) {
     return options->resume && strcasecmp(options->resume, "auto") == 0;
+}
+
+bool options_start_at_random(const Options *options) {
+    return options->from_scratch ||
+           (path_exists(options->model) && !path_is_folder(options->model));
+}
+
+double options_learning_rate(const Options *options) {
+    if (options->lr != AUTO)
+        return options->lr;
+    return options->lora_rank > 0 ? 2e-4 : options_start_at_random(options) ? 6e-4 : 5e-5;
+}
+
+double options_loss_scale(const Options *options, DataType precision) {
+    return options->loss_scale != AUTO ? options->loss_scale : precision == TYPE_FP16 ? 65536 : 0;
+}
+
+Status options_complete(Options *options, Error *error) {
+    bool implied = options->sharding_reshards && options->reshard_after_forward == AUTO;
+    return implied ? options_set(options, "reshard-after-forward", "on", error) : STATUS_OK;
 }
 
 Status options_check(const Options *options, Error *error) {

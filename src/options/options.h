@@ -1,4 +1,4 @@
-// Everything that a user can ask for, set by name. option_table.c lists the names and defaults.
+// Everything that a user can ask for, set by name. table.c lists the names and defaults.
 #pragma once
 
 #include "base/pool.h"
@@ -24,7 +24,7 @@ enum { MAX_SEQ_LEN = 1 << 24, MAX_OPTIONS = 128 };
 typedef ARRAY(const char *) TextList;
 
 // A number that is left to be worked out holds AUTO, and a text that was not given is NULL.
-// Set-up replaces each with the value it chose.
+// The front doors fill this in, and what lies below them only reads it.
 typedef struct {
     Pool pool;
     Command command;
@@ -81,7 +81,6 @@ typedef struct {
     int64_t max_file_size, show;
     bool json, explain;
     const char *html;
-    ARRAY(struct Mention) mentions; // what the user named, and where; see aliases.h
 } Options;
 
 // Sets every default. Call options_free afterwards, even on failure.
@@ -91,20 +90,14 @@ void options_free(Options *options);
 // With texts of its own. Call options_free on it, even on failure.
 Status options_copy(Options *copy, const Options *options, Error *error);
 
-// Whether the command takes optimizer steps, and can export the result.
-static inline bool options_train(const Options *options) {
-    return options->command == COMMAND_TRAIN || options->command == COMMAND_LIBRARY;
-}
-
 // `name` is without dashes in front. A list gains the value; any other option is replaced.
 Status options_set(Options *options, const char *name, const char *value, Error *error);
 
 // Likewise for a JSON value, which replaces a list too. A null restores the default.
 Status options_set_json(Options *options, const char *name, const json_t *value, Error *error);
 
-// Sets each member of the JSON object in a file. A null restores the default. Trainer's names are
-// only noted, with `path`, which must last; see aliases.h.
-Status options_read_config(Options *options, const char *path, Error *error);
+// A front door's last step: sets what --sharding implies.
+Status options_complete(Options *options, Error *error);
 
 bool options_given(const Options *options, const char *name); // as the table spells it
 
@@ -114,9 +107,16 @@ Status options_check(const Options *options, Error *error);
 Tuning options_tuning(const Options *options); // refers to the options' texts
 
 bool options_resume_is_auto(const Options *options);
+bool options_start_at_random(const Options *options); // --from-scratch, or a lone config as --model
+double options_learning_rate(const Options *options); // --lr, or its default
+double options_loss_scale(const Options *options, DataType precision); // likewise
 
-// Every value, in the form that options_read_config takes. NULL when memory runs out.
+// Every value, in the form of a config file. NULL when memory runs out.
 json_t *options_to_json(const Options *options);
+
+// Reads what a run stored, and passes over any option that only a later release knows. Call
+// options_free afterwards, even on failure.
+Status options_from_json(Options *options, json_t *object, Error *error);
 
 // Parts of `wrap` and `recompute_modules`, whose values are a number or a pattern.
 Status options_read_wrap(const char *wrap, PlanOptions *plan, Error *error);

@@ -69,3 +69,8 @@ const char *command_name(Command command);
 static inline const void *option_field(const Option *option, const Options *options) {
     return (const char *)options + option->offset;
 }
+
+// Whether the option is listed among the settings of a plan or a run.
+static inline bool option_is_recorded(const Option *option, const Options *options) {
+    return !option->command_line_only && (option->commands & (int)options->command);
+}

@@ -1,4 +1,4 @@
-// Every flag of Trainer's that Shardline knows by name. aliases.c gives them their meanings.
+// Every flag of Trainer's that Shardline knows by name. The command translates them.
 #include "options/trainer_flag_table.h"
 
 #include "base/size.h"

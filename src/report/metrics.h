@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "engine/trainer.h"
+#include "engine/engine.h"
 
 typedef struct {
     int64_t step; // from 1

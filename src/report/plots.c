@@ -53,7 +53,7 @@ static Status replay_to_events(void *context, const StepMetrics *metrics, Error 
 static Status open_events(Plots *plots, const char *metrics_path, Error *error) {
     char folder[PATH_MAX];
     double now = wall_time();
-    TRY(path_join(folder, plots->options->out, "tensorboard", error));
+    TRY(path_join(folder, plots->options.out, "tensorboard", error));
     TRY(tensorboard_create(&plots->events, folder, now, error));
     Replay replay = {&plots->events, now - plots->curves->seconds};
     return metrics_read(metrics_path, replay_to_events, &replay, error);
@@ -61,8 +61,8 @@ static Status open_events(Plots *plots, const char *metrics_path, Error *error) 
 
 static Status write_report(const Plots *plots, Error *error) {
     char path[PATH_MAX];
-    TRY(path_join(path, plots->options->out, REPORT_NAME, error));
-    return report_page_write(path, plots->options, plots->plan, plots->curves, error);
+    TRY(path_join(path, plots->options.out, REPORT_NAME, error));
+    return report_page_write(path, &plots->options, plots->plan, plots->curves, error);
 }
 
 static void update_report(Plots *plots) {
@@ -76,6 +76,9 @@ static void update_report(Plots *plots) {
 }
 
 void plots_open(Plots *plots, const char *metrics_path) {
+    Plots fresh = {.options = plots->options, .plan = plots->plan, .progress = plots->progress};
+    plots_close(plots);
+    *plots = fresh;
     Error cause;
     Curves *curves = POOL_NEW(&plots->pool, Curves, 1);
     Status status = curves ? metrics_read(metrics_path, replay_to_curves, curves, &cause)

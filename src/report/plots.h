@@ -7,7 +7,7 @@
 
 // Does nothing when zeroed. To open it, set the first three, which are borrowed.
 typedef struct {
-    const Options *options;
+    Options options; // as chosen
     const Plan *plan;
     const Progress *progress;
 

@@ -66,7 +66,7 @@ static void put_options(FILE *out, const Options *options) {
     for (int32_t index = 0; index < option_count; index++) {
         const Option *option = &option_table[index];
         const void *field = option_field(option, options);
-        if (option->command_line_only || !(option->commands & (int)options->command))
+        if (!option_is_recorded(option, options))
             continue;
         if (option->kind == VALUE_LIST) {
             const TextList *list = field;

@@ -178,7 +178,7 @@ def test_the_hosts_locale_makes_no_difference(model_folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("mishap", "status", "words"),
-    [(["fill_disk", 1], 1, "rank 1: cannot write"), (["exit", 1, 3], 3, "")],
+    [(["fill_disk", 1], 1, "rank 1: step 1: cannot write"), (["exit", 1, 3], 3, "")],
 )
 def test_a_rank_that_fails_alone_and_exits_ends_the_job(model_folder, mishap, status, words):
     options = {"model": model_folder(), "offload": "all"} | SGD

@@ -22,7 +22,7 @@ static void make_checkpoint(const char *folder, char version) {
     SavedFile shard = {.name = "shard-00000.safetensors"};
     SavedParameter weight = {.name = "w", .shape = {1, {1}}, .stride = 1};
     Manifest manifest = {
-        .state.scaler.scale = 1,
+        .counters.scaler.scale = 1,
         .description = {&config, 1, 1},
         .shards = {&shard, 1, 1},
         .parameters = {&weight, 1, 1},

@@ -120,7 +120,7 @@ def test_the_callers_object_comes_back_as_it_was(job, copy, tmp_path):
     [
         ({"intermediate_size": 80}, "has another shape"),
         ({"num_hidden_layers": 3}, "is not in it"),
-        ({"num_hidden_layers": 1}, "it has 21 weights, not 12"),
+        ({"num_hidden_layers": 1}, "it has 21 parameters, not 12"),
     ],
 )
 def test_another_model_is_refused(job, saved, model_folder, tmp_path, fields, words):

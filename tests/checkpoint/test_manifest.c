@@ -36,7 +36,7 @@ static Text print_large(int32_t ranks) {
     assert_ok(plan_compile(&graph, &options, &target, &plan, &error));
     assert_true(plan.units.count > 48);
 
-    Manifest manifest = {.state.scaler.scale = 1};
+    Manifest manifest = {.counters.scaler.scale = 1};
     ARRAY_PUSH(&manifest.pool, &manifest.description, (SavedFile){CONFIG_FILE, {1, 2}});
     for (int32_t shard = 0; shard < plan.shards; shard++) {
         const char *name = pool_format(&manifest.pool, SHARD_PREFIX "%05d" SHARD_SUFFIX, shard);
@@ -134,8 +134,8 @@ static void every_field_is_read_and_unknown_ones_are_ignored(void **state) {
     CheckpointFault fault;
     Sample text = sample("'run': {}", "'later': [1], 'run': {'row': 7}");
     assert_ok(manifest_parse(&manifest, text.text, text.size, "m", &fault, &error));
-    const LossScaler *scaler = &manifest.state.scaler;
-    assert_true(manifest.state.steps == 5 && manifest.state.updates == 4);
+    const LossScaler *scaler = &manifest.counters.scaler;
+    assert_true(manifest.counters.steps == 5 && manifest.counters.updates == 4);
     assert_true(scaler->dynamic && scaler->scale == 0.5);
     assert_true(scaler->clean_steps == 3 && scaler->hopeless_steps == 1);
     assert_true(manifest.optimizer == OPTIMIZER_ADAMW && manifest.export_type == TYPE_BF16);

@@ -161,7 +161,7 @@ static Status run_check(Test *test, const char *name, Error *error) {
     TRY(toy_build(&gpt2, &test->gpt2, error));
     TRY(toy_build(&llama, &test->llama, error));
     Options options = {.command = COMMAND_TRAIN, .device = DEVICE_CUDA, .timeout = 600};
-    TRY(hardware_choose(&test->machine.hardware, &options, &test->world, NULL, error));
+    TRY(hardware_choose(&test->machine.hardware, &options, false, &test->world, NULL, error));
     test->machine.stalls = &harness_counts.stalls;
     for (int32_t i = 0; i < COUNT_OF(checks); i++)
         if (strcmp(name, checks[i].name) == 0)

@@ -18,11 +18,11 @@ static void assert_stream(DatasetOptions options, const char *expected) {
     enum { LONGEST = 64 };
     options.row_length = LONGEST;
     Dataset *dataset = prepare_and_open(&options);
-    Slot slots[LONGEST];
-    assert_ok(dataset_read_row(dataset, 0, 0, slots, &error));
-    char text[LONGEST + 2] = {(char)slots[0].token};
-    for (int32_t i = 0; i < dataset_facts(dataset).longest_row; i++)
-        text[i + 1] = (char)(slots[i].target == 256 ? '|' : slots[i].target);
+    RowTokens row;
+    assert_ok(dataset_read_tokens(dataset, 0, &row, &error));
+    char text[LONGEST + 2] = {(char)row.ids[0]};
+    for (int32_t i = 1; i <= dataset_facts(dataset).longest_row; i++)
+        text[i] = (char)(row.labels[i] == 256 ? '|' : row.labels[i]);
     dataset_close(dataset);
     assert_string_equal(text, expected);
 }

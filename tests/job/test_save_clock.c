@@ -1,6 +1,6 @@
 // Saving by the clock, which the command's own tests would have to wait a quarter of an hour for.
 #include "base/size.h"
-#include "job/run.h"
+#include "job/job.h"
 #include "support/check.h"
 #include "support/data_folder.h"
 
@@ -9,8 +9,9 @@ static int64_t saved_step_after(double minutes, const char *save_every) {
     write_text("tiny.json", "{\"model_type\": \"gpt2\", \"n_layer\": 1, \"n_embd\": 8, "
                             "\"n_head\": 1, \"n_positions\": 4, \"vocab_size\": 11}");
     const char *const settings[][2] = {
-        {"model", "tiny.json"}, {"data", "random"}, {"steps", "9"},      {"out", "run"},
-        {"device", "cpu"},      {"threads", "1"},   {"overwrite", "on"}, {"save-every", save_every},
+        {"model", "tiny.json"}, {"data", "random"},  {"steps", "9"},
+        {"out", "run"},         {"device", "cpu"},   {"threads", "1"},
+        {"ranks", "1"},         {"overwrite", "on"}, {"save-every", save_every},
     };
     Error error;
     Options options;
@@ -18,16 +19,16 @@ static int64_t saved_step_after(double minutes, const char *save_every) {
     for (int32_t index = 0; index < COUNT_OF(settings); index++)
         assert_ok(options_set(&options, settings[index][0], settings[index][1], &error));
     World world = world_alone();
-    Run run;
+    Job job;
     StepMetrics metrics;
-    assert_ok(run_plan(&run, &options, &world, NULL, &error));
-    assert_ok(run_prepare(&run, &error));
-    assert_ok(run_step(&run, &metrics, &error));
-    run.saved_at -= minutes * 60;
-    assert_ok(run_step(&run, &metrics, &error));
-    assert_ok(run_step(&run, &metrics, &error));
-    int64_t step = run.saved_step;
-    run_close(&run);
+    assert_ok(job_plan(&job, &options, &world, NULL, &error));
+    assert_ok(job_start(&job, &error));
+    assert_ok(job_step(&job, &metrics, &error));
+    job.saved_at -= minutes * 60;
+    assert_ok(job_step(&job, &metrics, &error));
+    assert_ok(job_step(&job, &metrics, &error));
+    int64_t step = job.saved_step;
+    job_close(&job);
     options_free(&options);
     return step;
 }

@@ -1,5 +1,5 @@
 // What changes from step to step: the learning rate, the loss scale and AdamW's corrections.
-#include "engine/trainer.h"
+#include "engine/engine.h"
 #include "job/schedule.h"
 #include "support/check.h"
 
@@ -8,8 +8,8 @@
 // `expected` is in units of the peak rate. The bound allows a few roundings of a double.
 static void check_rates(Schedule schedule, const double *expected) {
     for (int64_t updates = 0; updates <= schedule.steps; updates++)
-        assert_true(fabs(schedule_rate(&schedule, updates) / schedule.peak - expected[updates]) <
-                    1e-15);
+        assert_true(fabs(schedule_learning_rate(&schedule, updates) / schedule.peak -
+                         expected[updates]) < 1e-15);
 }
 
 static void schedules_warm_up_from_zero_and_fall_to_their_floor(void **state) {
@@ -71,10 +71,10 @@ static void without_scaling_only_skips_in_a_row_end_the_run(void **state) {
 static void a_skipped_step_changes_the_dropout_key_but_not_adams_count(void **state) {
     (void)state;
     Options options = {.beta1 = 0.5, .beta2 = 0.75};
-    TrainerState clean = {.steps = 1, .updates = 1, .scaler = loss_scaler_start(8)};
-    TrainerState after_skip = {.steps = 2, .updates = 1, .scaler = loss_scaler_start(4)};
-    StepSettings first = trainer_settings(&options, &clean, 16, 3);
-    StepSettings second = trainer_settings(&options, &after_skip, 16, 3);
+    Counters clean = {.steps = 1, .updates = 1, .scaler = loss_scaler_start(8)};
+    Counters after_skip = {.steps = 2, .updates = 1, .scaler = loss_scaler_start(4)};
+    StepSettings first = step_settings(&options, &clean, 16, 3);
+    StepSettings second = step_settings(&options, &after_skip, 16, 3);
     assert_true(first.step_size == 4 && second.step_size == 4); // 3 / (1 - 0.5²)
     assert_true(second.correction2_root == sqrtf(7) / 4);
     assert_true(second.gradient_scale == 0.25F && second.inverse_loss_scale == 0.25F);

@@ -1,5 +1,6 @@
 // Options by name: spellings, ranges, hints, and the round trip through JSON.
 #include "base/size.h"
+#include "cli/config_file.h"
 #include "options/table.h"
 #include "support/check.h"
 
@@ -132,19 +133,20 @@ static void json_read_back_gives_the_same_values(void **state) {
     close(descriptor);
     json_decref(written);
 
-    Options copy;
-    assert_ok(options_init(&copy, COMMAND_TRAIN, &error));
-    assert_ok(options_set(&copy, "steps", "7", &error)); // which a null must undo
-    Status status = options_read_config(&copy, path, &error);
+    Arguments read = {0};
+    Options *copy = &read.options;
+    assert_ok(options_init(copy, COMMAND_TRAIN, &error));
+    assert_ok(options_set(copy, "steps", "7", &error)); // which a null must undo
+    Status status = config_file_read(&read, path, &error);
     unlink(path);
     assert_ok(status);
     for (const Option *option = option_table; option < option_table + option_count; option++)
         if (option->kind != VALUE_LIST)
-            assert_string_equal(option_format(option, &copy).text,
+            assert_string_equal(option_format(option, copy).text,
                                 option_format(option, options).text);
-    assert_int_equal(copy.data.count, 2);
-    assert_string_equal(copy.data.items[1], "b c.txt");
-    options_free(&copy);
+    assert_int_equal(copy->data.count, 2);
+    assert_string_equal(copy->data.items[1], "b c.txt");
+    options_free(copy);
 }
 
 #define WITH_OPTIONS(test) cmocka_unit_test_setup_teardown(test, start, finish)

@@ -1,66 +1,68 @@
 // Saves and loads checkpoints without a run folder: checkpoint_probe FROM TO OPTIONS...
-// It sets up a trainer from the options, and then either takes every step (FROM is -) or loads
+// It sets up a job from the options, and then either takes every step (FROM is -) or loads
 // FROM. It saves TO, and prints as JSON the loss on --eval-data and the size that was foreseen.
-#include "checkpoint/checkpoint.h"
 #include "cli/arguments.h"
 #include "cli/launch/launch.h"
-#include "job/run.h"
+#include "engine/resume.h"
+#include "job/job.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
-static Status load(Run *run, Checkpoint *checkpoint, const char *folder, Error *error) {
-    TRY(checkpoint_open(checkpoint, run->world, folder, error));
-    TRY(checkpoint_check(checkpoint, run->world, NULL, error));
-    return checkpoint_load(checkpoint, &run->trainer, NULL, error);
+static Status load(Job *job, SavedRun *saved, const char *folder, Error *error) {
+    TRY(checkpoint_open(&saved->checkpoint, job->world, folder, error));
+    TRY(checkpoint_check(&saved->checkpoint, job->world, NULL, error));
+    return engine_resume(&job->engine, saved, error);
 }
 
-static Status work(Run *run, Checkpoint *checkpoint, const char *from, const char *to,
-                   Error *error) {
-    TRY(run_prepare(run, error));
+static Status work(Job *job, SavedRun *saved, const char *from, const char *to, Error *error) {
+    Engine *engine = &job->engine;
+    TRY(job_start(job, error));
     bool trains = strcmp(from, "-") == 0;
-    for (StepMetrics metrics; trains && !run_is_over(run);)
-        TRY(run_step(run, &metrics, error));
+    for (StepMetrics metrics; trains && !job_is_over(job);)
+        TRY(job_step(job, &metrics, error));
     if (!trains)
-        TRY(load(run, checkpoint, from, error));
+        TRY(load(job, saved, from, error));
     CheckpointRequest request = {
         .folder = to,
-        .description = &run->description,
-        .export_type = (DataType)run->options->export_precision,
-        .run = checkpoint->manifest.run,
+        .counters = engine->counters,
+        .description = &engine->description,
+        .export_type = engine->export_type,
+        .run = saved->checkpoint.manifest.run,
     };
-    TRY(checkpoint_save(&run->trainer, &request, error));
+    ShardedState state = engine_state(engine);
+    TRY(checkpoint_save(&state, &request, error));
     Evaluation evaluation = {0};
-    if (run->eval_loader)
-        TRY(run_evaluate(run, &evaluation, error));
-    if (run->world->rank == 0)
-        printf("{\"loss\": %.17g, \"bytes\": %" PRId64 "}\n", evaluation.loss,
-               checkpoint_size(&run->trainer));
+    if (job->eval_loader)
+        TRY(feed_evaluation(engine, job->eval_loader, &job->stop, &evaluation, error));
+    if (job->world->rank == 0)
+        printf("{\"loss\": %.17g, \"bytes\": %" PRId64 "}\n",
+               job->eval_loader ? evaluation_loss(&evaluation) : 0, checkpoint_size(&state));
     return STATUS_OK;
 }
 
 int main(int argc, char **argv) {
     if (argc < 3)
         return 2;
-    Options options;
+    Arguments arguments;
+    Options *options = &arguments.options;
     World world = world_alone();
-    Run run = {0};
-    Checkpoint checkpoint = {0};
+    Job job = {0};
+    SavedRun saved = {0};
     Error error;
-    Status status = options_init(&options, COMMAND_TRAIN, &error);
+    Status status = arguments_parse(&arguments, COMMAND_TRAIN, argv + 3, &error);
     if (status == STATUS_OK)
-        status = arguments_parse(&options, argv + 3, &error);
-    if (status == STATUS_OK)
-        status = launch_begin((int32_t)size_max(options.ranks, 0), options.timeout, argv, &world,
+        status = launch_begin((int32_t)size_max(options->ranks, 0), options->timeout, argv, &world,
                               &error);
+    options->ranks = world.size;
     if (status == STATUS_OK)
-        status = run_plan(&run, &options, &world, NULL, &error);
+        status = job_plan(&job, options, &world, NULL, &error);
     if (status == STATUS_OK)
-        status = work(&run, &checkpoint, argv[1], argv[2], &error);
+        status = work(&job, &saved, argv[1], argv[2], &error);
     if (status != STATUS_OK)
-        printf("rank %d, fault %d: %s\n", world.rank, checkpoint.fault, error.message);
-    checkpoint_close(&checkpoint);
-    run_close(&run);
-    options_free(&options);
+        printf("rank %d, fault %d: %s\n", world.rank, saved.checkpoint.fault, error.message);
+    saved_run_close(&saved);
+    job_close(&job);
+    options_free(options);
     return launch_end(&world, status != STATUS_OK);
 }

@@ -1,0 +1,115 @@
+// Lays out the model, the ranks, the choices, the memory and the traffic.
+#include "cli/plan_text.h"
+
+#include "cli/words.h"
+#include "options/table.h"
+#include "plan/explain.h"
+
+// What the planner may choose.
+static const char *const chosen_options[] = {
+    "micro-batch",      "recompute",         "recompute-modules", "reshard-after-forward",
+    "forward-prefetch", "backward-prefetch", "offload",
+};
+
+static void print_choices(const Options *options) {
+    printf("Plan    ");
+    for (int32_t index = 0; index < COUNT_OF(chosen_options); index++) {
+        SafeText value =
+            words_escape(option_format(option_named(chosen_options[index]), options).text);
+        const char *quote = strpbrk(value.text, "*?[ ") ? "'" : "";
+        if (strcmp(value.text, "auto") != 0)
+            printf(" --%s %s%s%s", chosen_options[index], quote, value.text, quote);
+    }
+    putchar('\n');
+}
+
+static void print_trained(const Graph *graph) {
+    int64_t trained = graph_parameter_count(graph, true), all = graph_parameter_count(graph, false);
+    if (trained == all)
+        return;
+    printf("Trained  %s of them (%.3g%%)", words_count(trained).text,
+           100 * (double)trained / (double)all);
+    if (graph->adapters.count > 0)
+        printf(", in %d adapter%s", graph->adapters.count, words_plural(graph->adapters.count));
+    putchar('\n');
+}
+
+static void print_setting(const Engine *engine) {
+    const Options chosen = engine_chosen_options(engine);
+    const Options *options = &chosen;
+    const Plan *plan = &engine->planning.plan;
+    printf("Model    %s: %s parameters, %s%s\n", words_escape(options->model).text,
+           words_count(graph_parameter_count(&engine->model.graph, false)).text,
+           type_name(plan->options.precision),
+           options_start_at_random(options) ? ", random weights" : "");
+    print_trained(&engine->model.graph);
+    printf("Ranks    %s on ", words_count(options->ranks).text);
+    if (options->device == DEVICE_CUDA)
+        printf("GPU (%s, %s)", words_escape(engine->hardware.facts.name).text,
+               text_bytes(engine->hardware.facts.memory_bytes).text);
+    else
+        printf("CPU, with %d thread%s a rank", plan->target.threads,
+               words_plural(plan->target.threads));
+    printf("; sharding %s", option_format(option_named("sharding"), options).text);
+    if (plan->shards > 1 && plan->shards < options->ranks)
+        printf(" in groups of %d", plan->shards);
+    printf("; %d unit%s\n", plan->units.count, words_plural(plan->units.count));
+    printf("Step     %s row%s of %s tokens, in %d micro-batch%s\n",
+           words_count(options->batch_size).text, words_plural(options->batch_size),
+           words_count(options->seq_len).text, plan->micro_batches,
+           plan->micro_batches == 1 ? "" : "es");
+    print_choices(options);
+}
+
+void plan_text_summary(const Engine *engine) {
+    print_setting(engine);
+    printf("Memory   %s a rank, within a limit of %s\n",
+           text_bytes(engine->planning.plan.totals.memory_bytes).text,
+           text_bytes(engine->planning.memory_limit).text);
+    fflush(stdout);
+}
+
+static void print_figure(const char *label, ShortText figure, const char *remark) {
+    printf("  %-20s%12s%s%s\n", label, figure.text, *remark ? "  " : "", remark);
+}
+
+static void print_memory(const Planning *planning) {
+    const PlanTotals *totals = &planning->plan.totals;
+    puts("\nMemory of a rank");
+    for (int kind = 0; kind < MEMORY_KIND_COUNT; kind++) {
+        char percent[16];
+        snprintf(percent, sizeof percent, "%3.0f%%",
+                 100 * (double)totals->memory[kind] / (double)totals->memory_bytes);
+        if (totals->memory[kind] > 0)
+            print_figure(memory_kind_name((MemoryKind)kind), text_bytes(totals->memory[kind]),
+                         percent);
+    }
+    print_figure("total", text_bytes(totals->memory_bytes), "");
+    print_figure("limit", text_bytes(planning->memory_limit), "");
+    if (planning->plan.space_bytes[SPACE_OFFLOAD] > 0)
+        print_figure(*planning->offload_folder ? "in files" : "in host memory",
+                     text_bytes(planning->plan.space_bytes[SPACE_OFFLOAD]), "");
+}
+
+static void print_work(const Planning *planning) {
+    const PlanTotals *totals = &planning->plan.totals;
+    puts("\nEach step");
+    print_figure("gathered", text_bytes(totals->gathered_bytes), "a rank");
+    print_figure("reduced", text_bytes(totals->reduced_bytes), "a rank");
+    if (totals->copied_bytes > 0)
+        print_figure("copied", text_bytes(totals->copied_bytes),
+                     *planning->offload_folder ? "a rank, to and from files"
+                                               : "a rank, to and from the host");
+    print_figure("computed", words_scaled(totals->flops, "FLOP"), "by all ranks");
+    print_figure("time", words_duration(totals->seconds), "a rough estimate");
+}
+
+void plan_text_table(const Engine *engine) {
+    print_setting(engine);
+    print_memory(&engine->planning);
+    print_work(&engine->planning);
+    if (engine->options->explain) {
+        putchar('\n');
+        plan_explain(&engine->planning.plan, stdout);
+    }
+}

@@ -1,0 +1,7 @@
+// Prints an engine's plan for people, on standard output.
+#pragma once
+
+#include "engine/engine.h"
+
+void plan_text_summary(const Engine *engine); // a few lines, before training
+void plan_text_table(const Engine *engine);

@@ -1,0 +1,149 @@
+// Prepares the data on one rank ahead of the others, and checks that all have the same.
+#include "engine/datasets.h"
+
+#include "base/size.h"
+#include "engine/machine.h"
+#include "engine/ranks.h"
+
+static Status find_tokenizer(ModelFiles *model, bool lead, DatasetOptions *dataset, Error *error) {
+    bool needed = false;
+    TRY(dataset_needs_tokenizer(dataset, &needed, error));
+    model->has_text |= needed;
+    if (!needed && dataset->tokenizer.end_token)
+        progress_note(model->progress, "--end-token is not added to %s, which has no text",
+                      dataset->option);
+    if (!needed || dataset->tokenizer.path)
+        return STATUS_OK;
+    TRY(model_files_fetch_tokenizer(model, lead, error));
+    dataset->tokenizer.path = model->source.folder;
+    if (!dataset->tokenizer.path)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s has text, but %s has no tokenizer; give --tokenizer a folder, a "
+                    "tokenizer.json or bytes",
+                    dataset->option, model->options->model);
+    return STATUS_OK;
+}
+
+// `cache` is room for the path that `dataset` refers to.
+static Status describe_data(const Datasets *datasets, bool for_eval, char cache[PATH_MAX],
+                            DatasetOptions *dataset, Error *error) {
+    const ModelFiles *model = datasets->model;
+    const Options *options = model->options;
+    const TextList *arguments = for_eval ? &options->eval_data : &options->data;
+    TRY(machine_cache_folder("token-cache", datasets->cache_fallback, cache, error));
+    int64_t longest = size_min(model->facts.max_positions, MAX_SEQ_LEN);
+    *dataset = (DatasetOptions){
+        .arguments = arguments->items,
+        .argument_count = arguments->count,
+        .option = for_eval ? "--eval-data" : "--data",
+        .excluded_folder = options->out,
+        .cache_folder = cache,
+        .tokenizer = {model_files_given_tokenizer(model), options->end_token,
+                      model->facts.eos_token, model->end_token.literally},
+        .vocabulary = (int32_t)model->facts.vocabulary,
+        .token_type = (TokenType)options->token_type,
+        .row_length = (int32_t)(datasets->length == AUTO ? longest : datasets->length),
+        .fields = {options->text_field, options->prompt_field, options->completion_field},
+        .overlong = (Overlong)options->overlong,
+        .seed = for_eval ? ~(uint64_t)options->seed : (uint64_t)options->seed,
+        .threads = machine_rank_threads(1, false), // the host's other ranks are waiting
+    };
+    return STATUS_OK;
+}
+
+// A stream waits until --seq-len is known.
+static Status open_dataset(Datasets *datasets, bool lead, bool for_eval, Error *error) {
+    const Options *options = datasets->model->options;
+    Dataset **opened = for_eval ? &datasets->eval_data : &datasets->data;
+    if (*opened || (for_eval ? options->eval_data : options->data).count == 0)
+        return STATUS_OK;
+    char cache[PATH_MAX];
+    DatasetOptions dataset;
+    TRY(describe_data(datasets, for_eval, cache, &dataset, error));
+    bool can_open = datasets->length != AUTO;
+    if (!can_open)
+        TRY(dataset_holds_examples(&dataset, &can_open, error));
+    if (!can_open)
+        return STATUS_OK;
+    TRY(find_tokenizer(datasets->model, lead, &dataset, error));
+    if (lead)
+        TRY(dataset_prepare(&dataset, datasets->model->progress, error));
+    return dataset_open(opened, &dataset, error);
+}
+
+static Status open_data(void *context, bool lead, Error *error) {
+    TRY(open_dataset(context, lead, true, error)); // the smaller, so its faults show sooner
+    return open_dataset(context, lead, false, error);
+}
+
+static Status open_examples(void *context, bool lead, Error *error) {
+    char cache[PATH_MAX];
+    DatasetOptions dataset;
+    bool examples = false;
+    TRY(describe_data(context, false, cache, &dataset, error));
+    TRY(dataset_holds_examples(&dataset, &examples, error));
+    return examples ? open_data(context, lead, error) : STATUS_OK;
+}
+
+static uint64_t fingerprint(const Dataset *dataset) {
+    return dataset ? dataset_facts(dataset).fingerprint : 0;
+}
+
+static Status compare_data(const Datasets *datasets, Error *error) {
+    TRY(ranks_compare(datasets->model->world, fingerprint(datasets->data), "tokens in --data",
+                      error));
+    return ranks_compare(datasets->model->world, fingerprint(datasets->eval_data),
+                         "tokens in --eval-data", error);
+}
+
+Status datasets_measure(Datasets *datasets, Error *error) {
+    const ModelFiles *model = datasets->model;
+    datasets->length = model->options->seq_len;
+    if (datasets->length == AUTO && model->options->data.count > 0) {
+        activity_set(model->world->activity, "opening the data");
+        TRY(ranks_take_turns(model->world, open_examples, datasets, error));
+        TRY(compare_data(datasets, error));
+    }
+    if (datasets->data)
+        datasets->length = dataset_facts(datasets->data).longest_row;
+    if (datasets->eval_data)
+        datasets->length =
+            size_max(datasets->length, dataset_facts(datasets->eval_data).longest_row);
+    return model_files_settle_length(model, &datasets->length, error);
+}
+
+static Status open_data_together(Datasets *datasets, Error *error) {
+    TRY(ranks_take_turns(datasets->model->world, open_data, datasets, error));
+    datasets->model->has_random_data = datasets->data && dataset_facts(datasets->data).endless;
+    return compare_data(datasets, error);
+}
+
+// A run goes on with the ids that it began with, and only its data's fingerprint says which those
+// are. If neither reading matches, the first one's result stands.
+Status datasets_open(Datasets *datasets, Error *error) {
+    activity_set(datasets->model->world->activity, "opening the data");
+    Status status = open_data_together(datasets, error);
+    bool differs = status == STATUS_OK ? fingerprint(datasets->data) != datasets->saved_fingerprint
+                                       : status == STATUS_BAD_INPUT;
+    if (!differs || !datasets->saved_fingerprint)
+        return status;
+    Dataset *data = datasets->data, *eval_data = datasets->eval_data;
+    datasets->data = datasets->eval_data = NULL;
+    datasets->model->end_token.literally = true;
+    Error second;
+    bool matches = open_data_together(datasets, &second) == STATUS_OK &&
+                   fingerprint(datasets->data) == datasets->saved_fingerprint;
+    dataset_close(matches ? data : datasets->data);
+    dataset_close(matches ? eval_data : datasets->eval_data);
+    if (matches)
+        return STATUS_OK;
+    datasets->data = data;
+    datasets->eval_data = eval_data;
+    datasets->model->end_token.literally = false;
+    return status;
+}
+
+void datasets_close(Datasets *datasets) {
+    dataset_close(datasets->eval_data);
+    dataset_close(datasets->data);
+}

@@ -1,0 +1,22 @@
+// Opens --data and --eval-data for a model. The functions that can fail are collective, and all
+// ranks get the same status.
+#pragma once
+
+#include "data/dataset.h"
+#include "engine/model_files.h"
+
+// Set the first three, of which two may be zero, and zero the rest.
+typedef struct {
+    ModelFiles *model;          // with the options and the world
+    const char *cache_fallback; // a folder for tokens, if the user's cache cannot be written
+    uint64_t saved_fingerprint; // on resuming, that of the run's data
+
+    int64_t length;            // of a row, or AUTO while that is unknown
+    Dataset *data, *eval_data; // NULL if not given
+} Datasets;
+
+// Settles `length`. If --seq-len leaves it to examples, it opens them to find the longest.
+Status datasets_measure(Datasets *datasets, Error *error);
+
+Status datasets_open(Datasets *datasets, Error *error); // after that
+void datasets_close(Datasets *datasets);

@@ -1,0 +1,164 @@
+// An engine's life, from its options to loaded weights.
+#include "engine/engine.h"
+
+#include "engine/resume.h"
+#include "engine/transfer.h"
+
+#include <unistd.h>
+
+Status engine_open(Engine *engine, const StandIn *stand_in, Error *error) {
+    const Options *options = engine->options;
+    const World *world = engine->world;
+    bool plan_only = engine->purpose == PURPOSE_PLAN;
+    Status status = options_check(options, error);
+    if (status == STATUS_OK && options->trace && !plan_only && world->rank == 0)
+        status = trace_check(options->trace, error);
+    TRY(world_agree(world, status, error));
+    TRY(hardware_choose(&engine->hardware, options, plan_only, world, engine->progress, error));
+    activity_set(world->activity, "opening the model");
+    return model_files_open(&engine->model, options, stand_in, world, engine->progress, error);
+}
+
+Status engine_plan(Engine *engine, int64_t length, Error *error) {
+    activity_set(engine->world->activity, "planning");
+    plan_free(&engine->planning.plan);
+    PlanRequest request = {
+        .purpose = engine->purpose,
+        .options = engine->options,
+        .world = engine->world,
+        .hardware = &engine->hardware,
+        .graph = &engine->model.graph,
+        .length = length,
+    };
+    TRY(model_files_settle_length(&engine->model, &request.length, error));
+    return planning_choose(&engine->planning, &request, error);
+}
+
+static Status describe_model(Engine *engine, Error *error) {
+    char folder[PATH_MAX];
+    TRY(scratch_folder(engine->options, folder, error));
+    DescriptionRequest request = {
+        .folder = folder,
+        .source = &engine->model.source,
+        .tokenizer = model_files_given_tokenizer(&engine->model),
+        .end_token = engine->model.end_token,
+        .type = engine->export_type,
+    };
+    return export_describe(&request, &engine->description, error);
+}
+
+// Keeps all that checkpoints and exports will need of the model's files, but frozen parameters.
+static Status keep_description(Engine *engine, Error *error) {
+    const World *world = engine->world;
+    const WeightReader *weights = engine->model.weights;
+    TRY(model_files_find_end_token(&engine->model, error));
+    Status status = world->rank == 0 ? describe_model(engine, error) : STATUS_OK;
+    if (weights)
+        engine->start.random = options_start_at_random(engine->options);
+    if (weights && status == STATUS_OK && !engine->start.random && world->rank == 0)
+        status = weights_fingerprint(weights, &engine->start.fingerprint, error);
+    TRY(world_agree(world, status, error));
+    return world_broadcast(world, 0, &engine->start, sizeof engine->start, error);
+}
+
+// Offload files have no names once they are open, so a folder made for them can go at once, and
+// even a killed job leaves nothing behind.
+static Status create_runtime(Engine *engine, Error *error) {
+    const World *world = engine->world;
+    const Plan *plan = &engine->planning.plan;
+    const char *offload_folder = engine->planning.offload_folder;
+    bool makes_folder = plan->space_bytes[SPACE_OFFLOAD] > 0 && *offload_folder &&
+                        world->local_rank == 0 && !path_is_folder(offload_folder);
+    Status status = makes_folder ? folder_create(offload_folder, error) : STATUS_OK;
+    status = world_agree(world, status, error);
+    RuntimeSetup setup = {
+        .plan = plan,
+        .device = engine->device,
+        .communicator = engine->communicator,
+        .rank = world->rank,
+        .activity = world->activity,
+        .offload_folder = *offload_folder ? offload_folder : NULL,
+        .paranoid = engine->options->paranoid,
+        .traced = engine->options->trace != NULL,
+    };
+    if (status == STATUS_OK)
+        status = world_agree(world, runtime_create(&setup, &engine->runtime, error), error);
+    if (makes_folder)
+        rmdir(offload_folder);
+    return status;
+}
+
+static Status reserve(Engine *engine, Error *error) {
+    const Plan *plan = &engine->planning.plan;
+    engine->counters.scaler =
+        loss_scaler_start(options_loss_scale(engine->options, plan->options.precision));
+    int64_t slots = (int64_t)plan->options.micro_batch * plan->options.length;
+    Status status = health_open(&engine->health, engine->model.facts.vocabulary, slots, error);
+    TRY(world_agree(engine->world, status, error));
+    TRY(hardware_open(&engine->hardware, engine->world, plan->target.threads, plan->shards,
+                      &engine->device, &engine->communicator, error));
+    return create_runtime(engine, error);
+}
+
+static Status read_model(void *weights, int32_t parameter, Range elements, float *out,
+                         Error *error) {
+    return weights_read(weights, parameter, elements, out, error);
+}
+
+static Status load_model(Engine *engine, Error *error) {
+    WeightReader *weights = engine->model.weights;
+    TRY(transfer_in(engine, weights, error));
+    FrozenSource frozen = {weights_frozen_type(weights), read_model, weights};
+    TRY(world_agree(engine->world, frozen_keep(engine, frozen, error), error));
+    weights_close(weights);
+    engine->model.weights = NULL;
+    return STATUS_OK;
+}
+
+Status engine_start(Engine *engine, const SavedRun *saved, Error *error) {
+    ModelFiles *model = &engine->model;
+    bool trains = engine->purpose == PURPOSE_TRAIN;
+    int64_t export_type = engine->options->export_precision;
+    activity_set(engine->world->activity, "loading the weights");
+    if (!saved)
+        TRY(model_files_open_weights(model, trains, error));
+    engine->export_type = export_type != AUTO ? (DataType)export_type
+                          : model->weights    ? weights_type(model->weights)
+                                              : TYPE_FP32;
+    if (trains)
+        TRY(keep_description(engine, error));
+    TRY(reserve(engine, error));
+    return saved ? engine_resume(engine, saved, error) : load_model(engine, error);
+}
+
+void engine_close(Engine *engine) {
+    trace_close(&engine->trace);
+    runtime_destroy(engine->runtime);
+    if (engine->communicator)
+        engine->communicator->destroy(engine->communicator);
+    if (engine->device)
+        engine->device->destroy(engine->device);
+    health_close(&engine->health);
+    plan_free(&engine->planning.plan);
+    model_files_close(&engine->model);
+    frozen_close(&engine->frozen);
+    snapshot_close(&engine->description);
+    pool_free(&engine->pool);
+}
+
+Options engine_chosen_options(const Engine *engine) {
+    Options chosen = planning_chosen_options(&engine->planning, engine->options);
+    chosen.device = engine->hardware.device;
+    if (engine->runtime)
+        chosen.export_precision = engine->export_type;
+    return chosen;
+}
+
+Status engine_alone(Engine *engine, Status status, Error *error) {
+    engine->broken |= status != STATUS_OK;
+    if (status != STATUS_OK && engine->world->size > 1) {
+        engine->stranded = true;
+        error_prefix(error, "rank %d", engine->world->rank);
+    }
+    return status;
+}

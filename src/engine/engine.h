@@ -1,0 +1,116 @@
+// A model that is ready to step: its files, graph, plan and runtime on this rank. It knows nothing
+// of where batches and learning rates come from, or of when to save.
+//
+// Set-up is engine_open, engine_plan and engine_start, from the cheapest to the slowest, so that a
+// caller can make checks of its own in between. Every function is collective unless it says
+// otherwise, and all ranks get the same status unless `stranded` is set.
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/run_record.h"
+#include "engine/frozen.h"
+#include "engine/health.h"
+#include "engine/loss_scaler.h"
+#include "engine/planning.h"
+#include "engine/trace.h"
+#include "runtime/runtime.h"
+
+// A checkpoint, and what it says of the run that saved it.
+typedef struct {
+    Checkpoint checkpoint;
+    RunRecord record;
+} SavedRun;
+
+// Set the first four, of which the pointers are borrowed, and zero the rest. It must not move.
+struct Engine {
+    Purpose purpose;
+    const Options *options; // with --ranks set
+    const World *world;
+    const Progress *progress;
+
+    Hardware hardware;
+    ModelFiles model;
+    Planning planning;
+
+    Device *device;
+    Communicator *communicator;
+    Runtime *runtime;
+    Counters counters;
+    Health health;
+    Trace trace;
+
+    // With these, saving and exporting need none of the model's files.
+    Snapshot description; // on rank 0
+    DataType export_type;
+    FrozenCopy frozen;
+    StartingPoint start;
+
+    uint64_t id;   // as in Stamp
+    Stamps stamps; // that it has had before
+    Pool pool;
+
+    bool broken;   // a program failed, so the state cannot be saved
+    bool stranded; // this rank failed while the others may be waiting for it: end the whole job
+};
+
+// Checks the options, chooses the device, and builds the graph. `stand_in` may be NULL. Call
+// engine_close whatever the status.
+Status engine_open(Engine *engine, const StandIn *stand_in, Error *error);
+
+// Makes a verified plan, in place of any earlier one, for rows of `length`, which may be AUTO.
+Status engine_plan(Engine *engine, int64_t length, Error *error);
+
+// Reserves the memory, and loads the weights: those of a checked checkpoint, or with NULL the
+// model's own.
+Status engine_start(Engine *engine, const SavedRun *saved, Error *error);
+
+void engine_close(Engine *engine); // not collective
+
+// For reports and records: the options, with every choice made so far in place of its AUTO. The
+// result borrows its texts. Not collective.
+Options engine_chosen_options(const Engine *engine);
+
+// For the status of work in which ranks do not compare theirs. A failure breaks the engine, and
+// strands any other ranks. Not collective.
+Status engine_alone(Engine *engine, Status status, Error *error);
+
+// The weights and moments. A frozen parameter is read as it came, before any rounding.
+ShardedState engine_state(Engine *engine);
+
+// The rows of a step or of an evaluation. The counts are the same on every rank.
+typedef struct {
+    int32_t count;
+    int64_t targets; // over all ranks
+    Batch (*fill)(void *context, int32_t index);
+    // Collective, and may be NULL. It comes before a step's update, and before each micro-batch is
+    // evaluated. Its failure leaves the engine as it was.
+    Status (*approve)(void *context, Error *error);
+    void *context;
+} MicroBatches;
+
+typedef struct {
+    double loss, gradient_norm; // before clipping and the update; NaN without targets
+    double loss_scale;          // that this step used
+    bool skipped;               // nothing changed: it was not finite, or had no targets
+} StepOutcome;
+
+Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rate,
+                   StepOutcome *outcome, Error *error);
+
+// What the device needs to know for the step that follows `counters`. Not collective.
+StepSettings step_settings(const Options *options, const Counters *counters, int64_t targets,
+                           double learning_rate);
+
+typedef struct {
+    double loss_sum;
+    int64_t targets;
+} Evaluation;
+
+double evaluation_loss(const Evaluation *evaluation); // the mean; NaN without targets
+
+// Adds the rows to `evaluation`.
+Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *evaluation,
+                       Error *error);
+
+// For PURPOSE_GENERATE: the logits of the token after the batch's last slot.
+Status engine_predict(Engine *engine, const Batch *batch, float *logits, Error *error);

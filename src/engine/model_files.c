@@ -1,0 +1,201 @@
+// Opens the model, one rank ahead of the others.
+#include "engine/model_files.h"
+
+#include "base/size.h"
+#include "engine/ranks.h"
+#include "model/byte_tokenizer.h"
+
+#include <inttypes.h>
+
+static Status reopen_source(ModelFiles *model, SourceRequest request, bool lead, Error *error) {
+    request.name = model->stand_in.folder ? model->stand_in.folder : model->options->model;
+    request.cache_only = !lead;
+    request.progress = model->progress;
+    TRY(source_reopen(&model->source, &request, error));
+    if (model->config && json_object_update(model->source.config, model->config) != 0)
+        return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
+}
+
+static bool is_bytes(const char *tokenizer) {
+    return strcmp(tokenizer, BYTE_TOKENIZER) == 0;
+}
+
+const char *model_files_given_tokenizer(const ModelFiles *model) {
+    const char *tokenizer = model->options->tokenizer;
+    return tokenizer && model->stand_in.has_tokenizer && !is_bytes(tokenizer) ? NULL : tokenizer;
+}
+
+// Even without text to read, it is copied into the export.
+static Status check_tokenizer(const char *tokenizer, Error *error) {
+    if (is_bytes(tokenizer) || (path_exists(tokenizer) && !path_is_folder(tokenizer)))
+        return STATUS_OK;
+    for (const char *const *name = tokenizer_file_names; *name; name++) {
+        char path[PATH_MAX];
+        TRY(path_join(path, tokenizer, *name, error));
+        if (path_exists(path))
+            return STATUS_OK;
+    }
+    return FAIL(error, STATUS_BAD_INPUT,
+                "--tokenizer %s %s; give a tokenizer.json, a folder that holds one, or bytes",
+                tokenizer, path_exists(tokenizer) ? "has no tokenizer.json" : "does not exist");
+}
+
+// The tokenizer whose start, end and padding ids replace the config's, or NULL. Those of a shape
+// are often left over from the model that it was copied from, and a default is only a guess.
+static const char *overruling_tokenizer(const ModelFiles *model) {
+    const Options *options = model->options;
+    if (model->stand_in.folder || options->tokenizer)
+        return model->stand_in.folder ? NULL : options->tokenizer;
+    bool doubtful =
+        options_start_at_random(options) || !json_object_get(model->source.config, "eos_token_id");
+    return doubtful && path_exists(options->model) ? model->source.folder : NULL;
+}
+
+// A padding id takes a token's embedding out of training, so a config without one gets none.
+static Status adopt_token_ids(ModelFiles *model, const char *path, Error *error) {
+    TokenizerFiles files;
+    Status status = is_bytes(path) ? byte_tokenizer_open(&files, error)
+                                   : tokenizer_files_open(&files, path, error);
+    model->end_token.tokenizer_wins = status == STATUS_OK;
+    bool pads = json_is_integer(json_object_get(model->config, "pad_token_id"));
+    if (status == STATUS_OK)
+        status = token_ids_adopt(model->config, &files, model->facts.vocabulary, error);
+    tokenizer_files_close(&files);
+    if (!pads && model->end_token.tokenizer_wins)
+        json_object_del(model->config, "pad_token_id");
+    return status == STATUS_BAD_INPUT ? STATUS_OK : status; // it is refused if text needs it
+}
+
+static Status open_config(void *context, bool lead, Error *error) {
+    ModelFiles *model = context;
+    const Options *options = model->options;
+    if (model_files_given_tokenizer(model))
+        TRY(check_tokenizer(options->tokenizer, error));
+    TRY(reopen_source(model, (SourceRequest){0}, lead, error));
+    if (!model->stand_in.folder)
+        TRY(model_check_spelling(&model->source, error));
+    const char *tokenizer = overruling_tokenizer(model);
+    double dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : options->dropout;
+    TRY(model_settle_config(&model->source, dropout, &model->config, &model->facts, error));
+    if (tokenizer)
+        TRY(adopt_token_ids(model, tokenizer, error));
+    if (json_object_update(model->source.config, model->config) != 0)
+        return FAIL_NO_MEMORY(error);
+    return model_build_tuned(&model->source, DROPOUT_FROM_CONFIG, options_tuning(options),
+                             &model->graph, &model->facts, error);
+}
+
+Status model_files_open(ModelFiles *model, const Options *options, const StandIn *stand_in,
+                        const World *world, const Progress *progress, Error *error) {
+    *model = (ModelFiles){.options = options, .world = world, .progress = progress};
+    if (stand_in)
+        model->stand_in = *stand_in;
+    return ranks_take_turns(world, open_config, model, error);
+}
+
+Status model_files_settle_length(const ModelFiles *model, int64_t *length, Error *error) {
+    int64_t most = model->facts.max_positions;
+    if (*length == AUTO)
+        *length = size_min(most, 1024);
+    if (*length > most)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--seq-len %" PRId64 " is longer than the %" PRId64
+                    " positions that %s allows; lower it",
+                    *length, most, model->options->model);
+    return STATUS_OK;
+}
+
+Status model_files_fetch_tokenizer(ModelFiles *model, bool lead, Error *error) {
+    return model_files_given_tokenizer(model)
+               ? STATUS_OK
+               : reopen_source(model, (SourceRequest){.tokenizer = true}, lead, error);
+}
+
+// Token files are trained without the tokenizer, so a Hub that is out of reach does not stop them.
+static Status fetch_tokenizer_to_export(ModelFiles *model, bool lead, Error *error) {
+    if (model->has_text || model->has_random_data)
+        return STATUS_OK;
+    Status status = reopen_source(model, (SourceRequest){.tokenizer = true}, lead, error);
+    if (status != STATUS_BAD_INPUT || !strstr(error->message, "cannot reach"))
+        return status;
+    progress_note(model->progress,
+                  "The export will have no tokenizer, unless --tokenizer gives one: %s",
+                  error->message);
+    return reopen_source(model, (SourceRequest){0}, lead, error);
+}
+
+typedef struct {
+    ModelFiles *model;
+    bool exports_tokenizer;
+} WeightsRequest;
+
+static Status open_weights(void *context, bool lead, Error *error) {
+    ModelFiles *model = ((WeightsRequest *)context)->model;
+    const Options *options = model->options;
+    bool exports_tokenizer = ((WeightsRequest *)context)->exports_tokenizer;
+    if (options_start_at_random(options)) {
+        if (exports_tokenizer && model->world->rank == 0)
+            TRY(fetch_tokenizer_to_export(model, lead, error));
+        return weights_random(&model->graph, (uint64_t)options->seed, &model->weights, error);
+    }
+    SourceRequest request = {.tokenizer = exports_tokenizer, .weights = true};
+    TRY(reopen_source(model, request, lead, error));
+    return weights_open(&model->source, &model->graph, (uint64_t)options->seed, &model->weights,
+                        error);
+}
+
+Status model_files_open_weights(ModelFiles *model, bool exports, Error *error) {
+    WeightsRequest request = {model, exports && !model->options->tokenizer};
+    return ranks_take_turns(model->world, open_weights, &request, error);
+}
+
+TokenizerOptions model_files_tokenizer(const ModelFiles *model) {
+    const char *given = model_files_given_tokenizer(model);
+    return (TokenizerOptions){given ? given : model->source.folder, model->options->end_token,
+                              model->facts.eos_token, model->end_token.literally};
+}
+
+static Status keep_end_token(ModelFiles *model, const Tokenizer *tokenizer, Error *error) {
+    int32_t id = tokenizer_end_token(tokenizer);
+    const char *given = model->options->end_token;
+    if (id >= model->facts.vocabulary)
+        return given ? FAIL(error, STATUS_BAD_INPUT,
+                            "--end-token %s is token %d, but the model's vocabulary has %" PRId64
+                            "; give another",
+                            given, id, model->facts.vocabulary)
+                     : STATUS_OK;
+    model->end_token.known = true;
+    model->end_token.id = id;
+    return STATUS_OK;
+}
+
+// Without text, a --tokenizer is only copied, and may be of any kind.
+static Status find_end_token(ModelFiles *model, Error *error) {
+    const Options *options = model->options;
+    bool needed = model->has_text || options->end_token;
+    model->end_token.tokenized = model->has_text;
+    if (!needed && !options->tokenizer)
+        return STATUS_OK;
+    TokenizerOptions wanted = model_files_tokenizer(model);
+    Tokenizer *tokenizer = NULL;
+    Status status = tokenizer_load(&tokenizer, &wanted, error);
+    if (status != STATUS_OK)
+        return status == STATUS_BAD_INPUT && !needed ? STATUS_OK : status;
+    status = keep_end_token(model, tokenizer, error);
+    tokenizer_free(tokenizer);
+    return status;
+}
+
+Status model_files_find_end_token(ModelFiles *model, Error *error) {
+    Status status = model->world->rank == 0 ? find_end_token(model, error) : STATUS_OK;
+    return world_agree(model->world, status, error);
+}
+
+void model_files_close(ModelFiles *model) {
+    weights_close(model->weights);
+    graph_free(&model->graph);
+    source_close(&model->source);
+    json_decref(model->config);
+    *model = (ModelFiles){0};
+}

@@ -1,0 +1,52 @@
+// The files of the model and its tokenizer. Each stage fetches no more than it needs, so that a
+// mistake is refused before a long download. A function that takes no `lead` but can fail is
+// collective, and all ranks get the same status.
+#pragma once
+
+#include "comm/world.h"
+#include "model/end_tokens.h"
+#include "model/model.h"
+#include "model/weights.h"
+#include "options/options.h"
+#include "tokenizer/tokenizer.h"
+
+// On resuming, a folder that is read in place of --model, and perhaps of --tokenizer too.
+typedef struct {
+    const char *folder;
+    bool has_tokenizer;
+} StandIn;
+
+typedef struct {
+    const Options *options; // these three are borrowed
+    const World *world;
+    const Progress *progress;
+    StandIn stand_in;
+
+    Source source;
+    json_t *config; // what the run makes of the source's, and puts back whenever that is reopened
+    Graph graph;
+    ModelFacts facts;
+    WeightReader *weights;
+
+    bool has_text, has_random_data; // in the run's data, if it has any
+    EndToken end_token;             // for the export, on rank 0
+} ModelFiles;
+
+// Reads the config, and builds the graph. `stand_in` may be NULL. Call model_files_close whatever
+// the status.
+Status model_files_open(ModelFiles *model, const Options *options, const StandIn *stand_in,
+                        const World *world, const Progress *progress, Error *error);
+void model_files_close(ModelFiles *model);
+
+// Gives an AUTO length a stream's default, and refuses more than the model allows.
+Status model_files_settle_length(const ModelFiles *model, int64_t *length, Error *error);
+
+Status model_files_open_weights(ModelFiles *model, bool exports, Error *error);
+Status model_files_find_end_token(ModelFiles *model,
+                                  Error *error); // for the export, after the rest
+
+// For a stage of ranks_take_turns. Fetches the model's tokenizer, unless another is given.
+Status model_files_fetch_tokenizer(ModelFiles *model, bool lead, Error *error);
+
+const char *model_files_given_tokenizer(const ModelFiles *model); // NULL for the model's own
+TokenizerOptions model_files_tokenizer(const ModelFiles *model);  // whichever it is

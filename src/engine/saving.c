@@ -1,0 +1,79 @@
+// Hands the engine's state, description and stamp to the checkpoint's writer and the model's.
+#include "engine/saving.h"
+
+#include "engine/transfer.h"
+#include "options/resumed.h"
+
+#include <xxhash.h>
+
+// A run that changes its options on the way is not the one that had them from the start.
+Status engine_identify(Engine *engine, const Options *chosen, uint64_t data, const SavedRun *saved,
+                       Error *error) {
+    uint64_t start = graph_hash(&engine->model.graph) ^ engine->start.fingerprint ^ data;
+    engine->id = options_hash_training(chosen, start);
+    if (!saved)
+        return STATUS_OK;
+    const Manifest *manifest = &saved->checkpoint.manifest;
+    const RunRecord *record = &saved->record;
+    Stamp resumed = manifest_stamp(manifest);
+    uint64_t turn[] = {engine->id, resumed.run, (uint64_t)resumed.step};
+    if (options_hash_training(&record->options, start) == engine->id)
+        engine->id = manifest->run_id != 0 ? manifest->run_id : engine->id;
+    else if (manifest->counters.updates > 0)
+        engine->id = XXH3_64bits(turn, sizeof turn);
+
+    for (int32_t index = 0; index < record->past.count; index++)
+        ARRAY_PUSH(&engine->pool, &engine->stamps, record->past.items[index]);
+    if (engine->id != resumed.run)
+        ARRAY_PUSH(&engine->pool, &engine->stamps, resumed);
+    return POOL_STATUS(&engine->pool, error);
+}
+
+Author engine_author(const Engine *engine) {
+    return (Author){
+        .stamp = {engine->id, engine->counters.steps},
+        .earlier = engine->stamps,
+        .overwrite = engine->options->overwrite,
+    };
+}
+
+Status engine_save(Engine *engine, const char *folder, bool replaces, const RunRecord *record,
+                   Error *error) {
+    const World *world = engine->world;
+    CheckpointRequest request = {
+        .folder = folder,
+        .replaces = replaces,
+        .author = engine_author(engine),
+        .counters = engine->counters,
+        .description = &engine->description,
+        .export_type = engine->export_type,
+        .run = world->rank == 0 ? run_record_to_json(record) : NULL,
+        .progress = engine->progress,
+    };
+    ShardedState state = engine_state(engine);
+    bool described = request.run || world->rank != 0;
+    Status status = world_agree(world, described ? STATUS_OK : FAIL_NO_MEMORY(error), error);
+    if (status == STATUS_OK)
+        status = checkpoint_save(&state, &request, error);
+    json_decref(request.run);
+    return status;
+}
+
+Status engine_export(Engine *engine, const char *folder, const char *adapter_folder,
+                     const char *set_aside, Error *error) {
+    const ModelFiles *model = &engine->model;
+    activity_set(engine->world->activity, "exporting the model");
+    Export request = {
+        .folder = folder,
+        .adapter_folder = adapter_folder,
+        .base_model = starting_model(engine->start, engine->options->model),
+        .description = &engine->description,
+        .graph = &model->graph,
+        .author = engine_author(engine),
+        .set_aside = set_aside,
+        .inputs = {model->source.folder, model_files_given_tokenizer(model)},
+        .type = engine->export_type,
+        .progress = engine->progress,
+    };
+    return transfer_out(engine, request, error);
+}

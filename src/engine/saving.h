@@ -1,0 +1,20 @@
+// Writes a training engine's checkpoints and models, stamped so that only the same run's later work
+// replaces them. When to do so is the caller's decision.
+#pragma once
+
+#include "engine/engine.h"
+
+// Gives a started engine its id, from all that decides its weights: the `chosen` options, the
+// model, the fingerprint of any `data`, and any run that it continues. Not collective.
+Status engine_identify(Engine *engine, const Options *chosen, uint64_t data, const SavedRun *saved,
+                       Error *error);
+
+Author engine_author(const Engine *engine); // not collective
+
+// Collective. With `replaces`, the folder may hold an earlier checkpoint.
+Status engine_save(Engine *engine, const char *folder, bool replaces, const RunRecord *record,
+                   Error *error);
+
+// Collective. Any of the three folders may be NULL, as in Export.
+Status engine_export(Engine *engine, const char *folder, const char *adapter_folder,
+                     const char *set_aside, Error *error);

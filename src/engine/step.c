@@ -1,0 +1,93 @@
+// Runs the plan's programs: optimizer steps, evaluation and prediction.
+#include "base/random.h"
+#include "engine/engine.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+StepSettings step_settings(const Options *options, const Counters *counters, int64_t targets,
+                           double learning_rate) {
+    double t = (double)(counters->updates + 1);
+    return (StepSettings){
+        .dropout_key =
+            random_key((uint64_t)options->seed, RANDOM_DROPOUT, (uint64_t)counters->steps + 1),
+        .gradient_scale = (float)(counters->scaler.scale / (double)targets),
+        .inverse_loss_scale = (float)(1 / counters->scaler.scale),
+        .clip = (float)options->clip,
+        .learning_rate = (float)learning_rate,
+        .decay_factor = (float)(1 - learning_rate * options->weight_decay),
+        .beta1 = (float)options->beta1,
+        .beta2 = (float)options->beta2,
+        .one_minus_beta1 = (float)(1 - options->beta1),
+        .one_minus_beta2 = (float)(1 - options->beta2),
+        .epsilon = (float)options->adam_eps,
+        .step_size = (float)(learning_rate / (1 - pow(options->beta1, t))),
+        .correction2_root = (float)sqrt(1 - pow(options->beta2, t)),
+    };
+}
+
+static Status accumulate(Engine *engine, const MicroBatches *rows, Error *error) {
+    for (int32_t index = 0; index < rows->count; index++) {
+        Batch batch = rows->fill(rows->context, index);
+        TRY(runtime_micro_batch(engine->runtime, index, rows->count, &batch, error));
+        if (index == 0)
+            health_keep_batch(&engine->health, &batch);
+    }
+    return rows->approve ? engine->device->finish(engine->device, error) : STATUS_OK;
+}
+
+static Status in_step(Engine *engine, Status status, Error *error) {
+    if (status != STATUS_OK)
+        error_prefix(error, "step %" PRId64, engine->counters.steps + 1);
+    return engine_alone(engine, status, error);
+}
+
+Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rate,
+                   StepOutcome *outcome, Error *error) {
+    Counters *counters = &engine->counters;
+    *outcome = (StepOutcome){
+        .loss = NAN, .gradient_norm = NAN, .loss_scale = counters->scaler.scale, .skipped = true};
+    if (rows->targets > 0) {
+        StepSettings settings =
+            step_settings(engine->options, counters, rows->targets, learning_rate);
+        runtime_begin_step(engine->runtime, &settings);
+        TRY(in_step(engine, accumulate(engine, rows, error), error));
+        if (rows->approve)
+            TRY(rows->approve(rows->context, error));
+        StepResult result;
+        TRY(in_step(engine, runtime_end_step(engine->runtime, &result, error), error));
+        outcome->loss = result.loss_sum / (double)rows->targets;
+        outcome->gradient_norm = result.gradient_norm;
+        outcome->skipped = result.skipped;
+        loss_scaler_record(&counters->scaler, result.skipped, isfinite(outcome->loss));
+        health_record_step(engine, outcome->loss);
+    }
+    counters->steps++;
+    counters->updates += !outcome->skipped;
+    return STATUS_OK;
+}
+
+double evaluation_loss(const Evaluation *evaluation) {
+    return evaluation->targets > 0 ? evaluation->loss_sum / (double)evaluation->targets : NAN;
+}
+
+Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *evaluation,
+                       Error *error) {
+    for (int32_t index = 0; rows->targets > 0 && index < rows->count; index++) {
+        Batch batch = rows->fill(rows->context, index);
+        if (rows->approve)
+            TRY(rows->approve(rows->context, error));
+        double loss_sum = 0;
+        TRY(engine_alone(engine, runtime_evaluate(engine->runtime, &batch, &loss_sum, error),
+                         error));
+        TRY(trace_append(engine, error));
+        evaluation->loss_sum += loss_sum;
+    }
+    evaluation->targets += rows->targets;
+    return STATUS_OK;
+}
+
+Status engine_predict(Engine *engine, const Batch *batch, float *logits, Error *error) {
+    TRY(engine_alone(engine, runtime_predict(engine->runtime, batch, logits, error), error));
+    return trace_append(engine, error);
+}

@@ -1,0 +1,94 @@
+// Adds up the most that a run keeps at one time, less what it replaces.
+#include "job/disk_space.h"
+
+#include "base/disk.h"
+#include "base/text.h"
+
+#include <dirent.h>
+#include <inttypes.h>
+#include <math.h>
+#include <sys/stat.h>
+
+static int64_t folder_bytes(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder)
+        return 0;
+    int64_t bytes = 0;
+    struct stat facts;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (fstatat(dirfd(folder), entry->d_name, &facts, 0) == 0 && S_ISREG(facts.st_mode))
+            bytes += facts.st_size;
+    closedir(folder);
+    return bytes;
+}
+
+static int64_t most_saves(const Job *job) {
+    const Options *options = job->options;
+    int64_t step = job->engine.counters.steps;
+    if (options->save_every == 0)
+        return options->stop_after < job->schedule.steps && options->stop_after != AUTO;
+    if (step == job->schedule.steps)
+        return job->saved_step != step;
+    int64_t every = options->save_every == AUTO ? 1 : options->save_every;
+    return divide_up(job->schedule.steps, every) - step / every;
+}
+
+typedef struct {
+    int64_t each;  // the bytes of a checkpoint
+    int64_t count; // the most checkpoints at one time
+    double bytes;  // beyond what those take that they replace
+} Need;
+
+static Status measure_need(const Job *job, const RunStart *start, Pool *pool, Need *need,
+                           Error *error) {
+    StepList steps;
+    TRY(run_folder_list(&job->folder, pool, &steps, error));
+    int64_t count = most_saves(job);
+    int64_t replaced = 0;
+    for (int32_t index = 0; index < steps.count; index++) {
+        char path[PATH_MAX];
+        TRY(run_folder_checkpoint(&job->folder, steps.items[index], path, error));
+        bool stays = steps.items[index] <= start->kept_step;
+        count += stays;
+        replaced += stays || start->overwrite ? folder_bytes(path) : 0;
+    }
+    need->count = size_min(count, job->options->keep + 1);
+    double size = (double)need->each;
+    need->bytes = (double)need->count * size - (double)replaced;
+    if (start->overwrite && count > 0) // the first is written beside the earlier run's
+        need->bytes = fmax(need->bytes, size);
+    return STATUS_OK;
+}
+
+static Status check_free(const char *folder, double bytes, int64_t checkpoints, int64_t each,
+                         Error *error) {
+    double available = (double)disk_holding(folder).free_bytes;
+    if (bytes <= available)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "%s has %s of free space, and needs %s for the model and %" PRId64
+                " checkpoint%s of %s; make room, choose another --out, or lower --keep (with "
+                "--save-every 0, none is saved)",
+                folder, text_bytes((int64_t)available).text,
+                text_bytes(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX).text, checkpoints,
+                checkpoints == 1 ? "" : "s", text_bytes(each).text);
+}
+
+Status disk_space_check(Job *job, const RunStart *start, Error *error) {
+    const RunFolder *folder = &job->folder;
+    TRY(checkpoint_sweep(folder->checkpoints, job->progress, error));
+    Pool pool = {0};
+    ShardedState held = engine_state(&job->engine);
+    Need need = {.each = checkpoint_size(&held)};
+    Status status = measure_need(job, start, &pool, &need, error);
+    pool_free(&pool);
+    TRY(status);
+    double model = (double)graph_parameter_count(&job->engine.model.graph, false) *
+                   (double)type_size(job->engine.export_type) * job->options->merge;
+    if (job->options->lora_rank > 0)
+        model += (double)graph_parameter_count(&job->engine.model.graph, true) * sizeof(float);
+    if (disk_holding(folder->out).device == disk_holding(folder->checkpoints).device)
+        return check_free(folder->out, need.bytes + model, need.count, need.each, error);
+    TRY(check_free(folder->checkpoints, need.bytes, need.count, need.each, error));
+    return check_free(folder->out, model, 0, need.each, error);
+}

@@ -1,0 +1,153 @@
+// All that comes before a job's first step, from the cheapest check to the slowest.
+#include "job/job.h"
+
+#include "engine/resume.h"
+#include "engine/saving.h"
+#include "job/disk_space.h"
+#include "job/resume.h"
+
+static Status claim_folder(Job *job, Error *error) {
+    const Options *options = job->options;
+    TRY(run_folder_name(&job->folder, options->out, error));
+    if (job->world->rank != 0)
+        return STATUS_OK;
+    TRY(run_folder_check_access(&job->folder, error));
+    TRY(run_lock_take(&job->lock, options->out, job->progress, error));
+    folder_sweep(options->out);
+    return STATUS_OK;
+}
+
+// The options of a run that resumes are whole only when its checkpoint has been found.
+static Status check_request(Job *job, Error *error) {
+    const World *world = job->world;
+    const Options *given = job->options;
+    bool may_resume =
+        given->resume && given->out && !(given->overwrite && options_resume_is_auto(given));
+    if (!may_resume)
+        TRY(world_agree(world, options_check(given, error), error));
+    TRY(world_agree(world, claim_folder(job, error), error));
+    TRY(run_lock_check_shared(&job->lock, given->out, world, error));
+    if (may_resume) {
+        TRY(resume_find(job, error));
+        TRY(world_agree(world, options_check(job->options, error), error));
+    }
+    Status status =
+        world->rank == 0 ? run_folder_check_contents(&job->folder, job->options, error) : STATUS_OK;
+    return world_agree(world, status, error);
+}
+
+Status job_plan(Job *job, const Options *options, const World *world, const Progress *progress,
+                Error *error) {
+    *job = (Job){.options = options,
+                 .world = world,
+                 .progress = progress,
+                 .saved_step = NONE,
+                 .healthy_step = NONE};
+    TRY(check_request(job, error));
+    Engine *engine = &job->engine;
+    *engine = (Engine){
+        .purpose = PURPOSE_TRAIN, .options = job->options, .world = world, .progress = progress};
+    StandIn stand_in = resume_stand_in(job, options);
+    TRY(engine_open(engine, &stand_in, error));
+    job->datasets = (Datasets){
+        .model = &engine->model,
+        .cache_fallback = options->out,
+        .saved_fingerprint = job_is_resumed(job) ? job->origin.saved.record.data_fingerprint : 0,
+    };
+    TRY(datasets_measure(&job->datasets, error));
+    return job_is_resumed(job) ? resume_plan(job, options, error)
+                               : engine_plan(engine, job->datasets.length, error);
+}
+
+Options job_chosen_options(const Job *job) {
+    return schedule_chosen_options(&job->schedule, engine_chosen_options(&job->engine));
+}
+
+static void note_surprises(const Job *job) {
+    const Schedule *schedule = &job->schedule;
+    if (schedule->steps > 0 && schedule->warmup_steps >= schedule->steps)
+        progress_note(job->progress, "--warmup-steps outlasts the run, so --lr is never reached");
+    if (job->engine.planning.plan.options.recompute == RECOMPUTE_NONE &&
+        job->options->recompute_modules)
+        progress_note(job->progress, "--recompute-modules has no effect with --recompute none");
+}
+
+static Status create_loaders(Job *job, Error *error) {
+    Dataset *eval_data = job->datasets.eval_data;
+    TRY(feed_create_loader(&job->engine, job->datasets.data, false, &job->loader, error));
+    return eval_data ? feed_create_loader(&job->engine, eval_data, true, &job->eval_loader, error)
+                     : STATUS_OK;
+}
+
+static Status start_engine(Job *job, Error *error) {
+    Engine *engine = &job->engine;
+    SavedRun *saved = job_is_resumed(job) ? &job->origin.saved : NULL;
+    engine->start.replaced |=
+        job->options->merge && path_lies_within(job->options->model, job->folder.model);
+    TRY(engine_start(engine, saved, error));
+    Options chosen = job_chosen_options(job);
+    uint64_t data = dataset_facts(job->datasets.data).fingerprint;
+    TRY(world_agree(job->world, engine_identify(engine, &chosen, data, saved, error), error));
+    if (!saved)
+        return STATUS_OK;
+    if (chosen.loss_scale != saved->record.options.loss_scale)
+        engine->counters.scaler = loss_scaler_start(chosen.loss_scale);
+    job->position = saved->record.position;
+    checkpoint_close(&saved->checkpoint);
+    return STATUS_OK;
+}
+
+// What an earlier run left is touched last, when nothing else can be refused.
+static Status open_outputs(Job *job, Error *error) {
+    const World *world = job->world;
+    RunStart start;
+    char history[PATH_MAX];
+    TRY(world_agree(world, resume_describe_start(job, &start, history, error), error));
+    job->saved_step = start.kept_step == start.step ? start.step : NONE;
+    TRY(world_broadcast(world, 0, &job->saved_step, sizeof job->saved_step, error));
+    job->healthy_step = health_is_good(&job->engine) ? job->saved_step : NONE;
+    job->saved_updates = job->engine.counters.updates;
+    TRY(world_agree(world, world->rank == 0 ? disk_space_check(job, &start, error) : STATUS_OK,
+                    error));
+    TRY(trace_open(&job->engine, error));
+    Status status = STATUS_OK;
+    if (world->rank == 0) {
+        job->earlier.in_place = start.overwrite;
+        status = run_folder_start(&job->folder, &start, &job->metrics, job->progress, error);
+    }
+    if (world->rank == 0 && status == STATUS_OK) {
+        job->plots = (Plots){.options = job_chosen_options(job),
+                             .plan = &job->engine.planning.plan,
+                             .progress = job->progress};
+        plots_open(&job->plots, job->folder.metrics);
+    }
+    job->saved_at = clock_seconds();
+    TRY(world_agree(world, status, error));
+    return job_is_resumed(job) ? resume_find_owed_evaluation(job, error) : STATUS_OK;
+}
+
+Status job_start(Job *job, Error *error) {
+    TRY(datasets_open(&job->datasets, error));
+    TRY(schedule_make(&job->schedule, job->options, job->datasets.data, error));
+    if (job_is_resumed(job))
+        TRY(resume_check_training(job, error));
+    if (job->origin.finished)
+        return STATUS_OK;
+    note_surprises(job);
+    TRY(world_agree(job->world, create_loaders(job, error), error));
+    TRY(start_engine(job, error));
+    return open_outputs(job, error);
+}
+
+void job_close(Job *job) {
+    plots_close(&job->plots);
+    file_close(&job->metrics);
+    loader_free(job->eval_loader);
+    loader_free(job->loader);
+    datasets_close(&job->datasets);
+    engine_close(&job->engine);
+    earlier_run_close(&job->earlier, &job->folder, job->progress);
+    run_lock_release(&job->lock);
+    options_free(&job->origin.options);
+    saved_run_close(&job->origin.saved);
+}

@@ -1,0 +1,96 @@
+// The train command's work: an engine with data, a schedule and a folder. The functions that can
+// fail are collective, and all ranks get the same status unless the engine is stranded.
+//
+// After job_plan, job_start and job_catch_up, call job_step until job_is_over and then job_finish,
+// or until job_should_pause and then job_pause. Call job_rescue after a failure.
+#pragma once
+
+#include "engine/feed.h"
+#include "job/run_folder.h"
+#include "job/run_lock.h"
+#include "job/schedule.h"
+#include "report/plots.h"
+
+// What a resumed run continues.
+typedef struct {
+    char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a fresh run
+    bool finished;         // it ended without a checkpoint, so that there is nothing to load or do
+    SavedRun saved;        // its checkpoint is open until it is loaded
+    Options options;       // the command's, over the saved ones
+} Origin;
+
+typedef struct {
+    const Options *options; // the command's, or on resuming the origin's
+    const World *world;
+    const Progress *progress;
+
+    Engine engine;
+    Datasets datasets;
+    Loader *loader, *eval_loader; // the second is NULL without --eval-data
+    DataPosition position;
+    Schedule schedule;
+    Stop stop; // the caller may point it at a flag, and set that on any rank
+
+    Origin origin;
+    int64_t saved_step;     // of this run's newest checkpoint, or NONE
+    int64_t healthy_step;   // of the newest that is known not to have diverged, or NONE
+    int64_t saved_updates;  // that the newest holds, or that the run began with
+    double saved_at;        // in clock_seconds; or when the run began
+    bool owes_evaluation;   // the latest step's was cut short, or has not begun
+    StepMetrics unrecorded; // a line that could not be written, or zeros
+
+    RunFolder folder;
+    RunLock lock; // these four on rank 0
+    EarlierRun earlier;
+    File metrics;
+    Plots plots;
+} Job;
+
+// The cheap part of set-up: it locks --out, checks any checkpoint to resume from, and plans. The
+// job borrows the arguments, and must not move. Call job_close whatever the status.
+Status job_plan(Job *job, const Options *options, const World *world, const Progress *progress,
+                Error *error);
+
+// The rest of set-up. An earlier run in --out is untouched unless this succeeds.
+Status job_start(Job *job, Error *error);
+
+void job_close(Job *job);
+
+Options job_chosen_options(const Job *job); // as engine_chosen_options, with the run's length
+
+// Makes the evaluation that a resumed run still owes, if any.
+Status job_catch_up(Job *job, StepMetrics *metrics, Error *error);
+
+// One step, its line of metrics, and any evaluation and checkpoint that are due after it.
+Status job_step(Job *job, StepMetrics *metrics, Error *error);
+
+Status job_pause(Job *job, Error *error);  // saves, whatever --save-every is
+Status job_finish(Job *job, Error *error); // saves, and exports
+
+// Saves what a failure would lose, if it can, and then adds to the failure's message.
+void job_rescue(Job *job, Error *error);
+
+static inline bool job_is_resumed(const Job *job) {
+    return job->origin.folder[0] != '\0';
+}
+
+static inline bool job_is_over(const Job *job) {
+    return job->engine.counters.steps >= job->schedule.steps && !job->owes_evaluation;
+}
+
+static inline bool job_should_pause(const Job *job) {
+    int64_t last = job->options->stop_after;
+    return job->stop.agreed || (last != AUTO && job->engine.counters.steps >= last);
+}
+
+static inline bool job_evaluation_is_due(const Job *job) {
+    int64_t step = job->engine.counters.steps;
+    int64_t every = job->options->eval_every;
+    return job->eval_loader && step > 0 &&
+           (step == job->schedule.steps || (every > 0 && step % every == 0));
+}
+
+// The model's folder, or under --merge off the adapter's.
+static inline const char *job_result(const Job *job) {
+    return job->options->merge ? job->folder.model : job->folder.adapter;
+}

@@ -1,0 +1,291 @@
+// Finds a run's newest valid checkpoint, and decides what a command may change about that run.
+#include "job/resume.h"
+
+#include "engine/machine.h"
+#include "engine/model_match.h"
+#include "engine/resume.h"
+#include "options/resumed.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static Status open_valid(Job *job, const char *folder, Error *error) {
+    SavedRun *saved = &job->origin.saved;
+    activity_set(job->world->activity, "checking a checkpoint");
+    TRY(saved_run_open(saved, job->world, folder, error));
+    TRY(checkpoint_check(&saved->checkpoint, job->world, job->progress, error));
+    if (!saved->record.has_data)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s was saved through the library, so it has no schedule or place in the data "
+                    "to go on from; resume it there, or use shardline export and train that model",
+                    folder);
+    return path_copy(job->origin.folder, folder, error);
+}
+
+// Only rank 0 has the list.
+static Status open_newest(Job *job, const StepList *steps, Error *error) {
+    Error first_damage = {""};
+    for (int32_t index = steps->count - 1;; index--) {
+        int64_t step = index >= 0 ? steps->items[index] : NONE;
+        TRY(world_broadcast(job->world, 0, &step, sizeof step, error));
+        if (step == NONE)
+            break;
+        char folder[PATH_MAX];
+        TRY(run_folder_checkpoint(&job->folder, step, folder, error));
+        Status status = open_valid(job, folder, error);
+        if (status == STATUS_OK || job->origin.saved.checkpoint.fault != FAULT_DAMAGED)
+            return status;
+        progress_note(job->progress, "Passing over a damaged checkpoint: %s", error->message);
+        if (!*first_damage.message)
+            first_damage = *error;
+    }
+    if (*first_damage.message)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--resume auto: no checkpoint in %s is valid; restore one, or give --overwrite "
+                    "in place of --resume to start afresh. In the newest, %s",
+                    job->folder.checkpoints, first_damage.message);
+    progress_note(job->progress, "There is no checkpoint in %s, so the run starts at step 1",
+                  job->folder.out);
+    return STATUS_OK;
+}
+
+static Status read_finished(const RunFolder *folder, RunRecord *record, Error *error) {
+    json_t *object = NULL;
+    TRY(json_read_object(folder->finished, MANIFEST_MAX_BYTES, &object, error));
+    Status status = run_record_read(record, object, folder->finished, error);
+    json_decref(object);
+    return status;
+}
+
+// The exported model stands in for a checkpoint's config and tokenizer. An adapter has no config.
+static Status open_finished(Job *job, Error *error) {
+    Origin *origin = &job->origin;
+    TRY(read_finished(&job->folder, &origin->saved.record, error));
+    const char *result =
+        origin->saved.record.options.merge ? job->folder.model : job->folder.adapter;
+    origin->finished = path_exists(result);
+    if (origin->finished)
+        snprintf(origin->folder, sizeof origin->folder, "%s", result);
+    else
+        options_free(&origin->saved.record.options);
+    return STATUS_OK;
+}
+
+static Status find_automatically(Job *job, Error *error) {
+    const World *world = job->world;
+    bool finished = path_exists(job->folder.finished);
+    TRY(world_broadcast(world, 0, &finished, sizeof finished, error));
+    if (finished)
+        TRY(world_agree(world, open_finished(job, error), error));
+    if (job->origin.finished)
+        return STATUS_OK;
+
+    Pool pool = {0};
+    StepList steps = {0};
+    Status status =
+        world->rank == 0 ? run_folder_list(&job->folder, &pool, &steps, error) : STATUS_OK;
+    status = world_agree(world, status, error);
+    if (status == STATUS_OK)
+        status = open_newest(job, &steps, error);
+    pool_free(&pool);
+    return status;
+}
+
+static Status find_named(Job *job, const char *folder, Error *error) {
+    char inner[PATH_MAX];
+    TRY(path_join(inner, folder, "checkpoints", error));
+    Status status = STATUS_OK;
+    if (!path_is_folder(folder) || path_is_folder(inner))
+        status = FAIL(error, STATUS_BAD_INPUT,
+                      "--resume %s is not a checkpoint's folder; give one such as "
+                      "run/checkpoints/step-100, or auto for the newest in --out",
+                      folder);
+    TRY(world_agree(job->world, status, error));
+    return open_valid(job, folder, error);
+}
+
+Status resume_find(Job *job, Error *error) {
+    const Options *given = job->options;
+    Origin *origin = &job->origin;
+    TRY(options_resume_is_auto(given) ? find_automatically(job, error)
+                                      : find_named(job, given->resume, error));
+    if (!job_is_resumed(job))
+        return STATUS_OK;
+    const RunRecord *record = &origin->saved.record;
+    Status status = options_merge(&origin->options, given, &record->options, record->working_folder,
+                                  job->progress, error);
+    TRY(world_agree(job->world, status, error));
+    job->options = &origin->options;
+    return options_refuse_changes(job->options, &record->options, true, origin->folder, error);
+}
+
+// A finished run's adapter has no config, so its model is read again.
+StandIn resume_stand_in(const Job *job, const Options *given) {
+    const Options *saved = &job->origin.saved.record.options;
+    if (!job_is_resumed(job) || (job->origin.finished && !saved->merge))
+        return (StandIn){0};
+    bool same_tokenizer =
+        !given->tokenizer || (saved->tokenizer && strcmp(given->tokenizer, saved->tokenizer) == 0);
+    return (StandIn){job->origin.folder, same_tokenizer};
+}
+
+static Status peek_newest(const char *out, Pool *pool, SavedRun *saved, Error *error) {
+    World alone = world_alone();
+    RunFolder folder;
+    StepList steps;
+    TRY(run_folder_name(&folder, out, error));
+    TRY(run_folder_list(&folder, pool, &steps, error));
+    Status status = FAIL(error, STATUS_BAD_INPUT, "%s has no checkpoint", out);
+    for (int32_t index = steps.count - 1; index >= 0 && status == STATUS_BAD_INPUT; index--) {
+        char path[PATH_MAX];
+        TRY(run_folder_checkpoint(&folder, steps.items[index], path, error));
+        status = saved_run_open(saved, &alone, path, error);
+    }
+    return status;
+}
+
+Status resume_peek(const Options *options, SavedRun *saved, Error *error) {
+    World alone = world_alone();
+    Pool pool = {0};
+    Status status = options_resume_is_auto(options)
+                        ? peek_newest(options->out, &pool, saved, error)
+                        : saved_run_open(saved, &alone, options->resume, error);
+    pool_free(&pool);
+    return status;
+}
+
+static Status plan_with(Job *job, Options options, Error *error) {
+    job->origin.options = options;
+    return engine_plan(&job->engine, job->datasets.length, error);
+}
+
+// The saved plan comes first. Its micro-batch is given up last, since that decides the order in
+// which gradients are summed.
+Status resume_plan(Job *job, const Options *given, Error *error) {
+    Engine *engine = &job->engine;
+    const RunRecord *record = &job->origin.saved.record;
+    const Options *saved = &record->options;
+    TRY(model_match_start(engine, record, job->origin.folder, given->model != NULL,
+                          job->folder.model, error));
+    Options asked = *job->options;
+    bool same_layout = asked.ranks == saved->ranks && engine->hardware.device == saved->device;
+    int64_t cores = machine_rank_threads(job->world->local_size, false);
+    TRY(world_combine(job->world, COMBINE_MIN, &cores, 1, error));
+    if (same_layout && asked.threads == AUTO && saved->threads <= cores)
+        asked.threads = saved->threads;
+
+    Status status = plan_with(job, options_with_saved_plan(&asked, saved, same_layout), error);
+    bool keeps_order = same_layout && asked.micro_batch == AUTO;
+    if (status == STATUS_BAD_INPUT && keeps_order) {
+        Options ordered = asked;
+        ordered.micro_batch = saved->micro_batch;
+        status = plan_with(job, ordered, error);
+    }
+    if (status != STATUS_BAD_INPUT)
+        return status;
+    TRY(plan_with(job, asked, error));
+    if (keeps_order && engine->planning.plan.options.micro_batch != saved->micro_batch)
+        progress_note(job->progress,
+                      "The saved --micro-batch %" PRId64 " no longer fits, so rounding will differ",
+                      saved->micro_batch);
+    return STATUS_OK;
+}
+
+// Every rank has the same options, data and record, and so the same status.
+Status resume_check_training(Job *job, Error *error) {
+    const Origin *origin = &job->origin;
+    const RunRecord *record = &origin->saved.record;
+    DatasetFacts facts = dataset_facts(job->datasets.data);
+    if (facts.fingerprint != record->data_fingerprint || record->position.row >= facts.rows)
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "--data gives other tokens than %s was trained on; give the same files, "
+            "fields, --tokenizer and --end-token, or start a new run from its exported model",
+            origin->folder);
+    int64_t step = origin->saved.checkpoint.manifest.counters.steps;
+    if (!origin->finished && job->schedule.steps < step)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "%s is at step %" PRId64 ", beyond the run's %" PRId64
+                    "; raise --steps or --epochs, or resume from an earlier checkpoint",
+                    origin->folder, step, job->schedule.steps);
+    Options chosen = job_chosen_options(job);
+    bool changed = options_note_changes(&chosen, &record->options, job->progress) > 0;
+    if (changed && options_resume_is_auto(job->options) && path_exists(job->folder.earlier_metrics))
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "%s is of the run that --overwrite had begun to replace, and the new run has no "
+            "checkpoint; give --overwrite to start that again, or --resume %s to go on with "
+            "the earlier run",
+            origin->folder, origin->folder);
+    if (changed && origin->finished)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "the run in %s finished under --save-every 0, so it cannot go on with other "
+                    "options; start a new run with --model %s",
+                    job->folder.out, job->folder.model);
+    return STATUS_OK;
+}
+
+static Status keep_last(void *last, const StepMetrics *metrics, Error *error) {
+    (void)error;
+    *(StepMetrics *)last = *metrics;
+    return STATUS_OK;
+}
+
+// A stop or a failure during an evaluation leaves the step's line without its result.
+Status resume_find_owed_evaluation(Job *job, Error *error) {
+    if (!job_evaluation_is_due(job))
+        return STATUS_OK;
+    StepMetrics last = {0};
+    Status status = job->world->rank == 0
+                        ? metrics_read(job->folder.metrics, keep_last, &last, error)
+                        : STATUS_OK;
+    TRY(world_agree(job->world, status, error));
+    job->owes_evaluation = last.step == job->engine.counters.steps && !last.evaluated;
+    return world_broadcast(job->world, 0, &job->owes_evaluation, sizeof(bool), error);
+}
+
+static bool lies_in_model(const Job *job, const char *path) {
+    return path && path_lies_within(path, job->folder.model);
+}
+
+// A checkpoint in another run's folder brings that run's metrics.
+static Status find_history(const Job *job, char history[PATH_MAX], Error *error) {
+    char out[PATH_MAX];
+    RunFolder other;
+    TRY(path_join(out, job->origin.folder, "../..", error));
+    TRY(run_folder_name(&other, out, error));
+    bool brought = path_lies_within(job->origin.folder, other.checkpoints) &&
+                   path_exists(run_folder_history(&other));
+    const char *own = job->options->overwrite ? "" : run_folder_history(&job->folder);
+    return path_copy(history, brought ? run_folder_history(&other) : own, error);
+}
+
+Status resume_describe_start(const Job *job, RunStart *start, char history[PATH_MAX],
+                             Error *error) {
+    const Options *options = job->options;
+    bool model_is_input =
+        lies_in_model(job, options->model) || lies_in_model(job, options->tokenizer);
+    // A model that stays is replaced by the export, which spares one that this run reads.
+    *start = (RunStart){
+        .overwrite = options->overwrite,
+        .kept_step = NONE,
+        .keeps_model = (!options->resume && options->merge) || model_is_input,
+        .keeps_adapter = !options->resume && options->lora_rank > 0,
+    };
+    if (!job_is_resumed(job))
+        return STATUS_OK;
+
+    const char *origin = job->origin.folder;
+    char place[PATH_MAX];
+    start->step = job->engine.counters.steps;
+    TRY(run_folder_checkpoint(&job->folder, start->step, place, error));
+    bool in_place = path_lies_within(origin, place);
+    if (in_place || path_lies_within(origin, job->folder.checkpoints))
+        start->kept_step = start->step - !in_place;
+    bool replaceable = options->overwrite || (in_place && job_is_over(job));
+    start->keeps_adapter = replaceable && options->lora_rank > 0;
+    start->keeps_model = (model_is_input ? !options->merge : replaceable && options->merge) ||
+                         lies_in_model(job, model_files_given_tokenizer(&job->engine.model));
+    start->history = history;
+    return find_history(job, history, error);
+}

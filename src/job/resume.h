@@ -1,0 +1,20 @@
+// Finds the checkpoint that a job resumes from, and holds the command against the run that saved
+// it. The functions that can fail are collective unless they say otherwise.
+#pragma once
+
+#include "job/job.h"
+
+// Opens the checkpoint that --resume and --out would find, for what must be known before the ranks
+// start. For a lone process. Call saved_run_close whatever the status.
+Status resume_peek(const Options *options, SavedRun *saved, Error *error);
+
+// In the order of set-up. The first sets the job's origin and options, if it finds a run. The third
+// and those after it need job_is_resumed.
+Status resume_find(Job *job, Error *error);
+StandIn resume_stand_in(const Job *job, const Options *given);
+Status resume_plan(Job *job, const Options *given, Error *error);
+Status resume_check_training(Job *job, Error *error);
+Status resume_find_owed_evaluation(Job *job, Error *error);
+
+// For any job; not collective. `history` is room for the path that `start` refers to.
+Status resume_describe_start(const Job *job, RunStart *start, char history[PATH_MAX], Error *error);

@@ -1,0 +1,189 @@
+// When a job saves and exports, and what it may then remove.
+#include "job/save.h"
+
+#include "engine/saving.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static const double SECONDS_BETWEEN_SAVES = 15 * 60;
+
+static RunRecord make_record(const Job *job) {
+    return (RunRecord){
+        .options = job_chosen_options(job),
+        .start = job->engine.start,
+        .past = job->engine.stamps,
+        .has_data = true,
+        .data_fingerprint = dataset_facts(job->datasets.data).fingerprint,
+        .position = job->position,
+    };
+}
+
+// Metrics reach the disk first, so that no saved step lacks its line.
+static Status sync_metrics(Job *job, Error *error) {
+    Status status = STATUS_OK;
+    if (job->world->rank == 0) {
+        status = file_sync(&job->metrics, error);
+        plots_flush(&job->plots);
+    }
+    return world_agree(job->world, status, error);
+}
+
+static Status set_earlier_run_aside(Job *job, Error *error) {
+    return world_agree(job->world, earlier_run_set_aside(&job->earlier, &job->folder, error),
+                       error);
+}
+
+static Status write_checkpoint(Job *job, Error *error) {
+    const Counters *counters = &job->engine.counters;
+    activity_set(job->world->activity, "saving a checkpoint");
+    char folder[PATH_MAX];
+    TRY(run_folder_checkpoint(&job->folder, counters->steps, folder, error));
+    TRY(set_earlier_run_aside(job, error));
+    RunRecord record = make_record(job);
+    TRY(engine_save(&job->engine, folder, false, &record, error));
+
+    progress_note(job->progress, "Saved %s", folder);
+    job->saved_step = counters->steps;
+    job->saved_updates = counters->updates;
+    job->saved_at = clock_seconds();
+    if (health_is_good(&job->engine))
+        job->healthy_step = counters->steps;
+    return STATUS_OK;
+}
+
+static Status save(Job *job, Error *error) {
+    if (job->saved_step == job->engine.counters.steps)
+        return STATUS_OK;
+    TRY(health_judge(&job->engine, error));
+    TRY(sync_metrics(job, error));
+    return write_checkpoint(job, error);
+}
+
+// For when the weights as they are have been saved or exported. Only healthy ones replace anything.
+static Status remove_surplus(Job *job, Error *error) {
+    if (!health_is_good(&job->engine))
+        return STATUS_OK;
+    activity_set(job->world->activity, "removing old checkpoints");
+    Author author = engine_author(&job->engine);
+    Status status = earlier_run_delete(&job->earlier, &job->folder, job->progress, error);
+    if (status == STATUS_OK && job->world->rank == 0)
+        status = run_folder_prune(&job->folder, job->options->keep, &author, job->progress, error);
+    return world_agree(job->world, status, error);
+}
+
+bool save_is_due_by_clock(const Job *job) {
+    return job->options->save_every == AUTO &&
+           clock_seconds() - job->saved_at >= SECONDS_BETWEEN_SAVES;
+}
+
+// Diverged weights are not saved unasked, lest they fill the disk, once a step has confirmed the
+// verdict. Nor are they the first of a run that --overwrite began.
+Status save_after_step(Job *job, const StepMetrics *metrics, bool due_by_clock, Error *error) {
+    const Engine *engine = &job->engine;
+    int64_t every = job->options->save_every;
+    bool due = due_by_clock || (every > 0 && metrics->step % every == 0);
+    if (!due || engine->counters.scaler.hopeless_steps > 0)
+        return STATUS_OK;
+    TRY(health_judge(&job->engine, error));
+    bool displaces = job->options->overwrite && job->saved_step == NONE;
+    if (!engine->counters.diverged || !(displaces || health_step_was_bad(engine)))
+        return job_pause(job, error);
+    progress_note(job->progress, "Step %" PRId64 " is not saved, as training has diverged",
+                  metrics->step);
+    job->saved_at = clock_seconds();
+    return STATUS_OK;
+}
+
+Status job_pause(Job *job, Error *error) {
+    TRY(save(job, error));
+    return remove_surplus(job, error);
+}
+
+// The failure may be that of the metrics, so they get one more try and no say.
+void job_rescue(Job *job, Error *error) {
+    const Counters *counters = &job->engine.counters;
+    Error cause;
+    if (job->engine.broken || health_judge(&job->engine, &cause) != STATUS_OK || counters->diverged)
+        return;
+    if (counters->updates > job->saved_updates) {
+        if (job->unrecorded.step > 0)
+            metrics_append(&job->metrics, &job->unrecorded, &cause);
+        sync_metrics(job, &cause);
+        if (write_checkpoint(job, &cause) != STATUS_OK)
+            progress_note(job->progress, "The run could not be saved: %s", cause.message);
+    }
+    if (job->saved_step == counters->steps) {
+        cause = *error;
+        error_write(error, "%.900s. Step %" PRId64 " is saved; to go on, give --resume auto",
+                    cause.message, counters->steps);
+    }
+}
+
+static Status mark_finished(const Job *job, Error *error) {
+    RunRecord record = make_record(job);
+    json_t *object = run_record_to_json(&record);
+    Status status =
+        object ? json_write_file(job->folder.finished, object, error) : FAIL_NO_MEMORY(error);
+    json_decref(object);
+    return status;
+}
+
+static Status save_after_export(Job *job, Error *error) {
+    if (job->saved_step != job->engine.counters.steps) {
+        TRY(sync_metrics(job, error));
+        Status status = job->world->rank == 0 ? mark_finished(job, error) : STATUS_OK;
+        TRY(world_agree(job->world, status, error));
+    }
+    return remove_surplus(job, error);
+}
+
+Status save_fail_diverged(Job *job, Error *error) {
+    char healthy[PATH_MAX + 32] = "";
+    char folder[PATH_MAX];
+    if (job->healthy_step != NONE &&
+        run_folder_checkpoint(&job->folder, job->healthy_step, folder, error) == STATUS_OK)
+        snprintf(healthy, sizeof healthy, ", and go on with --resume %s", folder);
+    char sequel[sizeof healthy + 128];
+    snprintf(sequel, sizeof sequel, "so no model was written; lower --lr%s%s",
+             job->engine.planning.plan.options.precision == TYPE_FP16 ? " or use --precision bf16"
+                                                                      : "",
+             healthy);
+    return health_fail(&job->engine, sequel, error);
+}
+
+static Status write_model(Job *job, Error *error) {
+    char aside[PATH_MAX];
+    return engine_export(&job->engine, job->options->merge ? job->folder.model : NULL,
+                         job->options->lora_rank > 0 ? job->folder.adapter : NULL,
+                         run_folder_find_set_aside(&job->folder, aside) ? aside : NULL, error);
+}
+
+// A run too short to exhaust the scaler's patience is judged by how many steps were skipped.
+static Status check_result(Job *job, Error *error) {
+    const Counters *counters = &job->engine.counters;
+    TRY(health_judge(&job->engine, error));
+    if (counters->diverged || counters->scaler.hopeless_steps > counters->updates)
+        return save_fail_diverged(job, error);
+    if (counters->steps > 0 && counters->updates == 0)
+        return FAIL(error, STATUS_FAILED, "every step was skipped, so no model was written; %s",
+                    counters->scaler.dynamic ? "lower --loss-scale, or give more --steps"
+                                             : "check that the data has targets");
+    return STATUS_OK;
+}
+
+// The model is smaller than a checkpoint, and matters more: it may fit where that did not.
+Status job_finish(Job *job, Error *error) {
+    TRY(check_result(job, error));
+    Status status =
+        job->options->save_every == 0 ? set_earlier_run_aside(job, error) : save(job, error);
+    if (status == STATUS_OK) {
+        TRY(write_model(job, error));
+        return save_after_export(job, error);
+    }
+    Error ignored;
+    if (write_model(job, &ignored) == STATUS_OK)
+        error_prefix(error, "the model is complete in %s, but the last checkpoint is not",
+                     job_result(job));
+    return status;
+}

@@ -1,0 +1,105 @@
+// A started job's steps, with their evaluations and metrics.
+#include "engine/machine.h"
+#include "job/save.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+static Status train(Job *job, StepMetrics *metrics, Error *error) {
+    const Counters *counters = &job->engine.counters;
+    double start = clock_seconds();
+    *metrics = (StepMetrics){
+        .step = counters->steps + 1,
+        .learning_rate = schedule_learning_rate(&job->schedule, counters->updates),
+        .scaled = counters->scaler.dynamic,
+    };
+    StepData data;
+    TRY(feed_step(&job->engine, job->loader, job->position, metrics->learning_rate, &data,
+                  &metrics->outcome, error));
+    metrics->tokens = data.targets;
+    metrics->seconds = clock_seconds() - start;
+    job->position = data.next;
+    job->owes_evaluation = job_evaluation_is_due(job);
+    return STATUS_OK;
+}
+
+static Status evaluate_if_owed(Job *job, StepMetrics *metrics, Error *error) {
+    if (!job->owes_evaluation)
+        return STATUS_OK;
+    Evaluation evaluation;
+    TRY(feed_evaluation(&job->engine, job->eval_loader, &job->stop, &evaluation, error));
+    if (job->stop.agreed)
+        return STATUS_OK;
+    job->owes_evaluation = false;
+    metrics->evaluated = true;
+    metrics->eval_loss = evaluation_loss(&evaluation);
+    if (evaluation.targets > 0)
+        health_record_evaluation(&job->engine, metrics->eval_loss);
+    return STATUS_OK;
+}
+
+// Each rank has its own clock and signals, so the ranks decide together.
+static Status confer(Job *job, StepMetrics *metrics, bool *due_by_clock, Error *error) {
+    activity_set(job->world->activity, "recording metrics");
+    int64_t views[] = {machine_peak_memory(), save_is_due_by_clock(job),
+                       job->stop.wanted && *job->stop.wanted};
+    Status status = world_combine(job->world, COMBINE_MAX, views, COUNT_OF(views), error);
+    TRY(engine_alone(&job->engine, status, error));
+    metrics->peak_memory = views[0];
+    *due_by_clock = views[1];
+    job->stop.agreed = views[2];
+    return STATUS_OK;
+}
+
+static Status record(Job *job, StepMetrics *metrics, bool *due_by_clock, Error *error) {
+    TRY(confer(job, metrics, due_by_clock, error));
+    Status status = job->metrics.open ? metrics_append(&job->metrics, metrics, error) : STATUS_OK;
+    job->unrecorded = status == STATUS_OK ? (StepMetrics){0} : *metrics;
+    plots_add(&job->plots, metrics);
+    return world_agree(job->world, status, error);
+}
+
+static void note_skip(const Job *job, const StepMetrics *metrics) {
+    const char *reason = metrics->tokens == 0              ? "it has no targets"
+                         : isfinite(metrics->outcome.loss) ? "its gradient is not finite"
+                                                           : "its loss is not finite";
+    if (metrics->scaled)
+        progress_note(job->progress, "Step %" PRId64 " skipped: %s; the loss scale is now %.10g",
+                      metrics->step, reason, job->engine.counters.scaler.scale);
+    else
+        progress_note(job->progress, "Step %" PRId64 " skipped: %s", metrics->step, reason);
+}
+
+// A step that was taken gets its line, whatever fails after it.
+Status job_step(Job *job, StepMetrics *metrics, Error *error) {
+    TRY(train(job, metrics, error));
+    Status status = metrics->tokens > 0 ? trace_append(&job->engine, error) : STATUS_OK;
+    if (metrics->outcome.skipped)
+        note_skip(job, metrics);
+    if (status == STATUS_OK)
+        status = evaluate_if_owed(job, metrics, error);
+    bool due_by_clock = false;
+    if (status != STATUS_OK) {
+        Error ignored;
+        if (!job->engine.broken)
+            record(job, metrics, &due_by_clock, &ignored);
+        return status;
+    }
+    TRY(record(job, metrics, &due_by_clock, error));
+    if (loss_scaler_gave_up(&job->engine.counters.scaler))
+        return save_fail_diverged(job, error);
+    return save_after_step(job, metrics, due_by_clock, error);
+}
+
+Status job_catch_up(Job *job, StepMetrics *metrics, Error *error) {
+    *metrics = (StepMetrics){.step = job->engine.counters.steps};
+    TRY(evaluate_if_owed(job, metrics, error));
+    if (!metrics->evaluated)
+        return STATUS_OK;
+    Status status = STATUS_OK;
+    if (job->world->rank == 0) {
+        status = metrics_add_evaluation(&job->metrics, metrics->eval_loss, error);
+        plots_open(&job->plots, job->folder.metrics);
+    }
+    return world_agree(job->world, status, error);
+}

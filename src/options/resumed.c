@@ -1,0 +1,250 @@
+// Which options a resumed run takes over, which it may change, and which it may not.
+#include "options/resumed.h"
+
+#include "base/hash.h"
+#include "base/path.h"
+#include "base/size.h"
+#include "options/table.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+// Neither kind may change. The first decide what the saved state means, and the second what the
+// command's place in its data does.
+static const char *const state_options[] = {"optimizer", "lora-rank", "lora-alpha", "lora-targets",
+                                            NULL};
+static const char *const loop_options[] = {"from-scratch", "seq-len",  "batch-size", "shuffle",
+                                           "seed",         "overlong", NULL};
+
+static const char *const stated_options[] = {"steps",
+                                             "lr",
+                                             "beta1",
+                                             "beta2",
+                                             "adam-eps",
+                                             "weight-decay",
+                                             "schedule",
+                                             "warmup-steps",
+                                             "min-lr-ratio",
+                                             "clip",
+                                             "dropout",
+                                             "lora-dropout",
+                                             "precision",
+                                             "loss-scale",
+                                             "reduce-precision",
+                                             "export-precision",
+                                             "packing",
+                                             NULL};
+
+// These belong to one command, not to the run.
+static const char *const passing_options[] = {"out",   "overwrite", "resume", "stop-after",
+                                              "trace", "epochs",    NULL};
+
+// options_with_saved_plan has these, since they may no longer fit.
+static const char *const planned_options[] = {
+    "micro-batch",      "recompute",         "recompute-modules", "reshard-after-forward",
+    "forward-prefetch", "backward-prefetch", "offload",           NULL};
+
+static const char *const field_options[] = {"text-field", "prompt-field", "completion-field", NULL};
+
+static bool is_among(const char *name, const char *const *names) {
+    while (*names && strcmp(*names, name) != 0)
+        names++;
+    return *names != NULL;
+}
+
+// Whether the saved value still means what it did, given what the user has changed.
+static bool carries_over(const char *name, const Options *given, const Options *saved) {
+    if (is_among(name, passing_options) || is_among(name, planned_options))
+        return false;
+    if (is_among(name, field_options))
+        return !given->text_field && !given->prompt_field && !given->completion_field;
+    if (strcmp(name, "steps") == 0)
+        return given->epochs == AUTO;
+    if (strcmp(name, "loss-scale") == 0)
+        return given->precision == AUTO || given->precision == saved->precision;
+    if (is_among(name, (const char *const[]){"ranks", "threads", "shard-group", NULL}))
+        return given->ranks == saved->ranks;
+    if (strcmp(name, "memory-limit") == 0)
+        return given->device == AUTO || given->device == saved->device;
+    return true;
+}
+
+// A saved path or pattern, as it is reached from today's working folder. NULL when memory runs out.
+static const char *locate_path(const char *path, const char *folder, Pool *pool) {
+    if (*path == '/' || !folder || (path_lies_within(".", folder) && path_lies_within(folder, ".")))
+        return path;
+    const char *there = pool_format(pool, "%s/%s", folder, path);
+    return !there || path_matches_any(there) ? there : path;
+}
+
+static void locate(const Option *option, Options *options, const char *saved_in) {
+    void *field = (char *)options + option->offset;
+    if (option->kind == VALUE_TEXT) {
+        const char **path = field;
+        *path = locate_path(*path, saved_in, &options->pool);
+        return;
+    }
+    TextList saved = *(TextList *)field;
+    *(TextList *)field = (TextList){0};
+    for (int32_t index = 0; index < saved.count; index++)
+        ARRAY_PUSH(&options->pool, (TextList *)field,
+                   locate_path(saved.items[index], saved_in, &options->pool));
+}
+
+// The weights do not depend on the evaluation, so the run need not wait for its files.
+static Status drop_lost_eval_data(Options *options, const Options *given, const Progress *progress,
+                                  Error *error) {
+    for (int32_t index = 0; given->eval_data.count == 0 && index < options->eval_data.count;
+         index++) {
+        const char *path = options->eval_data.items[index];
+        if (path_matches_any(path) || strcmp(path, "random") == 0)
+            continue;
+        progress_note(progress, "%s has gone, so the run goes on without --eval-data", path);
+        TRY(option_reset(option_named("eval-data"), options, error));
+        options->eval_every = given->eval_every;
+        options->eval_rows = given->eval_rows;
+    }
+    return STATUS_OK;
+}
+
+// A scheduler's scratch folder goes with its job.
+static bool can_be_made(const char *folder) {
+    char parent[PATH_MAX];
+    path_parent(parent, folder);
+    return access(path_exists(folder) ? folder : parent, W_OK | X_OK) == 0;
+}
+
+Status options_merge(Options *merged, const Options *given, const Options *saved,
+                     const char *saved_in, const Progress *progress, Error *error) {
+    static const char *const paths[] = {"model",     "tokenizer",   "data",
+                                        "eval-data", "offload-dir", NULL};
+    *merged = *given;
+    merged->pool = (Pool){0};
+    for (const Option *option = option_table; option < option_table + option_count; option++) {
+        if (!option_is_open(option, given) || option_is_open(option, saved) ||
+            !carries_over(option->name, given, saved))
+            continue;
+        option_borrow(option, merged, saved);
+        merged->given[option - option_table] = true;
+        if (is_among(option->name, paths))
+            locate(option, merged, saved_in);
+    }
+    TRY(POOL_STATUS(&merged->pool, error));
+    if (!given->offload_dir && merged->offload_dir && !can_be_made(merged->offload_dir))
+        TRY(option_reset(option_named("offload-dir"), merged, error));
+    return drop_lost_eval_data(merged, given, progress, error);
+}
+
+static void adopt(const char *name, Options *options, const Options *saved, bool all) {
+    const Option *option = option_named(name);
+    bool given = options_given(saved, name);
+    if (*(const int64_t *)option_field(option, options) != AUTO || !(all || given))
+        return;
+    option_borrow(option, options, saved);
+    options->given[option - option_table] = given;
+}
+
+Options options_with_saved_plan(const Options *options, const Options *saved, bool all) {
+    Options copy = *options;
+    adopt("micro-batch", &copy, saved, all);
+    if (copy.recompute == AUTO && !copy.recompute_modules &&
+        copy.recompute_group == saved->recompute_group) {
+        adopt("recompute", &copy, saved, all);
+        copy.recompute_modules = copy.recompute == AUTO ? NULL : saved->recompute_modules;
+    }
+    if (copy.sharding == saved->sharding) {
+        adopt("reshard-after-forward", &copy, saved, all);
+        adopt("forward-prefetch", &copy, saved, all);
+        adopt("backward-prefetch", &copy, saved, all);
+        adopt("offload", &copy, saved, all);
+    }
+    return copy;
+}
+
+typedef struct {
+    OptionText before, after;
+} Change;
+
+// 0.001 reads better than all its digits, unless that hides the change.
+static void shorten_reals(Change *change) {
+    Change brief = *change;
+    if (strcmp(brief.before.text, "auto") != 0)
+        snprintf(brief.before.text, sizeof brief.before.text, "%.12g",
+                 strtod(change->before.text, NULL));
+    snprintf(brief.after.text, sizeof brief.after.text, "%.12g", strtod(change->after.text, NULL));
+    if (strcmp(brief.before.text, brief.after.text) != 0)
+        *change = brief;
+}
+
+static bool find_change(const char *name, const Options *options, const Options *saved,
+                        Change *change) {
+    const Option *option = option_named(name);
+    *change = (Change){option_format(option, saved), option_format(option, options)};
+    bool changed = strcmp(change->before.text, change->after.text) != 0;
+    if (changed && option->kind == VALUE_REAL)
+        shorten_reals(change);
+    return changed;
+}
+
+static bool same_list(const TextList *a, const TextList *b) {
+    for (int32_t i = 0; a->count == b->count && i < a->count; i++)
+        if (strcmp(a->items[i], b->items[i]) != 0)
+            return false;
+    return a->count == b->count;
+}
+
+static void list_changes(const char *const *names, const Options *options, const Options *saved,
+                         char *list, size_t size) {
+    for (const char *const *option = names; *option; option++) {
+        Change change;
+        size_t used = strlen(list);
+        if (find_change(*option, options, saved, &change))
+            snprintf(list + used, size - used, "%s--%s %.24s (not %.24s)", used ? ", " : "",
+                     *option, change.before.text, change.after.text);
+    }
+}
+
+Status options_refuse_changes(const Options *options, const Options *saved, bool has_data,
+                              const char *name, Error *error) {
+    char list[512] = "";
+    if (has_data)
+        list_changes(loop_options, options, saved, list, sizeof list);
+    list_changes(state_options, options, saved, list, sizeof list);
+    if (!*list && !same_list(&options->freeze, &saved->freeze))
+        snprintf(list, sizeof list, "%s --freeze", saved->freeze.count > 0 ? "another" : "no");
+    if (!*list)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "%s was trained with %s, which cannot change on resuming; give the same, or start "
+                "a new run from its exported model",
+                name, list);
+}
+
+int32_t options_note_changes(const Options *options, const Options *saved,
+                             const Progress *progress) {
+    int32_t count = 0;
+    for (const char *const *option = stated_options; *option; option++) {
+        Change change;
+        if (!find_change(*option, options, saved, &change))
+            continue;
+        bool spans = strcmp(*option, "steps") == 0;
+        progress_note(progress, "Changed  --%s from %s to %s%s", *option, change.before.text,
+                      change.after.text, spans ? ", and with it the schedule" : "");
+        count++;
+    }
+    return count;
+}
+
+// At a constant learning rate, a longer run passes through the shorter one's weights.
+uint64_t options_hash_training(const Options *options, uint64_t hash) {
+    const char *const *const kinds[] = {state_options, loop_options, stated_options};
+    for (int32_t kind = 0; kind < COUNT_OF(kinds); kind++)
+        for (const char *const *name = kinds[kind]; *name; name++)
+            if (strcmp(*name, "export-precision") != 0 &&
+                (strcmp(*name, "steps") != 0 || options->schedule != SCHEDULE_CONSTANT))
+                hash = hash_text(option_format(option_named(*name), options).text, hash);
+    for (int32_t index = 0; index < options->freeze.count; index++)
+        hash = hash_text(options->freeze.items[index], hash);
+    return hash;
+}

@@ -1,0 +1,31 @@
+// Lists the plan's sizes and traffic, and the options that would make it again.
+#include "report/plan_json.h"
+
+#include "plan/explain.h"
+
+static json_t *memory_to_json(const PlanTotals *totals) {
+    json_t *object = json_object();
+    for (int kind = 0; kind < MEMORY_KIND_COUNT; kind++)
+        object = json_with_member(object, memory_kind_name((MemoryKind)kind),
+                                  json_integer(totals->memory[kind]));
+    return object;
+}
+
+json_t *plan_to_json(const Engine *engine, const Options *chosen) {
+    const Graph *graph = &engine->model.graph;
+    const Plan *plan = &engine->planning.plan;
+    const PlanTotals *totals = &plan->totals;
+    // clang-format off
+    return json_pack("{sI sI sI so sb sI sI sI so so}",
+        "parameters", (json_int_t)graph_parameter_count(graph, false),
+        "trainable_parameters", (json_int_t)graph_parameter_count(graph, true),
+        "memory_bytes", (json_int_t)totals->memory_bytes,
+        "memory", memory_to_json(totals),
+        "fits", !engine->planning.exceeds_limit,
+        "offload_bytes", (json_int_t)plan->space_bytes[SPACE_OFFLOAD],
+        "gathered_bytes", (json_int_t)totals->gathered_bytes,
+        "reduced_bytes", (json_int_t)totals->reduced_bytes,
+        "flops", json_real_or_null(totals->flops),
+        "options", options_to_json(chosen));
+    // clang-format on
+}
