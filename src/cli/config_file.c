@@ -6,7 +6,8 @@
 #include "cli/trainer_flags.h"
 #include "format/json.h"
 
-static Status set_member(Arguments *arguments, const char *name, const json_t *value, const char *path, Error *error) {
+static Status set_member(Arguments *arguments, const char *name, const json_t *value,
+                         const char *path, Error *error) {
     Options *options = &arguments->options;
     name += strspn(name, "-");
     Mention mention = {.name = name, .file = path};
@@ -23,7 +24,8 @@ static Status set_members(Arguments *arguments, json_t *object, const char *path
         return FAIL(error, STATUS_BAD_INPUT,
                     "this describes a model; give it as --model, not as --config");
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
-        TRY(set_member(arguments, json_object_iter_key(at), json_object_iter_value(at), path, error));
+        TRY(set_member(arguments, json_object_iter_key(at), json_object_iter_value(at), path,
+                       error));
     return STATUS_OK;
 }
 

@@ -62,6 +62,28 @@ bool run_folder_find_set_aside(const RunFolder *folder, char path[PATH_MAX]) {
     return latest > 0 && name_aside(folder, latest, path, &ignored) == STATUS_OK;
 }
 
+// Counts the checkpoints that set_checkpoint_aside could only rename after `aside`, and with
+// `removes` deletes them.
+static int32_t visit_renamed(const RunFolder *folder, const char *aside, bool removes,
+                             const Progress *progress) {
+    char ending[64];
+    snprintf(ending, sizeof ending, ".%s", strrchr(aside, '/') + 1);
+    int32_t count = 0;
+    DIR *entries = opendir(folder->checkpoints);
+    for (const struct dirent *entry; entries && (entry = readdir(entries));) {
+        if (!text_ends_with(entry->d_name, ending) || *entry->d_name == '.')
+            continue;
+        count++;
+        char path[PATH_MAX];
+        Error ignored;
+        if (removes && path_join(path, folder->checkpoints, entry->d_name, &ignored) == STATUS_OK)
+            checkpoint_remove(path, progress, &ignored);
+    }
+    if (entries)
+        closedir(entries);
+    return count;
+}
+
 // Made when it is first needed.
 typedef struct {
     const RunFolder *run;
@@ -91,7 +113,7 @@ static Status make_aside(Aside *aside, Error *error) {
     int32_t number = 0;
     do {
         TRY(name_aside(aside->run, ++number, aside->path, error));
-    } while (path_exists(aside->path));
+    } while (path_exists(aside->path) || visit_renamed(aside->run, aside->path, false, NULL) > 0);
     TRY(run_folder_name(&aside->folder, aside->path, error));
     TRY(folder_create(aside->folder.checkpoints, error));
     access_copy(aside->run->checkpoints, aside->folder.checkpoints);
@@ -190,22 +212,6 @@ Status earlier_run_set_aside(EarlierRun *earlier, const RunFolder *folder, Error
     return STATUS_OK;
 }
 
-// Those that set_checkpoint_aside could only rename.
-static void delete_renamed(const RunFolder *folder, const char *aside, const Progress *progress) {
-    char ending[64];
-    snprintf(ending, sizeof ending, ".%s", strrchr(aside, '/') + 1);
-    DIR *entries = opendir(folder->checkpoints);
-    for (const struct dirent *entry; entries && (entry = readdir(entries));) {
-        char path[PATH_MAX];
-        Error ignored;
-        if (text_ends_with(entry->d_name, ending) && *entry->d_name != '.' &&
-            path_join(path, folder->checkpoints, entry->d_name, &ignored) == STATUS_OK)
-            checkpoint_remove(path, progress, &ignored);
-    }
-    if (entries)
-        closedir(entries);
-}
-
 Status earlier_run_delete(EarlierRun *earlier, const RunFolder *folder, const Progress *progress,
                           Error *error) {
     if (!*earlier->aside)
@@ -213,7 +219,7 @@ Status earlier_run_delete(EarlierRun *earlier, const RunFolder *folder, const Pr
     RunFolder aside;
     TRY(run_folder_name(&aside, earlier->aside, error));
     TRY(run_folder_prune(&aside, 0, &(Author){.overwrite = true}, progress, error));
-    delete_renamed(folder, earlier->aside, progress);
+    visit_renamed(folder, earlier->aside, true, progress);
     if (rmdir(aside.checkpoints) == 0 && unlink(aside.metrics) == 0)
         rmdir(earlier->aside);
     *earlier->aside = '\0';

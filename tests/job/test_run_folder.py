@@ -48,6 +48,15 @@ def test_overwrite_removes_checkpoints_but_only_when_the_run_starts(job):
     assert b"mine" in contents(out).values()
 
 
+def test_overwrite_spares_a_checkpoint_that_was_set_aside_on_another_disk(job):
+    """There it could only be renamed, and its folder of metrics may have been deleted since."""
+    shardline("train", **job, save_every=5)
+    spared = checkpoint(job["out"], 10).rename(job["out"] / "checkpoints/step-10.set-aside-1")
+    before = contents(spared)
+    shardline("train", **job, overwrite=True)
+    assert contents(spared) == before != {}
+
+
 def test_an_earlier_model_that_was_the_input_outlives_a_resumed_run(job):
     model = job["out"] / "model"
     shardline("train", **job)
