@@ -47,14 +47,14 @@ def llama(layers: int, width: int, heads: int, kv_heads: int, vocabulary: int) -
 
 
 def flops_per_token(model: Config, length: int) -> float:
-    """Products of the forward and backward passes: attention's causal half, no recomputation."""
+    """Matmuls of the forward and backward passes: attention's causal half, no recomputation."""
     if model["model_type"] == "gpt2":
         layers, width = model["n_layer"], model["n_embd"]
         block = 12 * width * width
     else:
         layers, width = model["num_hidden_layers"], model["hidden_size"]
-        shared = model["num_key_value_heads"] / model["num_attention_heads"]
-        block = width * (2 * width * (1 + shared) + 3 * model["intermediate_size"])
+        kv_fraction = model["num_key_value_heads"] / model["num_attention_heads"]
+        block = width * (2 * width * (1 + kv_fraction) + 3 * model["intermediate_size"])
     return float(6 * (layers * (block + length * width) + model["vocab_size"] * width))
 
 
@@ -182,7 +182,7 @@ def require_fused_attention(check: Check, shell: Shell) -> None:
 
 def test_fused_attention(check: Check, shell: Shell) -> str:
     """cuDNN must pass its trial, and recomputation must meet its dropout masks again."""
-    # Some of cuDNN's kernels have only rates that are sixteenths.
+    # Some of cuDNN's kernels have only dropout rates that are sixteenths.
     options = ["--precision=bf16", "--dropout=0.125", "--micro-batch=2"]
     kept, recomputed = (
         check.train(shell, check.sizes.gpt2, [*options, f"--recompute={choice}"], 1, [])
@@ -296,10 +296,10 @@ def print_timings(check: Check, peak: float | None) -> None:
         ours = check.timings.get((workload.name, "Shardline"))
         for (name, trainer), (speed, memory) in check.timings.items():
             if name == workload.name:
-                share = f"{speed * flops / (peak * 1e12):.1%}" if peak else "?"
+                fraction = f"{speed * flops / (peak * 1e12):.1%}" if peak else "?"
                 used = f"{memory / 2**30:.1f}" if memory and check.gpus else "?"
                 ratio = f"{ours[0] / speed:.2f}x" if ours and trainer != "Shardline" else ""
-                print(f"{f'{name}: {trainer}':52}{speed:10.0f}{share:>9}{used:>9}{ratio:>14}")
+                print(f"{f'{name}: {trainer}':52}{speed:10.0f}{fraction:>9}{used:>9}{ratio:>14}")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,7 +1,7 @@
 """Times Shardline and PyTorch, in turns, on the same model, batch and options.
 
-Prints each trainer's median tokens/s, its share of the processor's peak, and its peak memory: that
-of its largest process, or of the fullest GPU. Run it through bench/run, on a quiet machine.
+Prints each trainer's median tokens/s, its fraction of peak FLOP/s, and its peak memory: that of
+its largest process, or of the fullest GPU. Run it through bench/run, on a quiet machine.
 """
 
 import argparse
@@ -27,13 +27,14 @@ from turns import (
 from variations import time_variations
 
 
-def report(timings: dict[str, Timing], share_per_token: float | None) -> None:
+def report(timings: dict[str, Timing], seconds_per_token: float | None) -> None:
+    """`seconds_per_token` is what a token would take at peak FLOP/s, if that is known."""
     print(f"\n{'':26}{'median tokens/s':>16}{'range':>20}{'of the peak':>13}{'MiB a rank':>12}")
     for name, timing in timings.items():
         spread = f"{min(timing.tokens_per_second):.1f} to {max(timing.tokens_per_second):.1f}"
-        share = f"{timing.speed * share_per_token:.1%}" if share_per_token else ""
+        fraction = f"{timing.speed * seconds_per_token:.1%}" if seconds_per_token else ""
         memory = timing.peak_bytes / MEBIBYTE
-        print(f"{name:26}{timing.speed:16.1f}{spread:>20}{share:>13}{memory:12.0f}")
+        print(f"{name:26}{timing.speed:16.1f}{spread:>20}{fraction:>13}{memory:12.0f}")
     print()
     own = [name for name in timings if "shardline" in name.lower()]
     for first, name in itertools.product(own, [name for name in timings if name not in own]):

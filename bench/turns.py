@@ -95,8 +95,8 @@ class Timing:
     peak_bytes: int = 0
 
     def __add__(self, other: "Timing") -> "Timing":
-        rates = self.tokens_per_second + other.tokens_per_second
-        return Timing(rates, max(self.peak_bytes, other.peak_bytes))
+        speeds = self.tokens_per_second + other.tokens_per_second
+        return Timing(speeds, max(self.peak_bytes, other.peak_bytes))
 
     @property
     def speed(self) -> float:
@@ -153,7 +153,7 @@ def gpu_memory_samples(workload: Workload) -> Iterator[list[int]]:
 
 
 def run_side_by_side(commands: list[list[str]], log: Path) -> int:
-    """Returns the peak resident bytes of the largest process, descendants included."""
+    """Returns the peak memory in bytes of the largest process, descendants included."""
     with log.open("w") as output:
         started = [subprocess.Popen(words, stdout=output, stderr=output) for words in commands]
     running = {process.pid: process for process in started}

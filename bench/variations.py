@@ -55,9 +55,9 @@ def time_group(base: Workload, group: dict[str, Workload], scratch: Path) -> Non
     for (name, workload), timing in zip(workloads.items(), timings, strict=True):
         speed, memory = timing.speed, timing.peak_bytes / MEBIBYTE
         cores = workload.ranks * workload.threads / (base.ranks * base.threads)
-        share = speed * workload.flops_per_token() / (peak.flops * cores)
+        fraction = speed * workload.flops_per_token() / (peak.flops * cores)
         ratio = speed / timings[0].speed
-        print(f"{name:16}{speed:10.1f}{ratio:8.3f}{share:13.1%}{memory:12.0f}", flush=True)
+        print(f"{name:16}{speed:10.1f}{ratio:8.3f}{fraction:13.1%}{memory:12.0f}", flush=True)
 
 
 def planning_seconds(layers: int, scratch: Path) -> float:

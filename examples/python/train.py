@@ -70,8 +70,8 @@ with shardline.Trainer(
 
     def collate(batch: list[str]) -> Any:
         """This rank's part of a step. Unlike DistributedSampler, it repeats no line."""
-        share = math.ceil(len(batch) / trainer.ranks)
-        own = batch[trainer.rank * share : (trainer.rank + 1) * share]
+        rows = math.ceil(len(batch) / trainer.ranks)
+        own = batch[trainer.rank * rows : (trainer.rank + 1) * rows]
         if not own:
             return {"input_ids": []}
         return tokenizer(

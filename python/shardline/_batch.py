@@ -34,13 +34,13 @@ def is_binary(array: NDArray[np.int64] | None) -> bool:
 
 
 class Batch:
-    """It is a copy, because an interrupted call goes on reading it."""
+    """A copy of a step's arrays, because an interrupted call goes on reading them."""
 
     def __init__(self, input_ids: Any, labels: Any, attention_mask: Any) -> None:
         self.tokens = to_integers(input_ids, "input_ids", "iu")
         self.labels = self.beside_tokens(labels, "labels", "iu")
         self.mask = self.beside_tokens(attention_mask, "attention_mask", "iubf")
-        # The models of transformers take the mask second, and it would train without complaint.
+        # transformers' models take the mask second. Taken for labels, it would train silently.
         if self.mask is None and is_binary(self.labels) and not is_binary(self.tokens):
             raise InputError(
                 "labels has only 0 and 1; pass a mask as attention_mask=, or if these are the "

@@ -1,4 +1,4 @@
-"""The installed `shardline` command. It becomes the program, which lies beside its GPU modules."""
+"""The installed `shardline` command. It execs the program, which lies beside its GPU modules."""
 
 import os
 import signal

@@ -14,8 +14,8 @@ class RunError(Error, RuntimeError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """Memory could not be had."""
+    """Memory ran out."""
 
 
 class StateError(Error, RuntimeError):
-    """The call is out of order, or follows a failure or `close`."""
+    """The call was made in the wrong order, or follows a failure or `close`."""

@@ -84,8 +84,8 @@ def explain(path: str, reason: str) -> str:
 
 
 def load_environments_libraries() -> None:
-    """A process holds one library of a name. conda's packages need its own, which are newer than
-    the system's and serve Shardline as well, so those must come first."""
+    """A process can hold only one library of each name. conda's packages need conda's copies, which
+    are newer than the system's and work for Shardline too, so those are loaded first."""
     if Path(sys.base_prefix, "conda-meta").is_dir():
         for name in SHARED_WITH_PYTHON:
             with contextlib.suppress(OSError):
@@ -134,11 +134,11 @@ def library() -> ctypes.CDLL:
 
 
 def c_text(text: Any, what: str) -> bytes:
-    """A string or a path, which C must see whole."""
+    """Encodes a string or a path for C, where a null character would cut it short."""
     try:
         encoded = os.fsencode(text)
     except (TypeError, UnicodeError):
-        found = repr(text) if isinstance(text, str) else type(text).__name__  # a model's is long
+        found = repr(text) if isinstance(text, str) else type(text).__name__  # a repr may be huge
         raise InputError(f"{what} must be text or a path, not {found}") from None
     if b"\0" in encoded:
         raise InputError(f"{what} has a null character")

@@ -1,4 +1,4 @@
-"""Keywords as the library's options, and plans made from them."""
+"""Converts keywords into the library's options, and makes plans from them."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 from shardline._errors import InputError
 from shardline._library import c_text, library
 
-REPEATED = {"freeze"}  # the others take several values joined with commas
+REPEATED = {"freeze"}  # other options take several values joined with commas
 
 
 def spell(name: str, value: Any) -> list[bytes]:
@@ -24,7 +24,7 @@ def spell(name: str, value: Any) -> list[bytes]:
     if isinstance(value, numbers.Real):
         return [str(value).encode()]
     if isinstance(value, list | tuple | set | frozenset):
-        items = value if isinstance(value, list | tuple) else sorted(value)  # alike on all ranks
+        items = value if isinstance(value, list | tuple) else sorted(value)  # in one order
         texts = [c_text(item, f"each of {name}") for item in items]
         return texts if name in REPEATED else [b",".join(texts)]
     return [c_text(value, name)]

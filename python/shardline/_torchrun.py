@@ -24,7 +24,7 @@ from typing import Any
 
 from shardline._errors import Error, RunError, StateError
 
-# For a worker that has not created its first trainer. The limit is init_process_group's.
+# How long to wait for a worker to create its first trainer. The limit is init_process_group's.
 WARNING_SECONDS = 60
 ARRIVAL_SECONDS = 1800
 
@@ -83,7 +83,7 @@ class Job:
         self.master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = distributed.PrefixStore("shardline", self.store)
         self.first = self.connect(lambda card: self.trade_through_store(store, card))
-        atexit.register(self.leave)  # which runs before the wait for open trainers
+        atexit.register(self.leave)  # it runs before the exit handler that waits for trainers
 
     def leave(self) -> None:
         for each in self.first.values():
@@ -131,7 +131,7 @@ class Job:
         """A listener and its address. A job on one host opens no port."""
         if self.one_host:
             listener = socket.socket(socket.AF_UNIX)
-            listener.bind("")  # the kernel chooses a name, which is no file
+            listener.bind("")  # the kernel chooses an abstract name, so there is no file
             listener.listen(self.size)
             return listener, listener.getsockname().decode()
         with socket.create_connection(self.master, CONNECTION_SECONDS) as route:
@@ -212,7 +212,7 @@ def this_job() -> Job:
 
 @contextlib.contextmanager
 def connected() -> Iterator[tuple[int, int, Any]]:
-    """Collective. The rank, the ranks and new sockets, for sl_trainer_create_connected."""
+    """Gives the rank, the rank count and new sockets for a trainer. All ranks must call it."""
     try:
         with connecting:
             job = this_job()

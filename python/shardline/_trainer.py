@@ -18,7 +18,7 @@ from shardline._library import c_text, library
 from shardline._options import c_options, learning_rate, parse_plan
 from shardline._worker import Worker
 
-NO_BATCH = (None, None, None, -1, -1)  # which the library refuses, on all ranks
+NO_BATCH = (None, None, None, -1, -1)  # the library refuses this on all ranks
 NO_BATCH_MESSAGE = re.compile(r"there cannot be -1 rows.*")
 NO_COMM_MESSAGE = (
     "comm needs mpirun or srun, since MPI cannot connect torchrun's workers; leave it out"
@@ -26,7 +26,7 @@ NO_COMM_MESSAGE = (
 
 
 class Step(NamedTuple):
-    """The same on all ranks."""
+    """A step's result, which is the same on all ranks."""
 
     loss: float  # the mean over all ranks' targets, before the update
     grad_norm: float  # before clipping
@@ -34,10 +34,10 @@ class Step(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """The same on all ranks."""
+    """An evaluation's result, which is the same on all ranks."""
 
     loss: float  # the mean over all ranks' targets; NaN if there is none
-    tokens: int  # how many there are
+    tokens: int  # the number of those targets
 
 
 def address_of(comm: Any) -> int | None:
@@ -57,7 +57,7 @@ class Trainer:
 
     Every method but `parameter_names` is collective: all ranks call it, in the same order. An
     InputError on one rank is raised on all, and changes nothing. After KeyboardInterrupt the call
-    that was running still takes effect, and the trainer can be used on.
+    that was running still takes effect, and the trainer remains usable.
     """
 
     def __init__(
@@ -96,13 +96,13 @@ class Trainer:
             with self._telling_others(lambda: create(None, *place, None)):
                 if comm is not None and _torchrun.started_several():
                     raise InputError(NO_COMM_MESSAGE)
-                rate = None if lr is None else learning_rate(lr)
+                lr = None if lr is None else learning_rate(lr)
                 given = stack.enter_context(c_options(options))
             create(given, *place, byref(self._handle))
         text = c_char_p()
         self._library.sl_trainer_plan_json(self._handle, byref(text))
         self._plan = parse_plan(text)
-        self._lr = self._plan["options"]["lr"] if rate is None else rate
+        self._lr = self._plan["options"]["lr"] if lr is None else lr
         self._plan["options"]["lr"] = self._lr
         self._rank, self._ranks = self._count("rank"), self._count("ranks")
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -130,7 +130,7 @@ class Trainer:
 
     @property
     def plan(self) -> dict[str, Any]:
-        """As from `shardline.plan`, for the plan that this trainer runs."""
+        """The plan that this trainer runs, in the form that `shardline.plan` returns."""
         return self._plan
 
     def step(
@@ -150,9 +150,9 @@ class Trainer:
         function = self._library.sl_trainer_step
         with self._telling_others(lambda: self._call(function, *NO_BATCH, 0, None, None, None)):
             batch = Batch(input_ids, labels, attention_mask)
-            rate = self._lr if lr is None else learning_rate(lr)
+            lr = self._lr if lr is None else learning_rate(lr)
         loss, norm, skipped = c_double(), c_double(), c_int()
-        self._run(function, batch, rate, byref(loss), byref(norm), byref(skipped))
+        self._run(function, batch, lr, byref(loss), byref(norm), byref(skipped))
         return Step(loss.value, norm.value, bool(skipped))
 
     def evaluate(
@@ -170,7 +170,7 @@ class Trainer:
         return Evaluation(loss.value, tokens.value)
 
     def parameter_names(self, *, trainable_only: bool = False) -> list[str]:
-        """As in transformers, or in PEFT's files for an adapter."""
+        """The names that transformers uses, or for an adapter those in PEFT's files."""
         return list(self._trainable if trainable_only else self._shapes)
 
     def parameter(self, name: str) -> NDArray[np.float32]:
@@ -248,7 +248,8 @@ class Trainer:
         with self._telling_others(lambda: self._call(function, None, None, 0)):
             text = c_text(name, "a parameter's name")
         values = np.empty(self._shapes.get(name, 1), np.float32)
-        self._call(function, text, values.ctypes.data_as(c_void_p), values.size)  # which holds it
+        # The pointer keeps the array alive, even if Ctrl-C interrupts this call.
+        self._call(function, text, values.ctypes.data_as(c_void_p), values.size)
         return values
 
     def _use_folder(self, function: Any, folder: str | os.PathLike[str]) -> None:
@@ -258,7 +259,7 @@ class Trainer:
             self._call(function, text)
         except StateError as first:
             # A signal or an exception stops ranks at different places. Those that had gone on to
-            # another call have now been turned back, and may come to save as well.
+            # another call have now had a StateError, and may make this call too. So try again.
             try:
                 self._call(function, text)
             except StateError:

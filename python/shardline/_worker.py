@@ -21,7 +21,7 @@ Job = tuple[Callable[[], Any], "SimpleQueue[tuple[Any, BaseException | None]]"]
 # How long a rank that has failed waits for the others to hear of it, before it leaves anyway.
 GRACE_SECONDS = 3
 
-# Those of a crash or a profiler, which concern the thread that is at work.
+# The signals of a crash or a profiler stay unblocked, since they concern the working thread.
 OWN_SIGNALS = {
     signal.SIGBUS,
     signal.SIGFPE,
@@ -37,9 +37,9 @@ class Worker:
     def __init__(self, destroy: Callable[[], None]) -> None:
         self.process = os.getpid()
         self.jobs: SimpleQueue[Job | None] = SimpleQueue()
-        self.lock = threading.RLock()  # no job may get behind the last
+        self.lock = threading.RLock()  # keeps a job from being queued after the stop marker
         self.closed = False
-        self.has_state = False  # until then, no call is worth waiting for
+        self.has_state = False  # until the trainer exists, `close` waits for no call
         self.failed = False
         self.stranded = False  # other ranks may be inside a call that this one has left
         self.drained, self.destroyed = threading.Event(), threading.Event()
@@ -80,7 +80,7 @@ class Worker:
             self.jobs.put(None)
 
     def close(self, *, patient: bool) -> bool:
-        """Whether the trainer is gone. Destroying it waits for the other ranks' next call."""
+        """Returns whether the trainer is gone. Destroying it waits for the other ranks."""
         if os.getpid() != self.process:
             return True
         self.stop()
@@ -89,7 +89,7 @@ class Worker:
         return self.destroyed.wait(None if patient else GRACE_SECONDS)
 
     def abandon(self) -> None:
-        """For the garbage collector, which may run on any thread, this one too."""
+        """Closes for the garbage collector, which may run on any thread, even the worker's."""
         if os.getpid() == self.process and not self.closed:
             self.stop()
             self.destroyed.wait(GRACE_SECONDS)

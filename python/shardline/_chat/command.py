@@ -1,4 +1,4 @@
-"""Reads the arguments, loads the tokenizer, and writes the rows whole or not at all."""
+"""Reads the arguments, loads the tokenizer, and writes the rows atomically."""
 
 import argparse
 import gzip
@@ -118,8 +118,8 @@ def copy_access(source: Path, descriptor: int) -> None:
 
 
 @contextmanager
-def whole_file(name: str, overwrite: bool) -> Iterator[Any]:
-    """A binary file that takes its name only if the block ends well."""
+def atomic_file(name: str, overwrite: bool) -> Iterator[Any]:
+    """A binary file that takes its name only if the block raises no exception."""
     path = Path(name).resolve()
     draft = path.with_name(f".{NAME}-{secrets.token_hex(8)}")
     replaces = path.exists()
@@ -128,8 +128,8 @@ def whole_file(name: str, overwrite: bool) -> Iterator[Any]:
             if replaces:
                 copy_access(path, file.fileno())
             if name.lower().endswith(".gz"):
-                with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as packed:
-                    yield packed
+                with gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0) as compressed:
+                    yield compressed
             else:
                 yield file
             file.flush()
@@ -162,7 +162,7 @@ def run(model: str, inputs: list[str], out: str, overwrite: bool) -> None:
     check_vacant(out, overwrite)
     template = load_template(model)
     counts: Counter[str] = Counter()
-    with whole_file(out, overwrite) as file:
+    with atomic_file(out, overwrite) as file:
         for path in inputs:
             counts += convert(template, path, file)
     print(f"Wrote {out}:", ", ".join(f"{name} {count:,}" for name, count in counts.items()))

@@ -101,7 +101,7 @@ def read_message(fields: Any, field: str) -> Message:
         raise InputError(
             f'the field "{within}{role_name}" is {given!r}, which is none of {", ".join(ROLES)}'
         )
-    # Tables pad each message with the others' fields, and templates ask only if a field is there.
+    # Tabular formats pad messages with blank fields, which a template would take as present.
     message = {name: value for name, value in fields.items() if value not in BLANK}
     content = member(fields, content_name, within)
     if (calls := member(fields, "tool_calls", within)) not in BLANK:
@@ -150,7 +150,7 @@ def read_conversation(row: Fields) -> Conversation:
         for index, fields in enumerate(expect(member(row, name), list, name)):
             message = read_message(fields, f"{name}[{index}]")
             if system and len(messages) == 1 and message["role"] == "system":
-                messages.clear()  # the chat's own wins
+                messages.clear()  # the chat's own system message replaces the row's
             # An opening greeting answers no prompt, and is only context.
             answers = bool(messages) and message["role"] == "assistant"
             if answers and name == names[-1] and message.get("weight", 1):

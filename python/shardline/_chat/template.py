@@ -70,7 +70,7 @@ class Template:
         )
 
     def find_reply(self, messages: list[Message], variables: dict[str, Any]) -> tuple[str, Span]:
-        """The text up to and with the last message, and the part of it that is trained."""
+        """The text through the last message, and the part of it that is trained."""
         prompt, turn = self.split_turn(messages, variables)
         reply = turn.removesuffix(self.after_end)
         if not reply.endswith(self.markers):
@@ -93,7 +93,7 @@ class Template:
             while len(remaining) > 1 and start >= remaining[-1][1]:
                 remaining.pop()
             first, last = remaining[-1]
-            # A token that begins in the prompt is the reply's only if it has more of it than space.
+            # A token that starts in the prompt is trained only if its reply part is not blank.
             inside = end > first if start >= first else bool(text[first:end].strip())
             labels.append(token if inside and start < last else IGNORE)
         if self.bos is not None and ids[0] != self.bos:

@@ -43,7 +43,7 @@ class Read(torch.autograd.Function):  # type: ignore[misc]
 
 
 def is_wanted(node: Any) -> bool:
-    """Not if the `inputs` of `backward` leave the parameter out."""
+    """False if the `inputs` of `backward` leave the parameter out."""
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
@@ -71,7 +71,7 @@ def read(runtime: Runtime, slots: list[Slot]) -> list[Tensor]:
 
 
 def divert_gradient(runtime: Runtime, slot: Slot) -> None:
-    """Outside a pass a scalar works as it is, as a loss's weight. That term is averaged too."""
+    """Averages the gradient of a scalar parameter that is used outside a pass, as in a loss."""
 
     def divert(gradients: tuple[Any, ...]) -> tuple[None]:
         if gradients[0] is not None:
@@ -152,9 +152,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def watch(runtime: Runtime, output: Any) -> bool:
-    """Has the outermost backward pass tell when it begins. Returns whether there can be one.
+    """Hooks the outputs, to see the outermost backward pass begin. Returns whether one can.
 
-    Were a read the first to tell, it might be from a reentrant checkpoint's inner pass.
+    A read's node would not do, since it may first run in a reentrant checkpoint's inner pass.
     """
     computed = [tensor for tensor in tensors_in(output) if tensor.grad_fn]
     for tensor in computed:

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardline._errors import InputError
 
-LISTS = (nn.ModuleList, nn.ModuleDict)  # which are never called
+LISTS = (nn.ModuleList, nn.ModuleDict)  # containers that are never called
 
 
 def has_parameters(module: nn.Module) -> bool:
@@ -53,7 +53,7 @@ def by_size(module: nn.Module, least: int, chosen: list[nn.Module]) -> int:
 
 
 def choose_units(model: nn.Module, wrap: Any) -> list[nn.Module]:
-    """The modules that head a unit, beside the model itself."""
+    """The modules that head a unit, besides the model itself."""
     if wrap is None or wrap == "block":
         return find_blocks(model)
     if wrap == "root":

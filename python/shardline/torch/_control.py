@@ -1,4 +1,4 @@
-"""Ways for a script to say what the ranks do together."""
+"""`barrier`, `no_sync` and the wrapper of `generate`, which control how the ranks keep in step."""
 
 import contextlib
 import functools
@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from shardline.torch._modules import Parameters, sharded_parts
+from shardline.torch._modules import Parameters, runtime_of, sharded_parts
 from shardline.torch._runtime import in_autograd
 from shardline.torch._scheduler import Stop
 
 
 def barrier(model: nn.Module) -> None:
     """Waits until all ranks have called it, and meanwhile serves those that still run the model."""
-    sharded_parts(model)[0].runtime.wait(Stop.BARRIER)
+    runtime_of(model).wait(Stop.BARRIER)
 
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
-    """Backward passes inside keep their gradients whole and on this rank, for the next outside."""
+    """Keeps gradients whole and on this rank, until a backward pass outside reduces them."""
     parts = sharded_parts(model)
     unsynced = parts[0].runtime.scheduler.unsynced
     units = {slot.unit.index for part in parts for slot in part.slots.values()} - unsynced

@@ -21,9 +21,9 @@ from shardline.torch._fsdp_optimizer import (
     gather_optimizer_state,
     groups_of,
 )
-from shardline.torch._fsdp_units import Wrapping, is_sharded
-from shardline.torch._modules import Parameters, sharded_parts
-from shardline.torch._ranks import CPU
+from shardline.torch._fsdp_units import Wrapping
+from shardline.torch._links import CPU
+from shardline.torch._modules import Parameters, is_sharded, sharded_parts
 from shardline.torch._shard import choice
 from shardline.torch._state import gather_state, gathered_parts
 
@@ -223,7 +223,7 @@ class FullyShardedDataParallel(nn.Module):  # type: ignore[misc]
             FullyShardedDataParallel.set_state_dict_type(module, **vars(before))
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
-        """With `keep_vars`, the sharded parameters themselves."""
+        """With `keep_vars`, it returns the sharded parameters themselves."""
         earlier = set(destination or ())
         state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=True)
         if keep_vars:
@@ -358,7 +358,7 @@ skip_code(FullyShardedDataParallel.forward.__code__)  # torch.compile begins ins
 
 
 def outermost_parts(module: nn.Module, inside: bool = False) -> list[Parameters]:
-    """Those of the module's own unit, without the units that it holds."""
+    """The parameters of the module's own unit, without those of the units inside it."""
     sharded = is_sharded(module)
     if inside and sharded and module._parameters.unit:
         return []

@@ -1,4 +1,4 @@
-"""The keywords of PyTorch's FSDP1 and of FairScale, and what they come down to."""
+"""Translates the keywords of PyTorch's FSDP1 and of FairScale into `Settings`."""
 
 import os
 from dataclasses import dataclass, fields, replace

@@ -3,20 +3,19 @@
 from typing import Any
 
 import torch
-import torch.distributed as distributed
 from torch import Tensor, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import _CHECKPOINT_PREFIX
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardline._errors import InputError
-from shardline.torch._modules import sharded_parts
+from shardline.torch._guards import COUNTERS
+from shardline.torch._links import CPU
+from shardline.torch._modules import runtime_of, sharded_parts
 from shardline.torch._scheduler import Stop
 from shardline.torch._sharding import from_first_rank
 from shardline.torch._state import gather_like, slots_of
 from shardline.torch._unit import Slot
-
-COUNTERS = ("step", "mu_product", "eta", "mu")  # have a scalar parameter's shape, but not its role
 
 
 def names_of(model: nn.Module) -> dict[Tensor, str]:
@@ -36,7 +35,7 @@ def groups_of(model: nn.Module, optimizer: Any) -> list[list[str]]:
 
 
 def by_name(state: dict[str, Any], groups: list[list[str]]) -> dict[str, Any]:
-    """From the optimizer's own form, which numbers the parameters."""
+    """Keys an optimizer's own state dict, which numbers the parameters, by their names."""
     saved = state["param_groups"]
     if [len(group["params"]) for group in saved] != list(map(len, groups)):
         raise InputError("this optimizer state was saved for other groups of parameters")
@@ -51,7 +50,7 @@ def by_name(state: dict[str, Any], groups: list[list[str]]) -> dict[str, Any]:
 def gather_optimizer_state(
     model: nn.Module, state: dict[str, Any], rank0_only: bool, to_cpu: bool
 ) -> dict[str, Any]:
-    runtime, slots = sharded_parts(model)[0].runtime, slots_by_name(model)
+    runtime, slots = runtime_of(model), slots_by_name(model)
     runtime.wait(Stop.FULL_STATE)
     keeps = not rank0_only or runtime.ranks.rank == 0
     for name, values in state["state"].items():
@@ -69,7 +68,7 @@ def cut_optimizer_state(
     model: nn.Module, optimizer: Any, state: Any, rank0_only: bool
 ) -> dict[str, Any]:
     """What `optimizer.load_state_dict` takes. With `rank0_only`, the others' `state` is unread."""
-    runtime, slots = sharded_parts(model)[0].runtime, slots_by_name(model)
+    runtime, slots = runtime_of(model), slots_by_name(model)
     sends = runtime.ranks.rank == 0
     if rank0_only:  # first all but the tensors, so that those can go one at a time
         runtime.wait(Stop.FULL_STATE)
@@ -98,7 +97,7 @@ def cut_optimizer_state(
             return value
         slot = slots.get(name)
         if rank0_only:
-            value = from_first_rank(runtime, value, torch.device("cpu"), known=True)
+            value = from_first_rank(runtime, value, CPU, known=True)
         if slot is None or (not value.ndim and (slot.shape or key in COUNTERS)):
             return value.clone()
         if value.shape != slot.shape:
@@ -129,7 +128,7 @@ def clip_gradients(model: nn.Module, max_norm: float, order: float) -> Tensor:
     part = sharded_parts(model)[0]
     ranks, device = part.runtime.ranks, part.device
     part.runtime.wait(Stop.BARRIER)
-    gradients, shared, own = [], [torch.zeros((), device=device)], []
+    gradients, norms, unsharded_norms = [], [torch.zeros((), device=device)], []
     for gradient in (each.grad for each in model.parameters() if each.grad is not None):
         sharded = isinstance(gradient, DTensor)
         gradients.append(local := gradient.to_local() if sharded else gradient)
@@ -138,15 +137,13 @@ def clip_gradients(model: nn.Module, max_norm: float, order: float) -> Tensor:
             norm = torch.linalg.vector_norm(local, order, dtype=wide).to(device, torch.float32)
             if sharded:
                 copies = ranks.size / gradient._spec.num_shards
-                shared.append(norm / copies ** (1 / order))
+                norms.append(norm / copies ** (1 / order))
             else:
-                own.append(norm)
+                unsharded_norms.append(norm)
     by_rank = torch.zeros(ranks.size, device=device)
-    by_rank[ranks.rank] = torch.linalg.vector_norm(torch.stack(shared), order)
-    with ranks.explaining_failures():
-        group = ranks.control if device.type == "cpu" else ranks.group
-        distributed.all_reduce(by_rank, group=group)
-    total = torch.linalg.vector_norm(torch.stack([*by_rank, *own]), order)
+    by_rank[ranks.rank] = torch.linalg.vector_norm(torch.stack(norms), order)
+    ranks.all_reduce(by_rank)
+    total = torch.linalg.vector_norm(torch.stack([*by_rank, *unsharded_norms]), order)
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     for place in {each.device for each in gradients}:
         torch._foreach_mul_([each for each in gradients if each.device == place], factor.to(place))

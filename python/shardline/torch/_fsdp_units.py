@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardline._errors import InputError
 from shardline.torch._fsdp_keywords import Keywords, refuse
-from shardline.torch._modules import Parameters
+from shardline.torch._modules import is_sharded, own_tensors
 from shardline.torch._ranks import start_distributed
 from shardline.torch._sharding import choose_device, shard_units
 
@@ -24,16 +24,6 @@ ONLY_FOR_THE_ROOT = (
     "ignored_modules",
     "ignored_states",
 )
-
-
-def is_sharded(module: nn.Module) -> bool:
-    return isinstance(module._parameters, Parameters)
-
-
-def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None:
-            yield name, tensor
 
 
 def inside_out(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -58,7 +48,7 @@ class Wrapping:
         self.left_alone = self.ignored_modules | set(filter(is_sharded, root.modules()))
 
         given = keywords.compute_device if keywords.device_id is None else keywords.device_id
-        self.device = choose_device(root, given, True)  # both compute on a GPU if there is one
+        self.device = choose_device(root, given, True)  # FSDP1 and FairScale prefer a GPU
 
     def run(self) -> dict[nn.Module, Keywords]:
         """Returns the modules that head a unit."""
@@ -123,7 +113,7 @@ class Wrapping:
         return inner
 
     def modules_of(self, head: nn.Module) -> list[nn.Module]:
-        """Those that are not sharded yet, breadth first."""
+        """The head's modules that are not sharded yet, breadth first."""
         found = [] if head in self.ignored_modules else [head]
         seen = {head, *self.ignored_modules}
         for module in found:

@@ -1,4 +1,4 @@
-"""Steps in where PyTorch would do the wrong thing to a sharded parameter, and without a word."""
+"""Steps in where PyTorch would silently do the wrong thing to a sharded parameter."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ def guard_dtensors() -> None:
 
 
 def refuse_original(slot: Slot, original: Any) -> None:
-    """For a parameter that a shard has replaced, and that the script may still refer to."""
+    """Refuses gradients for a parameter that a shard has replaced. The script may still hold it."""
 
     def refuse(_: Tensor) -> None:
         raise InputError(
@@ -58,7 +58,7 @@ def refuse_original(slot: Slot, original: Any) -> None:
 
 
 def fit_state(slot: Slot, state: dict[str, Any]) -> None:
-    """An optimizer loads any state that it is given: a whole one, or another rank's shards."""
+    """Cuts whole tensors to this rank's shard, and refuses another's. An optimizer loads either."""
     for key, value in state.items():
         if isinstance(value, Tensor) and value.shape == slot.shape and key not in COUNTERS:
             state[key] = slot.own_shard(value, value.dtype, "the optimizer's state")

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 T = TypeVar("T")
 Transfer = Generator[None, None, T]
 
@@ -28,7 +30,7 @@ def finish(transfer: Transfer[T]) -> T:
 class Link(Protocol):
     rank: int
     size: int
-    overlaps: bool  # with computing, so that prefetching gains something
+    overlaps: bool  # whether transfers run beside computing, so that prefetching helps
 
     def gather(
         self, shards: Sequence[Tensor], chunks: Sequence[int], dtype: torch.dtype
@@ -50,7 +52,7 @@ class Uploader:
 
     @contextlib.contextmanager
     def copying(self, targets: list[Tensor], shards: Sequence[Tensor]) -> Iterator[Any]:
-        """What is started inside follows the copies. Gives an event if the host must wait.
+        """Work that is started inside runs after the copies. Gives any event to wait for.
 
         Targets belong to the computing stream, which must wait before it lets go of them.
         """
@@ -82,12 +84,11 @@ def concatenate(terms: list[Tensor | None], chunks: Sequence[int], out: Tensor) 
 
 
 class Alone:
-    rank, size = 0, 1
+    rank, size, overlaps = 0, 1, False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.uploader = Uploader(device)
-        self.overlaps = False
 
     def gather(
         self, shards: Sequence[Tensor], chunks: Sequence[int], dtype: torch.dtype

@@ -1,6 +1,6 @@
-"""What a sharded model's modules are given: a dict of parameters, and a wrapper round their call.
+"""Gives each module of a sharded model a dict of parameters, and a wrapper around its call.
 
-Reading a weight inside a pass gathers it, and that alone makes every result right. As a short cut,
+Reading a weight inside a pass gathers it, and that alone makes every result right. As a shortcut,
 calling a module reads all of its weights at once, and binds them as plain attributes until it
 returns. So a block is one node in autograd's graph, and torch.compile finds ordinary tensors in it.
 """
@@ -33,8 +33,8 @@ class Parameters(dict[str, Any]):
         self.module, self.runtime, self.device = weakref.ref(module), runtime, device
         self.entry = next(runtime.entries)
         self.slots: dict[str, Slot] = {}
-        self.binds: dict[Unit, list[Slot]] = {}  # when the module is called
-        self.unit: Unit | None = None  # that this module heads
+        self.binds: dict[Unit, list[Slot]] = {}  # bound when the module is called
+        self.unit: Unit | None = None  # the unit that this module heads, if any
         self.moves_inputs = False
         self.input_dtype: torch.dtype | None = None
         self.is_whole = False  # inside `gathered`
@@ -70,7 +70,7 @@ class Parameters(dict[str, Any]):
 
     def __delitem__(self, name: str) -> None:
         if name in self.slots:
-            raise InputError(f"{self.slots[name].name} is sharded, and cannot go; {SHARD_LAST}")
+            raise InputError(f"{self.slots[name].name} is sharded, and must stay; {SHARD_LAST}")
         dict.__delitem__(self, name)
 
     def __reduce_ex__(self, _: Any) -> NoReturn:
@@ -98,7 +98,7 @@ class Parameters(dict[str, Any]):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def is_covered(self) -> bool:
-        """Whether a module further out has done all that there is to do."""
+        """Whether an enclosing module's call has already bound all of this module's weights."""
         if self.unit or not self.runtime.thread.depth:
             return self.is_whole and not self.unit
         return all(slot.bound is not None for slots in self.binds.values() for slot in slots)
@@ -172,7 +172,7 @@ class Visit:
         return output
 
 
-# torch.compile of a block passes over these, and compiles the block's own forward.
+# torch.compile of a block skips these, and compiles the block's own forward.
 for function in (Parameters.call, Parameters.call_through, Visit.__init__):
     skip_code(function.__code__)
 
@@ -201,14 +201,23 @@ def bound(runtime: Runtime, slots: list[Slot]) -> Iterator[None]:
             )
 
 
+def is_sharded(module: nn.Module) -> bool:
+    return isinstance(module._parameters, Parameters)
+
+
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    tensors = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in tensors if tensor is not None]
+
+
 def check_ready(root: nn.Module) -> None:
-    """Refuses what would train wrongly and without a word."""
+    """Refuses a model that would silently train wrongly."""
     stack = [("", root)]
     while stack:
         prefix, module = stack.pop()
-        sharded = isinstance(module._parameters, Parameters)
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and tensor.is_meta:
+        sharded = is_sharded(module)
+        for name, tensor in own_tensors(module):
+            if tensor.is_meta:
                 raise StateError(f"{prefix}{name} is still on the meta device; load or set it")
             if not sharded and isinstance(tensor, nn.Parameter) and tensor.requires_grad:
                 raise InputError(
@@ -228,3 +237,7 @@ def sharded_parts(model: nn.Module) -> list[Parameters]:
     if not parts:
         raise InputError(f"this {type(model).__name__} is not sharded; call shard first")
     return parts
+
+
+def runtime_of(model: nn.Module) -> Runtime:
+    return sharded_parts(model)[0].runtime

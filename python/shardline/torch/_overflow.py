@@ -28,10 +28,8 @@ def unscale(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         torch.cuda.current_stream().synchronize()  # the scaler does not wait for its copies
     op([getattr(each, "_local_tensor", each) for each in gradients], found_inf, *rest, **kwargs)
     for ranks in owners:
-        group = ranks.control if found_inf.device.type == "cpu" else ranks.group
-        with ranks.explaining_failures():
-            distributed.all_reduce(found_inf, distributed.ReduceOp.MAX, group)
+        ranks.all_reduce(found_inf, distributed.ReduceOp.MAX)
 
 
-def share_overflows() -> None:
+def synchronize_overflows() -> None:
     HANDLERS[UNSCALE] = unscale

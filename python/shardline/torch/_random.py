@@ -34,7 +34,7 @@ def draw(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     mesh, placements, shard = tensor.device_mesh, tensor.placements, tensor._local_tensor
     ours = any(mesh in runtime.ranks.meshes() for runtime in runtimes.values())
     if not ours or any(each.is_partial() for each in placements):
-        del HANDLERS[op]  # PyTorch's own way has no name to call it by
+        del HANDLERS[op]  # PyTorch's default handler can be reached only by removing ours
         try:
             return op(*args, **kwargs)
         finally:

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardline._errors import Error, InputError, RunError
-from shardline.torch._links import Alone, GroupLink, Link
+from shardline.torch._links import CPU, Alone, GroupLink, Link
 from shardline.torch._shared_memory import connect_host
 
 OTHER_LAUNCHERS_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 LEFT_KEY = "shardline/left"
-CPU = torch.device("cpu")
 
 
 def local_gpu() -> torch.device:
@@ -27,7 +27,7 @@ def local_gpu() -> torch.device:
 
 
 def start_distributed(device: torch.device) -> None:
-    """From torchrun's variables, or as a lone rank."""
+    """Starts the default group from torchrun's variables, or as a lone rank."""
     if distributed.is_initialized():
         return
     # NCCL refuses ranks that share a GPU.
@@ -83,7 +83,7 @@ class Ranks:
             atexit.register(self.announce_leaving)
 
     def split(self, parts: Sequence[list[int]], backend: str) -> Any:
-        """This rank's among new groups."""
+        """Makes a group of each part, and returns this rank's."""
         own = self.members[self.rank]
         if self.size < distributed.get_world_size():  # the other ranks are not here to take part
             part = next(part for part in parts if own in part)
@@ -99,6 +99,9 @@ class Ranks:
             self.layouts[key] = self.new_layout(*key)
         return self.layouts[key]
 
+    def serves(self, device: torch.device) -> bool:
+        return any(each.type == device.type for each in self.group._device_types)
+
     def meshes(self) -> set[DeviceMesh]:
         return {layout.mesh for layout in self.layouts.values()}
 
@@ -107,7 +110,7 @@ class Ranks:
         hybrid = columns < self.size
 
         def groups_on(place: torch.device) -> list[Any]:
-            served = any(each.type == place.type for each in self.group._device_types)
+            served = self.serves(place)
             if served and not hybrid:
                 return [self.group]
             usual = "gloo" if place.type == "cpu" else "nccl"
@@ -144,6 +147,10 @@ class Ranks:
             start += size
         return united
 
+    def all_reduce(self, tensor: Tensor, op: Any = distributed.ReduceOp.SUM) -> None:
+        with self.explaining_failures():
+            distributed.all_reduce(tensor, op, self.control if tensor.is_cpu else self.group)
+
     def collect(self, value: Any) -> list[Any]:
         values = [None] * self.size
         with self.explaining_failures():
@@ -161,7 +168,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def explaining_failures(self) -> Iterator[None]:
-        """Says what a backend's complaint about a connection means."""
+        """Turns a backend's connection error into a RunError that names the likely cause."""
         try:
             yield
         except (RuntimeError, OSError) as error:

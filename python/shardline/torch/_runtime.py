@@ -44,7 +44,7 @@ def in_autograd() -> bool:
 
 
 class Runtime:
-    """One serves all models of a process group, so that their collectives have one order."""
+    """All models of a process group share a runtime, so their collectives have one order."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -157,7 +157,7 @@ class Runtime:
                 )
 
     def held_back(self) -> list[Slot]:
-        """Those with a gradient that `no_sync` has kept on this rank."""
+        """The slots with a gradient that `no_sync` has kept on this rank."""
         units = (self.units[unit] for unit in self.scheduler.pending)
         return [slot for unit in units for slot in unit.slots if slot.term is not None]
 
@@ -165,7 +165,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:
-        """Out of sight of the script's modes, such as a selective checkpoint's."""
+        """Runs actions outside the script's autograd and dispatch modes, such as a checkpoint's."""
         if self.failure:
             raise StateError(f"the ranks are out of step since {self.failure}")
         try:
@@ -181,7 +181,7 @@ class Runtime:
             raise
 
     def fail(self, error: BaseException) -> None:
-        """After an action that was cut short. A lone rank can start afresh."""
+        """Records that an action was cut short. A lone rank can instead start afresh."""
         if self.ranks.size > 1:
             self.failure = self.failure or f"an earlier {error!r}"
             return

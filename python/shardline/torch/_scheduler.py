@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 KIND_BITS = 64
 KIND_MASK = 2**KIND_BITS - 1
-# So many of a step's passes of one kind have an order of their own. Turn 0 is the latest pass.
+# A step's first MOST_TURNS passes of a kind each have their own order. Turn 0 is the latest pass.
 MOST_TURNS = 64
 
 
@@ -117,7 +117,7 @@ class Scheduler:
         self.held: set[int] = set()  # gathered, though perhaps out of date
         self.usable: set[int] = set()  # of those, the ones that this pass may read
         self.trusted: set[int] = set()  # of those, the ones that the next forward pass may read
-        self.reduces = False  # a forward pass does only if there is a backward pass inside it
+        self.reduces = False  # true in a forward pass only if a backward pass runs inside it
         self.active: list[int] = []  # visited, and not yet left behind
         self.forward_kinds: deque[int] = deque(maxlen=8)  # since the last backward pass
         self.ahead: tuple[int, int] | None = None  # a prefetched unit, and its place in the order

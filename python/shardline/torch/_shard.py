@@ -1,4 +1,4 @@
-"""`shard`: its keywords, and what they come down to."""
+"""`shard`: checks its keywords, and translates them into `Settings`."""
 
 from typing import Any, TypeVar
 

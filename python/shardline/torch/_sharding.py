@@ -14,10 +14,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from shardline._errors import InputError
 from shardline.torch._control import generating, no_sync
 from shardline.torch._guards import guard_dtensors, refuse_original
-from shardline.torch._modules import SHARD_LAST, Parameters
-from shardline.torch._overflow import share_overflows
+from shardline.torch._links import CPU
+from shardline.torch._modules import SHARD_LAST, Parameters, is_sharded
+from shardline.torch._overflow import synchronize_overflows
 from shardline.torch._random import draw_as_if_whole
-from shardline.torch._ranks import CPU, Layout, local_gpu, start_distributed
+from shardline.torch._ranks import Layout, local_gpu, start_distributed
 from shardline.torch._runtime import Runtime, runtime_for
 from shardline.torch._scheduler import Policy, Stop
 from shardline.torch._state import cut_state
@@ -27,15 +28,13 @@ from shardline.torch._unit import Slot, Unit
 
 @dataclass(frozen=True)
 class Settings:
-    """What `shard` and `FullyShardedDataParallel` both come down to."""
+    """How to shard, as `shard` and `FullyShardedDataParallel` both describe it."""
 
     policy: Policy = field(default_factory=Policy)
-    shard_group: int | None = None  # all ranks
+    shard_group: int | None = None  # None means all ranks
     precision: torch.dtype | None = None  # of gathered weights
-    reduce_precision: torch.dtype | None = None  # fp32
-    unconverted: tuple[type, ...] = (_BatchNorm,)  # their weights must match their statistics
-    convert_root_inputs: bool = True  # to `precision`
-    convert_unit_inputs: bool = True
+    reduce_precision: torch.dtype | None = None  # None means fp32
+    convert_unit_inputs: bool = True  # to `precision`; the root's inputs are always converted
     offload: bool = False
 
 
@@ -50,7 +49,7 @@ class Place:
 
 
 def choose_device(model: nn.Module, device: Any, offload: bool) -> torch.device:
-    """The model's own, unless it is not meant to stay where it is."""
+    """The device that computes. An offloaded or meta model defaults to a GPU, if there is one."""
     if device is not None:
         chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     else:
@@ -83,7 +82,7 @@ def find_places(model: nn.Module, ignored: Collection[Tensor]) -> dict[Tensor, l
     left_out = set(ignored)
     for prefix, path in walk((model,)):
         module = path[-1]
-        if isinstance(module._parameters, Parameters):
+        if is_sharded(module):
             continue
         if isinstance(module, torch.jit.ScriptModule) and any(True for _ in module.parameters()):
             raise InputError(
@@ -120,8 +119,7 @@ def from_first_rank(runtime: Runtime, tensor: Tensor, device: torch.device, know
         return tensor.detach().to("meta")
     if ranks.size == 1 or tensor.layout != torch.strided:
         return tensor.detach()
-    served = any(each.type == device.type for each in ranks.group._device_types)
-    group, device = (ranks.group, device) if served else (ranks.control, CPU)
+    group, device = (ranks.group, device) if ranks.serves(device) else (ranks.control, CPU)
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     if ranks.rank == 0:
         copy.copy_(tensor.detach())
@@ -138,8 +136,8 @@ def shard_units(
     group: Any = None,
     ignored: Collection[Tensor] = (),
 ) -> None:
-    """`heads` head a unit each, and the model heads the rest. Parts may be sharded already."""
-    if isinstance(model._parameters, Parameters):
+    """Makes a unit of each of `heads`, and one of the rest. Parts may be sharded already."""
+    if is_sharded(model):
         raise InputError(f"this {type(model).__name__} is sharded already")
     places = find_places(model, ignored)
     start_distributed(device)
@@ -152,12 +150,10 @@ def shard_units(
         raise InputError(f"shard_group={columns} does not divide the {ranks} ranks")
 
     runtime = runtime_for(group)
-    share_overflows()
+    synchronize_overflows()
     guard_dtensors()
     draw_as_if_whole()
-    new = {
-        m: name for name, m in model.named_modules() if not isinstance(m._parameters, Parameters)
-    }
+    new = {m: name for name, m in model.named_modules() if not is_sharded(m)}
     if any(each._parameters.runtime is not runtime for each in model.modules() if each not in new):
         raise InputError("a part of this model is sharded over another process group")
     for module, name in new.items():  # PEFT takes a shard's size for the layer's
@@ -181,7 +177,7 @@ def shard_units(
     make_units(runtime, model, [each for each in new if each in heads], settings, layout)
     flags = [not each.is_meta for each in (*places, *buffers.values())]
     known = iter(runtime.ranks.collect(flags)[0])
-    while places:  # a whole parameter goes as soon as its shard is made
+    while places:  # each whole parameter is freed as soon as its shard is made
         original = next(iter(places))
         values = from_first_rank(runtime, original, device, next(known))
         add_slot(runtime, original, values, places.pop(original), settings)
@@ -206,7 +202,7 @@ def make_units(
         parameters.unit = Unit(len(runtime.units), layout, settings.reduce_precision)
         runtime.units.append(parameters.unit)
         policies.append(replace(policy))
-        if settings.convert_root_inputs if head is model else settings.convert_unit_inputs:
+        if head is model or settings.convert_unit_inputs:
             parameters.input_dtype = settings.precision
     model._parameters.moves_inputs = layout.device.type != "cpu"
     for _, path in walk((model,)):
@@ -227,7 +223,7 @@ def add_slot(
     parameter = slot and slot.parameter
     if parameter is None:
         unit = head._parameters.unit
-        converted = not isinstance(places[0].module, settings.unconverted)
+        converted = not isinstance(places[0].module, _BatchNorm)  # it must match its statistics
         slot = Slot(unit, places[0].name, original, settings.precision if converted else None)
         slot.bit = 1 << len(runtime.slots)
         runtime.slots.append(slot)

@@ -19,17 +19,16 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from shardline.torch._links import Transfer
+from shardline.torch._links import CPU, Transfer
 
 ROW_BYTES = 2 * 2**20  # few meetings, and a round still fits the last-level cache
-ALWAYS_MAPPED_BYTES = 32 * 2**20  # by glibc
+ALWAYS_MAPPED_BYTES = 32 * 2**20  # glibc maps every block of this size afresh
 MADV_HUGEPAGE = 14
 LIBC = ctypes.CDLL(None)
-CPU = torch.device("cpu")
 
 
 def allocate(elements: int, dtype: torch.dtype) -> Tensor:
-    """malloc maps a large block anew each time. Small pages cost more to touch than to fill."""
+    """Asks for huge pages, since faulting in a fresh block's small pages is slower than a copy."""
     tensor = torch.empty(elements, dtype=dtype, device=CPU)
     if tensor.nbytes >= ALWAYS_MAPPED_BYTES:
         start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)

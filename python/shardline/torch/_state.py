@@ -1,4 +1,4 @@
-"""Whole weights, outside a pass: reading, loading and changing them."""
+"""Reads, loads and changes whole weights outside a pass."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardline._errors import StateError
-from shardline.torch._links import finish
+from shardline.torch._links import CPU, finish
 from shardline.torch._modules import Parameters, check_ready, sharded_parts
-from shardline.torch._ranks import CPU
 from shardline.torch._runtime import Runtime
 from shardline.torch._scheduler import Stop
 from shardline.torch._unit import Slot

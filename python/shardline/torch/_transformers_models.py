@@ -1,4 +1,4 @@
-"""What a sharded model needs among transformers, PEFT and Accelerate. It imports none of them."""
+"""Makes a sharded model work with transformers, PEFT and Accelerate, without importing them."""
 
 import functools
 import sys
@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardline._errors import InputError, RunError, StateError
 from shardline.torch._control import barrier
-from shardline.torch._modules import check_ready, sharded_parts
+from shardline.torch._modules import check_ready, runtime_of
 from shardline.torch._runtime import Runtime, runtimes
 from shardline.torch._scheduler import Stop
 
@@ -31,7 +31,7 @@ class NoDataParallel:
 
 
 def check_accelerate() -> None:
-    """Else each rank would take all the data, and write its shards over the others'."""
+    """Unless Accelerate sees all ranks, each takes all the data and writes the same files."""
     accelerate = sys.modules.get("accelerate.state")
     seen = accelerate and accelerate.AcceleratorState._shared_state.get("num_processes")
     if seen and distributed.is_initialized() and seen != distributed.get_world_size():
@@ -52,8 +52,8 @@ def parameters_as_read(model: nn.Module, recurse: bool = True) -> Iterator[Any]:
 
 
 def on_first_rank(model: nn.Module, write: Callable[[], Any]) -> None:
-    """All ranks return when it is done, or raise if it has failed."""
-    ranks = sharded_parts(model)[0].runtime.ranks
+    """Runs `write` on rank 0. All ranks return when it is done, or raise if it has failed."""
+    ranks = runtime_of(model).ranks
     failure = None
     if ranks.rank == 0:
         try:
@@ -92,7 +92,7 @@ def left_out_of_adapters(model: Any) -> set[str]:
 
 def state_to_save(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """On rank 0, all that `save_pretrained` writes is whole. All ranks must call it."""
-    runtime = sharded_parts(model)[0].runtime
+    runtime = runtime_of(model)
     check_ready(model)
     try:
         runtime.wait(Stop.FULL_STATE)

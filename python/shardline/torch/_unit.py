@@ -46,7 +46,7 @@ class Slot:
 
     @property
     def parameter(self) -> Any:
-        """The sharded one, or None once the model is gone."""
+        """The sharded parameter, or None once the model is gone."""
         if self.set_aside is not None:
             return self.set_aside
         for ref, name in self.owners:
@@ -61,7 +61,7 @@ class Slot:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the parameter, which `model.to` may have changed."""
+        """The parameter's dtype, which `model.to` may have changed."""
         if (parameter := self.parameter) is not None:
             self.stored_dtype = parameter.dtype
         return self.stored_dtype
@@ -84,7 +84,7 @@ class Slot:
         return DTensor.from_local(local, layout.mesh, placements, shape=self.shape, stride=stride)
 
     def own_shard(self, value: Tensor, dtype: torch.dtype, source: str) -> DTensor:
-        """Of a whole tensor, or of one that is sharded already."""
+        """This rank's shard of a whole tensor, or of one that is sharded already."""
         if not isinstance(value, DTensor):
             return self.cut(value, dtype)
         mesh, link = value.device_mesh, self.unit.layout.link
@@ -122,7 +122,7 @@ class Slot:
         return None if grad is None else (id(grad), grad._version + grad._local_tensor._version)
 
     def watch_grad(self) -> None:
-        """Gives `zero_grad` something to act on, while the term is out of its sight."""
+        """Gives `zero_grad` a `.grad` to act on, so that the held-back term can follow it."""
         parameter = self.parameter
         if parameter is not None and parameter.grad is None:
             with torch.inference_mode(False):
@@ -175,7 +175,7 @@ class Unit:
                 slot.whole = flat[: slot.shape.numel()].view(slot.shape)
 
     def release(self) -> None:
-        """Only lets go. Whatever still refers to a weight keeps it alive, and unchanged."""
+        """Only drops references. Whatever still refers to a weight keeps it alive, unchanged."""
         self.finish_gather()
         for slot in self.slots:
             slot.whole = None

@@ -21,7 +21,8 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from shardline._errors import InputError
 from shardline.torch._control import barrier
-from shardline.torch._modules import Parameters, sharded_parts
+from shardline.torch._guards import fit_state
+from shardline.torch._modules import is_sharded, runtime_of, sharded_parts
 from shardline.torch._shard import shard
 from shardline.torch._state import slots_of
 from shardline.torch._transformers_models import (
@@ -112,7 +113,7 @@ class Sharded(Trainer):  # type: ignore[misc]
 
     def _shard(self, model: nn.Module) -> nn.Module:
         args = self.args
-        if not isinstance(model._parameters, Parameters):
+        if not is_sharded(model):
             # Under autocast alone, autograd would keep a whole copy of each weight.
             precision = "bf16" if args.bf16 else "fp16" if args.fp16 else None
             shard(model, device=args.device, **{"precision": precision, **self.shard_keywords})
@@ -158,7 +159,7 @@ class Sharded(Trainer):  # type: ignore[misc]
             accelerator.no_sync = lambda model: contextlib.nullcontext()
 
     def _move_model_to_device(self, *_: Any) -> None:
-        """Only its shards go there."""
+        """Does nothing, since `shard` moves only the shards to the device."""
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         self._shard(self.model)  # `model_init` makes a new one for each run
@@ -181,8 +182,8 @@ class Sharded(Trainer):  # type: ignore[misc]
             super()._save_checkpoint(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        runtime = sharded_parts(self.model)[0].runtime
-        state = pytree.tree_map(partial(whole_on_first_rank, runtime), self.optimizer.state_dict())
+        gather = partial(whole_on_first_rank, runtime_of(self.model))
+        state = pytree.tree_map(gather, self.optimizer.state_dict())
 
         def write() -> None:
             torch.save(state, Path(output_dir, OPTIMIZER_NAME))
@@ -203,17 +204,14 @@ class Sharded(Trainer):  # type: ignore[misc]
         load = partial(torch.load, map_location="cpu", weights_only=True)
         saved = load(Path(checkpoint, OPTIMIZER_NAME), mmap=True)
         slots = {slot.parameter: slot for slot in slots_of(sharded_parts(self.model))}
-        # If these differ, the optimizer says so.
+        # If the saved groups differ from the optimizer's, load_state_dict refuses them.
         for group, theirs in zip(self.optimizer.param_groups, saved["param_groups"], strict=False):
             for parameter, index in zip(group["params"], theirs["params"], strict=False):
                 state = saved["state"].get(index, {})
-                for key, value in state.items():
-                    if not isinstance(value, Tensor):
-                        continue
-                    if parameter in slots and value.shape == parameter.shape and key != "step":
-                        state[key] = slots[parameter].cut(value, value.dtype)
-                    else:
-                        state[key] = value.clone()  # so that the file is let go
+                if parameter in slots:
+                    fit_state(slots[parameter], state)
+                # Other tensors are copied, so that the file is no longer mapped.
+                state |= {key: each.clone() for key, each in state.items() if type(each) is Tensor}
         self.optimizer.load_state_dict(saved)
         self.lr_scheduler.load_state_dict(load(Path(checkpoint, SCHEDULER_NAME)))
 
