@@ -25,8 +25,8 @@
 // Threads   One thread at a time may use a handle. Handles are independent of each other, but
 //           threads that create trainers at the same time need different communicators.
 // Forks     A forked child gets SL_BAD_STATE from its parent's trainers, and may destroy them.
-//           It can create its own on a thread that has not used one, unless its parent's had
-//           several ranks.
+//           It can create its own on a thread that has not used one, unless a trainer of its
+//           parent's had several ranks.
 // Pointers  Arguments are borrowed for the call only. An output that is "optional" may be NULL.
 #ifndef SHARDLINE_H
 #define SHARDLINE_H
@@ -42,16 +42,16 @@ extern "C" {
 typedef enum sl_status {
     SL_OK = 0,
     SL_BAD_INPUT = 1, // an argument, an option or a file is at fault
-    SL_FAILED = 2,    // the system or the run is
+    SL_FAILED = 2,    // the system or the run has failed
     SL_NO_MEMORY = 3,
-    SL_BAD_STATE = 4, // the call is out of order, or follows a failure
+    SL_BAD_STATE = 4, // the call was made in the wrong order, or follows a failure
 } sl_status;
 
 // The library's version, such as "0.1.0".
 SL_API const char *sl_version(void);
 
-// One line on this thread's latest failure, or "". It lasts until the thread's next call that
-// fails.
+// A one-line message about this thread's latest failure, or "". It lasts until the thread's next
+// call that fails.
 SL_API const char *sl_message(void);
 
 // Options
@@ -62,8 +62,8 @@ SL_API sl_status sl_options_create(sl_options **options);
 SL_API void sl_options_destroy(sl_options *options); // NULL is allowed
 
 // Names and values are those of `shardline train`, without the dashes in front: ("sharding",
-// "full"), ("lora_rank", "8"), ("paranoid", "on"). A list gains the value. Options of the command's
-// own loop (data, learning rate and schedule, run folder, timeout, trace) are refused by name.
+// "full"), ("lora_rank", "8"), ("paranoid", "on"). A list option is appended to. Options of the
+// command's own loop (data, learning rate and schedule, run folder, timeout, trace) are refused.
 //
 // In a step or an evaluation, each rank may have up to "batch-size" / ranks rows, rounded up, of up
 // to "seq-len" tokens, padding included.
@@ -98,16 +98,16 @@ SL_API sl_status sl_trainer_create(const sl_options *options, const void *commun
 
 // As sl_trainer_create, but without MPI, for launchers such as torchrun. This process is `rank` of
 // `ranks`, and sockets[r] is a stream socket that you have connected to rank r; its own is ignored.
-// They are this trainer's alone. Close them once it is destroyed, or this call has failed. If a
+// Only this trainer may use them. Close them once it is destroyed, or if this call fails. If a
 // rank dies or fails, the others' calls return SL_FAILED.
 SL_API sl_status sl_trainer_create_connected(const sl_options *options, int rank, int ranks,
                                              const int *sockets, sl_trainer **trainer);
 
 SL_API void sl_trainer_destroy(sl_trainer *trainer); // NULL is allowed
 
-// Not collective. "rank", "ranks", "steps" (taken so far, skipped ones included), "updates" (steps
-// not skipped), "max_rows" (of a step, on this rank), "max_length", "vocabulary" or "parameters"
-// (how many sl_trainer_parameter lists).
+// Not collective. `name` is "rank", "ranks", "steps" (taken so far, skipped ones included),
+// "updates" (steps not skipped), "max_rows" (of a step, on this rank), "max_length", "vocabulary"
+// or "parameters" (how many sl_trainer_parameter lists).
 SL_API sl_status sl_trainer_count(const sl_trainer *trainer, const char *name, int64_t *count);
 
 // Not collective. As sl_plan_json, for the plan that this trainer runs.
@@ -136,7 +136,7 @@ SL_API sl_status sl_trainer_evaluate(sl_trainer *trainer, const int64_t *tokens,
                                      const int64_t *labels, const int64_t *mask, int64_t rows,
                                      int64_t length, double *loss, int64_t *targets);
 
-// Not collective. Parameter `index`, by its name and shape in transformers. A tied head is not
+// Not collective. Gives parameter `index`'s name and shape in transformers. A tied head is not
 // listed, and an adapter is <module>.lora_A.weight and <module>.lora_B.weight. A vector has 0
 // columns. The outputs are optional; the name lasts as long as the trainer.
 SL_API sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const char **name,
@@ -146,28 +146,28 @@ SL_API sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, 
 SL_API sl_status sl_trainer_read_parameter(sl_trainer *trainer, const char *name, float *values,
                                            int64_t count);
 
-// Likewise the gradient of the latest step's loss, before clipping and free of any loss scale. A
-// frozen parameter has none: SL_BAD_INPUT. Nor has any other before a step, after a resume, or
-// after a step without targets: SL_BAD_STATE.
+// Every rank receives the whole gradient of the latest step's loss, in fp32, before clipping and
+// without any loss scale. A frozen parameter gives SL_BAD_INPUT. Any other gives SL_BAD_STATE
+// before the first step, after a resume, and after a step without targets.
 SL_API sl_status sl_trainer_read_gradient(sl_trainer *trainer, const char *name, float *values,
                                           int64_t count);
 
 // Writes a checkpoint, atomically, as `folder`, which all ranks must share. It replaces an empty
 // folder, or a checkpoint that this trainer saved or resumed from; files that you added there stay.
 // Another checkpoint is kept as <folder>.previous-N, unless "overwrite" is on. Anything else is
-// refused. Weights that have diverged, so that their loss is not finite or is far above the first
-// step's, replace nothing: SL_FAILED, after which the trainer can still step or resume.
+// refused. Weights that have diverged (their loss is not finite, or is far above the first step's)
+// never replace a checkpoint. The call then returns SL_FAILED, and the trainer remains usable.
 SL_API sl_status sl_trainer_save(sl_trainer *trainer, const char *folder);
 
 // Takes the weights, the optimizer's state, the loss scale and the counts of steps from a
 // checkpoint that the library or the command wrote, on any number of ranks. The trainer keeps its
-// own options. Its config must describe the same model, but for dropout. "optimizer", "freeze",
+// own options. Its config must describe the same model, except for dropout. "optimizer", "freeze",
 // "lora-rank", "lora-alpha" and "lora-targets" must match, and with LoRA the base model's weights.
 SL_API sl_status sl_trainer_resume(sl_trainer *trainer, const char *folder);
 
 // Writes a Hugging Face model as `folder`. With LoRA that is the merged model, or under "merge" off
 // the PEFT adapter. It replaces an earlier export as sl_trainer_save does a checkpoint, but never
-// a model by an adapter. Weights that have diverged are not exported: SL_FAILED.
+// a model by an adapter. Weights that have diverged give SL_FAILED.
 SL_API sl_status sl_trainer_export(sl_trainer *trainer, const char *folder);
 
 #ifdef __cplusplus

@@ -10,7 +10,7 @@ Axis axis_around(AxisUnit unit, double least, double most) {
     return (Axis){unit, least >= 0 ? fmax(0, least - margin) : least - margin, most + margin};
 }
 
-double axis_share(Axis axis, double value) {
+double axis_fraction(Axis axis, double value) {
     return (value - axis.low) / (axis.high - axis.low);
 }
 
@@ -68,7 +68,7 @@ static Ticks choose_ticks(Axis axis) {
         double value = (ceil(axis.low / gap) + ticks.count) * gap;
         if (value > axis.high)
             break;
-        ticks.percents[ticks.count] = 100 * axis_share(axis, value);
+        ticks.percents[ticks.count] = 100 * axis_fraction(axis, value);
         ticks.labels[ticks.count] = value == 0 ? (ShortText){"0"} : text_in(multiple, 7, value);
     }
     return ticks;

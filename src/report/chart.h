@@ -16,15 +16,15 @@ typedef struct {
 
 // The axis for some finite values, with room around them. One that starts at 0 stays there.
 Axis axis_around(AxisUnit unit, double least, double most);
-double axis_share(Axis axis, double value);       // from 0 at `low` to 1 at `high`
+double axis_fraction(Axis axis, double value);    // from 0 at `low` to 1 at `high`
 ShortText axis_text(AxisUnit unit, double value); // "2.718", "1.5M", "1.5 GiB", "20 ms"
 
 static inline double chart_x(Axis axis, double value) {
-    return CHART_WIDTH * axis_share(axis, value);
+    return CHART_WIDTH * axis_fraction(axis, value);
 }
 
 static inline double chart_y(Axis axis, double value) {
-    return CHART_HEIGHT * (1 - axis_share(axis, value));
+    return CHART_HEIGHT * (1 - axis_fraction(axis, value));
 }
 
 // Call these in order. Outside the drawing, coordinates are percentages; within it, they are

@@ -1,5 +1,5 @@
-// Thins a run's metrics as they come, and draws them. A point keeps its steps' range beside their
-// mean, so that no spike is lost.
+// Downsamples a run's metrics as they come, and draws them. A point keeps its steps' range beside
+// their mean, so that no spike is lost.
 #include "report/curves.h"
 
 #include "report/chart.h"
@@ -16,7 +16,7 @@ static const struct {
     int32_t colour;
 } styles[CURVE_COUNT] = {
     [CURVE_LOSS] = {"loss", "Loss by step", "training", AXIS_NUMBER, 0},
-    [CURVE_EVAL_LOSS] = {NULL, NULL, "held-out", AXIS_NUMBER, 2},
+    [CURVE_EVAL_LOSS] = {NULL, NULL, "eval", AXIS_NUMBER, 2},
     [CURVE_NORM] = {"norm", "Gradient norm by step", "before clipping", AXIS_NUMBER, 3},
     [CURVE_SPEED] = {"speed", "Speed by step", "target tokens a second", AXIS_COUNT, 6},
 };
@@ -42,7 +42,7 @@ static void halve(Curves *curves) {
     }
 }
 
-// Values are floats in origin. Beyond their range, sums and axes could overflow.
+// A value beyond a float's range counts as not finite, since it could overflow sums and axes.
 static void add_value(Curves *curves, CurveKind kind, int64_t step, double value) {
     CurvePoint *point =
         &curves->points[kind][(step - curves->first_step) / curves->steps_per_point];
@@ -66,7 +66,7 @@ void curves_add(Curves *curves, const StepMetrics *metrics) {
     if (metrics->evaluated) {
         add_value(curves, CURVE_EVAL_LOSS, step, metrics->eval_loss);
         curves->evaluated = true;
-        curves->held_out = metrics->eval_loss;
+        curves->eval_loss = metrics->eval_loss;
     }
     curves->seconds += metrics->seconds;
     curves->tokens += metrics->tokens;
@@ -100,7 +100,7 @@ static void put_vertex(const Plot *plot, bool first, const CurvePoint *point, do
             chart_y(plot->y, value));
 }
 
-// Points without a gap among them. "h0" makes a lone one show.
+// Draws consecutive points. The closing "h0" makes a lone point visible.
 static void draw_stretch(const Plot *plot, int32_t colour, const CurvePoint *points,
                          int32_t count) {
     if (plot->curves->steps_per_point > 1) {
@@ -127,7 +127,7 @@ static void draw_line(const Plot *plot, CurveKind kind) {
     }
 }
 
-// Under each point lies a strip that tells its value, and a mark if some values were not finite.
+// Under each point lies a strip whose tooltip is its value, and a mark if any was not finite.
 static void draw_strips(const Plot *plot, CurveKind kind) {
     const Curves *curves = plot->curves;
     for (int32_t at = 0; at < CURVE_POINTS; at++) {
@@ -150,7 +150,7 @@ static void draw_strips(const Plot *plot, CurveKind kind) {
     }
 }
 
-// Outside the drawing, which would stretch them.
+// Dots go outside the drawing, which would stretch them.
 static void draw_dots(const Plot *plot, CurveKind kind) {
     for (int32_t at = 0; at < CURVE_POINTS; at++) {
         const CurvePoint *point = &plot->curves->points[kind][at];
@@ -158,16 +158,16 @@ static void draw_dots(const Plot *plot, CurveKind kind) {
             fprintf(plot->out,
                     "<circle class=\"c%d\" cx=\"%.2f%%\" cy=\"%.1f%%\" r=\"3.5\">"
                     "<title>%s, step %.0f: %s</title></circle>\n",
-                    styles[kind].colour, 100 * axis_share(plot->x, mean_step(point)),
-                    100 - 100 * axis_share(plot->y, mean(point)), styles[kind].name,
+                    styles[kind].colour, 100 * axis_fraction(plot->x, mean_step(point)),
+                    100 - 100 * axis_fraction(plot->y, mean(point)), styles[kind].name,
                     mean_step(point), axis_text(styles[kind].unit, mean(point)).text);
     }
 }
 
 static void draw_section(FILE *out, const Curves *curves, CurveKind kind) {
-    bool held_out = kind == CURVE_LOSS && curves->evaluated;
+    bool with_eval = kind == CURVE_LOSS && curves->evaluated;
     CurvePoint whole = whole_curve(curves, kind);
-    if (held_out)
+    if (with_eval)
         whole = join(whole, whole_curve(curves, CURVE_EVAL_LOSS));
     Plot plot = {
         .out = out,
@@ -186,13 +186,13 @@ static void draw_section(FILE *out, const Curves *curves, CurveKind kind) {
     draw_line(&plot, kind);
     draw_strips(&plot, kind);
     chart_end_drawing(out);
-    if (held_out)
+    if (with_eval)
         draw_dots(&plot, CURVE_EVAL_LOSS);
     chart_end(out);
 
     fputs("<ul class=\"legend\">\n", out);
     chart_add_key(out, styles[kind].colour, styles[kind].name, "");
-    if (held_out)
+    if (with_eval)
         chart_add_key(out, styles[CURVE_EVAL_LOSS].colour, styles[CURVE_EVAL_LOSS].name, "");
     if (whole.not_finite > 0)
         chart_add_key(out, COLOUR_NOT_FINITE, "not finite",

@@ -9,21 +9,21 @@ typedef enum { CURVE_LOSS, CURVE_EVAL_LOSS, CURVE_NORM, CURVE_SPEED, CURVE_COUNT
 
 enum { CURVE_POINTS = 400 };
 
-// The values of some consecutive steps.
+// A point summarizes the values of some consecutive steps.
 typedef struct {
-    int64_t count, not_finite; // the rest describes the `count` finite ones
+    int64_t count, not_finite; // the other members describe the `count` finite ones
     double step_sum, sum, least, most;
 } CurvePoint;
 
-// Empty when zeroed.
+// A zeroed one is empty.
 typedef struct {
     int64_t first_step, steps_per_point;
-    double seconds;      // of all steps
-    int64_t tokens;      // likewise
+    double seconds;      // summed over all steps
+    int64_t tokens;      // summed over all steps
     int64_t peak_memory; // over all parts of a resumed run
     StepMetrics last;
     bool evaluated;
-    double held_out; // the latest
+    double eval_loss; // the latest
     CurvePoint points[CURVE_COUNT][CURVE_POINTS];
 } Curves;
 

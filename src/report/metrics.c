@@ -19,7 +19,7 @@ static Status append(File *file, const char *lines, int64_t size, Error *error) 
     return STATUS_OK;
 }
 
-// 0 for a line that a crash has torn, or filled with zeros. `end` is its newline.
+// Returns 0 for a line that a crash has torn or filled with zeros. `end` is its newline.
 static int64_t step_of(const char *line, const char *end) {
     bool whole = text_starts_with(line, opening) && end[-1] == '}' &&
                  !memchr(line, '\0', (size_t)(end - line));
@@ -129,7 +129,7 @@ static double real_of(const json_t *object, const char *name) {
     return json_is_number(value) ? json_number_value(value) : NAN;
 }
 
-// Within limits that keep the sum over all steps from overflowing.
+// The count is clamped, so that the sum over all steps cannot overflow.
 static int64_t count_of(const json_t *object, const char *name, int64_t most) {
     return size_max(0, size_min(json_integer_value(json_object_get(object, name)), most));
 }

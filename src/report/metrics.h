@@ -22,11 +22,11 @@ Status metrics_create(File *file, const char *path, const char *history, int64_t
                       Error *error);
 Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
 
-// Visits a file's steps in rising order, and passes over damaged lines. A null is read as NaN.
+// Visits a file's steps in rising order, and skips damaged lines. A null is read as NaN.
 typedef Status (*MetricsVisitor)(void *context, const StepMetrics *metrics, Error *error);
 Status metrics_read(const char *path, MetricsVisitor visit, void *context, Error *error);
 
-// For the file's last line, which has no eval_loss yet.
+// Adds eval_loss to the file's last line, which must not have one yet.
 Status metrics_add_evaluation(File *file, double eval_loss, Error *error);
 
 // Whether a file is empty, or begins as metrics do.

@@ -61,7 +61,7 @@ void page_text(FILE *out, const char *text) {
     }
 }
 
-// Not open_memstream, which drops text without a sign when it cannot grow.
+// This stands in for open_memstream, which silently drops text when it cannot grow.
 static ssize_t take_text(void *context, const char *text, size_t size) {
     Page *page = context;
     char *grown = pool_resize(&page->pool, page->text, page->size + (int64_t)size, 1);

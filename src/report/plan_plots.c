@@ -1,4 +1,4 @@
-// Sorts a plan's forecast into columns of equal time, and draws those, so that the picture's size
+// Sorts a plan's forecast into columns of equal time, and draws those, so that the plot's size
 // does not depend on the plan's.
 #include "report/plan_plots.h"
 
@@ -11,14 +11,14 @@
 
 // What a stream does in a column.
 typedef struct {
-    double busy;    // the share of the column in which it works
-    double longest; // the share of the instruction that takes most, which is this one:
+    double busy;    // the fraction of the column in which it works
+    double longest; // the fraction that its longest instruction takes; the next two locate that
     ProgramKind program;
     int32_t at;
 } Cell;
 
 typedef struct {
-    const int64_t *memory; // at its fullest moment, by kind
+    const int64_t *memory; // by kind, at the column's peak
     Cell cells[STREAM_COUNT];
 } Column;
 
@@ -80,10 +80,10 @@ static void occupy(Plot *plot, ProgramKind kind, int32_t at, double left, double
     Stream stream = plot->plan->programs[kind].items[at].stream;
     for (int32_t x = column_at(left); x <= column_at(right); x++) {
         Cell *cell = &plot->columns[x].cells[stream];
-        double share = fmax(0, fmin(right, x + 1) - fmax(left, x));
-        cell->busy += share;
-        if (share > cell->longest)
-            *cell = (Cell){cell->busy, share, kind, at};
+        double fraction = fmax(0, fmin(right, x + 1) - fmax(left, x));
+        cell->busy += fraction;
+        if (fraction > cell->longest)
+            *cell = (Cell){cell->busy, fraction, kind, at};
     }
 }
 
@@ -169,8 +169,8 @@ static void draw_memory(const Plot *plot) {
     const PlanTotals *totals = &plot->plan->totals;
     fprintf(out,
             "<section id=\"memory\">\n<h2>Memory of a rank over a step</h2>\n"
-            "<p>The dashed line is what a rank reserves, %s. The key gives each kind at the peak, "
-            "when %s is in use.</p>\n",
+            "<p>The dashed line is what a rank reserves, %s. The legend gives each kind at the "
+            "peak, when %s is in use.</p>\n",
             text_bytes(totals->memory_bytes).text,
             text_bytes(totals->memory_bytes - totals->memory[MEMORY_UNUSED]).text);
     Axis bytes = axis_around(AXIS_BYTES, 0, (double)totals->memory_bytes);

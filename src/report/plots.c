@@ -84,7 +84,7 @@ void plots_open(Plots *plots, const char *metrics_path) {
     Status status = curves ? metrics_read(metrics_path, replay_to_curves, curves, &cause)
                            : FAIL_NO_MEMORY(&cause);
     if (status != STATUS_OK) {
-        progress_note(plots->progress, "Going on without pictures: %s", cause.message);
+        progress_note(plots->progress, "Going on without plots: %s", cause.message);
         return;
     }
     plots->curves = curves;

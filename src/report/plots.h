@@ -5,7 +5,7 @@
 #include "base/progress.h"
 #include "report/report_page.h"
 
-// Does nothing when zeroed. To open it, set the first three, which are borrowed.
+// A zeroed one does nothing. Before plots_open, set the first three members, which are borrowed.
 typedef struct {
     Options options; // as chosen
     const Plan *plan;
@@ -15,14 +15,14 @@ typedef struct {
     Curves *curves;
     File events;
     bool stale;      // the report lacks some steps
-    bool complained; // about the report; once is enough
+    bool complained; // a failure to write the report has been noted
 } Plots;
 
-// Replaces an earlier run's pictures with those of the steps in a metrics file.
+// Replaces an earlier run's plots with those of the steps in a metrics file.
 void plots_open(Plots *plots, const char *metrics_path);
 void plots_add(Plots *plots, const StepMetrics *metrics);
 
-// Puts every step on the disk. A run that is known to have finished never opens its pictures again.
+// Puts every step on the disk. A run that is known to have finished never opens its plots again.
 void plots_flush(Plots *plots);
 
-void plots_close(Plots *plots); // which updates the report too
+void plots_close(Plots *plots); // also updates the report

@@ -1,4 +1,4 @@
-// Lays out the page: totals, a run's curves, the plan's pictures, and the options.
+// Lays out the page: totals, a run's curves, the plan's plots, and the options.
 #include "report/report_page.h"
 
 #include "base/path.h"
@@ -23,10 +23,10 @@ static void put_run_totals(FILE *out, const Options *options, const Curves *curv
             last->step, options->steps);
     put_total(out, "Last step's loss", axis_text(AXIS_NUMBER, last->outcome.loss));
     if (curves->evaluated)
-        put_total(out, "Held-out loss", axis_text(AXIS_NUMBER, curves->held_out));
+        put_total(out, "Eval loss", axis_text(AXIS_NUMBER, curves->eval_loss));
     put_total(out, "Tokens trained", axis_text(AXIS_COUNT, (double)curves->tokens));
     put_total(out, "Time in steps", axis_text(AXIS_SECONDS, curves->seconds));
-    put_total(out, "Resident, at most", text_bytes(curves->peak_memory));
+    put_total(out, "Peak memory", text_bytes(curves->peak_memory));
     fputs("</dl>\n", out);
 }
 
@@ -95,7 +95,7 @@ static bool is_within_input(const char *path, const Options *options) {
     return false;
 }
 
-// It holds curves, which a plan's page lacks and a finished run never draws again.
+// A run's report holds curves, which a plan's page lacks and a finished run never draws again.
 static Status refuse_runs_report(const char *path, Error *error) {
     char folder[PATH_MAX], report[PATH_MAX];
     path_parent(folder, path);

@@ -13,7 +13,7 @@
 #define NAME_SUFFIX ".shardline"
 #define LAST_SECOND 9999999999 // names are sorted as text, so they keep to ten digits
 
-// Each is a field's number × 8, plus its wire type.
+// Each key is a field's number × 8, plus its wire type.
 enum {
     EVENT_WALL_TIME = 1 * 8 + 1,
     EVENT_STEP = 2 * 8 + 0,
@@ -56,7 +56,7 @@ static void put_field(Message *message, uint64_t key, const void *bytes, size_t 
     put_bytes(message, bytes, size);
 }
 
-// CRC-32C, masked.
+// Returns the masked CRC-32C that TensorFlow's records use.
 static uint32_t checksum(const Message *message) {
     uint32_t crc = UINT32_MAX;
     for (size_t index = 0; index < message->size; index++) {

@@ -14,6 +14,6 @@ typedef struct {
 // there before. Times are seconds since 1970. Close the file after a failure too.
 Status tensorboard_create(File *file, const char *folder, double now, Error *error);
 
-// One write, so that a reader can follow the file as it grows.
+// Appends an event in one write, so that a reader can follow the file as it grows.
 Status tensorboard_append(File *file, int64_t step, double time, const Scalar *scalars,
                           int32_t count, Error *error);

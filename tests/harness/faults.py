@@ -95,12 +95,12 @@ def plots_of(out):
         events += [sizes] if sizes else []  # a resumed run empties the earlier ones
     page = "".join(path.read_text() for path in out.glob("report.html")).replace(str(out), "")
     page = re.sub(r"(?s)<section id=.speed.*?</section>", "", page)
-    return events, re.sub(r"<dt>(Time in steps|Resident, at most|--resume)<.*", "", page)
+    return events, re.sub(r"<dt>(Time in steps|Peak memory|--resume)<.*", "", page)
 
 
 def assert_plots_are_whole_or_noted(out, outcome, expected):
     events, page = plots_of(out)
-    if "Going on without pictures: " not in outcome.stdout:
+    if "Going on without plots: " not in outcome.stdout:
         assert events == expected[0] or NO_EVENTS in outcome.stdout, "events were lost unnoticed"
         assert page == expected[1] or NO_REPORT in outcome.stdout, "the report is wrong"
 

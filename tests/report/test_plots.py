@@ -120,7 +120,7 @@ def test_plots_hold_each_step_once_after_resuming_and_overwriting(job, tmp_path)
         wanted = [f"step {row['step']}: {row[field]:.4g}" for row in run.metrics]
         assert page.texts("rect", section) == wanted
     assert page.texts("circle") == [
-        f"held-out, step {row['step']}: {row['eval_loss']:.4g}" for row in run.metrics[1::2]
+        f"eval, step {row['step']}: {row['eval_loss']:.4g}" for row in run.metrics[1::2]
     ]
     assert page.find("path", "speed")
     assert page.find("path", "memory")

@@ -24,7 +24,8 @@ bool launch_is_first(void) {
     return launcher_find().rank <= 0;
 }
 
-// MPICH's mpiexec misses the end of a rank that has not started MPI, so the parent must hear of it.
+// MPICH's mpiexec misses the end of a rank that has not started MPI, so such a rank keeps its stop
+// signals blocked until the parent knows of it.
 void launch_admit_signals(void) {
     if (!local_rank_is_unattached())
         stop_signals_unblock();
@@ -41,7 +42,7 @@ static bool ask_threads_to_sleep(void) {
 }
 
 // Ranks that bound their threads would all choose the same cores. Returns false if none are bound.
-static bool ask_threads_to_roam(void) {
+static bool ask_threads_to_unbind(void) {
     if (!cores_are_bound())
         return false;
     cores_unbind_thread();
@@ -55,7 +56,7 @@ static bool ask_threads_to_roam(void) {
 // Returns whether the environment has changed.
 static bool configure_openmp(void) {
     bool sleeps = ask_threads_to_sleep();
-    return ask_threads_to_roam() || sleeps;
+    return ask_threads_to_unbind() || sleeps;
 }
 
 static Status find_program(char path[PATH_MAX], Error *error) {
@@ -66,7 +67,7 @@ static Status find_program(char path[PATH_MAX], Error *error) {
     return STATUS_OK;
 }
 
-// OpenMP read its settings before main, so this starts again. A failure only costs speed.
+// OpenMP read its settings before main, so the program re-executes. A failure only costs speed.
 static void restart_with_openmp_configured(char **argv) {
     char program[PATH_MAX];
     Error ignored;

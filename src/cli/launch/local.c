@@ -27,49 +27,49 @@
 static const char PARENT_VARIABLE[] = "SHARDLINE_PARENT";
 
 // How often the parent looks for signals that were sent to mpiexec.
-enum { LOOK_MILLISECONDS = 50 };
+enum { POLL_MILLISECONDS = 50 };
 
 // Open MPI 4's mpiexec now and then deadlocks as it ends a job whose rank did not exit with 0. So
 // ranks tell the parent their status, and after a death mpiexec gets only this long to explain it.
-enum { LOOKS_AFTER_A_DEATH = 10 * 1000 / LOOK_MILLISECONDS };
+enum { POLLS_AFTER_A_DEATH = 10 * 1000 / POLL_MILLISECONDS };
 
 // A rank sends one byte when it has joined the job, and then one with its exit status.
-enum { JOINED = 255, UNTOLD = -1 };
+enum { JOINED = 255, UNREPORTED = -1 };
 
-// A rank's end of the socket. It stays open: its closing tells of this rank's end.
+// A rank's end of the socket. It stays open, since its closing tells that the rank has ended.
 static volatile sig_atomic_t to_parent = -1;
 
 // The descriptors that a rank is given.
 typedef struct {
     int output, errors, note;
     int lifeline; // the reading end of a pipe that nobody writes to
-} Gifts;
+} Descriptors;
 
-// One byte that carries them. It points into itself.
+// A message of one byte that carries the descriptors. It points into itself, so it must not move.
 typedef struct {
     char byte;
     struct iovec data;
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(Gifts))];
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(Descriptors))];
     struct msghdr header;
-} Parcel;
+} Message;
 
-static struct cmsghdr *parcel_prepare(Parcel *parcel) {
-    *parcel = (Parcel){.data = {&parcel->byte, 1},
-                       .header = {.msg_iov = &parcel->data,
-                                  .msg_iovlen = 1,
-                                  .msg_control = parcel->control,
-                                  .msg_controllen = sizeof parcel->control}};
-    return (struct cmsghdr *)parcel->control;
+static struct cmsghdr *message_prepare(Message *message) {
+    *message = (Message){.data = {&message->byte, 1},
+                         .header = {.msg_iov = &message->data,
+                                    .msg_iovlen = 1,
+                                    .msg_control = message->control,
+                                    .msg_controllen = sizeof message->control}};
+    return (struct cmsghdr *)message->control;
 }
 
-static bool send_gifts(int connection, Gifts gifts) {
-    Parcel parcel;
-    struct cmsghdr *control = parcel_prepare(&parcel);
+static bool send_descriptors(int connection, Descriptors given) {
+    Message message;
+    struct cmsghdr *control = message_prepare(&message);
     control->cmsg_level = SOL_SOCKET;
     control->cmsg_type = SCM_RIGHTS;
-    control->cmsg_len = CMSG_LEN(sizeof gifts);
-    memcpy(CMSG_DATA(control), &gifts, sizeof gifts);
-    return sendmsg(connection, &parcel.header, MSG_NOSIGNAL) == 1;
+    control->cmsg_len = CMSG_LEN(sizeof given);
+    memcpy(CMSG_DATA(control), &given, sizeof given);
+    return sendmsg(connection, &message.header, MSG_NOSIGNAL) == 1;
 }
 
 // When the parent's end closes, the kernel sends SIGKILL, whatever this process is doing.
@@ -79,19 +79,19 @@ static bool die_with(int lifeline) {
            poll(&(struct pollfd){.fd = lifeline}, 1, 0) == 0;
 }
 
-static bool accept_gifts(int connection, int *note) {
-    Parcel parcel;
-    struct cmsghdr *control = parcel_prepare(&parcel);
-    Gifts gifts;
-    if (recvmsg(connection, &parcel.header, MSG_CMSG_CLOEXEC) != 1 ||
-        control->cmsg_len != CMSG_LEN(sizeof gifts))
+static bool adopt_descriptors(int connection, int *note) {
+    Message message;
+    struct cmsghdr *control = message_prepare(&message);
+    Descriptors given;
+    if (recvmsg(connection, &message.header, MSG_CMSG_CLOEXEC) != 1 ||
+        control->cmsg_len != CMSG_LEN(sizeof given))
         return false;
-    memcpy(&gifts, CMSG_DATA(control), sizeof gifts);
-    *note = gifts.note;
-    bool adopted = dup2(gifts.output, STDOUT_FILENO) >= 0 && dup2(gifts.errors, STDERR_FILENO) >= 0;
-    close(gifts.output);
-    close(gifts.errors);
-    return adopted && die_with(gifts.lifeline);
+    memcpy(&given, CMSG_DATA(control), sizeof given);
+    *note = given.note;
+    bool adopted = dup2(given.output, STDOUT_FILENO) >= 0 && dup2(given.errors, STDERR_FILENO) >= 0;
+    close(given.output);
+    close(given.errors);
+    return adopted && die_with(given.lifeline);
 }
 
 bool local_rank_is_unattached(void) {
@@ -112,7 +112,7 @@ Status local_rank_attach(int *note, Error *error) {
     if (connection < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot make a socket");
     if (connect(connection, (struct sockaddr *)&address, size) != 0 ||
-        !accept_gifts(connection, note)) {
+        !adopt_descriptors(connection, note)) {
         close(connection);
         return FAIL(error, STATUS_FAILED, "the command that started this rank has gone");
     }
@@ -145,8 +145,8 @@ typedef struct {
     int endings;        // an epoll instance, which lists the ranks in the order of their ending
     bool lost_one;      // a rank has ended
     WatchdogNote first; // of the rank that ended first
-    int code;           // the exit status that it told, or UNTOLD
-    int32_t looks_since_death;
+    int code;           // the exit status that it reported, or UNREPORTED
+    int32_t polls_since_death;
     Mpiexec mpiexec;
     sigset_t relayed;
     int last_signal; // that was relayed, or 0
@@ -187,7 +187,7 @@ static Status attach_rank(Job *job, Error *error) {
     socklen_t size = sizeof peer;
     if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
         peer.uid != geteuid() || peer.pid <= 0) {
-        close(connection); // anyone may connect to an abstract socket
+        close(connection); // another user may connect to an abstract socket
         return STATUS_OK;
     }
     int ends[2] = {-1, -1};
@@ -197,7 +197,8 @@ static Status attach_rank(Job *job, Error *error) {
     // A rank may have been stopped since it connected, and EPIPE is then the first news of its end.
     if (note < 0 || pipe2(ends, O_CLOEXEC) != 0 ||
         epoll_ctl(job->endings, EPOLL_CTL_ADD, connection, &ending) != 0 ||
-        (!send_gifts(connection, (Gifts){STDOUT_FILENO, STDERR_FILENO, note, ends[0]}) &&
+        (!send_descriptors(connection,
+                           (Descriptors){STDOUT_FILENO, STDERR_FILENO, note, ends[0]}) &&
          errno != EPIPE))
         status = FAIL_ERRNO(error, STATUS_FAILED, "cannot connect to %d ranks", job->rank_count);
     close(ends[0]);
@@ -258,7 +259,7 @@ static bool handle_first_ending(Job *job) {
 
 // Returns whether the job goes on.
 static bool await_explanation(Job *job) {
-    if (!job->lost_one || job->code != UNTOLD || ++job->looks_since_death < LOOKS_AFTER_A_DEATH)
+    if (!job->lost_one || job->code != UNREPORTED || ++job->polls_since_death < POLLS_AFTER_A_DEATH)
         return true;
     job->code = 128 + (job->last_signal ? job->last_signal : SIGKILL);
     return false;
@@ -270,7 +271,7 @@ static Status supervise(Job *job, Error *error) {
                                    {.fd = job->lost_one ? -1 : job->endings, .events = POLLIN},
                                    {.fd = job->listener, .events = POLLIN}};
         nfds_t count = job->attached < job->rank_count ? 3 : 2;
-        if (poll(sources, count, LOOK_MILLISECONDS) < 0 && errno != EINTR)
+        if (poll(sources, count, POLL_MILLISECONDS) < 0 && errno != EINTR)
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot wait for the ranks");
         if (sources[1].revents && !handle_first_ending(job))
             return STATUS_OK;
@@ -326,8 +327,8 @@ static _Noreturn void end_by_signal(int number, bool started) {
 static Status conclude(const Job *job, int32_t joined, Error *error) {
     int outcome = job->mpiexec.outcome;
     int code = WIFEXITED(outcome) ? WEXITSTATUS(outcome) : 128 + WTERMSIG(outcome);
-    bool told = job->code > EXIT_SUCCESS;
-    if (told)
+    bool reported = job->code > EXIT_SUCCESS;
+    if (reported)
         code = job->code;
     if (job->first.expired)
         exit(EXIT_FAILURE);
@@ -337,10 +338,10 @@ static Status conclude(const Job *job, int32_t joined, Error *error) {
     if (!started && job->last_signal)
         end_by_signal(job->last_signal, started);
     if (!started && code > 128 && sigismember(stop_signals(), code - 128) == 1)
-        end_by_signal(code - 128, started); // it met a rank that was still being loaded
+        end_by_signal(code - 128, started); // the signal reached a rank that was still loading
     bool ours = code == EXIT_FAILURE || code == 2;
     // Open MPI adds 128 to the number of a signal that ends a rank, and MPICH does not.
-    if (sigismember(&job->relayed, code % 128) == 1 && !(ours && told))
+    if (sigismember(&job->relayed, code % 128) == 1 && !(ours && reported))
         end_by_signal(code % 128, started);
     if (started && ours)
         exit(code);
@@ -351,7 +352,7 @@ static Status conclude(const Job *job, int32_t joined, Error *error) {
                     "make room there, or enlarge it (in Docker, with --shm-size)");
     stop_signals_unblock();
     show_log(job->log);
-    if (WIFSIGNALED(outcome) && !told)
+    if (WIFSIGNALED(outcome) && !reported)
         return FAIL(error, STATUS_FAILED, "mpiexec died of signal %d", WTERMSIG(outcome));
     if (!started)
         return FAIL(error, STATUS_FAILED,
@@ -389,7 +390,7 @@ Status local_job_run(int32_t ranks, char *program, char **arguments, Error *erro
                .signals = -1,
                .log = -1,
                .endings = -1,
-               .code = UNTOLD};
+               .code = UNREPORTED};
     Status status = start(&job, program, arguments, error);
     if (status == STATUS_OK)
         status = supervise(&job, error);

@@ -9,13 +9,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// In the parent. Exits as the ranks did, and returns only with a failure that they could not tell.
+// In the parent. Exits as the ranks did, and returns only with a failure they could not report.
 Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error);
 
-bool local_rank_is_unattached(void); // the parent started it, but does not know of it yet
+// Whether the parent started this process, and it has not yet connected to the parent.
+bool local_rank_is_unattached(void);
 
-// In a rank; all do nothing if another launcher started it. `note` is then -1, and otherwise a file
-// in memory for a WatchdogNote, which the parent reads if the rank ends early.
+// A rank calls these. They do nothing if another launcher started it, and `note` is then -1.
+// Otherwise it is a memfd for a WatchdogNote, which the parent reads if the rank ends early.
 Status local_rank_attach(int *note, Error *error);
 void local_rank_report_joined(void);
 

@@ -61,7 +61,7 @@ static void prepare_environment(const char *folder) {
     *kept = NULL;
 }
 
-// Returns if there is no such program.
+// Returns only if the program cannot be run.
 static void run_as(char *path, char **command) {
     command[0] = path;
     execvp(path, command);
@@ -147,7 +147,7 @@ Status mpiexec_start(Mpiexec *mpiexec, int32_t ranks, char *program, char **argu
     return status;
 }
 
-// 0 if there is no such process.
+// Reads a number from /proc/PID/status. Returns 0 if there is no such process.
 static uint64_t status_number(pid_t process, const char *key, int base) {
     char path[32];
     char text[PATH_MAX];

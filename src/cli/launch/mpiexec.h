@@ -22,4 +22,4 @@ Status mpiexec_start(Mpiexec *mpiexec, int32_t ranks, char *program, char **argu
 uint64_t mpiexec_pending_signals(const Mpiexec *mpiexec, pid_t rank);
 
 bool mpiexec_has_ended(Mpiexec *mpiexec);
-void mpiexec_end(Mpiexec *mpiexec); // at once; the ranks must have been killed, or have ended
+void mpiexec_end(Mpiexec *mpiexec); // kills it; the ranks must have been killed, or have ended
