@@ -20,12 +20,12 @@ static void make_checkpoint(const char *folder, char version) {
     Error error;
     SavedFile config = {.name = CONFIG_FILE, .digest = {4, XXH3_64bits("text", 4)}};
     SavedFile shard = {.name = "shard-00000.safetensors"};
-    SavedParameter weight = {.name = "w", .shape = {1, {1}}, .stride = 1};
+    SavedParameter parameter = {.name = "w", .shape = {1, {1}}, .stride = 1};
     Manifest manifest = {
         .counters.scaler.scale = 1,
         .description = {&config, 1, 1},
         .shards = {&shard, 1, 1},
-        .parameters = {&weight, 1, 1},
+        .parameters = {&parameter, 1, 1},
     };
     add_file(folder, config.name);
     add_file(folder, shard.name);
@@ -41,7 +41,7 @@ static void make_checkpoint(const char *folder, char version) {
     free(text);
 }
 
-static void sound_and_damaged_checkpoints_leave_nothing(void **state) {
+static void valid_and_damaged_checkpoints_leave_nothing(void **state) {
     (void)state;
     Error error;
     make_checkpoint("all/step-1", '1');
@@ -116,7 +116,7 @@ static void a_sweep_clears_only_leftovers(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        IN_FOLDER(sound_and_damaged_checkpoints_leave_nothing),
+        IN_FOLDER(valid_and_damaged_checkpoints_leave_nothing),
         IN_FOLDER(added_files_are_kept),
         IN_FOLDER(an_edited_file_is_kept_and_so_is_a_folder_of_another_program),
         IN_FOLDER(links_and_newer_checkpoints_are_not_removed),

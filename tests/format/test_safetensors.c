@@ -1,4 +1,4 @@
-// Writing and reading safetensors files, sound and damaged.
+// Writing and reading safetensors files, valid and damaged.
 #include "format/safetensors_writer.h"
 #include "support/check.h"
 

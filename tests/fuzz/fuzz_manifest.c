@@ -8,12 +8,13 @@
 
 static void check_weights(const Manifest *manifest) {
     for (int32_t i = 0; i < manifest->parameters.count; i++) {
-        const SavedParameter *weight = &manifest->parameters.items[i];
-        require(manifest_find(manifest, weight->name) == weight, "a weight is found by its name");
+        const SavedParameter *parameter = &manifest->parameters.items[i];
+        require(manifest_find(manifest, parameter->name) == parameter,
+                "a parameter is found by its name");
         int64_t covered = 0;
         for (int32_t shard = 0; shard < manifest->shards.count; shard++)
-            covered += size_max(0, range_size(saved_piece(weight, shard)));
-        require(covered == weight->elements, "the shards hold each element once");
+            covered += size_max(0, range_size(saved_piece(parameter, shard)));
+        require(covered == parameter->elements, "the shards hold each element once");
     }
 }
 
