@@ -151,9 +151,9 @@ void display_step(Display *display, const StepMetrics *metrics, int64_t steps) {
         return;
     // The first step, which touches all the memory, is soon forgotten.
     double weight = fmax(0.1, 1 / fmax(1, (double)display->steps_shown++));
-    double rate = (double)metrics->tokens / fmax(metrics->seconds, 1e-9);
+    double speed = (double)metrics->tokens / fmax(metrics->seconds, 1e-9);
     display->step_seconds += weight * (metrics->seconds - display->step_seconds);
-    display->tokens_per_second += weight * (rate - display->tokens_per_second);
+    display->tokens_per_second += weight * (speed - display->tokens_per_second);
 
     char label[64];
     char figures[192];

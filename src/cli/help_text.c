@@ -27,7 +27,7 @@ const CommandHelp help_commands[COMMAND_HELP_COUNT] = {
 const char *const help_examples[EXAMPLE_COUNT] = {
     "shardline train --model gpt2 --data book.txt --out run --ranks 2",
     "shardline plan  --model gpt2-xl --ranks 8",
-    "shardline eval  --model run/model --data held-out.txt",
+    "shardline eval  --model run/model --data eval.txt",
 };
 
 const char help_purpose[] = "trains GPT-2 and Llama models, sharded over many processes";

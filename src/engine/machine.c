@@ -104,11 +104,11 @@ int32_t machine_rank_threads(int32_t local_ranks, bool bound_apart) {
     if (threads_asked_for() > 0 && !launcher_chose_one_thread())
         return threads_asked_for();
     int64_t cores = limit_by_cgroups(sysconf(_SC_NPROCESSORS_ONLN), "cpu", core_limit_in);
-    int64_t share = cores / local_ranks;
+    int64_t threads = cores / local_ranks;
     cpu_set_t allowed;
     if (cores_allowed(&allowed))
-        share = size_min(share, CPU_COUNT(&allowed) / (bound_apart ? 1 : local_ranks));
-    return (int32_t)size_max(1, share);
+        threads = size_min(threads, CPU_COUNT(&allowed) / (bound_apart ? 1 : local_ranks));
+    return (int32_t)size_max(1, threads);
 }
 
 int32_t machine_first_core(void) {
