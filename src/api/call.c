@@ -20,12 +20,13 @@ const char *sl_message(void) {
 }
 
 // glibc's C locale is static, so asking for it cannot fail.
-void call_begin(Call *call) {
-    *call = (Call){.locale = newlocale(LC_ALL_MASK, "C", (locale_t)0),
-                   .host_threads = omp_get_max_threads()};
-    call->host_locale = uselocale(call->locale);
-    fegetenv(&call->host_mode);
+Call call_begin(void) {
+    Call call = {.locale = newlocale(LC_ALL_MASK, "C", (locale_t)0),
+                 .host_threads = omp_get_max_threads()};
+    call.host_locale = uselocale(call.locale);
+    fegetenv(&call.host_mode);
     fesetenv(FE_DFL_ENV);
+    return call;
 }
 
 sl_status call_end(Call *call, Status status) {

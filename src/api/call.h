@@ -1,8 +1,7 @@
 // The way in and out of every public function. In between, the thread has the C locale and the
 // default floating-point mode, whatever the host has set.
 //
-//     Call call;
-//     call_begin(&call);
+//     Call call = call_begin();
 //     return call_end(&call, work(..., &call.error));
 #pragma once
 
@@ -21,7 +20,7 @@ typedef struct {
     int host_threads;
 } Call;
 
-void call_begin(Call *call);
+Call call_begin(void);
 sl_status call_end(Call *call, Status status); // keeps a failure's message for sl_message
 
 // Comes before any work on a trainer, and refuses it where a fork has left OpenMP or MPI unusable.

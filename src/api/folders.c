@@ -93,8 +93,7 @@ static Status use_folder(sl_trainer *trainer, Action action, const char *folder,
 }
 
 static sl_status call_with_folder(sl_trainer *trainer, Action action, const char *folder) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, use_folder(trainer, action, folder, &call));
 }
 

@@ -21,8 +21,7 @@ static Status create_options(sl_options **options, Error *error) {
 }
 
 sl_status sl_options_create(sl_options **options) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, create_options(options, &call.error));
 }
 
@@ -45,8 +44,7 @@ static Status set_option(sl_options *options, const char *name, const char *valu
 }
 
 sl_status sl_options_set(sl_options *options, const char *name, const char *value) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, set_option(options, name, value, &call.error));
 }
 
@@ -94,8 +92,7 @@ static Status create_plan(const sl_options *options, sl_plan **plan, Error *erro
 }
 
 sl_status sl_plan_create(const sl_options *options, sl_plan **plan) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, create_plan(options, plan, &call.error));
 }
 
@@ -113,7 +110,6 @@ static Status get_json(const sl_plan *plan, const char **json, Error *error) {
 }
 
 sl_status sl_plan_json(const sl_plan *plan, const char **json) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, get_json(plan, json, &call.error));
 }

@@ -36,8 +36,7 @@ static Status get_count(const sl_trainer *trainer, const char *name, int64_t *co
 }
 
 sl_status sl_trainer_count(const sl_trainer *trainer, const char *name, int64_t *count) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, get_count(trainer, name, count, &call));
 }
 
@@ -49,8 +48,7 @@ static Status get_plan(const sl_trainer *trainer, const char **json, Call *call)
 }
 
 sl_status sl_trainer_plan_json(const sl_trainer *trainer, const char **json) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, get_plan(trainer, json, &call));
 }
 
@@ -65,8 +63,7 @@ static Status check_index(const sl_trainer *trainer, int64_t index, Call *call) 
 
 sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const char **name,
                                int64_t *rows, int64_t *columns, int *trainable) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     Status status = check_index(trainer, index, &call);
     if (status != STATUS_OK)
         return call_end(&call, status);
@@ -132,14 +129,12 @@ static Status read_whole(sl_trainer *trainer, StateKind kind, const char *name, 
 
 sl_status sl_trainer_read_parameter(sl_trainer *trainer, const char *name, float *values,
                                     int64_t count) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, read_whole(trainer, STATE_MASTER, name, values, count, &call));
 }
 
 sl_status sl_trainer_read_gradient(sl_trainer *trainer, const char *name, float *values,
                                    int64_t count) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     return call_end(&call, read_whole(trainer, STATE_GRADIENT, name, values, count, &call));
 }

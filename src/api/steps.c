@@ -35,8 +35,7 @@ static Status step(sl_trainer *trainer, Rows rows, double learning_rate, StepOut
 sl_status sl_trainer_step(sl_trainer *trainer, const int64_t *tokens, const int64_t *labels,
                           const int64_t *mask, int64_t rows, int64_t length, double learning_rate,
                           double *loss, double *gradient_norm, int *skipped) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     StepOutcome outcome = {0};
     Status status =
         step(trainer, (Rows){tokens, labels, mask, rows, length}, learning_rate, &outcome, &call);
@@ -64,8 +63,7 @@ static Status evaluate(sl_trainer *trainer, Rows rows, Evaluation *evaluation, C
 sl_status sl_trainer_evaluate(sl_trainer *trainer, const int64_t *tokens, const int64_t *labels,
                               const int64_t *mask, int64_t rows, int64_t length, double *loss,
                               int64_t *targets) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     Evaluation evaluation = {0};
     Status status =
         evaluate(trainer, (Rows){tokens, labels, mask, rows, length}, &evaluation, &call);

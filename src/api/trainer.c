@@ -86,8 +86,7 @@ static Status create_in(World *world, const sl_options *options, sl_trainer **tr
 
 sl_status sl_trainer_create(const sl_options *options, const void *communicator,
                             sl_trainer **trainer) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     if (trainer)
         *trainer = NULL;
     World world = world_alone();
@@ -114,8 +113,7 @@ static Status create_connected(const sl_options *options, int rank, int ranks, c
 
 sl_status sl_trainer_create_connected(const sl_options *options, int rank, int ranks,
                                       const int *sockets, sl_trainer **trainer) {
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     if (trainer)
         *trainer = NULL;
     return call_end(&call, create_connected(options, rank, ranks, sockets, trainer, &call));
@@ -126,8 +124,7 @@ sl_status sl_trainer_create_connected(const sl_options *options, int rank, int r
 void sl_trainer_destroy(sl_trainer *trainer) {
     if (!trainer || trainer->process != getpid())
         return;
-    Call call;
-    call_begin(&call);
+    Call call = call_begin();
     if (trainer_check(trainer, &call) == STATUS_OK)
         trainer_meet(trainer, ACTION_DESTROY, STATUS_OK, NULL, 0, &call);
     release(trainer);

@@ -61,9 +61,7 @@ static Status check_replacement(const Options *options, const Manifest *manifest
 static Status find_place(char place[PATH_MAX], const char *out, Error *error) {
     char path[PATH_MAX];
     if (!realpath(out, path))
-        TRY(path_copy(path, out, error));
-    for (size_t length = strlen(path); length > 1 && path[length - 1] == '/'; length--)
-        path[length - 1] = '\0';
+        TRY(path_trim(path, out, error));
     path_parent(place, path);
     return STATUS_OK;
 }

@@ -41,7 +41,7 @@ static int compare_names(const void *first, const void *second) {
     return strcmp(((const SavedParameter *)first)->name, ((const SavedParameter *)second)->name);
 }
 
-static void sort_weights(Manifest *manifest) {
+static void sort_parameters(Manifest *manifest) {
     if (manifest->parameters.count > 0)
         qsort(manifest->parameters.items, (size_t)manifest->parameters.count,
               sizeof(SavedParameter), compare_names);
@@ -141,7 +141,7 @@ static void read_shape(Fields *fields, SavedParameter *parameter) {
     }
 }
 
-static SavedParameter read_weight(Fields *fields, Manifest *manifest) {
+static SavedParameter read_parameter(Fields *fields, Manifest *manifest) {
     SavedParameter parameter = {.name = read_name(fields, &manifest->pool, "name")};
     read_shape(fields, &parameter);
     parameter.frozen = read_flag(fields, "frozen");
@@ -153,11 +153,11 @@ static SavedParameter read_weight(Fields *fields, Manifest *manifest) {
     return parameter;
 }
 
-static void read_weights(Fields *top, Manifest *manifest) {
+static void read_parameters(Fields *top, Manifest *manifest) {
     const json_t *list = read_list(top, "weights", MANIFEST_MAX_PARAMETERS);
     for (size_t i = 0; i < json_array_size(list) && top->status == STATUS_OK; i++) {
         Fields fields = fields_within(top, "weights", json_array_get(list, i));
-        SavedParameter parameter = read_weight(&fields, manifest);
+        SavedParameter parameter = read_parameter(&fields, manifest);
         bool added = ARRAY_PUSH(&manifest->pool, &manifest->parameters, parameter);
         top->status = added ? fields.status : FAIL_NO_MEMORY(top->error);
     }
@@ -179,16 +179,16 @@ static Status read_contents(Fields *top, Manifest *manifest, Error *error) {
     if (field_find(top, NESTED_FIELD))
         read_files(top, pool, NESTED_FIELD, MANIFEST_MAX_DESCRIPTION, &manifest->description);
     read_files(top, pool, "shards", MANIFEST_MAX_SHARDS, &manifest->shards);
-    read_weights(top, manifest);
+    read_parameters(top, manifest);
     manifest->run_id = json_hash_value(field_find(top, "run_id"));
     TRY(POOL_STATUS(pool, error));
     TRY(top->status);
-    sort_weights(manifest);
-    const SavedParameter *weights = manifest->parameters.items;
+    sort_parameters(manifest);
+    const SavedParameter *sorted = manifest->parameters.items;
     for (int32_t i = 1; i < manifest->parameters.count; i++)
-        if (compare_names(&weights[i - 1], &weights[i]) == 0)
-            return FAIL(error, STATUS_BAD_INPUT, "%s lists the weight %s twice", top->file,
-                        weights[i].name);
+        if (compare_names(&sorted[i - 1], &sorted[i]) == 0)
+            return FAIL(error, STATUS_BAD_INPUT, "%s lists the parameter %s twice", top->file,
+                        sorted[i].name);
     return STATUS_OK;
 }
 
@@ -244,7 +244,7 @@ static json_t *files_to_json(const SavedFiles *files, bool nested) {
     return list;
 }
 
-static json_t *weights_to_json(const Manifest *manifest) {
+static json_t *parameters_to_json(const Manifest *manifest) {
     json_t *list = json_array();
     for (int32_t i = 0; i < manifest->parameters.count; i++) {
         const SavedParameter *parameter = &manifest->parameters.items[i];
@@ -283,7 +283,7 @@ static json_t *manifest_to_json(const Manifest *manifest) {
         "description", files_to_json(&manifest->description, false),
         NESTED_FIELD, files_to_json(&manifest->description, true),
         "shards", files_to_json(&manifest->shards, false),
-        "weights", weights_to_json(manifest));
+        "weights", parameters_to_json(manifest));
     // clang-format on
     if (root && json_array_size(json_object_get(root, NESTED_FIELD)) == 0)
         json_object_del(root, NESTED_FIELD);
@@ -304,7 +304,7 @@ static Status check_readable(const char *text, int64_t size, Error *error) {
 }
 
 Status manifest_print(Manifest *manifest, char **text, int64_t *size, Error *error) {
-    sort_weights(manifest);
+    sort_parameters(manifest);
     json_t *root = manifest_to_json(manifest);
     *text = json_print(root, JSON_INDENT(2));
     json_decref(root);

@@ -1,5 +1,7 @@
-// How every command ends.
+// How commands begin and end.
 #include "cli/commands.h"
+
+#include "cli/data_summary.h"
 
 #include <unistd.h>
 
@@ -18,4 +20,35 @@ void command_conclude(int exit_status, Display *display, const Engine *engine, c
     }
     if (display->out && (exit_status == EXIT_FAILED || exit_status == EXIT_BAD_INPUT))
         command_print_error(error);
+}
+
+void query_open(Query *query, Purpose purpose, const Options *options, const World *world) {
+    *query = (Query){
+        .engine = {.purpose = purpose,
+                   .options = options,
+                   .world = world,
+                   .progress = &query->display.progress},
+        .datasets = {.model = &query->engine.model},
+    };
+    display_open(&query->display, world->rank == 0 ? stderr : NULL);
+}
+
+int query_close(Query *query, int exit_status) {
+    command_conclude(exit_status, &query->display, &query->engine, &query->error);
+    datasets_close(&query->datasets);
+    engine_close(&query->engine);
+    return exit_status;
+}
+
+Status query_plan(Query *query, Error *error) {
+    TRY(engine_open(&query->engine, NULL, error));
+    TRY(datasets_measure(&query->datasets, error));
+    TRY(engine_plan(&query->engine, query->datasets.length, error));
+    return datasets_open(&query->datasets, error);
+}
+
+void query_show_examples(Query *query) {
+    const Dataset *data = query->datasets.data;
+    if (data && dataset_facts(data).examples)
+        data_summary_show(&query->display, "Data", data, query->datasets.length, "");
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cli/display.h"
+#include "engine/datasets.h"
 #include "engine/engine.h"
 
 enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
@@ -22,3 +23,19 @@ void command_print_error(const Error *error);
 // Clears the display, and prints the error of a command that has failed. If its engine, which may
 // be NULL, is stranded, this ends all ranks.
 void command_conclude(int exit_status, Display *display, const Engine *engine, const Error *error);
+
+// What the commands have in common whose result goes to standard output.
+typedef struct {
+    Display display; // on standard error
+    Engine engine;
+    Datasets datasets;
+    Error error;
+} Query;
+
+// The query must not move afterwards. Closing it concludes the command, and returns `exit_status`.
+void query_open(Query *query, Purpose purpose, const Options *options, const World *world);
+int query_close(Query *query, int exit_status);
+
+Status query_plan(Query *query,
+                  Error *error);        // opens the engine and any data, and plans for that data
+void query_show_examples(Query *query); // sums up the data, if it is examples

@@ -1,21 +1,20 @@
 // The eval command: a model's loss on --data.
 #include "cli/commands.h"
-#include "cli/data_summary.h"
 #include "cli/results.h"
 #include "cli/words.h"
 #include "engine/feed.h"
 
 #include <math.h>
 
-static Status set_up(Engine *engine, Datasets *datasets, Loader **loader, Error *error) {
-    TRY(engine_open(engine, NULL, error));
-    TRY(datasets_measure(datasets, error));
-    TRY(engine_plan(engine, datasets->length, error));
-    TRY(datasets_open(datasets, error));
-    TRY(world_agree(engine->world, feed_create_loader(engine, datasets->data, true, loader, error),
-                    error));
+static Status set_up(Query *query, Loader **loader, Error *error) {
+    Engine *engine = &query->engine;
+    TRY(query_plan(query, error));
+    Status status = feed_create_loader(engine, query->datasets.data, true, loader, error);
+    TRY(world_agree(engine->world, status, error));
     TRY(engine_start(engine, NULL, error));
-    return trace_open(engine, error);
+    TRY(trace_open(engine, error));
+    query_show_examples(query);
+    return STATUS_OK;
 }
 
 static Status evaluate(Engine *engine, Loader *loader, Error *error) {
@@ -35,24 +34,12 @@ static Status evaluate(Engine *engine, Loader *loader, Error *error) {
 }
 
 int command_eval(const Options *options, const World *world) {
-    Display display;
-    display_open(&display, world->rank == 0 ? stderr : NULL);
-    Engine engine = {.purpose = PURPOSE_EVALUATE,
-                     .options = options,
-                     .world = world,
-                     .progress = &display.progress};
-    Datasets datasets = {.model = &engine.model};
+    Query query;
+    query_open(&query, PURPOSE_EVALUATE, options, world);
     Loader *loader = NULL;
-    Error error;
-    int exit_status = EXIT_BAD_INPUT;
-    if (set_up(&engine, &datasets, &loader, &error) == STATUS_OK) {
-        if (dataset_facts(datasets.data).examples)
-            data_summary_show(&display, "Data", datasets.data, datasets.length, "");
-        exit_status = evaluate(&engine, loader, &error) == STATUS_OK ? EXIT_DONE : EXIT_FAILED;
-    }
-    command_conclude(exit_status, &display, &engine, &error);
+    int exit_status = set_up(&query, &loader, &query.error) != STATUS_OK           ? EXIT_BAD_INPUT
+                      : evaluate(&query.engine, loader, &query.error) != STATUS_OK ? EXIT_FAILED
+                                                                                   : EXIT_DONE;
     loader_free(loader);
-    datasets_close(&datasets);
-    engine_close(&engine);
-    return exit_status;
+    return query_close(&query, exit_status);
 }

@@ -96,30 +96,22 @@ static Status generate(Generation *generation, Output *output, Error *error) {
     return STATUS_OK;
 }
 
-static Status set_up(Generation *generation, Engine *engine, Error *error) {
-    TRY(engine_open(engine, NULL, error));
-    TRY(generation_open(generation, engine, error));
-    return trace_open(engine, error);
+static Status set_up(Query *query, Generation *generation, Error *error) {
+    TRY(engine_open(&query->engine, NULL, error));
+    TRY(generation_open(generation, &query->engine, error));
+    display_clear(&query->display);
+    return trace_open(&query->engine, error);
 }
 
 int command_generate(const Options *options, const World *world) {
-    Display display;
-    display_open(&display, world->rank == 0 ? stderr : NULL);
-    Engine engine = {.purpose = PURPOSE_GENERATE,
-                     .options = options,
-                     .world = world,
-                     .progress = &display.progress};
+    Query query;
+    query_open(&query, PURPOSE_GENERATE, options, world);
     Generation generation = {0};
     Output output = {.json = options->json};
-    Error error;
-    int exit_status = EXIT_BAD_INPUT;
-    if (set_up(&generation, &engine, &error) == STATUS_OK) {
-        display_clear(&display);
-        exit_status = generate(&generation, &output, &error) == STATUS_OK ? EXIT_DONE : EXIT_FAILED;
-    }
-    command_conclude(exit_status, &display, &engine, &error);
+    int exit_status = set_up(&query, &generation, &query.error) != STATUS_OK      ? EXIT_BAD_INPUT
+                      : generate(&generation, &output, &query.error) != STATUS_OK ? EXIT_FAILED
+                                                                                  : EXIT_DONE;
     pool_free(&output.pool);
     generation_close(&generation);
-    engine_close(&engine);
-    return exit_status;
+    return query_close(&query, exit_status);
 }

@@ -70,9 +70,10 @@ static void list_commands(HelpEntry *entry, int commands) {
 
 HelpEntry help_option_entry(const Option *option) {
     HelpEntry entry = {0};
-    const char *value = option->kind == VALUE_SWITCH ? "on|off"
-                        : option->choices            ? "CHOICE"
-                                                     : option->placeholder;
+    static const char *const usual[VALUE_LIST + 1] = {
+        [VALUE_SWITCH] = "on|off", [VALUE_INTEGER] = "N",  [VALUE_BYTES] = "SIZE",
+        [VALUE_CHOICE] = "CHOICE", [VALUE_SET] = "CHOICE", [VALUE_REAL] = "X"};
+    const char *value = option->placeholder ? option->placeholder : usual[option->kind];
     snprintf(entry.synopsis, sizeof entry.synopsis, "--%s%s%s", option->name, value ? " " : "",
              value ? value : "");
     list_commands(&entry, option->commands);

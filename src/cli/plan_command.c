@@ -1,22 +1,18 @@
 // The plan command: plans training without starting it, and shows the plan.
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/data_summary.h"
 #include "cli/plan_text.h"
 #include "cli/results.h"
-#include "engine/datasets.h"
 #include "job/schedule.h"
 #include "report/plan_json.h"
 #include "report/report_page.h"
 
-static Status set_up(Engine *engine, Datasets *datasets, Options *chosen, Error *error) {
+static Status set_up(Query *query, Options *chosen, Error *error) {
+    const Engine *engine = &query->engine;
     const Options *options = engine->options;
-    TRY(engine_open(engine, NULL, error));
-    TRY(datasets_measure(datasets, error));
-    TRY(engine_plan(engine, datasets->length, error));
-    TRY(datasets_open(datasets, error));
+    TRY(query_plan(query, error));
     Schedule schedule;
-    TRY(schedule_make(&schedule, options, datasets->data, error));
+    TRY(schedule_make(&schedule, options, query->datasets.data, error));
     *chosen = schedule_chosen_options(&schedule, engine_chosen_options(engine));
     if (!options->html)
         return STATUS_OK;
@@ -26,7 +22,9 @@ static Status set_up(Engine *engine, Datasets *datasets, Options *chosen, Error 
     return status;
 }
 
-static Status show(const Engine *engine, const Options *chosen, Error *error) {
+static Status show(Query *query, const Options *chosen, Error *error) {
+    const Engine *engine = &query->engine;
+    query_show_examples(query);
     if (chosen->json)
         return result_print_json(plan_to_json(engine, chosen), error);
     plan_text_table(engine);
@@ -40,21 +38,11 @@ static Status show(const Engine *engine, const Options *chosen, Error *error) {
 }
 
 int command_plan(const Options *options, const World *world) {
-    Display display;
-    display_open(&display, stderr);
-    Engine engine = {
-        .purpose = PURPOSE_PLAN, .options = options, .world = world, .progress = &display.progress};
-    Datasets datasets = {.model = &engine.model};
+    Query query;
+    query_open(&query, PURPOSE_PLAN, options, world);
     Options chosen;
-    Error error;
-    int exit_status = EXIT_BAD_INPUT;
-    if (set_up(&engine, &datasets, &chosen, &error) == STATUS_OK) {
-        if (datasets.data && dataset_facts(datasets.data).examples)
-            data_summary_show(&display, "Data", datasets.data, datasets.length, "");
-        exit_status = show(&engine, &chosen, &error) == STATUS_OK ? EXIT_DONE : EXIT_FAILED;
-    }
-    command_conclude(exit_status, &display, &engine, &error);
-    datasets_close(&datasets);
-    engine_close(&engine);
-    return exit_status;
+    int exit_status = set_up(&query, &chosen, &query.error) != STATUS_OK ? EXIT_BAD_INPUT
+                      : show(&query, &chosen, &query.error) != STATUS_OK ? EXIT_FAILED
+                                                                         : EXIT_DONE;
+    return query_close(&query, exit_status);
 }

@@ -32,7 +32,7 @@ typedef struct {
     bool command_line_only;
 
     const char *section;     // set on the first option under each heading
-    const char *placeholder; // for its value
+    const char *placeholder; // for its value, unless that is a plain number or a choice
     const char *help;
     const char *automatic; // in words, what happens without it when `initial` is NULL
 } Option;
