@@ -119,16 +119,18 @@ static Status place_items(Item *items, int32_t count, int64_t *extent, Error *er
     return status;
 }
 
-// No one order is best for all programs. Three are tried, and then the last again and again with
-// more urgency for the items that stuck out above the least possible extent.
+// No one order is best for all programs. A round tries three, and then the last again and again
+// with more urgency for the items that stuck out above the least possible extent. Each round ends
+// on another of the three.
 enum { FIXED_ORDERS = 3 };
 
-static double urgency(const Item *item, int32_t attempt, int64_t peak) {
+static double urgency(const Item *item, int32_t round, int32_t attempt, int64_t peak) {
     double bytes = (double)item->bytes;
     double life = (double)range_size(item->time);
     if (attempt >= FIXED_ORDERS)
         return item->urgency * (item->offset + item->bytes > peak ? 2 : 1);
-    return attempt == 0 ? life : attempt == 1 ? bytes : bytes * life;
+    const double orders[FIXED_ORDERS] = {life, bytes, bytes * life};
+    return orders[(round + attempt) % FIXED_ORDERS];
 }
 
 // Lists a space's transient buffers, and gives the most bytes that are live at once.
@@ -166,13 +168,15 @@ static int32_t list_items(Plan *plan, Program *program, const Lifetime *lifetime
 static Status place_space(Plan *plan, Space space, Item *items, int32_t count, int64_t peak,
                           Error *error) {
     int64_t base = plan->persistent_bytes[space];
-    // Close to the least possible, or within what another program needs anyway.
+    // An extent is good enough if it is close to the least, or another program needs it anyway.
     int64_t good_enough = size_max(peak + peak / 100, plan->space_bytes[space] - base);
     int64_t best = INT64_MAX;
     int32_t attempts = FIXED_ORDERS + (int32_t)size_min(40, 10000 / (count + 1));
-    for (int32_t attempt = 0; attempt < attempts && best > good_enough; attempt++) {
+    for (int32_t turn = 0; turn < FIXED_ORDERS * attempts && best > good_enough; turn++) {
+        if (turn >= attempts && 20 * (best - peak) <= base + peak)
+            break; // further rounds are only for gaps of more than 5% of the space
         for (int32_t i = 0; i < count; i++)
-            items[i].urgency = urgency(&items[i], attempt, peak);
+            items[i].urgency = urgency(&items[i], turn / attempts, turn % attempts, peak);
         int64_t extent = 0;
         TRY(place_items(items, count, &extent, error));
         if (extent >= best)

@@ -10,7 +10,8 @@
 #define QWEN "'model_type':'qwen2','num_hidden_layers':2,"
 
 // Fields are written with ' for ", to be legible.
-static Status build(const char *fields, float dropout, Graph *graph, Error *error) {
+static Status build_tuned(const char *fields, float dropout, Tuning tuning, Graph *graph,
+                          Error *error) {
     char text[512];
     int length = snprintf(text, sizeof text, "{%s}", fields);
     for (char *quote = text; (quote = strchr(quote, '\''));)
@@ -18,9 +19,13 @@ static Status build(const char *fields, float dropout, Graph *graph, Error *erro
     Source source = {.config_name = "config.json"};
     TRY(json_parse(text, length, source.config_name, 0, &source.config, error));
     ModelFacts facts;
-    Status status = model_build(&source, dropout, graph, &facts, error);
+    Status status = model_build_tuned(&source, dropout, tuning, graph, &facts, error);
     source_close(&source);
     return status;
+}
+
+static Status build(const char *fields, float dropout, Graph *graph, Error *error) {
+    return build_tuned(fields, dropout, (Tuning){0}, graph, error);
 }
 
 static const Op *find_op(const Graph *graph, const char *module, OpKind kind) {
@@ -35,7 +40,7 @@ static void built_in_shapes_have_the_published_sizes(void **state) {
     (void)state;
     static const struct {
         const char *name;
-        int64_t parameter_groups;
+        int64_t parameters;
         int32_t heads;
     } models[] = {{"distilgpt2", 81912576, 12},
                   {"gpt2", 124439808, 12},
@@ -50,12 +55,32 @@ static void built_in_shapes_have_the_published_sizes(void **state) {
         SourceRequest request = {.name = models[i].name, .cache_only = true};
         assert_ok(source_open(&source, &request, &error));
         assert_ok(model_build(&source, DROPOUT_FROM_CONFIG, &graph, &facts, &error));
-        assert_int_equal(graph_parameter_count(&graph, false), models[i].parameter_groups);
+        assert_int_equal(graph_parameter_count(&graph, false), models[i].parameters);
         assert_int_equal(find_op(&graph, "transformer.h.0.attn", OP_ATTENTION)->attributes.heads,
                          models[i].heads);
         assert_int_equal(facts.eos_token, 50256);
         graph_free(&graph);
         source_close(&source);
+    }
+}
+
+// Checkpoints store an id that is made from the hash. These values are those of format version 1.
+static void the_hashes_of_graphs_never_change(void **state) {
+    (void)state;
+    static const struct {
+        const char *fields;
+        uint64_t plain, with_lora;
+    } models[] = {
+        {GPT2 "'n_embd':768", 0xbb5a8549a813518d, 0x84dd1c31cb4f10bc},
+        {LLAMA "'hidden_size':4096", 0xacd38d99c8ee767b, 0x4d6e76f3bd0e8235},
+        {"'model_type':'qwen3','num_hidden_layers':2", 0x4b40fcc38868f77d, 0xdbbcc9ef650fb43f}};
+    Error error;
+    for (int32_t i = 0; i < 2 * COUNT_OF(models); i++) {
+        Graph graph;
+        Tuning tuning = {.rank = i % 2 ? 4 : 0, .alpha = 8, .dropout = 0.1};
+        assert_ok(build_tuned(models[i / 2].fields, DROPOUT_FROM_CONFIG, tuning, &graph, &error));
+        assert_int_equal(graph_hash(&graph), i % 2 ? models[i / 2].with_lora : models[i / 2].plain);
+        graph_free(&graph);
     }
 }
 
@@ -184,6 +209,7 @@ static void initial_values_do_not_depend_on_the_range_read(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(built_in_shapes_have_the_published_sizes),
+        cmocka_unit_test(the_hashes_of_graphs_never_change),
         cmocka_unit_test(each_dropout_rate_sits_at_its_own_sites),
         cmocka_unit_test(windows_follow_each_familys_rule),
         cmocka_unit_test(a_bad_or_unsupported_field_is_refused_by_name),

@@ -1,5 +1,6 @@
-// A decoder whose parts are chosen by a ToyShape. Blocks map two tensors to two, and block 0 has no
-// residual.
+// Builds a model from the parts that a ToyShape chooses. In a plain decoder each part reads the one
+// before it. In a random DAG the parts come in any order and read any earlier tensors, so tensors
+// skip blocks and have several readers, and parameters are shared between blocks.
 #include "support/toy.h"
 
 #include "device/cpu/cpu.h"
@@ -35,16 +36,16 @@ static int32_t norm(Builder *builder, const ToyShape *shape, const char *name, i
                                .epsilon = 1e-5F,
                                .dropout = shape->dropout};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t gain = vector(builder, "weight", shape->width, 1);
+    int32_t weight = vector(builder, "weight", shape->width, 1);
     int32_t bias = shape->llama ? NONE : vector(builder, "bias", shape->width, 0);
-    Outputs outputs = BUILD_OP(builder, OP_NORM, attributes, x, *residual, gain, bias);
+    Outputs outputs = BUILD_OP(builder, OP_NORM, attributes, x, *residual, weight, bias);
     builder_leave(builder);
     *residual = outputs.tensors[1];
     return outputs.tensors[0];
 }
 
-static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
-    OpAttributes heads = {.heads = shape->heads,
+static OpAttributes heads_of(const ToyShape *shape) {
+    return (OpAttributes){.heads = shape->heads,
                           .kv_heads = shape->kv_heads,
                           .head_size = shape->head_size,
                           .window = shape->window,
@@ -52,6 +53,10 @@ static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
                           .rope = {.theta = 100},
                           .scale = 1 / sqrtf((float)shape->head_size),
                           .dropout = shape->dropout};
+}
+
+static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
+    OpAttributes heads = heads_of(shape);
     builder_enter(builder, MODULE_PLAIN, "attn");
     int32_t qkv = linear(builder, shape, "qkv", x, op_qkv_width(&heads));
     if (shape->adapter) {
@@ -61,8 +66,8 @@ static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
         qkv = BUILD_OP(builder, OP_ADD, add, qkv, branch).tensors[0];
     }
     if (shape->qk_norm) {
-        int32_t query_weight = vector(builder, "q_gain", shape->head_size, 1);
-        int32_t key_weight = vector(builder, "k_gain", shape->head_size, 1);
+        int32_t query_weight = vector(builder, "q_norm", shape->head_size, 1);
+        int32_t key_weight = vector(builder, "k_norm", shape->head_size, 1);
         qkv = BUILD_OP(builder, OP_QK_NORM, heads, qkv, query_weight, key_weight).tensors[0];
     }
     if (shape->llama)
@@ -83,6 +88,178 @@ static int32_t mlp(Builder *builder, const ToyShape *shape, int32_t x) {
     return x;
 }
 
+static int32_t decoder(Builder *builder, const ToyShape *shape, int32_t x) {
+    int32_t residual = NONE;
+    for (int32_t layer = 0; layer < shape->layers; layer++) {
+        builder_enter(builder, MODULE_BLOCK, "h.%d", layer);
+        x = attention(builder, shape, norm(builder, shape, "norm1", x, &residual));
+        x = mlp(builder, shape, norm(builder, shape, "norm2", x, &residual));
+        builder_leave(builder);
+    }
+    return norm(builder, shape, "norm", x, &residual);
+}
+
+static bool one_in(Dice *dice, int32_t chances) {
+    return dice_between(dice, 1, chances) == 1;
+}
+
+enum { MOST_EXTRAS = 3, MOST_TENSORS = 64 };
+
+// Tensors of the model's width that later parts may read.
+typedef struct {
+    int32_t tensors[MOST_TENSORS];
+    bool read[MOST_TENSORS];
+    int32_t count;
+} Choices;
+
+typedef struct {
+    Builder *builder;
+    const ToyShape *shape;
+    Dice dice;
+    Choices streams, residuals; // in the run's precision, and in fp32
+    int32_t table, shared_weight;
+} Dag;
+
+static void offer(Choices *choices, int32_t tensor) {
+    assert_true(choices->count < MOST_TENSORS);
+    choices->tensors[choices->count++] = tensor;
+}
+
+static int32_t pick(Dag *dag, Choices *choices) {
+    if (choices->count == 0)
+        return NONE;
+    int32_t last = choices->count - 1;
+    int32_t at = one_in(&dag->dice, 3) ? last : dice_between(&dag->dice, 0, last);
+    choices->read[at] = true;
+    return choices->tensors[at];
+}
+
+static int32_t add(Dag *dag, int32_t a, int32_t b, bool fp32) {
+    int64_t width = dag->shape->width;
+    OpAttributes sum = {.width = width, .out_width = width, .fp32 = fp32, .scale = 0.5F};
+    return BUILD_OP(dag->builder, OP_ADD, sum, a, b).tensors[0];
+}
+
+// Queries, keys and values are each made from a tensor of their own choice.
+static int32_t separate_attention(Dag *dag) {
+    static const char *const names[] = {"q", "k", "v"};
+    Builder *builder = dag->builder;
+    OpAttributes heads = heads_of(dag->shape);
+    heads.separate_qkv = true;
+    int32_t parts[3];
+    builder_enter(builder, MODULE_PLAIN, "attn");
+    for (int32_t i = 0; i < 3; i++) {
+        OpAttributes alone = {.heads = i ? heads.kv_heads : heads.heads,
+                              .head_size = heads.head_size,
+                              .rope = heads.rope};
+        if (i == 2 && one_in(&dag->dice, 4))
+            parts[i] = parts[1];
+        else
+            parts[i] = linear(builder, dag->shape, names[i], pick(dag, &dag->streams),
+                              op_qkv_width(&alone));
+        if (i < 2 && dag->shape->llama)
+            parts[i] = BUILD_OP(builder, OP_ROPE, alone, parts[i]).tensors[0];
+    }
+    int32_t x = builder_op(builder, OP_ATTENTION, heads, parts, 3).tensors[0];
+    x = linear(builder, dag->shape, "proj", x, dag->shape->width);
+    builder_leave(builder);
+    return x;
+}
+
+// Adds some columns of one tensor to other columns of another.
+static int32_t shift_columns(Dag *dag, int32_t from) {
+    int32_t width = dag->shape->width, count = dice_between(&dag->dice, 1, width);
+    OpAttributes columns = {.width = width, .out_width = count, .scale = 0.75F};
+    columns.column = dice_between(&dag->dice, 0, width - count);
+    int32_t part = BUILD_OP(dag->builder, OP_SCALE, columns, from).tensors[0];
+    columns.column = dice_between(&dag->dice, 0, width - count);
+    int32_t to = one_in(&dag->dice, 4) ? NONE : pick(dag, &dag->streams);
+    return BUILD_OP(dag->builder, OP_ADD, columns, to, part).tensors[0];
+}
+
+static int32_t extra_op(Dag *dag) {
+    Builder *builder = dag->builder;
+    const ToyShape *shape = dag->shape;
+    OpAttributes square = {.width = shape->width,
+                           .out_width = shape->width,
+                           .vocabulary = shape->vocabulary,
+                           .dropout = shape->dropout};
+    int32_t x = pick(dag, &dag->streams);
+    switch (dice_between(&dag->dice, 0, 6)) {
+    case 0:
+        return add(dag, x, pick(dag, &dag->streams), false);
+    case 1:
+        return shift_columns(dag, x);
+    case 2:
+        return BUILD_OP(builder, OP_DROPOUT, square, x).tensors[0];
+    case 3:
+        BUILD_OP(builder, OP_DROPOUT, square, x); // nothing reads this, so plans leave it out
+        return BUILD_OP(builder, OP_ACTIVATION, square, x).tensors[0];
+    case 4:
+        return add(dag, BUILD_OP(builder, OP_EMBED, square, dag->table).tensors[0], x, false);
+    default:
+        if (dag->shared_weight == NONE)
+            dag->shared_weight = matrix(builder, shape->width, shape->width);
+        return BUILD_OP(builder, OP_LINEAR, square, x, dag->shared_weight).tensors[0];
+    }
+}
+
+static int32_t dag_norm(Dag *dag, const char *name, int32_t x) {
+    int32_t residual = one_in(&dag->dice, 5) ? NONE : pick(dag, &dag->residuals);
+    if (residual != NONE && one_in(&dag->dice, 4))
+        residual = add(dag, residual, pick(dag, &dag->residuals), true);
+    x = norm(dag->builder, dag->shape, name, x, &residual);
+    offer(&dag->residuals, residual);
+    return x;
+}
+
+enum { PART_NORM1, PART_NORM2, PART_ATTENTION, PART_MLP, NAMED_PARTS };
+
+static int32_t dag_part(Dag *dag, int32_t part) {
+    if (part == PART_ATTENTION && one_in(&dag->dice, 2))
+        return separate_attention(dag);
+    if (part == PART_ATTENTION)
+        return attention(dag->builder, dag->shape, pick(dag, &dag->streams));
+    if (part == PART_MLP)
+        return mlp(dag->builder, dag->shape, pick(dag, &dag->streams));
+    if (part < NAMED_PARTS)
+        return dag_norm(dag, part == PART_NORM1 ? "norm1" : "norm2", pick(dag, &dag->streams));
+    builder_enter(dag->builder, MODULE_PLAIN, "extra%d", part - NAMED_PARTS);
+    int32_t y = extra_op(dag);
+    builder_leave(dag->builder);
+    return y;
+}
+
+// The first block has every named part, so that the schedules' globs match. Others may be empty.
+static void dag_block(Dag *dag, int32_t layer) {
+    int32_t order[NAMED_PARTS + MOST_EXTRAS] = {0};
+    int32_t count = NAMED_PARTS + dice_between(&dag->dice, 0, MOST_EXTRAS);
+    for (int32_t part = 0; part < count; part++) {
+        int32_t at = dice_between(&dag->dice, 0, part);
+        order[part] = order[at];
+        order[at] = part;
+    }
+    if (layer > 0)
+        count = dice_between(&dag->dice, 0, count);
+    builder_enter(dag->builder, MODULE_BLOCK, "h.%d", layer);
+    for (int32_t at = 0; at < count; at++)
+        offer(&dag->streams, dag_part(dag, order[at]));
+    builder_leave(dag->builder);
+}
+
+static int32_t random_dag(Builder *builder, const ToyShape *shape, int32_t x, int32_t table) {
+    Dag dag = {builder, shape, {shape->wiring, 0}, .table = table, .shared_weight = NONE};
+    offer(&dag.streams, x);
+    for (int32_t layer = 0; layer < shape->layers; layer++)
+        dag_block(&dag, layer);
+    x = NONE;
+    for (int32_t at = 0; at < dag.streams.count; at++) { // the loss must depend on every parameter
+        if (!dag.streams.read[at])
+            x = add(&dag, x, dag.streams.tensors[at], false);
+    }
+    return dag_norm(&dag, "norm", x);
+}
+
 Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     Builder started = builder_start(graph, error);
     Builder *builder = &started;
@@ -95,15 +272,7 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     int32_t table = matrix(builder, shape->vocabulary, shape->width);
     int32_t x = BUILD_OP(builder, OP_EMBED, tables, table, positions).tensors[0];
     builder_leave(builder);
-
-    int32_t residual = NONE;
-    for (int32_t layer = 0; layer < shape->layers; layer++) {
-        builder_enter(builder, MODULE_BLOCK, "h.%d", layer);
-        x = attention(builder, shape, norm(builder, shape, "norm1", x, &residual));
-        x = mlp(builder, shape, norm(builder, shape, "norm2", x, &residual));
-        builder_leave(builder);
-    }
-    x = norm(builder, shape, "norm", x, &residual);
+    x = shape->wiring ? random_dag(builder, shape, x, table) : decoder(builder, shape, x);
     builder_enter(builder, MODULE_TABLE, "head");
     table = shape->tied ? table : matrix(builder, shape->vocabulary, shape->width);
     builder_output(builder, OUTPUT_LOSS,
@@ -131,10 +300,6 @@ ToyShape toy_gpt2(void) {
                       .dropout = 0.1F};
 }
 
-static bool one_in(Dice *dice, int32_t chances) {
-    return dice_between(dice, 1, chances) == 1;
-}
-
 ToyShape toy_draw_shape(Dice *dice) {
     ToyShape shape = {0};
     shape.layers = dice_between(dice, 1, 5);
@@ -153,6 +318,7 @@ ToyShape toy_draw_shape(Dice *dice) {
     shape.dropout = one_in(dice, 3) ? 0 : 0.1F;
     if (one_in(dice, 4))
         shape.frozen = one_in(dice, 4) ? UINT32_MAX : dice_bits(dice);
+    shape.wiring = one_in(dice, 4) ? 0 : dice_bits(dice);
     return shape;
 }
 

@@ -9,18 +9,19 @@ typedef struct {
     int32_t heads, kv_heads, head_size, window;
     bool llama; // RMSNorm, RoPE and SwiGLU; otherwise GPT-2's parts
     bool tied, biases, qk_norm;
-    bool adapter; // a low-rank branch beside each qkv product, so that gradients fan in
+    bool adapter; // a low-rank branch beside each qkv matmul, so that gradients fan in
     float dropout;
-    uint32_t frozen; // freezes parameter i if bit i % 32 is set, but never the last
+    uint32_t wiring; // seeds a random DAG of these parts; 0 gives a plain decoder
+    uint32_t frozen; // freezes parameter group i if bit i % 32 is set, but never the last
 } ToyShape;
 
 enum { TOY_POSITIONS = 16 };
 
-ToyShape toy_gpt2(void); // four tied layers with dropout
-ToyShape toy_draw_shape(Dice *dice);
+ToyShape toy_gpt2(void);             // four tied layers with dropout
+ToyShape toy_draw_shape(Dice *dice); // three in four are random DAGs
 Status toy_build(const ToyShape *shape, Graph *graph, Error *error);
 
-// One unit a block, no recomputation, prefetch or offload, one row a pass.
+// One unit a block, no recomputation, prefetch or offload, one row a micro-batch.
 PlanOptions toy_options(int32_t ranks);
 
 // Draws the options that may change rounding.
