@@ -69,7 +69,7 @@ typedef struct {
     const char *name; // "transformer.h.3"
     ModuleKind kind;
     int32_t parent;
-    int32_t first_op, end_op; // its forward ops, those of its children included
+    int32_t first_op, end_op; // its forward ops, including its children's
 } Module;
 
 typedef struct {
@@ -78,7 +78,7 @@ typedef struct {
     int32_t module;
     int32_t origin;                  // the forward op that it is, or that it differentiates
     int32_t inputs[OP_MAX_INPUTS];   // tensors, or NONE
-    int32_t outputs[OP_MAX_OUTPUTS]; // likewise
+    int32_t outputs[OP_MAX_OUTPUTS]; // tensors, or NONE
 } Op;
 
 typedef struct {
@@ -111,7 +111,7 @@ Status graph_blame_op(const Graph *graph, const Op *op, Error *error);
 // A run's id is made from it and stored in checkpoints, so a model's hash must never change.
 uint64_t graph_hash(const Graph *graph);
 
-// A token's FLOPs in one op, for rows of `length`.
+// Gives a token's FLOPs in one op, for rows of `length`.
 double graph_op_flops(const Op *op, int64_t length);
 
 static inline int64_t parameter_elements(const Parameter *parameter) {

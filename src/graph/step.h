@@ -6,9 +6,9 @@
 
 enum { NO_TARGET = -1 };
 
-// One input position. A micro-batch is rows × length of these. An example is a run of slots whose
-// positions count up from 0; it never crosses a row, and attends only to itself. Padding is
-// {0, NO_TARGET, 0, 0}.
+// A slot is one input position. A micro-batch is rows × length of these. An example is a run of
+// slots whose positions count up from 0; it never crosses a row, and attends only to itself.
+// Padding is {0, NO_TARGET, 0, 0}.
 typedef struct {
     int32_t token;
     int32_t target;   // the token to predict here, or NO_TARGET
@@ -21,7 +21,7 @@ typedef struct {
     const Slot *slots;    // in host memory
 } Batch;
 
-// Whether only padding follows each row's first example.
+// Says whether only padding follows each row's first example.
 static inline bool batch_has_one_example_a_row(const Batch *batch) {
     for (int64_t row = 0; row < batch->rows; row++) {
         const Slot *slots = batch->slots + row * batch->length;
@@ -36,7 +36,7 @@ static inline bool batch_has_one_example_a_row(const Batch *batch) {
     return true;
 }
 
-// Set by the host before each step.
+// The host sets these before each step.
 typedef struct {
     uint64_t dropout_key;     // random_key(seed, RANDOM_DROPOUT, step)
     float gradient_scale;     // loss scale / the step's target count over all ranks
@@ -51,7 +51,7 @@ typedef struct {
     float correction2_root; // sqrt(1 - beta2^t)
 } StepSettings;
 
-// Computed on the device between the last micro-batch and the update.
+// The device computes these between the last micro-batch and the update.
 typedef struct {
     double gradient_norm; // unscaled, before clipping
     float factor;         // inverse_loss_scale · min(1, clip / (gradient_norm + 1e-6))

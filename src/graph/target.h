@@ -14,19 +14,19 @@ struct Target {
     int32_t threads;
     int64_t overhead_bytes; // a rank's memory outside the arena: code, libraries, file buffers
     int64_t slice_elements; // least offloaded state to update at a time; a multiple of 128
-    int64_t collective_scratch_bytes; // if collectives gain from more than every plan gives them
+    int64_t collective_scratch_bytes; // what collectives can use; plans give at least 4 MiB
 
-    // Scratch memory for one op, enough for any micro-batch of at most this many rows and this
-    // length.
+    // Gives the scratch memory for one op, enough for any micro-batch of at most this many rows and
+    // this length.
     int64_t (*workspace_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
                                DataType type, int64_t rows, int64_t length);
-    // What libraries allocate for that op and its gradients, outside the arena. It stays with the
-    // process, so the most of any op adds to the overhead. May be NULL.
+    // Gives what libraries allocate for one op and its gradients, outside the arena. It stays with
+    // the process, so the most of any op adds to the overhead. The function may be NULL.
     int64_t (*library_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
                              int64_t tokens);
     bool all_reduce_gathers_fp32; // the all-gather half sends fp32, whatever the reduce dtype
 
-    // Typical rates for the cost model. They are constants, so that planning is repeatable.
+    // The cost model uses these typical speeds. They are constants, so that planning is repeatable.
     double flops_per_second[3]; // by DataType
     double memory_bytes_per_second;
     double link_bytes_per_second;    // between ranks

@@ -109,7 +109,7 @@ void config_forbid(Config *config, const char *name, const char *feature) {
         field_refuse(&config->fields, name, "%s not supported", feature);
 }
 
-// The field that holds RoPE's settings. The older wins, as in transformers.
+// Names the field that holds RoPE's settings. The older wins, as in transformers.
 static const char *rope_field(const json_t *config) {
     return is_unset(json_object_get(config, "rope_scaling")) ? "rope_parameters" : "rope_scaling";
 }
@@ -166,13 +166,13 @@ Rope config_rope(Config *config) {
     return rope;
 }
 
-// Published configs name other tokens too, such as cls_token_id beside eos_token_id.
-// As "rms_norm_eps" and "rms_norm_epsilon" do.
+// For example, "rms_norm_eps" abbreviates the last word of "rms_norm_epsilon".
 static bool abbreviates_last_word(const char *brief, const char *whole) {
     return strchr(brief, '_') && text_starts_with(whole, brief) &&
            !strchr(whole + strlen(brief), '_');
 }
 
+// Published configs name other tokens too, such as cls_token_id beside eos_token_id.
 static bool is_near_miss(const json_t *object, const Hint *hint) {
     const json_t *meant = json_object_get(object, hint->nearest);
     if (json_equal(meant, json_object_get(object, hint->typed)) ||

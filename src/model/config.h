@@ -5,7 +5,7 @@
 
 typedef struct {
     Fields fields;
-    double dropout;    // replaces every rate, unless negative
+    double dropout;    // replaces every dropout rate, unless negative
     ModelFacts *facts; // for the family to fill
     json_t *settled;   // unless NULL, a copy of the config that is given each value that was used
     const char *names[64]; // of the fields that were looked for
@@ -14,7 +14,7 @@ typedef struct {
 
 enum { MAX_HEADS = 65535, MAX_LAYERS = 16384, MAX_SIZE = 1 << 24, MAX_POSITIONS = INT32_MAX };
 
-// NULL if the field is absent or null.
+// Gives NULL if the field is absent or null.
 const json_t *config_find(Config *config, const char *name);
 
 // Takes `value`, which is NULL if memory ran out, and puts it in the settled config.
@@ -22,7 +22,7 @@ void config_settle(Config *config, const char *name, json_t *value);
 
 int32_t config_integer(Config *config, const char *name, int32_t fallback, int32_t least,
                        int32_t most);
-// A whole number from 1 to `most`.
+// Reads a whole number from 1 to `most`.
 int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most);
 float config_dropout(Config *config, const char *name, double fallback);
 float config_epsilon(Config *config, const char *name, double fallback);
@@ -35,7 +35,7 @@ const char *config_text(Config *config, const char *name, const char *fallback);
 int32_t config_token(Config *config, const char *name, int32_t fallback);
 void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback);
 
-// For fields in which null means something other than absence.
+// This serves fields in which null means something other than absence.
 bool config_is_null(const Config *config, const char *name);
 
 // Refuses `name` unless it is absent, false or empty. `feature` says what it would turn on.

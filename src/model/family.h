@@ -1,4 +1,4 @@
-// The model families. Each reads its config and, if that is sound, builds its forward graph.
+// The model families. Each reads its config and, if that is valid, builds its forward graph.
 #pragma once
 
 #include "graph/builder.h"

@@ -1,4 +1,5 @@
-// Block n of Philox gives elements 4n to 4n + 3; normal ones by the Box-Muller transform.
+// Draws initial values. Block n of Philox gives elements 4n to 4n + 3, and normal ones come from
+// the Box-Muller transform.
 #include "model/initial.h"
 
 #include "base/pulse.h"
@@ -9,7 +10,7 @@
 
 enum { BLOCK = 4, PARALLEL_ELEMENTS = 1 << 16 };
 
-// Strictly between 0 and 1, and exact in fp32.
+// The result is strictly between 0 and 1, and exact in fp32.
 static float unit_interval(uint32_t bits) {
     return ((float)(bits >> 9) + 0.5F) * 0x1p-23F;
 }

@@ -4,5 +4,5 @@
 #include "base/size.h"
 #include "graph/graph.h"
 
-// Each value depends on the seed, the weight's name and the element, and on nothing else.
+// Each value depends on the seed, the parameter's name and the element, and on nothing else.
 void initial_values(const Parameter *parameter, uint64_t seed, Range elements, float *out);

@@ -29,19 +29,19 @@ Hidden layer_norm(Builder *builder, const char *name, Hidden x, NormKind kind, f
     OpAttributes norm = {
         .width = builder_width(builder, x.h), .norm = kind, .epsilon = epsilon, .dropout = dropout};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t gain = vector(builder, "weight", norm.width, 1);
+    int32_t weight = vector(builder, "weight", norm.width, 1);
     int32_t bias = kind == NORM_LAYER ? vector(builder, "bias", norm.width, 0) : NONE;
-    Outputs outputs = BUILD_OP(builder, OP_NORM, norm, x.h, x.residual, gain, bias);
+    Outputs outputs = BUILD_OP(builder, OP_NORM, norm, x.h, x.residual, weight, bias);
     builder_leave(builder);
     return (Hidden){outputs.tensors[0], outputs.tensors[1]};
 }
 
 typedef struct {
     char text[256];
-} WeightName;
+} ParameterName;
 
-static WeightName weight_name(const Builder *builder, const char *layer, const char *kind) {
-    WeightName name = {""};
+static ParameterName parameter_name(const Builder *builder, const char *layer, const char *kind) {
+    ParameterName name = {""};
     if (builder->status == STATUS_OK)
         snprintf(name.text, sizeof name.text, "%s.%s.%s",
                  builder->graph->modules.items[builder->module].name, layer, kind);
@@ -61,12 +61,12 @@ static int32_t adapter_factor(Builder *builder, const char *name, int32_t x, int
 
 // A layer's place in an output y, which other layers may share.
 typedef struct {
-    int32_t weight; // its number among the graph's
+    int32_t weight; // its number among the graph's parameters
     bool inputs_first;
     int64_t column, out_width;
 } Placed;
 
-// In the layer's module: adds its adapter's output to y.
+// Adds the output of a layer's adapter to y. The layer's module must be the current one.
 static int32_t adapt(Builder *builder, Placed layer, int32_t x, int32_t y) {
     const Tuning *tuning = builder->tuning;
     int64_t width = builder_width(builder, x);
@@ -89,7 +89,7 @@ static int32_t adapt(Builder *builder, Placed layer, int32_t x, int32_t y) {
 }
 
 static bool has_adapter(const Builder *builder, const char *layer) {
-    return tuning_adapts(builder->tuning, weight_name(builder, layer, "weight").text);
+    return tuning_adapts(builder->tuning, parameter_name(builder, layer, "weight").text);
 }
 
 int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_width,
@@ -110,8 +110,8 @@ int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_
     return y;
 }
 
-// The parts' weights if `width` is positive, otherwise their biases.
-static int32_t join(Builder *builder, const char *name, const Projection *parts, int32_t count,
+// Fuses the parts' weights if `width` is positive, and otherwise their biases.
+static int32_t fuse(Builder *builder, const char *name, const Projection *parts, int32_t count,
                     int64_t width, Initial initial) {
     const char *kind = width > 0 ? "weight" : "bias";
     char names[MAX_PROJECTIONS][64];
@@ -121,17 +121,18 @@ static int32_t join(Builder *builder, const char *name, const Projection *parts,
         specs[i] = width > 0 ? (ParameterSpec){names[i], parts[i].out_width, width, initial}
                              : (ParameterSpec){names[i], 0, parts[i].out_width, initial};
     }
-    char joined[64];
-    snprintf(joined, sizeof joined, "%s.%s", name, kind);
-    return builder_parameter_group(builder, joined, specs, count);
+    char fused[64];
+    snprintf(fused, sizeof fused, "%s.%s", name, kind);
+    return builder_parameter_group(builder, fused, specs, count);
 }
 
-// A parameter is frozen whole or not at all. With LoRA, all that the layers own are.
+// A parameter group is frozen whole or not at all. With LoRA, all the layers' own parameters are.
 static bool are_frozen_alike(const Builder *builder, const Projection *parts, int32_t count,
                              const char *kind) {
     int32_t frozen = 0;
     for (int32_t i = 0; i < count; i++)
-        frozen += tuning_freezes(builder->tuning, weight_name(builder, parts[i].name, kind).text);
+        frozen +=
+            tuning_freezes(builder->tuning, parameter_name(builder, parts[i].name, kind).text);
     return builder->tuning->rank > 0 || frozen == 0 || frozen == count;
 }
 
@@ -148,8 +149,8 @@ static int32_t side_by_side(Builder *builder, int32_t x, const Projection *parts
     return y;
 }
 
-int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
-                            int32_t count, Linear linear) {
+int32_t layer_fused_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
+                           int32_t count, Linear linear) {
     OpAttributes shape = {.width = builder_width(builder, x)};
     for (int32_t i = 0; i < count; i++)
         shape.out_width += parts[i].out_width;
@@ -159,8 +160,8 @@ int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const
 
     Placed placed = {.weight = builder->graph->parameters.count};
     int32_t weight =
-        join(builder, name, parts, count, shape.width, initial_normal(linear.init_std));
-    int32_t bias = linear.bias ? join(builder, name, parts, count, 0, initial_constant(0)) : NONE;
+        fuse(builder, name, parts, count, shape.width, initial_normal(linear.init_std));
+    int32_t bias = linear.bias ? fuse(builder, name, parts, count, 0, initial_constant(0)) : NONE;
     int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias).tensors[0];
     for (const Projection *part = parts; part < parts + count; part++) {
         placed.out_width = part->out_width;

@@ -4,8 +4,8 @@
 
 #include "graph/builder.h"
 
-// What passes between layers. The residual stream is dropout(h) + residual, but that sum is left to
-// the next norm, which forms it on its way.
+// This is what goes from one layer to the next. The residual stream is dropout(h) + residual, but
+// that sum is left to the next norm, which forms it on its way.
 typedef struct {
     int32_t h;
     int32_t residual; // NONE before the first norm
@@ -48,12 +48,13 @@ typedef struct {
 
 enum { MAX_PROJECTIONS = 3 };
 
-// Several [out, in] layers on one input, as one product. They keep their own names in files, so
-// this one stays in the current module, and `name` only names the joined parameters. Layers of
-// which only some are frozen get a product each.
-int32_t layer_joined_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
-                            int32_t count, Linear linear);
+// Computes several [out, in] layers on one input as one matmul. They keep their own names in files,
+// so this one stays in the current module, and `name` only names the parameter groups. Layers of
+// which only some are frozen get a matmul each.
+int32_t layer_fused_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
+                           int32_t count, Linear linear);
 
-// "lm_head" and the loss. `tied_table` is the embedding's parameter, or NONE.
+// Adds "lm_head", and declares the graph's outputs: the loss and the logits. `tied_table` is the
+// embedding's parameter, or NONE.
 void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std,
                 int32_t tied_table);

@@ -26,8 +26,8 @@ static int32_t attention(Builder *builder, const Llama *model, int32_t layer, in
     Projection qkv[] = {{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}};
 
     builder_enter(builder, MODULE_PLAIN, "self_attn");
-    x = layer_joined_linear(builder, "qkv_proj", x, qkv, COUNT_OF(qkv),
-                            linear(model, model->qkv_bias));
+    x = layer_fused_linear(builder, "qkv_proj", x, qkv, COUNT_OF(qkv),
+                           linear(model, model->qkv_bias));
     if (model->qk_norm) {
         int32_t query_weight = head_norm_weight(builder, model, "q_norm.weight");
         int32_t key_weight = head_norm_weight(builder, model, "k_norm.weight");
@@ -46,8 +46,8 @@ static int32_t attention(Builder *builder, const Llama *model, int32_t layer, in
 static int32_t mlp(Builder *builder, const Llama *model, int32_t x) {
     Projection gate_up[] = {{"gate_proj", model->inner_width}, {"up_proj", model->inner_width}};
     builder_enter(builder, MODULE_PLAIN, "mlp");
-    x = layer_joined_linear(builder, "gate_up_proj", x, gate_up, COUNT_OF(gate_up),
-                            linear(model, model->mlp_bias));
+    x = layer_fused_linear(builder, "gate_up_proj", x, gate_up, COUNT_OF(gate_up),
+                           linear(model, model->mlp_bias));
     x = BUILD_OP(builder, OP_SWIGLU, (OpAttributes){.width = model->inner_width}, x).tensors[0];
     x = layer_linear(builder, "down_proj", x, model->width, linear(model, model->mlp_bias));
     builder_leave(builder);

@@ -1,5 +1,4 @@
-// The one shape that Llama, Mistral, Qwen2 and Qwen3 share. Their configs differ in how they say
-// it.
+// The one shape that Llama, Mistral, Qwen2 and Qwen3 share. Only their configs differ.
 #pragma once
 
 #include "graph/builder.h"

@@ -3,7 +3,7 @@
 #include "model/family.h"
 #include "model/llama.h"
 
-// What a config that leaves a field out means. Zero: worked out from the other fields.
+// These stand in for the fields that a config leaves out. A zero is worked out from other fields.
 typedef struct {
     int32_t vocabulary, positions, inner_width, kv_heads, head_size;
     int32_t bos_token, eos_token;

@@ -33,7 +33,7 @@ Status family_find(const Source *source, const Family **family, Error *error) {
     return STATUS_BAD_INPUT;
 }
 
-// Fields that transformers obeys in a model of any family.
+// transformers obeys these fields in a model of any family.
 static void forbid_other_models(Config *config) {
     config_forbid(config, "quantization_config", "quantised models are");
     config_forbid(config, "add_cross_attention", "cross-attention is");

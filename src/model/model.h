@@ -15,12 +15,13 @@ typedef struct {
 
 #define DROPOUT_FROM_CONFIG (-1.0F)
 
-// `dropout`, unless negative, replaces every rate that the family has. The graph does not refer to
-// the source; free it with graph_free.
+// `dropout`, unless negative, replaces every dropout rate that the family has. The graph does not
+// refer to the source; free it with graph_free.
 Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts *facts,
                    Error *error);
 
-// Likewise, with frozen parameters or adapters. NULL `targets` are the family's usual ones.
+// Does what model_build does, with frozen parameters or adapters. NULL `targets` are the family's
+// usual ones.
 Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
                          ModelFacts *facts, Error *error);
 

@@ -1,4 +1,4 @@
-// Matches --freeze and --lora-targets against the names that transformers gives to weights.
+// Matches --freeze and --lora-targets against the names that transformers gives to parameters.
 #include "model/tuning.h"
 
 #include "base/text.h"
@@ -50,7 +50,7 @@ bool tuning_adapts(const Tuning *tuning, const char *parameter) {
     return false;
 }
 
-// The first block's first weight of a linear layer.
+// Names the weight of the model's first linear layer, as an example for messages.
 static const char *example_weight(const Graph *graph) {
     const Op *op = graph->ops.items;
     while (op->kind != OP_LINEAR)
@@ -103,7 +103,7 @@ Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error) {
         TRY(check_glob(tuning->freeze[i], graph, error));
     if (tuning->rank > 0)
         TRY(check_targets(tuning, graph, error));
-    // The layers join only weights that agree in this.
+    // The layers fuse only parameters that are all frozen or all trained.
     for (int32_t i = 0; i < graph->parameters.count; i++) {
         const Parameter *parameter = &graph->parameters.items[i];
         graph->parameter_groups.items[parameter->parameter_group].frozen =

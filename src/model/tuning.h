@@ -1,4 +1,4 @@
-// Which of a model's weights are trained: all but those that --freeze names, or LoRA's adapters.
+// Which of a model's parameters are trained: all but those that --freeze names, or LoRA's adapters.
 #pragma once
 
 #include "graph/graph.h"
@@ -7,9 +7,9 @@
 #define ADAPTER_A "lora_A"
 #define ADAPTER_B "lora_B"
 
-// Trains everything when zeroed. The texts are borrowed.
+// A zeroed Tuning trains everything. The strings are borrowed.
 typedef struct Tuning {
-    const char *const *freeze; // globs of weights' names
+    const char *const *freeze; // globs of parameters' names
     int32_t freeze_count;
     int64_t rank; // of the adapters; 0 for none
     double alpha, dropout;
@@ -18,7 +18,7 @@ typedef struct Tuning {
 
 bool tuning_freezes(const Tuning *tuning, const char *parameter);
 
-// Whether the linear layer with this weight gets an adapter. One that --freeze names does not.
+// Says whether the linear layer with this weight gets an adapter. One that --freeze names does not.
 bool tuning_adapts(const Tuning *tuning, const char *parameter);
 
 // Marks a finished graph's frozen parameters. Refuses a glob or a target that matches nothing.

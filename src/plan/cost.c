@@ -15,8 +15,8 @@ static void count_buffer(Usage *usage, const Buffer *buffer, int64_t sign) {
     usage->total += bytes;
 }
 
-// Raises each space's peak to the transient memory at this program's fullest moment. Each
-// instruction's, on the device, goes to `forecasts` unless that is NULL.
+// Raises each space's peak to the transient memory at this program's fullest moment. The device's
+// transient memory at each instruction goes to `forecasts` unless that is NULL.
 static Status find_peaks(Plan *plan, Program *program, Usage peaks[SPACE_COUNT],
                          InstructionForecast *forecasts, Error *error) {
     Lifetime *lifetimes = find_lifetimes(plan, program);
@@ -85,18 +85,18 @@ static Status add_up_memory(Plan *plan, Error *error) {
     return STATUS_OK;
 }
 
-// The bytes of the whole buffer that a collective or a copy moves; otherwise 0.
+// Gives the bytes of the whole buffer that a collective or a copy moves, and 0 for a kernel.
 static int64_t moved_bytes(const Plan *plan, const Instruction *instruction) {
-    int64_t reduce_dtype = type_size(plan->options.reduce_precision);
+    int64_t reduce_size = type_size(plan->options.reduce_precision);
     switch (instruction->opcode) {
     case DO_GATHER:
     case DO_LOAD:
     case DO_STORE:
         return instruction->writes[0].bytes;
     case DO_REDUCE:
-        return instruction->writes[1].bytes / type_size(TYPE_FP32) * reduce_dtype;
+        return instruction->writes[1].bytes / type_size(TYPE_FP32) * reduce_size;
     case DO_REDUCE_REPLICAS:
-        return instruction->writes[0].bytes / type_size(TYPE_FP32) * reduce_dtype;
+        return instruction->writes[0].bytes / type_size(TYPE_FP32) * reduce_size;
     default:
         return 0;
     }
@@ -120,7 +120,7 @@ static double operand_bytes(const Plan *plan, const Operand *operands, int32_t c
     return bytes;
 }
 
-// A step's rows need not fill all its passes: `fullness` is how full they are on average.
+// A step's rows need not fill all its micro-batches: `fullness` is how full they are on average.
 static InstructionWork kernel_work(const Plan *plan, ProgramKind kind,
                                    const Instruction *instruction, double fullness) {
     const PlanOptions *options = &plan->options;
@@ -162,7 +162,7 @@ static double transfer_seconds(const Plan *plan, const Instruction *instruction)
     return target->collective_seconds + sent / target->link_bytes_per_second;
 }
 
-// Between a time with one stream at work at once, and the same with all of them.
+// Blends the time that the streams take one after another with the time that they take at once.
 static double partly_overlapped(const Plan *plan, double serial, double overlapped) {
     return serial - plan->target.overlap * (serial - overlapped);
 }
@@ -222,20 +222,21 @@ static double step_flops(const Plan *plan, ProgramKind kind) {
     return flops * (double)plan->options.batch_rows * plan->options.length;
 }
 
-static ProgramKind last_pass(const Plan *plan) {
+static ProgramKind last_program(const Plan *plan) {
     return plan->options.training
                ? plan_micro_batch_program(plan->micro_batches - 1, plan->micro_batches)
                : PROGRAM_EVALUATE;
 }
 
-// In a step. An estimate lacks some programs, and the next one then runs in their place.
+// Counts a program's runs in a step. An estimate lacks some programs, and the next one then runs in
+// their place.
 static int32_t runs_of(const Plan *plan, ProgramKind kind) {
     if (!plan->options.training)
         return kind == PROGRAM_EVALUATE ? plan->micro_batches : 0;
     int32_t first_runs = plan->programs[PROGRAM_FIRST].count ? 1 : 0;
     int32_t middle_runs =
         plan->programs[PROGRAM_MIDDLE].count ? plan->micro_batches - 1 - first_runs : 0;
-    if (kind == last_pass(plan))
+    if (kind == last_program(plan))
         return plan->micro_batches - first_runs - middle_runs;
     if (kind == PROGRAM_FIRST)
         return first_runs;
@@ -243,7 +244,7 @@ static int32_t runs_of(const Plan *plan, ProgramKind kind) {
 }
 
 Status add_up_totals(Plan *plan, Error *error) {
-    plan->totals = (PlanTotals){.flops = step_flops(plan, last_pass(plan))};
+    plan->totals = (PlanTotals){.flops = step_flops(plan, last_program(plan))};
     TRY(add_up_memory(plan, error));
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
         if (runs_of(plan, kind) > 0)
@@ -251,7 +252,7 @@ Status add_up_totals(Plan *plan, Error *error) {
     return STATUS_OK;
 }
 
-// To transient memory, adds the rest of what a rank holds.
+// Adds the rest of what a rank holds to an instruction's transient memory.
 static void complete_memory(const Plan *plan, const Usage *persistent, int64_t *memory) {
     memory[MEMORY_OFFLOADED] = plan->totals.memory[MEMORY_OFFLOADED];
     memory[MEMORY_OVERHEAD] = plan->totals.memory[MEMORY_OVERHEAD];

@@ -15,8 +15,9 @@ const char *memory_kind_name(MemoryKind kind) {
 }
 
 const char *program_name(ProgramKind kind) {
-    static const char *const names[] = {"only pass", "first pass", "middle pass",
-                                        "last pass", "update",     "evaluation"};
+    static const char *const names[] = {
+        "only micro-batch", "first micro-batch", "middle micro-batch", "last micro-batch",
+        "update",           "evaluation"};
     _Static_assert(COUNT_OF(names) == PROGRAM_KIND_COUNT, "every program has a name");
     return names[kind];
 }
@@ -98,7 +99,7 @@ static void print_instruction(const Plan *plan, ProgramKind kind, int32_t at, FI
     else
         fprintf(out, " (%s%s)",
                 text_bytes(instruction->writes[instruction->opcode == DO_REDUCE].bytes).text,
-                instruction->accumulate[0] ? ", added to earlier passes" : "");
+                instruction->accumulate[0] ? ", added to earlier micro-batches" : "");
     const char *separator = "; after ";
     for (int32_t stream = 0; stream < STREAM_COUNT; stream++) {
         if (instruction->waits[stream] == NONE)
@@ -113,7 +114,7 @@ void plan_explain(const Plan *plan, FILE *out) {
     fprintf(out, "units\n");
     for (int32_t i = 0; i < plan->units.count; i++) {
         const Unit *unit = &plan->units.items[i];
-        fprintf(out, "%6d  %s: %d parameters, %" PRId64 " elements, %" PRId64 " a rank\n", i,
+        fprintf(out, "%6d  %s: %d parameter groups, %" PRId64 " elements, %" PRId64 " a rank\n", i,
                 unit->name, unit->parameter_groups.count, unit->elements, unit->shard_elements);
     }
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {

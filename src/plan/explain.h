@@ -1,4 +1,4 @@
-// A plan in words.
+// Describes a plan in words.
 #pragma once
 
 #include "plan/plan.h"
@@ -9,12 +9,12 @@ const char *memory_kind_name(MemoryKind kind); // "activations": a key of `plan 
 const char *program_name(ProgramKind kind);
 const char *stream_name(Stream stream);
 
-// "linear" or "gather": a string literal.
+// Gives a string literal such as "linear" or "gather".
 const char *instruction_verb(const Plan *plan, ProgramKind kind, const Instruction *instruction);
 
-// "replay linear transformer.h.3.mlp.c_fc"
+// Writes a label such as "replay linear transformer.h.3.mlp.c_fc".
 void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *instruction,
                        char *out, size_t capacity);
 
-// The units, then every instruction of every program.
+// Prints the units, and then every instruction of every program.
 void plan_explain(const Plan *plan, FILE *out);

@@ -1,11 +1,12 @@
-// The cost model's view of each instruction, for pictures of a plan.
+// The cost model's view of each instruction, for plots of a plan.
 #pragma once
 
 #include "plan/plan.h"
 
 typedef struct {
     double start, end; // estimated seconds from the start of its program
-    // What a rank holds meanwhile. It adds up to the plan's total, the rest being MEMORY_UNUSED.
+    // This is what a rank holds meanwhile. It adds up to the plan's total, the rest being
+    // MEMORY_UNUSED.
     int64_t memory[MEMORY_KIND_COUNT];
 } InstructionForecast;
 
@@ -15,7 +16,7 @@ typedef struct {
     InstructionForecast *instructions; // in the program's order
 } ProgramForecast;
 
-// What an instruction has to do in a full pass.
+// What an instruction has to do in a full micro-batch.
 typedef struct {
     double flops;
     double bytes; // its operands', or for a collective or a copy those of the buffer that it moves

@@ -16,7 +16,7 @@ typedef enum {
     RECOMPUTE_NONE,
     RECOMPUTE_REENTRANT,     // replay the whole region
     RECOMPUTE_NON_REENTRANT, // replay what the backward pass reads
-    RECOMPUTE_SELECTIVE,     // likewise, but keep the results of matrix products and attention
+    RECOMPUTE_SELECTIVE,     // as non-reentrant, but keep the results of matmuls and attention
 } Recompute;
 
 typedef enum {
@@ -26,7 +26,7 @@ typedef enum {
     OFFLOAD_ALL = 7,
 } OffloadFlag;
 
-// Texts are borrowed, and must outlive the plan.
+// The strings are borrowed, and must outlive the plan.
 typedef struct {
     bool training;      // false: the evaluation program alone, and no state but the weights
     const char *output; // the graph's output that evaluation computes; NULL for OUTPUT_LOSS
@@ -43,12 +43,12 @@ typedef struct {
     int32_t recompute_group;    // blocks in an outer region; 0 for none
     const char *recompute_glob; // selects the regions in place of `recompute_blocks`; or NULL
     bool offload_takes_memory;  // offloaded bytes count as the rank's own, as on tmpfs
-    int64_t offload_limit;      // most offloaded bytes a rank, for plan_search; 0 for any
+    int64_t offload_limit;      // most offloaded bytes on a rank, for plan_search; 0 for no limit
 
     // Each of these may be AUTO for plan_search.
     int32_t micro_batch;
     int32_t recompute;         // a Recompute
-    int32_t recompute_blocks;  // the first so many; more than there are means all
+    int32_t recompute_blocks;  // how many, from the first; a larger number means all
     int32_t reshard;           // after the forward pass: 0 or 1
     int32_t forward_prefetch;  // units ahead
     int32_t backward_prefetch; // a BackwardPrefetch

@@ -84,7 +84,7 @@ static int compare_insertions(const void *left, const void *right) {
     return a < b ? -1 : a > b;
 }
 
-// From the back, so that nothing moves twice.
+// Merges from the back, so that nothing moves twice.
 static void merge(Program *program, const InsertionPointer *sorted, int32_t count) {
     int32_t unmoved = program->count;
     program->count += count;

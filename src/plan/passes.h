@@ -6,7 +6,7 @@
 
 #include "plan/plan.h"
 
-// Once for a plan.
+// These run once for a plan.
 Status derive_graphs(Plan *plan, Error *error);
 Status form_units(Plan *plan, Error *error);
 Status house_state(Plan *plan, Error *error);
@@ -14,7 +14,7 @@ Status house_state(Plan *plan, Error *error);
 // Appends the backward ops of the gradient of the graph's loss. The graph's arrays are the pool's.
 Status add_backward_pass(Pool *pool, Graph *graph, Error *error);
 
-// For each program.
+// These run for each program.
 Status order_ops(Plan *plan, ProgramKind kind, Error *error);
 Status bind_activations(Plan *plan, ProgramKind kind, Error *error);
 Status offload_activations(Plan *plan, ProgramKind kind, Error *error);
@@ -28,7 +28,7 @@ Status place_buffers(Plan *plan, ProgramKind kind, Error *error);
 // Fills in the totals. Before placement, memory is that of an arena without gaps.
 Status add_up_totals(Plan *plan, Error *error);
 
-// The totals of a plan, without the work of placing and verifying it.
+// Gives the totals of a plan, without the work of placing and verifying it.
 Status plan_estimate(const Graph *graph, const PlanOptions *options, const Target *target,
                      PlanTotals *totals, Error *error);
 
@@ -36,23 +36,23 @@ static inline int64_t rows_per_rank(const PlanOptions *options) {
     return divide_up(options->batch_rows, options->ranks);
 }
 
-Operand add_buffer(Plan *plan, Buffer buffer); // all of it; absent on failure
+Operand add_buffer(Plan *plan, Buffer buffer); // gives all of it, or an absent operand
 Operand operand_part(Operand whole, Range elements, int64_t element_size);
 Operand operand_own_shard(const Plan *plan, Operand whole);
 bool operand_is_offloaded(const Plan *plan, Operand operand);
 
-// This rank's share of a unit's state, in its home.
+// Gives this rank's shard of a unit's state, in its home.
 Operand state_shard(const Plan *plan, const Unit *unit, StateKind kind);
 
 Instruction new_instruction(Opcode opcode, int32_t unit);
 Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to); // gather, load, store
 Instruction new_join(Operand sum, RankGroup rank_group);
 
-// Its reads, then its writes, then its workspace.
+// An instruction's operands are its reads, then its writes, then its workspace.
 enum { OPERAND_COUNT = OP_MAX_INPUTS + OP_MAX_OUTPUTS + 1 };
 Operand *operand_at(Instruction *instruction, int32_t index);
 
-// Instructions to insert into a program. At one position, lower priorities come first, and equal
+// An instruction to insert into a program. At one position, lower priorities come first, and equal
 // ones keep their order.
 typedef struct {
     int32_t position; // before the instruction that has this index now
@@ -66,16 +66,16 @@ void insert_later(Plan *plan, Insertions *insertions, int32_t position, int32_t 
                   Instruction instruction);
 void insert_all(Plan *plan, Program *program, Insertions *insertions); // and frees them
 
-// The first and last instruction that touch each buffer, or NONE. NULL on failure.
+// The first and the last instruction that touch a buffer, or NONE.
 typedef struct {
     int32_t first, last;
 } Lifetime;
 
-Lifetime *find_lifetimes(Plan *plan, const Program *program);
+Lifetime *find_lifetimes(Plan *plan, const Program *program); // by buffer; NULL on failure
 
 // Marks the outermost modules whose names match. Refuses a glob that matches none.
 Status select_modules(const Graph *graph, const char *option, const char *glob, bool *selected,
                       Error *error);
 
-// The forward ops in the largest block: how far copies run ahead of and behind their users.
+// Counts the forward ops in the largest block. Copies run that far ahead of and behind their users.
 int32_t block_op_count(const Graph *graph);

@@ -28,7 +28,7 @@ typedef struct {
     int32_t obstacle_count;
 } Tree;
 
-// The first range that ends after `offset`.
+// Finds the first range that ends after `offset`.
 static int32_t find_range(const RangeSet *set, int64_t offset) {
     int32_t low = 0;
     for (int32_t high = set->count; low < high;) {

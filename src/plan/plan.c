@@ -21,7 +21,7 @@ static const Pass model_passes[] = {
 
 static const Pass update_passes[] = {schedule_update, release_buffers, add_waits, NULL};
 
-// Bounds that keep every size within 64 bits.
+// These bounds keep every size within 64 bits.
 static Status check_sizes(const Graph *graph, const PlanOptions *options, Error *error) {
     if (options->ranks < 1 || options->shard_group < 1 || options->ranks % options->shard_group)
         return FAIL(error, STATUS_BAD_INPUT, "--shard-group %d does not divide the %d ranks",
@@ -38,12 +38,13 @@ static Status check_sizes(const Graph *graph, const PlanOptions *options, Error 
     int64_t tokens = (int64_t)options->micro_batch * options->length;
     if (tokens > INT32_MAX || width * (double)tokens > 0x1p54)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "a pass of %" PRId64 " tokens is too large: lower --micro-batch or --seq-len",
+                    "a micro-batch of %" PRId64
+                    " tokens is too large: lower --micro-batch or --seq-len",
                     tokens);
     return STATUS_OK;
 }
 
-// An estimate lets the last pass stand for the others, unless it alone reduces something.
+// An estimate lets the last micro-batch stand for the others, unless it alone reduces something.
 static bool is_needed(const Plan *plan, ProgramKind kind, bool estimate) {
     const PlanOptions *options = &plan->options;
     if (!options->training)
@@ -51,7 +52,7 @@ static bool is_needed(const Plan *plan, ProgramKind kind, bool estimate) {
     if (kind == PROGRAM_UPDATE ||
         kind == plan_micro_batch_program(plan->micro_batches - 1, plan->micro_batches))
         return true;
-    if (!estimate) // a short step may need only one pass
+    if (!estimate) // a short step may need only one micro-batch
         return plan->micro_batches > 1 || kind == PROGRAM_EVALUATE;
     bool last_differs = options->ranks > plan->shards || options->sharding == SHARDING_OPTIMIZER;
     return kind == PROGRAM_MIDDLE && plan->micro_batches > 1 && last_differs;
@@ -115,7 +116,8 @@ ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches)
     XXH3_64bits_withSeed((const int64_t[]){__VA_ARGS__}, sizeof((const int64_t[]){__VA_ARGS__}),   \
                          hash)
 
-// Leaves out offsets and workspaces, which are each rank's own affair: hosts may differ in threads.
+// The hash leaves out offsets and workspaces, which are each rank's own affair: hosts may differ in
+// threads.
 uint64_t plan_hash(const Plan *plan) {
     const PlanOptions *options = &plan->options;
     uint64_t hash = HASH(0, options->ranks, plan->shards, plan->micro_batches, options->micro_batch,

@@ -12,11 +12,11 @@ typedef enum { SPACE_DEVICE, SPACE_OFFLOAD, SPACE_COUNT } Space;
 
 typedef enum {
     MEMORY_WEIGHTS, // as the kernels read them, between steps
-    MEMORY_MASTER,  // their fp32 originals, in 16-bit precisions
+    MEMORY_MASTER,  // the weights' fp32 originals, in 16-bit runs
     MEMORY_GRADIENTS,
     MEMORY_OPTIMIZER,
-    MEMORY_GATHERED,  // whole units, for a while
-    MEMORY_UNREDUCED, // their gradients, likewise
+    MEMORY_GATHERED,  // whole units' weights, while ops need them
+    MEMORY_UNREDUCED, // whole units' gradients, until they are reduced
     MEMORY_ACTIVATIONS,
     MEMORY_WORKSPACE,
     MEMORY_UNUSED,    // gaps in the arena at its fullest
@@ -34,7 +34,7 @@ typedef struct {
     int64_t offset;
 } Buffer;
 
-// Some bytes of a buffer. Absent when `bytes` is 0.
+// An operand is some bytes of a buffer. It is absent when `bytes` is 0.
 typedef struct {
     int32_t buffer;
     int64_t offset, bytes;
@@ -43,7 +43,7 @@ typedef struct {
 
 typedef enum {
     STATE_WEIGHTS, // in the run's precision
-    STATE_MASTER,  // in fp32 runs, the rank's share of STATE_WEIGHTS itself
+    STATE_MASTER,  // in fp32 runs, the rank's shard of STATE_WEIGHTS itself
     STATE_GRADIENT,
     STATE_FIRST_MOMENT,
     STATE_SECOND_MOMENT,
@@ -52,15 +52,17 @@ typedef enum {
 
 enum { UNIT_ALIGNMENT = 128 }; // elements
 
-// Parameters that are gathered and reduced together, end to end in one flat buffer.
+// A unit holds the parameter groups that are gathered and reduced together, end to end in one flat
+// buffer.
 typedef struct {
     const char *name;
     int32_t module;
     bool frozen;
-    int64_t elements; // padded to a multiple of UNIT_ALIGNMENT × the number of shares
+    int64_t elements; // padded to a multiple of UNIT_ALIGNMENT × the number of shards
     int64_t shard_elements;
     ARRAY(int32_t) parameter_groups;
-    // Where each kind of state stays between programs: all of the unit, or this rank's share.
+    // A home is where one kind of state stays between programs: all of the unit, or this rank's
+    // shard.
     Operand homes[STATE_KIND_COUNT];
     bool whole[STATE_KIND_COUNT];
 } Unit;
@@ -70,13 +72,13 @@ typedef struct {
     int64_t offset; // in elements
 } ParameterGroupPlace;
 
-// Each lists what it reads → what it writes.
+// Each opcode's comment lists what it reads → what it writes.
 typedef enum {
     DO_OP,              // the op's inputs → its outputs
     DO_RELEASE,         // → a buffer whose life ends; only --paranoid really writes it
-    DO_GATHER,          // share → whole
-    DO_REDUCE,          // → share, whole (summed, and then spoilt)
-    DO_REDUCE_REPLICAS, // → share
+    DO_GATHER,          // shard → whole
+    DO_REDUCE,          // → shard, whole (summed into the shard, and then overwritten)
+    DO_REDUCE_REPLICAS, // → shard
     DO_LOAD,            // offloaded → on the device
     DO_STORE,           // on the device → offloaded
     DO_ADD_SQUARES,     // gradient → squares
@@ -86,7 +88,7 @@ typedef enum {
     OPCODE_COUNT
 } Opcode;
 
-enum { UPDATE_MASTER, UPDATE_FIRST_MOMENT, UPDATE_SECOND_MOMENT, UPDATE_WEIGHTS }; // writes
+enum { UPDATE_MASTER, UPDATE_FIRST_MOMENT, UPDATE_SECOND_MOMENT, UPDATE_WEIGHTS }; // its writes
 
 typedef struct {
     Opcode opcode;
@@ -97,19 +99,19 @@ typedef struct {
     bool replay;
     bool accumulate[OP_MAX_OUTPUTS]; // adds to this write's old value
     int32_t unit;                    // or NONE
-    Range slice;                     // squares and update: elements within the rank's share
+    Range slice;                     // squares and update: elements within the rank's shard
     RankGroup rank_group;
     Operand reads[OP_MAX_INPUTS];
     Operand writes[OP_MAX_OUTPUTS];
     Operand workspace;
 
-    // Notes from one pass to another, which neither the verifier nor the executor reads.
+    // One planner pass leaves these for another. Neither the verifier nor the executor reads them.
     int32_t phase;  // 0 forward; 1 backward with its replays; above, one replay of an outer region
     int32_t linger; // compute instructions to let by before this one's buffers are released
 } Instruction;
 
 typedef enum {
-    PROGRAM_ONLY, // a step's one pass
+    PROGRAM_ONLY, // for a step of one micro-batch
     PROGRAM_FIRST,
     PROGRAM_MIDDLE,
     PROGRAM_LAST,
@@ -129,11 +131,11 @@ typedef struct {
     int64_t memory_bytes;              // a rank's total on its device
     int64_t memory[MEMORY_KIND_COUNT]; // adds up to that
     int64_t offload_bytes;             // a rank's, in its file or in the host's memory
-    int64_t gathered_bytes;            // a rank, a step: the sizes of the whole buffers
-    int64_t reduced_bytes;             // likewise, with both halves of an all-reduce
+    int64_t gathered_bytes;            // by one rank in a step: the sizes of the whole buffers
+    int64_t reduced_bytes;             // by one rank in a step, with both halves of an all-reduce
     int64_t copied_bytes;              // to and from offload
-    double flops;                      // all ranks, a step, recomputation included
-    double seconds;                    // a step, by the cost model
+    double flops;                      // of all ranks in a step, recomputation included
+    double seconds;                    // of a step, by the cost model
 } PlanTotals;
 
 typedef struct {
@@ -148,7 +150,7 @@ typedef struct {
     Graph model;
 
     ARRAY(Unit) units;
-    ParameterGroupPlace *places; // by parameter
+    ParameterGroupPlace *places; // by parameter group
     ARRAY(Buffer) buffers;
     Operand *ports; // by the model's tensor: where an input or an output lies; otherwise absent
     int32_t output; // the tensor that evaluation computes
@@ -172,12 +174,12 @@ Status plan_compile(const Graph *graph, const PlanOptions *options, const Target
 Status plan_search(const Graph *graph, const PlanOptions *options, const Target *target,
                    int64_t memory_limit, bool may_offload, Plan *plan, Error *error);
 
-void plan_free(Plan *plan); // a zeroed plan too
+void plan_free(Plan *plan); // a zeroed plan is allowed
 
-// Equal for plans that run alike.
+// The hash is equal for plans that run alike.
 uint64_t plan_hash(const Plan *plan);
 
-// The program for a step's pass, counted from 0.
+// Gives the program for one of a step's micro-batches, which are counted from 0.
 ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches);
 
 static inline int64_t plan_tokens(const Plan *plan) { // the most in a micro-batch
@@ -188,13 +190,13 @@ static inline int64_t plan_tensor_bytes(const Plan *plan, const Tensor *tensor) 
     return tensor_bytes(tensor->shape, plan->options.precision, plan_tokens(plan));
 }
 
-// A parameter's elements within its unit.
+// Gives a parameter group's elements within its unit.
 static inline Range plan_parameter_group_range(const Plan *plan, int32_t parameter_group) {
     int64_t offset = plan->places[parameter_group].offset;
     return (Range){offset, offset + plan->model.parameter_groups.items[parameter_group].elements};
 }
 
-// The bytes in one element of state.
+// Gives the bytes in one element of state.
 static inline int64_t plan_state_size(const Plan *plan, StateKind kind) {
     return type_size(kind == STATE_WEIGHTS ? plan->options.precision : TYPE_FP32);
 }

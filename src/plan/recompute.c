@@ -1,6 +1,6 @@
-// Lists a pass's ops in running order, with a replay of each recomputed region before that region's
-// backward ops. It decides nothing about memory: a tensor that is replayed simply has no reader
-// between its last use in the forward pass and its replay.
+// Lists a micro-batch's ops in running order, with a replay of each recomputed region before that
+// region's backward ops. It decides nothing about memory: a tensor that is replayed simply has no
+// reader between its last use in the forward pass and its replay.
 #include "plan/passes.h"
 
 #include <stdlib.h>
@@ -19,7 +19,7 @@ typedef struct {
     bool *needed; // by tensor: a listed op reads it, and no listed op before that writes it
 } Listing;
 
-// In the order in which regions end; of those that end together, the innermost first.
+// Regions are sorted by where they end. Of those that end together, the innermost comes first.
 static int compare_regions(const void *left, const void *right) {
     const Region *a = left;
     const Region *b = right;
@@ -40,7 +40,7 @@ static Status find_regions(Listing *listing, Error *error) {
 
     int32_t block_count = graph_block_count(graph);
     int32_t blocks = 0;
-    Region group = {.mode = mode == RECOMPUTE_REENTRANT ? mode : RECOMPUTE_NON_REENTRANT,
+    Region outer = {.mode = mode == RECOMPUTE_REENTRANT ? mode : RECOMPUTE_NON_REENTRANT,
                     .outer = true};
     for (int32_t i = 0; i < graph->modules.count; i++) {
         const Module *module = &graph->modules.items[i];
@@ -54,10 +54,10 @@ static Status find_regions(Listing *listing, Error *error) {
         if (!is_block || options->recompute_group == 0)
             continue;
         if ((blocks - 1) % options->recompute_group == 0)
-            group.first_op = module->first_op;
-        group.end_op = module->end_op;
+            outer.first_op = module->first_op;
+        outer.end_op = module->end_op;
         if (blocks % options->recompute_group == 0 || blocks == block_count)
-            ARRAY_PUSH(pool, &listing->regions, group);
+            ARRAY_PUSH(pool, &listing->regions, outer);
     }
     if (listing->regions.count)
         qsort(listing->regions.items, (size_t)listing->regions.count, sizeof(Region),
@@ -108,7 +108,7 @@ static void prepend_backward_pass(Listing *listing) {
             Region region = listing->regions.items[next_region];
             if (region.end_op != origin + 1)
                 break;
-            if (differentiated < region.first_op) // frozen, as is all that it depends on
+            if (differentiated < region.first_op) // no gradient reaches the region
                 continue;
             for (int32_t index = origin; index >= region.first_op; index--) {
                 if (is_replayed(listing, &graph->ops.items[index], region.mode))

@@ -30,9 +30,9 @@ typedef struct {
     int32_t block_count;
     bool must_recompute;    // the user named the modules to recompute
     int64_t budget;         // for estimates, which know nothing of gaps in the arena
-    int64_t offload_budget; // likewise
+    int64_t offload_budget; // for estimates of the offloaded bytes
     Candidate best, leanest;
-    ARRAY(Candidate) known; // neighbouring branches share their extremes
+    ARRAY(Candidate) known; // neighbouring branches have extremes in common
     Pool pool;
     Error *error;
 } Search;
@@ -44,12 +44,13 @@ static int32_t *value_of(PlanOptions *options, Choice choice) {
     return values[choice];
 }
 
-// A choice's fastest value after AUTO, then each leaner one, and AUTO again after the last.
+// Steps through a choice's values: the fastest after AUTO, then each leaner one, and AUTO again
+// after the last.
 static int32_t next_value(const Search *search, const PlanOptions *options, Choice choice,
                           int32_t value) {
     int64_t rows = rows_per_rank(options);
     switch (choice) {
-    case CHOOSE_MICRO_BATCH: // only sizes that divide the rows as evenly as their passes allow
+    case CHOOSE_MICRO_BATCH: // only sizes that divide the rows as evenly as their count allows
         if (value == AUTO)
             value = (int32_t)size_min(rows, size_max(1, (1 << 24) / options->length)) + 1;
         return value == 1 ? AUTO : (int32_t)divide_up(rows, divide_up(rows, value - 1));
@@ -122,9 +123,9 @@ static bool could_win(const Search *search, const Candidate *fastest) {
     return fastest->totals.seconds * (1 + 1e-9) < search->best.totals.seconds;
 }
 
-// The fewest blocks that fit, between a count that does not and one that does. Memory falls almost
-// in proportion, so most guesses interpolate; every third halves, in case it does not, and so do
-// all where only the offloaded bytes are too many.
+// Finds the fewest recomputed blocks that fit, between a count that does not and one that does.
+// Memory falls almost in proportion, so most guesses interpolate; every third halves, in case it
+// does not, and so do all where only the offloaded bytes are too many.
 static Status choose_blocks(Search *search, PlanOptions options, Candidate few, Candidate many) {
     for (int32_t guesses = 1;; guesses++) {
         int32_t low = few.options.recompute_blocks;
@@ -142,7 +143,7 @@ static Status choose_blocks(Search *search, PlanOptions options, Candidate few, 
     }
 }
 
-// The least micro-batch that is too large whatever else is chosen, given that one row is not.
+// Finds the least micro-batch that is too large whatever else is chosen, given that one row is not.
 static Status bound_micro_batch(Search *search, PlanOptions options, int32_t *bound) {
     *bound = next_value(search, &options, CHOOSE_MICRO_BATCH, AUTO) + 1;
     for (int32_t fitting = 1; *bound - fitting > 1;) {

@@ -2,7 +2,7 @@
 // op that adds to it. It sees only the list of ops, so replays are readers like any other.
 #include "plan/passes.h"
 
-// The order of instructions that are inserted at one place.
+// Instructions that are inserted at one place come in this order.
 enum { BEFORE_REDUCING, REDUCING, AFTER_REDUCING };
 
 typedef struct {
@@ -16,14 +16,14 @@ typedef struct {
 typedef struct {
     Plan *plan;
     Program *program;
-    bool first_pass, last_pass;
+    bool first_micro_batch, last_micro_batch;
     int32_t load_lead; // instructions by which an offloaded gradient is prefetched
     UnitUse *uses;
-    bool *has_term; // by parameter
+    bool *has_term; // by parameter group
     Insertions insertions;
 
     // A turn is a stretch of ops on one module's units. Prefetching counts in turns. A turn without
-    // a matrix product is too short to hide anything, and runs on into the next.
+    // a matmul is too short to hide anything, and runs on into the next.
     ARRAY(int32_t) turn_starts;
     int32_t turn_module;
     bool turn_has_matmul;
@@ -60,7 +60,7 @@ static void gather_unit(Sharder *sharder, int32_t index, int32_t position, int32
     sharder->uses[index].weights = whole;
 }
 
-// A unit's whole weights for the op at `at`: those of its previous reader, or gathered anew.
+// Gives a unit's whole weights for the op at `at`: its previous reader's, or newly gathered ones.
 static Operand find_weights(Sharder *sharder, int32_t index, int32_t at) {
     const Plan *plan = sharder->plan;
     const PlanOptions *options = &plan->options;
@@ -128,7 +128,7 @@ static void bind_parameters(Sharder *sharder, const Graph *graph, int32_t at) {
                                                  plan_parameter_group_range(plan, parameter_group),
                                                  plan_state_size(plan, STATE_GRADIENT));
         bool holds_earlier_micro_batches =
-            plan->units.items[unit].whole[STATE_GRADIENT] && !sharder->first_pass;
+            plan->units.items[unit].whole[STATE_GRADIENT] && !sharder->first_micro_batch;
         instruction->accumulate[slot] =
             sharder->has_term[parameter_group] || holds_earlier_micro_batches;
         sharder->has_term[parameter_group] = true;
@@ -153,37 +153,38 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
     bool offloaded = operand_is_offloaded(plan, home);
     bool whole = unit->whole[STATE_GRADIENT];
 
-    // What stands in for the home on the device, and this rank's share of that.
+    // `kept` stands in for the home on the device, and `shard` is this rank's part of it.
     Operand kept = whole       ? use->gradient
                    : offloaded ? add_transient(plan, unit, MEMORY_UNREDUCED, home.bytes)
                                : home;
     Operand shard = whole ? operand_own_shard(plan, kept) : kept;
 
-    if (offloaded && !sharder->first_pass) {
-        // Ops add to a whole gradient at once, while a share is not needed before the reduction.
+    if (offloaded && !sharder->first_micro_batch) {
+        // Ops add to a whole gradient at once, while a shard is not needed before the reduction.
         int32_t position = (int32_t)size_max(0, use->first_term - (whole ? sharder->load_lead : 0));
         insert_later(plan, &sharder->insertions, position, AFTER_REDUCING,
                      new_move(DO_LOAD, index, home, kept));
     }
-    if (plan->shards > 1 && (!whole || sharder->last_pass)) {
+    if (plan->shards > 1 && (!whole || sharder->last_micro_batch)) {
         Instruction reduce = new_instruction(DO_REDUCE, index);
         reduce.writes[0] = shard;
         reduce.writes[1] = use->gradient;
-        reduce.accumulate[0] = !whole && !sharder->first_pass;
+        reduce.accumulate[0] = !whole && !sharder->first_micro_batch;
         after_last_term(sharder, reduce, linger);
     }
-    if (plan->options.ranks > plan->shards && sharder->last_pass) {
+    if (plan->options.ranks > plan->shards && sharder->last_micro_batch) {
         Instruction reduce = new_instruction(DO_REDUCE_REPLICAS, index);
         reduce.writes[0] = shard;
         reduce.rank_group = GROUP_REPLICAS;
         after_last_term(sharder, reduce, linger);
     }
     if (offloaded)
-        after_last_term(sharder,
-                        sharder->last_pass ? new_move(DO_STORE, index, shard,
-                                                      state_shard(plan, unit, STATE_GRADIENT))
-                                           : new_move(DO_STORE, index, kept, home),
-                        linger);
+        after_last_term(
+            sharder,
+            sharder->last_micro_batch
+                ? new_move(DO_STORE, index, shard, state_shard(plan, unit, STATE_GRADIENT))
+                : new_move(DO_STORE, index, kept, home),
+            linger);
 }
 
 // Each unit's reduction has until the next one's begins, so at most two gradients are whole.
@@ -213,8 +214,8 @@ Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *
     Sharder sharder = {
         .plan = plan,
         .program = &plan->programs[kind],
-        .first_pass = kind == PROGRAM_ONLY || kind == PROGRAM_FIRST,
-        .last_pass = kind == PROGRAM_ONLY || kind == PROGRAM_LAST,
+        .first_micro_batch = kind == PROGRAM_ONLY || kind == PROGRAM_FIRST,
+        .last_micro_batch = kind == PROGRAM_ONLY || kind == PROGRAM_LAST,
         .load_lead = plan->options.backward_prefetch == PREFETCH_PRE ? block_op_count(graph) : 0,
         .uses = POOL_NEW(&plan->pool, UnitUse, plan->units.count),
         .has_term = POOL_NEW(&plan->pool, bool, graph->parameter_groups.count),

@@ -23,7 +23,7 @@ static void house_unit(Plan *plan, Unit *unit) {
     bool parameters_away = options->offload & OFFLOAD_PARAMETERS;
     bool optimizer_away = options->offload & OFFLOAD_OPTIMIZER;
 
-    // Offloaded weights are fetched for every use anyway, so no rank needs more than its share.
+    // Offloaded weights are fetched for every use anyway, so no rank needs more than its shard.
     bool whole_weights = options->sharding != SHARDING_FULL && !parameters_away;
     house(plan, unit, STATE_WEIGHTS, whole_weights, parameters_away);
     if (unit->frozen)

@@ -31,7 +31,7 @@ Status release_buffers(Plan *plan, ProgramKind kind, Error *error) {
     return STATUS_OK;
 }
 
-// For each stream, how many of the program's instructions lie up to and including some one of them.
+// Marks one instruction on each stream by its index plus 1, or none by 0.
 typedef struct {
     int32_t counts[STREAM_COUNT];
 } Marks;
@@ -48,7 +48,8 @@ static void raise_marks(Marks *marks, const Marks *least) {
     }
 }
 
-// What must have run before the instruction at `at`. Enters it in its buffers' histories.
+// Finds what must have run before the instruction at `at`, and enters that instruction in its
+// buffers' histories.
 static Marks find_hazards(const Plan *plan, History *histories, Instruction *instruction,
                           int32_t at, int32_t compute_count) {
     Marks needed = {{0}};
@@ -72,7 +73,7 @@ static Marks find_hazards(const Plan *plan, History *histories, Instruction *ins
 Status add_waits(Plan *plan, ProgramKind kind, Error *error) {
     Program *program = &plan->programs[kind];
     History *histories = POOL_NEW(&plan->pool, History, plan->buffers.count);
-    Marks *done = POOL_NEW(&plan->pool, Marks, program->count); // what has run once each has
+    Marks *done = POOL_NEW(&plan->pool, Marks, program->count); // what has run by the end of each
     TRY(POOL_STATUS(&plan->pool, error));
     Marks streams[STREAM_COUNT] = {{{0}}};
     for (int32_t at = 0; at < program->count; at++) {

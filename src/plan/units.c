@@ -17,7 +17,7 @@ static void select_blocks(const Graph *graph, bool *selected) {
     }
 }
 
-// Innermost first, a module becomes a unit once enough parameters in it have none yet.
+// Innermost first, a module becomes a unit once enough of its parameters are in no unit yet.
 static void select_by_size(Plan *plan, bool *selected) {
     const Graph *graph = &plan->model;
     int64_t *unwrapped = POOL_NEW(&plan->pool, int64_t, graph->modules.count);
@@ -44,7 +44,7 @@ static bool add_unit(Plan *plan, int32_t module, bool frozen) {
 Status form_units(Plan *plan, Error *error) {
     const Graph *graph = &plan->model;
     bool *selected = POOL_NEW(&plan->pool, bool, graph->modules.count);
-    // For each module, its trainable and its frozen unit, counted from 1.
+    // These number each module's trainable and its frozen unit, counted from 1.
     int32_t *numbers = POOL_NEW(&plan->pool, int32_t, 2 * (int64_t)graph->modules.count);
     plan->places = POOL_NEW(&plan->pool, ParameterGroupPlace, graph->parameter_groups.count);
     TRY(POOL_STATUS(&plan->pool, error));

@@ -1,5 +1,5 @@
 // Writes the program that ends a step: the gradient's norm, the clipping decision, and the update
-// of this rank's share. Offloaded state passes through the device in slices, loaded one ahead.
+// of this rank's shard. Offloaded state passes through the device in slices, loaded one ahead.
 #include "plan/passes.h"
 
 typedef struct {
@@ -11,7 +11,7 @@ typedef struct {
 
 typedef enum { READ = 1, WRITE = 2 } Access;
 
-// The slice of one kind of state, on the device, for the instruction that is appended next.
+// Puts a slice of one kind of state on the device, for the instruction that is appended next.
 static Operand stage(Updater *updater, const Instruction *user, StateKind kind, int access) {
     Plan *plan = updater->plan;
     const Unit *unit = &plan->units.items[user->unit];
@@ -69,8 +69,8 @@ static void for_each_slice(Updater *updater, int32_t index, Opcode opcode,
     }
 }
 
-// Slices grow with the largest share, which bounds the program's length. All the slices in flight
-// still take less memory than that unit's weights and gradient do in a pass.
+// Slices grow with the largest shard, which bounds the program's length. All the slices in flight
+// still take less memory than that unit's weights and gradient do in a micro-batch.
 static int64_t choose_slice(const Plan *plan) {
     int64_t largest = 0;
     for (int32_t i = 0; i < plan->units.count; i++)

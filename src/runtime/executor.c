@@ -33,10 +33,10 @@ Status executor_prepare(Runtime *runtime, Error *error) {
 typedef struct {
     int32_t rows, length;
     bool one_example_a_row;
-} PassShape;
+} BatchShape;
 
 static void launch_op(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
-                      const PassShape *shape) {
+                      const BatchShape *shape) {
     const Plan *plan = runtime->setup.plan;
     const Op *op = &plan->programs[kind].graph->ops.items[instruction->op];
     OpLaunch launch = {.kind = op->kind,
@@ -64,7 +64,8 @@ static void *element_address(const Runtime *runtime, Operand operand, int64_t in
                          : NULL;
 }
 
-// Squares or updates each parameter's part of a slice. The padding between them holds anything.
+// Squares or updates each parameter group's part of a slice. The padding between them holds
+// anything.
 static void launch_by_parameter_group(Runtime *runtime, const Instruction *instruction) {
     const Plan *plan = runtime->setup.plan;
     Device *device = runtime->setup.device;
@@ -134,7 +135,7 @@ static void queue_collective(Runtime *runtime, const Instruction *instruction) {
 }
 
 static void dispatch(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
-                     const PassShape *shape) {
+                     const BatchShape *shape) {
     Device *device = runtime->setup.device;
     switch (instruction->opcode) {
     case DO_OP:
@@ -187,7 +188,7 @@ static Status note_time(void *argument, Error *error) {
 }
 
 static void dispatch_traced(Runtime *runtime, ProgramKind kind, int32_t at,
-                            const PassShape *shape) {
+                            const BatchShape *shape) {
     Device *device = runtime->setup.device;
     const Instruction *instruction = &runtime->setup.plan->programs[kind].items[at];
     TraceSpan *span = &runtime->spans[runtime->span_count++];
@@ -211,7 +212,7 @@ void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
     Device *device = runtime->setup.device;
     const Program *program = &runtime->setup.plan->programs[kind];
     const int32_t *events = runtime->events[kind];
-    PassShape shape = {batch->rows, batch->length, batch_has_one_example_a_row(batch)};
+    BatchShape shape = {batch->rows, batch->length, batch_has_one_example_a_row(batch)};
 
     device->record(device, STREAM_COMPUTE, STREAM_COMPUTE);
     for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++)

@@ -21,13 +21,13 @@ struct Runtime {
     float staging[STAGING_ELEMENTS]; // for state on its way in or out
 };
 
-// Where an operand begins within its space.
+// Gives where an operand begins within its space.
 static inline int64_t runtime_offset(const Runtime *runtime, Operand operand) {
     return runtime->setup.plan->buffers.items[operand.buffer].offset + operand.offset +
            runtime->shard * operand.shard_stride;
 }
 
-// For an operand on the device. NULL if it is absent.
+// Gives the address of an operand on the device, or NULL if it is absent.
 static inline void *runtime_address(const Runtime *runtime, Operand operand) {
     return operand.bytes ? runtime->arena + runtime_offset(runtime, operand) : NULL;
 }
@@ -35,5 +35,5 @@ static inline void *runtime_address(const Runtime *runtime, Operand operand) {
 // Numbers the events that programs need, and has the device make them.
 Status executor_prepare(Runtime *runtime, Error *error);
 
-// Queues a program. `batch` gives the shape of its pass, if it is one.
+// Queues a program. `batch` gives the shape of its micro-batch, and is empty for the update.
 void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch);

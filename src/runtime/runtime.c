@@ -1,7 +1,7 @@
 // Sets up a rank's memory for a plan, and runs steps and evaluations on it.
 #include "runtime/internal.h"
 
-// An upper bound on the instructions in a step or an evaluation.
+// Gives an upper bound on the instructions in a step or an evaluation.
 static int64_t step_length(const Plan *plan) {
     int64_t longest = 0;
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
@@ -80,9 +80,10 @@ static Status run_micro_batch(Runtime *runtime, ProgramKind kind, const Batch *b
     const PlanOptions *options = &plan->options;
     if (batch->rows < 1 || batch->rows > options->micro_batch || batch->length < 1 ||
         batch->length > options->length)
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "a pass of %d rows of %d is outside the plan, which allows %d rows of %d",
-                    batch->rows, batch->length, options->micro_batch, options->length);
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "a micro-batch of %d rows of %d is outside the plan, which allows %d rows of %d",
+            batch->rows, batch->length, options->micro_batch, options->length);
     runtime_write_input(runtime, plan->model.batch, batch->slots,
                         (int64_t)batch->rows * batch->length);
     executor_run(runtime, kind, batch);
@@ -94,9 +95,9 @@ Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_
     const Plan *plan = runtime->setup.plan;
     if (!plan->options.training || micro_batch < 0 || micro_batch >= micro_batches ||
         micro_batches > plan->micro_batches)
-        return FAIL(error, STATUS_BAD_INPUT, "pass %d of %d is outside the plan, which has %d",
-                    micro_batch + 1, micro_batches,
-                    plan->options.training ? plan->micro_batches : 0);
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "micro-batch %d of %d is outside the plan, which has %d", micro_batch + 1,
+                    micro_batches, plan->options.training ? plan->micro_batches : 0);
     return run_micro_batch(runtime, plan_micro_batch_program(micro_batch, micro_batches), batch,
                            error);
 }

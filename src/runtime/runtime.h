@@ -10,7 +10,7 @@ typedef struct Runtime Runtime;
 typedef struct {
     const Plan *plan; // these three must outlive the runtime
     Device *device;
-    Communicator *communicator; // made for groups of plan->shares; NULL on one rank
+    Communicator *communicator; // made for groups of plan->shards; NULL on one rank
     int32_t rank;
     const char *offload_folder; // must exist if the plan offloads; NULL for a GPU's host memory
     bool paranoid;              // fill released memory with NaN, and delay streams at random
@@ -22,8 +22,9 @@ typedef struct {
 Status runtime_create(const RuntimeSetup *setup, Runtime **runtime, Error *error);
 void runtime_destroy(Runtime *runtime); // NULL is allowed
 
-// A step is begin, a pass for each of 0 … passes - 1, and end. All ranks run the same number of
-// passes, at most plan->passes; one without rows passes a single slot of padding.
+// A step is runtime_begin_step, then each micro-batch from 0 up, then runtime_end_step. All ranks
+// run the same number of micro-batches, at most plan->micro_batches. A rank that has no rows for
+// one gives a single slot of padding.
 void runtime_begin_step(Runtime *runtime, const StepSettings *settings);
 Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_batches,
                            const Batch *batch, Error *error);
@@ -36,7 +37,7 @@ typedef struct {
 
 Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error);
 
-// One forward pass without dropout, between steps. The sum is over all ranks' targets.
+// Runs one forward pass without dropout, between steps. The sum is over all ranks' targets.
 Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error);
 
 // Replaces runtime_evaluate where PlanOptions.output is not a sum, and gives this rank's value of
@@ -47,35 +48,36 @@ Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error
 // `tokens` slots. The functions that take a Batch set the batch themselves.
 void runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens);
 
-// State between steps, as fp32, by parameter and elements within it. Not collective.
+// The next five reach a parameter group's state between steps, as fp32. They are not collective.
 
-// The elements in a share (0 to plan->shares - 1), which ranks `share`, `share + shares`, … hold.
+// Gives the elements in a shard, from 0 to plan->shards - 1. Rank r holds shard r % plan->shards.
 Range runtime_shard_range(const Runtime *runtime, int32_t parameter_group, int32_t shard);
 
-// The elements that this rank must be given: its share, or all where weights are not sharded.
+// Gives the elements that this rank must be given: its shard, or all where weights are not sharded.
 Range runtime_held_range(const Runtime *runtime, int32_t parameter_group);
 
 // Sets master and working weights, for elements within the held range.
 Status runtime_write_weights(Runtime *runtime, int32_t parameter_group, Range elements,
                              const float *values, Error *error);
 
-// For elements within this rank's share. STATE_MASTER of a frozen parameter gives its weights.
+// Reads elements within this rank's shard. STATE_MASTER of a frozen parameter gives its weights.
 Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter_group, Range elements,
                           float *values, Error *error);
 
-// Likewise. STATE_MASTER sets the working weights too; call runtime_spread_weights afterwards.
+// Writes elements within this rank's shard. STATE_MASTER sets the working weights too; call
+// runtime_spread_weights afterwards.
 Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter_group,
                            Range elements, const float *values, Error *error);
 
-// Collective. Where every rank holds whole weights, fills them in from the ranks' shares.
+// Where every rank holds whole weights, fills them in from the ranks' shards. It is collective.
 Status runtime_spread_weights(Runtime *runtime, Error *error);
 
-// When each instruction ran, in clock_seconds.
+// A span says when one instruction ran, in clock_seconds.
 typedef struct {
     ProgramKind program;
     int32_t instruction;
     double begin, end;
 } TraceSpan;
 
-// The spans of the latest step or evaluation pass; valid until the next begins.
+// Gives the spans of the latest step or evaluation, which are valid until the next begins.
 const TraceSpan *runtime_trace(const Runtime *runtime, int64_t *count);

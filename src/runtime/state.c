@@ -15,7 +15,7 @@ Range runtime_shard_range(const Runtime *runtime, int32_t parameter_group, int32
     return range_size(part) ? range_shift(part, -all.begin) : (Range){0, 0};
 }
 
-// The elements of a parameter that are in one kind of state's home.
+// Gives the elements of a parameter group that are in one kind of state's home.
 static Range home_range(const Runtime *runtime, int32_t parameter_group, StateKind kind) {
     if (unit_of(runtime, parameter_group)->whole[kind])
         return (Range){
@@ -27,7 +27,7 @@ Range runtime_held_range(const Runtime *runtime, int32_t parameter_group) {
     return home_range(runtime, parameter_group, STATE_WEIGHTS);
 }
 
-// Between the staging buffer and the home.
+// Copies elements from the staging buffer to their home if `inward`, and otherwise back.
 static Status transfer(Runtime *runtime, StateKind kind, int32_t parameter_group, Range elements,
                        bool inward, Error *error) {
     const Plan *plan = runtime->setup.plan;
@@ -86,7 +86,7 @@ Status runtime_write_weights(Runtime *runtime, int32_t parameter_group, Range el
     return runtime->setup.device->finish(runtime->setup.device, error);
 }
 
-// The elements for which this rank is the one to keep a kind of state.
+// Gives the elements for which this rank is the one to keep a kind of state.
 static Range owned_range(const Runtime *runtime, int32_t parameter_group, StateKind kind) {
     if (unit_of(runtime, parameter_group)->homes[kind].bytes == 0)
         return (Range){0, 0};

@@ -85,7 +85,7 @@ static void each_recomputation_trades_flops_for_memory(void **state) {
     assert_true(partial.memory_bytes < selective.memory_bytes);
     assert_true(nested.memory_bytes < partial.memory_bytes);
 
-    // A token's products in a block's forward pass, and in its last one, which no gradient reads.
+    // A token's matmuls in a block's forward pass, and in its last one, which no gradient reads.
     double tokens = 4 * 1024;
     double block = 2 * 12 * 768 * 768 + 4 * 768 * 512.5;
     double last = 2 * 4 * 768 * 768;
@@ -119,7 +119,7 @@ static void each_sharding_keeps_its_bytes_a_parameter(void **state) {
         {SHARDING_GRADIENTS, 4, TYPE_BF16, 2 + 16 / 4.0},
         {SHARDING_FULL, 4, TYPE_BF16, 18 / 4.0},
     };
-    double parameter_groups = 8 * (12 * 768 * 768 + 13 * 768) + (4096 + TOY_POSITIONS + 2) * 768;
+    double parameters = 8 * (12 * 768 * 768 + 13 * 768) + (4096 + TOY_POSITIONS + 2) * 768;
     for (int32_t i = 0; i < COUNT_OF(cases); i++) {
         PlanOptions options = large_options();
         options.sharding = cases[i].sharding;
@@ -128,11 +128,11 @@ static void each_sharding_keeps_its_bytes_a_parameter(void **state) {
         PlanTotals totals = totals_of(large_shape(), options, NULL);
         int64_t kept = totals.memory[MEMORY_WEIGHTS] + totals.memory[MEMORY_MASTER] +
                        totals.memory[MEMORY_GRADIENTS] + totals.memory[MEMORY_OPTIMIZER];
-        assert_true(fabs((double)kept / parameter_groups - cases[i].bytes) < 1e-3); // padding
+        assert_true(fabs((double)kept / parameters - cases[i].bytes) < 1e-3); // padding
     }
 }
 
-static void only_sharded_gradients_are_reduced_in_every_pass(void **state) {
+static void only_sharded_gradients_are_reduced_in_every_micro_batch(void **state) {
     (void)state;
     for (Sharding sharding = SHARDING_NONE; sharding <= SHARDING_FULL; sharding++) {
         PlanOptions options = large_options();
@@ -158,7 +158,7 @@ static void each_kind_of_offload_saves_memory(void **state) {
     assert_true(totals_of(large_shape(), options, NULL).memory_bytes > before + 400 * MIB);
 }
 
-static void an_offloaded_gradient_is_loaded_beside_earlier_products(void **state) {
+static void an_offloaded_gradient_is_loaded_beside_earlier_matmuls(void **state) {
     (void)state;
     Graph graph;
     Plan plan;
@@ -189,7 +189,7 @@ static void an_offloaded_gradient_is_loaded_beside_earlier_products(void **state
     graph_free(&graph);
 }
 
-static void frozen_parameters_cost_no_state_and_no_products(void **state) {
+static void frozen_parameters_cost_no_state_and_no_matmuls(void **state) {
     (void)state;
     ToyShape shape = large_shape();
     PlanTotals trained = totals_of(shape, large_options(), NULL);
@@ -231,7 +231,7 @@ static void options_that_cannot_be_planned_are_refused(void **state) {
     options = toy_options(4);
     options.micro_batch = INT32_MAX;
     assert_fails(plan_compile(&graph, &options, &target, &plan, &error), STATUS_BAD_INPUT,
-                 "a pass of 34359738352 tokens is too large");
+                 "a micro-batch of 34359738352 tokens is too large");
     graph_free(&graph);
 }
 
@@ -241,10 +241,10 @@ int main(void) {
         cmocka_unit_test(each_recomputation_trades_flops_for_memory),
         cmocka_unit_test(one_gather_serves_a_replay_and_its_backward_pass),
         cmocka_unit_test(each_sharding_keeps_its_bytes_a_parameter),
-        cmocka_unit_test(only_sharded_gradients_are_reduced_in_every_pass),
+        cmocka_unit_test(only_sharded_gradients_are_reduced_in_every_micro_batch),
         cmocka_unit_test(each_kind_of_offload_saves_memory),
-        cmocka_unit_test(an_offloaded_gradient_is_loaded_beside_earlier_products),
-        cmocka_unit_test(frozen_parameters_cost_no_state_and_no_products),
+        cmocka_unit_test(an_offloaded_gradient_is_loaded_beside_earlier_matmuls),
+        cmocka_unit_test(frozen_parameters_cost_no_state_and_no_matmuls),
         cmocka_unit_test(a_plan_does_not_grow_with_ranks_or_accumulation),
         cmocka_unit_test(options_that_cannot_be_planned_are_refused),
     };

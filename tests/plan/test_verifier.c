@@ -100,7 +100,7 @@ static void a_gradient_reduced_twice_is_refused(void **state) {
 static void a_gradient_never_reduced_is_refused(void **state) {
     Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_REENTRANT);
     damage_drop(fixture->program, find(fixture, "reduce h.2"));
-    expect_refusal(fixture, "last pass (reduce h.2)", "needs the gradient of h.2");
+    expect_refusal(fixture, "last micro-batch (reduce h.2)", "needs the gradient of h.2");
 }
 
 static void a_replay_with_another_dropout_key_is_refused(void **state) {
@@ -157,14 +157,14 @@ static void a_unit_left_out_of_the_update_is_refused(void **state) {
 }
 
 // The first and the last rank have no more use for those bytes, but the second has.
-static void a_buffer_on_a_middle_ranks_share_is_refused(void **state) {
+static void a_buffer_on_a_middle_ranks_shard_is_refused(void **state) {
     PlanOptions options = toy_options(3);
     options.sharding = SHARDING_OPTIMIZER;
     Fixture *fixture = compile_options(state, options);
     Buffer *buffers = fixture->plan.buffers.items;
     const Buffer *home = &buffers[fixture->plan.units.items[1].homes[STATE_GRADIENT].buffer];
     buffers[fixture->plan.clipping.buffer].offset = home->offset + home->bytes / 3;
-    expect_refusal(fixture, "(update h.0)", "finds clipping over another rank's share of h.0");
+    expect_refusal(fixture, "(update h.0)", "finds clipping over another rank's shard of h.0");
 }
 
 static void logits_that_the_head_did_not_write_are_refused(void **state) {
@@ -188,7 +188,7 @@ int main(void) {
         TEST(a_gradient_never_reduced_is_refused),
         TEST(a_replay_with_another_dropout_key_is_refused),
         TEST(overlapping_live_buffers_are_refused),
-        TEST(a_buffer_on_a_middle_ranks_share_is_refused),
+        TEST(a_buffer_on_a_middle_ranks_shard_is_refused),
         TEST(a_read_without_its_wait_is_refused),
         TEST(a_release_without_its_wait_is_refused),
         TEST(a_cycle_of_waits_is_refused),

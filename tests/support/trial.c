@@ -27,17 +27,17 @@ static Status load(Trial *trial, Error *error) {
     Dice dice = {trial->seed, 1U << 30};
     float *values = trial->initial;
     for (int32_t i = 0; i < graph->parameters.count; i++) {
-        const Parameter *weight = &graph->parameters.items[i];
-        for (int64_t element = 0; element < parameter_elements(weight); element++) {
+        const Parameter *parameter = &graph->parameters.items[i];
+        for (int64_t element = 0; element < parameter_elements(parameter); element++) {
             float value = 0.3F * dice_real(&dice);
-            value += weight->initial.kind == INITIAL_CONSTANT ? weight->initial.value : 0;
-            // Exact in every type, so that a frozen weight's change is 0.
+            value += parameter->initial.kind == INITIAL_CONSTANT ? parameter->initial.value : 0;
+            // Exact in every type, so that a frozen parameter's change is 0.
             values[element] = fp16_to_float(fp16_from_float(bf16_to_float(bf16_from_float(value))));
         }
-        Range held = runtime_held_range(trial->runtime, weight->parameter_group);
-        TRY(runtime_write_weights(trial->runtime, weight->parameter_group, held,
+        Range held = runtime_held_range(trial->runtime, parameter->parameter_group);
+        TRY(runtime_write_weights(trial->runtime, parameter->parameter_group, held,
                                   values + held.begin, error));
-        values += parameter_elements(weight);
+        values += parameter_elements(parameter);
     }
     return STATUS_OK;
 }

@@ -11,7 +11,7 @@
 // module or cuDNN, it says so and `*fused` is NULL. The Progress is copied; its context must last.
 Status fused_attention_open(const Progress *progress, FusedAttention **fused, Error *error);
 
-// The same with any kernel, which it owns from here on, even after a failure.
+// Uses any kernel in cuDNN's place, and owns it from here on, even after a failure.
 Status fused_attention_create(FusedKernel *kernel, const Progress *progress, FusedAttention **fused,
                               Error *error);
 void fused_attention_destroy(FusedAttention *fused); // NULL is allowed

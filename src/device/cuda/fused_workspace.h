@@ -16,14 +16,14 @@ static inline bool fused_attention_suits(const OpAttributes *attributes, DataTyp
     return type != TYPE_FP32 && attributes->head_size % 8 == 0 && attributes->head_size <= 128;
 }
 
-// What cuDNN's deterministic backward pass keeps for one head of one row, which it pads to whole
-// tiles: 16-bit gradients of the scores, of the keys and of the values, and fp32 sums.
+// Gives what cuDNN's deterministic backward pass keeps for one head of one row, which it pads to
+// whole tiles: 16-bit gradients of the scores, of the keys and of the values, and fp32 sums.
 static inline double fused_head_bytes(const OpAttributes *attributes, int64_t length) {
     int64_t tokens = round_up(length, 128), size = round_up(attributes->head_size, 64);
     return (double)tokens * (double)(2 * tokens + (2 + 2 + 4) * size + 8);
 }
 
-// Never smaller for more rows or a greater length.
+// The result is never smaller for more rows or a greater length.
 static inline int64_t fused_attention_workspace_bytes(OpKind kind, const OpAttributes *attributes,
                                                       DataType type, int64_t rows, int64_t length) {
     if (!fused_attention_suits(attributes, type) || length < FUSED_LENGTH_STEP)

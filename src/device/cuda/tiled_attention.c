@@ -64,7 +64,7 @@ static Block head_block(const Attention *work, const void *array, DataType type,
     return (Block){matrix, range_size(places) * per_place, shape->head_size};
 }
 
-// The tile's part of an array that is shaped as the queries.
+// Gives the tile's part of an array that is shaped as the queries.
 static Block by_query(const Attention *work, const void *array, DataType type) {
     return head_block(work, array, type, work->tile.queries, work->groups.shape.sharers);
 }

@@ -65,7 +65,7 @@ static Status check_bounds(const Walk *walk, const Instruction *instruction, int
     return STATUS_OK;
 }
 
-// Whether operand `write` may lie on the earlier operand `other` as it does.
+// Says whether operand `write` may lie on the earlier operand `other` as it does.
 static bool may_overlap(const Walk *walk, const Instruction *instruction, int32_t other,
                         int32_t write) {
     Range first = walk_locate(walk, operand_of(instruction, other)).bytes;

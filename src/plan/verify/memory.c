@@ -41,7 +41,7 @@ Cell *memory_cell_at(const Memory *memory, Space space, int64_t address) {
     return *(Cell **)tfind(&key, &memory->trees[space], compare_cells);
 }
 
-// Returns the upper part.
+// Splits a cell at an address, and returns the upper part.
 static Cell *split(Memory *memory, Space space, Cell *cell, int64_t address) {
     Cell upper = *cell;
     upper.bytes.begin = address;

@@ -19,7 +19,7 @@ static Status locate_sized(const Walk *walk, Operand operand, int64_t bytes, con
     return STATUS_OK;
 }
 
-// The step's small buffers.
+// Reads one of the step's small buffers.
 static Status read_fixture(Walk *walk, Operand operand, size_t size, Value expected) {
     Place place;
     TRY(locate_sized(walk, operand, (int64_t)size, "a sum or setting", &place));
@@ -122,7 +122,7 @@ static Status check_op(Walk *walk, const Instruction *instruction) {
     return STATUS_OK;
 }
 
-// All ranks run this instruction, so the others' shares are as old as ours.
+// All ranks run this instruction, so the others' shards are as old as ours.
 static Status check_gather(Walk *walk, const Instruction *instruction, const Unit *unit) {
     int64_t size = plan_state_size(walk->plan, STATE_WEIGHTS);
     Place shard;
@@ -135,7 +135,7 @@ static Status check_gather(Walk *walk, const Instruction *instruction, const Uni
     return walk_write(walk, whole, value_at(weights, whole, 0));
 }
 
-// Reads this rank's own gradient of some elements of a unit: every term of the given passes.
+// Reads this rank's own gradient of some elements of a unit: every term of the given micro-batches.
 static Status read_terms(Walk *walk, const Unit *unit, Range elements, Place place,
                          Range micro_batches) {
     int64_t origin = place.bytes.begin - elements.begin * FLOAT_SIZE;
@@ -163,7 +163,7 @@ static Value reduced(const Walk *walk, int32_t unit, Range micro_batches, bool j
                    .joined = joined};
 }
 
-// Reads a slice of this rank's share of the gradient, reduced over the shard group if there is one,
+// Reads a slice of this rank's shard of the gradient, reduced over the shard group if there is one,
 // and over the replicas if `joined`.
 static Status read_gradient(Walk *walk, int32_t index, Range slice, Operand operand,
                             Range micro_batches, bool joined) {
@@ -195,7 +195,8 @@ static Status check_reduce(Walk *walk, const Instruction *instruction, const Uni
     Place whole;
     TRY(locate_sized(walk, instruction->writes[1], unit->elements * FLOAT_SIZE, unit->name,
                      &whole));
-    // It holds the passes since the last reduction. Its first parameter tells how many those are.
+    // The whole gradient holds the micro-batches since the last reduction. Its first parameter
+    // group tells how many those are.
     Range micro_batches = {walk->micro_batch, walk->micro_batch + 1};
     Value found = walk_peek(walk, whole);
     if (found.kind == VALUE_TERMS)
@@ -207,7 +208,7 @@ static Status check_reduce(Walk *walk, const Instruction *instruction, const Uni
         micro_batches.begin = 0;
     }
     TRY(write_shard(walk, instruction, micro_batches, false));
-    // The rest of the whole is spoilt.
+    // Outside the shard, the whole gradient is overwritten.
     Range shard = range_intersect(walk_locate(walk, instruction->writes[0]).bytes, whole.bytes);
     if (range_size(shard) == 0)
         return walk_write(walk, whole, (Value){0});

@@ -1,4 +1,4 @@
-// An operand with a share stride lies elsewhere on each rank, so another buffer could lie on one
+// An operand with a shard stride lies elsewhere on each rank, so another buffer could lie on one
 // rank's bytes alone. Hence such an operand claims every rank's bytes for its own buffer.
 #include "plan/verify/shards.h"
 
@@ -24,7 +24,7 @@ static Status set_owner(Walk *walk, Place place, int32_t buffer) {
     return STATUS_OK;
 }
 
-// It counts as a read of every rank's bytes, so that later writers must wait for it.
+// A claim counts as a read of every rank's bytes, so that later writers must wait for it.
 static Status claim_all_shards(Walk *walk, Operand operand) {
     if (!operand.bytes || !operand.shard_stride)
         return STATUS_OK;
@@ -36,7 +36,7 @@ static Status claim_all_shards(Walk *walk, Operand operand) {
         if (!cell)
             return FAIL_NO_MEMORY(walk->error);
         if (cell->owner && cell->owner != operand.buffer + 1)
-            return walk_refuse(walk, "finds %s over another rank's share of %s",
+            return walk_refuse(walk, "finds %s over another rank's shard of %s",
                                buffers[cell->owner - 1].name, buffers[operand.buffer].name);
         cell->reads.latest[walk->stream] = walk->known.latest[walk->stream];
         address = cell->bytes.end;

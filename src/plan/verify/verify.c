@@ -15,7 +15,7 @@ static Status locate_lasting(const Walk *walk, Operand operand, Place *place) {
     return STATUS_OK;
 }
 
-// What the host does between programs.
+// The host writes and reads between programs.
 static Status host_write(Walk *walk, Operand operand, Value value) {
     Place place;
     TRY(locate_lasting(walk, operand, &place));
@@ -106,7 +106,7 @@ static Status read_loss(Walk *walk) {
                              .joined = walk->plan->options.ranks > 1});
 }
 
-// A step of so many passes, or with 0 an evaluation.
+// Walks a step of so many micro-batches, or with 0 an evaluation.
 static Status walk_step(Walk *walk, int32_t micro_batches, Clock *clocks) {
     const Plan *plan = walk->plan;
     int32_t step = ++walk->step;
@@ -138,7 +138,7 @@ static Status walk_run(Walk *walk, Clock *clocks) {
     TRY(walk_step(walk, 0, clocks));
     if (!plan->options.training)
         return STATUS_OK;
-    // The middle pass runs twice, to follow itself. The last step starts on an old gradient.
+    // The middle program runs twice, to follow itself. The last step starts on an old gradient.
     TRY(walk_step(walk, plan->micro_batches > 1 ? 4 : 1, clocks));
     if (plan->micro_batches > 1)
         TRY(walk_step(walk, 2, clocks));
@@ -205,7 +205,7 @@ static bool addresses_differ_by_rank(const Plan *plan) {
 }
 
 // Addresses are linear in the rank, so one that is right for the first and the last is for all.
-// One walk also keeps other buffers off the shares between.
+// One walk also keeps other buffers off the shards between.
 Status plan_verify(const Plan *plan, Error *error) {
     TRY(verify_shard(plan, plan->shards - 1, false, error));
     return addresses_differ_by_rank(plan) ? verify_shard(plan, 0, true, error) : STATUS_OK;

@@ -47,7 +47,7 @@ static Words describe(const Walk *walk, const Value *value) {
     case VALUE_TENSOR:
         snprintf(out, room, "%s",
                  value->version == walk->micro_batch_number ? graph->tensors.items[value->id].name
-                                                            : "an earlier pass's tensor");
+                                                            : "an earlier micro-batch's tensor");
         break;
     case VALUE_STATE:
         snprintf(out, room, "the %s of %s after %d updates", states[value->state],
@@ -60,8 +60,8 @@ static Words describe(const Walk *walk, const Value *value) {
         break;
     case VALUE_REDUCED:
         snprintf(out, room,
-                 "the gradient of %s, already reduced over %s, of passes [%" PRId64 ", %" PRId64
-                 ") in step %d",
+                 "the gradient of %s, already reduced over %s, of micro-batches [%" PRId64
+                 ", %" PRId64 ") in step %d",
                  plan->units.items[value->id].name, value->joined ? "all ranks" : "the shard group",
                  value->terms.begin, value->terms.end, value->version);
         break;
@@ -69,7 +69,7 @@ static Words describe(const Walk *walk, const Value *value) {
         snprintf(out, room, "the step's settings");
         break;
     case VALUE_LOSS:
-        snprintf(out, room, "%s loss over %" PRId64 " passes", ranks, value->terms.end);
+        snprintf(out, room, "%s loss over %" PRId64 " micro-batches", ranks, value->terms.end);
         break;
     case VALUE_SQUARES:
         snprintf(out, room, "%s sum of %" PRId64 " squares", ranks, value->terms.end);
@@ -81,7 +81,7 @@ static Words describe(const Walk *walk, const Value *value) {
     return words;
 }
 
-// For weights, also the parameter at `address`.
+// Describes a value and, if it is a unit's state, names the parameter group at `address`.
 static Words describe_at(const Walk *walk, const Value *value, int64_t address) {
     Words words = describe(walk, value);
     if (value->kind != VALUE_STATE)
@@ -117,7 +117,7 @@ Value walk_state(const Walk *walk, int32_t unit, StateKind kind) {
                    .version = walk->plan->units.items[unit].frozen ? 0 : walk->updates};
 }
 
-// The first of `accesses` that may not have happened yet, or NONE.
+// Gives the first of `accesses` that may not have happened yet, or NONE.
 static int32_t find_race(const Walk *walk, const Clock *accesses) {
     for (int32_t stream = 0; stream < STREAM_COUNT; stream++) {
         if (accesses->latest[stream] > walk->known.latest[stream])
@@ -172,7 +172,7 @@ Status walk_write(Walk *walk, Place place, Value value) {
     return STATUS_OK;
 }
 
-// The two lie in different spaces.
+// The two places lie in different spaces.
 Status walk_copy(Walk *walk, Place from, Place to) {
     int64_t distance = to.bytes.begin - from.bytes.begin;
     for (int64_t address = from.bytes.begin; address < from.bytes.end;) {

@@ -6,14 +6,15 @@
 typedef struct {
     const Plan *plan;
     int32_t shard;      // the walk is that of the rank with this place in its shard group
-    bool claims_shards; // see verify_shares.c
+    bool claims_shards; // also checks the other ranks' shards; see shards.h
     Memory memory;
     Error *error;
 
-    // From the graph: a gradient's terms are numbered in the order of the ops that make them.
-    int32_t *term_counts;    // by parameter, in one pass
+    // These come from the graph. A gradient's terms are numbered in the order of the ops that make
+    // them.
+    int32_t *term_counts;    // by parameter group, in one micro-batch
     int32_t *term_numbers;   // by op and output slot
-    int64_t *squares_before; // by unit, and one more: the trainable share elements in earlier units
+    int64_t *squares_before; // by unit, and one more: the trainable shard elements in earlier units
 
     int32_t step, updates;
     int32_t micro_batch, micro_batches; // within the step
@@ -30,7 +31,7 @@ static inline const Graph *walk_graph(const Walk *walk) {
     return walk->plan->programs[walk->program].graph;
 }
 
-// The value of an activation, an input or an output in the present micro-batch.
+// Gives the value of an activation, an input or an output in the present micro-batch.
 static inline Value walk_tensor(const Walk *walk, int32_t tensor) {
     return (Value){.kind = VALUE_TENSOR, .id = tensor, .version = walk->micro_batch_number};
 }
@@ -38,23 +39,23 @@ static inline Value walk_tensor(const Walk *walk, int32_t tensor) {
 // Says where the walk stands, and what is wrong there.
 Status walk_refuse(const Walk *walk, const char *format, ...) PRINTF_LIKE(2);
 
-// The bytes of an operand that is present and in bounds.
+// Gives the bytes of an operand that is present and in bounds.
 Place walk_locate(const Walk *walk, Operand operand);
 
 Value walk_peek(const Walk *walk, Place place); // what its first byte holds
 
-// Each refuses if another stream may still be at work on the bytes.
+// Each of these refuses if another stream may still be at work on the bytes.
 Status walk_read(Walk *walk, Place place, Value expected);
 Status walk_write(Walk *walk, Place place, Value value);
 Status walk_copy(Walk *walk, Place from, Place to);
 
-// `value` as it lies at `place`, which begins so many bytes after its first element.
+// Gives `value` as it lies at `place`, which begins `skipped_bytes` after its first element.
 static inline Value value_at(Value value, Place place, int64_t skipped_bytes) {
     value.origin = place.bytes.begin - skipped_bytes;
     return value;
 }
 
-// A unit's current state. In fp32, its master weights are its weights.
+// Gives a unit's current state. In fp32, its master weights are its weights.
 Value walk_state(const Walk *walk, int32_t unit, StateKind kind);
 
 // Checks the instruction in hand against its opcode's rule, and carries it out.

@@ -18,7 +18,7 @@ typedef struct {
     int64_t size, stride;   // head_size, and the floats that a padded row of it takes
     int64_t window;         // never 0
     float *keys, *values;   // [length, stride]
-    float *dkeys, *dvalues; // the same; backward only
+    float *dkeys, *dvalues; // [length, stride]; backward only
     float *scratch;
     Dropout dropout;
 } Head;
@@ -28,13 +28,13 @@ typedef struct {
     int64_t columns; // the queries, rounded up to whole vectors
 } Tile;
 
-// One head's part of a matrix's row.
+// Gives one head's part of a matrix's row.
 INLINE Row head_row(const Head *head, HeadMatrix matrix, int64_t position, int64_t index) {
     Row row = row_of(matrix.data, head->launch->type, matrix.stride, head->first_token + position);
     return row_part(row, index * head->size, head->size);
 }
 
-// The matrix is shaped as the queries.
+// Gives the head's part of a matrix that is shaped as the queries.
 INLINE Row query_row(const Head *head, HeadMatrix matrix, int64_t position) {
     return head_row(head, matrix, position, head->index);
 }

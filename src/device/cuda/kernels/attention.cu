@@ -5,7 +5,7 @@
 
 namespace {
 
-// Where a thread's pack lies in the groups' array, and in the tokens' matrix (-1 for padding).
+// Says where a thread's pack lies in the groups' array, and in the tokens' matrix (-1 for padding).
 struct HeadPlaces {
     bool exists;
     int64_t grouped, plain;
@@ -87,7 +87,7 @@ __device__ Query this_query(const OpLaunch &launch, const CudaGroups &groups,
     return query;
 }
 
-// Zero for the keys that the query does not see, whatever the array holds there.
+// Gives zero for the keys that the query does not see, whatever the array holds there.
 __device__ Floats<WIDE> load_seen(const Query &query, const float *array, int key) {
     auto values = Packs<float, WIDE>::load(array, query.start + key);
 #pragma unroll
@@ -96,7 +96,7 @@ __device__ Floats<WIDE> load_seen(const Query &query, const float *array, int ke
     return values;
 }
 
-// e^(scale·score - shift), and zero for the keys that the query does not see.
+// Gives e^(scale·score - shift), and zero for the keys that the query does not see.
 __device__ Floats<WIDE> powers(const Query &query, const float *scores, int key, float scale,
                                float shift) {
     auto values = Packs<float, WIDE>::load(scores, query.start + key);
