@@ -66,6 +66,24 @@ static Status models_match_in_every_type(Test *test, Error *error) {
     return STATUS_OK;
 }
 
+// This DAG has attention on separate queries, keys and values.
+static Status a_random_dag_matches(Test *test, Error *error) {
+    ToyShape shape = {
+        3, 20, 37, 53, .heads = 4, .kv_heads = 2, .head_size = 6, .llama = true, .wiring = 3};
+    PlanOptions options = everything(test);
+    Graph graph;
+    TRY(toy_build(&shape, &graph, error));
+    bool separate = false;
+    for (int32_t i = 0; i < graph.ops.count; i++)
+        separate |= graph.ops.items[i].attributes.separate_qkv;
+    Status status = prepare(test, &graph, &options, error);
+    if (status == STATUS_OK)
+        status = match_cpu(test, 0, false, error);
+    graph_free(&graph);
+    REQUIRE(separate, "the DAG's attention is all fused");
+    return status;
+}
+
 static Status the_order_of_streams_changes_no_bit(Test *test, Error *error) {
     static Outcome first;
     PlanOptions options = everything(test);
@@ -113,7 +131,7 @@ static Status try_without(Test *test, Instruction *item, Stream awaited, bool *m
 }
 
 // Unless this holds, the checks above say nothing about waits. Not every wait can be missed: a
-// load may bring the very bytes that an earlier pass left there.
+// load may bring the very bytes that an earlier micro-batch left there.
 static Status removing_a_wait_spoils_the_match(Test *test, Error *error) {
     PlanOptions options = everything(test);
     TRY(prepare(test, &test->gpt2, &options, error));
@@ -153,6 +171,7 @@ static Status run_check(Test *test, const char *name, Error *error) {
     } checks[] = {{"models", models_match_in_every_type},
                   {"order", the_order_of_streams_changes_no_bit},
                   {"sharding", every_sharding_matches_on_both_wires},
+                  {"dag", a_random_dag_matches},
                   {"missing_wait", removing_a_wait_spoils_the_match},
                   {"failure", failed_collectives_end_the_run}};
     ToyShape gpt2 = toy_gpt2();
