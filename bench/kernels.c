@@ -1,4 +1,4 @@
-// Times each op of GPT-2 124M on one CPU thread, in that thread's own CPU time.
+// Times each op at the sizes of GPT-2 124M on one CPU thread, in that thread's own CPU time.
 //
 //     cmake --build build --target bench_kernels
 //     build/bench_kernels [tokens [fp32|bf16|fp16 [part of an op's name]]]
@@ -108,6 +108,7 @@ static void time_ops(const Bench *bench) {
             time_op(bench, kind, linear, note);
     }
     OpAttributes model = {.width = WIDTH,
+                          .out_width = WIDTH,
                           .vocabulary = VOCABULARY,
                           .positions = MOST_TOKENS,
                           .epsilon = 1e-5F,
@@ -121,7 +122,9 @@ static void time_ops(const Bench *bench) {
         model.dropout = i % 2 ? 0.1F : 0;
         time_op(bench, dropping[i / 2], model, i % 2 ? "dropout 0.1" : "");
     }
-    const OpKind others[] = {OP_EMBED, OP_EMBED_BACKWARD, OP_ROPE, OP_HEAD_LOSS};
+    const OpKind others[] = {OP_EMBED,  OP_EMBED_BACKWARD, OP_QK_NORM, OP_QK_NORM_BACKWARD,
+                             OP_ROPE,   OP_HEAD_LOSS,      OP_ADD,     OP_SCALE,
+                             OP_DROPOUT};
     for (int32_t i = 0; i < COUNT_OF(others); i++)
         time_op(bench, others[i], model, "");
     model.width *= 4;

@@ -8,7 +8,7 @@
 
 typedef enum { TYPE_FP32, TYPE_BF16, TYPE_FP16 } DataType;
 
-static inline int64_t type_size(DataType type) {
+HOST_DEVICE static inline int64_t type_size(DataType type) {
     return type == TYPE_FP32 ? 4 : 2;
 }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "comm/world.h"
-#include "device/cuda/module.h"
+#include "device/collectives.h"
 #include "graph/rank_group.h"
 
 // Memory that a collective may use as it likes, in slices if its data is larger.

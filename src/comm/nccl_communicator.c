@@ -15,7 +15,7 @@ typedef struct {
 static void gather(Communicator *communicator, void *whole, const void *shard,
                    int64_t shard_bytes) {
     const NcclCommunicator *self = (NcclCommunicator *)communicator;
-    self->nccl->gather(self->device, self->groups[GROUP_SHARD], whole, shard, shard_bytes);
+    self->nccl->all_gather(self->device, self->groups[GROUP_SHARD], whole, shard, shard_bytes);
 }
 
 // How many elements of each of `parts` fit the scratch, in a number that keeps slices aligned.
@@ -32,12 +32,13 @@ static void reduce_scatter_rounded(const NcclCommunicator *self, float *shard, c
         int64_t count = size_min(step, shard_count - begin);
         int64_t bytes = count * type_size(reduce_dtype);
         for (int32_t rank = 0; rank < self->shards; rank++)
-            self->nccl->pack(self->device, terms + rank * bytes, whole + rank * shard_count + begin,
-                             reduce_dtype, count);
+            self->nccl->cast(self->device, terms + rank * bytes, reduce_dtype,
+                             whole + rank * shard_count + begin, TYPE_FP32, count, false);
         char *own = terms + self->shard * bytes;
-        self->nccl->sum_parts(self->device, self->groups[GROUP_SHARD], own, terms, count,
-                              reduce_dtype);
-        self->nccl->unpack(self->device, shard + begin, own, reduce_dtype, count, accumulate);
+        self->nccl->reduce_scatter(self->device, self->groups[GROUP_SHARD], own, terms, count,
+                                   reduce_dtype);
+        self->nccl->cast(self->device, shard + begin, TYPE_FP32, own, reduce_dtype, count,
+                         accumulate);
     }
 }
 
@@ -50,10 +51,10 @@ static void reduce_scatter(Communicator *communicator, float *shard, float *whol
         return;
     }
     float *sum = accumulate ? whole + self->shard * shard_count : shard;
-    self->nccl->sum_parts(self->device, self->groups[GROUP_SHARD], sum, whole, shard_count,
-                          reduce_dtype);
+    self->nccl->reduce_scatter(self->device, self->groups[GROUP_SHARD], sum, whole, shard_count,
+                               reduce_dtype);
     if (accumulate)
-        self->nccl->unpack(self->device, shard, sum, reduce_dtype, shard_count, true);
+        self->nccl->cast(self->device, shard, TYPE_FP32, sum, reduce_dtype, shard_count, true);
 }
 
 static void reduce_replicas(Communicator *communicator, float *values, int64_t count,
@@ -61,15 +62,17 @@ static void reduce_replicas(Communicator *communicator, float *values, int64_t c
     const NcclCommunicator *self = (NcclCommunicator *)communicator;
     NcclGroup *replicas = self->groups[GROUP_REPLICAS];
     if (reduce_dtype == TYPE_FP32) {
-        self->nccl->sum(self->device, replicas, values, count, reduce_dtype);
+        self->nccl->all_reduce(self->device, replicas, values, count, reduce_dtype);
         return;
     }
     int64_t step = slice_length(scratch, 1, reduce_dtype);
     for (int64_t begin = 0; begin < count; begin += step) {
         int64_t size = size_min(step, count - begin);
-        self->nccl->pack(self->device, scratch.memory, values + begin, reduce_dtype, size);
-        self->nccl->sum(self->device, replicas, scratch.memory, size, reduce_dtype);
-        self->nccl->unpack(self->device, values + begin, scratch.memory, reduce_dtype, size, false);
+        self->nccl->cast(self->device, scratch.memory, reduce_dtype, values + begin, TYPE_FP32,
+                         size, false);
+        self->nccl->all_reduce(self->device, replicas, scratch.memory, size, reduce_dtype);
+        self->nccl->cast(self->device, values + begin, TYPE_FP32, scratch.memory, reduce_dtype,
+                         size, false);
     }
 }
 

@@ -28,6 +28,10 @@ typedef struct {
     void *workspace;                 // Target.workspace_bytes of it, holding anything
 } OpLaunch;
 
+HOST_DEVICE static inline int64_t token_count(const OpLaunch *launch) {
+    return (int64_t)launch->rows * launch->length;
+}
+
 // AdamW as in PyTorch, or plain SGD where there are no moments, on gradient · Clipping.factor.
 // An element's result does not depend on its place in the launch.
 typedef struct {

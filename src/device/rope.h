@@ -2,7 +2,7 @@
 // fp32, step by step as in transformers, because a long position magnifies their last bit.
 #pragma once
 
-#include "graph/op.h"
+#include "device/device.h"
 
 #include <math.h>
 
@@ -17,4 +17,10 @@ static inline float rope_frequency(const Rope *rope, int32_t head_size, int32_t 
                   (rope->high_frequency_factor - rope->low_frequency_factor);
     blend = fminf(fmaxf(blend, 0), 1);
     return (1 - blend) * frequency / rope->factor + blend * frequency;
+}
+
+// How many heads a kernel visits. The values need copying only if the op does not run in place.
+static inline int32_t rope_head_count(const OpLaunch *launch) {
+    bool in_place = launch->outputs[0] == launch->inputs[0];
+    return launch->attributes.heads + (in_place ? 1 : 2) * launch->attributes.kv_heads;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "device/cuda/module.h"
 #include "options/options.h"
 
 // The CPU when zeroed.

@@ -183,6 +183,6 @@ static inline bool operand_is_required(const OperandRule *rule, const OpAttribut
     return rule->presence == PRESENT_ALWAYS && operand_shape(rule, attributes).elements > 0;
 }
 
-static inline int64_t op_qkv_width(const OpAttributes *attributes) {
+HOST_DEVICE static inline int64_t op_qkv_width(const OpAttributes *attributes) {
     return ((int64_t)attributes->heads + 2 * (int64_t)attributes->kv_heads) * attributes->head_size;
 }

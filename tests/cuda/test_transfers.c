@@ -1,6 +1,7 @@
 // Transfers that are larger than the buffers that they pass through, and a GPU's failures.
 #include "base/size.h"
 #include "comm/communicator.h"
+#include "device/cuda/module.h"
 #include "runtime/offload.h"
 #include "support/check.h"
 

@@ -143,7 +143,8 @@ static void launch_job(const Cpu *cpu, const void *argument, Worker *worker) {
             (char *)launch->workspace + sizes.shared_bytes + worker->index * sizes.scratch_bytes;
         worker->scratch_bytes = sizes.scratch_bytes;
     }
-    cpu->kernels->ops[launch->kind](launch, worker);
+    Kernel *own = cpu->kernels->ops[launch->kind];
+    (own ? own : cpu->kernels->light)(launch, worker);
 }
 
 static void cpu_launch(Device *device, const OpLaunch *launch) {

@@ -1,23 +1,7 @@
 // Matrix products by a library: oneDNN, or a CBLAS.
 #pragma once
 
-#include "base/floats.h"
-
-#include <stdbool.h>
-
-typedef struct {
-    void *data;
-    DataType type;
-    int64_t stride;  // elements from one stored row to the next
-    bool transposed; // the stored rows are the matrix's columns
-} Matrix;
-
-// c [rows, columns] = a [rows, depth] · b [depth, columns], plus c if `accumulate`.
-typedef struct {
-    int64_t rows, columns, depth;
-    Matrix a, b, c; // c is never transposed
-    bool accumulate;
-} Matmul;
+#include "device/ops/matmul.h"
 
 // Keeps a library that ignores OpenMP's thread count to the calling thread, in all the process.
 void gemm_forbid_threads(void);

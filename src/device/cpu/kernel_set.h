@@ -17,7 +17,8 @@ typedef struct {
 typedef void Kernel(const OpLaunch *launch, Worker *worker);
 
 typedef struct {
-    Kernel *ops[OP_KIND_COUNT];
+    Kernel *ops[OP_KIND_COUNT]; // NULL for the light ops
+    Kernel *light;              // runs any of those
     void (*add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
                         const Worker *worker);
     void (*update)(const UpdateLaunch *launch, const Worker *worker);

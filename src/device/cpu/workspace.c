@@ -78,13 +78,11 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
         return of_floats(0, attributes->inputs_first
                                 ? panel_floats(type, width, out_width, tokens)
                                 : panel_floats(type, out_width, width, tokens));
-    case OP_NORM: // the sum, dropout's factors
-        return of_floats(0, 2 * padded(width));
-    case OP_NORM_BACKWARD: // dgain, dbias, dropout's factors
-        return of_floats(0, 3 * padded(width));
-    case OP_DROPOUT: // its factors
+    case OP_NORM: // the sum
         return of_floats(0, padded(width));
-    case OP_QK_NORM_BACKWARD: // both gains' gradients
+    case OP_NORM_BACKWARD: // dweight and dbias
+        return of_floats(0, 2 * padded(width));
+    case OP_QK_NORM_BACKWARD: // the gradients of both norm weights
         return of_floats(0, 2 * padded(attributes->head_size));
     case OP_ROPE:
     case OP_ROPE_BACKWARD: // frequencies, cosines, sines

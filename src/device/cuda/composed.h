@@ -8,4 +8,3 @@
 void cuda_tiled_attention(CudaContext *context, const OpLaunch *launch);
 
 void cuda_head_loss(CudaContext *context, const OpLaunch *launch);
-void cuda_head_logits(CudaContext *context, const OpLaunch *launch);

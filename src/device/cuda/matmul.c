@@ -53,8 +53,8 @@ static int64_t alignment_of(uint64_t bits) {
 }
 
 // `rows` and `columns` are those of the row-major matrix after any transposition.
-static MatrixKey matrix_key(const CudaMatrix *matrix, int64_t rows, int64_t columns, bool batched) {
-    int64_t batch_stride = batched ? matrix->batch_stride : 0;
+static MatrixKey matrix_key(const Matrix *matrix, int64_t rows, int64_t columns,
+                            int64_t batch_stride) {
     int64_t strides = (matrix->stride | batch_stride) * type_size(matrix->type);
     return (MatrixKey){.rows = matrix->transposed ? rows : columns,
                        .columns = matrix->transposed ? columns : rows,
@@ -65,12 +65,14 @@ static MatrixKey matrix_key(const CudaMatrix *matrix, int64_t rows, int64_t colu
                        .alignment = alignment_of((uintptr_t)matrix->data | (uint64_t)strides)};
 }
 
-static Key key_of(const CudaMatmul *matmul) {
-    bool batched = matmul->batch > 1;
-    return (Key){.matrices = {[A] = matrix_key(&matmul->b, matmul->depth, matmul->columns, batched),
-                              [B] = matrix_key(&matmul->a, matmul->rows, matmul->depth, batched),
-                              [C] = matrix_key(&matmul->c, matmul->rows, matmul->columns, batched)},
-                 .batch = batched ? matmul->batch : 1,
+static Key key_of(const Matmul *matmul, CudaBatch batch) {
+    if (batch.count == 1)
+        batch.a_stride = batch.b_stride = batch.c_stride = 0;
+    int64_t rows = matmul->rows, columns = matmul->columns, depth = matmul->depth;
+    return (Key){.matrices = {[A] = matrix_key(&matmul->b, depth, columns, batch.b_stride),
+                              [B] = matrix_key(&matmul->a, rows, depth, batch.a_stride),
+                              [C] = matrix_key(&matmul->c, rows, columns, batch.c_stride)},
+                 .batch = batch.count,
                  .bias_alignment = matmul->bias ? alignment_of((uintptr_t)matmul->bias) : 0};
 }
 
@@ -177,8 +179,9 @@ static uint64_t hash_of(const Key *key) {
 
 // The cache is bounded because data of varying length brings ever new shapes. The heuristic does
 // not time anything, so a recipe that is written again comes out the same.
-static cublasStatus_t find_recipe(Matmuls *matmuls, const CudaMatmul *matmul, Recipe **recipe) {
-    Key key = key_of(matmul);
+static cublasStatus_t find_recipe(Matmuls *matmuls, const Matmul *matmul, CudaBatch batch,
+                                  Recipe **recipe) {
+    Key key = key_of(matmul, batch);
     Recipe *set = matmuls->cache[hash_of(&key) % CACHE_SETS];
     *recipe = set;
     for (int way = 0; way < CACHE_WAYS; way++) {
@@ -192,61 +195,55 @@ static cublasStatus_t find_recipe(Matmuls *matmuls, const CudaMatmul *matmul, Re
     return write_recipe(matmuls, *recipe, &key, matmul->bias);
 }
 
-// For a product that no algorithm can give a bias: c starts as the bias, and the product is added.
-// That rounds once, as the epilogue would.
-static void move_bias_into_output(CudaContext *context, CudaMatmul *matmul) {
-    const CudaMatrix *c = &matmul->c;
-    int64_t rows_at_once = c->stride == matmul->columns ? matmul->rows : 1;
-    for (int64_t matrix = 0; matrix < size_max(matmul->batch, 1); matrix++) {
-        for (int64_t row = 0; row < matmul->rows; row += rows_at_once) {
-            int64_t first = matrix * c->batch_stride + row * c->stride;
-            (matmul->accumulate ? cuda_add_bias : cuda_spread_bias)(
-                context->stream, (char *)c->data + first * type_size(c->type), matmul->bias,
-                c->type, rows_at_once, matmul->columns);
-        }
-    }
+// This serves a matmul for which no algorithm can add a bias: c starts as the bias, and a·b is
+// added to it. That rounds once, as the epilogue would.
+static void move_bias_into_output(CudaContext *context, Matmul *matmul) {
+    cuda_cast(context->stream, matmul->c, matrix_of(matmul->bias, matmul->b.type, 0), matmul->rows,
+              matmul->columns, matmul->accumulate);
     cuda_check(context, cudaGetLastError(), "launch a bias on the GPU");
     matmul->bias = NULL;
     matmul->accumulate = true;
 }
 
-static cublasStatus_t multiply(CudaContext *context, CudaMatmul matmul) {
+static cublasStatus_t multiply(CudaContext *context, Matmul matmul, CudaBatch batch) {
     Matmuls *matmuls = context->matmuls;
     Recipe *recipe = NULL;
-    TRY_LT(find_recipe(matmuls, &matmul, &recipe));
+    TRY_LT(find_recipe(matmuls, &matmul, batch, &recipe));
     recipe->last_use = ++matmuls->uses;
     if (matmul.bias && !recipe->has_algorithm) {
         move_bias_into_output(context, &matmul);
-        return multiply(context, matmul);
+        return multiply(context, matmul, batch);
     }
     if (matmul.bias)
         TRY_LT(set_bias(recipe, matmul.bias));
-    float alpha = matmul.scale == 0 ? 1 : matmul.scale;
     float beta = matmul.accumulate ? 1 : 0;
-    void *c = (void *)matmul.c.data;
+    void *c = matmul.c.data;
     // Without an algorithm cuBLASLt looks for one itself; without a workspace it splits no sum.
     bool chosen = recipe->has_algorithm;
-    return cublasLtMatmul(matmuls->handle, recipe->operation, &alpha, matmul.b.data,
+    return cublasLtMatmul(matmuls->handle, recipe->operation, &batch.scale, matmul.b.data,
                           recipe->layouts[A], matmul.a.data, recipe->layouts[B], &beta, c,
                           recipe->layouts[C], c, recipe->layouts[C],
                           chosen ? &recipe->algorithm : NULL, chosen ? matmuls->workspace : NULL,
                           chosen ? CUDA_MATMUL_WORKSPACE_BYTES : 0, context->stream);
 }
 
-void cuda_multiply(CudaContext *context, const CudaMatmul *matmul) {
-    if (cuda_failed(context))
+void cuda_multiply_batch(CudaContext *context, Matmul first, CudaBatch batch) {
+    if (cuda_failed(context) || !first.c.data)
         return;
-    cublasStatus_t status = multiply(context, *matmul);
+    cublasStatus_t status = multiply(context, first, batch);
     if (status == CUBLAS_STATUS_SUCCESS)
         return;
     Error error;
     error_write(&error,
                 "cuBLASLt cannot multiply [%" PRId64 ", %" PRId64 "] by [%" PRId64 ", %" PRId64
                 "] from %s into %s: %s",
-                matmul->rows, matmul->depth, matmul->depth, matmul->columns,
-                type_name(matmul->a.type), type_name(matmul->c.type),
-                cublasLtGetStatusName(status));
+                first.rows, first.depth, first.depth, first.columns, type_name(first.a.type),
+                type_name(first.c.type), cublasLtGetStatusName(status));
     cuda_fail(context, STATUS_FAILED, &error);
+}
+
+void cuda_multiply(CudaContext *context, Matmul matmul) {
+    cuda_multiply_batch(context, matmul, (CudaBatch){.count = 1, .scale = 1});
 }
 
 static Status open_matmuls(Matmuls *matmuls, Error *error) {

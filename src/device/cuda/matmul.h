@@ -1,32 +1,24 @@
-// Row-major matrix products through cuBLASLt, always summed in fp32 and never in TF32.
+// The GPU's `multiply`: row-major matmuls through cuBLASLt, always summed in fp32, never in TF32.
 #pragma once
 
-#include "base/floats.h"
 #include "device/cuda/context.h"
+#include "device/ops/matmul.h"
 
+// Queues a matmul on the context's stream. Its workspace is the device's, not the op's. The same
+// shapes and alignments always get the same algorithm, so a matmul that is run again rounds alike.
+//
+// a and b have one type. c has that type, or fp32 if there is no bias. Sizes are at least 1. It is
+// much faster if the matrices and their strides are aligned to 16 bytes.
+void cuda_multiply(CudaContext *context, Matmul matmul);
+
+// Several matmuls of one shape, without a bias. Their results must not overlap.
 typedef struct {
-    const void *data; // aligned to its elements; 16 bytes for it and its strides is much faster
-    DataType type;
-    int64_t stride;       // elements from one stored row to the next
-    bool transposed;      // a and b only
-    int64_t batch_stride; // elements from one matrix of a batch to the next; in a and b, 0 repeats
-} CudaMatrix;
+    int32_t count;
+    int64_t a_stride, b_stride, c_stride; // elements from one matmul's matrix to the next one's
+    float scale;                          // multiplies each a·b
+} CudaBatch;
 
-// c [rows, columns] = scale · a [rows, depth] · b [depth, columns] + bias + (accumulate ? c : 0)
-// a and b have one type; c has that type or fp32. The matrices of c in a batch must not share
-// elements. Sizes are at least 1.
-typedef struct {
-    int64_t rows, columns, depth;
-    CudaMatrix a, b, c;
-    int32_t batch; // 0 stands for 1
-    float scale;   // 0 stands for 1
-    bool accumulate;
-    const void *bias; // [columns] of a's type, which c must then have too; or NULL
-} CudaMatmul;
-
-// Queues a product on the context's stream. Its workspace is the device's, not the op's. The same
-// shapes and alignments always get the same algorithm, so a product that is run again rounds alike.
-void cuda_multiply(CudaContext *context, const CudaMatmul *matmul);
+void cuda_multiply_batch(CudaContext *context, Matmul first, CudaBatch batch);
 
 Status matmuls_create(Matmuls **matmuls, Error *error);
 void matmuls_destroy(Matmuls *matmuls); // NULL is allowed

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/progress.h"
-#include "device/device.h"
+#include "device/collectives.h"
 
 typedef struct {
     char name[256];
@@ -16,38 +16,6 @@ typedef struct {
     double timeout_seconds;   // how long a wait for the GPU may last without a sign of life
     const Progress *progress; // may be NULL; must outlive the device
 } GpuSetup;
-
-typedef struct {
-    int64_t words[16];
-} NcclKey;
-
-// GPUs that take part in collectives together. NULL stands for this GPU alone.
-typedef struct NcclGroup NcclGroup;
-
-// NCCL on a device that this module made. What takes no Error is queued on its communication
-// stream, and counts elements.
-typedef struct {
-    Status (*load)(Device *device, Error *error); // comes first; fails if NCCL is not installed
-
-    // One member makes a key, and then all join with it. The device owns its groups.
-    Status (*make_key)(Device *device, NcclKey *key, Error *error);
-    Status (*join)(Device *device, const NcclKey *key, int32_t place, int32_t size,
-                   NcclGroup **group, Error *error);
-
-    // `part` is either outside `whole` or this member's part of it.
-    void (*gather)(Device *device, NcclGroup *group, void *whole, const void *part,
-                   int64_t part_bytes);
-    void (*sum_parts)(Device *device, NcclGroup *group, void *part, const void *whole,
-                      int64_t part_count, DataType type);
-    void (*sum)(Device *device, NcclGroup *group, void *values, int64_t count, DataType type);
-    void (*join_sums)(Device *device, NcclGroup *group, ExactSum *sum);
-
-    // Between fp32 and the type on the wire. The two sides must not overlap.
-    void (*pack)(Device *device, void *reduce_dtype, const float *values, DataType type,
-                 int64_t count);
-    void (*unpack)(Device *device, float *values, const void *reduce_dtype, DataType type,
-                   int64_t count, bool accumulate);
-} NcclFunctions;
 
 // Goes up with any change to this table or to a type that crosses it.
 enum { CUDA_MODULE_ABI = 2 };

@@ -190,31 +190,31 @@ static void copy_alone(Gpu *gpu, void *to, const void *from, int64_t bytes) {
             "copy on the GPU");
 }
 
-static void gather(Device *device, NcclGroup *group, void *whole, const void *part,
-                   int64_t part_bytes) {
+static void all_gather(Device *device, NcclGroup *group, void *whole, const void *shard,
+                       int64_t shard_bytes) {
     Gpu *gpu = gpu_of(device);
-    if (!gpu_works(gpu) || part_bytes == 0)
+    if (!gpu_works(gpu) || shard_bytes == 0)
         return;
     if (!group) {
-        copy_alone(gpu, whole, part, part_bytes);
+        copy_alone(gpu, whole, shard, shard_bytes);
         return;
     }
-    ncclResult_t result = gpu->nccl->all_gather(part, whole, (size_t)part_bytes, ncclUint8,
+    ncclResult_t result = gpu->nccl->all_gather(shard, whole, (size_t)shard_bytes, ncclUint8,
                                                 group->communicator, stream_of(gpu));
     settle(gpu, group, result, "gather weights");
 }
 
-static void sum_parts(Device *device, NcclGroup *group, void *part, const void *whole,
-                      int64_t part_count, DataType type) {
+static void reduce_scatter(Device *device, NcclGroup *group, void *shard, const void *whole,
+                           int64_t shard_count, DataType type) {
     Gpu *gpu = gpu_of(device);
-    if (!gpu_works(gpu) || part_count == 0)
+    if (!gpu_works(gpu) || shard_count == 0)
         return;
     if (!group) {
-        copy_alone(gpu, part, whole, part_count * type_size(type));
+        copy_alone(gpu, shard, whole, shard_count * type_size(type));
         return;
     }
     ncclResult_t result =
-        gpu->nccl->reduce_scatter(whole, part, (size_t)part_count, nccl_type(type), ncclSum,
+        gpu->nccl->reduce_scatter(whole, shard, (size_t)shard_count, nccl_type(type), ncclSum,
                                   group->communicator, stream_of(gpu));
     settle(gpu, group, result, "reduce gradients");
 }
@@ -228,7 +228,7 @@ static void sum_in_place(Gpu *gpu, NcclGroup *group, void *values, int64_t count
     settle(gpu, group, result, "sum over the ranks");
 }
 
-static void sum_values(Device *device, NcclGroup *group, void *values, int64_t count,
+static void all_reduce(Device *device, NcclGroup *group, void *values, int64_t count,
                        DataType type) {
     sum_in_place(gpu_of(device), group, values, count, nccl_type(type));
 }
@@ -237,32 +237,23 @@ static void join_sums(Device *device, NcclGroup *group, ExactSum *sum) {
     sum_in_place(gpu_of(device), group, sum, EXACT_SUM_WORDS, ncclInt64);
 }
 
-static void pack(Device *device, void *reduce_dtype, const float *values, DataType type,
-                 int64_t count) {
+static void cast(Device *device, void *to, DataType to_type, const void *from, DataType from_type,
+                 int64_t count, bool accumulate) {
     Gpu *gpu = gpu_of(device);
     if (!gpu_works(gpu))
         return;
-    cuda_floats_to_stored(stream_of(gpu), reduce_dtype, values, type, count);
-    cuda_check(&gpu->context, cudaGetLastError(), "round gradients on the GPU");
-}
-
-static void unpack(Device *device, float *values, const void *reduce_dtype, DataType type,
-                   int64_t count, bool accumulate) {
-    Gpu *gpu = gpu_of(device);
-    if (!gpu_works(gpu))
-        return;
-    cuda_floats_from_stored(stream_of(gpu), values, reduce_dtype, type, count, accumulate);
-    cuda_check(&gpu->context, cudaGetLastError(), "add gradients on the GPU");
+    cuda_cast(stream_of(gpu), matrix_of(to, to_type, count), matrix_of(from, from_type, count), 1,
+              count, accumulate);
+    cuda_check(&gpu->context, cudaGetLastError(), "cast gradients on the GPU");
 }
 
 const NcclFunctions gpu_nccl_functions = {.load = load,
                                           .make_key = make_key,
                                           .join = join,
-                                          .gather = gather,
-                                          .sum_parts = sum_parts,
-                                          .sum = sum_values,
+                                          .all_gather = all_gather,
+                                          .reduce_scatter = reduce_scatter,
+                                          .all_reduce = all_reduce,
                                           .join_sums = join_sums,
-                                          .pack = pack,
-                                          .unpack = unpack};
+                                          .cast = cast};
 
 #endif

@@ -3,10 +3,8 @@
 #include "device/cuda/fused_attention.h"
 #include "device/cuda/gpu.h"
 #include "device/cuda/kernels/kernels.h"
-#include "device/cuda/linear.h"
 #include "device/cuda/matmul.h"
 
-#include <assert.h>
 #include <stdio.h>
 
 static void attention(CudaContext *context, const OpLaunch *launch) {
@@ -14,22 +12,26 @@ static void attention(CudaContext *context, const OpLaunch *launch) {
         cuda_tiled_attention(context, launch);
 }
 
-// Each op has one of the two.
+// cuBLASLt's own epilogue for dbias cannot accumulate.
+static void linear(CudaContext *context, const OpLaunch *launch) {
+    if (launch->kind == OP_LINEAR_WEIGHT_BACKWARD && launch->outputs[1]) {
+        cuda_bias_gradient(context->stream, launch);
+        cuda_check(context, cudaGetLastError(), "launch a bias's gradient");
+    }
+    cuda_multiply(context, linear_matmul(launch));
+}
+
+// An op has one of the two functions, unless it is a light op.
 static const struct {
     void (*kernel)(cudaStream_t stream, const OpLaunch *launch);
     void (*composed)(CudaContext *context, const OpLaunch *launch);
-} ops[] = {
-    [OP_EMBED] = {.kernel = cuda_embed},
+} ops[OP_KIND_COUNT] = {
     [OP_EMBED_BACKWARD] = {.kernel = cuda_embed_backward},
-    [OP_LINEAR] = {.composed = cuda_linear},
-    [OP_LINEAR_BACKWARD] = {.composed = cuda_linear_backward},
-    [OP_LINEAR_WEIGHT_BACKWARD] = {.composed = cuda_linear_weight_backward},
+    [OP_LINEAR] = {.composed = linear},
+    [OP_LINEAR_BACKWARD] = {.composed = linear},
+    [OP_LINEAR_WEIGHT_BACKWARD] = {.composed = linear},
     [OP_NORM] = {.kernel = cuda_norm},
     [OP_NORM_BACKWARD] = {.kernel = cuda_norm_backward},
-    [OP_ACTIVATION] = {.kernel = cuda_activation},
-    [OP_ACTIVATION_BACKWARD] = {.kernel = cuda_activation},
-    [OP_SWIGLU] = {.kernel = cuda_swiglu},
-    [OP_SWIGLU_BACKWARD] = {.kernel = cuda_swiglu},
     [OP_QK_NORM] = {.kernel = cuda_qk_norm},
     [OP_QK_NORM_BACKWARD] = {.kernel = cuda_qk_norm_backward},
     [OP_ROPE] = {.kernel = cuda_rope},
@@ -37,13 +39,8 @@ static const struct {
     [OP_ATTENTION] = {.composed = attention},
     [OP_ATTENTION_BACKWARD] = {.composed = attention},
     [OP_HEAD_LOSS] = {.composed = cuda_head_loss},
-    [OP_HEAD_LOGITS] = {.composed = cuda_head_logits},
-    [OP_ADD] = {.kernel = cuda_add},
-    [OP_SCALE] = {.kernel = cuda_scale},
-    [OP_DROPOUT] = {.kernel = cuda_dropout},
+    [OP_HEAD_LOGITS] = {.composed = linear},
 };
-
-static_assert(COUNT_OF(ops) == OP_KIND_COUNT, "every op needs a kernel");
 
 static void check_launch(CudaContext *context, const char *name) {
     cudaError_t result = cudaGetLastError();
@@ -60,8 +57,10 @@ static void launch_op(Device *device, const OpLaunch *launch) {
         return;
     if (ops[launch->kind].kernel)
         ops[launch->kind].kernel(context->stream, launch);
-    else
+    else if (ops[launch->kind].composed)
         ops[launch->kind].composed(context, launch);
+    else
+        cuda_light(context->stream, launch);
     check_launch(context, op_describe(launch->kind)->name);
 }
 

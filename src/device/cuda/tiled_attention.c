@@ -46,22 +46,22 @@ static void lay_out(Attention *work) {
 
 // A matrix in each group, with its sides.
 typedef struct {
-    CudaMatrix matrix;
+    Matrix matrix;
     int64_t rows, columns;
+    int64_t group_stride; // elements from one group's matrix to the next one's
 } Block;
 
 static Block transposed(Block block) {
     block.matrix.transposed = true;
-    return (Block){block.matrix, block.columns, block.rows};
+    return (Block){block.matrix, block.columns, block.rows, block.group_stride};
 }
 
 static Block head_block(const Attention *work, const void *array, DataType type, Range places,
                         int64_t per_place) {
     const CudaAttentionGroup *shape = &work->groups.shape;
     int64_t skipped = places.begin * per_place * shape->head_size * type_size(type);
-    CudaMatrix matrix = {(const char *)array + skipped, type, shape->head_size, false,
-                         shape->keys * per_place};
-    return (Block){matrix, range_size(places) * per_place, shape->head_size};
+    return (Block){matrix_of((const char *)array + skipped, type, shape->head_size),
+                   range_size(places) * per_place, shape->head_size, shape->keys * per_place};
 }
 
 // Gives the tile's part of an array that is shaped as the queries.
@@ -76,21 +76,15 @@ static Block by_key(const Attention *work, const void *array, DataType type) {
 static Block by_pair(const Attention *work, const void *array, DataType type) {
     int64_t rows = range_size(work->tile.queries) * work->groups.shape.sharers;
     int64_t columns = range_size(work->tile.keys);
-    return (Block){{array, type, columns, false, rows * columns}, rows, columns};
+    return (Block){matrix_of(array, type, columns), rows, columns, rows * columns};
 }
 
 static void multiply(const Attention *work, Block c, float scale, Block a, Block b,
                      bool accumulate) {
-    CudaMatmul matmul = {.rows = c.rows,
-                         .columns = c.columns,
-                         .depth = a.columns,
-                         .a = a.matrix,
-                         .b = b.matrix,
-                         .c = c.matrix,
-                         .batch = (int32_t)work->groups.count,
-                         .scale = scale,
-                         .accumulate = accumulate};
-    cuda_multiply(work->context, &matmul);
+    Matmul first = {c.rows, c.columns, a.columns, a.matrix, b.matrix, c.matrix, accumulate, NULL};
+    CudaBatch batch = {(int32_t)work->groups.count, a.group_stride, b.group_stride, c.group_stride,
+                       scale};
+    cuda_multiply_batch(work->context, first, batch);
 }
 
 static void attend_tile(const Attention *work) {

@@ -353,7 +353,7 @@ void ISA(attention_backward)(const OpLaunch *launch, Worker *worker) {
     int64_t size = attributes->head_size, kv_heads = attributes->kv_heads;
     int64_t group = attributes->heads / kv_heads;
     AttentionOperands operands = attention_operands(launch);
-    Range tokens = token_share(launch, worker);
+    Range tokens = own_tokens(launch, worker);
     for (int64_t index = 0; index < 2 * kv_heads; index++) {
         int64_t first_head = index % kv_heads * group;
         bool of_values = index >= kv_heads;

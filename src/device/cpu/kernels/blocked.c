@@ -1,7 +1,6 @@
 // A matrix product that keeps the multipliers busy. A block of b is packed to stay in L2, slabs of
 // a pass by it, and a patch of c is summed in registers. Packing widens 16-bit types, and what will
 // be packed next is fetched during the arithmetic, so that few rows cost no more than many.
-#include "device/cpu/kernels/kernels.h"
 #include "device/cpu/kernels/pack.h"
 
 #include "base/pulse.h"
@@ -104,8 +103,9 @@ static __attribute__((noinline)) void multiply_part(Patch patch, int64_t rows, i
     }
 }
 
-static void multiply_slab(Patch corner, int64_t rows, int64_t columns, Fetch *next_a,
-                          Fetch *next_b) {
+// If GCC inlines this, it shuffles the sums between registers in the innermost loop.
+static __attribute__((noinline)) void multiply_slab(Patch corner, int64_t rows, int64_t columns,
+                                                    Fetch *next_a, Fetch *next_b) {
     int64_t strip_step = corner.depth * PATCH_COLUMNS;
     for (int64_t top = 0; top < rows; top += PATCH_ROWS) {
         Patch patch = corner;
@@ -172,7 +172,8 @@ static Matmul block_at(Matmul matmul, int64_t left, int64_t done, int64_t width,
     return matmul;
 }
 
-void ISA(multiply_blocked)(Matmul matmul, Row bias, float *scratch) {
+void ISA(multiply_blocked)(Matmul matmul, float *scratch) {
+    Row bias = bias_row(&matmul);
     int64_t width = even_part(matmul.columns, BLOCK_COLUMNS, PATCH_COLUMNS);
     int64_t depth = even_part(matmul.depth, BLOCK_DEPTH, MOST_LANES);
     float start[BLOCK_COLUMNS];

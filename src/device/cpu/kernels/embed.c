@@ -1,17 +1,6 @@
-// Token and position embeddings.
+// The gradients of the token and position embeddings. Many tokens add to one row, so each device
+// has a kernel of its own that keeps those sums in order.
 #include "device/cpu/kernels/kernels.h"
-
-void ISA(embed)(const OpLaunch *launch, Worker *worker) {
-    int64_t width = launch->attributes.width;
-    Range tokens = token_share(launch, worker);
-    for (int64_t t = tokens.begin; t < tokens.end; t++) {
-        Row token = row_of(launch->inputs[0], launch->type, width, launch->slots[t].token);
-        Row position = row_of(launch->inputs[1], launch->type, width, launch->slots[t].position);
-        Row y = row_of(launch->outputs[0], launch->type, width, t);
-        for (int64_t i = 0; i < width; i += LANES)
-            store(y, i, load(token, i) + load(position, i));
-    }
-}
 
 // A worker owns some of a table's rows, and adds to them in the order of the tokens.
 void ISA(embed_backward)(const OpLaunch *launch, Worker *worker) {
@@ -21,7 +10,7 @@ void ISA(embed_backward)(const OpLaunch *launch, Worker *worker) {
         float *dtable = launch->outputs[output];
         if (!dtable)
             continue;
-        Range own = share_of(worker, output ? attributes->positions : attributes->vocabulary, 1);
+        Range own = own_part(worker, output ? attributes->positions : attributes->vocabulary, 1);
         if (!launch->accumulate[output])
             row_clear(float_row(dtable + own.begin * width, range_size(own) * width));
         for (int64_t t = 0; t < token_count(launch); t++) {

@@ -27,6 +27,10 @@ INLINE Vector sigmoid(Vector x) {
     return 1.0F / (1.0F + exponential(-x));
 }
 
+INLINE Vector unit_step(Vector x) {
+    return choose(x > 0.0F, splat(1), splat(0));
+}
+
 // The standard normal distribution function, given bell = e^(-x²/2). This is formula 7.1.26 of
 // Abramowitz and Stegun, which is off by less than 1e-7.
 INLINE Vector normal_distribution(Vector x, Vector bell) {

@@ -4,17 +4,12 @@
 const KernelSet ISA(kernels) = {
     .ops =
         {
-            [OP_EMBED] = ISA(embed),
             [OP_EMBED_BACKWARD] = ISA(embed_backward),
             [OP_LINEAR] = ISA(linear),
-            [OP_LINEAR_BACKWARD] = ISA(linear_backward),
-            [OP_LINEAR_WEIGHT_BACKWARD] = ISA(linear_weight_backward),
+            [OP_LINEAR_BACKWARD] = ISA(linear),
+            [OP_LINEAR_WEIGHT_BACKWARD] = ISA(linear),
             [OP_NORM] = ISA(norm),
             [OP_NORM_BACKWARD] = ISA(norm_backward),
-            [OP_ACTIVATION] = ISA(activation),
-            [OP_ACTIVATION_BACKWARD] = ISA(activation_backward),
-            [OP_SWIGLU] = ISA(swiglu),
-            [OP_SWIGLU_BACKWARD] = ISA(swiglu_backward),
             [OP_QK_NORM] = ISA(qk_norm),
             [OP_QK_NORM_BACKWARD] = ISA(qk_norm_backward),
             [OP_ROPE] = ISA(rope),
@@ -22,11 +17,9 @@ const KernelSet ISA(kernels) = {
             [OP_ATTENTION] = ISA(attention),
             [OP_ATTENTION_BACKWARD] = ISA(attention_backward),
             [OP_HEAD_LOSS] = ISA(head_loss),
-            [OP_HEAD_LOGITS] = ISA(head_logits),
-            [OP_ADD] = ISA(add),
-            [OP_SCALE] = ISA(scale),
-            [OP_DROPOUT] = ISA(dropout),
+            [OP_HEAD_LOGITS] = ISA(linear),
         },
+    .light = ISA(light),
     .add_squares = ISA(add_squares),
     .update = ISA(update),
 };

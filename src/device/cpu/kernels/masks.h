@@ -2,7 +2,6 @@
 #pragma once
 
 #include "device/cpu/kernels/vector.h"
-#include "device/device.h"
 #include "device/dropout.h"
 
 typedef struct {
@@ -10,7 +9,7 @@ typedef struct {
     uint64_t key;
     uint32_t site_and_head;
     int32_t threshold;
-    float gain;
+    float scale; // of an element that is kept
 } Dropout;
 
 typedef struct {
@@ -20,7 +19,7 @@ typedef struct {
 INLINE Dropout dropout_of(const OpLaunch *launch, int64_t head) {
     float rate = launch->attributes.dropout;
     if (rate == 0)
-        return (Dropout){.gain = 1};
+        return (Dropout){.scale = 1};
     return (Dropout){true, launch->settings->dropout_key,
                      launch->attributes.dropout_site << 16 | (uint32_t)head,
                      (int32_t)dropout_threshold(rate), dropout_scale(rate)};
@@ -33,7 +32,7 @@ INLINE void multiply_words(Words words, uint32_t factor, Words *high, Words *low
     *low = (Words)((even & 0xffffffff) | odd << 32);
 }
 
-// dropout_block for each lane's block number (its column / 8) and position.
+// Computes dropout_block for each lane's block number (its column / 8) and position.
 INLINE RandomLanes dropout_lanes(const Dropout *dropout, Mask blocks, Mask positions,
                                  int32_t example) {
     Words c0 = (Words)blocks, c1 = (Words)positions;
@@ -54,7 +53,38 @@ INLINE RandomLanes dropout_lanes(const Dropout *dropout, Mask blocks, Mask posit
     return (RandomLanes){{c0, c1, c2, c3}};
 }
 
-// 0 or the gain, from each lane's 16 random bits.
+// Each lane's 16 random bits decide whether its factor is 0 or the scale.
 INLINE Vector dropout_factors(const Dropout *dropout, Words bits) {
-    return choose((Mask)bits >= dropout->threshold, splat(dropout->gain), splat(0));
+    return choose((Mask)bits >= dropout->threshold, splat(dropout->scale), splat(0));
+}
+
+// The mask of one token's row. One draw gives the random bits of eight vectors.
+typedef struct {
+    Dropout dropout;
+    Slot slot;
+    Halves bits[8];
+} RowMask;
+
+INLINE RowMask row_mask(const OpLaunch *launch, int64_t token) {
+    RowMask mask;
+    mask.dropout = dropout_of(launch, 0);
+    mask.slot = launch->slots[token];
+    return mask;
+}
+
+// It must be called for each of the row's vectors in turn, from column 0.
+INLINE Vector apply_mask(RowMask *mask, int64_t column, Vector x) {
+    if (!mask->dropout.active)
+        return x;
+    uint64_t turn = (uint64_t)column / LANES % 8;
+    if (turn == 0) {
+        RandomLanes random = dropout_lanes(&mask->dropout, lane_numbers() + (int32_t)(column / 8),
+                                           (Mask){0} + mask->slot.position, mask->slot.example);
+        uint32_t words[LANES][4];
+        for (int lane = 0; lane < LANES; lane++)
+            for (int word = 0; word < 4; word++)
+                words[lane][word] = random.words[word][lane];
+        memcpy(mask->bits, words, sizeof words);
+    }
+    return x * dropout_factors(&mask->dropout, words_of(mask->bits[turn]));
 }

@@ -1,11 +1,11 @@
 // Matrix products of any storage type, divided among a team. Sums are always fp32; whatever the
 // matrix library cannot read goes through fp32 panels of bounded size.
-#include "device/cpu/kernels/kernels.h"
+#include "base/pulse.h"
+#include "device/cpu/gemm.h"
 #include "device/cpu/kernels/pack.h"
 
-#include "base/pulse.h"
-
 static Matmul matmul_part(Matmul matmul, Range rows, Range columns) {
+    matmul.bias = row_part(bias_row(&matmul), columns.begin, range_size(columns)).data;
     matmul.rows = range_size(rows);
     matmul.columns = range_size(columns);
     matmul.a = matrix_from(matmul.a, rows.begin, 0);
@@ -37,10 +37,10 @@ static bool needs_panel_of_b(const Matmul *matmul) {
 }
 
 // c is fp32.
-static void multiply_by_library(Matmul matmul, Row bias, float *scratch, Worker *worker) {
-    if (bias.data) {
+static void multiply_by_library(Matmul matmul, float *scratch, Worker *worker) {
+    if (matmul.bias) {
         for (int64_t i = 0; i < matmul.rows; i++)
-            row_copy(stored_row(matmul.c, i, matmul.columns), bias);
+            row_copy(stored_row(matmul.c, i, matmul.columns), bias_row(&matmul));
         matmul.accumulate = true;
     }
     if (!needs_panel_of_b(&matmul) || (matmul.a.type == TYPE_BF16 && worker->multiplies_bf16)) {
@@ -62,7 +62,7 @@ static void multiply_by_library(Matmul matmul, Row bias, float *scratch, Worker 
 }
 
 // Only an fp32 product may accumulate.
-static void multiply_panel(Matmul matmul, Row bias, Worker *worker) {
+static void multiply_panel(Matmul matmul, Worker *worker) {
     float *rest = worker->scratch;
     Matrix c = matmul.c;
     if (c.type != TYPE_FP32) {
@@ -70,17 +70,17 @@ static void multiply_panel(Matmul matmul, Row bias, Worker *worker) {
         matmul.c = (Matrix){carve(&rest, matmul.rows * stride), TYPE_FP32, stride, false};
     }
     if (worker->uses_library)
-        multiply_by_library(matmul, bias, rest, worker);
+        multiply_by_library(matmul, rest, worker);
     else
-        ISA(multiply_blocked)(matmul, bias, rest);
+        ISA(multiply_blocked)(matmul, rest);
     if (c.type != TYPE_FP32)
         matrix_copy(c, matmul.c, matmul.rows, matmul.columns);
 }
 
-static void choose_share(const Matmul *matmul, const Worker *worker, Range *rows, Range *columns) {
+static void choose_part(const Matmul *matmul, const Worker *worker, Range *rows, Range *columns) {
     int32_t best = grid_height(matmul->rows, matmul->columns, worker->count);
-    *rows = share_of(&(Worker){.index = worker->index % best, .count = best}, matmul->rows, 8);
-    *columns = share_of(&(Worker){.index = worker->index / best, .count = worker->count / best},
+    *rows = own_part(&(Worker){.index = worker->index % best, .count = best}, matmul->rows, 8);
+    *columns = own_part(&(Worker){.index = worker->index / best, .count = worker->count / best},
                         matmul->columns, MOST_LANES);
 }
 
@@ -90,9 +90,11 @@ static int64_t strip_columns(const Matmul *matmul) {
     return unit * size_max(1, most_terms / unit / size_max(1, matmul->rows * matmul->depth));
 }
 
-void ISA(multiply)(Matmul matmul, Row bias, Worker *worker) {
+void ISA(multiply)(Matmul matmul, Worker *worker) {
+    if (!matmul.c.data)
+        return;
     Range rows, columns;
-    choose_share(&matmul, worker, &rows, &columns);
+    choose_part(&matmul, worker, &rows, &columns);
     Matmul own = matmul_part(matmul, rows, columns);
     bool whole = worker->uses_library ? !needs_panel_of_b(&own) : own.c.type == TYPE_FP32;
     int64_t height = whole ? matmul.rows : PANEL_ROWS;
@@ -103,8 +105,7 @@ void ISA(multiply)(Matmul matmul, Row bias, Worker *worker) {
         for (int64_t left = columns.begin; left < columns.end; left += width) {
             Range down = {top, size_min(top + height, rows.end)};
             Range across = {left, size_min(left + width, columns.end)};
-            multiply_panel(matmul_part(matmul, down, across),
-                           row_part(bias, left, range_size(across)), worker);
+            multiply_panel(matmul_part(matmul, down, across), worker);
             pulse_beat();
         }
     }

@@ -1,18 +1,10 @@
 // Copies of a matrix's parts as floats, in the order in which a kernel will read them.
 #pragma once
 
-#include "device/cpu/gemm.h"
-#include "device/cpu/kernels/row.h"
+#include "device/cpu/kernels/kernels.h"
 
-INLINE Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
-    int64_t offset =
-        matrix.transposed ? column * matrix.stride + row : row * matrix.stride + column;
-    matrix.data = (char *)matrix.data + offset * type_size(matrix.type);
-    return matrix;
-}
-
-INLINE Row stored_row(Matrix matrix, int64_t index, int64_t width) {
-    return row_part(row_of(matrix.data, matrix.type, matrix.stride, index), 0, width);
+INLINE Row bias_row(const Matmul *matmul) {
+    return row_of(matmul->bias, matmul->b.type, matmul->columns, 0);
 }
 
 // Columns lie in strips of `width`. Within a strip, one row follows another.

@@ -2,36 +2,23 @@
 // ignores writes, so one loop serves whole vectors, the last few elements, and absent operands.
 #pragma once
 
-#include "base/size.h"
 #include "device/cpu/kernels/vector.h"
-
-typedef struct {
-    char *data;
-    DataType type;
-    int64_t width; // 0 if absent
-} Row;
-
-// A row of [rows, width] elements at `data`, which may be NULL.
-INLINE Row row_of(const void *data, DataType type, int64_t width, int64_t index) {
-    if (!data)
-        return (Row){NULL, type, 0};
-    return (Row){(char *)data + index * width * type_size(type), type, width};
-}
-
-INLINE Row float_row(const void *data, int64_t width) {
-    return row_of(data, TYPE_FP32, width, 0);
-}
-
-INLINE Row row_part(Row row, int64_t begin, int64_t width) {
-    return row.data ? (Row){row.data + begin * type_size(row.type), row.type, width} : row;
-}
 
 // For fewer than LANES elements.
 Vector ISA(load_few)(const void *data, DataType type, int64_t count);
 void ISA(store_few)(void *data, DataType type, int64_t count, Vector vector);
 
+// An absent row has width 0, so one comparison rules that out too.
+INLINE bool holds_whole_vector(Row row, int64_t column) {
+    if (__builtin_expect(column + LANES > row.width, 0))
+        return false;
+    if (!row.data)
+        __builtin_unreachable();
+    return true;
+}
+
 INLINE Vector load(Row row, int64_t column) {
-    if (__builtin_expect(!row.data || column + LANES > row.width, 0)) {
+    if (!holds_whole_vector(row, column)) {
         if (!row.data || column >= row.width)
             return splat(0);
         return ISA(load_few)(row.data + column * type_size(row.type), row.type, row.width - column);
@@ -44,7 +31,7 @@ INLINE Vector load(Row row, int64_t column) {
 }
 
 INLINE void store(Row row, int64_t column, Vector vector) {
-    if (__builtin_expect(!row.data || column + LANES > row.width, 0)) {
+    if (!holds_whole_vector(row, column)) {
         if (row.data && column < row.width)
             ISA(store_few)
         (row.data + column * type_size(row.type), row.type, row.width - column, vector);
@@ -56,15 +43,14 @@ INLINE void store(Row row, int64_t column, Vector vector) {
     }
 }
 
-// The two may be one row.
+#include "device/ops/cast.h"
+
 INLINE void row_copy(Row to, Row from) {
-    for (int64_t i = 0; i < to.width; i += LANES)
-        store(to, i, load(from, i));
+    copy_columns(to, from, (Range){0, to.width});
 }
 
 INLINE void row_add(Row to, Row from) {
-    for (int64_t i = 0; i < to.width; i += LANES)
-        store(to, i, load(to, i) + load(from, i));
+    add_columns(to, from, (Range){0, to.width});
 }
 
 INLINE void row_clear(Row row) {

@@ -2,7 +2,7 @@
 // instruction sets is here.
 #pragma once
 
-#include "base/floats.h"
+#include "device/ops/span.h"
 
 #include <math.h>
 
@@ -32,8 +32,6 @@ enum { LANES = 4, VECTOR_REGISTERS = 16 };
 #define ISA(name) name##_baseline
 enum { LANES = 4, VECTOR_REGISTERS = 32 };
 #endif
-
-#define INLINE static inline __attribute__((always_inline))
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES))); // a comparison's result; or integers

@@ -1,4 +1,4 @@
-// Sums of columns, for the gradients of biases and gains, and adding a bias.
+// Sums over tokens, for the gradients of biases and norm weights.
 #include "device/cuda/kernels/reduce.cuh"
 
 namespace {
@@ -38,23 +38,6 @@ __global__ void sum_rows_kernel(float *parts, const void *matrix, int64_t rows, 
     P::Fp32::store(parts, blockIdx.y * width + column, sum);
 }
 
-template <typename P>
-__global__ void bias_kernel(void *y, const void *base, const void *bias, int64_t rows,
-                            int64_t width) {
-    Place place = place_in_rows_of<P::size>(width);
-    int64_t index = place.row * width + place.column;
-    if (place.row < rows)
-        P::store(y, index, P::load_or_zeros(base, index) + P::load(bias, place.column));
-}
-
-void add_bias(cudaStream_t stream, void *y, const void *base, const void *bias, DataType type,
-              int64_t rows, int64_t width) {
-    with_packs(type, allow_wide({y, bias}, {width}), [&](auto packs) {
-        launch_threads(stream, bias_kernel<decltype(packs)>, rows * width / packs.size, y, base,
-                       bias, rows, width);
-    });
-}
-
 } // namespace
 
 void sum_parts(cudaStream_t stream, const OpLaunch *launch, int output, const float *parts,
@@ -66,9 +49,7 @@ void sum_parts(cudaStream_t stream, const OpLaunch *launch, int output, const fl
 }
 
 void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch) {
-    if (!launch->outputs[1])
-        return;
-    int64_t width = launch->attributes.out_width, tokens = token_count(*launch);
+    int64_t width = launch->attributes.out_width, tokens = token_count(launch);
     int64_t count = cuda_column_parts(tokens);
     float *parts = static_cast<float *>(launch->workspace);
     with_packs(launch->type, allow_wide({launch->inputs[0], parts}, {width}), [&](auto packs) {
@@ -78,14 +59,4 @@ void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch) {
                       launch->inputs[0], tokens, width);
     });
     sum_parts(stream, launch, 1, parts, count, width);
-}
-
-void cuda_spread_bias(cudaStream_t stream, void *y, const void *bias, DataType type, int64_t rows,
-                      int64_t width) {
-    add_bias(stream, y, nullptr, bias, type, rows, width);
-}
-
-void cuda_add_bias(cudaStream_t stream, void *y, const void *bias, DataType type, int64_t rows,
-                   int64_t width) {
-    add_bias(stream, y, y, bias, type, rows, width);
 }

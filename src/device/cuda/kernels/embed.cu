@@ -1,4 +1,5 @@
-// Token and position embeddings.
+// The gradients of the token and position embeddings. Many tokens add to one row, so each device
+// has a kernel of its own that keeps those sums in order.
 #include "device/cuda/kernels/reduce.cuh"
 
 namespace {
@@ -9,18 +10,7 @@ enum {
     AHEAD = 4,   // rows of dy that are loaded together, so a common token waits less for memory
 };
 
-template <typename P> __global__ void embed_kernel(OpLaunch launch) {
-    int64_t width = launch.attributes.width;
-    Place place = place_in_rows_of<P::size>(width);
-    if (place.row >= token_count(launch))
-        return;
-    Slot slot = launch.slots[place.row];
-    auto token = P::load(launch.inputs[0], slot.token * width + place.column);
-    auto position = P::load_or_zeros(launch.inputs[1], slot.position * width + place.column);
-    P::store(launch.outputs[0], place.row * width + place.column, token + position);
-}
-
-__device__ int32_t row_of(const OpLaunch &launch, bool positions, int64_t token) {
+__device__ int32_t table_row(const OpLaunch &launch, bool positions, int64_t token) {
     return positions ? launch.slots[token].position : launch.slots[token].token;
 }
 
@@ -30,7 +20,7 @@ __device__ void mark_owned(const OpLaunch &launch, bool positions, int64_t first
     bool has_padding = !positions && launch.attributes.has_padding_token;
     for (int i = static_cast<int>(threadIdx.x); i / WARP * WARP < count;
          i += static_cast<int>(blockDim.x)) {
-        int32_t row = i < count ? row_of(launch, positions, first + i) : -1;
+        int32_t row = i < count ? table_row(launch, positions, first + i) : -1;
         bool owned = row >= 0 && static_cast<unsigned>(row) % gridDim.x == blockIdx.x &&
                      !(has_padding && row == launch.attributes.padding_token);
         unsigned word = __ballot_sync(ALL_LANES, owned);
@@ -83,7 +73,7 @@ template <typename P> struct OpenRow {
 template <typename P>
 __global__ void embed_backward_kernel(OpLaunch launch, float *dtable, bool positions) {
     __shared__ unsigned marks[SCAN / WARP];
-    int64_t width = launch.attributes.width, tokens = token_count(launch);
+    int64_t width = launch.attributes.width, tokens = token_count(&launch);
     int64_t column = (int64_t{blockIdx.y} * blockDim.x + threadIdx.x) * P::size;
     OpenRow<P> open = {dtable + size_min(column, width), width, -1, {}};
     for (int64_t first = 0; first < tokens; first += SCAN) {
@@ -100,7 +90,7 @@ __global__ void embed_backward_kernel(OpLaunch launch, float *dtable, bool posit
                 more = mark >= 0;
                 int64_t token = more ? first + mark : first; // loading always needs no branch
                 dy[i] = P::load(launch.inputs[0], token * width + column);
-                rows[i] = more ? row_of(launch, positions, token) : -1;
+                rows[i] = more ? table_row(launch, positions, token) : -1;
             }
 #pragma unroll
             for (int i = 0; i < AHEAD; i++)
@@ -114,14 +104,6 @@ __global__ void embed_backward_kernel(OpLaunch launch, float *dtable, bool posit
 
 } // namespace
 
-void cuda_embed(cudaStream_t stream, const OpLaunch *launch) {
-    int64_t width = launch->attributes.width;
-    with_packs(launch->type, allow_wide(launch, {width}), [&](auto packs) {
-        launch_threads(stream, embed_kernel<decltype(packs)>,
-                       token_count(*launch) * width / packs.size, *launch);
-    });
-}
-
 void cuda_embed_backward(cudaStream_t stream, const OpLaunch *launch) {
     int64_t width = launch->attributes.width;
     for (int output = 0; output < 2; output++) {
@@ -133,7 +115,7 @@ void cuda_embed_backward(cudaStream_t stream, const OpLaunch *launch) {
             cudaMemsetAsync(dtable, 0, static_cast<size_t>(4 * rows * width), stream) !=
                 cudaSuccess)
             return;
-        int64_t owners = size_min(size_min(rows, divide_up(token_count(*launch), 8)), MOST_OWNERS);
+        int64_t owners = size_min(size_min(rows, divide_up(token_count(launch), 8)), MOST_OWNERS);
         with_packs(launch->type, allow_wide(launch, {width}), [&](auto packs) {
             int64_t threads = threads_for(width / packs.size, BLOCK);
             launch_kernel(stream, embed_backward_kernel<decltype(packs)>,

@@ -10,30 +10,24 @@ extern "C" {
 #endif
 
 #include "device/cuda/scratch.h"
-#include "device/device.h"
+#include "device/ops/matmul.h"
 
-// Whole ops. Their workspace is cuda_scratch_bytes.
-void cuda_embed(cudaStream_t stream, const OpLaunch *launch);
+// Each of these runs a whole op, whose workspace is cuda_scratch_bytes.
+void cuda_light(cudaStream_t stream, const OpLaunch *launch); // any light op
+void cuda_rope(cudaStream_t stream, const OpLaunch *launch);  // and its backward op
 void cuda_embed_backward(cudaStream_t stream, const OpLaunch *launch);
 void cuda_norm(cudaStream_t stream, const OpLaunch *launch);
 void cuda_norm_backward(cudaStream_t stream, const OpLaunch *launch);
-void cuda_activation(cudaStream_t stream, const OpLaunch *launch); // and its backward op
-void cuda_swiglu(cudaStream_t stream, const OpLaunch *launch);     // and its backward op
 void cuda_qk_norm(cudaStream_t stream, const OpLaunch *launch);
 void cuda_qk_norm_backward(cudaStream_t stream, const OpLaunch *launch);
-void cuda_rope(cudaStream_t stream, const OpLaunch *launch); // and its backward op
-void cuda_add(cudaStream_t stream, const OpLaunch *launch);
-void cuda_scale(cudaStream_t stream, const OpLaunch *launch);
-void cuda_dropout(cudaStream_t stream, const OpLaunch *launch);
 
-// The dbias of an OP_LINEAR_WEIGHT_BACKWARD, if present. It uses the start of the workspace.
+// Makes the dbias of an OP_LINEAR_WEIGHT_BACKWARD. It uses the start of the workspace.
 void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch);
-// Sets each row of y [rows, width] to `bias`, for a product to accumulate into.
-void cuda_spread_bias(cudaStream_t stream, void *y, const void *bias, DataType type, int64_t rows,
-                      int64_t width);
-// Adds `bias` to each row of y [rows, width].
-void cuda_add_bias(cudaStream_t stream, void *y, const void *bias, DataType type, int64_t rows,
-                   int64_t width);
+
+// Casts `from` [rows, columns] to the type of `to`, and overwrites `to` or adds to it. The two must
+// not overlap or be transposed. A stride of 0 repeats one row of `from`.
+void cuda_cast(cudaStream_t stream, Matrix to, Matrix from, int64_t rows, int64_t columns,
+               bool accumulate);
 
 // Adds the loss of an OP_HEAD_LOSS for some tokens, given their logits in rows of
 // cuda_logit_stride. If a gradient is wanted, that of each row is left at the row's start, in the
@@ -75,13 +69,6 @@ void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
 void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const ExactSum *loss,
                           const StepSettings *settings, Clipping *clipping);
 void cuda_update(cudaStream_t stream, const UpdateLaunch *launch);
-
-// stored = values, rounded to `type`. The two must not overlap.
-void cuda_floats_to_stored(cudaStream_t stream, void *stored, const float *values, DataType type,
-                           int64_t count);
-// values = stored, or values += stored. The two must not overlap.
-void cuda_floats_from_stored(cudaStream_t stream, float *values, const void *stored, DataType type,
-                             int64_t count, bool accumulate);
 
 #ifdef __cplusplus
 }

@@ -61,7 +61,7 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
     int64_t own = first + blockIdx.y * step;
     const float *statistics = static_cast<const float *>(launch.inputs[3]);
     typename P::Values dweight = {}, dbias = {};
-    for (int64_t token = blockIdx.x; token < token_count(launch); token += gridDim.x) {
+    for (int64_t token = blockIdx.x; token < token_count(&launch); token += gridDim.x) {
         int64_t row = token * width;
         auto dsum = Fp32::load_or_zeros(own < width ? launch.inputs[1] : nullptr, row + own);
         float mean = statistics[2 * token], reciprocal = statistics[2 * token + 1];
@@ -104,13 +104,13 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
 void cuda_norm(cudaStream_t stream, const OpLaunch *launch) {
     int64_t width = launch->attributes.width;
     with_packs(launch->type, allow_wide(launch, {width}), [&](auto packs) {
-        launch_kernel(stream, norm_kernel<decltype(packs)>, extent(token_count(*launch)),
+        launch_kernel(stream, norm_kernel<decltype(packs)>, extent(token_count(launch)),
                       extent(threads_for(width / packs.size, FORWARD_THREADS)), *launch);
     });
 }
 
 void cuda_norm_backward(cudaStream_t stream, const OpLaunch *launch) {
-    int64_t width = launch->attributes.width, parts = cuda_norm_parts(token_count(*launch));
+    int64_t width = launch->attributes.width, parts = cuda_norm_parts(token_count(launch));
     float *dweight_parts = static_cast<float *>(launch->workspace);
     float *dbias_parts = dweight_parts + parts * width;
     with_packs(launch->type, allow_wide(launch, {width}), [&](auto packs) {

@@ -1,6 +1,6 @@
-// The gradient's norm, and the update: unscaling, clipping, AdamW and the 16-bit copy in one pass.
-// Every rounding is spelt out, so that wide and single packs give the same bits.
+// The gradient's norm and clipping, and the GPU's loop over the optimizer's update.
 #include "device/clipping.h"
+#include "device/cuda/kernels/bodies.cuh"
 #include "device/cuda/kernels/reduce.cuh"
 
 namespace {
@@ -54,42 +54,10 @@ __global__ void decide_clipping_kernel(const ExactSum *squares, const ExactSum *
     *clipping = clipping_decide(exact_sum_value(squares), exact_sum_value(loss), settings);
 }
 
-// Moves the moments, and returns what to take from the weight.
-__device__ float adam_step(const StepSettings &settings, float gradient, float &first,
-                           float &second) {
-    first = fmaf(gradient - first, settings.one_minus_beta1, first);
-    second = fmaf(settings.one_minus_beta2 * gradient, gradient, second * settings.beta2);
-    return settings.step_size * first /
-           (sqrtf(second) / settings.correction2_root + settings.epsilon);
-}
-
 template <typename P> __global__ void update_kernel(UpdateLaunch launch, Range range) {
-    using Fp32 = typename P::Fp32;
     int64_t index = range.begin + thread_index() * P::size;
-    if (index >= range.end)
-        return;
-    auto master = Fp32::load(launch.master, index);
-    auto gradient = Fp32::load(launch.gradient, index);
-    auto first = Fp32::load_or_zeros(launch.first_moment, index);
-    auto second = Fp32::load_or_zeros(launch.second_moment, index);
-    StepSettings settings = *launch.settings;
-    Clipping clipping = *launch.clipping;
-    if (!clipping.skip) {
-#pragma unroll
-        for (int i = 0; i < P::size; i++) {
-            float clipped = __fmul_rn(gradient[i], clipping.factor);
-            float step = launch.first_moment ? adam_step(settings, clipped, first[i], second[i])
-                                             : __fmul_rn(settings.learning_rate, clipped);
-            master[i] = __fmul_rn(master[i], launch.decays ? settings.decay_factor : 1) - step;
-        }
-        Fp32::store(launch.master, index, master);
-        if (launch.first_moment) {
-            Fp32::store(launch.first_moment, index, first);
-            Fp32::store(launch.second_moment, index, second);
-        }
-    }
-    if (launch.weights)
-        P::store(launch.weights, index, master);
+    if (index < range.end)
+        Bodies<P::size>::update_elements(&launch, P::type, {index, index + P::size});
 }
 
 } // namespace

@@ -7,6 +7,7 @@
 #include "device/cuda/kernels/launch.cuh"
 
 #include <initializer_list>
+#include <type_traits>
 
 enum { WARP = 32, BLOCK = 256, WIDE = 8 };
 
@@ -53,6 +54,9 @@ __device__ inline void store_at_once(uint4 *place, uint4 words) {
 // Indices count elements, and are multiples of N.
 template <typename T, int N> struct Packs {
     static constexpr int size = N;
+    static constexpr DataType type = std::is_same_v<T, float>    ? TYPE_FP32
+                                     : std::is_same_v<T, __half> ? TYPE_FP16
+                                                                 : TYPE_BF16;
     using Values = Floats<N>;
     using Fp32 = Packs<float, N>;
 
@@ -60,8 +64,12 @@ template <typename T, int N> struct Packs {
         T elements[N];
     };
 
-    __device__ static Values load(const void *array, int64_t index) {
-        Stored stored = *reinterpret_cast<const Stored *>(static_cast<const T *>(array) + index);
+    struct alignas(Stored) Words {
+        std::conditional_t<sizeof(Stored) % 4 == 0, uint32_t, uint16_t>
+            words[(sizeof(Stored) + 3) / 4];
+    };
+
+    __device__ static Values widened(const Stored &stored) {
         Values values;
 #pragma unroll
         for (int i = 0; i < N; i++)
@@ -69,8 +77,19 @@ template <typename T, int N> struct Packs {
         return values;
     }
 
+    __device__ static Values load(const void *array, int64_t index) {
+        Stored stored = *reinterpret_cast<const Stored *>(static_cast<const T *>(array) + index);
+        return widened(stored);
+    }
+
+    // Only the load is conditional, so the thread can issue its next before it waits for this one.
     __device__ static Values load_or_zeros(const void *array, int64_t index) {
-        return array ? load(array, index) : Values{};
+        Words words = {};
+        if (array)
+            words = *reinterpret_cast<const Words *>(static_cast<const T *>(array) + index);
+        Stored stored;
+        memcpy(&stored, &words, sizeof stored);
+        return widened(stored);
     }
 
     __device__ static void store(void *array, int64_t index, const Values &values) {
@@ -181,10 +200,6 @@ inline bool allow_wide(const OpLaunch *launch, std::initializer_list<int64_t> wi
     for (const void *output : launch->outputs)
         wide &= allow_wide({output});
     return wide;
-}
-
-HOST_DEVICE inline int64_t token_count(const OpLaunch &launch) {
-    return int64_t{launch.rows} * launch.length;
 }
 
 inline dim3 extent(int64_t x, int64_t y = 1, int64_t z = 1) {

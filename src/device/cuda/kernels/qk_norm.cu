@@ -1,6 +1,7 @@
-// RMSNorm of each query and key head. A run of lanes works on one head, for tokens that blocks
-// along x take in turn. Blocks along z share out the columns of a head that is too wide for one
-// warp.
+// The sums for RMSNorm of each query and key head, which the GPU makes by shuffles between lanes. A
+// run of lanes works on one head, for tokens that blocks along x take in turn. Blocks along z
+// divide the columns of a head that is too wide for one warp.
+#include "device/cuda/kernels/bodies.cuh"
 #include "device/cuda/kernels/reduce.cuh"
 
 namespace {
@@ -35,14 +36,9 @@ template <typename P> __global__ void qk_norm_kernel(OpLaunch launch, int64_t wi
         squares += total(x * x);
     }
     squares = join_lanes(squares, Plus{}, lanes);
-    if (!lane.writes)
-        return;
-    auto y = P::load(launch.inputs[0], start + lane.own);
-    if (lane.normed) {
-        const void *gain = lane.head < attributes.heads ? launch.inputs[1] : launch.inputs[2];
-        y = y * (1 / sqrtf(squares / float(size) + attributes.epsilon)) * P::load(gain, lane.own);
-    }
-    P::store(launch.outputs[0], start + lane.own, y);
+    if (lane.writes)
+        Bodies<P::size>::qk_norm_head(span_of_pack<P>(launch, blockIdx.x, lane.own), lane.head,
+                                      1 / sqrtf(squares / float(size) + attributes.epsilon));
 }
 
 // `parts` is [heads + kv_heads, blocks along x, head_size].
@@ -51,30 +47,28 @@ __global__ void qk_norm_backward_kernel(OpLaunch launch, int64_t width, int lane
     const OpAttributes &attributes = launch.attributes;
     Lane lane = this_lane<P::size>(attributes, lanes);
     int64_t size = attributes.head_size;
-    const void *gain = lane.head < attributes.heads ? launch.inputs[2] : launch.inputs[3];
+    const void *weight = lane.head < attributes.heads ? launch.inputs[2] : launch.inputs[3];
     typename P::Values dweight = {};
-    for (int64_t token = blockIdx.x; token < token_count(launch); token += gridDim.x) {
+    for (int64_t token = blockIdx.x; token < token_count(&launch); token += gridDim.x) {
         int64_t start = token * width + lane.head * size;
         float squares = 0, overlap = 0;
 #pragma unroll 1
         for (int64_t column = lane.first; lane.normed && column < size; column += lane.step) {
             auto x = P::load(launch.inputs[1], start + column);
             squares += total(x * x);
-            overlap += total(P::load(launch.inputs[0], start + column) * P::load(gain, column) * x);
+            overlap +=
+                total(P::load(launch.inputs[0], start + column) * P::load(weight, column) * x);
         }
         squares = join_lanes(squares, Plus{}, lanes) / float(size);
         overlap = join_lanes(overlap, Plus{}, lanes) / float(size);
         if (!lane.writes)
             continue;
-        auto dy = P::load(launch.inputs[0], start + lane.own), dx = dy;
-        if (lane.normed) {
-            float reciprocal = 1 / sqrtf(squares + attributes.epsilon);
-            auto unit = P::load(launch.inputs[1], start + lane.own) * reciprocal;
-            dweight = dweight + dy * unit;
-            dx = (dy * P::load(gain, lane.own) + unit * -(overlap * reciprocal)) * reciprocal;
-        }
-        if (launch.outputs[0])
-            P::store(launch.outputs[0], start + lane.own, dx);
+        float rstd = 1 / sqrtf(squares + attributes.epsilon);
+        if (lane.normed)
+            dweight = dweight + P::load(launch.inputs[0], start + lane.own) *
+                                    (P::load(launch.inputs[1], start + lane.own) * rstd);
+        Bodies<P::size>::qk_norm_backward_head(span_of_pack<P>(launch, token, lane.own), lane.head,
+                                               rstd, overlap * rstd);
     }
     if (lane.normed && lane.writes)
         P::Fp32::store(parts, (lane.head * gridDim.x + blockIdx.x) * size + lane.own, dweight);
@@ -98,13 +92,13 @@ void launch_on_heads(cudaStream_t stream, Kernel kernel, const OpLaunch *launch,
 void cuda_qk_norm(cudaStream_t stream, const OpLaunch *launch) {
     with_packs(launch->type, allow_wide(launch, {launch->attributes.head_size}), [&](auto packs) {
         launch_on_heads(stream, qk_norm_kernel<decltype(packs)>, launch, packs.size,
-                        token_count(*launch));
+                        token_count(launch));
     });
 }
 
 void cuda_qk_norm_backward(cudaStream_t stream, const OpLaunch *launch) {
     const OpAttributes &attributes = launch->attributes;
-    int64_t size = attributes.head_size, count = cuda_column_parts(token_count(*launch));
+    int64_t size = attributes.head_size, count = cuda_column_parts(token_count(launch));
     float *parts = static_cast<float *>(launch->workspace);
     with_packs(launch->type, allow_wide(launch, {size}), [&](auto packs) {
         launch_on_heads(stream, qk_norm_backward_kernel<decltype(packs)>, launch, packs.size, count,

@@ -1,4 +1,4 @@
-// What a product does when cuBLASLt offers no algorithm for a bias, and when its cache overflows.
+// What a matmul does when cuBLASLt offers no algorithm for a bias, and when its cache overflows.
 #include "device/cuda/gpu.h"
 #include "device/cuda/matmul.h"
 #include "support/check.h"
@@ -49,15 +49,15 @@ static void check_matmul(Rig rig, int64_t c_stride, bool accumulate) {
     for (int i = 0; i < FLOATS; i++)
         before[i] = (float)(i % 11 - 5);
     rig.device->upload(rig.device, rig.memory, before, sizeof before);
-    CudaMatmul matmul = {.rows = ROWS,
-                         .columns = COLUMNS,
-                         .depth = DEPTH,
-                         .a = {.data = rig.memory, .stride = DEPTH},
-                         .b = {.data = rig.memory + B_AT, .stride = COLUMNS},
-                         .c = {.data = rig.memory + C_AT, .stride = c_stride},
-                         .accumulate = accumulate,
-                         .bias = rig.memory + BIAS_AT};
-    cuda_multiply(&gpu_of(rig.device)->context, &matmul);
+    Matmul matmul = {.rows = ROWS,
+                     .columns = COLUMNS,
+                     .depth = DEPTH,
+                     .a = {.data = rig.memory, .stride = DEPTH},
+                     .b = {.data = rig.memory + B_AT, .stride = COLUMNS},
+                     .c = {.data = rig.memory + C_AT, .stride = c_stride},
+                     .accumulate = accumulate,
+                     .bias = rig.memory + BIAS_AT};
+    cuda_multiply(&gpu_of(rig.device)->context, matmul);
     rig.device->download(rig.device, after, rig.memory, sizeof after);
     Error error;
     assert_ok(rig.device->finish(rig.device, &error));
@@ -92,11 +92,10 @@ static void a_shape_that_left_the_cache_is_described_again(void **state) {
     Rig rig = open_rig(0);
     check_matmul(rig, COLUMNS, false);
     for (int64_t stride = 1; stride <= SHAPES; stride++) {
-        CudaMatrix one = {.data = rig.memory, .stride = stride},
-                   c = {.data = rig.memory + C_AT, .stride = 1};
-        cuda_multiply(
-            &gpu_of(rig.device)->context,
-            &(CudaMatmul){.rows = 1, .columns = 1, .depth = 1, .a = one, .b = one, .c = c});
+        Matrix one = {.data = rig.memory, .stride = stride},
+               c = {.data = rig.memory + C_AT, .stride = 1};
+        cuda_multiply(&gpu_of(rig.device)->context,
+                      (Matmul){.rows = 1, .columns = 1, .depth = 1, .a = one, .b = one, .c = c});
     }
     check_matmul(rig, COLUMNS, false);
     assert_int_equal(searches, SHAPES + 2);

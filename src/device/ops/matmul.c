@@ -1,0 +1,87 @@
+// Linear layers and the head as matmuls. Each states its forward matmul, and the gradients follow.
+#include "device/ops/matmul.h"
+
+static Matrix transposed(Matrix matrix) {
+    matrix.transposed = !matrix.transposed;
+    return matrix;
+}
+
+// da = dc·bᵀ
+static Matmul gradient_of_a(Matmul forward, Matrix dc, Matrix da, bool accumulate) {
+    Matrix b = transposed(forward.b);
+    return (Matmul){forward.rows, forward.depth, forward.columns, dc, b, da, accumulate, NULL};
+}
+
+// db = aᵀ·dc. It is stored as b is, so for a transposed b this makes dcᵀ·a instead.
+static Matmul gradient_of_b(Matmul forward, Matrix dc, Matrix db, bool accumulate) {
+    bool turned = forward.b.transposed;
+    return (Matmul){.rows = turned ? forward.columns : forward.depth,
+                    .columns = turned ? forward.depth : forward.columns,
+                    .depth = forward.rows,
+                    .a = transposed(turned ? dc : forward.a),
+                    .b = turned ? forward.a : dc,
+                    .c = db,
+                    .accumulate = accumulate};
+}
+
+// y = x·weight + bias
+static Matmul linear_forward(const OpLaunch *launch, const void *x, const void *weight, void *y,
+                             const void *bias) {
+    int64_t width = launch->attributes.width, out_width = launch->attributes.out_width;
+    return (Matmul){.rows = token_count(launch),
+                    .columns = out_width,
+                    .depth = width,
+                    .a = matrix_of(x, launch->type, width),
+                    .b = launch->attributes.inputs_first
+                             ? matrix_of(weight, launch->type, out_width)
+                             : transposed(matrix_of(weight, launch->type, width)),
+                    .c = matrix_of(y, launch->type, out_width),
+                    .bias = bias};
+}
+
+// logits = x·weightᵀ
+static Matmul head_forward(const OpLaunch *launch, const HeadChunk *chunk, Range entries) {
+    Matrix weight = matrix_of(launch->inputs[1], launch->type, launch->attributes.width);
+    return (Matmul){.rows = chunk->count,
+                    .columns = range_size(entries),
+                    .depth = launch->attributes.width,
+                    .a = chunk->x,
+                    .b = transposed(matrix_from(weight, entries.begin, 0)),
+                    .c = matrix_from(chunk->logits, 0, entries.begin)};
+}
+
+static Matmul last_logits(const OpLaunch *launch) {
+    int64_t vocabulary = launch->attributes.vocabulary;
+    Matrix x = matrix_of(launch->inputs[0], launch->type, launch->attributes.width);
+    HeadChunk last = {.count = 1,
+                      .x = matrix_from(x, token_count(launch) - 1, 0),
+                      .logits = matrix_of(launch->outputs[0], TYPE_FP32, vocabulary)};
+    return head_forward(launch, &last, (Range){0, vocabulary});
+}
+
+Matmul linear_matmul(const OpLaunch *launch) {
+    const void *const *inputs = launch->inputs;
+    void *output = launch->outputs[0];
+    if (launch->kind == OP_LINEAR)
+        return linear_forward(launch, inputs[0], inputs[1], output, inputs[2]);
+    if (launch->kind == OP_HEAD_LOGITS)
+        return last_logits(launch);
+    Matrix dy = matrix_of(inputs[0], launch->type, launch->attributes.out_width);
+    if (launch->kind == OP_LINEAR_BACKWARD) {
+        Matmul forward = linear_forward(launch, NULL, inputs[1], NULL, NULL);
+        return gradient_of_a(forward, dy, matrix_of(output, launch->type, forward.a.stride), false);
+    }
+    Matmul forward = linear_forward(launch, inputs[1], NULL, NULL, NULL);
+    return gradient_of_b(forward, dy, matrix_of(output, TYPE_FP32, forward.b.stride),
+                         launch->accumulate[0]);
+}
+
+HeadMatmuls head_matmuls(const OpLaunch *launch, const HeadChunk *chunk, Range entries) {
+    Matmul logits = head_forward(launch, chunk, entries);
+    Matrix dlogits = matrix_from(chunk->dlogits, 0, entries.begin);
+    Matrix dx = launch->outputs[1] ? chunk->dx : (Matrix){0};
+    Matrix dweight = matrix_of(launch->outputs[2], TYPE_FP32, launch->attributes.width);
+    return (HeadMatmuls){logits, gradient_of_a(logits, dlogits, dx, entries.begin > 0),
+                         gradient_of_b(logits, dlogits, matrix_from(dweight, entries.begin, 0),
+                                       launch->accumulate[2] || !chunk->is_first)};
+}

@@ -1,0 +1,57 @@
+// The matmuls that heavy ops are made of. They are described here once, and each device hands them
+// to its own `multiply`.
+#pragma once
+
+#include "base/size.h"
+#include "device/device.h"
+
+typedef struct {
+    void *data;
+    DataType type;
+    int64_t stride;  // elements from one stored row to the next
+    bool transposed; // the stored rows are the matrix's columns
+} Matrix;
+
+// c [rows, columns] = a [rows, depth] · b [depth, columns] + bias + (accumulate ? c : 0)
+// The sums are fp32. A device does nothing if c is absent, which means that its data is NULL.
+typedef struct {
+    int64_t rows, columns, depth;
+    Matrix a, b, c; // c is never transposed
+    bool accumulate;
+    const void *bias; // [columns] of b's type, added to every row; or NULL
+} Matmul;
+
+static inline Matrix matrix_of(const void *data, DataType type, int64_t stride) {
+    return (Matrix){(void *)data, type, stride, false};
+}
+
+// The part of a matrix that has this element at its top left corner.
+static inline Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
+    int64_t offset =
+        matrix.transposed ? column * matrix.stride + row : row * matrix.stride + column;
+    if (matrix.data)
+        matrix.data = (char *)matrix.data + offset * type_size(matrix.type);
+    return matrix;
+}
+
+// The one matmul of OP_LINEAR, OP_LINEAR_BACKWARD, OP_LINEAR_WEIGHT_BACKWARD or OP_HEAD_LOGITS.
+// It leaves out dbias, which is a sum over tokens that each device orders in its own way.
+Matmul linear_matmul(const OpLaunch *launch);
+
+// The tokens that OP_HEAD_LOSS works on at a time. Each has a row in every matrix.
+typedef struct {
+    int64_t count;
+    Matrix x, dx;   // [count, width]; dx is fp32
+    Matrix logits;  // [count, vocabulary], fp32
+    Matrix dlogits; // each row lies on its logits
+    bool is_first;  // no earlier chunk has written dweight
+} HeadChunk;
+
+// A device multiplies for the logits, turns them into dlogits, and multiplies for dx and dweight.
+typedef struct {
+    Matmul logits, dx, dweight;
+} HeadMatmuls;
+
+// A chunk's matmuls for a range of vocabulary entries. If the vocabulary is cut into several
+// ranges, they must run in order, because each adds to the dx of those before it.
+HeadMatmuls head_matmuls(const OpLaunch *launch, const HeadChunk *chunk, Range entries);
