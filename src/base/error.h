@@ -24,6 +24,8 @@ void error_prefix(Error *error, const char *format, ...) PRINTF_LIKE(2);      //
 #define FAIL_ERRNO(error, status, ...) (error_write_errno(error, __VA_ARGS__), (Status)(status))
 #define FAIL_NO_MEMORY(error) FAIL(error, STATUS_NO_MEMORY, "out of memory")
 
+#define IGNORED_ERROR (&(Error){0}) // for a call whose message nobody will read
+
 #define TRY(call)                                                                                  \
     do {                                                                                           \
         Status tried = (call);                                                                     \

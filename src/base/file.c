@@ -5,22 +5,19 @@
 #include "base/pulse.h"
 #include "base/size.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 // One system call moves at most this much, so that a slow disk still gives signs of life.
 #define PIECE_BYTES (8 * MIB)
 
-#define TEMPORARY_NAME(middle) ".shardline-" middle ".tmp"
+#define TEMPORARY_PREFIX ".shardline-"
+#define TEMPORARY_SUFFIX ".tmp"
 
 Status file_open(File *file, const char *path, Error *error) {
     *file = (File){0};
@@ -41,12 +38,7 @@ Status file_open(File *file, const char *path, Error *error) {
 
 // mkstemp is not used, since its mode 0600 would outlive the rename.
 static Status open_temporary(File *file, const char *folder, mode_t mode, Error *error) {
-    uint64_t unique = 0;
-    if (getrandom(&unique, sizeof unique, 0) < 0)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot name a file in %s", folder);
-    char name[64];
-    snprintf(name, sizeof name, TEMPORARY_NAME("%016" PRIx64), unique);
-    TRY(path_join(file->temporary_path, folder, name, error));
+    TRY(path_unique(file->temporary_path, folder, TEMPORARY_PREFIX, TEMPORARY_SUFFIX, error));
     file->descriptor = open(file->temporary_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (file->descriptor < 0)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a file in %s", folder);
@@ -84,6 +76,12 @@ Status file_create_scratch(File *file, const char *folder, int64_t size, Error *
     error_write_errno(error, "cannot reserve %" PRId64 " bytes in %s", size, folder);
     file_close(file);
     return STATUS_FAILED;
+}
+
+Status file_append(File *file, const void *data, int64_t size, Error *error) {
+    TRY(file_write(file, file->size, data, size, error));
+    file->size += size;
+    return STATUS_OK;
 }
 
 Status file_read(const File *file, int64_t offset, void *data, int64_t size, Error *error) {
@@ -156,6 +154,13 @@ void file_close(File *file) {
     file->temporary = false;
 }
 
+Status file_finish(File *file, Status status, Error *error) {
+    if (status == STATUS_OK)
+        status = file_commit(file, error);
+    file_close(file);
+    return status;
+}
+
 static Status read_opened(Pool *pool, const File *file, int64_t limit, char **data, Error *error) {
     if (file->size > limit)
         return FAIL(error, STATUS_BAD_INPUT,
@@ -178,23 +183,15 @@ Status file_read_whole(Pool *pool, const char *path, int64_t limit, char **data,
 Status file_write_whole(const char *path, const void *data, int64_t size, Error *error) {
     File file;
     TRY(file_create(&file, path, error));
-    Status status = file_write(&file, 0, data, size, error);
-    if (status == STATUS_OK)
-        status = file_commit(&file, error);
-    file_close(&file);
-    return status;
+    return file_finish(&file, file_write(&file, 0, data, size, error), error);
 }
 
 bool file_name_is_temporary(const char *name) {
-    return fnmatch(TEMPORARY_NAME("????????????????"), name, 0) == 0;
+    return fnmatch(TEMPORARY_PREFIX "????????????????" TEMPORARY_SUFFIX, name, 0) == 0;
 }
 
 void folder_sweep(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder)
-        return;
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        if (file_name_is_temporary(entry->d_name))
-            unlinkat(dirfd(folder), entry->d_name, 0);
-    closedir(folder);
+    for (FolderWalk walk = {.folder = path}; folder_next(&walk);)
+        if (file_name_is_temporary(walk.name))
+            unlink(walk.path);
 }

@@ -9,7 +9,7 @@ typedef struct {
     bool open;
     bool temporary; // created, and not yet committed
     int descriptor;
-    int64_t size; // when it was opened
+    int64_t size; // when it was opened, and what file_append has added
     char path[PATH_MAX];
     char temporary_path[PATH_MAX];
 } File;
@@ -28,6 +28,7 @@ Status file_create_scratch(File *file, const char *folder, int64_t size, Error *
 Status file_read(const File *file, int64_t offset, void *data, int64_t size, Error *error);
 Status file_write(const File *file, int64_t offset, const void *data, int64_t size, Error *error);
 
+Status file_append(File *file, const void *data, int64_t size, Error *error); // at `size`
 Status file_sync(const File *file, Error *error); // for one that grows after its commit
 
 // Syncs the file, renames it and syncs its folder. The file stays open.
@@ -35,6 +36,9 @@ Status file_commit(File *file, Error *error);
 
 // Removes a file that was created and not committed.
 void file_close(File *file);
+
+// Commits the file if `status`, that of writing it, is STATUS_OK, and closes it in any case.
+Status file_finish(File *file, Status status, Error *error);
 
 // Reads the whole of a file of at most `limit` bytes, with a NUL after it.
 Status file_read_whole(Pool *pool, const char *path, int64_t limit, char **data, int64_t *size,

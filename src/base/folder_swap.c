@@ -3,17 +3,15 @@
 
 #include "base/listing.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 
 Status folder_name_spare(char out[PATH_MAX], const char *folder, const char *word, Error *error) {
     int32_t number = 0;
-    do {
-        if (snprintf(out, PATH_MAX, "%s.%s-%d", folder, word, ++number) >= PATH_MAX)
-            return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", folder);
-    } while (path_exists(out));
+    do
+        TRY(path_format(out, error, "%s.%s-%d", folder, word, ++number));
+    while (path_exists(out));
     return STATUS_OK;
 }
 
@@ -44,26 +42,23 @@ Status folder_swap_in(const char *fresh, const char *target, char previous[PATH_
 
 // Returns whether only the index is left.
 static bool hand_on(const char *folder, const Inventory *inventory, const char *heir) {
-    DIR *entries = opendir(folder);
-    if (!entries)
-        return false;
     bool cleared = true;
-    for (const struct dirent *entry; (entry = readdir(entries));) {
-        const char *name = entry->d_name;
+    FolderWalk walk = {.folder = folder};
+    while (folder_next(&walk)) {
         char moved[PATH_MAX];
-        if (path_is_component(name) && strcmp(name, inventory->index) != 0)
-            cleared &= heir && inventory->origin(inventory->list, folder, name) == FILE_FOREIGN &&
-                       path_join(moved, heir, name, &(Error){0}) == STATUS_OK &&
-                       !path_exists(moved) && renameat(dirfd(entries), name, AT_FDCWD, moved) == 0;
+        if (strcmp(walk.name, inventory->index) != 0)
+            cleared &= heir &&
+                       inventory->origin(inventory->list, folder, walk.name) == FILE_FOREIGN &&
+                       path_join(moved, heir, walk.name, IGNORED_ERROR) == STATUS_OK &&
+                       !path_exists(moved) && rename(walk.path, moved) == 0;
     }
-    closedir(entries);
-    return cleared;
+    return cleared && walk.status == STATUS_OK;
 }
 
 Status folder_clear(const char *folder, const Inventory *inventory, const char *heir, bool *cleared,
                     Error *error) {
     Pool pool = {0};
-    Listing names;
+    Names names;
     Status status = folder_list(&pool, folder, &names, error);
     for (int32_t i = 0; status == STATUS_OK && i < names.count; i++)
         if (inventory->origin(inventory->list, folder, names.items[i]) == FILE_OWN)

@@ -3,9 +3,7 @@
 
 #include "base/access.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,36 +11,31 @@
 #include <unistd.h>
 
 // Lists the folder `inner` within `folder`. `subfolders` may be NULL.
-static Status list_level(Pool *pool, const char *folder, const char *inner, Listing *files,
-                         Listing *subfolders, Error *error) {
+static Status list_level(Pool *pool, const char *folder, const char *inner, Names *files,
+                         Names *subfolders, Error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, inner, error));
-    DIR *entries = opendir(path);
-    if (!entries && errno == EACCES && *inner)
-        return STATUS_OK; // somebody else's
-    if (!entries)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", path);
-    for (const struct dirent *entry; (entry = readdir(entries));) {
+    FolderWalk walk = {path, .error = error};
+    while (folder_next(&walk)) {
         struct stat facts;
-        if (!path_is_component(entry->d_name) ||
-            fstatat(dirfd(entries), entry->d_name, &facts, AT_SYMLINK_NOFOLLOW) != 0)
+        if (lstat(walk.path, &facts) != 0)
             continue;
-        Listing *list = S_ISREG(facts.st_mode) ? files : S_ISDIR(facts.st_mode) ? subfolders : NULL;
+        Names *list = S_ISREG(facts.st_mode) ? files : S_ISDIR(facts.st_mode) ? subfolders : NULL;
         if (list)
             ARRAY_PUSH(pool, list,
-                       pool_format(pool, "%s%s%s", inner, *inner ? "/" : "", entry->d_name));
+                       pool_format(pool, "%s%s%s", inner, *inner ? "/" : "", walk.name));
+        walk.status = POOL_STATUS(pool, error);
     }
-    closedir(entries);
-    return POOL_STATUS(pool, error);
+    return walk.cause == EACCES && *inner ? STATUS_OK : walk.status; // skips another user's folder
 }
 
 static int compare_names(const void *first, const void *second) {
     return strcmp(*(const char *const *)first, *(const char *const *)second);
 }
 
-Status folder_list(Pool *pool, const char *folder, Listing *names, Error *error) {
-    *names = (Listing){0};
-    Listing subfolders = {0};
+Status folder_list(Pool *pool, const char *folder, Names *names, Error *error) {
+    *names = (Names){0};
+    Names subfolders = {0};
     TRY(list_level(pool, folder, "", names, &subfolders, error));
     for (int32_t index = 0; index < subfolders.count; index++)
         TRY(list_level(pool, folder, subfolders.items[index], names, NULL, error));
@@ -62,9 +55,7 @@ bool listed_name_is_valid(const char *name) {
 
 Status listed_path_prepare(char out[PATH_MAX], const char *folder, const char *name, Error *error) {
     TRY(path_join(out, folder, name, error));
-    char parent[PATH_MAX];
-    path_parent(parent, out);
-    return strchr(name, '/') ? folder_create(parent, error) : STATUS_OK;
+    return strchr(name, '/') ? folder_create_parent(out, error) : STATUS_OK;
 }
 
 Status listed_file_remove(const char *folder, const char *name, Error *error) {
@@ -92,7 +83,7 @@ static Status inherit(const char *folder, const char *earlier, const char *name,
 Status folder_inherit_access(const char *folder, const char *earlier, const char *usual,
                              Error *error) {
     Pool pool = {0};
-    Listing names;
+    Names names;
     Status status = folder_list(&pool, folder, &names, error);
     for (int32_t index = 0; status == STATUS_OK && index < names.count; index++) {
         char subfolder[PATH_MAX]; // "." for none

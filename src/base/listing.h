@@ -4,10 +4,8 @@
 #include "base/path.h"
 #include "base/pool.h"
 
-typedef ARRAY(const char *) Listing;
-
 // Lists the regular files, sorted, as "name" or "subfolder/name". Follows no link.
-Status folder_list(Pool *pool, const char *folder, Listing *names, Error *error);
+Status folder_list(Pool *pool, const char *folder, Names *names, Error *error);
 
 bool listed_name_is_valid(const char *name); // one path component, or two
 

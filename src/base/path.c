@@ -1,32 +1,50 @@
-// Builds paths, and creates, syncs and removes folders with POSIX calls.
+// Builds paths, and creates, reads, syncs and removes folders with POSIX calls.
 #include "base/path.h"
 
 #include "base/pulse.h"
 #include "base/text.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <glob.h>
+#include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+Status path_format(char out[PATH_MAX], Error *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(out, PATH_MAX, format, arguments);
+    va_end(arguments);
+    if (length < PATH_MAX)
+        return STATUS_OK;
+    error_write(error, "the path %.200s... is too long", out);
+    *out = '\0';
+    return STATUS_BAD_INPUT;
+}
+
 Status path_copy(char out[PATH_MAX], const char *path, Error *error) {
-    if (snprintf(out, PATH_MAX, "%s", path) >= PATH_MAX)
-        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", path);
-    return STATUS_OK;
+    return path_format(out, error, "%s", path);
 }
 
 Status path_join(char out[PATH_MAX], const char *folder, const char *name, Error *error) {
     size_t length = strlen(folder);
     const char *slash = length == 0 || folder[length - 1] == '/' ? "" : "/";
-    if (snprintf(out, PATH_MAX, "%s%s%s", folder, slash, name) >= PATH_MAX)
-        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", folder);
-    return STATUS_OK;
+    return path_format(out, error, "%s%s%s", folder, slash, name);
+}
+
+Status path_unique(char out[PATH_MAX], const char *folder, const char *prefix, const char *suffix,
+                   Error *error) {
+    uint64_t unique = 0;
+    if (getrandom(&unique, sizeof unique, 0) < 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot choose a new name in %s", folder);
+    return path_format(out, error, "%s/%s%016" PRIx64 "%s", folder, prefix, unique, suffix);
 }
 
 Status path_trim(char out[PATH_MAX], const char *path, Error *error) {
@@ -63,6 +81,11 @@ bool path_is_folder(const char *path) {
     return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
 }
 
+bool path_is_true_folder(const char *path) {
+    struct stat facts;
+    return lstat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+}
+
 bool path_lies_within(const char *path, const char *place) {
     char real_path[PATH_MAX];
     char real_place[PATH_MAX];
@@ -75,8 +98,7 @@ bool path_lies_within(const char *path, const char *place) {
 
 bool folder_has(const char *folder, const char *name) {
     char path[PATH_MAX];
-    Error ignored;
-    return path_join(path, folder, name, &ignored) == STATUS_OK && path_exists(path);
+    return path_join(path, folder, name, IGNORED_ERROR) == STATUS_OK && path_exists(path);
 }
 
 Status folder_create(const char *path, Error *error) {
@@ -95,6 +117,12 @@ Status folder_create(const char *path, Error *error) {
         part[end] = path[end];
     }
     return STATUS_OK;
+}
+
+Status folder_create_parent(const char *path, Error *error) {
+    char parent[PATH_MAX];
+    path_parent(parent, path);
+    return folder_create(parent, error);
 }
 
 Status folder_sync(const char *path, Error *error) {
@@ -124,20 +152,38 @@ static int discard_entry(const char *path, const struct stat *facts, int kind, s
 }
 
 void folder_discard(const char *path) {
-    struct stat facts;
-    if (lstat(path, &facts) == 0 && S_ISDIR(facts.st_mode))
+    if (path_is_true_folder(path))
         nftw(path, discard_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
-bool folder_is_empty(const char *path) {
-    DIR *entries = opendir(path);
-    if (!entries)
-        return false;
-    const struct dirent *entry = readdir(entries);
+// Returns NULL with errno 0 at the end, and with another errno after a failure.
+static const char *next_name(FolderWalk *walk) {
+    if (!walk->entries && !(walk->entries = opendir(walk->folder)))
+        return NULL;
+    errno = 0;
+    const struct dirent *entry = readdir(walk->entries);
     while (entry && !path_is_component(entry->d_name))
-        entry = readdir(entries);
-    closedir(entries);
-    return !entry;
+        entry = readdir(walk->entries);
+    return entry ? entry->d_name : NULL;
+}
+
+bool folder_next(FolderWalk *walk) {
+    Error *error = walk->error ? walk->error : IGNORED_ERROR;
+    if (walk->status == STATUS_OK && (walk->name = next_name(walk)))
+        walk->status = path_join(walk->path, walk->folder, walk->name, error);
+    else if (walk->status == STATUS_OK && (walk->cause = errno) != 0)
+        walk->status = FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", walk->folder);
+    bool found = walk->name && walk->status == STATUS_OK;
+    if (!found && walk->entries)
+        closedir(walk->entries);
+    return found;
+}
+
+bool folder_is_empty(const char *path) {
+    FolderWalk walk = {.folder = path};
+    while (folder_next(&walk))
+        walk.status = STATUS_FAILED;
+    return walk.status == STATUS_OK;
 }
 
 bool path_matches_any(const char *pattern) {

@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 struct PoolBlock {
     alignas(max_align_t) PoolBlock *older;
@@ -86,13 +87,28 @@ void pool_free(Pool *pool) {
     }
 }
 
-void *array_grow(Pool *pool, void *items, int32_t count, int32_t *capacity, size_t size) {
-    if (count < *capacity)
-        return items;
-    int64_t wanted = count < 2 ? 4 : 2 * (int64_t)count;
-    void *grown = pool_resize(pool, items, wanted > INT32_MAX ? -1 : wanted, size);
+void *array_grow(Pool *pool, void *items, int64_t needed, int32_t *capacity, size_t size) {
+    int64_t generous = needed + needed / 2 + 3;
+    void *grown = pool_resize(pool, items, generous > INT32_MAX ? -1 : generous, size);
     if (!grown)
         return items;
-    *capacity = (int32_t)wanted;
+    *capacity = (int32_t)generous;
     return grown;
+}
+
+bool bytes_append(Pool *pool, Bytes *out, const void *bytes, int64_t size) {
+    if (!ARRAY_RESERVE(pool, out, size))
+        return false;
+    if (size > 0)
+        memcpy(out->items + out->count, bytes, (size_t)size);
+    out->count += (int32_t)size;
+    return true;
+}
+
+bool ids_append(Pool *pool, Ids *out, const int32_t *ids, int64_t count) {
+    if (!ARRAY_RESERVE(pool, out, count))
+        return false;
+    for (int64_t i = 0; i < count; i++)
+        out->items[out->count++] = ids[i];
+    return true;
 }

@@ -33,13 +33,27 @@ void pool_free(Pool *pool);                      // all of them; the pool is the
         int32_t count, capacity;                                                                   \
     }
 
-// Returns the items with room for one more, or unchanged (capacity too) on failure.
-void *array_grow(Pool *pool, void *items, int32_t count, int32_t *capacity, size_t size);
+typedef ARRAY(char) Bytes;
+typedef ARRAY(int32_t) Ids;
+typedef ARRAY(const char *) Names;
 
-// Appends a value. On failure it yields false and leaves the array as it was.
+// Returns the items with room for `needed` in all, or unchanged (capacity too) on failure.
+void *array_grow(Pool *pool, void *items, int64_t needed, int32_t *capacity, size_t size);
+
+#define ARRAY_HAS_ROOM(array, extra)                                                               \
+    ((array)->items && (int64_t)(array)->count + (extra) <= (array)->capacity)
+
+// Makes room for `extra` more items. On failure it yields false and leaves the array as it was.
+#define ARRAY_RESERVE(pool, array, extra)                                                          \
+    (ARRAY_HAS_ROOM(array, extra) ||                                                               \
+     ((array)->items = array_grow(pool, (array)->items, (int64_t)(array)->count + (extra),         \
+                                  &(array)->capacity, sizeof(__typeof__(*(array)->items))),        \
+      ARRAY_HAS_ROOM(array, extra)))
+
+// These append one value, or several. On failure they yield false and leave the array as it was.
 #define ARRAY_PUSH(pool, array, ...)                                                               \
-    ((array)->items = array_grow(pool, (array)->items, (array)->count, &(array)->capacity,         \
-                                 sizeof(__typeof__(*(array)->items))),                             \
-     (array)->count < (array)->capacity                                                            \
+    (ARRAY_RESERVE(pool, array, 1)                                                                 \
          ? ((array)->items[(array)->count] = (__VA_ARGS__), (array)->count++, true)                \
          : false)
+bool bytes_append(Pool *pool, Bytes *out, const void *bytes, int64_t size);
+bool ids_append(Pool *pool, Ids *out, const int32_t *ids, int64_t count);

@@ -7,9 +7,7 @@
 #include "base/pulse.h"
 #include "base/text.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -27,15 +25,7 @@ static Status name_hidden(char out[PATH_MAX], const char *folder, const char *pr
     char path[PATH_MAX];
     TRY(path_trim(path, folder, error));
     const char *name = path_name(path);
-    if (snprintf(out, PATH_MAX, "%.*s%s%s", (int)(name - path), path, prefix, name) < PATH_MAX)
-        return STATUS_OK;
-    *out = '\0';
-    return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", folder);
-}
-
-static bool is_true_folder(const char *path) {
-    struct stat facts;
-    return lstat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+    return path_format(out, error, "%.*s%s%s", (int)(name - path), path, prefix, name);
 }
 
 static bool is_shard(const char *name) {
@@ -60,11 +50,8 @@ static FileOrigin origin_in_manifest(const void *list, const char *folder, const
     for (int32_t i = 0; description && i < description->count; i++) {
         if (strcmp(name, description->items[i].name) != 0)
             continue;
-        char path[PATH_MAX];
         Digest found;
-        Error ignored;
-        bool edited = path_join(path, folder, name, &ignored) == STATUS_OK &&
-                      digest_file(path, &found, &ignored) == STATUS_OK &&
+        bool edited = digest_listed(folder, name, &found, IGNORED_ERROR) == STATUS_OK &&
                       found.checksum != description->items[i].digest.checksum;
         return edited ? FILE_EDITED : FILE_OWN;
     }
@@ -77,7 +64,7 @@ static FileOrigin origin_in_manifest(const void *list, const char *folder, const
 // added go to `heir` if that is not NULL, and whatever is left stays as <folder>.kept-N.
 static Status dissolve(const char *hidden, const char *folder, const char *heir,
                        const Progress *progress, Error *error) {
-    if (!is_true_folder(hidden))
+    if (!path_is_true_folder(hidden))
         return STATUS_OK;
     World alone = world_alone();
     Checkpoint checkpoint;
@@ -127,7 +114,7 @@ static Status wait_for_lock(FileLock *lock, const char *folder, Error *error) {
 // Only a valid manifest shows that a folder is ours, and which of its files are.
 static Status check_replaceable(const char *folder, const Author *author, bool *deletable,
                                 Error *error) {
-    if (!path_is_component(path_name(folder)) || !is_true_folder(folder))
+    if (!path_is_component(path_name(folder)) || !path_is_true_folder(folder))
         return FAIL(error, STATUS_BAD_INPUT, "it cannot be replaced; name a new folder");
     if (folder_is_empty(folder))
         return STATUS_OK;
@@ -182,14 +169,14 @@ Status draft_publish(const Draft *draft, const CheckpointRequest *request, Error
 
 void draft_close(Draft *draft) {
     if (draft->lock.held)
-        dissolve(draft->path, draft->target, NULL, NULL, &(Error){0});
+        dissolve(draft->path, draft->target, NULL, NULL, IGNORED_ERROR);
     file_lock_release(&draft->lock);
 }
 
 // A manifest that cannot be read may be a later version's.
 static Status check_removable(const char *folder, Error *error) {
-    if (!is_true_folder(folder) || !(folder_has(folder, MANIFEST_FILE) ||
-                                     folder_has(folder, SHARD_PREFIX "00000" SHARD_SUFFIX)))
+    if (!path_is_true_folder(folder) || !(folder_has(folder, MANIFEST_FILE) ||
+                                          folder_has(folder, SHARD_PREFIX "00000" SHARD_SUFFIX)))
         return FAIL(error, STATUS_BAD_INPUT, "%s is not a folder that Shardline wrote", folder);
     World alone = world_alone();
     Checkpoint checkpoint;
@@ -213,33 +200,25 @@ Status checkpoint_remove(const char *folder, const Progress *progress, Error *er
 }
 
 // A draft whose lock is held belongs to a live process, and is left alone.
-static Status sweep_entry(const char *parent, const char *name, const Progress *progress,
-                          Error *error) {
+static Status sweep_entry(const FolderWalk *entry, const Progress *progress, Error *error) {
+    const char *name = entry->name;
     const char *prefix = text_starts_with(name, SAVING_PREFIX) ? SAVING_PREFIX
                          : text_starts_with(name, LOCK_PREFIX) ? LOCK_PREFIX
                                                                : REMOVING_PREFIX;
     if (!text_starts_with(name, prefix) || !path_is_component(name + strlen(prefix)))
         return STATUS_OK;
-    char hidden[PATH_MAX];
     char folder[PATH_MAX];
-    TRY(path_join(hidden, parent, name, error));
-    TRY(path_join(folder, parent, name + strlen(prefix), error));
+    TRY(path_join(folder, entry->folder, name + strlen(prefix), error));
     FileLock lock;
     TRY(try_lock(&lock, folder, error));
-    Status status = lock.held ? dissolve(hidden, folder, NULL, progress, error) : STATUS_OK;
+    Status status = lock.held ? dissolve(entry->path, folder, NULL, progress, error) : STATUS_OK;
     file_lock_release(&lock);
     return status;
 }
 
 Status checkpoint_sweep(const char *parent, const Progress *progress, Error *error) {
-    DIR *listing = opendir(parent);
-    if (!listing && errno == ENOENT)
-        return STATUS_OK;
-    if (!listing)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", parent);
-    Status status = STATUS_OK;
-    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(listing));)
-        status = sweep_entry(parent, entry->d_name, progress, error);
-    closedir(listing);
-    return status;
+    FolderWalk walk = {parent, .error = error};
+    while (folder_next(&walk))
+        walk.status = sweep_entry(&walk, progress, error);
+    return walk.cause == ENOENT ? STATUS_OK : walk.status;
 }

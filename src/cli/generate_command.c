@@ -1,6 +1,6 @@
 // The generate command: prints new text as it comes, or one JSON object at the end. A model's bytes
 // may be anything, and a token may end inside a character.
-#include "base/buffer.h"
+#include "base/pool.h"
 #include "cli/commands.h"
 #include "cli/results.h"
 #include "engine/generation.h"

@@ -1,7 +1,7 @@
 // Each run of trained or untrained tokens gets a labelled line, so no mark can be taken for text.
 #include "cli/row_view.h"
 
-#include "base/buffer.h"
+#include "base/pool.h"
 #include "base/size.h"
 #include "cli/words.h"
 

@@ -79,7 +79,7 @@ static bool move_cache(const DatasetOptions *options, char folder[PATH_MAX],
     *moved = *options;
     moved->cache_folder = folder;
     return options->excluded_folder && path_is_folder(options->excluded_folder) &&
-           path_join(folder, options->excluded_folder, "token-cache", &(Error){0}) == STATUS_OK &&
+           path_join(folder, options->excluded_folder, "token-cache", IGNORED_ERROR) == STATUS_OK &&
            strcmp(folder, options->cache_folder) != 0;
 }
 
@@ -88,7 +88,7 @@ static Status open_in_cache(Dataset **dataset, const DatasetOptions *options, Er
 static bool is_prepared(const DatasetOptions *options) {
     Dataset *dataset = NULL;
     bool opens = path_is_folder(options->cache_folder) &&
-                 open_in_cache(&dataset, options, &(Error){0}) == STATUS_OK;
+                 open_in_cache(&dataset, options, IGNORED_ERROR) == STATUS_OK;
     dataset_close(dataset);
     return opens;
 }

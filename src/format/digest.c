@@ -32,3 +32,9 @@ Status digest_file(const char *path, Digest *digest, Error *error) {
     file_close(&file);
     return status;
 }
+
+Status digest_listed(const char *folder, const char *name, Digest *digest, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, name, error));
+    return digest_file(path, digest, error);
+}

@@ -8,5 +8,6 @@ typedef struct {
     uint64_t checksum;
 } Digest;
 
-// Reads the whole file, in bounded memory.
+// Both read the whole file, in bounded memory.
 Status digest_file(const char *path, Digest *digest, Error *error);
+Status digest_listed(const char *folder, const char *name, Digest *digest, Error *error);

@@ -54,9 +54,8 @@ char *json_print(const json_t *value, size_t flags) {
         if (!text || digits == EXACT_DIGITS)
             return text;
         json_t *again = NULL;
-        Error ignored;
         Status status =
-            json_parse(text, (int64_t)strlen(text), "", JSON_ALLOW_NUL, &again, &ignored);
+            json_parse(text, (int64_t)strlen(text), "", JSON_ALLOW_NUL, &again, IGNORED_ERROR);
         bool exact = json_equal(value, again);
         json_decref(again);
         if (exact)

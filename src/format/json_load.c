@@ -6,11 +6,12 @@
 // stops the parse there if it could not.
 #include "format/json.h"
 
-#include "base/buffer.h"
+#include "base/pool.h"
 #include "base/size.h"
 
 #include <ctype.h>
 #include <errno.h>
+#include <string.h>
 
 typedef struct {
     Pool pool;

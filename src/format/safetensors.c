@@ -181,7 +181,7 @@ Status tensors_open_file(TensorFiles *set, const char *path, Error *error) {
     return sort_by_name(set, error);
 }
 
-static Status list_files(Pool *pool, const char *path, json_t *map, json_t *seen, FileNames *names,
+static Status list_files(Pool *pool, const char *path, json_t *map, json_t *seen, Names *names,
                          Error *error) {
     if (json_object_size(map) == 0)
         return FAIL(error, STATUS_BAD_INPUT, "%s has no \"weight_map\" of tensors to files", path);
@@ -206,7 +206,7 @@ static Status list_files(Pool *pool, const char *path, json_t *map, json_t *seen
     return STATUS_OK;
 }
 
-Status tensors_read_index(Pool *pool, const char *path, FileNames *names, Error *error) {
+Status tensors_read_index(Pool *pool, const char *path, Names *names, Error *error) {
     json_t *index = NULL;
     TRY(json_read_object(path, MAX_HEADER, &index, error));
     json_t *seen = json_object();
@@ -225,7 +225,7 @@ Status tensors_open_folder(TensorFiles *set, const char *folder, Error *error) {
     TRY(path_join(index, folder, TENSORS_INDEX, error));
     if (path_exists(path) || !path_exists(index))
         return tensors_open_file(set, path, error);
-    FileNames names = {0};
+    Names names = {0};
     TRY(tensors_read_index(&set->pool, index, &names, error));
     for (int32_t i = 0; i < names.count; i++) {
         TRY(path_join(path, folder, names.items[i], error));

@@ -50,9 +50,7 @@ const char *tensors_path(const TensorFiles *set, const StoredTensor *tensor);
 Status tensors_read(const TensorFiles *set, const StoredTensor *tensor, Range elements, float *out,
                     Error *error);
 
-typedef ARRAY(const char *) FileNames;
-
 // Lists the files that an index names, once each. Each is one path component.
-Status tensors_read_index(Pool *pool, const char *path, FileNames *names, Error *error);
+Status tensors_read_index(Pool *pool, const char *path, Names *names, Error *error);
 
 const char *tensors_dtype(DataType type); // "BF16"

@@ -37,7 +37,7 @@ static Status store(Snapshot *snapshot, const char *folder, const char *name, Er
 
 Status snapshot_take(Snapshot *snapshot, const char *folder, const char *place, Error *error) {
     *snapshot = (Snapshot){0};
-    Listing names;
+    Names names;
     TRY(folder_list(&snapshot->pool, folder, &names, error));
     TRY(file_create_scratch(&snapshot->store, place, 0, error));
     for (int32_t index = 0; index < names.count; index++)

@@ -8,17 +8,12 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "format/digest.h"
-#include "format/json.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -82,22 +77,14 @@ static void unlock(StagedFolder *staged) {
 }
 
 static void sweep_abandoned(const char *parent, const char *prefix) {
-    DIR *folder = opendir(parent);
-    if (!folder)
-        return;
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        char path[PATH_MAX];
-        Error ignored;
-        if (!text_starts_with(entry->d_name, prefix) ||
-            path_join(path, parent, entry->d_name, &ignored) != STATUS_OK)
-            continue;
-        int lock = lock_folder(path, LOCK_EX | LOCK_NB);
+    for (FolderWalk walk = {.folder = parent}; folder_next(&walk);) {
+        int lock =
+            text_starts_with(walk.name, prefix) ? lock_folder(walk.path, LOCK_EX | LOCK_NB) : -1;
         if (lock < 0)
             continue;
-        folder_discard(path);
+        folder_discard(walk.path);
         close(lock);
     }
-    closedir(folder);
 }
 
 void staged_take_access(StagedFolder *staged, const char *precedent) {
@@ -113,17 +100,13 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
     path_parent(parent, staged->target);
     TRY(folder_create(parent, error));
 
-    char name[NAME_MAX];
-    int length = snprintf(name, sizeof name, STAGING_PREFIX "%.100s.", path_name(staged->target));
-    sweep_abandoned(parent, name);
+    char prefix[NAME_MAX];
+    snprintf(prefix, sizeof prefix, STAGING_PREFIX "%.100s.", path_name(staged->target));
+    sweep_abandoned(parent, prefix);
     // Another process may take the new folder for an abandoned one before it is locked.
     do {
         unlock(staged);
-        uint64_t unique = 0;
-        if (getrandom(&unique, sizeof unique, 0) < 0)
-            return FAIL_ERRNO(error, STATUS_FAILED, "cannot name a folder in %s", parent);
-        snprintf(name + length, sizeof name - (size_t)length, "%016" PRIx64, unique);
-        TRY(path_join(staged->path, parent, name, error));
+        TRY(path_unique(staged->path, parent, prefix, "", error));
         if (mkdir(staged->path, 0777) != 0)
             return FAIL_ERRNO(error, STATUS_FAILED, "cannot create a folder in %s", parent);
         staged->lock = lock_folder(staged->path, LOCK_EX);
@@ -154,30 +137,20 @@ Status staged_is_of_run(const char *target, uint64_t run, bool *own, Error *erro
     return STATUS_OK;
 }
 
-static Status checksum_file(const char *folder, const char *name, uint64_t *checksum,
-                            Error *error) {
-    char path[PATH_MAX];
-    Digest digest;
-    TRY(path_join(path, folder, name, error));
-    TRY(digest_file(path, &digest, error));
-    *checksum = digest.checksum;
-    return STATUS_OK;
-}
-
 static Status write_list(const StagedFolder *staged, Stamp stamp, Error *error) {
     Pool pool = {0};
-    Listing names;
+    Names names;
     Status status = folder_list(&pool, staged->path, &names, error);
     json_t *list = json_with_member(json_object(), STAMP_KEY, stamp_to_json(stamp));
     for (int32_t i = 0; status == STATUS_OK && i < names.count; i++) {
-        uint64_t checksum = json_hash_value(json_object_get(staged->checksums, names.items[i]));
-        if (checksum == 0)
-            status = checksum_file(staged->path, names.items[i], &checksum, error);
-        list = json_with_member(list, names.items[i], json_hash(checksum));
+        const char *name = names.items[i];
+        Digest digest = {.checksum = json_hash_value(json_object_get(staged->checksums, name))};
+        if (digest.checksum == 0)
+            status = digest_listed(staged->path, name, &digest, error);
+        list = json_with_member(list, name, json_hash(digest.checksum));
     }
     if (status == STATUS_OK)
-        status =
-            list ? json_write_into(staged->path, LIST_FILE, list, error) : FAIL_NO_MEMORY(error);
+        status = json_write_into(staged->path, LIST_FILE, list, error);
     json_decref(list);
     pool_free(&pool);
     return status;
@@ -187,18 +160,17 @@ static FileOrigin origin_in_list(const void *list, const char *folder, const cha
     const json_t *written = json_object_get(list, name);
     if (!written)
         return FILE_FOREIGN;
-    uint64_t found = 0;
-    bool read = checksum_file(folder, name, &found, &(Error){0}) == STATUS_OK;
-    return read && found == json_hash_value(written) ? FILE_OWN : FILE_EDITED;
+    Digest found;
+    bool read = digest_listed(folder, name, &found, IGNORED_ERROR) == STATUS_OK;
+    return read && found.checksum == json_hash_value(written) ? FILE_OWN : FILE_EDITED;
 }
 
 // Returns whether the folder is gone.
 static bool dissolve(const char *path, const json_t *list, const char *heir) {
     Inventory inventory = {LIST_FILE, origin_in_list, list};
-    Error ignored;
     bool cleared = false;
-    return list && folder_clear(path, &inventory, heir, &cleared, &ignored) == STATUS_OK &&
-           cleared && listed_file_remove(path, LIST_FILE, &ignored) == STATUS_OK &&
+    return list && folder_clear(path, &inventory, heir, &cleared, IGNORED_ERROR) == STATUS_OK &&
+           cleared && listed_file_remove(path, LIST_FILE, IGNORED_ERROR) == STATUS_OK &&
            rmdir(path) == 0;
 }
 
@@ -206,7 +178,7 @@ static bool dissolve(const char *path, const json_t *list, const char *heir) {
 static void settle_earlier(const char *previous, const char *target, const Author *author,
                            const Progress *progress) {
     json_t *list = NULL;
-    read_list(previous, &list, &(Error){0});
+    read_list(previous, &list, IGNORED_ERROR);
     if (!author_may_delete(author, stamp_in(list)))
         progress_note(progress, "the earlier %s is kept as %s", target, previous);
     else if (!dissolve(previous, list, target))

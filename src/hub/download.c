@@ -135,9 +135,8 @@ static Status complete(Http *http, Partial *partial, Error *error) {
 }
 
 static Status open_resumable(File *file, const char *path, Error *error) {
-    if (snprintf(file->temporary_path, PATH_MAX, "%s.incomplete", path) >= PATH_MAX)
-        return FAIL(error, STATUS_BAD_INPUT, "the path %.200s... is too long", path);
-    snprintf(file->path, PATH_MAX, "%s", path);
+    TRY(path_format(file->temporary_path, error, "%s.incomplete", path));
+    TRY(path_copy(file->path, path, error));
     file->descriptor = open(file->temporary_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     file->open = file->descriptor >= 0;
     struct stat facts;

@@ -79,8 +79,8 @@ static Status pin(Hub *hub, const char *commit, Error *error) {
 static const char *cached_commit(Hub *hub) {
     char *text = NULL;
     int64_t size = 0;
-    Error ignored;
-    bool read = file_read_whole(&hub->pool, hub->ref, KIB, &text, &size, &ignored) == STATUS_OK;
+    bool read =
+        file_read_whole(&hub->pool, hub->ref, KIB, &text, &size, IGNORED_ERROR) == STATUS_OK;
     return read && is_hex(text, SHA1_DIGITS) ? text : NULL;
 }
 
@@ -228,14 +228,8 @@ static void explain_refusal(const Hub *hub, const HttpResponse *response, Error 
                     code);
 }
 
-static Status create_parent(const char *path, Error *error) {
-    char parent[PATH_MAX];
-    path_parent(parent, path);
-    return folder_create(parent, error);
-}
-
 static Status write_small_file(const char *path, const char *text, Error *error) {
-    TRY(create_parent(path, error));
+    TRY(folder_create_parent(path, error));
     return file_write_whole(path, text, (int64_t)strlen(text), error);
 }
 
@@ -269,7 +263,7 @@ static Status record_absence(Hub *hub, const char *file, Error *error) {
     const char *path = absence_path(hub, file);
     ARRAY_PUSH(&hub->pool, &hub->absent, pool_copy_text(&hub->pool, file));
     TRY(POOL_STATUS(&hub->pool, error));
-    write_small_file(path, "", &(Error){0});
+    write_small_file(path, "", IGNORED_ERROR);
     return STATUS_OK;
 }
 
@@ -302,7 +296,7 @@ static Status link_blob(Hub *hub, const Download *download, const char *blob, Er
     const char *target = pool_format(&hub->pool, "%s../../blobs/%s",
                                      folder_length(download->name) ? "../" : "", blob);
     TRY(POOL_STATUS(&hub->pool, error));
-    TRY(create_parent(link, error));
+    TRY(folder_create_parent(link, error));
     if (symlink(target, link) == 0 || errno == EEXIST)
         return STATUS_OK;
     // Where links are not supported, huggingface_hub too keeps the file itself in the snapshot.
@@ -323,7 +317,7 @@ static Status download_described(Hub *hub, const char *file, const HttpResponse 
     download.lock_path = pool_format(&hub->pool, "%s/%s.lock", hub->locks, blob);
     TRY(POOL_STATUS(&hub->pool, error));
     TRY(make_url(hub, file, &download.url, error));
-    if (create_parent(download.path, error) != STATUS_OK ||
+    if (folder_create_parent(download.path, error) != STATUS_OK ||
         folder_create(hub->locks, error) != STATUS_OK) {
         error_prefix(error, "set HF_HOME to a folder that can be written, to hold downloads");
         return STATUS_BAD_INPUT;
@@ -433,8 +427,7 @@ Status hub_fetch(Hub *hub, const char *file, HubNeed need, bool *found, Error *e
 
 typedef struct {
     Pool *pool;
-    char *text;
-    int64_t size;
+    Bytes text;
 } Listing;
 
 static Status take_listing(void *context, int64_t offset, const void *data, int64_t size,
@@ -442,18 +435,15 @@ static Status take_listing(void *context, int64_t offset, const void *data, int6
     Listing *listing = context;
     if (offset + size > 4 * MIB)
         return FAIL(error, STATUS_BAD_INPUT, "the Hub's list of a folder's files is too long");
-    char *grown = pool_resize(listing->pool, listing->text, offset + size, 1);
-    if (!grown)
-        return FAIL_NO_MEMORY(error);
-    memcpy(grown + offset, data, (size_t)size);
-    *listing = (Listing){listing->pool, grown, offset + size};
-    return STATUS_OK;
+    listing->text.count = (int32_t)offset;
+    bytes_append(listing->pool, &listing->text, data, size);
+    return POOL_STATUS(listing->pool, error);
 }
 
-static Status fetch_listed(Hub *hub, const Listing *listing, const char *folder, const char *ending,
+static Status fetch_listed(Hub *hub, Bytes text, const char *folder, const char *ending,
                            Error *error) {
     json_t *entries = NULL;
-    Status status = json_parse(listing->text, listing->size, folder, 0, &entries, error);
+    Status status = json_parse(text.items, text.count, folder, 0, &entries, error);
     if (status == STATUS_BAD_INPUT) // a mirror's page for any address that it does not know
         return STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < json_array_size(entries); i++) {
@@ -480,8 +470,8 @@ Status hub_fetch_folder(Hub *hub, const char *folder, const char *ending, HubNee
         HttpBody body = {0, take_listing, &listing};
         HttpResponse response = {0};
         TRY(http_get(&hub->http, url, hub->settings.lookup_seconds, &body, &response, error));
-        if (response.code == HTTP_OK && listing.text)
-            return fetch_listed(hub, &listing, folder, ending, error);
+        if (response.code == HTTP_OK && listing.text.count > 0)
+            return fetch_listed(hub, listing.text, folder, ending, error);
         if (has_error_code(&response, "EntryNotFound"))
             return record_absence(hub, folder, error);
         if (response.code != 0 && !http_is_busy(&response))

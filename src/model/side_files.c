@@ -5,8 +5,6 @@
 #include "base/size.h"
 #include "base/text.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <string.h>
 
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
@@ -38,19 +36,15 @@ Status side_files_copy_templates(const char *from, const char *to, Error *error)
     TRY(path_join(target, to, TEMPLATES_FOLDER, error));
     if (!path_is_folder(source))
         return STATUS_OK;
-    DIR *listing = opendir(source);
-    if (!listing)
-        return FAIL(error, STATUS_BAD_INPUT, "cannot list %s: %s", source, strerror(errno));
-    Status status = STATUS_OK;
-    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(listing));) {
-        if (!text_ends_with(entry->d_name, ".jinja") || entry->d_name[0] == '.')
+    FolderWalk walk = {source, .error = error};
+    while (folder_next(&walk)) {
+        if (!text_ends_with(walk.name, ".jinja") || walk.name[0] == '.')
             continue;
-        status = folder_create(target, error);
-        if (status == STATUS_OK)
-            status = side_file_copy(source, target, entry->d_name, error);
+        walk.status = folder_create(target, error);
+        if (walk.status == STATUS_OK)
+            walk.status = side_file_copy_as(walk.path, target, walk.name, error);
     }
-    closedir(listing);
-    return status;
+    return walk.cause ? STATUS_BAD_INPUT : walk.status;
 }
 
 typedef struct {

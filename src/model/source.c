@@ -181,7 +181,7 @@ static Status fetch_weights(Source *source, Hub *hub, const char *name, Error *e
     if (!found)
         return refuse_pickle(name, error);
     char path[PATH_MAX];
-    FileNames files = {0};
+    Names files = {0};
     TRY(path_join(path, hub_folder(hub), TENSORS_INDEX, error));
     TRY(tensors_read_index(&source->pool, path, &files, error));
     for (int32_t i = 0; i < files.count; i++)
@@ -252,7 +252,7 @@ static bool open_cached_alias(Source *source, const KnownModel *known, SourceReq
     bool any_serves = !request.tokenizer || request.cache_only || hub_offline_is_set();
     request.name = known->alias;
     request.cache_only = true;
-    return open_repository(source, &request, earlier, &(Error){0}) == STATUS_OK &&
+    return open_repository(source, &request, earlier, IGNORED_ERROR) == STATUS_OK &&
            (any_serves || folder_has(source->folder, TOKENIZER_FILE));
 }
 

@@ -1,7 +1,7 @@
 // The alphabet of a BPE model that starts from characters, as Llama 2's does, and not from bytes.
 #pragma once
 
-#include "base/buffer.h"
+#include "base/pool.h"
 #include "format/json.h"
 
 typedef struct {

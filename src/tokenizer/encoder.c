@@ -203,10 +203,9 @@ int64_t encoder_find_cut(Encoder *encoder, const char *text, int64_t size, int64
         return 0;
     }
     const Pattern *word_break = &pipeline->pre.word_break;
-    Error ignored;
     for (Range match = {from, from}; word_break->code && match.end < size;)
-        if (pattern_find(word_break, encoder->match, text, size, match.end, &match, &ignored) ==
-                STATUS_OK &&
+        if (pattern_find(word_break, encoder->match, text, size, match.end, &match,
+                         IGNORED_ERROR) == STATUS_OK &&
             match.begin < size && separates_all(pipeline, text + match.begin))
             return match.begin;
     return 0;

@@ -2,7 +2,7 @@
 // after one is left out, because the end token goes there.
 #pragma once
 
-#include "base/buffer.h"
+#include "base/pool.h"
 #include "format/json.h"
 
 Status post_processor_load(Pool *pool, Ids *prefix, Fields *root);

@@ -1,7 +1,7 @@
 // The Unicode that tokenizers need. All text here is valid UTF-8.
 #pragma once
 
-#include "base/buffer.h"
+#include "base/pool.h"
 
 typedef struct {
     int32_t point, size;

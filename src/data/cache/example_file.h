@@ -2,7 +2,6 @@
 // with its own size. Each example is a header, its ids, and its labels if it has its own.
 #pragma once
 
-#include "base/buffer.h"
 #include "base/file.h"
 
 enum { FIRST_EXAMPLE_OFFSET = sizeof(int64_t) };

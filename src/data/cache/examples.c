@@ -59,11 +59,11 @@ static Status write_examples(File *file, const char *path, const DataFiles *file
 static Status prepare(Examples *examples, const DataFiles *files, const DatasetOptions *options,
                       const Progress *progress, Error *error) {
     EntryPaths paths;
-    Error miss;
     TRY(name_entry(files, options, &paths, error));
-    if (example_file_open(&examples->file, paths.examples, &miss) == STATUS_OK) {
+    if (example_file_open(&examples->file, paths.examples, IGNORED_ERROR) == STATUS_OK) {
         progress_note(progress, "%s: reusing the tokens in %s", options->option, paths.examples);
-        if (example_index_open(&examples->index, paths.index, &examples->facts, &miss) == STATUS_OK)
+        if (example_index_open(&examples->index, paths.index, &examples->facts, IGNORED_ERROR) ==
+            STATUS_OK)
             return STATUS_OK;
     } else {
         file_close(&examples->file);

@@ -188,9 +188,8 @@ Status token_cache_prepare(const DatasetOptions *options, const Progress *progre
     if (status == STATUS_OK)
         status = check_token_types(&entry, progress, error);
     if (status == STATUS_OK) {
-        Error miss;
         File index;
-        bool cached = read_index(&entry, &index, &miss) == STATUS_OK;
+        bool cached = read_index(&entry, &index, IGNORED_ERROR) == STATUS_OK;
         file_close(&index);
         if (!cached)
             status = build(&entry, progress, error);

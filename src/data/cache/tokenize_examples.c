@@ -5,6 +5,7 @@
 #include "data/cache/rounds.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 typedef struct {
     ARRAY(Record) records;

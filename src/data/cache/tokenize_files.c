@@ -6,6 +6,7 @@
 #include "data/read/text_file.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 enum { CHUNK_LIMIT = 16 * MIB }; // encoding one word takes up to 50 times its size in memory
 

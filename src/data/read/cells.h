@@ -1,7 +1,7 @@
 // One row of a JSON or CSV file as named values, before any of them has a meaning.
 #pragma once
 
-#include "base/buffer.h"
+#include "base/pool.h"
 #include "data/read/records.h"
 
 enum { CELL_LIMIT = 1 << 16 }; // in a row

@@ -2,7 +2,6 @@
 // whether or not it is compressed with gzip.
 #pragma once
 
-#include "base/buffer.h"
 #include "format/gzip.h"
 
 #include <iconv.h>
