@@ -28,7 +28,7 @@ def preload(*modules):
     context.set_forkserver_preload([*preloaded, "harness.frozen_heap"])
 
 
-preload("shardline.torch", "torch.distributed.checkpoint", "transformers.modeling_utils", "pytest")
+preload("shardline.torch", "torch.distributed.checkpoint", "transformers.modeling_utils", __name__)
 
 
 def run_rank(function, arguments, rank, ranks, folder):

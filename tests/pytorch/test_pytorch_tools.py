@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as distributed
 import torch.distributed.checkpoint as dcp
-from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks
+from harness.torch_ranks import assert_close, gradients, mean_gradients, on_ranks, preload
 from harness.toys import Toy, expected_gradients, loss_of, plain_backward, rows_for
 from shardline import InputError, StateError
 from shardline.torch import full_state_dict, gathered, shard
@@ -16,6 +16,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+preload("torch._dynamo.testing")
 
 FP64 = 1e-11  # sums in another order, which Adam's division magnifies
 
