@@ -1,4 +1,5 @@
-// Heartbeats over MPI. Its errors are ignored: a broken edge goes quiet, which is the news wanted.
+// Heartbeats over MPI. Its errors are ignored, because a broken edge goes quiet, and that is what
+// the watchdog looks for.
 #include "comm/heartbeat.h"
 
 #include "base/size.h"

@@ -12,20 +12,20 @@ enum { HEARTBEAT_CHILDREN = 32 };
 
 typedef struct Heartbeat Heartbeat;
 
-// Collective, for a world of several ranks. `seconds` is the length of a tick. Call
+// All ranks of a world of several must call this. `seconds` is the length of a tick. Call
 // heartbeat_stop whatever the status.
 Status heartbeat_start(const World *world, double seconds, Heartbeat **heartbeat, Error *error);
 
 typedef struct {
-    bool worked;           // another rank has, since the last call
+    bool worked;           // another rank has worked since the last call
     int32_t quietest;      // the neighbour that has gone unheard for longest
-    int64_t unheard_calls; // for how many calls in a row
+    int64_t unheard_calls; // the calls in a row that have not heard from it
 } HeartbeatNews;
 
-// Passes on whether this rank has worked since the last call. It never blocks or calls MPI. For
-// one thread at a time.
+// Passes on whether this rank has worked since the last call. It never blocks or calls MPI. Only
+// one thread at a time may call it.
 HeartbeatNews heartbeat_trade(Heartbeat *heartbeat, bool worked);
 
-// Collective. Call it once every rank is known to be done, since it ends the signs of life, and
-// never during heartbeat_trade. NULL is allowed.
+// All ranks must call this. It ends the signs of life, so call it only once every rank is known to
+// be done, and never during heartbeat_trade. NULL is allowed.
 void heartbeat_stop(Heartbeat *heartbeat);

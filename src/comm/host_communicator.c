@@ -97,7 +97,7 @@ static void destroy(Communicator *communicator) {
     free(self);
 }
 
-// Of `size` ranks: `first`, `first + stride` and so on.
+// Forms a team of `size` ranks: `first`, `first + stride` and so on.
 static Status form_team(const World *world, int32_t first, int32_t stride, int32_t size, Team *team,
                         Error *error) {
     Team formed = {.rank = (world->rank - first) / stride, .size = size};

@@ -12,7 +12,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-// -1 unless the variable holds a count.
+// Returns -1 unless the variable holds a count.
 static int32_t number_from(const char *variable) {
     const char *text = getenv(variable);
     if (!text || !*text)
@@ -80,7 +80,8 @@ static bool under_torchrun(const Launcher *launcher) {
                                       (getenv("RANK") || getenv("LOCAL_RANK")));
 }
 
-// True if in doubt. What a process sets for its children does not show in this file.
+// Whether the parent started with this assignment in its environment; true if that cannot be read.
+// What a process sets for its children does not show in /proc.
 static bool parent_was_given(const char *assignment) {
     char path[32];
     snprintf(path, sizeof path, "/proc/%d/environ", getppid());
@@ -197,7 +198,7 @@ void launcher_share_memory_in(const char *folder) {
 // Without room anywhere, MPI may still have a network.
 static void avoid_full_shared_memory(void) {
     int32_t ranks = number_from("OMPI_COMM_WORLD_LOCAL_SIZE");
-    if (ranks < 0) // at most
+    if (ranks < 0) // the launcher does not say, so assume the most
         ranks = (int32_t)size_min(launcher_find().size, sysconf(_SC_NPROCESSORS_ONLN));
     const char *folder = NULL;
     Error ignored;

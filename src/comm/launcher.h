@@ -18,20 +18,22 @@ static inline bool launcher_has_peers(const Launcher *launcher) {
     return launcher->name && launcher->size != 1;
 }
 
-bool launcher_is_torchrun(void); // with several workers, which MPI cannot connect
+// Whether torchrun started several workers, which MPI cannot connect.
+bool launcher_is_torchrun(void);
 
 // Whether OMP_NUM_THREADS is the 1 that torchrun sets when the user has not.
 bool launcher_chose_one_thread(void);
 
-// Both refuse processes that would each train alone: before joining their world, and after.
+// Both refuse processes that would each train alone. Call the first before joining the world, and
+// the second after.
 Status launcher_check(const Launcher *launcher, Error *error);
 Status launcher_check_world(const Launcher *launcher, const World *world, Error *error);
 
-// For a command that one process carries out: refuses to be every one of torchrun's workers.
+// Refuses a command that needs one process if each of torchrun's workers would run it.
 Status launcher_check_single(const char *command, Error *error);
 
-// MPI's ranks on one host talk through files that they map. This names the first of /dev/shm and
-// the temporary folders with room for those of `ranks`, and tells MPI to keep them in a folder.
+// MPI's ranks on one host talk through files that they map. The first function finds room for those
+// files, in /dev/shm or else in a temporary folder. The second tells MPI to keep them in a folder.
 Status launcher_find_room(int32_t ranks, const char **folder, Error *error);
 void launcher_share_memory_in(const char *folder);
 

@@ -17,14 +17,15 @@ typedef struct {
 } Message;
 
 typedef struct {
-    // Returns when all the messages are done. Not collective.
+    // Returns when all the messages are done. It is not collective.
     Status (*exchange)(const Link *link, const Message *messages, int32_t count, Error *error);
 
     Status (*broadcast)(const Link *link, int32_t root, void *data, int32_t bytes, Error *error);
     Status (*combine)(const Link *link, Combine how, int64_t *values, int32_t count, Error *error);
 
-    // Of a world's link. `part`, whose rank and size are filled in, joins the ranks `first`,
-    // `first + stride` and so on. All ranks' parts have one size, and are closed before the whole.
+    // Splits a world's link. `part`, whose rank and size the caller has filled in, joins the ranks
+    // `first`, `first + stride` and so on. All ranks' parts have one size, and are closed before
+    // the whole.
     Status (*split)(const Link *link, int32_t first, int32_t stride, Link *part, Error *error);
 
     void (*close)(Link *link); // waits for no rank

@@ -18,8 +18,8 @@ Status mpi_link_check(int result, const char *action, Error *error) {
 }
 
 // MPI moves data only inside its calls, so a transfer needs quick polls while a wait for a late
-// rank needs none. After a request completes, polling goes on briefly; then
-// each sleep is a fraction of the quiet so far, which bounds the delay that sleeping adds.
+// rank needs none. After a request completes, polling goes on briefly; then each sleep is a
+// fraction of the quiet so far, which bounds the delay that sleeping adds.
 static const double SPIN_SECONDS = 20e-6;
 static const double SLEEP_FRACTION = 0.125;
 static const double LONGEST_SLEEP_SECONDS = 1e-3;

@@ -11,7 +11,7 @@ Status mpi_link_join(World *world, MPI_Comm members, Error *error);
 // Turns the result of an MPI call into a status. `action` completes "cannot ...".
 Status mpi_link_check(int result, const char *action, Error *error);
 
-// Returns an MPI result. Every wait for MPI goes through here.
+// Waits for all the requests, and returns an MPI result. Every wait for MPI goes through here.
 int mpi_link_wait(MPI_Request *requests, int count);
 
 // MPI's blocking calls spin, so ranks meet here before they make one.

@@ -6,8 +6,9 @@
 
 extern const Transport socket_transport;
 
-// Collective. sockets[r] leads to rank r. They are borrowed, and shut down when the world ends.
+// All ranks must call this. sockets[r] leads to rank r. The sockets are borrowed, and are shut down
+// when the world ends.
 Status socket_link_join(World *world, int32_t rank, int32_t size, const int *sockets, Error *error);
 
-// Makes every wait for this rank fail, now and later. Not collective.
+// Makes every wait for this rank fail, now and later. It is not collective.
 void socket_link_sever(const Link *link);

@@ -86,7 +86,7 @@ static void add_term(float *restrict sum, const void *restrict term, DataType ty
     }
 }
 
-// Rank r's term lies at others + r · stride, but for this rank's.
+// This rank's term lies at `own`, and that of any other rank r at others + r · stride.
 static void sum_terms(const Team *team, const Reduction *reduction, float *shard, int64_t count,
                       const char *own, const char *others, int64_t stride) {
     for (int64_t begin = 0; begin < count; begin += SUM_BLOCK) {

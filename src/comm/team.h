@@ -8,14 +8,15 @@
 
 typedef Link Team; // a team of one rank has no transport
 
-// Both divide an array into one part for each rank: divide_up(count, size) elements, or what is
-// left of them.
+// An array is divided into one part for each rank: divide_up(count, size) elements, or what is
+// left.
+Range team_part(const Team *team, int32_t rank, int64_t count);
 
 // Fills the other ranks' parts of `whole`, and gives them this rank's.
 Status team_gather(const Team *team, void *whole, int64_t count, int64_t element_bytes,
                    Error *error);
 
-// Sums this rank's part of every rank's `whole`, in rank order. `share` may be that part.
+// Sums this rank's part of every rank's `whole`, in rank order. `shard` may be that part.
 typedef struct {
     float *shard;
     const float *whole;
@@ -26,5 +27,3 @@ typedef struct {
 } Reduction;
 
 Status team_reduce(const Team *team, const Reduction *reduction, Error *error);
-
-Range team_part(const Team *team, int32_t rank, int64_t count);

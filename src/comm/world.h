@@ -20,7 +20,7 @@ typedef struct {
 World world_alone(void);
 void world_drop(World *world); // leaves MPI running, and waits for no rank; not collective
 
-// For the job of the MPI launcher that started us.
+// These three serve a job that an MPI launcher started.
 Status world_join(World *world, Error *error);
 void world_leave(World *world);
 void world_abort(const World *world, int exit_status); // ends every rank; not collective
@@ -34,6 +34,6 @@ typedef enum { COMBINE_SUM, COMBINE_MIN, COMBINE_MAX } Combine;
 
 Status world_combine(const World *world, Combine how, int64_t *values, int32_t count, Error *error);
 
-// Between two ranks; not collective.
+// These two involve only the sender and the receiver.
 Status world_send(const World *world, int32_t to, const void *data, int64_t bytes, Error *error);
 Status world_receive(const World *world, int32_t from, void *data, int64_t bytes, Error *error);

@@ -10,8 +10,8 @@
 HOST_DEVICE static inline Clipping clipping_decide(double squares, double loss,
                                                    const StepSettings *settings) {
     double norm = sqrt(squares);
-    double shard = settings->clip > 0 ? fmin(1.0, settings->clip / (norm + 1e-6)) : 1;
+    double fraction = settings->clip > 0 ? fmin(1.0, settings->clip / (norm + 1e-6)) : 1;
     return (Clipping){.gradient_norm = norm,
-                      .factor = (float)(settings->inverse_loss_scale * shard),
+                      .factor = (float)(settings->inverse_loss_scale * fraction),
                       .skip = !isfinite(norm) || !isfinite(loss)};
 }

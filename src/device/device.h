@@ -11,7 +11,7 @@
 
 #include <stddef.h>
 
-// One op of graph/op.h. Absent operands are NULL.
+// One run of an op of graph/op.h on a micro-batch. Absent operands are NULL.
 typedef struct {
     OpKind kind;
     OpAttributes attributes;
@@ -24,8 +24,8 @@ typedef struct {
     const StepSettings *settings;
     const void *inputs[OP_MAX_INPUTS];
     void *outputs[OP_MAX_OUTPUTS];
-    bool accumulate[OP_MAX_OUTPUTS]; // add to this weight gradient; otherwise overwrite all of it
-    void *workspace;                 // Target.workspace_bytes of it, holding anything
+    bool accumulate[OP_MAX_OUTPUTS]; // add to this parameter's gradient, or overwrite it
+    void *workspace;                 // has Target.workspace_bytes, and may hold anything
 } OpLaunch;
 
 HOST_DEVICE static inline int64_t token_count(const OpLaunch *launch) {
@@ -54,7 +54,7 @@ typedef struct Device Device;
 struct Device {
     void (*destroy)(Device *device); // waits for running work; frees memory and events
 
-    // Zeroed, aligned, and owned by the device.
+    // The memory is zeroed and aligned, and the device owns it.
     Status (*allocate)(Device *device, int64_t bytes, void **memory, Error *error);
 
     // Makes events 0 to count - 1. An event may be recorded again and again; a wait is for the
@@ -68,8 +68,8 @@ struct Device {
     void (*call)(Device *device, Stream stream, HostFunction function, const void *argument,
                  size_t size);
 
-    // Only where the host cannot touch the device's memory; otherwise NULL. Pinned memory is the
-    // host's, zeroed, and owned by the device.
+    // These three are NULL if the host can touch the device's memory. Pinned memory lies on the
+    // host and is zeroed, and the device owns it.
     Status (*allocate_pinned)(Device *device, int64_t bytes, void **pinned, Error *error);
     void (*copy_in)(Device *device, Stream stream, void *memory, const void *pinned, int64_t bytes);
     void (*copy_out)(Device *device, Stream stream, void *pinned, const void *memory,

@@ -11,7 +11,7 @@ HOST_DEVICE static inline uint32_t dropout_threshold(float rate) {
     return (uint32_t)(rate * 65536.0F + 0.5F);
 }
 
-// What a kept element is multiplied by.
+// A kept element is multiplied by this.
 HOST_DEVICE static inline float dropout_scale(float rate) {
     return 1.0F / (1.0F - rate);
 }

@@ -169,8 +169,6 @@ static int open_bench(void **state) {
     bench->stand_in = (StandIn){.kernel = {stand_in_destroy, stand_in_prepare, stand_in_queue},
                                 .most_heads = ROWS * HEADS};
     CudaContext *context = &bench->context;
-    context->architecture = 90;
-    context->multiprocessors = 2;
     Error error;
     Progress progress = {.context = bench, .note = keep_note};
     assert_int_equal(cudaStreamCreateWithFlags(&context->stream, cudaStreamNonBlocking), 0);

@@ -173,7 +173,7 @@ void multiply(Matmul matmul) {
                    &choice.algo, nullptr, 0, stream);
 }
 
-void products_keep_to_the_manual(void **) {
+void matmuls_keep_to_the_manual(void **) {
     expect(nullptr, [] { multiply({.input = CUDA_R_16BF}); });
     expect("combination of types", [] { multiply({.output = CUDA_R_16F}); });
     expect("in 16 bits", [] { multiply({.input = CUDA_R_16F, .output = CUDA_R_16F}); });
@@ -213,7 +213,7 @@ int main() {
         cmocka_unit_test(a_missing_barrier_shows),
         cmocka_unit_test(a_missing_wait_shows),
         cmocka_unit_test(the_host_keeps_out_of_device_memory),
-        cmocka_unit_test(products_keep_to_the_manual),
+        cmocka_unit_test(matmuls_keep_to_the_manual),
         cmocka_unit_test(collectives_must_match),
     };
     return cmocka_run_group_tests(tests, nullptr, nullptr);

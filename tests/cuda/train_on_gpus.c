@@ -24,7 +24,7 @@ typedef struct {
 static PlanOptions everything(const Test *test) {
     PlanOptions options = toy_options(test->world.size);
     options.length = 13;
-    options.batch_rows = 2 * options.ranks - (options.ranks > 1); // two passes, the last uneven
+    options.batch_rows = 2 * options.ranks - (options.ranks > 1); // the last micro-batch is uneven
     options.recompute = RECOMPUTE_NON_REENTRANT;
     options.recompute_blocks = 2;
     options.offload = OFFLOAD_ALL;

@@ -173,7 +173,7 @@ static void the_matrix_library_starts_no_threads(void **state) {
     device->destroy(device);
 }
 
-static void a_smaller_pass_never_needs_more_workspace(void **state) {
+static void a_smaller_micro_batch_never_needs_more_workspace(void **state) {
     (void)state;
     Target target = cpu_target(3);
     OpAttributes attributes = {768, 3072, 50257, .heads = 12, .kv_heads = 4, .head_size = 64};
@@ -209,7 +209,7 @@ int main(void) {
         cmocka_unit_test(the_first_failure_stays_and_later_work_is_dropped),
         cmocka_unit_test(impossible_requests_are_refused),
         cmocka_unit_test(the_matrix_library_starts_no_threads),
-        cmocka_unit_test(a_smaller_pass_never_needs_more_workspace),
+        cmocka_unit_test(a_smaller_micro_batch_never_needs_more_workspace),
         cmocka_unit_test(the_exponential_is_within_two_units_of_libm),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

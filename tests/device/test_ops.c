@@ -43,7 +43,7 @@ static void linear_layers_match_in_both_layouts(void **state) {
     }
 }
 
-static void products_match_across_panels(void **state) {
+static void matmuls_match_across_panels(void **state) {
     const int32_t shapes[][3] = {{1031, 5, 18},  {5, 1031, 18},  {5, 18, 1031},  {2, 3, 2400},
                                  {33, 1024, 35}, {35, 33, 1024}, {101, 530, 401}};
     for (int32_t i = 0; i < COUNT_OF(shapes); i++) {
@@ -54,7 +54,7 @@ static void products_match_across_panels(void **state) {
     }
 }
 
-static void products_match_at_every_edge_of_a_patch(void **state) {
+static void matmuls_match_at_every_edge_of_a_patch(void **state) {
     for (int32_t size = 1; size <= 18; size++) {
         OpAttributes linear = {19 - size, 14 + size, .inputs_first = size % 2};
         check_both_ways(state, whole(OP_LINEAR, 1, size, linear), 1);
@@ -258,8 +258,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(embeddings_match),
         cmocka_unit_test(linear_layers_match_in_both_layouts),
-        cmocka_unit_test(products_match_across_panels),
-        cmocka_unit_test(products_match_at_every_edge_of_a_patch),
+        cmocka_unit_test(matmuls_match_across_panels),
+        cmocka_unit_test(matmuls_match_at_every_edge_of_a_patch),
         cmocka_unit_test(norms_match_with_and_without_dropout),
         cmocka_unit_test(activations_match_near_zero_and_in_their_tails),
         cmocka_unit_test(head_norms_and_rotations_match),

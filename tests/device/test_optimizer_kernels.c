@@ -38,7 +38,7 @@ static void draw_state(State *state) {
     }
 }
 
-// In two launches, divided at `split`.
+// The work is done in two launches, divided at `split`.
 static ExactSum sum_squares(Rig *rig, const float *gradient, int64_t split) {
     ExactSum sum = {{0}};
     const float *placed = rig_place(rig, gradient, COUNT * sizeof(float));
@@ -97,7 +97,7 @@ static void large_gradients_are_clipped_and_overflow_skips_the_step(void **state
     }
 }
 
-// In two launches, divided at `split`.
+// The work is done in two launches, divided at `split`.
 static void update(Rig *rig, State *state, Mode mode, int64_t split) {
     State *placed = rig_place(rig, state, sizeof *state);
     Clipping clipping = {.factor = 0.5F, .skip = mode.skips};

@@ -35,7 +35,7 @@ static void *zeros(int64_t count, int64_t size) {
 
 static void draw_slots(Trial *trial, Dice *dice) {
     const OpCase *op = &trial->op;
-    int32_t last_word = (int32_t)size_max(op->attributes.vocabulary - 1, 0), example = 7;
+    int32_t last_token = (int32_t)size_max(op->attributes.vocabulary - 1, 0), example = 7;
     bool packed = op->layout == LAYOUT_PACKED;
     for (int64_t first = 0; first < trial->tokens; first += op->length) {
         int32_t used = op->layout == LAYOUT_EMPTY ? 0 : op->length - (packed ? op->length / 16 : 0);
@@ -45,9 +45,9 @@ static void draw_slots(Trial *trial, Dice *dice) {
                 length = packed ? dice_between(dice, 1, op->length * 2 / 3 + 1) : op->length;
                 example++;
             }
-            Slot slot = {dice_between(dice, 0, last_word), NO_TARGET, position, example};
+            Slot slot = {dice_between(dice, 0, last_token), NO_TARGET, position, example};
             if (!packed || dice_between(dice, 0, 3) > 0)
-                slot.target = dice_between(dice, 0, last_word);
+                slot.target = dice_between(dice, 0, last_token);
             trial->slots[first + i] = i < used ? slot : (Slot){0, NO_TARGET, 0, 0};
         }
     }
@@ -181,12 +181,12 @@ static OpLaunch run_trial(Rig *rig, const Trial *trial) {
     return launch;
 }
 
-// The most that rounding to a type changes a number, as a share of it.
+// The most that rounding to a type changes a number, as a fraction of it.
 static double rounding_of(DataType type) {
     return type == TYPE_FP32 ? 0x1p-24 : type == TYPE_BF16 ? 0x1p-8 : 0x1p-11;
 }
 
-// The error allowed before an output's own rounding, as a share of its greatest element. Sums of
+// The error allowed before an output's own rounding, as a fraction of its greatest element. Sums of
 // hundreds of fp32 terms get 64 roundings. Two ops also read 16-bit values that the reference has
 // exactly: attention's y, and the gradient of the logits. A GPU's tensor cores take attention's
 // probabilities in 16 bits too.

@@ -86,13 +86,13 @@ static double unit(Norm norm, double x) {
 }
 
 // Multiplies dy by the whole Jacobian.
-static void add_norm_gradients(Norm norm, const double *dy, const double *x, const double *gain,
+static void add_norm_gradients(Norm norm, const double *dy, const double *x, const double *weight,
                                double *dx, double *dweight) {
     for (int64_t i = 0; i < norm.width; i++) {
         dweight[i] += dy[i] * unit(norm, x[i]);
         for (int64_t j = 0; j < norm.width; j++) {
             double shared = (norm.kind == NORM_LAYER) + unit(norm, x[i]) * unit(norm, x[j]);
-            dx[j] += dy[i] * gain[i] * norm.reciprocal * ((i == j) - shared / (double)norm.width);
+            dx[j] += dy[i] * weight[i] * norm.reciprocal * ((i == j) - shared / (double)norm.width);
         }
     }
 }
@@ -133,13 +133,13 @@ static void qk_norm(const ReferenceOp *op, int64_t t) {
             continue;
         }
         int which = head < attributes->heads ? 1 : 2;
-        const double *x = op->inputs[backward] + first, *gain = op->inputs[backward + which];
+        const double *x = op->inputs[backward] + first, *weight = op->inputs[backward + which];
         Norm norm = norm_of(x, size, NORM_RMS, attributes->epsilon);
         if (backward)
-            add_norm_gradients(norm, op->inputs[0] + first, x, gain, op->outputs[0] + first,
+            add_norm_gradients(norm, op->inputs[0] + first, x, weight, op->outputs[0] + first,
                                op->outputs[which]);
         for (int64_t i = 0; i < size && !backward; i++)
-            op->outputs[0][first + i] = unit(norm, x[i]) * gain[i];
+            op->outputs[0][first + i] = unit(norm, x[i]) * weight[i];
     }
 }
 
@@ -274,14 +274,14 @@ static void head_loss(const ReferenceOp *op, int64_t t) {
         return;
     const double *x = op->inputs[0] + t * width, *weight = op->inputs[1];
     double total = 0;
-    for (int64_t word = 0; word < op->attributes.vocabulary; word++)
-        total += exp(dot(x, weight + word * width, width));
+    for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++)
+        total += exp(dot(x, weight + entry * width, width));
     op->outputs[0][0] += log(total) - dot(x, weight + target * width, width);
-    for (int64_t word = 0; word < op->attributes.vocabulary; word++) {
-        double probability = exp(dot(x, weight + word * width, width)) / total;
-        double dlogit = op->settings.gradient_scale * (probability - (word == target));
-        add_scaled(op->outputs[1] + t * width, dlogit, weight + word * width, width);
-        add_scaled(op->outputs[2] + word * width, dlogit, x, width);
+    for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++) {
+        double probability = exp(dot(x, weight + entry * width, width)) / total;
+        double dlogit = op->settings.gradient_scale * (probability - (entry == target));
+        add_scaled(op->outputs[1] + t * width, dlogit, weight + entry * width, width);
+        add_scaled(op->outputs[2] + entry * width, dlogit, x, width);
     }
 }
 
@@ -289,8 +289,9 @@ static void head_logits(const ReferenceOp *op, int64_t t) {
     int64_t width = op->attributes.width;
     if (t + 1 < op->tokens)
         return;
-    for (int64_t word = 0; word < op->attributes.vocabulary; word++)
-        op->outputs[0][word] = dot(op->inputs[0] + t * width, op->inputs[1] + word * width, width);
+    for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++)
+        op->outputs[0][entry] =
+            dot(op->inputs[0] + t * width, op->inputs[1] + entry * width, width);
 }
 
 static void add_or_scale(const ReferenceOp *op, int64_t t) {

@@ -129,7 +129,7 @@ static void run_on_team(Device *device, Job *job, const void *argument) {
         pulse_beat();
         if (worker.failed)
             streams_fail(cpu->streams, STATUS_NO_MEMORY,
-                         &(Error){"a matrix product failed, most likely for lack of memory"});
+                         &(Error){"a matmul failed, most likely for lack of memory"});
     }
 }
 
@@ -196,7 +196,7 @@ static Status choose_kernels(Cpu *cpu, Error *error) {
     } choices[] = {
 #ifdef __x86_64__
         {"avx512", &kernels_avx512, avx512, true, gemm_has_bf16()},
-        {"avx2", &kernels_avx2, avx2, false, false}, // the blocked product is faster there,
+        {"avx2", &kernels_avx2, avx2, false, false}, // our blocked matmul beats the library there
 #endif
         {"baseline", &kernels_baseline, true, true, false},
     };

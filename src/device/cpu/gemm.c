@@ -73,7 +73,7 @@ static bool call_library(const Matmul *matmul) {
 // block, where a signal's frame would overwrite its neighbours. So no library runs with signals
 // open: one that arrives goes to another thread, or waits for the end of this call.
 //
-// Not pthread_sigmask, which leaves open the signals that glibc sends for setuid and its kin.
+// pthread_sigmask would leave open the signals that glibc sends for setuid and its kin.
 bool gemm(const Matmul *matmul) {
     uint64_t all = UINT64_MAX, before = 0;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);

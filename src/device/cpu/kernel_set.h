@@ -1,5 +1,5 @@
 // The kernels of one instruction set. Every thread of a team runs the same kernel, and does the
-// share of the work that its index picks, so no result depends on timing.
+// part of the work that its index picks, so no result depends on timing.
 #pragma once
 
 #include "device/device.h"
@@ -9,9 +9,9 @@ typedef struct {
     void *shared;          // the whole team's part of the workspace
     void *scratch;         // this worker's part; the next worker's follows it
     int64_t scratch_bytes; // of one worker's part
-    bool uses_library;     // for matrix products
-    bool multiplies_bf16;  // without converting it to fp32 first
-    bool failed;           // the matrix library did
+    bool uses_library;     // for matmuls, in place of our blocked kernel
+    bool multiplies_bf16;  // the library takes bf16 without a conversion to fp32
+    bool failed;           // a call of the matrix library has failed
 } Worker;
 
 typedef void Kernel(const OpLaunch *launch, Worker *worker);

@@ -30,7 +30,7 @@ typedef struct {
 } Queue;
 
 struct Streams {
-    pthread_mutex_t lock; // of the queues' counts, and the next three
+    pthread_mutex_t lock; // guards the queues' counts and the next three fields
     bool stopping;
     Status status;
     Error error;

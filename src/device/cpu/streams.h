@@ -7,7 +7,7 @@
 typedef struct Streams Streams;
 
 Status streams_create(Streams **streams, Error *error);
-void streams_destroy(Streams *streams); // after the queued work; takes NULL
+void streams_destroy(Streams *streams); // waits for the queued work; NULL is allowed
 
 // These do what Device's functions of the same names do.
 Status streams_create_events(Streams *streams, int32_t count, Error *error);

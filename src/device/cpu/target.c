@@ -18,7 +18,7 @@ static int64_t packed_bytes(int32_t threads, int64_t rows, int64_t columns) {
     return threads * lines * PACKED_DEPTH_BYTES;
 }
 
-// The most that the forward matmul, the input's gradient or the weight's gradient packs.
+// The most bytes that are packed for any of a layer's three matmuls.
 static int64_t packed_by_layer(int32_t threads, int64_t tokens, int64_t width, int64_t out_width) {
     return size_max(
         size_max(packed_bytes(threads, tokens, out_width), packed_bytes(threads, tokens, width)),

@@ -29,8 +29,8 @@ static Workspace of_floats(int64_t shared, int64_t scratch) {
                        round_up(4 * scratch, BUFFER_ALIGNMENT)};
 }
 
-// For the library, a panel of a and of b, though in fp32 only b may need one. For a blocked
-// product, a slab and a block. For either, a panel of a 16-bit c.
+// The library needs a panel of a and one of b, though in fp32 only b may need one. A blocked matmul
+// needs a slab and a block. Either needs a panel for a 16-bit c.
 static int64_t panel_floats(DataType type, int64_t rows, int64_t columns, int64_t depth) {
     int64_t strips = round_up(size_min(columns, BLOCK_COLUMNS), WIDEST_STRIP);
     int64_t blocked = SLAB_FLOATS + padded(size_min(depth, BLOCK_DEPTH)) * strips;
@@ -43,7 +43,7 @@ static int64_t panel_floats(DataType type, int64_t rows, int64_t columns, int64_
     return size_max(blocked, rows * depth + depth * columns) + rows * columns;
 }
 
-// Shared: a chunk's logits, x and dx.
+// The team shares a chunk's logits, x and dx.
 static Workspace of_head(const OpAttributes *attributes, DataType type, int64_t tokens) {
     int64_t chunk = head_chunk_tokens(attributes, tokens);
     int64_t width = attributes->width, vocabulary = attributes->vocabulary;
@@ -53,8 +53,9 @@ static Workspace of_head(const OpAttributes *attributes, DataType type, int64_t 
     return of_floats(chunk * (padded(vocabulary) + 2 * padded(width)), panels);
 }
 
-// Forward: a head's keys and values, two blocks of queries and a tile of scores. Backward: five
-// blocks, three tiles and, shared, each query head's gradients for its keys and values.
+// A worker holds a head's keys and values, two blocks of queries and a tile of scores. In the
+// backward op it holds five blocks and three tiles, and the team shares each query head's gradients
+// for its keys and values.
 static Workspace of_attention(const OpAttributes *attributes, int64_t rows, int64_t length,
                               bool backward) {
     int64_t size = padded(attributes->head_size);

@@ -7,11 +7,11 @@
 
 enum {
     MOST_LANES = 16, // floats in the widest vector
-    // 16-bit products go through fp32 panels of at most this size.
+    // 16-bit matmuls go through fp32 panels of at most this size.
     PANEL_ROWS = 1024,
     PANEL_COLUMNS = 768,
     PANEL_DEPTH = 384,
-    // A blocked product packs this much of b, and of a.
+    // A blocked matmul packs this much of b, and of a.
     BLOCK_DEPTH = 256,
     BLOCK_COLUMNS = 384,
     WIDEST_STRIP = 4 * MOST_LANES,
@@ -25,10 +25,10 @@ enum {
 
 typedef struct {
     int64_t shared_bytes;  // for the team
-    int64_t scratch_bytes; // for each worker, after that
+    int64_t scratch_bytes; // for each worker, after the shared bytes
 } Workspace;
 
-// Never shrinks as rows or length grow.
+// The sizes never shrink as rows or length grow.
 Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,
                        int64_t length);
 

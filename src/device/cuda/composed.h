@@ -1,10 +1,10 @@
-// Ops that are composed of products and kernels. Their workspace is cuda_scratch_bytes.
+// Ops that are composed of matmuls and kernels. Their workspace is cuda_scratch_bytes.
 #pragma once
 
 #include "device/cuda/context.h"
 #include "device/device.h"
 
-// OP_ATTENTION or OP_ATTENTION_BACKWARD. log_sums are natural logarithms, [rows, heads, length].
+// Runs OP_ATTENTION or its backward op. log_sums are natural logarithms, [rows, heads, length].
 void cuda_tiled_attention(CudaContext *context, const OpLaunch *launch);
 
 void cuda_head_loss(CudaContext *context, const OpLaunch *launch);

@@ -1,4 +1,4 @@
-// The GPU's sticky failure, and the words for CUDA's errors.
+// The GPU's sticky failure, and the messages for CUDA's errors.
 #include "device/cuda/context.h"
 
 #include <sched.h>

@@ -1,4 +1,4 @@
-// What the code of an op needs of the GPU: the compute stream, matrix products, and a place to
+// What the code of an op needs of the GPU: the compute stream, matmuls, and a place to
 // leave a failure. Ops only queue work, so they return nothing.
 #pragma once
 
@@ -23,8 +23,6 @@ typedef struct {
     cudaStream_t stream;
     Matmuls *matmuls;
     FusedAttention *fused_attention; // NULL where attention is always tiled
-    int32_t architecture;            // 80 for compute capability 8.0
-    int32_t multiprocessors;
     CudaFailure failure;
 } CudaContext;
 
@@ -35,11 +33,12 @@ static inline bool cuda_failed(const CudaContext *context) {
 // Keeps only the first failure.
 void cuda_fail(CudaContext *context, Status status, const Error *error);
 
-// STATUS_OK, or the failure.
+// Returns the first failure, or STATUS_OK if there has been none.
 Status cuda_failure(const CudaContext *context, Error *error);
 
-// Whether a runtime call or a launch succeeded; if not, fails. `action` completes "cannot ...".
+// Returns whether a runtime call or a launch succeeded, and keeps the failure if it did not.
+// `action` completes "cannot ...".
 bool cuda_check(CudaContext *context, cudaError_t result, const char *action);
 
-// The same as a status, for code that can return one.
+// Turns the result of a runtime call into a status. `action` completes "cannot ...".
 Status cuda_status(cudaError_t result, const char *action, Error *error);

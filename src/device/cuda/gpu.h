@@ -52,8 +52,8 @@ void gpu_close_ops(Gpu *gpu);
 // Waits until a stream is idle or the device is stuck. Returns gpu_works.
 bool gpu_drain(Gpu *gpu, Stream stream);
 
-// Sleeps between two polls, for longer as the wait grows.
-// Returns the seconds that it took, without any for which the process was suspended.
+// Sleeps between two polls, for longer as the wait grows. Returns the seconds that it took, without
+// any for which the process was suspended.
 double gpu_pause(double seconds_waited);
 
 extern const NcclFunctions gpu_nccl_functions;

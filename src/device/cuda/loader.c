@@ -19,7 +19,7 @@ static const char *named_module(void) {
     return path && *path ? path : NULL;
 }
 
-// The last is what Slurm sets for a job without GPUs.
+// Slurm sets NoDevFiles for a job without GPUs.
 static bool gpus_are_hidden(void) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     return visible && (!*visible || *visible == '-' || strcmp(visible, "NoDevFiles") == 0);
@@ -50,12 +50,13 @@ GpuPresence cuda_gpu_presence(const char *root) {
     return possible ? GPU_POSSIBLE : GPU_ABSENT;
 }
 
-// From the folder of the program or the shared library: in the build tree, from bin/ or lib/, and
-// from a folder such as lib/x86_64-linux-gnu/.
+// Where the module lies, as seen from the program or the shared library: in the build tree, from
+// bin/ or lib/, and from a folder such as lib/x86_64-linux-gnu/.
 static const char *const places[] = {MODULE_FILE, "../lib/shardline/" MODULE_FILE,
                                      "../shardline/" MODULE_FILE};
 
-// The folder of the file that holds this code. To the dynamic linker, only a program has no name.
+// Finds the folder of the file that holds this code. To the dynamic linker, only a program has no
+// name.
 static Status find_own_folder(char folder[PATH_MAX], Error *error) {
     Dl_info symbol;
     struct link_map *file = NULL;

@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt, with a cache of descriptors and algorithms. cuBLASLt is
+// Matmuls through cuBLASLt, with a cache of descriptors and algorithms. cuBLASLt is
 // column-major, so it is asked for cᵀ = bᵀ·aᵀ: our b is its A, and our a its B.
 #include "device/cuda/matmul.h"
 

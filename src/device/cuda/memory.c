@@ -73,7 +73,7 @@ static void copy_out(Device *device, Stream stream, void *pinned, const void *me
     copy(gpu_of(device), stream, pinned, memory, bytes, cudaMemcpyDeviceToHost);
 }
 
-// A part of the ring that no queued copy uses; NULL after a failure.
+// Returns a part of the ring that no queued copy uses, or NULL after a failure.
 static char *take_from_ring(Gpu *gpu, int64_t bytes) {
     if (gpu->ring_used + bytes > RING_BYTES && gpu_drain(gpu, STREAM_COMPUTE))
         gpu->ring_used = 0;

@@ -69,8 +69,6 @@ static void destroy(Device *device) {
 static Status open_gpu(Gpu *gpu, const GpuSetup *setup, Error *error) {
     struct cudaDeviceProp properties;
     TRY(read_properties(setup->index, &properties, error));
-    gpu->context.architecture = properties.major * 10 + properties.minor;
-    gpu->context.multiprocessors = properties.multiProcessorCount;
     TRY(cuda_status(cudaSetDevice(setup->index), "start using the GPU", error));
     TRY(gpu_open_streams(gpu, error));
     TRY(gpu_open_memory(gpu, error));

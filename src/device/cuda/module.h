@@ -21,10 +21,10 @@ typedef struct {
 enum { CUDA_MODULE_ABI = 2 };
 
 typedef struct {
-    int32_t abi;         // these two stay first
-    const char *version; // of Shardline: workspaces must be those that the program plans
+    int32_t abi;         // this and `version` must stay first
+    const char *version; // must be the program's, which plans the module's workspaces
 
-    // These two make no CUDA context. A count is at least 1, or a failure that says what is
+    // Neither of these makes a CUDA context. Without a GPU, counting fails and says what is
     // missing.
     Status (*count_gpus)(int32_t *count, Error *error);
     Status (*describe_gpu)(int32_t index, GpuFacts *facts, Error *error);

@@ -181,7 +181,7 @@ static ncclDataType_t nccl_type(DataType type) {
     return type == TYPE_FP32 ? ncclFloat32 : type == TYPE_BF16 ? ncclBfloat16 : ncclFloat16;
 }
 
-// All that a collective of one member does.
+// A collective of one member only copies.
 static void copy_alone(Gpu *gpu, void *to, const void *from, int64_t bytes) {
     if (to != from)
         cuda_check(

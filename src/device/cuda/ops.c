@@ -1,4 +1,4 @@
-// Hands each op to its kernel, or to the code that composes it of several.
+// Hands each op to its own kernel, to the code that composes it of several, or to its shared body.
 #include "device/cuda/composed.h"
 #include "device/cuda/fused_attention.h"
 #include "device/cuda/gpu.h"

@@ -17,8 +17,8 @@ static inline int64_t cuda_column_parts(int64_t tokens) {
     return size_min(divide_up(tokens, 16), 256);
 }
 
-// Tokens in a chunk of the head. Each chunk reads and writes all of dweight, which a product
-// of fewer than a thousand tokens cannot hide.
+// The head works on this many tokens at a time. Each chunk reads and writes all of dweight, which a
+// matmul of fewer than a thousand tokens cannot hide.
 static inline int64_t cuda_head_chunk(const OpAttributes *attributes, int64_t tokens) {
     int64_t fitting = GIB / (4 * attributes->vocabulary) / 1024 * 1024;
     return size_min(tokens, size_max(1024, size_min(fitting, 4096)));
@@ -70,7 +70,7 @@ static inline int64_t cuda_attention_scratch_bytes(const OpAttributes *attribute
            (int64_t)CUDA_ATTENTION_ARRAYS * BUFFER_ALIGNMENT;
 }
 
-// As Target.workspace_bytes, but without what cuBLASLt and cuDNN need.
+// The workspace of our own kernels for an op. It leaves out what cuBLASLt and cuDNN need.
 static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attributes, DataType type,
                                          int64_t rows, int64_t length) {
     int64_t tokens = rows * length;

@@ -156,7 +156,7 @@ static Status finish(Device *device, Error *error) {
     return cuda_failure(&gpu->context, error);
 }
 
-// A collective's blocks must get onto the GPU between those of long products, or every other rank
+// A collective's blocks must get onto the GPU between those of long matmuls, or every other rank
 // waits for them; hence the priority.
 Status gpu_open_streams(Gpu *gpu, Error *error) {
     const char *action = "create a stream on the GPU";

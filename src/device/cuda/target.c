@@ -1,5 +1,5 @@
-// The rates are round guesses from an A100's data sheet, not measurements. Only their ratios
-// matter to the planner's choices.
+// A GPU as the planner sees it. The rates are round guesses from an A100's data sheet, not
+// measurements. Only their ratios matter to the planner's choices.
 #include "device/cuda/target.h"
 
 #include "device/cuda/fused_workspace.h"

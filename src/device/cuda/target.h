@@ -3,7 +3,8 @@
 
 #include "graph/target.h"
 
-// What cuBLASLt asks for on Hopper. One stream multiplies, so one workspace serves all products.
+// cuBLASLt asks for this much on Hopper. One stream multiplies, so one workspace serves all
+// matmuls.
 enum { CUDA_MATMUL_WORKSPACE_BYTES = 32 << 20 };
 
 Target cuda_target(void);

@@ -84,7 +84,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
     case CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE:
         return SET(operation->bias_type);
     default:
-        harness_violation("attribute %d of a product is not modelled", attr);
+        harness_violation("attribute %d of a matmul is not modelled", attr);
     }
 }
 
@@ -191,7 +191,7 @@ static Matmul describe(cublasLtHandle_t handle, cublasLtMatmulDesc_t description
                 (turn_b ? all[B].rows : all[B].columns) == d->columns &&
                 (turn_b ? all[B].columns : all[B].rows) == (uint64_t)matmul.depth &&
                 all[C].rows == d->rows && all[C].columns == d->columns,
-            "the sizes of a product's matrices disagree");
+            "the sizes of a matmul's matrices disagree");
     REQUIRE(all[A].type == all[B].type && all[C].type == d->type &&
                 (d->type == all[A].type || d->type == CUDA_R_32F),
             "an unsupported combination of types");
@@ -303,7 +303,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
     Algorithm algorithm = {hash_of(&matmul), 0, {256, 256, 256, 256, 16}}; // the defaults
     if (algo)
         memcpy(&algorithm, algo, sizeof algorithm);
-    REQUIRE(algorithm.problem == hash_of(&matmul), "an algorithm chosen for another product");
+    REQUIRE(algorithm.problem == hash_of(&matmul), "an algorithm chosen for another matmul");
     const void *pointers[] = {a, b, c, d, matmul.operation.bias};
     const Layout *result = &matmul.layouts[D];
     Layout bias = {result->rows, 1, .type = result->type, .batch = 1};
@@ -313,15 +313,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t lightHandle, cublasLtMatmulDesc_t
         int64_t alignment = size_max(algorithm.alignments[i], type_size(type_of(layout)));
         REQUIRE((uintptr_t)pointers[i] % (uintptr_t)alignment == 0,
                 "operand %c is less aligned than the heuristic was told", 'A' + i);
-        matmul.data[i] = device_view(pointers[i], bytes_of(layout), "a product's operand");
+        matmul.data[i] = device_view(pointers[i], bytes_of(layout), "a matmul's operand");
         REQUIRE(i == D || (i == C && c == d && memcmp(layout, result, sizeof *result) == 0) ||
                     !overlap(pointers[i], bytes_of(layout), d, bytes_of(result)),
-                "a product's result overlaps operand %c", 'A' + i);
+                "a matmul's result overlaps operand %c", 'A' + i);
     }
     REQUIRE(workspaceSizeInBytes >= algorithm.workspace_bytes && (uintptr_t)workspace % 256 == 0,
-            "a product's workspace is too small or misaligned");
+            "a matmul's workspace is too small or misaligned");
     if (workspaceSizeInBytes)
-        matmul.workspace = device_view(workspace, workspaceSizeInBytes, "a product's workspace");
+        matmul.workspace = device_view(workspace, workspaceSizeInBytes, "a matmul's workspace");
     matmul.workspace_bytes = workspaceSizeInBytes;
     matmul.alpha = *(const float *)alpha;
     matmul.beta = *(const float *)beta;

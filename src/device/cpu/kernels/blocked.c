@@ -1,5 +1,5 @@
-// A matrix product that keeps the multipliers busy. A block of b is packed to stay in L2, slabs of
-// a pass by it, and a patch of c is summed in registers. Packing widens 16-bit types, and what will
+// A matmul that keeps the multipliers busy. A block of b is packed to stay in L2, slabs of a are
+// run past it, and a patch of c is summed in registers. Packing widens 16-bit types, and what will
 // be packed next is fetched during the arithmetic, so that few rows cost no more than many.
 #include "device/cpu/kernels/pack.h"
 
@@ -85,7 +85,7 @@ INLINE void multiply_patch(Patch patch, int rows) {
                        sums[i][j] + vector_at(patch.addend + i * patch.addend_stride + j * LANES));
 }
 
-// At c's edges.
+// Multiplies a patch that c's edges cut short.
 static __attribute__((noinline)) void multiply_part(Patch patch, int64_t rows, int64_t columns) {
     float whole[PATCH_ROWS][PATCH_COLUMNS] = {{0}};
     Patch inside = patch;
@@ -156,7 +156,7 @@ static void multiply_block(Matmul block, Matmul next, const float *addend, float
     }
 }
 
-// The size of the fewest even parts that are at most `most`.
+// Cuts `whole` into the fewest even parts of at most `most`, and returns their size.
 static int64_t even_part(int64_t whole, int64_t most, int64_t grain) {
     return round_up(divide_up(whole, divide_up(whole, most)), grain);
 }

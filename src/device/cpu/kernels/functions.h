@@ -4,7 +4,7 @@
 
 #include "device/cpu/kernels/vector.h"
 
-// e^x to within 2 units in the last place. It is 0 below -87.7 and infinite above 88.4.
+// Computes e^x to within 2 units in the last place. It is 0 below -87.7 and infinite above 88.4.
 INLINE Vector exponential(Vector x) {
     x = lesser(splat(89), greater(splat(-88), x));
     // x = n·ln 2 + r. Adding 1.5·2^23 rounds to an integer, and leaves n + 127 in the low bits.

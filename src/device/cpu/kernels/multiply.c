@@ -1,4 +1,4 @@
-// Matrix products of any storage type, divided among a team. Sums are always fp32; whatever the
+// Matmuls of any storage type, divided among a team. Sums are always fp32; whatever the
 // matrix library cannot read goes through fp32 panels of bounded size.
 #include "base/pulse.h"
 #include "device/cpu/gemm.h"
@@ -36,7 +36,7 @@ static bool needs_panel_of_b(const Matmul *matmul) {
             stride_collides(matmul->b.stride));
 }
 
-// c is fp32.
+// The matmul's c must be fp32.
 static void multiply_by_library(Matmul matmul, float *scratch, Worker *worker) {
     if (matmul.bias) {
         for (int64_t i = 0; i < matmul.rows; i++)
@@ -61,7 +61,7 @@ static void multiply_by_library(Matmul matmul, float *scratch, Worker *worker) {
     }
 }
 
-// Only an fp32 product may accumulate.
+// A 16-bit c is summed in an fp32 panel and then rounded, so it cannot accumulate.
 static void multiply_panel(Matmul matmul, Worker *worker) {
     float *rest = worker->scratch;
     Matrix c = matmul.c;

@@ -45,7 +45,7 @@ INLINE GradientMeans gradient_means(Row dy, Row x, Row weight, Statistics statis
                            lane_sum(weighted) / (float)x.width};
 }
 
-// Adds up the workers' own sums, at `own` in each one's scratch, into a weight gradient.
+// Adds up the workers' own sums, at `own` in each one's scratch, into a parameter's gradient.
 static void gather_gradient(const OpLaunch *launch, int output, Row own, const Worker *worker) {
     if (!launch->outputs[output])
         return;

@@ -4,7 +4,7 @@
 
 #include "device/cpu/kernels/vector.h"
 
-// For fewer than LANES elements.
+// These two serve the end of a row, where fewer than LANES elements are left.
 Vector ISA(load_few)(const void *data, DataType type, int64_t count);
 void ISA(store_few)(void *data, DataType type, int64_t count, Vector vector);
 

@@ -1,4 +1,4 @@
-// The register-blocked kernel of tile products.
+// The register-blocked kernel of the matmuls of attention's tiles.
 #include "device/cpu/kernels/tile.h"
 
 #include "base/pulse.h"

@@ -1,5 +1,5 @@
-// Products of small fp32 matrices that are already in cache. Unlike a library's, they copy neither
-// operand first, which at this size would cost a good part of the product.
+// Matmuls of small fp32 matrices that are already in cache. Unlike a library's, they copy neither
+// operand first, which at this size would cost a good part of the time.
 #pragma once
 
 #include "device/cpu/kernels/vector.h"

@@ -53,7 +53,7 @@ INLINE void vector_put(float *values, Vector vector) {
     memcpy(values, &vector, sizeof vector);
 }
 
-// 0, 1, 2, ...
+// Lane i holds i.
 INLINE Mask lane_numbers(void) {
     static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     Mask lanes;
@@ -81,8 +81,8 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
 #endif
 }
 
-// The same, for a sum that must keep its register. In an unrolled loop GCC would move the sums
-// about, and spill one.
+// This is multiply_add for a sum that must keep its register. In an unrolled loop GCC would move
+// the sums about, and spill one.
 INLINE Vector add_product(Vector sum, Vector a, Vector b) {
 #if defined(__AVX2__)
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -167,7 +167,7 @@ INLINE WordPairs multiply_low_words(WordPairs pairs, uint32_t factor) {
 #endif
 }
 
-// GCC would make several instructions of each of these two.
+// GCC would make several instructions of a plain conversion, here and in high_halves.
 INLINE Words words_of(Halves halves) {
 #if defined(__AVX512F__)
     return (Words)_mm512_cvtepu16_epi32((__m256i)halves);

@@ -35,7 +35,7 @@ struct MarkReader {
     int word;
     unsigned unread;
 
-    // -1 after the last.
+    // Returns the next marked token, or -1 after the last.
     __device__ int next() {
         while (unread == 0 && (word + 1) * WARP < count)
             unread = marks[++word];

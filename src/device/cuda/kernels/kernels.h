@@ -63,7 +63,7 @@ void cuda_ungroup_heads(cudaStream_t stream, const OpLaunch *launch, const CudaG
 void cuda_softmax(cudaStream_t stream, const OpLaunch *launch, const CudaGroups *groups,
                   const CudaTile *tile);
 
-// As in Device.
+// These do what Device's functions of the same names do.
 void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
                       const StepSettings *settings, ExactSum *sum);
 void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const ExactSum *loss,

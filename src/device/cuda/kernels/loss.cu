@@ -8,7 +8,7 @@ namespace {
 
 enum { LOSS_THREADS = 1024 };
 
-// Those in the padding, which holds anything, are -∞.
+// The padding after the vocabulary may hold anything, so it is read as -∞.
 __device__ Floats<WIDE> load_logits(const float *logits, int32_t first, int32_t vocabulary) {
     auto values = Packs<float, WIDE>::load_or_zeros(first < vocabulary ? logits : nullptr, first);
 #pragma unroll
@@ -35,15 +35,15 @@ __global__ __launch_bounds__(LOSS_THREADS) void cross_entropy_kernel(OpLaunch la
     float *logits = chunk + blockIdx.x * stride;
     bool trains = launch.outputs[1] || launch.outputs[2];
     if (target == NO_TARGET) {
-        for (int32_t word = first; trains && word < vocabulary; word += step)
-            P::store(logits, word, {});
+        for (int32_t entry = first; trains && entry < vocabulary; entry += step)
+            P::store(logits, entry, {});
         return;
     }
 
     float own_greatest = -FLT_MAX, own_sum = 0; // the sum of e^(logit - own_greatest)
 #pragma unroll 2
-    for (int32_t word = first; word < vocabulary; word += step) {
-        auto values = load_logits(logits, word, vocabulary);
+    for (int32_t entry = first; entry < vocabulary; entry += step) {
+        auto values = load_logits(logits, entry, vocabulary);
         float before = own_greatest;
 #pragma unroll
         for (int i = 0; i < WIDE; i++)
@@ -63,15 +63,15 @@ __global__ __launch_bounds__(LOSS_THREADS) void cross_entropy_kernel(OpLaunch la
     // The loss scale is applied before rounding, which keeps small probabilities in fp16's range.
     float scale = launch.settings->gradient_scale, reciprocal = 1 / sum;
     auto next = load_logits(logits, first, vocabulary);
-    for (int32_t word = first; word - first < vocabulary; word += step) {
+    for (int32_t entry = first; entry - first < vocabulary; entry += step) {
         auto gradient = exponentials(next - greatest) * reciprocal;
-        next = load_logits(logits, word + step, vocabulary);
+        next = load_logits(logits, entry + step, vocabulary);
 #pragma unroll
         for (int i = 0; i < WIDE; i++)
-            gradient[i] -= word + i == target ? 1.0F : 0.0F;
+            gradient[i] -= entry + i == target ? 1.0F : 0.0F;
         __syncthreads(); // a 16-bit gradient lands on logits that another thread had to read
-        if (word < vocabulary)
-            P::store(logits, word, gradient * scale);
+        if (entry < vocabulary)
+            P::store(logits, entry, gradient * scale);
     }
 }
 

@@ -16,7 +16,7 @@ __device__ inline uint32_t kept_bits(const OpLaunch &launch, Slot slot, uint32_t
     return bits;
 }
 
-// What dropout multiplies a token's columns by, from `first` on. In attention a pack may straddle
+// Returns dropout's factors for a token's columns from `first` on. In attention a pack may straddle
 // two blocks, or start before its example; the factors of negative columns mean nothing.
 template <int N>
 __device__ Floats<N> dropout_factors(const OpLaunch &launch, int64_t token, int64_t head,
@@ -29,10 +29,10 @@ __device__ Floats<N> dropout_factors(const OpLaunch &launch, int64_t token, int6
                     << 8;
         bits >>= column % 8;
     }
-    float gain = launch.attributes.dropout != 0 ? dropout_scale(launch.attributes.dropout) : 1;
+    float scale = launch.attributes.dropout != 0 ? dropout_scale(launch.attributes.dropout) : 1;
     Floats<N> factors;
 #pragma unroll
     for (int i = 0; i < N; i++)
-        factors[i] = bits >> i & 1 ? gain : 0;
+        factors[i] = bits >> i & 1 ? scale : 0;
     return factors;
 }

@@ -1,6 +1,6 @@
-// LayerNorm and RMSNorm, fused with dropout and the residual sum. A block works on a whole row. At
-// common widths each thread has one pack of it, which stays in registers; wider rows are read
-// again.
+// LayerNorm and RMSNorm, fused with dropout and the residual sum. They sum over columns and tokens,
+// so each device has its own. A block works on a whole row. At common widths each thread has one
+// pack of it, which stays in registers; wider rows are read again.
 #include "device/cuda/kernels/masks.cuh"
 #include "device/cuda/kernels/reduce.cuh"
 
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(FORWARD_THREADS) void norm_kernel(OpLaunch launch) 
         Packs<float, 1>::store(launch.outputs[2], 2 * token + 1, {{reciprocal}});
 }
 
-// Blocks along x are parts, which take the tokens in turn. Blocks along y share out the columns of
+// Blocks along x are parts, which take the tokens in turn. Blocks along y divide the columns of
 // wide rows, though each must sum over the whole row.
 template <typename P>
 __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunch launch,
@@ -69,8 +69,8 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
         Floats<2> sums = {}; // of dunit and of dunit·unit
 #pragma unroll 1
         for (unsigned turn = 1; turn <= gridDim.y; turn++) { // ends on the thread's own pack
-            unsigned shard = blockIdx.y + turn - (blockIdx.y + turn < gridDim.y ? 0 : gridDim.y);
-            int64_t column = first + shard * step;
+            unsigned slice = blockIdx.y + turn - (blockIdx.y + turn < gridDim.y ? 0 : gridDim.y);
+            int64_t column = first + slice * step;
             if (column >= width)
                 continue;
             auto dy = P::load(launch.inputs[0], row + column);
@@ -114,9 +114,9 @@ void cuda_norm_backward(cudaStream_t stream, const OpLaunch *launch) {
     float *dweight_parts = static_cast<float *>(launch->workspace);
     float *dbias_parts = dweight_parts + parts * width;
     with_packs(launch->type, allow_wide(launch, {width}), [&](auto packs) {
-        int64_t shards = divide_up(width / packs.size, BACKWARD_THREADS);
-        int64_t threads = threads_for(divide_up(width / packs.size, shards), BACKWARD_THREADS);
-        launch_kernel(stream, norm_backward_kernel<decltype(packs)>, extent(parts, shards),
+        int64_t slices = divide_up(width / packs.size, BACKWARD_THREADS);
+        int64_t threads = threads_for(divide_up(width / packs.size, slices), BACKWARD_THREADS);
+        launch_kernel(stream, norm_backward_kernel<decltype(packs)>, extent(parts, slices),
                       extent(threads), *launch, dweight_parts, dbias_parts);
     });
     sum_parts(stream, launch, 2, dweight_parts, parts, width);

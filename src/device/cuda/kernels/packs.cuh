@@ -151,7 +151,7 @@ __device__ inline float exponential(float x) {
     return exp2f(x * 1.4426950408889634F);
 }
 
-// Among the threads of all blocks along x.
+// The calling thread's index among the threads of all blocks along x.
 __device__ inline int64_t thread_index() {
     return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
@@ -206,7 +206,7 @@ inline dim3 extent(int64_t x, int64_t y = 1, int64_t z = 1) {
     return dim3(static_cast<unsigned>(x), static_cast<unsigned>(y), static_cast<unsigned>(z));
 }
 
-// Whole warps: a thread for each pack, if `most` allows.
+// Gives a block a thread for each pack, in whole warps, but no more than `most`.
 inline int64_t threads_for(int64_t packs, int64_t most) {
     return size_min(round_up(packs, WARP), most);
 }

@@ -17,7 +17,8 @@ struct Greater {
     }
 };
 
-// Over each run of `lanes` lanes, a power of two. The whole warp calls, and all get their result.
+// Joins the values of each run of `lanes` lanes, which is a power of two. The whole warp must call
+// it, and every lane gets its run's result.
 template <typename Join> __device__ float join_lanes(float value, Join join, int lanes = WARP) {
 #pragma unroll
     for (int distance = WARP / 2; distance > 0; distance /= 2)
@@ -26,7 +27,7 @@ template <typename Join> __device__ float join_lanes(float value, Join join, int
     return value;
 }
 
-// The whole block calls, and all get the N results.
+// The whole block must call it, and every thread gets the N results.
 template <int N, typename Join> __device__ Floats<N> join_block(Floats<N> values, Join join) {
     __shared__ float of_warps[N][WARP];
 #pragma unroll
@@ -57,7 +58,7 @@ __device__ inline void add_atomically(ExactSum *sum, ExactTerm term) {
                   static_cast<unsigned long long>(term.amount));
 }
 
-// The second stage of a weight's gradient: sums `parts` [count, width] into a launch's output,
+// The second stage of a parameter's gradient: sums `parts` [count, width] into a launch's output,
 // if that is present.
 void sum_parts(cudaStream_t stream, const OpLaunch *launch, int output, const float *parts,
                int64_t count, int64_t width);
