@@ -8,21 +8,15 @@
 Vector ISA(load_few)(const void *data, DataType type, int64_t count);
 void ISA(store_few)(void *data, DataType type, int64_t count, Vector vector);
 
-// An absent row has width 0, so one comparison rules that out too.
-INLINE bool holds_whole_vector(Row row, int64_t column) {
-    if (__builtin_expect(column + LANES > row.width, 0))
-        return false;
-    if (!row.data)
-        __builtin_unreachable();
-    return true;
-}
-
+// An absent row has width 0, so the common path of load and store needs only one comparison.
 INLINE Vector load(Row row, int64_t column) {
-    if (!holds_whole_vector(row, column)) {
+    if (__builtin_expect(column + LANES > row.width, 0)) {
         if (!row.data || column >= row.width)
             return splat(0);
         return ISA(load_few)(row.data + column * type_size(row.type), row.type, row.width - column);
     }
+    if (!row.data)
+        __builtin_unreachable();
     if (row.type == TYPE_FP32)
         return vector_at((const float *)row.data + column);
     Halves halves;
@@ -31,16 +25,21 @@ INLINE Vector load(Row row, int64_t column) {
 }
 
 INLINE void store(Row row, int64_t column, Vector vector) {
-    if (!holds_whole_vector(row, column)) {
-        if (row.data && column < row.width)
-            ISA(store_few)
+    if (__builtin_expect(column + LANES > row.width, 0)) {
+        if (!row.data || column >= row.width)
+            return;
+        ISA(store_few)
         (row.data + column * type_size(row.type), row.type, row.width - column, vector);
-    } else if (row.type == TYPE_FP32) {
-        vector_put((float *)row.data + column, vector);
-    } else {
-        Halves halves = narrow(vector, row.type);
-        memcpy(row.data + 2 * column, &halves, sizeof halves);
+        return;
     }
+    if (!row.data)
+        __builtin_unreachable();
+    if (row.type == TYPE_FP32) {
+        vector_put((float *)row.data + column, vector);
+        return;
+    }
+    Halves halves = narrow(vector, row.type);
+    memcpy(row.data + 2 * column, &halves, sizeof halves);
 }
 
 #include "device/ops/cast.h"
