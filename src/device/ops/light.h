@@ -44,25 +44,35 @@ INLINE Vector derivative(Vector x, Gate gate) {
     return multiply_add(x, gate.slope, gate.value);
 }
 
-INLINE void activation(Span span) {
+// x is the forward op's first input and the backward op's second.
+INLINE void activate(Span span, ActivationKind kind, bool backward) {
     int64_t width = span.launch->attributes.width;
-    ActivationKind kind = span.launch->attributes.activation;
-    Row x = input_row(span, 0, width), y = output_row(span, 0, width);
+    Row dy = input_row(span, 0, width), x = input_row(span, backward, width);
+    Row result = output_row(span, 0, width);
     for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES) {
-        Vector input = load(x, i);
-        store(y, i, input * gate_of(input, kind).value);
+        Vector input = load(x, i), factor = backward ? load(dy, i) : input;
+        Gate gate = gate_of(input, kind);
+        store(result, i, factor * (backward ? derivative(input, gate) : gate.value));
     }
 }
 
-INLINE void activation_backward(Span span) {
-    int64_t width = span.launch->attributes.width;
+// Each GELU gets a loop of its own, which can keep its many constants in registers.
+INLINE void activate_by_kind(Span span, bool backward) {
     ActivationKind kind = span.launch->attributes.activation;
-    Row dy = input_row(span, 0, width), x = input_row(span, 1, width);
-    Row dx = output_row(span, 0, width);
-    for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES) {
-        Vector input = load(x, i), gradient = load(dy, i);
-        store(dx, i, gradient * derivative(input, gate_of(input, kind)));
-    }
+    if (kind == ACTIVATION_GELU_TANH)
+        activate(span, ACTIVATION_GELU_TANH, backward);
+    else if (kind == ACTIVATION_GELU_ERF)
+        activate(span, ACTIVATION_GELU_ERF, backward);
+    else
+        activate(span, kind, backward);
+}
+
+INLINE void activation(Span span) {
+    activate_by_kind(span, false);
+}
+
+INLINE void activation_backward(Span span) {
+    activate_by_kind(span, true);
 }
 
 INLINE void swiglu(Span span) {
