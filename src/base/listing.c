@@ -5,7 +5,6 @@
 
 #include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -29,18 +28,13 @@ static Status list_level(Pool *pool, const char *folder, const char *inner, Name
     return walk.cause == EACCES && *inner ? STATUS_OK : walk.status; // skips another user's folder
 }
 
-static int compare_names(const void *first, const void *second) {
-    return strcmp(*(const char *const *)first, *(const char *const *)second);
-}
-
 Status folder_list(Pool *pool, const char *folder, Names *names, Error *error) {
     *names = (Names){0};
     Names subfolders = {0};
     TRY(list_level(pool, folder, "", names, &subfolders, error));
     for (int32_t index = 0; index < subfolders.count; index++)
         TRY(list_level(pool, folder, subfolders.items[index], names, NULL, error));
-    if (names->count > 1)
-        qsort((void *)names->items, (size_t)names->count, sizeof *names->items, compare_names);
+    names_sort(*names);
     return STATUS_OK;
 }
 

@@ -112,3 +112,12 @@ bool ids_append(Pool *pool, Ids *out, const int32_t *ids, int64_t count) {
         out->items[out->count++] = ids[i];
     return true;
 }
+
+static int compare_names(const void *first, const void *second) {
+    return strcmp(*(const char *const *)first, *(const char *const *)second);
+}
+
+void names_sort(Names names) {
+    if (names.count > 1)
+        qsort((void *)names.items, (size_t)names.count, sizeof *names.items, compare_names);
+}

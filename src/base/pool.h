@@ -57,3 +57,5 @@ void *array_grow(Pool *pool, void *items, int64_t needed, int32_t *capacity, siz
          : false)
 bool bytes_append(Pool *pool, Bytes *out, const void *bytes, int64_t size);
 bool ids_append(Pool *pool, Ids *out, const int32_t *ids, int64_t count);
+
+void names_sort(Names names); // in byte order, whatever the locale

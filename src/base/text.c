@@ -1,6 +1,7 @@
 // Escapes and formats text that people read.
 #include "base/text.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
@@ -22,6 +23,14 @@ void text_escape(char *out, size_t capacity, const char *text) {
         text += plain ? needed : 1;
     }
     out[used] = '\0';
+}
+
+void text_append(char *text, size_t capacity, const char *format, ...) {
+    size_t used = strlen(text);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text + used, capacity - used, format, arguments);
+    va_end(arguments);
 }
 
 bool text_starts_with(const char *text, const char *prefix) {

@@ -1,12 +1,17 @@
 // Small helpers for text that people read.
 #pragma once
 
+#include "base/error.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 // Copies text, cut to fit, with control characters (C0, DEL, C1) and broken UTF-8 as \xNN.
 void text_escape(char *out, size_t capacity, const char *text);
+
+// Adds to a text in a buffer of `capacity` bytes, as much as fits.
+void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
 
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);

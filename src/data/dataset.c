@@ -3,11 +3,8 @@
 
 #include "base/random.h"
 #include "base/size.h"
-#include "data/cache/cache_folder.h"
 #include "data/cache/examples.h"
 #include "data/cache/token_cache.h"
-#include "data/cache/tokenize_examples.h"
-#include "data/read/data_files.h"
 
 #include <string.h>
 #include <xxhash.h>
@@ -26,115 +23,50 @@ static bool is_random(const DatasetOptions *options) {
     return options->argument_count == 1 && strcmp(options->arguments[0], "random") == 0;
 }
 
-// A survey says which files the data has. The caller frees its pool, whatever the status.
-typedef struct {
-    Pool pool;
-    DataFiles files; // none for random tokens
-    bool examples;
-} Survey;
-
-static Status survey_names(Survey *survey, const DatasetOptions *options, Error *error) {
-    *survey = (Survey){0};
-    if (is_random(options))
-        return STATUS_OK;
-    TRY(data_files_find(&survey->pool, &survey->files, options, error));
-    const DataFile *first = survey->files.list.items;
-    survey->examples = data_format_holds_examples(first->format);
-    for (const DataFile *file = first; file < first + survey->files.list.count; file++)
-        if (data_format_holds_examples(file->format) != survey->examples)
-            return FAIL(error, STATUS_BAD_INPUT,
-                        "%s: %s holds examples and %s is a stream of text or tokens, and the two "
-                        "do not mix; name files of one kind",
-                        options->option, (survey->examples ? first : file)->path,
-                        (survey->examples ? file : first)->path);
+// A file of examples has text unless its first row holds ids.
+static Status find_text(DataFiles *files, RecordFields fields, Error *error) {
+    for (int32_t i = 0; i < files->list.count && !files->has_text; i++) {
+        const DataFile *file = &files->list.items[i];
+        RecordReader *reader = NULL;
+        TRY(records_open(&reader, file->path, file->format, fields, error));
+        Record first = {0};
+        Status status = records_read(reader, &first, error);
+        records_close(reader);
+        TRY(status);
+        files->has_text = first.kind != RECORD_IDS;
+    }
     return STATUS_OK;
 }
 
-static Status survey_contents(Survey *survey, const DatasetOptions *options, Error *error) {
-    TRY(survey_names(survey, options, error));
-    DataFiles *files = &survey->files;
-    return survey->examples ? examples_have_text(files, options->fields, &files->has_text, error)
-                            : STATUS_OK;
+// Finds which files the data has, and whether they have text.
+static Status survey(Pool *pool, const DatasetOptions *options, CacheRequest *request,
+                     Error *error) {
+    *request = (CacheRequest){options, .folder = options->cache_folder};
+    if (!is_random(options))
+        TRY(data_files_find(pool, &request->files, options, error));
+    return request->files.examples ? find_text(&request->files, options->fields, error) : STATUS_OK;
 }
 
 Status dataset_holds_examples(const DatasetOptions *options, bool *examples, Error *error) {
-    Survey survey;
-    Status status = survey_names(&survey, options, error);
-    *examples = survey.examples;
-    pool_free(&survey.pool);
+    Pool pool = {0};
+    DataFiles files = {0};
+    Status status = is_random(options) ? STATUS_OK : data_files_find(&pool, &files, options, error);
+    *examples = files.examples;
+    pool_free(&pool);
     return status;
 }
 
 Status dataset_needs_tokenizer(const DatasetOptions *options, bool *needed, Error *error) {
-    Survey survey;
-    Status status = survey_contents(&survey, options, error);
-    *needed = survey.files.has_text;
-    pool_free(&survey.pool);
+    Pool pool = {0};
+    CacheRequest request;
+    Status status = survey(&pool, options, &request, error);
+    *needed = request.files.has_text;
+    pool_free(&pool);
     return status;
 }
 
-// Copies the options with the cache moved into the run's folder. `folder` receives its path.
-static bool move_cache(const DatasetOptions *options, char folder[PATH_MAX],
-                       DatasetOptions *moved) {
-    *moved = *options;
-    moved->cache_folder = folder;
-    return options->excluded_folder && path_is_folder(options->excluded_folder) &&
-           path_join(folder, options->excluded_folder, "token-cache", IGNORED_ERROR) == STATUS_OK &&
-           strcmp(folder, options->cache_folder) != 0;
-}
-
-static Status open_in_cache(Dataset **dataset, const DatasetOptions *options, Error *error);
-
-static bool is_prepared(const DatasetOptions *options) {
-    Dataset *dataset = NULL;
-    bool opens = path_is_folder(options->cache_folder) &&
-                 open_in_cache(&dataset, options, IGNORED_ERROR) == STATUS_OK;
-    dataset_close(dataset);
-    return opens;
-}
-
-static Status fill_cache(const Survey *survey, const DatasetOptions *options,
-                         const Progress *progress, Error *error) {
-    cache_folder_protect(options);
-    return survey->examples ? examples_prepare(&survey->files, options, progress, error)
-                            : token_cache_prepare(options, progress, error);
-}
-
-static Status fill_either_cache(const Survey *survey, const DatasetOptions *options,
-                                const Progress *progress, Error *error) {
-    char folder[PATH_MAX];
-    DatasetOptions moved;
-    bool can_move = move_cache(options, folder, &moved);
-    if (!can_move || !is_prepared(&moved)) {
-        Status status = fill_cache(survey, options, progress, error);
-        if (status != STATUS_FAILED)
-            return status;
-        if (!can_move) {
-            error_prefix(error, "cannot fill the token cache, which XDG_CACHE_HOME can move");
-            return status;
-        }
-        progress_note(progress, "%s; caching the tokens in %s", error->message, folder);
-    }
-    return fill_cache(survey, &moved, progress, error);
-}
-
-Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
-    Survey survey;
-    Status status = survey_contents(&survey, options, error);
-    const RecordFields *fields = &options->fields;
-    if (status == STATUS_OK && !survey.examples &&
-        (fields->text || fields->prompt || fields->completion))
-        progress_note(progress,
-                      "%s is read as a stream, so the named fields do not apply to it; files of "
-                      "examples end in .jsonl, .json, .csv or .tsv",
-                      options->option);
-    if (status == STATUS_OK && !is_random(options))
-        status = fill_either_cache(&survey, options, progress, error);
-    pool_free(&survey.pool);
-    return status;
-}
-
-static Status open_stream(Dataset *dataset, const DatasetOptions *options, Error *error) {
+static Status open_stream(Dataset *dataset, const CacheRequest *request, Error *error) {
+    const DatasetOptions *options = request->options;
     DatasetFacts *facts = &dataset->facts;
     uint64_t contents = 0;
     dataset->row_length = options->row_length;
@@ -145,7 +77,7 @@ static Status open_stream(Dataset *dataset, const DatasetOptions *options, Error
         contents = dataset->random_key + (uint64_t)options->vocabulary;
         facts->targets = round_up(INT64_MAX / 2, options->row_length);
     } else {
-        TRY(token_cache_open(&dataset->tokens, &dataset->pool, options, error));
+        TRY(token_cache_open(&dataset->tokens, &dataset->pool, request, error));
         contents = dataset->tokens.hash;
         facts->targets = dataset->tokens.stream.count - 1;
     }
@@ -157,39 +89,90 @@ static Status open_stream(Dataset *dataset, const DatasetOptions *options, Error
     return POOL_STATUS(&dataset->pool, error);
 }
 
-static Status open_rows(Dataset *dataset, const DatasetOptions *options, Error *error) {
-    Survey survey;
-    Status status = survey_contents(&survey, options, error);
-    if (status == STATUS_OK && survey.examples) {
-        status = examples_open(&dataset->examples, &dataset->pool, &survey.files, options, error);
-        dataset->facts = dataset->examples.facts;
-    } else if (status == STATUS_OK) {
-        status = open_stream(dataset, options, error);
+static Status open_rows(Dataset *dataset, const CacheRequest *request, Error *error) {
+    if (!request->files.examples)
+        return open_stream(dataset, request, error);
+    TRY(examples_open(&dataset->examples, &dataset->pool, request, error));
+    dataset->facts = dataset->examples.facts;
+    return STATUS_OK;
+}
+
+// Copies the request with the cache moved into the run's folder. `folder` receives its path.
+static bool move_cache(const CacheRequest *request, char folder[PATH_MAX], CacheRequest *moved) {
+    const char *out = request->options->excluded_folder;
+    *moved = *request;
+    moved->folder = folder;
+    return !is_random(request->options) && out && path_is_folder(out) &&
+           path_join(folder, out, "token-cache", IGNORED_ERROR) == STATUS_OK &&
+           strcmp(folder, request->folder) != 0;
+}
+
+static bool is_prepared(const CacheRequest *request) {
+    Dataset trial = {0};
+    bool opens =
+        path_is_folder(request->folder) && open_rows(&trial, request, IGNORED_ERROR) == STATUS_OK;
+    dataset_close(&trial);
+    return opens;
+}
+
+static Status fill_cache(const CacheRequest *request, Error *error) {
+    cache_folder_protect(request);
+    return (request->files.examples ? examples_prepare : token_cache_prepare)(request, error);
+}
+
+static Status fill_either_cache(const CacheRequest *request, Error *error) {
+    char folder[PATH_MAX];
+    CacheRequest moved;
+    bool can_move = move_cache(request, folder, &moved);
+    if (!can_move || !is_prepared(&moved)) {
+        Status status = fill_cache(request, error);
+        if (status != STATUS_FAILED)
+            return status;
+        if (!can_move) {
+            error_prefix(error, "cannot fill the token cache, which XDG_CACHE_HOME can move");
+            return status;
+        }
+        progress_note(request->progress, "%s; caching the tokens in %s", error->message, folder);
     }
-    pool_free(&survey.pool);
+    return fill_cache(&moved, error);
+}
+
+Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
+    Pool pool = {0};
+    CacheRequest request;
+    Status status = survey(&pool, options, &request, error);
+    request.progress = progress;
+    const RecordFields *fields = &options->fields;
+    if (status == STATUS_OK && !request.files.examples &&
+        (fields->text || fields->prompt || fields->completion))
+        progress_note(progress,
+                      "%s is read as a stream, so the named fields do not apply to it; files of "
+                      "examples end in .jsonl, .json, .csv or .tsv",
+                      options->option);
+    if (status == STATUS_OK && !is_random(options))
+        status = fill_either_cache(&request, error);
+    pool_free(&pool);
     return status;
 }
 
-static Status open_in_cache(Dataset **dataset, const DatasetOptions *options, Error *error) {
+Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error) {
     Pool pool = {0};
     *dataset = POOL_NEW(&pool, Dataset, 1);
     if (!*dataset)
         return FAIL_NO_MEMORY(error);
     (*dataset)->pool = pool;
-    Status status = open_rows(*dataset, options, error);
+    char folder[PATH_MAX];
+    CacheRequest request, moved;
+    Status status = survey(&(*dataset)->pool, options, &request, error);
+    if (status == STATUS_OK) {
+        bool has_moved = move_cache(&request, folder, &moved) && is_prepared(&moved);
+        status = open_rows(*dataset, has_moved ? &moved : &request, error);
+    }
     if (status != STATUS_OK) {
         dataset_close(*dataset);
         *dataset = NULL;
     }
     return status;
-}
-
-Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error) {
-    char folder[PATH_MAX];
-    DatasetOptions moved;
-    if (!is_random(options) && move_cache(options, folder, &moved) && is_prepared(&moved))
-        return open_in_cache(dataset, &moved, error);
-    return open_in_cache(dataset, options, error);
 }
 
 void dataset_close(Dataset *dataset) {

@@ -26,30 +26,19 @@ Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *opt
         facts.examples ? (int32_t)size_min(options->packed_length, step_rows * facts.longest_row)
                        : 0;
 
-    Pool pool = {0};
-    Packing packing;
-    *loader = POOL_NEW(&pool, Loader, 1);
-    int64_t *places = POOL_NEW(&pool, int64_t, step_rows);
-    BatchBuilder batch;
-    Status status = packing_init(&packing, &pool, step_rows, options->ranks, error);
-    if (status == STATUS_OK)
-        status = batch_reserve(&batch, &pool, micro_batch_rows,
-                               size_max(facts.longest_row, packed_length), error);
-    if (status != STATUS_OK || !*loader || !places) {
-        pool_free(&pool);
-        *loader = NULL;
+    Loader made = {.dataset = dataset, .options = *options};
+    made.options.packed_length = packed_length;
+    made.sampler = (Sampler){rows, options->shuffle && !facts.endless, options->seed};
+    made.rows = POOL_NEW(&made.pool, int64_t, step_rows);
+    packing_init(&made.packing, &made.pool, step_rows, options->ranks, error);
+    batch_reserve(&made.batch, &made.pool, micro_batch_rows,
+                  size_max(facts.longest_row, packed_length), error);
+    *loader = made.pool.failed ? NULL : POOL_NEW(&made.pool, Loader, 1);
+    if (!*loader) {
+        pool_free(&made.pool);
         return FAIL_NO_MEMORY(error);
     }
-    **loader = (Loader){
-        .pool = pool,
-        .dataset = dataset,
-        .options = *options,
-        .sampler = {rows, options->shuffle && !facts.endless, options->seed},
-        .rows = places,
-        .packing = packing,
-        .batch = batch,
-    };
-    (*loader)->options.packed_length = packed_length;
+    **loader = made;
     return STATUS_OK;
 }
 

@@ -56,7 +56,7 @@ static const char *overruling_tokenizer(const ModelFiles *model) {
 static Status adopt_token_ids(ModelFiles *model, const char *path, Error *error) {
     TokenizerFiles files;
     Status status = is_bytes(path) ? byte_tokenizer_open(&files, error)
-                                   : tokenizer_files_open(&files, path, error);
+                                   : tokenizer_files_open(&files, path, false, error);
     model->end_token.tokenizer_wins = status == STATUS_OK;
     bool pads = json_is_integer(json_object_get(model->config, "pad_token_id"));
     if (status == STATUS_OK)

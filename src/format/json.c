@@ -83,6 +83,10 @@ Status json_write_into(const char *folder, const char *name, const json_t *value
     return json_write_file(path, value, error);
 }
 
+Status json_put(json_t *object, const char *name, json_t *value, Error *error) {
+    return json_object_set_new(object, name, value) == 0 ? STATUS_OK : FAIL_NO_MEMORY(error);
+}
+
 json_t *json_with_item(json_t *array, json_t *item) {
     if (json_array_append_new(array, item) == 0)
         return array;
@@ -95,6 +99,15 @@ json_t *json_with_member(json_t *object, const char *name, json_t *value) {
         return object;
     json_decref(object);
     return NULL;
+}
+
+const char *json_text(const json_t *object, const char *name) {
+    return json_string_value(json_object_get(object, name));
+}
+
+int32_t json_id(const json_t *value) {
+    json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
+    return id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
 }
 
 json_t *json_path(const char *text) {

@@ -26,14 +26,20 @@ Status json_read_if_present(const char *folder, const char *name, int64_t limit,
 // The caller frees the text, which is NULL if memory runs out.
 char *json_print(const json_t *value, size_t flags);
 
-// Both write indented JSON to a file that appears whole or not at all.
+// Both write indented JSON to a file that appears whole or not at all. Here and in json_put, a NULL
+// value means that memory ran out while it was made.
 Status json_write_file(const char *path, const json_t *value, Error *error);
 Status json_write_into(const char *folder, const char *name, const json_t *value, Error *error);
+
+Status json_put(json_t *object, const char *name, json_t *value, Error *error); // takes the value
 
 // Both take the two values, and return the first with the second added. They give NULL if either is
 // NULL or memory runs out, so a run of them is checked once.
 json_t *json_with_item(json_t *array, json_t *item);
 json_t *json_with_member(json_t *object, const char *name, json_t *value);
+
+const char *json_text(const json_t *object, const char *name); // NULL unless that is a string
+int32_t json_id(const json_t *value); // -1 unless it is a whole number from 0 to INT32_MAX - 1
 
 json_t *json_real_or_null(double value); // JSON has no NaN or infinity
 

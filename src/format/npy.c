@@ -89,7 +89,7 @@ Status npy_check_size(const NpyFile *npy, Error *error) {
     return STATUS_OK;
 }
 
-static Status read_header(NpyFile *npy, Error *error) {
+Status npy_read_header(NpyFile *npy, Error *error) {
     const File *file = &npy->file;
     uint8_t start[LENGTH_OFFSET + 4] = {0};
     TRY(file_read(file, 0, start, size_min(file->size, sizeof start), error));
@@ -116,14 +116,6 @@ static Status read_header(NpyFile *npy, Error *error) {
     TRY(parse_type(npy, type, error));
     TRY(parse_shape(npy, shape, error));
     return npy_check_size(npy, error);
-}
-
-Status npy_open(NpyFile *npy, const char *path, Error *error) {
-    TRY(file_open(&npy->file, path, error));
-    Status status = read_header(npy, error);
-    if (status != STATUS_OK)
-        file_close(&npy->file);
-    return status;
 }
 
 Status npy_read(const NpyFile *npy, int64_t first, int64_t count, int64_t *values, Error *error) {

@@ -12,8 +12,9 @@ typedef struct {
     bool is_signed, big_endian;
 } NpyFile;
 
-// Refuses other shapes and types, and a file whose size is not what its header says.
-Status npy_open(NpyFile *npy, const char *path, Error *error);
+// Describes npy->file, which is open. Refuses other shapes and types, and a file whose size is not
+// what its header says.
+Status npy_read_header(NpyFile *npy, Error *error);
 
 // Refuses a file that does not end with its last number.
 Status npy_check_size(const NpyFile *npy, Error *error);

@@ -31,7 +31,7 @@ static int32_t read_sizes(const json_t *array, int64_t *sizes, size_t most) {
 
 // Returns what is wrong with the entry, or NULL. Its bytes still count from the header's end.
 static const char *read_entry(const json_t *entry, StoredTensor *tensor) {
-    tensor->dtype = json_string_value(json_object_get(entry, "dtype"));
+    tensor->dtype = json_text(entry, "dtype");
     if (!tensor->dtype)
         return "has no dtype";
     for (DataType type = TYPE_FP32; type <= TYPE_FP16; type++) {
@@ -111,8 +111,8 @@ static Status add_tensors(TensorFiles *set, const File *file, json_t *header, Er
                         fault);
         tensor.name = pool_copy_text(&set->pool, name);
         tensor.dtype = pool_copy_text(&set->pool, tensor.dtype);
-        if (!tensor.name || !tensor.dtype || !ARRAY_PUSH(&set->pool, &set->tensors, tensor))
-            return FAIL_NO_MEMORY(error);
+        ARRAY_PUSH(&set->pool, &set->tensors, tensor);
+        TRY(POOL_STATUS(&set->pool, error));
     }
     return STATUS_OK;
 }
@@ -198,8 +198,7 @@ static Status list_files(Pool *pool, const char *path, json_t *map, json_t *seen
         if (json_object_size(seen) == MAX_FILES)
             return FAIL(error, STATUS_BAD_INPUT, "%s names more than the limit of %d files", path,
                         MAX_FILES);
-        if (json_object_set_new(seen, name, json_null()) != 0)
-            return FAIL_NO_MEMORY(error);
+        TRY(json_put(seen, name, json_null(), error));
         ARRAY_PUSH(pool, names, pool_copy_text(pool, name));
         TRY(POOL_STATUS(pool, error));
     }

@@ -5,19 +5,20 @@
 
 #include <math.h>
 #include <stdio.h>
+#define XXH_INLINE_ALL // so that a hash's state needs no allocation
 #include <xxhash.h>
 
 enum { HEADER_ALIGNMENT = 8 };
 
+// Writes one file.
 typedef struct {
+    XXH3_state_t checksum;
     const TensorStream *stream;
     Pool pool;
-    float *values;     // a chunk
-    uint16_t *rounded; // the same in a 16-bit type
-    int64_t written, total;
-    json_t *weight_map;
-    int64_t offset;         // within the present file
-    XXH3_state_t *checksum; // of the present file
+    File file;
+    float *values;          // a chunk
+    uint16_t *rounded;      // the same in a 16-bit type
+    int64_t written, total; // of the whole stream's bytes
 } Writer;
 
 static DataType tensor_type(const TensorStream *stream, int32_t tensor) {
@@ -29,6 +30,13 @@ static int64_t tensor_bytes(const TensorStream *stream, int32_t tensor) {
     int64_t bytes = type_size(tensor_type(stream, tensor));
     for (int32_t axis = 0; axis < shape->rank; axis++)
         bytes *= shape->sizes[axis];
+    return bytes;
+}
+
+static int64_t bytes_before(const TensorStream *stream, int32_t end) {
+    int64_t bytes = 0;
+    for (int32_t tensor = 0; tensor < end; tensor++)
+        bytes += tensor_bytes(stream, tensor);
     return bytes;
 }
 
@@ -54,16 +62,12 @@ static json_t *make_header(const TensorStream *stream, int32_t first, int32_t en
     return header;
 }
 
-static Status append(Writer *writer, const File *file, const void *data, int64_t bytes,
-                     Error *error) {
-    TRY(file_write(file, writer->offset, data, bytes, error));
-    writer->offset += bytes;
-    XXH3_64bits_update(writer->checksum, data, (size_t)bytes);
-    return STATUS_OK;
+static Status append(Writer *writer, const void *data, int64_t bytes, Error *error) {
+    XXH3_64bits_update(&writer->checksum, data, (size_t)bytes);
+    return file_append(&writer->file, data, bytes, error);
 }
 
-static Status write_header(Writer *writer, const File *file, int32_t first, int32_t end,
-                           Error *error) {
+static Status write_header(Writer *writer, int32_t first, int32_t end, Error *error) {
     json_t *header = make_header(writer->stream, first, end);
     size_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);
     int64_t size = round_up((int64_t)length, HEADER_ALIGNMENT);
@@ -75,8 +79,8 @@ static Status write_header(Writer *writer, const File *file, int32_t first, int3
     json_decref(header);
     if (!text || length == 0)
         return FAIL_NO_MEMORY(error);
-    TRY(append(writer, file, &size, sizeof size, error));
-    return append(writer, file, text, size, error);
+    TRY(append(writer, &size, sizeof size, error));
+    return append(writer, text, size, error);
 }
 
 static Status check_values(const Writer *writer, int32_t tensor, int64_t count, Error *error) {
@@ -99,7 +103,7 @@ static Status check_values(const Writer *writer, int32_t tensor, int64_t count, 
     return STATUS_OK;
 }
 
-static Status write_tensor(Writer *writer, const File *file, int32_t tensor, Error *error) {
+static Status write_tensor(Writer *writer, int32_t tensor, Error *error) {
     const TensorStream *stream = writer->stream;
     DataType type = tensor_type(stream, tensor);
     int64_t elements = tensor_bytes(stream, tensor) / type_size(type);
@@ -113,7 +117,7 @@ static Status write_tensor(Writer *writer, const File *file, int32_t tensor, Err
             round_weights(writer->rounded, writer->values, type, stream->tensors[tensor].name,
                           range);
         const void *stored = type == TYPE_FP32 ? (void *)writer->values : writer->rounded;
-        TRY(append(writer, file, stored, bytes, error));
+        TRY(append(writer, stored, bytes, error));
         writer->written += bytes;
         progress_advance(stream->progress, stream->task, PROGRESS_BYTES, writer->written,
                          writer->total);
@@ -121,19 +125,26 @@ static Status write_tensor(Writer *writer, const File *file, int32_t tensor, Err
     return STATUS_OK;
 }
 
-static Status write_file(Writer *writer, const char *path, int32_t first, int32_t end,
-                         Error *error) {
-    File file;
-    TRY(file_create(&file, path, error));
-    writer->offset = 0;
-    XXH3_64bits_reset(writer->checksum);
-    Status status = write_header(writer, &file, first, end, error);
+static Status write_file(const TensorStream *stream, const char *path, int32_t first, int32_t end,
+                         Digest *digest, Error *error) {
+    Writer writer = {.stream = stream, .written = bytes_before(stream, first)};
+    writer.total = bytes_before(stream, stream->count);
+    TRY(file_create(&writer.file, path, error));
+    XXH3_64bits_reset(&writer.checksum);
+    writer.values = POOL_NEW(&writer.pool, float, TENSORS_CHUNK);
+    writer.rounded = POOL_NEW(&writer.pool, uint16_t, TENSORS_CHUNK);
+    Status status =
+        writer.pool.failed ? FAIL_NO_MEMORY(error) : write_header(&writer, first, end, error);
     for (int32_t tensor = first; tensor < end && status == STATUS_OK; tensor++)
-        status = write_tensor(writer, &file, tensor, error);
-    if (status == STATUS_OK)
-        status = file_commit(&file, error);
-    file_close(&file);
-    return status;
+        status = write_tensor(&writer, tensor, error);
+    pool_free(&writer.pool);
+    *digest = (Digest){writer.file.size, XXH3_64bits_digest(&writer.checksum)};
+    return file_finish(&writer.file, status, error);
+}
+
+Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,
+                          Error *error) {
+    return write_file(stream, path, 0, stream->count, digest, error);
 }
 
 // Returns the tensor after the last of a file that begins with `first`.
@@ -147,18 +158,9 @@ static int32_t file_end(const TensorStream *stream, int32_t first, int64_t limit
     return end;
 }
 
-static Status write_index(const Writer *writer, const char *folder, Error *error) {
-    json_t *index = json_pack("{s{sI}sO}", "metadata", "total_size", (json_int_t)writer->total,
-                              "weight_map", writer->weight_map);
-    Status status =
-        index ? json_write_into(folder, TENSORS_INDEX, index, error) : FAIL_NO_MEMORY(error);
-    json_decref(index);
-    return status;
-}
-
-static Status write_files(Writer *writer, const char *folder, int64_t limit, json_t *checksums,
-                          Error *error) {
-    const TensorStream *stream = writer->stream;
+static Status write_files(const TensorStream *stream, const char *folder, int64_t limit,
+                          json_t *index, json_t *checksums, Error *error) {
+    json_t *weight_map = json_object_get(index, "weight_map");
     int32_t files = 1;
     for (int32_t end = file_end(stream, 0, limit); end < stream->count; files++)
         end = file_end(stream, end, limit);
@@ -167,54 +169,22 @@ static Status write_files(Writer *writer, const char *folder, int64_t limit, jso
         char name[64] = TENSORS_FILE, path[PATH_MAX];
         if (files > 1)
             snprintf(name, sizeof name, "model-%05d-of-%05d.safetensors", number, files);
+        Digest digest;
         TRY(path_join(path, folder, name, error));
-        TRY(write_file(writer, path, first, end, error));
-        json_t *checksum = json_hash(XXH3_64bits_digest(writer->checksum));
-        if (json_object_set_new(checksums, name, checksum) != 0)
-            return FAIL_NO_MEMORY(error);
+        TRY(write_file(stream, path, first, end, &digest, error));
+        TRY(json_put(checksums, name, json_hash(digest.checksum), error));
         for (; first < end; first++)
-            if (json_object_set_new(writer->weight_map, stream->tensors[first].name,
-                                    json_string(name)) != 0)
-                return FAIL_NO_MEMORY(error);
+            TRY(json_put(weight_map, stream->tensors[first].name, json_string(name), error));
     }
-    return files > 1 ? write_index(writer, folder, error) : STATUS_OK;
-}
-
-// Call close_writer whatever the status.
-static Status open_writer(Writer *writer, const TensorStream *stream, Error *error) {
-    *writer = (Writer){stream, .weight_map = json_object(), .checksum = XXH3_createState()};
-    for (int32_t tensor = 0; tensor < stream->count; tensor++)
-        writer->total += tensor_bytes(stream, tensor);
-    writer->values = POOL_NEW(&writer->pool, float, TENSORS_CHUNK);
-    writer->rounded = POOL_NEW(&writer->pool, uint16_t, TENSORS_CHUNK);
-    bool ready = writer->weight_map && writer->checksum && writer->values && writer->rounded;
-    return ready ? STATUS_OK : FAIL_NO_MEMORY(error);
-}
-
-static void close_writer(Writer *writer) {
-    XXH3_freeState(writer->checksum);
-    json_decref(writer->weight_map);
-    pool_free(&writer->pool);
-}
-
-Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,
-                          Error *error) {
-    Writer writer;
-    Status status = open_writer(&writer, stream, error);
-    if (status == STATUS_OK)
-        status = write_file(&writer, path, 0, stream->count, error);
-    if (status == STATUS_OK)
-        *digest = (Digest){writer.offset, XXH3_64bits_digest(writer.checksum)};
-    close_writer(&writer);
-    return status;
+    return files > 1 ? json_write_into(folder, TENSORS_INDEX, index, error) : STATUS_OK;
 }
 
 Status tensors_write_folder(const TensorStream *stream, const char *folder, int64_t file_limit,
                             json_t *checksums, Error *error) {
-    Writer writer;
-    Status status = open_writer(&writer, stream, error);
-    if (status == STATUS_OK)
-        status = write_files(&writer, folder, file_limit, checksums, error);
-    close_writer(&writer);
+    json_int_t total = bytes_before(stream, stream->count);
+    json_t *index = json_pack("{s{sI} s{}}", "metadata", "total_size", total, "weight_map");
+    Status status = index ? write_files(stream, folder, file_limit, index, checksums, error)
+                          : FAIL_NO_MEMORY(error);
+    json_decref(index);
     return status;
 }

@@ -4,20 +4,15 @@
 #include "base/listing.h"
 #include "base/size.h"
 
-static Status copy_bytes(const File *from, int64_t source, const File *to, int64_t target,
-                         int64_t bytes, Error *error) {
-    enum { BLOCK_BYTES = 1 << 20 };
-    Pool pool = {0};
-    char *block = POOL_NEW(&pool, char, size_min(bytes, BLOCK_BYTES) + 1);
-    Status status = POOL_STATUS(&pool, error);
-    for (int64_t done = 0; status == STATUS_OK && done < bytes; done += BLOCK_BYTES) {
-        int64_t size = size_min(bytes - done, BLOCK_BYTES);
-        status = file_read(from, source + done, block, size, error);
-        if (status == STATUS_OK)
-            status = file_write(to, target + done, block, size, error);
+static Status append_range(File *to, const File *from, int64_t offset, int64_t bytes,
+                           Error *error) {
+    char block[64 * KIB];
+    for (int64_t done = 0; done < bytes; done += (int64_t)sizeof block) {
+        int64_t size = size_min(bytes - done, sizeof block);
+        TRY(file_read(from, offset + done, block, size, error));
+        TRY(file_append(to, block, size, error));
     }
-    pool_free(&pool);
-    return status;
+    return STATUS_OK;
 }
 
 static Status store(Snapshot *snapshot, const char *folder, const char *name, Error *error) {
@@ -27,10 +22,9 @@ static Status store(Snapshot *snapshot, const char *folder, const char *name, Er
     TRY(digest_file(path, &entry.digest, error));
     if (!ARRAY_PUSH(&snapshot->pool, &snapshot->files, entry))
         return FAIL_NO_MEMORY(error);
-    snapshot->store.size += entry.digest.bytes;
     File file;
     TRY(file_open(&file, path, error));
-    Status status = copy_bytes(&file, 0, &snapshot->store, entry.offset, entry.digest.bytes, error);
+    Status status = append_range(&snapshot->store, &file, 0, entry.digest.bytes, error);
     file_close(&file);
     return status;
 }
@@ -56,11 +50,7 @@ Status snapshot_restore(const Snapshot *snapshot, const SnapshotFile *file, cons
     char path[PATH_MAX];
     TRY(listed_path_prepare(path, folder, file->name, error));
     File copy;
-    Status status = file_create(&copy, path, error);
-    if (status == STATUS_OK)
-        status = copy_bytes(&snapshot->store, file->offset, &copy, 0, file->digest.bytes, error);
-    if (status == STATUS_OK)
-        status = file_commit(&copy, error);
-    file_close(&copy);
-    return status;
+    TRY(file_create(&copy, path, error));
+    Status status = append_range(&copy, &snapshot->store, file->offset, file->digest.bytes, error);
+    return file_finish(&copy, status, error);
 }

@@ -118,10 +118,7 @@ Status staged_open(StagedFolder *staged, const char *target, Error *error) {
 
 // The list is NULL if the folder has none, or a damaged one.
 static Status read_list(const char *folder, json_t **list, Error *error) {
-    char path[PATH_MAX];
-    *list = NULL;
-    TRY(path_join(path, folder, LIST_FILE, error));
-    Status status = json_read_object(path, 16 * MIB, list, error);
+    Status status = json_read_if_present(folder, LIST_FILE, 16 * MIB, list, error);
     return status == STATUS_BAD_INPUT ? STATUS_OK : status;
 }
 

@@ -3,6 +3,7 @@
 #include "format/tokenizer_class.h"
 
 #include "base/size.h"
+#include "base/text.h"
 
 #include <string.h>
 
@@ -21,18 +22,13 @@ static const TokenizerClass known_classes[] = {
     [QWEN2] = {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}, false},
 };
 
-static const char *text_of(const json_t *object, const char *name) {
-    return json_string_value(json_object_get(object, name));
-}
-
 static bool says(const json_t *object, const char *name, const char *text) {
-    const char *value = text_of(object, name);
+    const char *value = json_text(object, name);
     return value && strcmp(value, text) == 0;
 }
 
 static size_t length_without_fast(const char *name) {
-    size_t length = strlen(name);
-    return length >= 4 && strcmp(name + length - 4, "Fast") == 0 ? length - 4 : length;
+    return strlen(name) - (text_ends_with(name, "Fast") ? strlen("Fast") : 0);
 }
 
 bool tokenizer_class_is(const TokenizerClass *class, const char *name) {
@@ -45,8 +41,8 @@ static bool is_known(const TokenizerClass *class, int32_t index) {
 }
 
 static const char *default_name(const json_t *config) {
-    if (text_of(config, "tokenizer_class"))
-        return text_of(config, "tokenizer_class");
+    if (json_text(config, "tokenizer_class"))
+        return json_text(config, "tokenizer_class");
     if (says(config, "model_type", "gpt2"))
         return known_classes[GPT2].name;
     if (says(config, "model_type", "qwen2") || says(config, "model_type", "qwen3"))
@@ -61,7 +57,7 @@ TokenizerClass tokenizer_class_find(const json_t *settings, const json_t *model_
     if (!has_code && says(model_config, "model_type", "qwen2"))
         return known_classes[QWEN2];
 
-    const char *name = text_of(settings, "tokenizer_class");
+    const char *name = json_text(settings, "tokenizer_class");
     TokenizerClass class = {.name = name ? name : default_name(model_config)};
     for (int32_t i = 0; i < COUNT_OF(known_classes); i++)
         if (is_known(&class, i))
@@ -104,7 +100,7 @@ bool tokenizer_class_fits(const TokenizerClass *class, const json_t *tree, const
     const json_t *model = json_object_get(tree, "model");
     Steps normalizers = steps_of(tree, "normalizer", "normalizers");
     Steps splits = steps_of(tree, "pre_tokenizer", "pretokenizers");
-    if (text_of(model, "unk_token") || is_on(model, "ignore_merges", false) ||
+    if (json_text(model, "unk_token") || is_on(model, "ignore_merges", false) ||
         !says(splits.last, "type", "ByteLevel") ||
         is_on(splits.last, "add_prefix_space", true) != is_on(settings, "add_prefix_space", false))
         return false;

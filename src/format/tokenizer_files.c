@@ -3,7 +3,6 @@
 #include "format/tokenizer_files.h"
 
 #include "base/pool.h"
-#include "base/size.h"
 #include "base/text.h"
 
 #include <stdlib.h>
@@ -32,11 +31,6 @@ static Status read_beside(const TokenizerFiles *files, const char *name, json_t 
 // A token is given as its text, or as an object with "content" and flags.
 static const char *content_of(const json_t *token) {
     return json_string_value(json_is_object(token) ? json_object_get(token, "content") : token);
-}
-
-static int32_t id_from(const json_t *value) {
-    json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
-    return id >= 0 && id < INT32_MAX ? (int32_t)id : -1;
 }
 
 // A Unigram model's vocabulary is a list of tokens with their scores, not an object.
@@ -107,8 +101,7 @@ static Status add_token(Gathering *gathering, const char *content, const json_t 
         "normalized", field_flag(&flags, "normalized", !special),
         "special", special);
     // clang-format on
-    if (json_object_set_new(gathering->found, content, entry) != 0)
-        return FAIL_NO_MEMORY(gathering->error);
+    TRY(json_put(gathering->found, content, entry, gathering->error));
     return flags.status;
 }
 
@@ -175,8 +168,8 @@ static Status add_listed(Gathering *gathering) {
             list_token(gathering, strtoll(key, NULL, 10), content_of(value), value);
     }
     json_object_foreach(gathering->numbers, key, value) {
-        if (!lists(gathering, in_tree, id_from(value)))
-            list_token(gathering, id_from(value), key, NULL);
+        if (!lists(gathering, in_tree, json_id(value)))
+            list_token(gathering, json_id(value), key, NULL);
     }
     TRY(POOL_STATUS(&gathering->pool, gathering->error));
     sort_listed(gathering,
@@ -205,10 +198,9 @@ static Status name_defaults(Gathering *gathering) {
     for (int32_t i = 0; i < NAMED_TOKENS; i++) {
         const char *token = files->class.defaults[i];
         if (token && !json_object_get(files->settings, named_token_fields[i]) &&
-            (json_object_get(gathering->found, token) ||
-             json_object_get(files->vocabulary, token)) &&
-            json_object_set_new(files->settings, named_token_fields[i], json_string(token)) != 0)
-            return FAIL_NO_MEMORY(gathering->error);
+            (json_object_get(gathering->found, token) || json_object_get(files->vocabulary, token)))
+            TRY(json_put(files->settings, named_token_fields[i], json_string(token),
+                         gathering->error));
     }
     return STATUS_OK;
 }
@@ -250,9 +242,8 @@ static Status read_older_files(Gathering *gathering) {
     const char *key = NULL;
     json_t *token = NULL;
     json_object_foreach(gathering->special_map, key, token) {
-        if (text_ends_with(key, "_token") &&
-            json_object_set_new(files->settings, key, as_setting(token)) != 0)
-            return FAIL_NO_MEMORY(gathering->error);
+        if (text_ends_with(key, "_token"))
+            TRY(json_put(files->settings, key, as_setting(token), gathering->error));
     }
     return STATUS_OK;
 }
@@ -262,7 +253,7 @@ static Status order_by_id(Gathering *gathering) {
     const char *content = NULL;
     json_t *entry = NULL;
     json_object_foreach(gathering->found, content, entry) {
-        list_token(gathering, id_from(json_object_get(entry, "id")), content, entry);
+        list_token(gathering, json_id(json_object_get(entry, "id")), content, entry);
     }
     sort_listed(gathering, 0);
     json_t *added = json_array();
@@ -297,8 +288,7 @@ static Status gather_literally(Gathering *gathering) {
     return order_by_id(gathering);
 }
 
-static Status open_with(Status (*fill)(Gathering *), TokenizerFiles *files, const char *path,
-                        Error *error) {
+Status tokenizer_files_open(TokenizerFiles *files, const char *path, bool literally, Error *error) {
     *files = (TokenizerFiles){0};
     TRY(tokenizer_place_find(&files->place, path, error));
     TRY(json_read_object(files->place.file, TOKENIZER_FILE_LIMIT, &files->tree, error));
@@ -309,20 +299,14 @@ static Status open_with(Status (*fill)(Gathering *), TokenizerFiles *files, cons
     files->class = tokenizer_class_find(files->settings, files->model_config);
 
     Gathering gathering = {.files = files, .error = error, .found = json_object()};
-    Status status = files->settings && gathering.found ? fill(&gathering) : FAIL_NO_MEMORY(error);
+    Status status = files->settings && gathering.found ? STATUS_OK : FAIL_NO_MEMORY(error);
+    if (status == STATUS_OK)
+        status = literally ? gather_literally(&gathering) : gather(&gathering);
     json_decref(gathering.special_map);
     json_decref(gathering.numbers);
     json_decref(gathering.found);
     pool_free(&gathering.pool);
     return status;
-}
-
-Status tokenizer_files_open(TokenizerFiles *files, const char *path, Error *error) {
-    return open_with(gather, files, path, error);
-}
-
-Status tokenizer_files_open_literally(TokenizerFiles *files, const char *path, Error *error) {
-    return open_with(gather_literally, files, path, error);
 }
 
 void tokenizer_files_close(TokenizerFiles *files) {
@@ -343,14 +327,14 @@ int32_t tokenizer_files_id(const TokenizerFiles *files, const char *token) {
         return -1;
     for (size_t i = 0; i < json_array_size(files->added); i++)
         if (is_token(json_array_get(files->added, i), token))
-            return id_from(json_object_get(json_array_get(files->added, i), "id"));
-    return id_from(json_object_get(files->vocabulary, token));
+            return json_id(json_object_get(json_array_get(files->added, i), "id"));
+    return json_id(json_object_get(files->vocabulary, token));
 }
 
 const char *tokenizer_files_special(const TokenizerFiles *files, int64_t id) {
     for (size_t i = 0; i < json_array_size(files->added); i++) {
         const json_t *token = json_array_get(files->added, i);
-        if (id_from(json_object_get(token, "id")) == id &&
+        if (json_id(json_object_get(token, "id")) == id &&
             json_is_true(json_object_get(token, "special")))
             return content_of(token);
     }

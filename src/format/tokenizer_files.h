@@ -33,12 +33,10 @@ typedef struct {
     json_t *added;
 } TokenizerFiles;
 
-// Close `files` whatever the result.
-Status tokenizer_files_open(TokenizerFiles *files, const char *path, Error *error);
-
-// Opens the files as release 0.1.0 did: the added tokens are tokenizer.json's alone, with their
-// listed ids, and the only setting is tokenizer_config.json's eos_token.
-Status tokenizer_files_open_literally(TokenizerFiles *files, const char *path, Error *error);
+// Close `files` whatever the result. To open them `literally` is to do as release 0.1.0 did: the
+// added tokens are tokenizer.json's alone, with their listed ids, and the only setting is
+// tokenizer_config.json's eos_token.
+Status tokenizer_files_open(TokenizerFiles *files, const char *path, bool literally, Error *error);
 void tokenizer_files_close(TokenizerFiles *files);
 
 // Returns the token that a field such as "eos_token" names, or NULL.

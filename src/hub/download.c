@@ -149,18 +149,17 @@ static Status open_resumable(File *file, const char *path, Error *error) {
 // Returns a descriptor that holds the lock, or -1 where locks do not work.
 static int take_lock(const Download *download) {
     int lock = open(download->lock_path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
-    if (lock < 0 || flock(lock, LOCK_EX | LOCK_NB) == 0)
-        return lock;
-    for (bool said = false; errno == EWOULDBLOCK; said = true) {
+    for (bool said = false; lock >= 0 && flock(lock, LOCK_EX | LOCK_NB) != 0; said = true) {
+        if (errno != EWOULDBLOCK) {
+            close(lock);
+            return -1;
+        }
         if (!said)
             progress_note(download->progress, "waiting for another process to download %s",
                           download->name);
         pulse_sleep(0.1); // the holder gives up by itself if its server goes silent
-        if (flock(lock, LOCK_EX | LOCK_NB) == 0)
-            return lock;
     }
-    close(lock);
-    return -1;
+    return lock;
 }
 
 static bool is_done(const Download *download) {

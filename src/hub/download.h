@@ -1,7 +1,7 @@
 // Downloads one file and checks it by its size and hash, resuming where an earlier try stopped.
 #pragma once
 
-#include "hub/http_retry.h"
+#include "hub/http.h"
 
 enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
 

@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "base/text.h"
 
+#include <ctype.h>
 #include <curl/curl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -15,6 +16,7 @@
 #include <strings.h>
 
 enum { MAX_REDIRECTS = 10, MAX_HEADERS = 500 };
+enum { MAX_DOUBLINGS = 3, MAX_WAIT_SECONDS = 600, HTTP_TOO_MANY_REQUESTS = 429 };
 
 typedef struct {
     Http *http;
@@ -218,4 +220,39 @@ Status http_get(Http *http, const char *url, long patience_seconds, const HttpBo
         url = response->redirect;
     }
     return STATUS_OK;
+}
+
+bool http_is_busy(const HttpResponse *response) {
+    static const long codes[] = {408, HTTP_TOO_MANY_REQUESTS, 500, 502, 503, 504};
+    for (int32_t i = 0; i < COUNT_OF(codes); i++)
+        if (response->code == codes[i])
+            return true;
+    return false;
+}
+
+// Returns -1 if the response does not say. Retry-After may hold a date, which is not read.
+static int64_t seconds_asked(const HttpResponse *response) {
+    const char *limit = http_header(response, "RateLimit");
+    const char *used_up =
+        response->code == HTTP_TOO_MANY_REQUESTS && limit ? strstr(limit, "r=0") : NULL;
+    const char *reset = used_up ? strstr(used_up, "t=") : NULL;
+    const char *text = reset ? reset + strlen("t=") : http_header(response, "Retry-After");
+    if (!text || !isdigit((unsigned char)*text))
+        return -1;
+    // The window ends within the second after its whole seconds.
+    return size_min(strtoll(text, NULL, 10), INT32_MAX) + (reset != NULL);
+}
+
+bool http_back_off(Retries *retries, const HttpResponse *response, const char *why) {
+    int64_t seconds = seconds_asked(response);
+    if (seconds < 0)
+        seconds = 1 << size_min(retries->done, MAX_DOUBLINGS);
+    if (!(response->may_pass || http_is_busy(response)) || retries->done >= retries->limit ||
+        seconds > MAX_WAIT_SECONDS)
+        return false;
+    retries->done++;
+    progress_note(retries->progress, "%s; trying again in %d s (retry %d of %d)", why, (int)seconds,
+                  retries->done, retries->limit);
+    pulse_sleep((double)seconds);
+    return true;
 }

@@ -1,7 +1,8 @@
-// HTTP requests to one server with libcurl, and to wherever it redirects.
+// HTTP requests to one server with libcurl, and to wherever it redirects, and their retries.
 #pragma once
 
 #include "base/pool.h"
+#include "base/progress.h"
 
 enum { HTTP_OK = 200, HTTP_PARTIAL = 206 };
 
@@ -25,7 +26,7 @@ typedef struct {
     const char *failure;  // why it did
     bool may_pass;        // that failure is the network's, not one of settings or certificates
     const char *redirect; // an absolute URL, or NULL
-    ARRAY(const char *) headers;
+    Names headers;
 } HttpResponse;
 
 const char *http_header(const HttpResponse *response, const char *name); // NULL if absent
@@ -52,3 +53,18 @@ typedef struct {
 // Follows redirects, and passes on the body of a successful response only.
 Status http_get(Http *http, const char *url, long patience_seconds, const HttpBody *body,
                 HttpResponse *response, Error *error);
+
+enum { HTTP_RETRIES = 5 };
+
+typedef struct {
+    int32_t limit; // of retries
+    int32_t done;
+    const Progress *progress;
+} Retries;
+
+// Whether the server answered, and said that it cannot serve just now.
+bool http_is_busy(const HttpResponse *response);
+
+// If another try may succeed and one is left, tells the user `why`, waits, and returns true. Like
+// huggingface_hub, it waits 1, 2, 4, 8 and 8 seconds, or as long as the server asks.
+bool http_back_off(Retries *retries, const HttpResponse *response, const char *why);

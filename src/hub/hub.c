@@ -7,6 +7,7 @@
 #include "hub/hub.h"
 
 #include "base/file.h"
+#include "base/hash.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "format/json.h"
@@ -20,7 +21,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #define NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
@@ -36,7 +36,7 @@ struct Hub {
     const char *home, *locks;      // the repository's folders in the cache
     const char *ref;               // the revision's file there
     const char *commit, *snapshot; // NULL until pinned
-    ARRAY(const char *) absent;    // as .no_exist has them, if the cache can be written
+    Names absent;                  // as .no_exist has them, if the cache can be written
     int32_t retries;
     bool offline;
     bool answered;    // about some file
@@ -286,8 +286,8 @@ static Status read_description(Hub *hub, const HttpResponse *response, Download 
     if (is_hex(*blob, SHA1_DIGITS) || is_hex(*blob, SHA256_DIGITS))
         download->hash = *blob;
     else
-        *blob = pool_format(&hub->pool, "%016" PRIx64 "-%016" PRIx64, XXH3_64bits(tag, strlen(tag)),
-                            XXH3_64bits(download->name, strlen(download->name)));
+        *blob = pool_format(&hub->pool, "%016" PRIx64 "-%016" PRIx64, hash_text(tag, 0),
+                            hash_text(download->name, 0));
     return POOL_STATUS(&hub->pool, error);
 }
 
@@ -421,7 +421,8 @@ Status hub_fetch(Hub *hub, const char *file, HubNeed need, bool *found, Error *e
                 file, error);
         TRY(ask_hub(hub, file, need, error));
     }
-    *found = hub_find_in_cache(hub, file) == HUB_PRESENT;
+    if (found)
+        *found = hub_find_in_cache(hub, file) == HUB_PRESENT;
     return POOL_STATUS(&hub->pool, error);
 }
 
@@ -447,10 +448,9 @@ static Status fetch_listed(Hub *hub, Bytes text, const char *folder, const char 
     if (status == STATUS_BAD_INPUT) // a mirror's page for any address that it does not know
         return STATUS_OK;
     for (size_t i = 0; status == STATUS_OK && i < json_array_size(entries); i++) {
-        const char *file = json_string_value(json_object_get(json_array_get(entries, i), "path"));
-        bool found = false;
+        const char *file = json_text(json_array_get(entries, i), "path");
         if (file && text_starts_with(file, folder) && text_ends_with(file, ending))
-            status = hub_fetch(hub, file, HUB_MUST_ASK, &found, error);
+            status = hub_fetch(hub, file, HUB_MUST_ASK, NULL, error);
     }
     json_decref(entries);
     return status;

@@ -2,8 +2,9 @@
 // It obeys that library's environment variables: HF_HOME, HF_TOKEN, HF_ENDPOINT and the rest.
 #pragma once
 
-#include "base/pool.h"
 #include "base/progress.h"
+
+#include <stdbool.h>
 
 typedef struct Hub Hub;
 
@@ -29,7 +30,8 @@ typedef enum {
 } HubNeed;
 
 // `file` is a name, or "folder/name". The first fetch pins the revision to a commit, from which all
-// later files come: the cached commit, if it has that file and the Hub does not answer.
+// later files come: the cached commit, if it has that file and the Hub does not answer. `found`
+// may be NULL.
 Status hub_fetch(Hub *hub, const char *file, HubNeed need, bool *found, Error *error);
 
 // Fetches a top-level folder's files whose names have that ending. Call hub_fetch first.

@@ -48,8 +48,8 @@ static Status read_token(Pool *pool, const char *path, HubSettings *settings, Er
     const char *place = text ? "HF_TOKEN" : path;
     char *stored = NULL;
     int64_t size = 0;
-    Error ignored; // public models need no token
-    if (!text && file_read_whole(pool, path, 16 * KIB, &stored, &size, &ignored) == STATUS_OK)
+    // A file that cannot be read is no error, since public models need no token.
+    if (!text && file_read_whole(pool, path, 16 * KIB, &stored, &size, IGNORED_ERROR) == STATUS_OK)
         text = stored;
     if (!text)
         return STATUS_OK;

@@ -15,9 +15,8 @@ bool token_list_has(const TokenList *list, int32_t id) {
 }
 
 static void add_id(const json_t *value, Pool *pool, TokenList *list) {
-    json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
-    if (id >= 0 && id <= INT32_MAX && !token_list_has(list, (int32_t)id))
-        ARRAY_PUSH(pool, list, (int32_t)id);
+    if (json_id(value) >= 0 && !token_list_has(list, json_id(value)))
+        ARRAY_PUSH(pool, list, json_id(value));
 }
 
 static void add_ids(const json_t *settings, Pool *pool, TokenList *list) {
@@ -84,12 +83,11 @@ static bool is_end(const TokenizerFiles *tokenizer, int64_t id) {
 static Status adopt_one(json_t *settings, const char *field, int64_t named,
                         const char *const *words, const TokenizerFiles *tokenizer,
                         int64_t vocabulary, Error *error) {
-    const json_t *old = json_object_get(settings, field);
-    int64_t id = json_is_integer(old) ? json_integer_value(old) : -1;
+    int64_t id = json_id(json_object_get(settings, field));
     if (named >= 0 || !(is_marker(tokenizer, id, words) || is_end(tokenizer, id)))
         id = named;
     json_t *value = id >= 0 && id < vocabulary ? json_integer(id) : json_null();
-    return json_object_set_new(settings, field, value) == 0 ? STATUS_OK : FAIL_NO_MEMORY(error);
+    return json_put(settings, field, value, error);
 }
 
 // If an end token does not fit, the settings are another tokenizer's, and so are their other ids.

@@ -3,10 +3,7 @@
 
 #include "format/staged_folder.h"
 #include "model/export_adapter.h"
-#include "model/merger.h"
-#include "model/weights.h"
-
-static const int64_t DEFAULT_FILE_LIMIT = 5000000000;
+#include "model/export_weights.h"
 
 static Status describe_within(StagedFolder *scratch, DescriptionRequest request,
                               Snapshot *description, Error *error) {
@@ -27,52 +24,6 @@ Status export_describe(const DescriptionRequest *request, Snapshot *description,
     return status;
 }
 
-// The exported model's tensors are the graph's parameters, without those of adapters.
-typedef struct {
-    Merger merger;
-    Pool pool;
-    ARRAY(NamedShape) tensors;
-    ARRAY(int32_t) parameters;
-} TensorList;
-
-static Status read_merged(void *context, int32_t tensor, Range elements, float *out, Error *error) {
-    TensorList *list = context;
-    return merger_read(&list->merger, list->parameters.items[tensor], elements, out, error);
-}
-
-static Status write_listed(const Export *request, TensorList *list, const StagedFolder *staged,
-                           Error *error) {
-    const Graph *graph = request->graph;
-    for (int32_t i = 0; i < graph->parameters.count; i++) {
-        const Parameter *parameter = &graph->parameters.items[i];
-        if (parameter->in_adapter)
-            continue;
-        ARRAY_PUSH(&list->pool, &list->tensors,
-                   (NamedShape){parameter->name, parameter_shape(parameter)});
-        ARRAY_PUSH(&list->pool, &list->parameters, i);
-    }
-    TRY(POOL_STATUS(&list->pool, error));
-    TensorStream stream = {
-        .tensors = list->tensors.items,
-        .count = list->tensors.count,
-        .type = request->type,
-        .read = read_merged,
-        .context = list,
-        .progress = request->progress,
-        .task = "saving the model",
-    };
-    int64_t limit = request->file_limit ? request->file_limit : DEFAULT_FILE_LIMIT;
-    return tensors_write_folder(&stream, staged->path, limit, staged->checksums, error);
-}
-
-static Status write_weights(const Export *request, const StagedFolder *staged, Error *error) {
-    TensorList list = {.merger = {.request = request}};
-    Status status = write_listed(request, &list, staged, error);
-    pool_free(&list.merger.pool);
-    pool_free(&list.pool);
-    return status;
-}
-
 // With a config.json beside it, transformers would take an adapter's folder for a model's.
 static Status write_description(const Export *request, bool adapter, const char *folder,
                                 Error *error) {
@@ -84,7 +35,7 @@ static Status write_description(const Export *request, bool adapter, const char 
         if (!adapter || !of_model)
             TRY(snapshot_restore(description, file, folder, error));
     }
-    return STATUS_OK;
+    return adapter ? adapter_write_config(request, folder, error) : STATUS_OK;
 }
 
 static Status stage_and_commit(StagedFolder *staged, const Export *request, bool adapter,
@@ -98,8 +49,7 @@ static Status stage_and_commit(StagedFolder *staged, const Export *request, bool
         staged_take_access(staged, precedent);
     }
     TRY(write_description(request, adapter, staged->path, error));
-    TRY(adapter ? adapter_write(request, staged->path, error)
-                : write_weights(request, staged, error));
+    TRY(export_weights(request, adapter, staged, error));
     Author author = request->author;
     for (int32_t index = 0; index < COUNT_OF(request->inputs); index++)
         if (request->inputs[index] && path_lies_within(request->inputs[index], staged->target))

@@ -1,13 +1,10 @@
-// Writes LoRA's adapters under the names and with the config that PEFT reads.
+// Writes the config that tells PEFT which layers have adapters, and of what kind.
 #include "model/export_adapter.h"
 
 #include "base/text.h"
-#include "model/weights.h"
 
 #include <math.h>
 
-#define ADAPTER_TENSORS_FILE "adapter_model.safetensors"
-#define PEFT_PREFIX "base_model.model."
 #define WEIGHT_ENDING ".weight"
 
 static const char *base_name(const Graph *graph, int32_t adapter) {
@@ -66,7 +63,7 @@ static bool name_base_model(json_t *config, const char *model) {
     return json_object_update_new(config, names) == 0;
 }
 
-static Status write_config(const Export *request, const char *folder, Error *error) {
+Status adapter_write_config(const Export *request, const char *folder, Error *error) {
     const Graph *graph = request->graph;
     const Adapter *first = &graph->adapters.items[0];
     json_t *alpha = first->alpha == floor(first->alpha) ? json_integer((json_int_t)first->alpha)
@@ -87,50 +84,5 @@ static Status write_config(const Export *request, const char *folder, Error *err
     Status status =
         made ? json_write_into(folder, ADAPTER_CONFIG_FILE, config, error) : FAIL_NO_MEMORY(error);
     json_decref(config);
-    return status;
-}
-
-// The file's tensors are each adapter's A and then its B.
-static int32_t parameter_of_tensor(const Graph *graph, int32_t tensor) {
-    const Adapter *adapter = &graph->adapters.items[tensor / 2];
-    return tensor % 2 ? adapter->b : adapter->a;
-}
-
-static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
-    const Export *request = context;
-    return request->read(request->context, parameter_of_tensor(request->graph, tensor), elements,
-                         out, error);
-}
-
-static Status write_tensors(Export request, const char *folder, Pool *pool, Error *error) {
-    const Graph *graph = request.graph;
-    int32_t count = 2 * graph->adapters.count;
-    NamedShape *tensors = POOL_NEW(pool, NamedShape, count);
-    for (int32_t i = 0; tensors && i < count; i++) {
-        const Parameter *parameter = &graph->parameters.items[parameter_of_tensor(graph, i)];
-        tensors[i] = (NamedShape){pool_format(pool, PEFT_PREFIX "%s", parameter->name),
-                                  parameter_shape(parameter)};
-    }
-    TRY(POOL_STATUS(pool, error));
-    TensorStream stream = {
-        .tensors = tensors,
-        .count = count,
-        .type = TYPE_FP32,
-        .read = read_tensor,
-        .context = &request,
-        .progress = request.progress,
-        .task = "saving the adapter",
-    };
-    char path[PATH_MAX];
-    Digest digest;
-    TRY(path_join(path, folder, ADAPTER_TENSORS_FILE, error));
-    return tensors_write_file(&stream, path, &digest, error);
-}
-
-Status adapter_write(const Export *request, const char *folder, Error *error) {
-    TRY(write_config(request, folder, error));
-    Pool pool = {0};
-    Status status = write_tensors(*request, folder, &pool, error);
-    pool_free(&pool);
     return status;
 }

@@ -1,7 +1,7 @@
-// Writes LoRA's adapters as PEFT's files.
+// Describes LoRA's adapters as PEFT reads them.
 #pragma once
 
 #include "model/export.h"
 
-// Writes adapter_config.json and adapter_model.safetensors into a folder that exists.
-Status adapter_write(const Export *request, const char *folder, Error *error);
+// Writes adapter_config.json into a folder that exists.
+Status adapter_write_config(const Export *request, const char *folder, Error *error);

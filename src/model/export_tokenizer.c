@@ -43,8 +43,7 @@ static Status copy_files(const char *path, const char *folder, Error *error) {
 static Status set(Amendment *amendment, const char *field, json_t *value) {
     json_t *settings = amendment->files->settings;
     amendment->changed |= !json_equal(value, json_object_get(settings, field));
-    return json_object_set_new(settings, field, value) == 0 ? STATUS_OK
-                                                            : FAIL_NO_MEMORY(amendment->error);
+    return json_put(settings, field, value, amendment->error);
 }
 
 // Ids that a run was given are taken to come from AutoTokenizer on the source, so for them the
@@ -97,8 +96,8 @@ static Status name_class(Amendment *amendment) {
     TokenizerClass named = tokenizer_class_find(settings, NULL);
     if (!keeps_class(amendment, &class))
         return take_generic_class(amendment);
-    bool is_named = json_is_string(json_object_get(settings, "tokenizer_class")) &&
-                    tokenizer_class_is(&named, class.name);
+    bool is_named =
+        json_text(settings, "tokenizer_class") && tokenizer_class_is(&named, class.name);
     if (tokenizer_class_is(&class, GENERIC_TOKENIZER_CLASS))
         return is_named ? STATUS_OK : take_generic_class(amendment);
     TRY(turn_off_defaults(amendment, &class));
@@ -121,8 +120,7 @@ static Status name_end_token(Amendment *amendment) {
     if (!map)
         return STATUS_OK;
     map = json_with_member(map, "eos_token", json_string(name));
-    Status status = map ? json_write_into(amendment->folder, SPECIAL_TOKENS_FILE, map, error)
-                        : FAIL_NO_MEMORY(error);
+    Status status = json_write_into(amendment->folder, SPECIAL_TOKENS_FILE, map, error);
     json_decref(map);
     return status;
 }
@@ -146,8 +144,7 @@ static json_t *make_decoder(const json_t *added) {
 static Status list_added_tokens(Amendment *amendment) {
     TokenizerFiles *files = amendment->files;
     if (!json_equal(files->added, json_object_get(files->tree, "added_tokens"))) {
-        if (json_object_set(files->tree, "added_tokens", files->added) != 0)
-            return FAIL_NO_MEMORY(amendment->error);
+        TRY(json_put(files->tree, "added_tokens", json_incref(files->added), amendment->error));
         TRY(json_write_into(amendment->folder, TOKENIZER_FILE, files->tree, amendment->error));
         amendment->changed = true;
     }
@@ -177,7 +174,7 @@ Status tokenizer_export(TokenizerFiles *files, const char *path, const char *fol
     TRY(is_bytes ? byte_tokenizer_write(folder, error) : copy_files(path, folder, error));
     if (end->literally)
         return STATUS_OK;
-    Status status = tokenizer_files_open(files, is_bytes ? folder : path, error);
+    Status status = tokenizer_files_open(files, is_bytes ? folder : path, false, error);
     if (status == STATUS_OK)
         return amend(&(Amendment){files, folder, config, end, .error = error});
     // A run without text may bring a tokenizer of any kind, which is then only copied.

@@ -49,7 +49,7 @@ Status side_files_copy_templates(const char *from, const char *to, Error *error)
 
 typedef struct {
     Pool pool;
-    ARRAY(const char *) files;
+    Names files;
     FetchFile *fetch; // or NULL
     void *context;
     bool complete; // all were found
@@ -109,19 +109,13 @@ static Status find_modules(Modules *modules, const char *from, const json_t *set
     return POOL_STATUS(&modules->pool, error);
 }
 
-static Status copy_modules(Modules *modules, const char *from, const char *to, json_t *settings,
-                           Error *error) {
-    TRY(find_modules(modules, from, settings, error));
-    if (!modules->complete)
-        json_object_del(settings, "auto_map");
-    for (int32_t i = 0; modules->complete && i < modules->files.count; i++)
-        TRY(side_file_copy(from, to, modules->files.items[i], error));
-    return STATUS_OK;
-}
-
 Status side_files_copy_code(const char *from, const char *to, json_t *settings, Error *error) {
     Modules modules = {0};
-    Status status = copy_modules(&modules, from, to, settings, error);
+    Status status = find_modules(&modules, from, settings, error);
+    if (!modules.complete)
+        json_object_del(settings, "auto_map");
+    for (int32_t i = 0; status == STATUS_OK && modules.complete && i < modules.files.count; i++)
+        status = side_file_copy(from, to, modules.files.items[i], error);
     pool_free(&modules.pool);
     return status;
 }

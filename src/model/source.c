@@ -124,11 +124,6 @@ static Status fetch_required(Hub *hub, const char *name, const char *file, Error
     return found ? STATUS_OK : FAIL(error, STATUS_BAD_INPUT, "%s on the Hub has no %s", name, file);
 }
 
-static Status fetch_optional(Hub *hub, const char *file, HubNeed need, Error *error) {
-    bool found = false;
-    return hub_fetch(hub, file, need, &found, error);
-}
-
 static bool is_cached(Hub *hub, const char *file) {
     return hub_find_in_cache(hub, file) == HUB_PRESENT;
 }
@@ -147,16 +142,14 @@ typedef struct {
 
 static Status fetch_module(void *context, const char *name, Error *error) {
     const CodeFetch *fetch = context;
-    return fetch_optional(fetch->hub, name, fetch->need, error);
+    return hub_fetch(fetch->hub, name, fetch->need, NULL, error);
 }
 
 // Fetches the code that the file `name` refers to. It is only copied into exports, never run.
 static Status fetch_code(Hub *hub, const char *name, HubNeed need, Error *error) {
-    char path[PATH_MAX];
-    TRY(path_join(path, hub_folder(hub), name, error));
     json_t *settings = NULL;
-    Status status = json_read_object(path, 64 * MIB, &settings, error);
-    if (status != STATUS_OK) // if it is absent or at fault, that is for its reader to judge
+    Status status = json_read_if_present(hub_folder(hub), name, 64 * MIB, &settings, error);
+    if (status != STATUS_OK) // if it is at fault, that is for its reader to judge
         return status == STATUS_BAD_INPUT ? STATUS_OK : status;
     status = side_files_fetch_code(hub_folder(hub), settings, fetch_module, &(CodeFetch){hub, need},
                                    error);
@@ -165,7 +158,7 @@ static Status fetch_code(Hub *hub, const char *name, HubNeed need, Error *error)
 }
 
 static Status fetch_config_companions(Hub *hub, HubNeed need, Error *error) {
-    TRY(fetch_optional(hub, GENERATION_FILE, need, error));
+    TRY(hub_fetch(hub, GENERATION_FILE, need, NULL, error));
     return fetch_code(hub, CONFIG_FILE, need, error);
 }
 
@@ -195,14 +188,14 @@ static Status fetch_tokenizer(Hub *hub, const SourceRequest *request, Error *err
     bool has_settings = hub_find_in_cache(hub, TOKENIZER_SETTINGS_FILE) != HUB_UNKNOWN;
     HubNeed need = need_unless(hub, cached && has_settings);
     if (cached && !request->cache_only)
-        TRY(fetch_optional(hub, TOKENIZER_SETTINGS_FILE, HUB_MUST_ASK, error));
+        TRY(hub_fetch(hub, TOKENIZER_SETTINGS_FILE, HUB_MUST_ASK, NULL, error));
     for (const char *const *file = tokenizer_file_names + 1; *file; file++)
-        TRY(fetch_optional(hub, *file, need, error));
+        TRY(hub_fetch(hub, *file, need, NULL, error));
     TRY(fetch_config_companions(hub, need, error));
     TRY(fetch_code(hub, TOKENIZER_SETTINGS_FILE, need, error));
     TRY(hub_fetch_folder(hub, TEMPLATES_FOLDER, ".jinja", need, error));
     // Offline, cached weights are enough: token files need no tokenizer.
-    return fetch_optional(hub, TOKENIZER_FILE, request->weights ? need : HUB_MUST_ASK, error);
+    return hub_fetch(hub, TOKENIZER_FILE, request->weights ? need : HUB_MUST_ASK, NULL, error);
 }
 
 // Finds a fault in the config before gigabytes are downloaded for nothing.

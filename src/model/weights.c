@@ -6,7 +6,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -68,11 +67,8 @@ typedef struct {
 
 static ShapeText shape_text(Shape shape) {
     ShapeText out = {""};
-    for (int32_t axis = 0; axis < shape.rank; axis++) {
-        size_t used = strlen(out.text);
-        snprintf(out.text + used, sizeof out.text - used, "%s%" PRId64, axis ? ", " : "",
-                 shape.sizes[axis]);
-    }
+    for (int32_t axis = 0; axis < shape.rank; axis++)
+        text_append(out.text, sizeof out.text, "%s%" PRId64, axis ? ", " : "", shape.sizes[axis]);
     return out;
 }
 

@@ -20,7 +20,7 @@ static bool is_set(const json_t *entry, const char *flag) {
 
 static Status load_token(Pool *pool, AddedTokens *added, const json_t *entry,
                          const Normalizer *normalizer, Error *error) {
-    const char *content = json_string_value(json_object_get(entry, "content"));
+    const char *content = json_text(entry, "content");
     AddedToken token = {
         .id = (int32_t)json_integer_value(json_object_get(entry, "id")),
         .special = is_set(entry, "special"),
@@ -29,7 +29,6 @@ static Status load_token(Pool *pool, AddedTokens *added, const json_t *entry,
         .strips_right = is_set(entry, "rstrip"),
     };
     bool normalized = is_set(entry, "normalized");
-    token.written = pool_copy_text(pool, content);
     int64_t size = (int64_t)strlen(content);
     Normalized form = {0};
     if (normalized && !normalize(normalizer, pool, &form, false, &content, &size))
@@ -37,7 +36,7 @@ static Status load_token(Pool *pool, AddedTokens *added, const json_t *entry,
     token.size = (int32_t)size;
     token.content = pool_format(pool, "%.*s", token.size, content);
     AddedStage stage = normalized ? ADDED_NORMALIZED : ADDED_RAW;
-    if (!token.written || !token.content || !ARRAY_PUSH(pool, &added->sets[stage], token))
+    if (!token.content || !ARRAY_PUSH(pool, &added->sets[stage], token))
         return FAIL_NO_MEMORY(error);
     added->is_first_byte[stage][(uint8_t)*content] = true;
     added->is_last_byte[(uint8_t)content[size - 1]] = true;
@@ -59,14 +58,6 @@ Status added_tokens_load(Pool *pool, AddedTokens *added, const TokenizerFiles *f
             qsort(added->sets[stage].items, (size_t)added->sets[stage].count, sizeof(AddedToken),
                   compare_tokens);
     return STATUS_OK;
-}
-
-int32_t added_tokens_id(const AddedTokens *added, const char *written) {
-    for (int stage = 0; stage < ADDED_STAGES; stage++)
-        for (int32_t i = 0; i < added->sets[stage].count; i++)
-            if (strcmp(added->sets[stage].items[i].written, written) == 0)
-                return added->sets[stage].items[i].id;
-    return -1;
 }
 
 // Finds the first token whose byte at `depth` is at least `byte`. All agree before that depth.

@@ -7,7 +7,6 @@
 #include "tokenizer/normalizer.h"
 
 typedef struct {
-    const char *written; // as in the file
     const char *content; // as it is looked for
     int32_t size, id;
     bool special, single_word, strips_left, strips_right;
@@ -27,8 +26,6 @@ typedef struct {
 // `added` must be zeroed.
 Status added_tokens_load(Pool *pool, AddedTokens *added, const TokenizerFiles *files,
                          const Normalizer *normalizer, Error *error);
-
-int32_t added_tokens_id(const AddedTokens *added, const char *written); // -1 if there is none
 
 // Zero a match before the first search.
 typedef struct {

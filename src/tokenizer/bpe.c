@@ -66,8 +66,7 @@ static Status load_vocabulary(Pool *pool, Bpe *bpe, Fields *model, json_t *vocab
     json_t *value = NULL;
     size_t spelt_size = 0;
     json_object_foreach(vocabulary, token, value) {
-        json_int_t id = json_is_integer(value) ? json_integer_value(value) : NONE;
-        if (id < 0 || id >= INT32_MAX)
+        if (json_id(value) == NONE)
             return FAIL(model->error, STATUS_BAD_INPUT,
                         "%s: the id of the token \"%s\" is not a whole number from 0 to %d",
                         model->file, token, INT32_MAX - 1);
@@ -85,7 +84,7 @@ static Status load_vocabulary(Pool *pool, Bpe *bpe, Fields *model, json_t *vocab
     for (int32_t byte = 0; byte < 256; byte++)
         bpe->byte_ids[byte] = NONE;
     json_object_foreach(vocabulary, token, value) {
-        int32_t id = (int32_t)json_integer_value(value);
+        int32_t id = json_id(value);
         int32_t size = byte_alphabet_read(token, bytes);
         if (size == 1)
             bpe->byte_ids[(uint8_t)*bytes] = id;
@@ -98,8 +97,7 @@ static Status load_vocabulary(Pool *pool, Bpe *bpe, Fields *model, json_t *vocab
 }
 
 static int32_t find_id(const json_t *vocabulary, const char *token) {
-    const json_t *id = json_object_get(vocabulary, token);
-    return id ? (int32_t)json_integer_value(id) : NONE;
+    return json_id(json_object_get(vocabulary, token));
 }
 
 // A merge is written as "left right" or as ["left", "right"]. Ids that are not found stay NONE.

@@ -26,9 +26,8 @@ static void load_fallback(Characters *characters, const json_t *vocabulary, bool
     for (int32_t byte = 0; byte < 256; byte++) {
         char token[16];
         snprintf(token, sizeof token, "<0x%02X>", (unsigned)byte);
-        const json_t *id = used ? json_object_get(vocabulary, token) : NULL;
-        characters->fallback_ids[byte] = id ? (int32_t)json_integer_value(id) : -1;
-        characters->spells_everything &= id != NULL;
+        characters->fallback_ids[byte] = used ? json_id(json_object_get(vocabulary, token)) : -1;
+        characters->spells_everything &= characters->fallback_ids[byte] >= 0;
     }
 }
 
@@ -47,7 +46,7 @@ Status characters_load(Pool *pool, Characters *characters, Fields *model, json_t
         characters->ids[point] = -1;
     json_object_foreach(vocabulary, token, id) {
         if (only_character(token) >= 0)
-            characters->ids[only_character(token)] = (int32_t)json_integer_value(id);
+            characters->ids[only_character(token)] = json_id(id);
     }
     load_fallback(characters, vocabulary, field_flag(model, "byte_fallback", false));
     return model->status;

@@ -23,7 +23,7 @@ static void read_settings(Steps *steps, StepKind kind, Fields *fields) {
     if (kind == METASPACE)
         steps->mark = field_text(fields, "replacement", "");
     if (kind == REPLACE)
-        steps->mark = json_string_value(json_object_get(field_find(fields, "pattern"), "String"));
+        steps->mark = json_text(field_find(fields, "pattern"), "String");
     if ((kind == METASPACE || kind == REPLACE) &&
         (!steps->mark || !*steps->mark || (kind == REPLACE && !writes_space)))
         field_refuse(fields, "type", "it is supported only to turn a String into a space");
@@ -109,8 +109,7 @@ Status decoder_load(Pool *pool, Spellings *spellings, Fields *root, json_t *voca
     const char *text = NULL;
     json_t *id = NULL;
     json_object_foreach(vocabulary, text, id) {
-        spellings->items[spellings->count++] =
-            (Spelling){(int32_t)json_integer_value(id), .text.bytes = text};
+        spellings->items[spellings->count++] = (Spelling){json_id(id), .text.bytes = text};
     }
     for (int stage = 0; stage < ADDED_STAGES; stage++)
         for (int32_t i = 0; i < added->sets[stage].count; i++) {

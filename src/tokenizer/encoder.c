@@ -145,7 +145,7 @@ static Status encode(Encoder *encoder, Place place, const char *text, int64_t si
                     text_bytes(TEXT_LIMIT).text, text_bytes(size).text);
     Ids *ids = &encoder->ids;
     ids->count = 0;
-    if (!ARRAY_RESERVE(&encoder->pool, ids, size + 1))
+    if (!ARRAY_RESERVE(&encoder->pool, ids, size))
         return FAIL_NO_MEMORY(error);
     if (encoder->pipeline->plain_bytes) {
         for (int64_t i = 0; i < size; i++)

@@ -47,8 +47,8 @@ static Status read_step(Normalizer *normalizer, const json_t *step, const Fields
     } else if (!byte_level && strcmp(type, "Prepend") == 0 && normalizer->first.size == 0) {
         normalizer->first = field_mark(&fields, "prepend");
     } else if (!byte_level && strcmp(type, "Replace") == 0 && normalizer->space.size == 0) {
-        const json_t *pattern = json_object_get(field_find(&fields, "pattern"), "String");
-        if (!json_is_string(pattern) || strcmp(json_string_value(pattern), " ") != 0)
+        const char *pattern = json_text(field_find(&fields, "pattern"), "String");
+        if (!pattern || strcmp(pattern, " ") != 0)
             field_refuse(&fields, "type", "its pattern must be the String \" \"");
         normalizer->space = field_mark(&fields, "content");
     } else {

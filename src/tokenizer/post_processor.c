@@ -7,12 +7,11 @@ static Status add_ids(Pool *pool, Ids *prefix, const json_t *ids, Fields *fields
     if (!json_is_array(ids))
         field_refuse(fields, "type", "its template names a token that \"special_tokens\" lacks");
     for (size_t i = 0; i < json_array_size(ids); i++) {
-        const json_t *value = json_array_get(ids, i);
-        json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
-        if (id < 0 || id >= INT32_MAX)
+        int32_t id = json_id(json_array_get(ids, i));
+        if (id < 0)
             field_refuse(fields, "type", "its ids must be whole numbers from 0 to %d",
                          INT32_MAX - 1);
-        else if (!ARRAY_PUSH(pool, prefix, (int32_t)id))
+        else if (!ARRAY_PUSH(pool, prefix, id))
             return FAIL_NO_MEMORY(fields->error);
     }
     return fields->status;
@@ -24,7 +23,7 @@ static Status read_template(Pool *pool, Ids *prefix, Fields *fields) {
     const json_t *pieces = field_find(fields, "single");
     for (size_t i = 0; i < json_array_size(pieces); i++) {
         const json_t *special = json_object_get(json_array_get(pieces, i), "SpecialToken");
-        const char *name = json_string_value(json_object_get(special, "id"));
+        const char *name = json_text(special, "id");
         if (!name)
             break;
         const json_t *token = json_object_get(field_find(fields, "special_tokens"), name);

@@ -149,8 +149,8 @@ static Status read_split(Reading *reading, Fields *fields) {
     TRY(fields->status);
     // "invert" swaps matches and gaps, which makes no difference when both are kept.
     const json_t *pattern = field_find(fields, "pattern");
-    const char *regex = json_string_value(json_object_get(pattern, "Regex"));
-    const char *literal = json_string_value(json_object_get(pattern, "String"));
+    const char *regex = json_text(pattern, "Regex");
+    const char *literal = json_text(pattern, "String");
     if (regex)
         return add_regex(reading, regex, fields);
     reading->has_other_pattern = true;

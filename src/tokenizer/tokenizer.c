@@ -2,13 +2,13 @@
 #include "tokenizer/tokenizer.h"
 
 #include "base/file.h"
+#include "base/hash.h"
 #include "tokenizer/decoder.h"
 #include "tokenizer/pipeline.h"
 #include "tokenizer/post_processor.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 
 enum { BYTES_END_TOKEN = 256 };
 
@@ -27,16 +27,14 @@ static bool is_plain_bytes(const TokenizerOptions *options) {
 // Fails if the path is, or holds, a tokenizer in a format that came before tokenizer.json.
 static Status refuse_older_format(const char *path, Error *error) {
     static const char *const names[] = {"tokenizer.model", "vocab.json", "merges.txt"};
-    for (int32_t i = 0; i < COUNT_OF(names); i++) {
-        char inside[PATH_MAX];
-        TRY(path_join(inside, path, names[i], error));
-        if (path_exists(inside) || (path_exists(path) && strcmp(path_name(path), names[i]) == 0))
+    for (int32_t i = 0; i < COUNT_OF(names); i++)
+        if (folder_has(path, names[i]) ||
+            (path_exists(path) && strcmp(path_name(path), names[i]) == 0))
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: %s cannot be read, only tokenizer.json; write that with transformers, "
                         "by AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW), and give "
                         "--tokenizer NEW",
                         path, names[i]);
-    }
     return STATUS_OK;
 }
 
@@ -54,16 +52,13 @@ static Status open_files(const TokenizerOptions *options, TokenizerFiles *files,
     if (!path_exists(place.file))
         return FAIL(error, STATUS_BAD_INPUT, "text needs a tokenizer, and there is no %s; %s",
                     place.file, advice);
-    return (options->literally ? tokenizer_files_open_literally : tokenizer_files_open)(files, path,
-                                                                                        error);
+    return tokenizer_files_open(files, path, options->literally, error);
 }
 
 // Accepts a token as the file spells it, or text that encodes to one token. Gives -1 otherwise.
-static Status find_token(const Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
+static Status find_token(const Tokenizer *tokenizer, const TokenizerFiles *files, const char *text,
                          int32_t *id, Error *error) {
-    const json_t *known = json_object_get(vocabulary, text);
-    *id = known ? (int32_t)json_integer_value(known)
-                : added_tokens_id(&tokenizer->pipeline.added, text);
+    *id = tokenizer_files_id(files, text);
     json_t *valid_utf8 = *id < 0 ? json_string(text) : NULL;
     if (!valid_utf8)
         return STATUS_OK;
@@ -80,9 +75,9 @@ static Status find_token(const Tokenizer *tokenizer, const json_t *vocabulary, c
     return status;
 }
 
-static Status set_end_token(Tokenizer *tokenizer, const json_t *vocabulary, const char *text,
+static Status set_end_token(Tokenizer *tokenizer, const TokenizerFiles *files, const char *text,
                             Error *error) {
-    TRY(find_token(tokenizer, vocabulary, text, &tokenizer->end_token, error));
+    TRY(find_token(tokenizer, files, text, &tokenizer->end_token, error));
     if (tokenizer->end_token < 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--end-token: the end token \"%s\" is not one token of the tokenizer; give the "
@@ -101,10 +96,9 @@ static int32_t default_end_token(const TokenizerOptions *options, const Tokenize
 static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *options,
                                const TokenizerFiles *files, Error *error) {
     if (options->end_token)
-        return set_end_token(tokenizer, files->vocabulary, options->end_token, error);
+        return set_end_token(tokenizer, files, options->end_token, error);
     if (options->literally && files->names_end)
-        return set_end_token(tokenizer, files->vocabulary, tokenizer_files_name(files, "eos_token"),
-                             error);
+        return set_end_token(tokenizer, files, tokenizer_files_name(files, "eos_token"), error);
     tokenizer->end_token = default_end_token(options, files);
     if (tokenizer->end_token < 0)
         return FAIL(error, STATUS_BAD_INPUT,
@@ -116,7 +110,8 @@ static Status choose_end_token(Tokenizer *tokenizer, const TokenizerOptions *opt
 
 // Truncation and padding are left out: the rows' length decides both.
 static Status load_stages(Tokenizer *tokenizer, const TokenizerOptions *options,
-                          const TokenizerFiles *files, Error *error) {
+                          TokenizerFiles *files, Error *error) {
+    TRY(open_files(options, files, error));
     Fields root = {files->tree, files->place.file, .error = error};
     Fields model = {field_find(&root, "model"), root.file, "model", .error = error};
     Pool *pool = &tokenizer->pool;
@@ -132,21 +127,12 @@ static Status load_stages(Tokenizer *tokenizer, const TokenizerOptions *options,
     return choose_end_token(tokenizer, options, files, error);
 }
 
-static Status load(Tokenizer *tokenizer, const TokenizerOptions *options, Error *error) {
-    if (is_plain_bytes(options)) {
-        tokenizer->pipeline.plain_bytes = true;
-        tokenizer->end_token = BYTES_END_TOKEN;
-        tokenizer->pipeline.bpe.unknown = -1;
-        TRY(decoder_load_plain_bytes(&tokenizer->pool, &tokenizer->spellings, error));
-        return options->end_token ? set_end_token(tokenizer, NULL, options->end_token, error)
-                                  : STATUS_OK;
-    }
-    TokenizerFiles files = {0};
-    Status status = open_files(options, &files, error);
-    if (status == STATUS_OK)
-        status = load_stages(tokenizer, options, &files, error);
-    tokenizer_files_close(&files);
-    return status;
+static Status load_plain_bytes(Tokenizer *tokenizer, const char *end_token, Error *error) {
+    tokenizer->pipeline.plain_bytes = true;
+    tokenizer->end_token = BYTES_END_TOKEN;
+    tokenizer->pipeline.bpe.unknown = -1;
+    TRY(decoder_load_plain_bytes(&tokenizer->pool, &tokenizer->spellings, error));
+    return end_token ? set_end_token(tokenizer, &(TokenizerFiles){0}, end_token, error) : STATUS_OK;
 }
 
 Status tokenizer_load(Tokenizer **tokenizer, const TokenizerOptions *options, Error *error) {
@@ -155,7 +141,11 @@ Status tokenizer_load(Tokenizer **tokenizer, const TokenizerOptions *options, Er
     if (!*tokenizer)
         return FAIL_NO_MEMORY(error);
     (*tokenizer)->pool = pool;
-    Status status = load(*tokenizer, options, error);
+    TokenizerFiles files = {0};
+    Status status = is_plain_bytes(options)
+                        ? load_plain_bytes(*tokenizer, options->end_token, error)
+                        : load_stages(*tokenizer, options, &files, error);
+    tokenizer_files_close(&files);
     if (status != STATUS_OK) {
         tokenizer_free(*tokenizer);
         *tokenizer = NULL;
@@ -191,41 +181,34 @@ TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id) {
     return decoder_find(&tokenizer->spellings, id);
 }
 
-static Status hash_file(const char *path, uint64_t *hash, Error *error) {
-    Pool pool = {0};
-    char *bytes = NULL;
-    int64_t size = 0;
-    Status status = file_read_whole(&pool, path, TOKENIZER_FILE_LIMIT, &bytes, &size, error);
-    if (status == STATUS_OK)
-        *hash = XXH3_64bits_withSeed(bytes, (size_t)size, *hash);
-    pool_free(&pool);
-    return status;
-}
-
 // Of the files beside tokenizer.json only the effect counts, so that a checkpoint's amended copies
 // find the tokens that its run has cached.
-static Status hash_files(const TokenizerOptions *options, const TokenizerFiles *files,
+static Status hash_files(const TokenizerOptions *options, TokenizerFiles *files, Pool *pool,
                          uint64_t *hash, Error *error) {
+    TRY(open_files(options, files, error));
     int32_t settings[] = {options->end_token ? -1 : default_end_token(options, files),
                           tokenizer_files_split_special(files), options->literally};
     *hash = XXH3_64bits_withSeed(settings, sizeof settings, *hash);
     char *added = json_print(files->added, JSON_COMPACT);
     if (!added)
         return FAIL_NO_MEMORY(error);
-    *hash = XXH3_64bits_withSeed(added, strlen(added), *hash);
+    *hash = hash_text(added, *hash);
     free(added);
-    return hash_file(files->place.file, hash, error);
+    char *bytes = NULL;
+    int64_t size = 0;
+    TRY(file_read_whole(pool, files->place.file, TOKENIZER_FILE_LIMIT, &bytes, &size, error));
+    *hash = XXH3_64bits_withSeed(bytes, (size_t)size, *hash);
+    return STATUS_OK;
 }
 
 Status tokenizer_fingerprint(const TokenizerOptions *options, uint64_t *fingerprint, Error *error) {
-    const char *end = options->end_token;
-    *fingerprint = end ? XXH3_64bits(end, strlen(end)) : 0;
+    *fingerprint = options->end_token ? hash_text(options->end_token, 0) : 0;
     if (is_plain_bytes(options))
         return STATUS_OK;
     TokenizerFiles files = {0};
-    Status status = open_files(options, &files, error);
-    if (status == STATUS_OK)
-        status = hash_files(options, &files, fingerprint, error);
+    Pool pool = {0};
+    Status status = hash_files(options, &files, &pool, fingerprint, error);
+    pool_free(&pool);
     tokenizer_files_close(&files);
     return status;
 }

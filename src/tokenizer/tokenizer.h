@@ -2,8 +2,9 @@
 // It is written here because the tokenizers library has no C interface.
 #pragma once
 
-#include "base/pool.h"
 #include "tokenizer/encoder.h"
+
+#include <stdbool.h>
 
 typedef struct {
     const char *path;           // a folder, a tokenizer.json, or "bytes" (0-255, end token 256)

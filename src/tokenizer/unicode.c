@@ -3,7 +3,6 @@
 
 #include "base/size.h"
 
-#include <string.h>
 #include <utf8proc.h>
 
 #define NFC ((utf8proc_option_t)(UTF8PROC_STABLE | UTF8PROC_COMPOSE))

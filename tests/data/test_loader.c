@@ -1,5 +1,5 @@
-// How steps divide rows among ranks and passes. The data counts up from 0, so a token tells its
-// row and position.
+// How steps divide rows among ranks and micro-batches. The data counts up from 0, so a token tells
+// its row and position.
 #include "data/loader.h"
 
 #include "base/size.h"
@@ -66,14 +66,14 @@ static DataPosition check_step(Loader **loaders, const LoaderOptions *options, D
         StepData own;
         assert_ok(loader_begin_step(loaders[rank], position, &own, &error));
         assert_memory_equal(&own, &step, sizeof step);
-        int64_t share = 0;
+        int64_t own_rows = 0;
         for (int32_t micro_batch = 0; micro_batch < step.micro_batches; micro_batch++) {
             Batch batch;
             assert_ok(loader_fill(loaders[rank], micro_batch, &batch, &error));
             assert_in_range(batch.rows, 1, options->micro_batch);
-            share += check_batch(batch, facts.longest_row, (int32_t)facts.targets, &seen);
+            own_rows += check_batch(batch, facts.longest_row, (int32_t)facts.targets, &seen);
         }
-        assert_in_range(share, rows / options->ranks, most);
+        assert_in_range(own_rows, rows / options->ranks, most);
     }
     assert_int_equal(seen.targets, step.targets);
     for (int64_t place = 0; place < rows; place++, position.row++)

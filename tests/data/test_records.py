@@ -121,6 +121,8 @@ def test_ids_and_labels_are_read_as_given(read):
     rows = [{"input_ids": [0, 70000], "labels": [-100, 7]}, {"input_ids": [], "labels": []}]
     assert read("a.jsonl", lines(rows)) == read("a.csv", table(rows)) == rows
     assert read("a.jsonl", '{"input_ids": [1, 2.0]}') == [{"input_ids": [1, 2]}]
+    for spelling in ["[1,20]", "[ 1 ,\t20 ]", "[1,  2e1]"]:
+        assert read("a.jsonl", f'{{"input_ids": {spelling}}}') == [{"input_ids": [1, 20]}]
 
 
 PADDED = {"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}
@@ -168,6 +170,9 @@ REFUSED = {
     "turns.jsonl": (lines([{"prompt": CHAT, "completion": CHAT}]), "shardline-chat"),
     "negative.jsonl": ('{"input_ids": [1, -100]}', ', line 1: item 2 of the field "input_ids"'),
     "huge.jsonl": ('{"input_ids": [4294967297]}', ', line 1: item 1 of the field "input_ids"'),
+    "zeros.jsonl": ('{"input_ids": [1, 02]}', "must be at most 4 million whole numbers"),
+    "comma.jsonl": ('{"input_ids": [1,]}', "must be at most 4 million whole numbers"),
+    "trailing.csv": ("input_ids\n[1]2\n", "must be at most 4 million whole numbers"),
     "short.jsonl": ('{"input_ids": [1, 2], "labels": [1]}', '"labels" has 1 items for 2 ids'),
     "unlabelled.jsonl": ('{"input_ids": [], "labels": []}{"input_ids": []}', '"labels" is missing'),
     "padded.jsonl": (lines([PADDED]), ', line 1: item 3 of the field "attention_mask" marks'),

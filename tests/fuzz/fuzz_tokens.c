@@ -39,7 +39,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     write_tokens((Part){data, size});
     NpyFile npy;
     Error error = {""};
-    if (!accepted(npy_open(&npy, path_of(NAME).text, &error), &error))
+    if (!accepted(token_file_open(&npy, path_of(NAME).text, TOKEN_UINT16, &error), &error))
         return 0;
     require(npy.data_offset + npy.count * npy.width == npy.file.size, "the tokens fill the file");
     read_rows(npy.file.path, npy.count);

@@ -16,29 +16,37 @@ static void close_to_others(const char *path) {
         chmod(path, facts.st_mode & S_IRWXU);
 }
 
-void cache_folder_protect(const DatasetOptions *options) {
-    FolderWalk walk = {.folder = options->cache_folder};
+void cache_folder_protect(const CacheRequest *request) {
+    FolderWalk walk = {.folder = request->folder};
     while (folder_next(&walk))
         if (strspn(walk.name, "0123456789abcdef") == KEY_DIGITS)
             close_to_others(walk.path);
     if (walk.cause)
         return;
-    close_to_others(options->cache_folder);
+    close_to_others(request->folder);
 
     // The cache's parent is Shardline's folder in the user's cache, unless it is --out.
     char parent[PATH_MAX];
-    path_parent(parent, options->cache_folder);
-    const char *out = options->excluded_folder;
+    path_parent(parent, request->folder);
+    const char *out = request->options->excluded_folder;
     if (text_ends_with(parent, "/shardline") && !(out && path_lies_within(parent, out)))
         close_to_others(parent);
 }
 
-Status cache_folder_create(const DatasetOptions *options, Error *error) {
-    TRY(folder_create(options->cache_folder, error));
-    cache_folder_protect(options);
+Status cache_folder_create(const CacheRequest *request, Error *error) {
+    TRY(folder_create(request->folder, error));
+    cache_folder_protect(request);
     return STATUS_OK;
 }
 
 void cache_file_protect(const File *file) {
     fchmod(file->descriptor, S_IRUSR | S_IWUSR);
+}
+
+Status cache_refuse_stale(const CacheRequest *request, Error *error) {
+    error_prefix(error,
+                 "%s changed after it was prepared, or this rank sees other files or another "
+                 "cache folder than the rank that prepared it",
+                 request->options->option);
+    return STATUS_BAD_INPUT;
 }

@@ -4,8 +4,6 @@
 #include "data/read/records.h"
 #include "graph/step.h"
 
-#include <string.h>
-
 static Status damaged(const File *file, Error *error) {
     return FAIL(error, STATUS_BAD_INPUT, "%s is damaged; delete it, and it will be made again",
                 file->path);
@@ -14,12 +12,6 @@ static Status damaged(const File *file, Error *error) {
 Status example_file_create(File *file, const char *path, Error *error) {
     TRY(file_create(file, path, error));
     file->size = FIRST_EXAMPLE_OFFSET;
-    return STATUS_OK;
-}
-
-Status example_file_append(File *file, const Bytes *examples, Error *error) {
-    TRY(file_write(file, file->size, examples->items, examples->count, error));
-    file->size += examples->count;
     return STATUS_OK;
 }
 
@@ -35,21 +27,12 @@ Status example_file_open(File *file, const char *path, Error *error) {
     return size == file->size ? STATUS_OK : damaged(file, error);
 }
 
-static void put(Bytes *bytes, const void *data, size_t size) {
-    if (size > 0)
-        memcpy(bytes->items + bytes->count, data, size);
-    bytes->count += (int32_t)size;
-}
-
 bool example_serialise(Pool *pool, Bytes *examples, const ExampleHeader *header, const int32_t *ids,
                        const int32_t *labels) {
-    if (!ARRAY_RESERVE(pool, examples, example_size(header)))
-        return false;
-    put(examples, header, sizeof *header);
-    put(examples, ids, (size_t)header->count * sizeof *ids);
-    if (header->has_labels)
-        put(examples, labels, (size_t)header->count * sizeof *labels);
-    return true;
+    int64_t size = header->count * (int64_t)sizeof *ids;
+    return bytes_append(pool, examples, header, sizeof *header) &&
+           bytes_append(pool, examples, ids, size) &&
+           (!header->has_labels || bytes_append(pool, examples, labels, size));
 }
 
 Status example_read_header(const File *file, int64_t offset, ExampleHeader *header, Error *error) {

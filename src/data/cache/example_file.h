@@ -19,9 +19,8 @@ static inline int64_t example_size(const ExampleHeader *header) {
     return (int64_t)sizeof *header + numbers * (int64_t)sizeof(int32_t);
 }
 
-// A file that is being written keeps its end in file->size. Close both kinds with file_close.
+// Add to a created file with file_append. Close it, or an opened one, with file_close.
 Status example_file_create(File *file, const char *path, Error *error);
-Status example_file_append(File *file, const Bytes *examples, Error *error);
 Status example_file_commit(File *file, Error *error);
 Status example_file_open(File *file, const char *path, Error *error);
 

@@ -2,7 +2,6 @@
 #include "data/cache/example_index.h"
 
 #include "base/size.h"
-#include "data/cache/cache_folder.h"
 #include "data/cache/example_file.h"
 
 #include <inttypes.h>
@@ -39,10 +38,9 @@ static int64_t offset_of(int64_t row) {
 }
 
 static Status write_pending(Indexer *indexer, Error *error) {
-    int64_t begin = offset_of(indexer->summary.rows - indexer->pending.count);
+    int64_t size = indexer->pending.count * (int64_t)sizeof(IndexedRow);
     indexer->pending.count = 0;
-    return file_write(&indexer->out, begin, indexer->pending.items,
-                      offset_of(indexer->summary.rows) - begin, error);
+    return file_append(&indexer->out, indexer->pending.items, size, error);
 }
 
 // Positions after the last target cannot affect the loss, so they are left out.
@@ -57,8 +55,7 @@ static RowShape shape_of(const int32_t *labels, int32_t count) {
 static Status add_row(Indexer *indexer, int64_t offset, const ExampleHeader *header, int32_t count,
                       Error *error) {
     Pool *pool = &indexer->pool;
-    if (!ARRAY_RESERVE(pool, &indexer->ids, count + 1) ||
-        !ARRAY_RESERVE(pool, &indexer->labels, count + 1))
+    if (!ARRAY_RESERVE(pool, &indexer->ids, count) || !ARRAY_RESERVE(pool, &indexer->labels, count))
         return FAIL_NO_MEMORY(error);
     ExampleBuffer buffer = {indexer->options->vocabulary, indexer->ids.items,
                             indexer->labels.items};
@@ -127,6 +124,7 @@ static Status write_index(Indexer *indexer, const char *path, const Progress *pr
     int64_t size = indexer->examples->size;
     TRY(file_create(&indexer->out, path, error));
     cache_file_protect(&indexer->out);
+    indexer->out.size = offset_of(0);
     for (int64_t offset = FIRST_EXAMPLE_OFFSET, seen = 1; offset < size; seen++) {
         ExampleHeader header;
         TRY(example_read_header(indexer->examples, offset, &header, error));
@@ -140,15 +138,14 @@ static Status write_index(Indexer *indexer, const char *path, const Progress *pr
         return refuse_no_target(indexer, error);
     TRY(write_pending(indexer, error));
     summary->checksum = checksum_of(*summary);
-    TRY(file_write(&indexer->out, 0, summary, sizeof *summary, error));
-    return file_commit(&indexer->out, error);
+    return file_write(&indexer->out, 0, summary, sizeof *summary, error);
 }
 
-Status example_index_write(const char *path, const File *examples, const DataFiles *files,
-                           const DatasetOptions *options, const Progress *progress, Error *error) {
-    Indexer indexer = {.examples = examples, .files = files, .options = options};
-    Status status = write_index(&indexer, path, progress, error);
-    file_close(&indexer.out);
+Status example_index_write(const char *path, const File *examples, const CacheRequest *request,
+                           Error *error) {
+    Indexer indexer = {.examples = examples, .files = &request->files, .options = request->options};
+    Status status = write_index(&indexer, path, request->progress, error);
+    status = file_finish(&indexer.out, status, error);
     pool_free(&indexer.pool);
     return status;
 }

@@ -2,8 +2,7 @@
 // file. The index stays on disk, so that memory does not grow with the data.
 #pragma once
 
-#include "base/file.h"
-#include "data/read/data_files.h"
+#include "data/cache/cache_folder.h"
 
 typedef struct {
     int64_t offset; // in the example file
@@ -13,8 +12,8 @@ typedef struct {
 } IndexedRow;
 
 // Refuses an overlong example if the options say so, and data without a target.
-Status example_index_write(const char *path, const File *examples, const DataFiles *files,
-                           const DatasetOptions *options, const Progress *progress, Error *error);
+Status example_index_write(const char *path, const File *examples, const CacheRequest *request,
+                           Error *error);
 
 // Close `index` whatever the status.
 Status example_index_open(File *index, const char *path, DatasetFacts *facts, Error *error);

@@ -1,15 +1,12 @@
 // Names, builds and reads back the cache's entry for some files of examples.
 #include "data/cache/examples.h"
 
+#include "base/hash.h"
 #include "base/size.h"
-#include "data/cache/cache_folder.h"
 #include "data/cache/example_index.h"
-#include "data/cache/tokenize_examples.h"
+#include "data/cache/tokenize.h"
 
 #include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
-#include <xxhash.h>
 
 enum { CACHE_VERSION = 2 }; // raise it when the same files would give other examples or rows
 
@@ -18,17 +15,17 @@ typedef struct {
 } EntryPaths;
 
 static uint64_t hash_name(const char *name) {
-    return name ? XXH3_64bits(name, strlen(name)) : 0;
+    return name ? hash_text(name, 0) : 0;
 }
 
-static Status name_entry(const DataFiles *files, const DatasetOptions *options, EntryPaths *paths,
-                         Error *error) {
+static Status name_entry(const CacheRequest *request, EntryPaths *paths, Error *error) {
+    const DatasetOptions *options = request->options;
     uint64_t tokenizer = 0;
-    if (files->has_text)
+    if (request->files.has_text)
         TRY(tokenizer_fingerprint(&options->tokenizer, &tokenizer, error));
     uint64_t inputs[] = {
         CACHE_VERSION,
-        files->fingerprint,
+        request->files.fingerprint,
         tokenizer,
         (uint64_t)options->vocabulary,
         hash_name(options->fields.text),
@@ -36,64 +33,46 @@ static Status name_entry(const DataFiles *files, const DatasetOptions *options, 
         hash_name(options->fields.completion),
     };
     uint64_t key = XXH3_64bits(inputs, sizeof inputs);
-    char name[64];
-    snprintf(name, sizeof name, "%016" PRIx64 ".examples", key);
-    TRY(path_join(paths->examples, options->cache_folder, name, error));
-    snprintf(name, sizeof name, "%016" PRIx64 "-%d-%d.rows", key, options->row_length,
-             (int)options->overlong);
-    return path_join(paths->index, options->cache_folder, name, error);
+    TRY(path_format(paths->examples, error, "%s/%016" PRIx64 ".examples", request->folder, key));
+    return path_format(paths->index, error, "%s/%016" PRIx64 "-%d-%d.rows", request->folder, key,
+                       options->row_length, (int)options->overlong);
 }
 
-static Status write_examples(File *file, const char *path, const DataFiles *files,
-                             const DatasetOptions *options, const Progress *progress,
-                             Error *error) {
-    TRY(cache_folder_create(options, error));
-    TRY(example_file_create(file, path, error));
-    cache_file_protect(file);
-    TRY(tokenize_examples(files, options, file, progress, error));
-    TRY(example_file_commit(file, error));
-    file_close(file);
-    return example_file_open(file, path, error);
-}
-
-static Status prepare(Examples *examples, const DataFiles *files, const DatasetOptions *options,
-                      const Progress *progress, Error *error) {
+static Status prepare(Examples *examples, const CacheRequest *request, Error *error) {
+    File *file = &examples->file;
     EntryPaths paths;
-    TRY(name_entry(files, options, &paths, error));
-    if (example_file_open(&examples->file, paths.examples, IGNORED_ERROR) == STATUS_OK) {
-        progress_note(progress, "%s: reusing the tokens in %s", options->option, paths.examples);
-        if (example_index_open(&examples->index, paths.index, &examples->facts, IGNORED_ERROR) ==
-            STATUS_OK)
+    TRY(name_entry(request, &paths, error));
+    if (example_file_open(file, paths.examples, IGNORED_ERROR) == STATUS_OK) {
+        progress_note(request->progress, "%s: reusing the tokens in %s", request->options->option,
+                      paths.examples);
+        if (example_index_open(&examples->index, paths.index, &examples->facts, error) == STATUS_OK)
             return STATUS_OK;
     } else {
-        file_close(&examples->file);
-        TRY(write_examples(&examples->file, paths.examples, files, options, progress, error));
+        file_close(file);
+        TRY(cache_folder_create(request, error));
+        TRY(example_file_create(file, paths.examples, error));
+        cache_file_protect(file);
+        TRY(tokenize_examples(request, file, error));
+        TRY(example_file_commit(file, error));
     }
-    return example_index_write(paths.index, &examples->file, files, options, progress, error);
+    return example_index_write(paths.index, file, request, error);
 }
 
-Status examples_prepare(const DataFiles *files, const DatasetOptions *options,
-                        const Progress *progress, Error *error) {
+Status examples_prepare(const CacheRequest *request, Error *error) {
     Examples examples = {0};
-    Status status = prepare(&examples, files, options, progress, error);
+    Status status = prepare(&examples, request, error);
     examples_close(&examples);
     return status;
 }
 
-Status examples_open(Examples *examples, Pool *pool, const DataFiles *files,
-                     const DatasetOptions *options, Error *error) {
+Status examples_open(Examples *examples, Pool *pool, const CacheRequest *request, Error *error) {
     EntryPaths paths;
-    TRY(name_entry(files, options, &paths, error));
+    TRY(name_entry(request, &paths, error));
     if (example_file_open(&examples->file, paths.examples, error) != STATUS_OK ||
-        example_index_open(&examples->index, paths.index, &examples->facts, error) != STATUS_OK) {
-        error_prefix(error,
-                     "%s changed after it was prepared, or this rank sees other files or another "
-                     "cache folder than the rank that prepared it",
-                     options->option);
-        return STATUS_BAD_INPUT;
-    }
+        example_index_open(&examples->index, paths.index, &examples->facts, error) != STATUS_OK)
+        return cache_refuse_stale(request, error);
     int64_t most = (int64_t)examples->facts.longest_row + 1;
-    examples->buffer.vocabulary = options->vocabulary;
+    examples->buffer.vocabulary = request->options->vocabulary;
     examples->buffer.ids = POOL_NEW(pool, int32_t, most);
     examples->buffer.labels = POOL_NEW(pool, int32_t, most);
     return POOL_STATUS(pool, error);

@@ -96,12 +96,12 @@ static Status run(Rounds *rounds, const Progress *progress, Error *error) {
     return STATUS_OK;
 }
 
-Status rounds_run(const RoundSteps *steps, const DataFiles *files, const DatasetOptions *options,
-                  const Progress *progress, Error *error) {
-    Rounds rounds = {.steps = steps, .files = files, .threads = options->threads};
+Status rounds_run(const RoundSteps *steps, const CacheRequest *request, Error *error) {
+    const DatasetOptions *options = request->options;
+    Rounds rounds = {.steps = steps, .files = &request->files, .threads = options->threads};
     Status status = start(&rounds, &options->tokenizer, error);
     if (status == STATUS_OK)
-        status = run(&rounds, progress, error);
+        status = run(&rounds, request->progress, error);
     for (int32_t i = 0; i < rounds.chunks.count; i++)
         pool_free(&rounds.chunks.items[i].pool);
     for (int32_t thread = 0; rounds.workers && thread < rounds.threads; thread++)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/size.h"
-#include "data/read/data_files.h"
+#include "data/cache/cache_folder.h"
 
 enum { CHUNK_SIZE = 64 * KIB }; // the usual size of a chunk's input
 
@@ -37,5 +37,4 @@ typedef struct {
 } RoundSteps;
 
 // Goes through all the files but token files.
-Status rounds_run(const RoundSteps *steps, const DataFiles *files, const DatasetOptions *options,
-                  const Progress *progress, Error *error);
+Status rounds_run(const RoundSteps *steps, const CacheRequest *request, Error *error);

@@ -2,8 +2,7 @@
 #include "data/cache/token_cache.h"
 
 #include "base/size.h"
-#include "data/cache/cache_folder.h"
-#include "data/cache/tokenize_files.h"
+#include "data/cache/tokenize.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -27,28 +26,29 @@ typedef struct {
 
 typedef struct {
     Pool *pool;
-    const DatasetOptions *options;
-    DataFiles files;
+    const CacheRequest *request;
+    const DatasetOptions *options; // the request's, as are the files
+    const DataFiles *files;
     const char *tokens_path, *index_path;
     Index *index;
     int64_t index_size;
 } Entry;
 
-static Status name_entry(Pool *pool, const DatasetOptions *options, Entry *entry, Error *error) {
-    *entry = (Entry){.pool = pool, .options = options};
-    TRY(data_files_find(pool, &entry->files, options, error));
+static Status name_entry(Pool *pool, const CacheRequest *request, Entry *entry, Error *error) {
+    const DatasetOptions *options = request->options;
+    *entry = (Entry){pool, request, options, .files = &request->files};
     uint64_t tokenizer = 0;
-    if (entry->files.has_text)
+    if (entry->files->has_text)
         TRY(tokenizer_fingerprint(&options->tokenizer, &tokenizer, error));
-    uint64_t inputs[] = {CACHE_VERSION, entry->files.fingerprint, tokenizer,
+    uint64_t inputs[] = {CACHE_VERSION, entry->files->fingerprint, tokenizer,
                          (uint64_t)options->vocabulary, options->token_type};
     uint64_t key = XXH3_64bits(inputs, sizeof inputs);
-    entry->tokens_path = pool_format(pool, "%s/%016" PRIx64 ".npy", options->cache_folder, key);
-    entry->index_path = pool_format(pool, "%s/%016" PRIx64 ".index", options->cache_folder, key);
+    entry->tokens_path = pool_format(pool, "%s/%016" PRIx64 ".npy", request->folder, key);
+    entry->index_path = pool_format(pool, "%s/%016" PRIx64 ".index", request->folder, key);
     entry->index_size =
-        (int64_t)(sizeof(Index) + (size_t)entry->files.list.count * sizeof(int64_t));
+        (int64_t)(sizeof(Index) + (size_t)entry->files->list.count * sizeof(int64_t));
     entry->index = pool_allocate(pool, entry->index_size, 1);
-    return entry->index ? POOL_STATUS(pool, error) : FAIL_NO_MEMORY(error);
+    return POOL_STATUS(pool, error);
 }
 
 static uint64_t index_checksum(const Entry *entry) {
@@ -80,20 +80,20 @@ static Status read_index(Entry *entry, File *file, Error *error) {
     TRY(file_read(file, 0, entry->index, entry->index_size, error));
     bool valid = entry->index->checksum == index_checksum(entry);
     int64_t count = 0;
-    for (int32_t i = 0; valid && i < entry->files.list.count; i++)
+    for (int32_t i = 0; valid && i < entry->files->list.count; i++)
         count += entry->index->counts[i];
     if (!valid || file->size != entry->index_size + checksums_size(count))
         return FAIL(error, STATUS_FAILED, "%s is damaged", entry->index_path);
-    return entry->files.has_text ? count_tokens(entry, entry->tokens_path, &count, error)
-                                 : STATUS_OK;
+    return entry->files->has_text ? count_tokens(entry, entry->tokens_path, &count, error)
+                                  : STATUS_OK;
 }
 
 static Status join_files(const Entry *entry, TokenStream *stream, Error *error) {
     *stream = (TokenStream){.vocabulary = entry->options->vocabulary,
                             .token_type = entry->options->token_type};
     int64_t text_tokens = 0;
-    for (int32_t i = 0; i < entry->files.list.count; i++) {
-        const DataFile *file = &entry->files.list.items[i];
+    for (int32_t i = 0; i < entry->files->list.count; i++) {
+        const DataFile *file = &entry->files->list.items[i];
         int64_t count = entry->index->counts[i];
         bool is_text = file->format == DATA_TEXT;
         TRY(token_stream_append(entry->pool, stream, is_text ? entry->tokens_path : file->path,
@@ -103,25 +103,25 @@ static Status join_files(const Entry *entry, TokenStream *stream, Error *error) 
     if (stream->count < 2)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s: %s gives one token, so there is no target to predict; add more data",
-                    entry->options->option, entry->files.list.items[0].path);
+                    entry->options->option, entry->files->list.items[0].path);
     return STATUS_OK;
 }
 
-static Status write_tokens(Entry *entry, const Progress *progress, Error *error) {
+static Status write_tokens(Entry *entry, Error *error) {
     NpyFile out;
     TRY(npy_create(&out, entry->tokens_path, entry->options->vocabulary, error));
     cache_file_protect(&out.file);
-    Status status =
-        tokenize_files(&entry->files, entry->options, &out, entry->index->counts, progress, error);
+    Status status = tokenize_files(entry->request, &out, entry->index->counts, error);
     if (status == STATUS_OK)
         status = npy_commit(&out, error);
     file_close(&out.file);
     return status;
 }
 
-// Reading the whole stream also checks every id.
-static Status hash_tokens(Entry *entry, TokenStream *stream, const File *index,
-                          const Progress *progress, Error *error) {
+// Reads the whole stream, which also checks every id.
+static Status write_index(Entry *entry, TokenStream *stream, File *index, Error *error) {
+    TRY(file_create(index, entry->index_path, error));
+    cache_file_protect(index);
     int64_t *ids = POOL_NEW(entry->pool, int64_t, SCAN_TOKENS);
     if (!ids)
         return FAIL_NO_MEMORY(error);
@@ -138,80 +138,62 @@ static Status hash_tokens(Entry *entry, TokenStream *stream, const File *index,
                        checksums_size(count), error));
         done += count;
         if (stream->count > SCAN_TOKENS)
-            progress_advance(progress, "checking tokens", PROGRESS_ITEMS, done, stream->count);
+            progress_advance(entry->request->progress, "checking tokens", PROGRESS_ITEMS, done,
+                             stream->count);
     }
-    return STATUS_OK;
-}
-
-static Status write_index(Entry *entry, TokenStream *stream, File *file, const Progress *progress,
-                          Error *error) {
-    TRY(file_create(file, entry->index_path, error));
-    cache_file_protect(file);
-    TRY(hash_tokens(entry, stream, file, progress, error));
     entry->index->checksum = index_checksum(entry);
-    TRY(file_write(file, 0, entry->index, entry->index_size, error));
-    return file_commit(file, error);
+    return file_write(index, 0, entry->index, entry->index_size, error);
 }
 
-static Status build(Entry *entry, const Progress *progress, Error *error) {
-    const DataFiles *files = &entry->files;
+static Status build(Entry *entry, Error *error) {
+    const DataFiles *files = entry->files;
     memset(entry->index, 0, (size_t)entry->index_size);
     for (int32_t i = 0; i < files->list.count; i++)
         if (files->list.items[i].format != DATA_TEXT)
             TRY(count_tokens(entry, files->list.items[i].path, &entry->index->counts[i], error));
-    TRY(cache_folder_create(entry->options, error));
+    TRY(cache_folder_create(entry->request, error));
     if (files->has_text)
-        TRY(write_tokens(entry, progress, error));
+        TRY(write_tokens(entry, error));
 
     TokenStream stream;
     TRY(join_files(entry, &stream, error));
     File index = {0};
-    Status status = write_index(entry, &stream, &index, progress, error);
-    file_close(&index);
+    Status status = write_index(entry, &stream, &index, error);
     token_stream_close(&stream);
-    return status;
+    return file_finish(&index, status, error);
 }
 
-static Status check_token_types(const Entry *entry, const Progress *progress, Error *error) {
-    for (int32_t i = 0; i < entry->files.list.count; i++) {
-        const DataFile *file = &entry->files.list.items[i];
-        if (file->format == DATA_BIN)
-            TRY(token_file_check_type(file->path, entry->options->token_type, progress, error));
-    }
-    return STATUS_OK;
-}
-
-Status token_cache_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
-    Pool pool = {0};
+static Status prepare(Pool *pool, const CacheRequest *request, Error *error) {
     Entry entry;
-    Status status = name_entry(&pool, options, &entry, error);
-    if (status == STATUS_OK)
-        status = check_token_types(&entry, progress, error);
-    if (status == STATUS_OK) {
-        File index;
-        bool cached = read_index(&entry, &index, IGNORED_ERROR) == STATUS_OK;
-        file_close(&index);
-        if (!cached)
-            status = build(&entry, progress, error);
-        else if (entry.files.has_text)
-            progress_note(progress, "%s: reusing the tokens in %s", options->option,
-                          entry.tokens_path);
+    TRY(name_entry(pool, request, &entry, error));
+    for (int32_t i = 0; i < entry.files->list.count; i++) {
+        const DataFile *file = &entry.files->list.items[i];
+        if (file->format == DATA_BIN)
+            TRY(token_file_check_type(file->path, entry.options->token_type, request->progress,
+                                      error));
     }
+    File index;
+    bool cached = read_index(&entry, &index, IGNORED_ERROR) == STATUS_OK;
+    file_close(&index);
+    if (cached && entry.files->has_text)
+        progress_note(request->progress, "%s: reusing the tokens in %s", entry.options->option,
+                      entry.tokens_path);
+    return cached ? STATUS_OK : build(&entry, error);
+}
+
+Status token_cache_prepare(const CacheRequest *request, Error *error) {
+    Pool pool = {0};
+    Status status = prepare(&pool, request, error);
     pool_free(&pool);
     return status;
 }
 
-Status token_cache_open(CachedTokens *tokens, Pool *pool, const DatasetOptions *options,
+Status token_cache_open(CachedTokens *tokens, Pool *pool, const CacheRequest *request,
                         Error *error) {
     Entry entry;
-    TRY(name_entry(pool, options, &entry, error));
-    if (read_index(&entry, &tokens->index, error) != STATUS_OK) {
-        error_prefix(error,
-                     "%s changed after it was prepared, or this rank sees other files or another "
-                     "cache folder than the rank that prepared it",
-                     options->option);
-        return STATUS_BAD_INPUT;
-    }
+    TRY(name_entry(pool, request, &entry, error));
+    if (read_index(&entry, &tokens->index, error) != STATUS_OK)
+        return cache_refuse_stale(request, error);
     tokens->hash = entry.index->token_hash;
     tokens->checksums_offset = entry.index_size;
     tokens->text_path = entry.tokens_path;

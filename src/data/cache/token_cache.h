@@ -3,10 +3,10 @@
 // and has a checksum for each block of it.
 #pragma once
 
-#include "data/dataset.h"
+#include "data/cache/cache_folder.h"
 #include "data/read/token_stream.h"
 
-Status token_cache_prepare(const DatasetOptions *options, const Progress *progress, Error *error);
+Status token_cache_prepare(const CacheRequest *request, Error *error);
 
 // A zeroed CachedTokens is closed.
 typedef struct {
@@ -18,8 +18,9 @@ typedef struct {
     int64_t *block;        // room for one
 } CachedTokens;
 
-// The tokens' memory belongs to the pool. Call token_cache_close whatever the status.
-Status token_cache_open(CachedTokens *tokens, Pool *pool, const DatasetOptions *options,
+// The pool holds the tokens' memory, and the request's files must last as long. Call
+// token_cache_close whatever the status.
+Status token_cache_open(CachedTokens *tokens, Pool *pool, const CacheRequest *request,
                         Error *error);
 void token_cache_close(CachedTokens *tokens);
 

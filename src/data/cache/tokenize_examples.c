@@ -1,5 +1,5 @@
 // Copies the rows of files of examples into chunks, turns them into ids, and checks those.
-#include "data/cache/tokenize_examples.h"
+#include "data/cache/tokenize.h"
 
 #include "data/cache/example_file.h"
 #include "data/cache/rounds.h"
@@ -14,28 +14,10 @@ typedef struct {
 } RowChunk;
 
 typedef struct {
-    const DataFiles *files;
-    const DatasetOptions *options;
+    const CacheRequest *request;
     RecordReader *reader; // of the latest file
     File *out;
 } RowStream;
-
-Status examples_have_text(const DataFiles *files, RecordFields fields, bool *has_text,
-                          Error *error) {
-    *has_text = false;
-    for (int32_t i = 0; i < files->list.count && !*has_text; i++) {
-        const DataFile *file = &files->list.items[i];
-        RecordReader *reader = NULL;
-        Record first = {0};
-        Status status = records_open(&reader, file->path, file->format, fields, error);
-        if (status == STATUS_OK)
-            status = records_read(reader, &first, error);
-        records_close(reader);
-        TRY(status);
-        *has_text = first.kind != RECORD_IDS;
-    }
-    return STATUS_OK;
-}
 
 static const void *keep(Chunk *chunk, const void *data, int32_t count, size_t size) {
     void *copy = count > 0 && data ? pool_allocate(&chunk->pool, count, size) : NULL;
@@ -61,8 +43,9 @@ static Status read_chunk(void *context, const Worker *worker, Chunk *chunk, Erro
     RowStream *stream = context;
     if (chunk->starts_file) {
         records_close(stream->reader);
-        DataFormat format = stream->files->list.items[chunk->file].format;
-        TRY(records_open(&stream->reader, chunk->path, format, stream->options->fields, error));
+        const CacheRequest *request = stream->request;
+        DataFormat format = request->files.list.items[chunk->file].format;
+        TRY(records_open(&stream->reader, chunk->path, format, request->options->fields, error));
     }
     while (chunk->size < CHUNK_SIZE) {
         Record record;
@@ -78,37 +61,31 @@ static Status read_chunk(void *context, const Worker *worker, Chunk *chunk, Erro
     return STATUS_OK;
 }
 
-static Status add_ids(Chunk *chunk, Tokens tokens, Error *error) {
+// Appends a text's ids. The text that opens an example also gets the tokenizer's prefix.
+static Status add_text(const Worker *worker, RecordText text, bool opens, Chunk *chunk,
+                       Error *error) {
     Ids *ids = &((RowChunk *)chunk->contents)->ids;
-    if (!ARRAY_RESERVE(&chunk->pool, ids, tokens.count + 1))
-        return FAIL_NO_MEMORY(error);
-    for (int64_t i = 0; i < tokens.count; i++)
-        ids->items[ids->count++] = tokens.ids[i];
-    return STATUS_OK;
-}
-
-static Status encode(Encoder *encoder, RecordText text, Tokens *tokens, Error *error) {
-    *tokens = (Tokens){0};
-    return text.size > 0 ? encoder_encode(encoder, text.bytes, text.size, tokens, error)
-                         : STATUS_OK;
+    Tokens tokens = {0};
+    if (text.size > 0)
+        TRY(encoder_encode(worker->encoder, text.bytes, text.size, &tokens, error));
+    Tokens prefix = opens ? tokenizer_missing_prefix(worker->tokenizer, tokens) : (Tokens){0};
+    ids_append(&chunk->pool, ids, prefix.ids, prefix.count);
+    ids_append(&chunk->pool, ids, tokens.ids, tokens.count);
+    return POOL_STATUS(&chunk->pool, error);
 }
 
 static Status encode_record(const Worker *worker, const Record *record, Chunk *chunk,
                             int32_t *prompt_size, Error *error) {
     RowChunk *rows = chunk->contents;
     bool has_prompt = record->kind == RECORD_PROMPT;
-    Tokens tokens;
     rows->ids.count = 0;
-    TRY(encode(worker->encoder, has_prompt ? record->prompt : record->text, &tokens, error));
-    TRY(add_ids(chunk, tokenizer_missing_prefix(worker->tokenizer, tokens), error));
-    TRY(add_ids(chunk, tokens, error));
+    TRY(add_text(worker, has_prompt ? record->prompt : record->text, true, chunk, error));
     if (has_prompt) {
         *prompt_size = rows->ids.count;
-        TRY(encode(worker->encoder, record->completion, &tokens, error));
-        TRY(add_ids(chunk, tokens, error));
+        TRY(add_text(worker, record->completion, false, chunk, error));
     }
-    int32_t end = tokenizer_end_token(worker->tokenizer);
-    return add_ids(chunk, (Tokens){&end, 1}, error);
+    ARRAY_PUSH(&chunk->pool, &rows->ids, tokenizer_end_token(worker->tokenizer));
+    return POOL_STATUS(&chunk->pool, error);
 }
 
 // `field` is NULL for ids that the tokenizer gave.
@@ -159,7 +136,8 @@ static Status encode_chunk(const void *context, const Worker *worker, Chunk *chu
     const RowChunk *rows = chunk->contents;
     for (int32_t i = 0; i < rows->records.count; i++) {
         const Record *record = &rows->records.items[i];
-        Status status = add_example(worker, stream->options->vocabulary, record, chunk, error);
+        Status status =
+            add_example(worker, stream->request->options->vocabulary, record, chunk, error);
         if (status != STATUS_OK) {
             error_prefix(error, "%s, line %" PRId64, chunk->path, record->line);
             return status;
@@ -171,14 +149,13 @@ static Status encode_chunk(const void *context, const Worker *worker, Chunk *chu
 static Status write_chunk(void *context, const Chunk *chunk, Error *error) {
     const RowStream *stream = context;
     const RowChunk *rows = chunk->contents;
-    return example_file_append(stream->out, &rows->examples, error);
+    return file_append(stream->out, rows->examples.items, rows->examples.count, error);
 }
 
-Status tokenize_examples(const DataFiles *files, const DatasetOptions *options, File *out,
-                         const Progress *progress, Error *error) {
-    RowStream stream = {files, options, .out = out};
+Status tokenize_examples(const CacheRequest *request, File *out, Error *error) {
+    RowStream stream = {request, .out = out};
     RoundSteps steps = {&stream, sizeof(RowChunk), read_chunk, encode_chunk, write_chunk};
-    Status status = rounds_run(&steps, files, options, progress, error);
+    Status status = rounds_run(&steps, request, error);
     records_close(stream.reader);
     return status;
 }

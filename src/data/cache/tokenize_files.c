@@ -1,5 +1,5 @@
 // Cuts text files into chunks at places where a cut cannot change the ids, and encodes those.
-#include "data/cache/tokenize_files.h"
+#include "data/cache/tokenize.h"
 
 #include "base/text.h"
 #include "data/cache/rounds.h"
@@ -11,9 +11,8 @@
 enum { CHUNK_LIMIT = 16 * MIB }; // encoding one word takes up to 50 times its size in memory
 
 typedef struct {
-    char *text;
-    int32_t *ids;
-    int64_t count;
+    Bytes text;
+    Ids ids;
 } TextChunk;
 
 typedef struct {
@@ -37,7 +36,7 @@ static Status read_to_cut(TextStream *stream, Encoder *encoder, int64_t *cut, Er
                         "%s, from line %" PRId64 ": more than %s of text without a word break at "
                         "which this tokenizer lets it be divided; split it into smaller files",
                         text->file.path, first_line, text_bytes(CHUNK_LIMIT).text);
-        TRY(text_file_read(text, CHUNK_SIZE, &stream->pool, pending, error));
+        TRY(text_file_read(text, &stream->pool, pending, error));
         *cut = text_file_ended(text)
                    ? pending->count
                    : encoder_find_cut(encoder, pending->items, pending->count, searched);
@@ -53,11 +52,9 @@ static Status read_chunk(void *context, const Worker *worker, Chunk *chunk, Erro
     TRY(read_to_cut(stream, worker->encoder, &chunk->size, error));
     chunk->offset = stream->text.offset;
     chunk->ends_file = text_file_ended(&stream->text);
-    contents->text = POOL_NEW(&chunk->pool, char, chunk->size);
-    if (!contents->text)
-        return FAIL_NO_MEMORY(error);
     Bytes *pending = &stream->pending;
-    memcpy(contents->text, pending->items, (size_t)chunk->size);
+    if (!bytes_append(&chunk->pool, &contents->text, pending->items, chunk->size))
+        return FAIL_NO_MEMORY(error);
     pending->count -= (int32_t)chunk->size;
     memmove(pending->items, pending->items + chunk->size, (size_t)pending->count);
     if (chunk->ends_file)
@@ -70,39 +67,35 @@ static Status encode_chunk(const void *context, const Worker *worker, Chunk *chu
     TextChunk *contents = chunk->contents;
     Tokens tokens;
     Status status = (chunk->starts_file ? encoder_encode : encoder_continue)(
-        worker->encoder, contents->text, chunk->size, &tokens, error);
+        worker->encoder, contents->text.items, chunk->size, &tokens, error);
     if (status != STATUS_OK) {
         error_prefix(error, "%s", chunk->path);
         return status;
     }
-    contents->ids = POOL_NEW(&chunk->pool, int32_t, tokens.count + 1);
-    if (!contents->ids)
-        return FAIL_NO_MEMORY(error);
-    memcpy(contents->ids, tokens.ids, (size_t)tokens.count * sizeof *tokens.ids);
-    contents->ids[tokens.count] = tokenizer_end_token(worker->tokenizer);
-    contents->count = tokens.count + chunk->ends_file;
-    return STATUS_OK;
+    ids_append(&chunk->pool, &contents->ids, tokens.ids, tokens.count);
+    if (chunk->ends_file)
+        ARRAY_PUSH(&chunk->pool, &contents->ids, tokenizer_end_token(worker->tokenizer));
+    return POOL_STATUS(&chunk->pool, error);
 }
 
 static Status write_chunk(void *context, const Chunk *chunk, Error *error) {
     const TextStream *stream = context;
-    const TextChunk *contents = chunk->contents;
-    for (int64_t i = 0; i < contents->count; i++)
-        if (contents->ids[i] >= stream->vocabulary)
+    const Ids *ids = &((const TextChunk *)chunk->contents)->ids;
+    for (int64_t i = 0; i < ids->count; i++)
+        if (ids->items[i] >= stream->vocabulary)
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: the %stoken at offset %" PRId64 " is %d, but the model's vocabulary "
                         "has %d tokens; name the model's own tokenizer with --tokenizer",
-                        chunk->path, chunk->ends_file && i == contents->count - 1 ? "end " : "",
-                        stream->counts[chunk->file] + i, contents->ids[i], stream->vocabulary);
-    stream->counts[chunk->file] += contents->count;
-    return npy_append(stream->out, contents->ids, contents->count, error);
+                        chunk->path, chunk->ends_file && i == ids->count - 1 ? "end " : "",
+                        stream->counts[chunk->file] + i, ids->items[i], stream->vocabulary);
+    stream->counts[chunk->file] += ids->count;
+    return npy_append(stream->out, ids->items, ids->count, error);
 }
 
-Status tokenize_files(const DataFiles *files, const DatasetOptions *options, NpyFile *out,
-                      int64_t *counts, const Progress *progress, Error *error) {
-    TextStream stream = {.vocabulary = options->vocabulary, .out = out, .counts = counts};
+Status tokenize_files(const CacheRequest *request, NpyFile *out, int64_t *counts, Error *error) {
+    TextStream stream = {.vocabulary = request->options->vocabulary, .out = out, .counts = counts};
     RoundSteps steps = {&stream, sizeof(TextChunk), read_chunk, encode_chunk, write_chunk};
-    Status status = rounds_run(&steps, files, options, progress, error);
+    Status status = rounds_run(&steps, request, error);
     text_file_close(&stream.text);
     pool_free(&stream.pool);
     return status;

@@ -28,7 +28,7 @@ typedef struct {
 static inline void cells_put(Cells *row, int byte) {
     if (row->text.count >= RECORD_SIZE_LIMIT)
         row->too_large = true;
-    else if (row->text.count < row->text.capacity || ARRAY_RESERVE(&row->pool, &row->text, 1))
+    else if (ARRAY_RESERVE(&row->pool, &row->text, 1))
         row->text.items[row->text.count++] = (char)byte;
 }
 

@@ -2,11 +2,8 @@
 #include "data/read/cursor.h"
 
 #include "base/pulse.h"
-#include "base/size.h"
 
 #include <string.h>
-
-enum { BLOCK_SIZE = 64 * KIB };
 
 Status cursor_open(Cursor *cursor, const char *path, Error *error) {
     cursor_close(cursor);
@@ -37,8 +34,7 @@ bool cursor_refill(Cursor *cursor) {
     Bytes *block = &cursor->block;
     cursor->at = block->count = 0;
     while (block->count == 0 && cursor->status == STATUS_OK && !text_file_ended(&cursor->text)) {
-        cursor->status =
-            text_file_read(&cursor->text, BLOCK_SIZE, &cursor->pool, block, &cursor->error);
+        cursor->status = text_file_read(&cursor->text, &cursor->pool, block, &cursor->error);
         if (cursor->status != STATUS_OK)
             block->count = 0;
         else if (cursor->after_return || memchr(block->items, '\r', (size_t)block->count))

@@ -2,15 +2,13 @@
 #include "data/read/data_files.h"
 
 #include "base/file.h"
+#include "base/hash.h"
 #include "base/size.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <glob.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <xxhash.h>
 
 typedef struct {
     Pool *pool;
@@ -59,41 +57,29 @@ static Status add_file(Search *search, const char *path, const struct stat *fact
     int64_t stamp[] = {file.format,           file.size,
                        facts->st_mtim.tv_sec, facts->st_mtim.tv_nsec,
                        facts->st_ctim.tv_sec, facts->st_ctim.tv_nsec};
-    files->fingerprint = XXH3_64bits_withSeed(real, strlen(real), files->fingerprint);
+    files->fingerprint = hash_text(real, files->fingerprint);
     files->fingerprint = XXH3_64bits_withSeed(stamp, sizeof stamp, files->fingerprint);
     files->has_text |= file.format == DATA_TEXT;
     file.path = pool_copy_text(search->pool, path);
-    if (!file.path || !ARRAY_PUSH(search->pool, &files->list, file))
-        return FAIL_NO_MEMORY(error);
-    return STATUS_OK;
-}
-
-static int is_visible(const struct dirent *entry) {
-    return entry->d_name[0] != '.';
-}
-
-static int compare_entries(const struct dirent **a, const struct dirent **b) {
-    return strcmp((*a)->d_name, (*b)->d_name);
+    ARRAY_PUSH(search->pool, &files->list, file);
+    return POOL_STATUS(search->pool, error);
 }
 
 static Status add_path(Search *search, const char *path, const Ancestor *parent, Error *error);
 
 static Status add_folder(Search *search, const char *path, const Ancestor *self, Error *error) {
-    struct dirent **entries = NULL;
-    int count = scandir(path, &entries, is_visible, compare_entries);
-    if (count < 0)
-        return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot list the folder %s", path);
-    Status status = STATUS_OK;
-    for (int i = 0; i < count; i++) {
-        char child[PATH_MAX];
-        if (status == STATUS_OK)
-            status = path_join(child, path, entries[i]->d_name, error);
-        if (status == STATUS_OK)
-            status = add_path(search, child, self, error);
-        free(entries[i]);
-    }
-    free(entries);
-    return status;
+    Names children = {0};
+    FolderWalk walk = {path, .error = error};
+    while (folder_next(&walk))
+        if (walk.name[0] != '.')
+            ARRAY_PUSH(search->pool, &children, pool_copy_text(search->pool, walk.path));
+    if (walk.status != STATUS_OK)
+        return STATUS_BAD_INPUT;
+    TRY(POOL_STATUS(search->pool, error));
+    names_sort(children);
+    for (int32_t i = 0; i < children.count; i++)
+        TRY(add_path(search, children.items[i], self, error));
+    return STATUS_OK;
 }
 
 static Status add_path(Search *search, const char *path, const Ancestor *parent, Error *error) {
@@ -110,10 +96,6 @@ static Status add_path(Search *search, const char *path, const Ancestor *parent,
     return add_folder(search, path, &(Ancestor){parent, facts.st_dev, facts.st_ino}, error);
 }
 
-static int compare_paths(const void *a, const void *b) {
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
 // Without this, glob skips a folder that it cannot list, and its files would go missing.
 static int stops_glob(const char *folder, int cause) {
     (void)folder;
@@ -128,12 +110,12 @@ static Status add_matches(Search *search, const char *pattern, Error *error) {
     Status status = STATUS_OK;
     if (result == GLOB_ABORTED)
         status = FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot list a folder of %s", pattern);
-    if (result == 0) {
-        qsort(matches.gl_pathv, matches.gl_pathc, sizeof *matches.gl_pathv, compare_paths);
-        for (size_t i = 0; i < matches.gl_pathc && status == STATUS_OK; i++)
-            if (!is_excluded(search, matches.gl_pathv[i], true))
-                status = add_path(search, matches.gl_pathv[i], NULL, error);
-    }
+    Names paths = {(const char **)matches.gl_pathv,
+                   .count = result == 0 ? (int32_t)matches.gl_pathc : 0};
+    names_sort(paths);
+    for (int32_t i = 0; i < paths.count && status == STATUS_OK; i++)
+        if (!is_excluded(search, paths.items[i], true))
+            status = add_path(search, paths.items[i], NULL, error);
     globfree(&matches);
     return status;
 }
@@ -156,6 +138,24 @@ static Status add_argument(Search *search, const char *argument, Error *error) {
     return STATUS_OK;
 }
 
+static Status add_arguments(Search *search, const DatasetOptions *options, Error *error) {
+    if (options->argument_count < 1)
+        return FAIL(error, STATUS_BAD_INPUT, "name a file, a folder or a glob");
+    for (int32_t i = 0; i < options->argument_count; i++)
+        TRY(add_argument(search, options->arguments[i], error));
+    DataFiles *files = search->files;
+    const DataFile *first = files->list.items;
+    files->examples = data_format_holds_examples(first->format);
+    for (const DataFile *file = first; file < first + files->list.count; file++)
+        if (data_format_holds_examples(file->format) != files->examples)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s holds examples and %s is a stream of text or tokens, and the two do "
+                        "not mix; name files of one kind",
+                        (files->examples ? first : file)->path,
+                        (files->examples ? file : first)->path);
+    return STATUS_OK;
+}
+
 Status data_files_find(Pool *pool, DataFiles *files, const DatasetOptions *options, Error *error) {
     *files = (DataFiles){0};
     Search search = {.pool = pool, .files = files};
@@ -164,11 +164,7 @@ Status data_files_find(Pool *pool, DataFiles *files, const DatasetOptions *optio
     for (int32_t i = 0; i < COUNT_OF(folders); i++)
         search.excluded[i] = folders[i] ? realpath(folders[i], real[i]) : NULL;
 
-    Status status = STATUS_OK;
-    if (options->argument_count < 1)
-        status = FAIL(error, STATUS_BAD_INPUT, "name a file, a folder or a glob");
-    for (int32_t i = 0; i < options->argument_count && status == STATUS_OK; i++)
-        status = add_argument(&search, options->arguments[i], error);
+    Status status = add_arguments(&search, options, error);
     if (status == STATUS_BAD_INPUT)
         error_prefix(error, "%s", options->option);
     return status;

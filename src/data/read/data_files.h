@@ -12,6 +12,7 @@ typedef struct {
 
 typedef struct {
     ARRAY(DataFile) list; // in reading order; never empty
+    bool examples;        // rather than streams of text or tokens; the two do not mix
     bool has_text;
     uint64_t fingerprint; // of each file's real path, size and times
 } DataFiles;

@@ -2,9 +2,9 @@
 #include "data/read/record_layout.h"
 
 #include "base/size.h"
+#include "base/text.h"
 #include "tokenizer/unicode.h"
 
-#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
@@ -79,9 +79,7 @@ int32_t layout_count_matches(const Cells *row, const RecordFields *fields) {
 }
 
 static void add_name(Words *words, const char *before, const char *name) {
-    size_t used = strlen(words->text);
-    snprintf(words->text + used, sizeof words->text - used, "%s\"%.40s\"", used ? before : "",
-             name);
+    text_append(words->text, sizeof words->text, "%s\"%.40s\"", *words->text ? before : "", name);
 }
 
 static Words list_sets(const Layout *layouts, int32_t count) {
@@ -100,11 +98,10 @@ static Status refuse_several(const Cells *row, const Layout *layouts, int32_t co
                                           [LAYOUT_INSTRUCTION] = "--completion-field"};
     Words choices = {""};
     for (const Layout *layout = layouts; layout < layouts + count; layout++) {
-        size_t used = strlen(choices.text);
         FieldName field = layout->kind == LAYOUT_INSTRUCTION ? layout->second : layout->first;
         if (layout->kind != LAYOUT_IDS)
-            snprintf(choices.text + used, sizeof choices.text - used, "%s%s %.40s",
-                     used ? " or " : "", options[layout->kind], field.name);
+            text_append(choices.text, sizeof choices.text, "%s%s %.40s",
+                        *choices.text ? " or " : "", options[layout->kind], field.name);
     }
     return REFUSE_ROW(row, error,
                       "the examples could be %s; remove the unwanted fields, or choose with %s",

@@ -6,6 +6,7 @@
 #include "data/read/record_layout.h"
 #include "format/json.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -160,11 +161,9 @@ static Status read_pair(RecordReader *reader, Record *record, Error *error) {
     return decode_text(row, completion, &record->completion, error);
 }
 
-static void add_paragraph(Bytes *out, RecordText text) {
-    memcpy(out->items + out->count, text.bytes, (size_t)text.size);
-    out->count += text.size;
-    out->items[out->count++] = '\n';
-    out->items[out->count++] = '\n';
+static void add_paragraph(Pool *pool, Bytes *out, RecordText text) {
+    bytes_append(pool, out, text.bytes, text.size);
+    bytes_append(pool, out, "\n\n", 2);
 }
 
 static Status read_instruction(RecordReader *reader, Record *record, Error *error) {
@@ -178,20 +177,18 @@ static Status read_instruction(RecordReader *reader, Record *record, Error *erro
         TRY(decode_text(row, cell, &input, error));
     Bytes *joined = &reader->instruction;
     joined->count = 0;
-    if (!ARRAY_RESERVE(&row->pool, joined, record->prompt.size + input.size + 4))
-        return FAIL_NO_MEMORY(error);
-    add_paragraph(joined, record->prompt);
+    add_paragraph(&row->pool, joined, record->prompt);
     if (input.size > 0)
-        add_paragraph(joined, input);
+        add_paragraph(&row->pool, joined, input);
     record->prompt = (RecordText){joined->items, joined->count};
-    return STATUS_OK;
+    return POOL_STATUS(&row->pool, error);
 }
 
 static Status copy_ids(Cells *row, const Cell *cell, const json_t *list, bool are_labels, Ids *ids,
                        Error *error) {
     int32_t count = (int32_t)json_array_size(list);
     ids->count = 0;
-    if (!ARRAY_RESERVE(&row->pool, ids, count + 1))
+    if (!ARRAY_RESERVE(&row->pool, ids, count))
         return FAIL_NO_MEMORY(error);
     for (; ids->count < count; ids->count++) {
         const json_t *item = json_array_get(list, (size_t)ids->count);
@@ -207,7 +204,26 @@ static Status copy_ids(Cells *row, const Cell *cell, const json_t *list, bool ar
     return STATUS_OK;
 }
 
+// Reads a list that is spelled as programs write ids, several times as fast as Jansson does.
+// Returns false for any other text, valid or not.
+static bool read_plain_ids(Pool *pool, const char *at, bool are_labels, Ids *ids) {
+    ids->count = 0;
+    for (char mark = '['; *at == mark && ids->count < JSON_MAX_VALUES; mark = ',') {
+        at += at[1] == ' ' ? 2 : 1;
+        char *end = NULL;
+        long id = strtol(at, &end, 10);
+        bool is_id = isdigit((uint8_t)*at) && (*at != '0' || end == at + 1) && id <= INT32_MAX;
+        bool is_ignored = are_labels && id == LABEL_IGNORED && end == at + strlen("-100");
+        if (!(is_id || is_ignored) || !ARRAY_PUSH(pool, ids, (int32_t)id))
+            return false;
+        at = end;
+    }
+    return ids->count > 0 && strcmp(at, "]") == 0;
+}
+
 static Status decode_ids(Cells *row, const Cell *cell, bool are_labels, Ids *ids, Error *error) {
+    if (read_plain_ids(&row->pool, cell_value(row, cell), are_labels, ids))
+        return STATUS_OK;
     json_t *list = NULL;
     TRY(parse_cell(row, cell, &list, error));
     Status status =

@@ -11,22 +11,21 @@ enum { LONGEST_CHARACTER = 4 }; // in bytes, in both encodings
 // A zeroed TextFile is closed.
 typedef struct {
     File file;
-    Gzip *gzip; // NULL if the file is not compressed
-    iconv_t converter;
-    bool utf16;
+    Gzip *gzip;                   // NULL if the file is not compressed
+    iconv_t converter;            // from UTF-16; NULL for UTF-8
     int64_t offset;               // in the file, of the first byte not yet read
     char held[LONGEST_CHARACTER]; // read, and not yet converted; empty only at the end
     int32_t held_count;
     int64_t position, line; // of the first held byte, in the decompressed file; lines count from 1
 } TextFile;
 
-// Skips a byte-order mark. Refuses a file with no text.
+// Skips a byte-order mark. Refuses a file with no text. Close it whatever the status.
 Status text_file_open(TextFile *text, const char *path, Error *error);
 void text_file_close(TextFile *text);
 
-// Appends the characters of about `block_size` more bytes (at least 4), and at least one. Line
+// Appends the characters of the next block, which has at least one. Line
 // breaks stay as they are. Broken characters and NUL bytes are refused.
-Status text_file_read(TextFile *text, int32_t block_size, Pool *pool, Bytes *out, Error *error);
+Status text_file_read(TextFile *text, Pool *pool, Bytes *out, Error *error);
 
 static inline bool text_file_ended(const TextFile *text) {
     return text->held_count == 0;

@@ -77,10 +77,9 @@ Status token_file_open(NpyFile *tokens, const char *path, TokenType type, Error 
     DataFormat format = DATA_NPY;
     *tokens = (NpyFile){0};
     TRY(data_format_find(path, &format, error));
-    if (format != DATA_BIN)
-        return npy_open(tokens, path, error);
     TRY(file_open(&tokens->file, path, error));
-    Status status = describe(tokens, type, error);
+    Status status =
+        format == DATA_BIN ? describe(tokens, type, error) : npy_read_header(tokens, error);
     if (status != STATUS_OK)
         file_close(&tokens->file);
     return status;

@@ -1,9 +1,8 @@
 // Finds the file that holds an offset of the stream, and reads from it.
 #include "data/read/token_stream.h"
 
-#include "base/size.h"
-
 #include <inttypes.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 
 // A run has two streams, and libraries that use select() need descriptors below 1024.
@@ -11,10 +10,9 @@ enum { MAX_HELD = 256, LIMIT_DIVISOR = 4 };
 
 Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
                            int64_t count, Error *error) {
+    StreamPart part = {path, first, .place = {stream->count, stream->count + count}};
     stream->count += count;
-    if (!ARRAY_PUSH(pool, &stream->parts, (StreamPart){path, first, stream->count, NULL}))
-        return FAIL_NO_MEMORY(error);
-    return STATUS_OK;
+    return ARRAY_PUSH(pool, &stream->parts, part) ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
 static Status hold(Pool *pool, const TokenStream *stream, StreamPart *part, Error *error) {
@@ -43,20 +41,19 @@ Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, Er
     return STATUS_OK;
 }
 
-static int32_t find_part(const TokenStream *stream, int64_t offset) {
-    int32_t low = 0;
-    for (int32_t high = stream->parts.count - 1; low < high;) {
-        int32_t middle = low + (high - low) / 2;
-        if (stream->parts.items[middle].end <= offset)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+static int compare_with_part(const void *key, const void *part) {
+    int64_t offset = *(const int64_t *)key;
+    Range place = ((const StreamPart *)part)->place;
+    return (offset >= place.end) - (offset < place.begin);
+}
+
+static const StreamPart *find_part(const TokenStream *stream, int64_t offset) {
+    return bsearch(&offset, stream->parts.items, (size_t)stream->parts.count, sizeof(StreamPart),
+                   compare_with_part);
 }
 
 const char *token_stream_path(const TokenStream *stream, int64_t offset) {
-    return stream->parts.items[find_part(stream, offset)].path;
+    return find_part(stream, offset)->path;
 }
 
 static Status read_file(TokenStream *stream, const StreamPart *part, int64_t first, int64_t count,
@@ -84,11 +81,10 @@ Status token_stream_read(TokenStream *stream, int64_t first, int64_t count, int6
                          Error *error) {
     int64_t end = first + count;
     for (int64_t at = first; at < end;) {
-        int32_t index = find_part(stream, at);
-        const StreamPart *part = &stream->parts.items[index];
-        int64_t begin = index > 0 ? stream->parts.items[index - 1].end : 0;
-        int64_t taken = size_min(end, part->end) - at;
-        TRY(read_file(stream, part, part->first + at - begin, taken, ids + (at - first), error));
+        const StreamPart *part = find_part(stream, at);
+        int64_t taken = size_min(end, part->place.end) - at;
+        TRY(read_file(stream, part, part->first + at - part->place.begin, taken, ids + (at - first),
+                      error));
         at += taken;
     }
     return STATUS_OK;

@@ -1,12 +1,13 @@
 // Token files, or stretches of them, joined end to end and read at any offset.
 #pragma once
 
+#include "base/size.h"
 #include "data/read/token_file.h"
 
 typedef struct {
     const char *path;
     int64_t first; // in the file
-    int64_t end;   // in the stream; the part begins where the one before it ends
+    Range place;   // in the stream
     NpyFile *held; // or NULL
 } StreamPart;
 

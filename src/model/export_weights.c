@@ -1,0 +1,142 @@
+// Lists an export's tensors and streams them out. To merge, it holds one adapter's factors at a
+// time, and adds B·A to each range of the parameter that they adapt.
+#include "model/export_weights.h"
+
+#include "base/pulse.h"
+#include "model/weights.h"
+
+#define ADAPTER_TENSORS_FILE "adapter_model.safetensors"
+#define PEFT_PREFIX "base_model.model."
+
+enum { MERGE_COLUMNS = 512 };
+static const int64_t DEFAULT_FILE_LIMIT = 5000000000;
+
+typedef struct {
+    const Export *request;
+    Pool pool;
+    ARRAY(NamedShape) tensors;
+    Ids parameters;         // the graph's, for each tensor
+    const Adapter *adapter; // the one that is held, or NULL
+    Pool factors;
+    float *a, *b; // [rank, in] and [rank, out]
+} Writer;
+
+static Status read_whole(Writer *writer, int32_t parameter, float **values, Error *error) {
+    const Export *request = writer->request;
+    int64_t count = parameter_elements(&request->graph->parameters.items[parameter]);
+    *values = POOL_NEW(&writer->factors, float, count);
+    if (!*values)
+        return FAIL_NO_MEMORY(error);
+    for (int64_t begin = 0; begin < count; begin += EXPORT_CHUNK) {
+        Range part = {begin, size_min(begin + EXPORT_CHUNK, count)};
+        TRY(request->read(request->context, parameter, part, *values + begin, error));
+    }
+    return STATUS_OK;
+}
+
+static Status hold(Writer *writer, const Adapter *adapter, Error *error) {
+    pool_free(&writer->factors);
+    writer->adapter = NULL;
+    float *b = NULL;
+    TRY(read_whole(writer, adapter->a, &writer->a, error));
+    TRY(read_whole(writer, adapter->b, &b, error));
+    const Parameter *shape = &writer->request->graph->parameters.items[adapter->b];
+    writer->b = POOL_NEW(&writer->factors, float, parameter_elements(shape));
+    if (!writer->b)
+        return FAIL_NO_MEMORY(error);
+    for (int64_t row = 0; row < shape->rows; row++)
+        for (int64_t column = 0; column < shape->columns; column++)
+            writer->b[column * shape->rows + row] = b[row * shape->columns + column];
+    writer->adapter = adapter;
+    return STATUS_OK;
+}
+
+// B·A is summed before it is added to the weight, beside which its terms may be tiny.
+static void add_update(const Writer *writer, Range elements, float *out) {
+    const Graph *graph = writer->request->graph;
+    const Adapter *adapter = writer->adapter;
+    const Parameter *base = &graph->parameters.items[adapter->base];
+    const float *by_row = adapter->inputs_first ? writer->a : writer->b;
+    const float *by_column = adapter->inputs_first ? writer->b : writer->a;
+    int64_t rank = adapter_rank(graph, adapter);
+    float scale = (float)(adapter->alpha / (double)rank);
+    for (int64_t at = elements.begin; at < elements.end;) {
+        int64_t row = at / base->columns, column = at % base->columns;
+        int64_t count =
+            size_min(size_min(base->columns - column, elements.end - at), MERGE_COLUMNS);
+        float update[MERGE_COLUMNS] = {0};
+        for (int64_t k = 0; k < rank; k++) {
+            float factor = by_row[k * base->rows + row];
+            const float *terms = by_column + k * base->columns + column;
+#pragma omp simd
+            for (int64_t i = 0; i < count; i++)
+                update[i] += factor * terms[i];
+        }
+        for (int64_t i = 0; i < count; i++)
+            out[at - elements.begin + i] += scale * update[i];
+        at += count;
+    }
+    pulse_beat();
+}
+
+// Reads as Export.read does, and adds scale·B·A where the parameter has an adapter.
+static Status read_merged(void *context, int32_t tensor, Range elements, float *out, Error *error) {
+    Writer *writer = context;
+    int32_t parameter = writer->parameters.items[tensor];
+    const Export *request = writer->request;
+    TRY(request->read(request->context, parameter, elements, out, error));
+    for (int32_t i = 0; i < request->graph->adapters.count; i++) {
+        const Adapter *adapter = &request->graph->adapters.items[i];
+        if (adapter->base != parameter)
+            continue;
+        if (adapter != writer->adapter)
+            TRY(hold(writer, adapter, error));
+        add_update(writer, elements, out);
+    }
+    return STATUS_OK;
+}
+
+static void list_tensor(Writer *writer, int32_t index, const char *prefix) {
+    const Parameter *parameter = &writer->request->graph->parameters.items[index];
+    const char *name = pool_format(&writer->pool, "%s%s", prefix, parameter->name);
+    ARRAY_PUSH(&writer->pool, &writer->tensors, (NamedShape){name, parameter_shape(parameter)});
+    ARRAY_PUSH(&writer->pool, &writer->parameters, index);
+}
+
+// A model's tensors are its own parameters. An adapter's are each A and then its B.
+static Status write_listed(Writer *writer, bool adapter, const StagedFolder *staged, Error *error) {
+    const Export *request = writer->request;
+    const Graph *graph = request->graph;
+    for (int32_t i = 0; !adapter && i < graph->parameters.count; i++)
+        if (!graph->parameters.items[i].in_adapter)
+            list_tensor(writer, i, "");
+    for (int32_t i = 0; adapter && i < graph->adapters.count; i++) {
+        list_tensor(writer, graph->adapters.items[i].a, PEFT_PREFIX);
+        list_tensor(writer, graph->adapters.items[i].b, PEFT_PREFIX);
+    }
+    TRY(POOL_STATUS(&writer->pool, error));
+    TensorStream stream = {
+        .tensors = writer->tensors.items,
+        .count = writer->tensors.count,
+        .type = adapter ? TYPE_FP32 : request->type,
+        .read = read_merged,
+        .context = writer,
+        .progress = request->progress,
+        .task = adapter ? "saving the adapter" : "saving the model",
+    };
+    int64_t limit = request->file_limit ? request->file_limit : DEFAULT_FILE_LIMIT;
+    if (!adapter)
+        return tensors_write_folder(&stream, staged->path, limit, staged->checksums, error);
+    char path[PATH_MAX];
+    TRY(path_join(path, staged->path, ADAPTER_TENSORS_FILE, error));
+    return tensors_write_file(&stream, path, &(Digest){0}, error);
+}
+
+Status export_weights(const Export *request, bool adapter, const StagedFolder *staged,
+                      Error *error) {
+    Writer writer = {.request = request};
+    Status status = write_listed(&writer, adapter, staged, error);
+    pool_free(&writer.factors);
+    pool_free(&writer.pool);
+    return status;
+}
