@@ -12,7 +12,7 @@ static bool copy_list(const char *from, const char *to, const char *name) {
     ssize_t size = getxattr(from, name, list, sizeof list);
     if (size > 0)
         return setxattr(to, name, list, (size_t)size, 0) == 0;
-    removexattr(to, name); // an inherited one
+    removexattr(to, name); // `to` may have inherited a list from its folder
     return true;
 }
 

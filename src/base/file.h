@@ -29,7 +29,7 @@ Status file_read(const File *file, int64_t offset, void *data, int64_t size, Err
 Status file_write(const File *file, int64_t offset, const void *data, int64_t size, Error *error);
 
 Status file_append(File *file, const void *data, int64_t size, Error *error); // at `size`
-Status file_sync(const File *file, Error *error); // for one that grows after its commit
+Status file_sync(const File *file, Error *error); // for a file that grows after its commit
 
 // Syncs the file, renames it and syncs its folder. The file stays open.
 Status file_commit(File *file, Error *error);

@@ -22,6 +22,6 @@ typedef struct {
 } Inventory;
 
 // Removes the folder's own files, and moves foreign ones to `heir` unless that is NULL. The index
-// stays, for whoever has to finish the job after a kill. `cleared` says whether nothing else does.
+// stays, so that the job can be finished after a kill. `cleared` is set if it is all that is left.
 Status folder_clear(const char *folder, const Inventory *inventory, const char *heir, bool *cleared,
                     Error *error);

@@ -108,8 +108,9 @@ bool bytes_append(Pool *pool, Bytes *out, const void *bytes, int64_t size) {
 bool ids_append(Pool *pool, Ids *out, const int32_t *ids, int64_t count) {
     if (!ARRAY_RESERVE(pool, out, count))
         return false;
-    for (int64_t i = 0; i < count; i++)
-        out->items[out->count++] = ids[i];
+    if (count > 0)
+        memcpy(out->items + out->count, ids, (size_t)count * sizeof *ids);
+    out->count += (int32_t)count;
     return true;
 }
 

@@ -14,7 +14,7 @@ typedef ARRAY(Stamp) Stamps;
 
 typedef struct {
     Stamp stamp;
-    Stamps earlier; // that the same run has had; borrowed
+    Stamps earlier; // the stamps that the same run had before; borrowed
     bool overwrite; // the user lets it delete any other work
 } Author;
 

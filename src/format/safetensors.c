@@ -48,7 +48,7 @@ static const char *read_entry(const json_t *entry, StoredTensor *tensor) {
     for (int32_t axis = 0; axis < shape->rank; axis++)
         if (!size_multiply(tensor->elements, shape->sizes[axis], &tensor->elements))
             return "has an impossibly large shape";
-    int64_t ends[2];
+    int64_t ends[2] = {0};
     if (read_sizes(json_object_get(entry, "data_offsets"), ends, 2) != 2 || ends[0] > ends[1])
         return "has no valid data_offsets";
     tensor->bytes = (Range){ends[0], ends[1]};

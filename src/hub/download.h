@@ -14,7 +14,7 @@ typedef struct {
     const char *path;      // appears only when whole and checked; its folder must exist
     const char *lock_path; // processes that share it share the download
     long patience_seconds;
-    int32_t retries; // in a row that bring nothing
+    int32_t retries; // how many in a row may bring no new bytes
     const Progress *progress;
 } Download;
 

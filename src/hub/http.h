@@ -23,8 +23,8 @@ void http_close(Http *http);
 // A response lasts until the next request.
 typedef struct {
     long code;            // 0 if the connection failed, even part-way
-    const char *failure;  // why it did
-    bool may_pass;        // that failure is the network's, not one of settings or certificates
+    const char *failure;  // why the connection failed
+    bool may_pass;        // the network failed, not the settings or the certificates
     const char *redirect; // an absolute URL, or NULL
     Names headers;
 } HttpResponse;

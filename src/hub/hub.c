@@ -36,11 +36,11 @@ struct Hub {
     const char *home, *locks;      // the repository's folders in the cache
     const char *ref;               // the revision's file there
     const char *commit, *snapshot; // NULL until pinned
-    Names absent;                  // as .no_exist has them, if the cache can be written
+    Names absent; // files known to be absent, which a read-only cache cannot record
     int32_t retries;
     bool offline;
-    bool answered;    // about some file
-    bool unreachable; // it has not, and there is no sign that it soon will
+    bool answered;    // the Hub has answered about some file
+    bool unreachable; // the Hub has never answered, and has not said that it is only busy
 };
 
 static bool is_hex(const char *text, size_t digits) {

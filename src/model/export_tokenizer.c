@@ -23,7 +23,7 @@ typedef struct {
     const char *folder;
     const json_t *config;
     const EndToken *end;
-    bool changed; // the settings
+    bool changed; // the settings must be written again
     Error *error;
 } Amendment;
 

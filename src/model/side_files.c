@@ -52,7 +52,7 @@ typedef struct {
     Names files;
     FetchFile *fetch; // or NULL
     void *context;
-    bool complete; // all were found
+    bool complete; // every file was found
 } Modules;
 
 // `name` starts with a module's, as in "modeling.Model".

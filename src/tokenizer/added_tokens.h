@@ -32,7 +32,7 @@ typedef struct {
     Range before; // the ordinary text between the last match and this one
     int32_t id;
     int64_t end;         // of this match, with any white space that it takes
-    int64_t search_from; // of this match, without
+    int64_t search_from; // the end of this match without that white space
 } AddedMatch;
 
 // Finds the next match, leftmost and then longest. If none is left, `before` is the rest.

@@ -8,7 +8,7 @@
 #define NFC ((utf8proc_option_t)(UTF8PROC_STABLE | UTF8PROC_COMPOSE))
 
 enum {
-    FIRST_MARK = 0x300, // all before it are inert
+    FIRST_MARK = 0x300, // every character before it is inert in NFC
     MOST_DECOMPOSED = 4,
     // utf8proc 2.8 takes this Hangul vowel for an empty final consonant, and drops it.
     HANGUL_O_YAE = 0x11a7,

@@ -101,6 +101,7 @@ def test_token_type_applies_to_raw_shards_and_a_wrong_one_is_warned_of(model_fol
 BAD_FILES = {
     "latin.txt": (b"line\n" * 20000 + b"caf\xe9 x", ", line 20001 (byte 100003): not valid UTF-8"),
     "cut.txt": ("a\n漢".encode()[:-1], ", line 2 (byte 2): not valid UTF-8"),
+    "surrogate.txt": (b"a\n\xed\xa0\x80", ", line 2 (byte 2): not valid UTF-8"),
     "beyond.txt": (b"a\n\xf4\x90\x80\x80", ", line 2 (byte 2): not valid UTF-8"),
     "nul.txt": ("é\na\0".encode("utf-16"), ", line 2 (byte 8): a NUL byte"),
     "binary.txt": (b"a\n\nb\0", ", line 3 (byte 4): a NUL byte"),

@@ -15,7 +15,7 @@ typedef struct {
     File index;
     int64_t checksums_offset;
     const char *text_path; // of the cache's own tokens
-    int64_t *block;        // room for one
+    int64_t *block;        // room for one block's ids
 } CachedTokens;
 
 // The pool holds the tokens' memory, and the request's files must last as long. Call

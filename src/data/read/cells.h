@@ -22,7 +22,7 @@ typedef struct {
     Pool pool;    // check it for failure once the row is read
     Bytes text;
     ARRAY(Cell) cells;
-    bool too_large; // so the rest was dropped
+    bool too_large; // the row exceeds its limit, and the excess was dropped
 } Cells;
 
 static inline void cells_put(Cells *row, int byte) {

@@ -14,7 +14,7 @@ typedef struct {
     Gzip *gzip;                   // NULL if the file is not compressed
     iconv_t converter;            // from UTF-16; NULL for UTF-8
     int64_t offset;               // in the file, of the first byte not yet read
-    char held[LONGEST_CHARACTER]; // read, and not yet converted; empty only at the end
+    char held[LONGEST_CHARACTER]; // bytes not yet converted; none only at the end
     int32_t held_count;
     int64_t position, line; // of the first held byte, in the decompressed file; lines count from 1
 } TextFile;
