@@ -114,6 +114,11 @@ uint64_t graph_hash(const Graph *graph);
 // Gives a token's FLOPs in one op, for rows of `length`.
 double graph_op_flops(const Op *op, int64_t length);
 
+// Gives the parameter group that a tensor is, or is the gradient of. Both may be NONE.
+static inline int32_t graph_parameter_group_of(const Graph *graph, int32_t tensor) {
+    return tensor == NONE ? NONE : graph->tensors.items[tensor].parameter_group;
+}
+
 static inline int64_t parameter_elements(const Parameter *parameter) {
     return (parameter->rows ? parameter->rows : 1) * parameter->columns;
 }

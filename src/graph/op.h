@@ -156,6 +156,12 @@ typedef struct {
     int32_t outputs[OP_MAX_OUTPUTS]; // the forward input that each is the gradient of
 } BackwardRule;
 
+// Kernels must allow this output to lie exactly on this input.
+typedef struct {
+    bool allowed;
+    int32_t output, input;
+} InPlace;
+
 typedef struct {
     const char *name;
     OperandRule inputs[OP_MAX_INPUTS], outputs[OP_MAX_OUTPUTS];
@@ -167,11 +173,7 @@ typedef struct {
     BackwardRule backward[OP_MAX_BACKWARD];
     bool passes_gradient; // the first input's gradient is the output's
     bool makes_gradients; // its outputs after the first are its inputs' gradients
-    // Kernels must allow this output to lie exactly on this input.
-    struct {
-        bool allowed;
-        int32_t output, input;
-    } in_place;
+    InPlace in_place;
 } OpDescription;
 
 const OpDescription *op_describe(OpKind kind);

@@ -2,16 +2,16 @@
 // an op overwrite an input that nothing else will read.
 #include "plan/passes.h"
 
-Status bind_activations(Plan *plan, ProgramKind kind, Error *error) {
+Status bind_activations(Pass *pass, Error *error) {
+    Plan *plan = pass->plan;
     const PlanOptions *options = &plan->options;
-    Program *program = &plan->programs[kind];
-    const Graph *graph = program->graph;
+    const Graph *graph = pass->program->graph;
     // This holds each tensor's latest copy. Those of parameters and their gradients stay absent.
-    Operand *latest = POOL_NEW(&plan->pool, Operand, graph->tensors.count);
-    TRY(POOL_STATUS(&plan->pool, error));
+    Operand *latest = POOL_NEW(&pass->pool, Operand, graph->tensors.count);
+    TRY(POOL_STATUS(&pass->pool, error));
     memcpy(latest, plan->ports, (size_t)plan->model.tensors.count * sizeof *latest);
-    for (int32_t at = 0; at < program->count; at++) {
-        Instruction *instruction = &program->items[at];
+    for (int32_t at = 0; at < pass->program->count; at++) {
+        Instruction *instruction = &pass->program->items[at];
         const Op *op = &graph->ops.items[instruction->op];
         for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
             if (op->inputs[slot] != NONE)
@@ -35,39 +35,37 @@ Status bind_activations(Plan *plan, ProgramKind kind, Error *error) {
         if (workspace.bytes)
             instruction->workspace = add_buffer(plan, workspace);
     }
-    pool_release(&plan->pool, latest);
     return STATUS_OK;
 }
 
 // Stores `operand` after instruction `from`, and returns the copy that is loaded for `to`.
-static Operand round_trip(Plan *plan, Insertions *insertions, Operand operand, int32_t from,
-                          int32_t to, int32_t window) {
-    Buffer buffer = plan->buffers.items[operand.buffer];
-    Operand loaded = add_buffer(plan, buffer);
+static Operand round_trip(Pass *pass, Operand operand, int32_t from, int32_t to, int32_t window) {
+    Buffer buffer = pass->plan->buffers.items[operand.buffer];
+    Operand loaded = add_buffer(pass->plan, buffer);
     buffer.space = SPACE_OFFLOAD;
-    Operand away = add_buffer(plan, buffer);
+    Operand away = add_buffer(pass->plan, buffer);
     Instruction store = new_move(DO_STORE, NONE, operand, away);
     store.linger = window;
-    insert_later(plan, insertions, from + 1, 0, store);
-    insert_later(plan, insertions, to - window, 1, new_move(DO_LOAD, NONE, away, loaded));
+    insert_later(pass, from + 1, 0, store);
+    insert_later(pass, to - window, 1, new_move(DO_LOAD, NONE, away, loaded));
     return loaded;
 }
 
-Status offload_activations(Plan *plan, ProgramKind kind, Error *error) {
+Status offload_activations(Pass *pass, Error *error) {
+    const Plan *plan = pass->plan;
     if (!(plan->options.offload & OFFLOAD_ACTIVATIONS))
         return STATUS_OK;
     typedef struct {
         Operand copy; // absent before its first use
         int32_t last_use;
     } Whereabouts;
-    Whereabouts *all = POOL_NEW(&plan->pool, Whereabouts, plan->buffers.count);
-    TRY(POOL_STATUS(&plan->pool, error));
-    Program *program = &plan->programs[kind];
+    Whereabouts *all = POOL_NEW(&pass->pool, Whereabouts, plan->buffers.count);
+    TRY(POOL_STATUS(&pass->pool, error));
+    Program *program = pass->program;
     int32_t window = block_op_count(program->graph);
-    Insertions insertions = {0};
     for (int32_t at = 0; at < program->count; at++) {
         for (int32_t index = 0; index < OPERAND_COUNT; index++) {
-            Operand *operand = operand_at(&program->items[at], index);
+            Operand *operand = &program->items[at].operands[index];
             if (!operand->bytes || plan->buffers.items[operand->buffer].kind != MEMORY_ACTIVATIONS)
                 continue;
             Whereabouts *known = &all[operand->buffer];
@@ -76,14 +74,11 @@ Status offload_activations(Plan *plan, ProgramKind kind, Error *error) {
                 known->copy = *operand;
             else if (at - known->last_use > 2 * window &&
                      program->items[known->last_use].phase != program->items[at].phase)
-                known->copy =
-                    round_trip(plan, &insertions, known->copy, known->last_use, at, window);
+                known->copy = round_trip(pass, known->copy, known->last_use, at, window);
             known->last_use = at;
             *operand = known->copy;
         }
     }
-    pool_release(&plan->pool, all);
-    insert_all(plan, program, &insertions);
     return STATUS_OK;
 }
 
@@ -101,31 +96,26 @@ static bool may_overwrite(const Plan *plan, const Instruction *instruction, int3
            !buffers[write.buffer].persistent;
 }
 
-Status run_in_place(Plan *plan, ProgramKind kind, Error *error) {
-    Program *program = &plan->programs[kind];
-    Lifetime *lifetimes = find_lifetimes(plan, program);
-    Operand *replacements = POOL_NEW(&plan->pool, Operand, plan->buffers.count);
-    TRY(POOL_STATUS(&plan->pool, error));
+Status run_in_place(Pass *pass, Error *error) {
+    Program *program = pass->program;
+    Lifetime *lifetimes = find_lifetimes(pass->plan, program, &pass->pool);
+    Operand *replacements = POOL_NEW(&pass->pool, Operand, pass->plan->buffers.count);
+    TRY(POOL_STATUS(&pass->pool, error));
     for (int32_t at = 0; at < program->count; at++) {
         Instruction *instruction = &program->items[at];
         if (instruction->opcode == DO_OP) {
-            const OpDescription *description =
-                op_describe(program->graph->ops.items[instruction->op].kind);
-            int32_t input = description->in_place.input;
-            int32_t output = description->in_place.output;
-            Operand read = instruction->reads[input];
-            if (description->in_place.allowed && may_overwrite(plan, instruction, input, output) &&
+            InPlace rule = op_describe(program_op(program, instruction)->kind)->in_place;
+            Operand read = instruction->reads[rule.input];
+            if (rule.allowed && may_overwrite(pass->plan, instruction, rule.input, rule.output) &&
                 lifetimes[read.buffer].last == at)
-                replacements[instruction->writes[output].buffer] =
+                replacements[instruction->writes[rule.output].buffer] =
                     replacements[read.buffer].bytes ? replacements[read.buffer] : read;
         }
         for (int32_t index = 0; index < OPERAND_COUNT; index++) {
-            Operand *operand = operand_at(instruction, index);
+            Operand *operand = &instruction->operands[index];
             if (operand->bytes && replacements[operand->buffer].bytes)
                 *operand = replacements[operand->buffer];
         }
     }
-    pool_release(&plan->pool, lifetimes);
-    pool_release(&plan->pool, replacements);
     return STATUS_OK;
 }

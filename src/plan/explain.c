@@ -33,7 +33,7 @@ const char *instruction_verb(const Plan *plan, ProgramKind kind, const Instructi
         "store", "add_squares", "join",   "decide", "update"};
     _Static_assert(COUNT_OF(verbs) == OPCODE_COUNT, "every opcode has a name");
     if (instruction->opcode == DO_OP)
-        return op_describe(plan->programs[kind].graph->ops.items[instruction->op].kind)->name;
+        return op_describe(program_op(&plan->programs[kind], instruction)->kind)->name;
     return verbs[instruction->opcode];
 }
 

@@ -1,5 +1,7 @@
-// Tools that the planner's passes share.
+// Runs a pass, and holds the tools that the planner's passes share.
 #include "plan/passes.h"
+
+#include "base/pulse.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -60,16 +62,8 @@ Instruction new_join(Operand sum, RankGroup rank_group) {
     return join;
 }
 
-Operand *operand_at(Instruction *instruction, int32_t index) {
-    if (index < OP_MAX_INPUTS)
-        return &instruction->reads[index];
-    index -= OP_MAX_INPUTS;
-    return index < OP_MAX_OUTPUTS ? &instruction->writes[index] : &instruction->workspace;
-}
-
-void insert_later(Plan *plan, Insertions *insertions, int32_t position, int32_t priority,
-                  Instruction instruction) {
-    ARRAY_PUSH(&plan->pool, insertions, (Insertion){position, priority, instruction});
+void insert_later(Pass *pass, int32_t position, int32_t priority, Instruction instruction) {
+    ARRAY_PUSH(&pass->pool, &pass->insertions, (Insertion){position, priority, instruction});
 }
 
 typedef const Insertion *InsertionPointer;
@@ -84,8 +78,18 @@ static int compare_insertions(const void *left, const void *right) {
     return a < b ? -1 : a > b;
 }
 
-// Merges from the back, so that nothing moves twice.
-static void merge(Program *program, const InsertionPointer *sorted, int32_t count) {
+static Status insert_all(Pass *pass, Error *error) {
+    Program *program = pass->program;
+    int32_t count = pass->insertions.count;
+    InsertionPointer *sorted = POOL_NEW(&pass->pool, InsertionPointer, count);
+    if (pass->pool.failed || pass->plan->pool.failed ||
+        !ARRAY_RESERVE(&pass->plan->pool, program, count))
+        return FAIL_NO_MEMORY(error);
+    for (int32_t i = 0; i < count; i++)
+        sorted[i] = &pass->insertions.items[i];
+    qsort(sorted, (size_t)count, sizeof(InsertionPointer), compare_insertions);
+
+    // The merge starts from the back, so that nothing moves twice.
     int32_t unmoved = program->count;
     program->count += count;
     for (int32_t i = count - 1; i >= 0; i--) {
@@ -95,37 +99,28 @@ static void merge(Program *program, const InsertionPointer *sorted, int32_t coun
         program->items[position + i] = sorted[i]->instruction;
         unmoved = position;
     }
+    return STATUS_OK;
 }
 
-void insert_all(Plan *plan, Program *program, Insertions *insertions) {
-    int32_t count = insertions->count;
-    InsertionPointer *sorted = POOL_NEW(&plan->pool, InsertionPointer, count);
-    Instruction *items =
-        pool_resize(&plan->pool, program->items, program->count + count, sizeof(Instruction));
-    if (items) {
-        program->items = items;
-        program->capacity = program->count + count;
-    }
-    if (!plan->pool.failed) {
-        for (int32_t i = 0; i < count; i++)
-            sorted[i] = &insertions->items[i];
-        qsort(sorted, (size_t)count, sizeof(InsertionPointer), compare_insertions);
-        merge(program, sorted, count);
-    }
-    pool_release(&plan->pool, sorted);
-    pool_release(&plan->pool, insertions->items);
-    *insertions = (Insertions){0};
+Status run_pass(PassFunction *function, Plan *plan, ProgramKind kind, Error *error) {
+    Pass pass = {.plan = plan, .kind = kind, .program = &plan->programs[kind]};
+    Status status = function(&pass, error);
+    if (status == STATUS_OK)
+        status = insert_all(&pass, error);
+    pool_free(&pass.pool);
+    pulse_beat();
+    return status;
 }
 
-Lifetime *find_lifetimes(Plan *plan, const Program *program) {
-    Lifetime *lifetimes = POOL_NEW(&plan->pool, Lifetime, plan->buffers.count);
+Lifetime *find_lifetimes(const Plan *plan, const Program *program, Pool *pool) {
+    Lifetime *lifetimes = POOL_NEW(pool, Lifetime, plan->buffers.count);
     if (!lifetimes)
         return NULL;
     for (int32_t buffer = 0; buffer < plan->buffers.count; buffer++)
         lifetimes[buffer] = (Lifetime){NONE, NONE};
     for (int32_t at = 0; at < program->count; at++) {
         for (int32_t index = 0; index < OPERAND_COUNT; index++) {
-            const Operand *operand = operand_at(&program->items[at], index);
+            const Operand *operand = &program->items[at].operands[index];
             if (!operand->bytes)
                 continue;
             Lifetime *lifetime = &lifetimes[operand->buffer];

@@ -1,7 +1,7 @@
 // The planner's passes, and the few tools that they share.
 //
-// A failed allocation leaves the plan incomplete but safe to touch. It is noted in the plan's pool,
-// which is checked after every pass.
+// A failed allocation leaves the plan incomplete but safe to touch. It is noted in its pool, which
+// is checked after every pass.
 #pragma once
 
 #include "plan/plan.h"
@@ -14,19 +14,38 @@ Status house_state(Plan *plan, Error *error);
 // Appends the backward ops of the gradient of the graph's loss. The graph's arrays are the pool's.
 Status add_backward_pass(Pool *pool, Graph *graph, Error *error);
 
-// These run for each program.
-Status order_ops(Plan *plan, ProgramKind kind, Error *error);
-Status bind_activations(Plan *plan, ProgramKind kind, Error *error);
-Status offload_activations(Plan *plan, ProgramKind kind, Error *error);
-Status run_in_place(Plan *plan, ProgramKind kind, Error *error);
-Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *error);
-Status schedule_update(Plan *plan, ProgramKind kind, Error *error);
-Status release_buffers(Plan *plan, ProgramKind kind, Error *error);
-Status add_waits(Plan *plan, ProgramKind kind, Error *error);
-Status place_buffers(Plan *plan, ProgramKind kind, Error *error);
+typedef struct {
+    int32_t position, priority;
+    Instruction instruction;
+} Insertion;
 
-// Fills in the totals. Before placement, memory is that of an arena without gaps.
-Status add_up_totals(Plan *plan, Error *error);
+// This is one pass at work on one program.
+typedef struct {
+    Plan *plan;
+    ProgramKind kind;
+    Program *program;
+    Pool pool; // is freed when the pass ends
+    ARRAY(Insertion) insertions;
+} Pass;
+
+typedef Status PassFunction(Pass *pass, Error *error);
+
+// These run for each program.
+Status order_ops(Pass *pass, Error *error);
+Status bind_activations(Pass *pass, Error *error);
+Status offload_activations(Pass *pass, Error *error);
+Status run_in_place(Pass *pass, Error *error);
+Status gather_weights_and_reduce_gradients(Pass *pass, Error *error);
+Status schedule_update(Pass *pass, Error *error);
+Status release_buffers(Pass *pass, Error *error);
+Status add_waits(Pass *pass, Error *error);
+Status add_costs(Pass *pass, Error *error);
+Status place_buffers(Pass *pass, Error *error);
+
+Status run_pass(PassFunction *function, Plan *plan, ProgramKind kind, Error *error);
+
+// Completes the totals. Without placement, memory is that of an arena without gaps.
+void finish_totals(Plan *plan);
 
 // Gives the totals of a plan, without the work of placing and verifying it.
 Status plan_estimate(const Graph *graph, const PlanOptions *options, const Target *target,
@@ -48,30 +67,17 @@ Instruction new_instruction(Opcode opcode, int32_t unit);
 Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to); // gather, load, store
 Instruction new_join(Operand sum, RankGroup rank_group);
 
-// An instruction's operands are its reads, then its writes, then its workspace.
-enum { OPERAND_COUNT = OP_MAX_INPUTS + OP_MAX_OUTPUTS + 1 };
-Operand *operand_at(Instruction *instruction, int32_t index);
-
-// An instruction to insert into a program. At one position, lower priorities come first, and equal
-// ones keep their order.
-typedef struct {
-    int32_t position; // before the instruction that has this index now
-    int32_t priority;
-    Instruction instruction;
-} Insertion;
-
-typedef ARRAY(Insertion) Insertions;
-
-void insert_later(Plan *plan, Insertions *insertions, int32_t position, int32_t priority,
-                  Instruction instruction);
-void insert_all(Plan *plan, Program *program, Insertions *insertions); // and frees them
+// When the pass ends, the instruction goes in before the one that has the index `position` now. At
+// one position, lower priorities come first, and equal ones keep their order.
+void insert_later(Pass *pass, int32_t position, int32_t priority, Instruction instruction);
 
 // The first and the last instruction that touch a buffer, or NONE.
 typedef struct {
     int32_t first, last;
 } Lifetime;
 
-Lifetime *find_lifetimes(Plan *plan, const Program *program); // by buffer; NULL on failure
+// Gives each buffer's lifetime, or NULL on failure.
+Lifetime *find_lifetimes(const Plan *plan, const Program *program, Pool *pool);
 
 // Marks the outermost modules whose names match. Refuses a glob that matches none.
 Status select_modules(const Graph *graph, const char *option, const char *glob, bool *selected,

@@ -133,36 +133,45 @@ static double urgency(const Item *item, int32_t round, int32_t attempt, int64_t 
     return orders[(round + attempt) % FIXED_ORDERS];
 }
 
-// Lists a space's transient buffers, and gives the most bytes that are live at once.
-static int32_t list_items(Plan *plan, Program *program, const Lifetime *lifetimes, Space space,
-                          Item *items, int32_t *numbers, int64_t *peak) {
-    int32_t count = 0;
+typedef struct {
+    Item *items;
+    int32_t count;
+    int64_t peak; // the most bytes that are live at once
+} Items;
+
+// Lists a space's transient buffers in the order of their births.
+static Status list_items(Pass *pass, Space space, Items *list, Error *error) {
+    const Plan *plan = pass->plan;
+    const Program *program = pass->program;
+    Lifetime *lifetimes = find_lifetimes(plan, program, &pass->pool);
+    bool *listed = POOL_NEW(&pass->pool, bool, plan->buffers.count);
+    int32_t *births =
+        POOL_NEW(&pass->pool, int32_t, program->count);              // up to each instruction's end
+    int64_t *freed = POOL_NEW(&pass->pool, int64_t, program->count); // after each instruction
+    *list = (Items){.items = POOL_NEW(&pass->pool, Item, plan->buffers.count)};
+    TRY(POOL_STATUS(&pass->pool, error));
     int64_t live = 0;
     for (int32_t at = 0; at < program->count; at++) {
         for (int32_t index = 0; index < OPERAND_COUNT; index++) {
-            const Operand *operand = operand_at(&program->items[at], index);
-            const Buffer *buffer = &plan->buffers.items[operand->buffer];
-            if (!operand->bytes || buffer->persistent || buffer->space != space ||
-                numbers[operand->buffer])
+            Operand operand = program->items[at].operands[index];
+            const Buffer *buffer = &plan->buffers.items[operand.buffer];
+            if (!operand.bytes || buffer->persistent || buffer->space != space ||
+                listed[operand.buffer])
                 continue;
-            items[count] = (Item){.buffer = operand->buffer,
-                                  .time = {count, 0},
-                                  .bytes = round_up(buffer->bytes, BUFFER_ALIGNMENT)};
-            live += items[count].bytes;
-            numbers[operand->buffer] = ++count;
+            listed[operand.buffer] = true;
+            int64_t bytes = round_up(buffer->bytes, BUFFER_ALIGNMENT);
+            list->items[list->count] = (Item){operand.buffer, {list->count, 0}, .bytes = bytes};
+            list->count++;
+            live += bytes;
+            freed[lifetimes[operand.buffer].last] += bytes;
         }
-        *peak = size_max(*peak, live);
-        for (int32_t index = 0; index < OPERAND_COUNT; index++) {
-            const Operand *operand = operand_at(&program->items[at], index);
-            if (!operand->bytes || plan->buffers.items[operand->buffer].space != space ||
-                !numbers[operand->buffer] || lifetimes[operand->buffer].last != at)
-                continue;
-            Item *item = &items[numbers[operand->buffer] - 1];
-            live -= item->time.end ? 0 : item->bytes;
-            item->time.end = count;
-        }
+        births[at] = list->count;
+        list->peak = size_max(list->peak, live);
+        live -= freed[at];
     }
-    return count;
+    for (Item *item = list->items; item < list->items + list->count; item++)
+        item->time.end = births[lifetimes[item->buffer].last];
+    return STATUS_OK;
 }
 
 static Status place_space(Plan *plan, Space space, Item *items, int32_t count, int64_t peak,
@@ -189,19 +198,11 @@ static Status place_space(Plan *plan, Space space, Item *items, int32_t count, i
     return STATUS_OK;
 }
 
-Status place_buffers(Plan *plan, ProgramKind kind, Error *error) {
-    Program *program = &plan->programs[kind];
-    Lifetime *lifetimes = find_lifetimes(plan, program);
-    Item *items = POOL_NEW(&plan->pool, Item, plan->buffers.count);
-    int32_t *numbers = POOL_NEW(&plan->pool, int32_t, plan->buffers.count); // in items, from 1
-    TRY(POOL_STATUS(&plan->pool, error));
+Status place_buffers(Pass *pass, Error *error) {
     for (Space space = 0; space < SPACE_COUNT; space++) {
-        int64_t peak = 0;
-        int32_t count = list_items(plan, program, lifetimes, space, items, numbers, &peak);
-        TRY(place_space(plan, space, items, count, peak, error));
+        Items list;
+        TRY(list_items(pass, space, &list, error));
+        TRY(place_space(pass->plan, space, list.items, list.count, list.peak, error));
     }
-    pool_release(&plan->pool, lifetimes);
-    pool_release(&plan->pool, items);
-    pool_release(&plan->pool, numbers);
     return STATUS_OK;
 }

@@ -1,14 +1,11 @@
 // Compiles a graph into a plan: the list of passes.
-#include "base/pulse.h"
 #include "plan/passes.h"
 #include "plan/verify/verify.h"
 
 #include <inttypes.h>
 #include <xxhash.h>
 
-typedef Status (*Pass)(Plan *plan, ProgramKind kind, Error *error);
-
-static const Pass model_passes[] = {
+static PassFunction *const model_passes[] = {
     order_ops,                           // forward, backward and replays
     bind_activations,                    //
     offload_activations,                 //
@@ -16,10 +13,12 @@ static const Pass model_passes[] = {
     gather_weights_and_reduce_gradients, //
     release_buffers,                     //
     add_waits,                           //
+    add_costs,                           //
     NULL,
 };
 
-static const Pass update_passes[] = {schedule_update, release_buffers, add_waits, NULL};
+static PassFunction *const update_passes[] = {schedule_update, release_buffers, add_waits,
+                                              add_costs, NULL};
 
 // These bounds keep every size within 64 bits.
 static Status check_sizes(const Graph *graph, const PlanOptions *options, Error *error) {
@@ -45,17 +44,28 @@ static Status check_sizes(const Graph *graph, const PlanOptions *options, Error 
 }
 
 // An estimate lets the last micro-batch stand for the others, unless it alone reduces something.
-static bool is_needed(const Plan *plan, ProgramKind kind, bool estimate) {
+static void count_runs(Plan *plan, bool estimate) {
     const PlanOptions *options = &plan->options;
-    if (!options->training)
-        return kind == PROGRAM_EVALUATE;
-    if (kind == PROGRAM_UPDATE ||
-        kind == plan_micro_batch_program(plan->micro_batches - 1, plan->micro_batches))
-        return true;
-    if (!estimate) // a short step may need only one micro-batch
-        return plan->micro_batches > 1 || kind == PROGRAM_EVALUATE;
+    Program *programs = plan->programs;
+    int32_t count = plan->micro_batches;
     bool last_differs = options->ranks > plan->shards || options->sharding == SHARDING_OPTIMIZER;
-    return kind == PROGRAM_MIDDLE && plan->micro_batches > 1 && last_differs;
+    programs[PROGRAM_UPDATE].runs = options->training;
+    if (!options->training) {
+        programs[PROGRAM_EVALUATE].runs = count;
+    } else if (count == 1) {
+        programs[PROGRAM_ONLY].runs = 1;
+    } else if (estimate && !last_differs) {
+        programs[PROGRAM_LAST].runs = count;
+    } else {
+        programs[PROGRAM_FIRST].runs = !estimate;
+        programs[PROGRAM_MIDDLE].runs = count - 1 - programs[PROGRAM_FIRST].runs;
+        programs[PROGRAM_LAST].runs = 1;
+    }
+}
+
+// Besides its full steps, a training run may take shorter ones, and evaluate.
+static bool may_run(const Plan *plan, ProgramKind kind) {
+    return plan->options.training && (plan->micro_batches > 1 || kind == PROGRAM_EVALUATE);
 }
 
 static Status build(bool estimate, Plan *plan, Error *error) {
@@ -63,23 +73,21 @@ static Status build(bool estimate, Plan *plan, Error *error) {
     TRY(check_sizes(&plan->model, options, error));
     plan->shards = options->sharding == SHARDING_NONE ? 1 : options->shard_group;
     plan->micro_batches = (int32_t)divide_up(rows_per_rank(options), options->micro_batch);
+    count_runs(plan, estimate);
 
     TRY(derive_graphs(plan, error));
     TRY(form_units(plan, error));
     TRY(house_state(plan, error));
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
-        if (!is_needed(plan, kind, estimate))
+        if (plan->programs[kind].runs == 0 && (estimate || !may_run(plan, kind)))
             continue;
-        for (const Pass *pass = kind == PROGRAM_UPDATE ? update_passes : model_passes; *pass;
-             pass++) {
-            TRY((*pass)(plan, kind, error));
-            TRY(POOL_STATUS(&plan->pool, error));
-            pulse_beat();
-        }
+        PassFunction *const *passes = kind == PROGRAM_UPDATE ? update_passes : model_passes;
+        for (int32_t i = 0; passes[i]; i++)
+            TRY(run_pass(passes[i], plan, kind, error));
         if (!estimate)
-            TRY(place_buffers(plan, kind, error));
+            TRY(run_pass(place_buffers, plan, kind, error));
     }
-    TRY(add_up_totals(plan, error));
+    finish_totals(plan);
     return estimate ? STATUS_OK : plan_verify(plan, error);
 }
 
@@ -124,11 +132,11 @@ uint64_t plan_hash(const Plan *plan) {
                          options->length, options->precision, options->reduce_precision);
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         for (int32_t at = 0; at < plan->programs[kind].count; at++) {
-            Instruction instruction = plan->programs[kind].items[at];
-            hash = HASH(hash, kind, instruction.opcode, instruction.op, instruction.unit,
-                        instruction.rank_group, instruction.slice.begin, instruction.slice.end);
-            for (int32_t index = 0; index < OP_MAX_INPUTS + OP_MAX_OUTPUTS; index++) {
-                const Operand *operand = operand_at(&instruction, index);
+            const Instruction *instruction = &plan->programs[kind].items[at];
+            hash = HASH(hash, kind, instruction->opcode, instruction->op, instruction->unit,
+                        instruction->rank_group, instruction->slice.begin, instruction->slice.end);
+            for (int32_t index = 0; index < WORKSPACE; index++) {
+                const Operand *operand = &instruction->operands[index];
                 if (operand->bytes)
                     hash = HASH(hash, index, operand->offset, operand->bytes);
             }

@@ -90,6 +90,9 @@ typedef enum {
 
 enum { UPDATE_MASTER, UPDATE_FIRST_MOMENT, UPDATE_SECOND_MOMENT, UPDATE_WEIGHTS }; // its writes
 
+// An instruction's operands are its reads, then its writes, then its workspace.
+enum { FIRST_WRITE = OP_MAX_INPUTS, WORKSPACE = FIRST_WRITE + OP_MAX_OUTPUTS, OPERAND_COUNT };
+
 typedef struct {
     Opcode opcode;
     Stream stream;
@@ -101,9 +104,12 @@ typedef struct {
     int32_t unit;                    // or NONE
     Range slice;                     // squares and update: elements within the rank's shard
     RankGroup rank_group;
-    Operand reads[OP_MAX_INPUTS];
-    Operand writes[OP_MAX_OUTPUTS];
-    Operand workspace;
+    union {
+        Operand operands[OPERAND_COUNT];
+        struct {
+            Operand reads[OP_MAX_INPUTS], writes[OP_MAX_OUTPUTS], workspace;
+        };
+    };
 
     // One planner pass leaves these for another. Neither the verifier nor the executor reads them.
     int32_t phase;  // 0 forward; 1 backward with its replays; above, one replay of an outer region
@@ -123,6 +129,7 @@ typedef enum {
 // All streams are joined between programs. A program that the plan cannot need is empty.
 typedef struct {
     const Graph *graph; // the one that its instructions' ops and tensors belong to
+    int32_t runs;       // in a full step
     Instruction *items;
     int32_t count, capacity;
 } Program;
@@ -181,6 +188,10 @@ uint64_t plan_hash(const Plan *plan);
 
 // Gives the program for one of a step's micro-batches, which are counted from 0.
 ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches);
+
+static inline const Op *program_op(const Program *program, const Instruction *instruction) {
+    return &program->graph->ops.items[instruction->op];
+}
 
 static inline int64_t plan_tokens(const Plan *plan) { // the most in a micro-batch
     return (int64_t)plan->options.micro_batch * plan->options.length;

@@ -12,9 +12,8 @@ typedef struct {
 } Region;
 
 typedef struct {
-    Plan *plan;
+    Pass *pass; // its program is built from the end, so that what later ops read is known
     const Graph *graph;
-    Program *program; // built from its end, so that what later ops read is known
     ARRAY(Region) regions;
     bool *needed; // by tensor: a listed op reads it, and no listed op before that writes it
 } Listing;
@@ -29,8 +28,8 @@ static int compare_regions(const void *left, const void *right) {
 }
 
 static Status find_regions(Listing *listing, Error *error) {
-    Pool *pool = &listing->plan->pool;
-    const PlanOptions *options = &listing->plan->options;
+    Pool *pool = &listing->pass->pool;
+    const PlanOptions *options = &listing->pass->plan->options;
     const Graph *graph = listing->graph;
     Recompute mode = (Recompute)options->recompute;
     bool *selected = POOL_NEW(pool, bool, graph->modules.count);
@@ -80,7 +79,7 @@ static void prepend(Listing *listing, int32_t index, int32_t phase) {
     instruction.dropout_site = op->attributes.dropout_site;
     instruction.phase = phase;
     instruction.replay = phase > 0 && index < listing->graph->forward_count;
-    ARRAY_PUSH(&listing->plan->pool, listing->program, instruction);
+    ARRAY_PUSH(&listing->pass->plan->pool, listing->pass->program, instruction);
 }
 
 static bool is_replayed(const Listing *listing, const Op *op, Recompute mode) {
@@ -118,13 +117,12 @@ static void prepend_backward_pass(Listing *listing) {
     }
 }
 
-Status order_ops(Plan *plan, ProgramKind kind, Error *error) {
-    const Graph *graph = plan->programs[kind].graph;
-    Program *program = &plan->programs[kind];
-    Listing listing = {
-        plan, graph, program, {0}, POOL_NEW(&plan->pool, bool, graph->tensors.count)};
-    TRY(POOL_STATUS(&plan->pool, error));
-    if (kind != PROGRAM_EVALUATE) {
+Status order_ops(Pass *pass, Error *error) {
+    Program *program = pass->program;
+    const Graph *graph = program->graph;
+    Listing listing = {pass, graph, .needed = POOL_NEW(&pass->pool, bool, graph->tensors.count)};
+    TRY(POOL_STATUS(&pass->pool, error));
+    if (pass->kind != PROGRAM_EVALUATE) {
         TRY(find_regions(&listing, error));
         prepend_backward_pass(&listing);
     }

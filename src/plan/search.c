@@ -239,12 +239,6 @@ static Status find_best(Search *search, PlanOptions options, bool may_offload) {
     return prefetch_if_it_fits(search, options); // resharding may have made room
 }
 
-static void suggest(char *advice, size_t capacity, bool helps, const char *change) {
-    size_t used = strlen(advice);
-    if (helps)
-        snprintf(advice + used, capacity - used, "%s%s", used ? ", " : "", change);
-}
-
 static Status refuse(const Plan *least, int64_t limit, Error *error) {
     const PlanOptions *options = &least->options;
     const int64_t *memory = least->totals.memory;
@@ -277,8 +271,12 @@ static Status refuse(const Plan *least, int64_t limit, Error *error) {
         {(by_tokens || by_units) && options->precision == TYPE_FP32, "--precision bf16"},
     };
     char advice[512] = "";
-    for (int32_t i = 0; i < COUNT_OF(changes); i++)
-        suggest(advice, sizeof advice, changes[i].helps, changes[i].change);
+    for (int32_t i = 0; i < COUNT_OF(changes); i++) {
+        size_t used = strlen(advice);
+        if (changes[i].helps)
+            snprintf(advice + used, sizeof advice - used, "%s%s", used ? ", " : "",
+                     changes[i].change);
+    }
     return FAIL(error, STATUS_BAD_INPUT,
                 "the plan does not fit in memory: a rank has %s, and the least that would do is "
                 "%s (--memory-limit %" PRId64 "MiB). What would help: %s",

@@ -14,13 +14,12 @@ typedef struct {
 } UnitUse;
 
 typedef struct {
+    Pass *pass;
     Plan *plan;
-    Program *program;
     bool first_micro_batch, last_micro_batch;
     int32_t load_lead; // instructions by which an offloaded gradient is prefetched
     UnitUse *uses;
     bool *has_term; // by parameter group
-    Insertions insertions;
 
     // A turn is a stretch of ops on one module's units. Prefetching counts in turns. A turn without
     // a matmul is too short to hide anything, and runs on into the next.
@@ -36,7 +35,7 @@ static Operand add_transient(Plan *plan, const Unit *unit, MemoryKind kind, int6
 static void note_turn(Sharder *sharder, const Unit *unit, int32_t at) {
     if (sharder->turn_starts.count == 0 ||
         (unit->module != sharder->turn_module && sharder->turn_has_matmul)) {
-        ARRAY_PUSH(&sharder->plan->pool, &sharder->turn_starts, at);
+        ARRAY_PUSH(&sharder->pass->pool, &sharder->turn_starts, at);
         sharder->turn_has_matmul = false;
     }
     sharder->turn_module = unit->module;
@@ -50,13 +49,11 @@ static void gather_unit(Sharder *sharder, int32_t index, int32_t position, int32
     Operand shard = unit->homes[STATE_WEIGHTS];
     if (operand_is_offloaded(plan, shard)) {
         Operand loaded = operand_own_shard(plan, whole);
-        insert_later(plan, &sharder->insertions, position, priority,
-                     new_move(DO_LOAD, index, shard, loaded));
+        insert_later(sharder->pass, position, priority, new_move(DO_LOAD, index, shard, loaded));
         shard = loaded;
     }
     if (plan->shards > 1)
-        insert_later(plan, &sharder->insertions, position, priority,
-                     new_move(DO_GATHER, index, shard, whole));
+        insert_later(sharder->pass, position, priority, new_move(DO_GATHER, index, shard, whole));
     sharder->uses[index].weights = whole;
 }
 
@@ -68,11 +65,11 @@ static Operand find_weights(Sharder *sharder, int32_t index, int32_t at) {
     if (unit->whole[STATE_WEIGHTS] && !operand_is_offloaded(plan, unit->homes[STATE_WEIGHTS]))
         return unit->homes[STATE_WEIGHTS];
     note_turn(sharder, unit, at);
-    if (plan->pool.failed)
+    if (sharder->pass->pool.failed)
         return (Operand){0};
 
     UnitUse *use = &sharder->uses[index];
-    int32_t phase = sharder->program->items[at].phase;
+    int32_t phase = sharder->pass->program->items[at].phase;
     int32_t turn = sharder->turn_starts.count - 1;
     int32_t ahead =
         phase == 0 ? options->forward_prefetch : options->backward_prefetch == PREFETCH_PRE;
@@ -104,29 +101,28 @@ static Operand find_gradient(Sharder *sharder, int32_t index, int32_t at) {
     return use->gradient;
 }
 
-static void bind_parameters(Sharder *sharder, const Graph *graph, int32_t at) {
-    Plan *plan = sharder->plan;
-    Instruction *instruction = &sharder->program->items[at];
+static void bind_parameters(Sharder *sharder, Instruction *instruction, int32_t at) {
+    const Plan *plan = sharder->plan;
+    const Graph *graph = sharder->pass->program->graph;
     const Op *op = &graph->ops.items[instruction->op];
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
-        if (op->inputs[slot] == NONE ||
-            graph->tensors.items[op->inputs[slot]].parameter_group == NONE)
+        int32_t parameter_group = graph_parameter_group_of(graph, op->inputs[slot]);
+        if (parameter_group == NONE)
             continue;
-        int32_t parameter_group = graph->tensors.items[op->inputs[slot]].parameter_group;
+        Operand weights = find_weights(sharder, plan->places[parameter_group].unit, at);
         instruction->reads[slot] =
-            operand_part(find_weights(sharder, plan->places[parameter_group].unit, at),
-                         plan_parameter_group_range(plan, parameter_group),
+            operand_part(weights, plan_parameter_group_range(plan, parameter_group),
                          plan_state_size(plan, STATE_WEIGHTS));
     }
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
-        if (op->outputs[slot] == NONE ||
-            graph->tensors.items[op->outputs[slot]].parameter_group == NONE)
+        int32_t parameter_group = graph_parameter_group_of(graph, op->outputs[slot]);
+        if (parameter_group == NONE)
             continue;
-        int32_t parameter_group = graph->tensors.items[op->outputs[slot]].parameter_group;
         int32_t unit = plan->places[parameter_group].unit;
-        instruction->writes[slot] = operand_part(find_gradient(sharder, unit, at),
-                                                 plan_parameter_group_range(plan, parameter_group),
-                                                 plan_state_size(plan, STATE_GRADIENT));
+        Operand gradient = find_gradient(sharder, unit, at);
+        instruction->writes[slot] =
+            operand_part(gradient, plan_parameter_group_range(plan, parameter_group),
+                         plan_state_size(plan, STATE_GRADIENT));
         bool holds_earlier_micro_batches =
             plan->units.items[unit].whole[STATE_GRADIENT] && !sharder->first_micro_batch;
         instruction->accumulate[slot] =
@@ -141,8 +137,8 @@ static void after_last_term(Sharder *sharder, Instruction instruction, int32_t l
     instruction.linger = sharder->plan->options.backward_prefetch == PREFETCH_OFF ? 0 : linger;
     if (instruction.stream == STREAM_COMMUNICATE)
         instruction.workspace = sharder->plan->scratch;
-    insert_later(sharder->plan, &sharder->insertions, sharder->uses[instruction.unit].last_term + 1,
-                 REDUCING, instruction);
+    insert_later(sharder->pass, sharder->uses[instruction.unit].last_term + 1, REDUCING,
+                 instruction);
 }
 
 static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) {
@@ -162,8 +158,7 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
     if (offloaded && !sharder->first_micro_batch) {
         // Ops add to a whole gradient at once, while a shard is not needed before the reduction.
         int32_t position = (int32_t)size_max(0, use->first_term - (whole ? sharder->load_lead : 0));
-        insert_later(plan, &sharder->insertions, position, AFTER_REDUCING,
-                     new_move(DO_LOAD, index, home, kept));
+        insert_later(sharder->pass, position, AFTER_REDUCING, new_move(DO_LOAD, index, home, kept));
     }
     if (plan->shards > 1 && (!whole || sharder->last_micro_batch)) {
         Instruction reduce = new_instruction(DO_REDUCE, index);
@@ -188,50 +183,48 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
 }
 
 // Each unit's reduction has until the next one's begins, so at most two gradients are whole.
-static Status reduce_gradients(Sharder *sharder, Error *error) {
-    Plan *plan = sharder->plan;
-    int32_t count = sharder->program->count;
-    int32_t *ops_until_next = POOL_NEW(&plan->pool, int32_t, count);
-    TRY(POOL_STATUS(&plan->pool, error));
+static void reduce_gradients(Sharder *sharder, int32_t *ops_until_next) {
+    const Plan *plan = sharder->plan;
+    const Program *program = sharder->pass->program;
     for (int32_t i = 0; i < plan->units.count; i++) {
         if (sharder->uses[i].last_term != NONE)
             ops_until_next[sharder->uses[i].last_term] = 1;
     }
-    for (int32_t at = count - 1, ops = 0; at >= 0; at--) {
+    for (int32_t at = program->count - 1, ops = 0; at >= 0; at--) {
         bool ends_unit = ops_until_next[at];
         ops_until_next[at] = ops;
-        ops = (ends_unit ? 0 : ops) + (sharder->program->items[at].opcode == DO_OP);
+        ops = (ends_unit ? 0 : ops) + (program->items[at].opcode == DO_OP);
     }
     for (int32_t i = plan->units.count - 1; i >= 0; i--) {
         if (sharder->uses[i].last_term != NONE)
             take_gradient_home(sharder, i, ops_until_next[sharder->uses[i].last_term]);
     }
-    return STATUS_OK;
 }
 
-Status gather_weights_and_reduce_gradients(Plan *plan, ProgramKind kind, Error *error) {
-    const Graph *graph = plan->programs[kind].graph;
+Status gather_weights_and_reduce_gradients(Pass *pass, Error *error) {
+    Plan *plan = pass->plan;
+    Program *program = pass->program;
+    const Graph *graph = program->graph;
     Sharder sharder = {
+        .pass = pass,
         .plan = plan,
-        .program = &plan->programs[kind],
-        .first_micro_batch = kind == PROGRAM_ONLY || kind == PROGRAM_FIRST,
-        .last_micro_batch = kind == PROGRAM_ONLY || kind == PROGRAM_LAST,
+        .first_micro_batch = pass->kind == PROGRAM_ONLY || pass->kind == PROGRAM_FIRST,
+        .last_micro_batch = pass->kind == PROGRAM_ONLY || pass->kind == PROGRAM_LAST,
+        .uses = POOL_NEW(&pass->pool, UnitUse, plan->units.count),
+        .has_term = POOL_NEW(&pass->pool, bool, graph->parameter_groups.count),
         .load_lead = plan->options.backward_prefetch == PREFETCH_PRE ? block_op_count(graph) : 0,
-        .uses = POOL_NEW(&plan->pool, UnitUse, plan->units.count),
-        .has_term = POOL_NEW(&plan->pool, bool, graph->parameter_groups.count),
     };
-    TRY(POOL_STATUS(&plan->pool, error));
+    int32_t *ops_until_next = POOL_NEW(&pass->pool, int32_t, program->count);
+    TRY(POOL_STATUS(&pass->pool, error));
     for (int32_t i = 0; i < plan->units.count; i++)
         sharder.uses[i].last_term = NONE;
-    for (int32_t at = 0; at < sharder.program->count; at++) {
-        if (sharder.program->items[at].opcode == DO_OP)
-            bind_parameters(&sharder, graph, at);
+    for (int32_t at = 0; at < program->count; at++) {
+        if (program->items[at].opcode == DO_OP)
+            bind_parameters(&sharder, &program->items[at], at);
     }
-    TRY(reduce_gradients(&sharder, error));
-    if (kind == PROGRAM_EVALUATE && plan->options.ranks > 1 &&
+    reduce_gradients(&sharder, ops_until_next);
+    if (pass->kind == PROGRAM_EVALUATE && plan->options.ranks > 1 &&
         graph->tensors.items[plan->output].shape.type == ELEMENT_SUM)
-        insert_later(plan, &sharder.insertions, sharder.program->count, AFTER_REDUCING,
-                     new_join(plan->loss, GROUP_WORLD));
-    insert_all(plan, sharder.program, &sharder.insertions);
+        insert_later(pass, program->count, AFTER_REDUCING, new_join(plan->loss, GROUP_WORLD));
     return STATUS_OK;
 }

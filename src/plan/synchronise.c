@@ -10,11 +10,11 @@ static bool needs_release(const Buffer *buffer) {
     return !buffer->persistent && buffer->space == SPACE_DEVICE && buffer->kind != MEMORY_WORKSPACE;
 }
 
-Status release_buffers(Plan *plan, ProgramKind kind, Error *error) {
-    Program *program = &plan->programs[kind];
-    Lifetime *lifetimes = find_lifetimes(plan, program);
-    TRY(POOL_STATUS(&plan->pool, error));
-    Insertions insertions = {0};
+Status release_buffers(Pass *pass, Error *error) {
+    const Plan *plan = pass->plan;
+    Program *program = pass->program;
+    Lifetime *lifetimes = find_lifetimes(plan, program, &pass->pool);
+    TRY(POOL_STATUS(&pass->pool, error));
     for (int32_t i = 0; i < plan->buffers.count; i++) {
         if (lifetimes[i].last == NONE || !needs_release(&plan->buffers.items[i]))
             continue;
@@ -24,10 +24,8 @@ Status release_buffers(Plan *plan, ProgramKind kind, Error *error) {
             linger -= program->items[position].stream == STREAM_COMPUTE;
         Instruction release = new_instruction(DO_RELEASE, NONE);
         release.writes[0] = (Operand){.buffer = i, .bytes = plan->buffers.items[i].bytes};
-        insert_later(plan, &insertions, position, 0, release);
+        insert_later(pass, position, 0, release);
     }
-    pool_release(&plan->pool, lifetimes);
-    insert_all(plan, program, &insertions);
     return STATUS_OK;
 }
 
@@ -50,15 +48,15 @@ static void raise_marks(Marks *marks, const Marks *least) {
 
 // Finds what must have run before the instruction at `at`, and enters that instruction in its
 // buffers' histories.
-static Marks find_hazards(const Plan *plan, History *histories, Instruction *instruction,
+static Marks find_hazards(const Plan *plan, History *histories, const Instruction *instruction,
                           int32_t at, int32_t compute_count) {
     Marks needed = {{0}};
     for (int32_t index = 0; index < OPERAND_COUNT; index++) {
-        const Operand *operand = operand_at(instruction, index);
+        const Operand *operand = &instruction->operands[index];
         if (!operand->bytes)
             continue;
         History *history = &histories[operand->buffer];
-        bool writes = index >= OP_MAX_INPUTS;
+        bool writes = index >= FIRST_WRITE;
         raise_marks(&needed, &history->writes);
         if (writes)
             raise_marks(&needed, &history->reads);
@@ -70,15 +68,15 @@ static Marks find_hazards(const Plan *plan, History *histories, Instruction *ins
     return needed;
 }
 
-Status add_waits(Plan *plan, ProgramKind kind, Error *error) {
-    Program *program = &plan->programs[kind];
-    History *histories = POOL_NEW(&plan->pool, History, plan->buffers.count);
-    Marks *done = POOL_NEW(&plan->pool, Marks, program->count); // what has run by the end of each
-    TRY(POOL_STATUS(&plan->pool, error));
+Status add_waits(Pass *pass, Error *error) {
+    Program *program = pass->program;
+    History *histories = POOL_NEW(&pass->pool, History, pass->plan->buffers.count);
+    Marks *done = POOL_NEW(&pass->pool, Marks, program->count); // what has run by the end of each
+    TRY(POOL_STATUS(&pass->pool, error));
     Marks streams[STREAM_COUNT] = {{{0}}};
     for (int32_t at = 0; at < program->count; at++) {
         Instruction *instruction = &program->items[at];
-        Marks needed = find_hazards(plan, histories, instruction, at,
+        Marks needed = find_hazards(pass->plan, histories, instruction, at,
                                     streams[STREAM_COMPUTE].counts[STREAM_COMPUTE]);
         Marks *known = &streams[instruction->stream];
         known->counts[instruction->stream] = at + 1;
@@ -91,7 +89,5 @@ Status add_waits(Plan *plan, ProgramKind kind, Error *error) {
         }
         done[at] = *known;
     }
-    pool_release(&plan->pool, histories);
-    pool_release(&plan->pool, done);
     return STATUS_OK;
 }

@@ -8,8 +8,7 @@ static void select_blocks(const Graph *graph, bool *selected) {
         selected[i] = graph->modules.items[i].kind != MODULE_PLAIN;
     for (const Op *op = graph->ops.items; op < graph->ops.items + graph->forward_count; op++) {
         for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
-            int32_t input = op->inputs[slot];
-            int32_t read = input == NONE ? NONE : graph->tensors.items[input].parameter_group;
+            int32_t read = graph_parameter_group_of(graph, op->inputs[slot]);
             int32_t owner = read == NONE ? op->module : graph->parameter_groups.items[read].module;
             if (owner != op->module && graph->modules.items[owner].kind == MODULE_TABLE)
                 selected[owner] = false;

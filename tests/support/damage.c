@@ -1,8 +1,6 @@
 // Edits of plans that no pass would make.
 #include "support/damage.h"
 
-#include "plan/passes.h"
-
 static void shift_waits(Program *program, int32_t from, int32_t distance) {
     for (int32_t at = 0; at < program->count; at++) {
         for (int32_t stream = 0; stream < STREAM_COUNT; stream++)
@@ -34,9 +32,10 @@ void damage_drop(Program *program, int32_t at) {
 }
 
 static void insert(Plan *plan, Program *program, int32_t before, Instruction instruction) {
-    Insertions insertions = {0};
-    insert_later(plan, &insertions, before, 0, instruction);
-    insert_all(plan, program, &insertions);
+    assert_true(ARRAY_PUSH(&plan->pool, program, instruction));
+    memmove(&program->items[before + 1], &program->items[before],
+            (size_t)(program->count - 1 - before) * sizeof instruction);
+    program->items[before] = instruction;
     shift_waits(program, before, 1);
 }
 
@@ -58,7 +57,7 @@ static Instruction *draw_instruction(Dice *dice, Program *program) {
 
 static Operand *draw_operand(Dice *dice, Instruction *instruction) {
     for (;;) {
-        Operand *operand = operand_at(instruction, dice_between(dice, 0, OPERAND_COUNT - 1));
+        Operand *operand = &instruction->operands[dice_between(dice, 0, OPERAND_COUNT - 1)];
         if (operand->bytes)
             return operand;
     }

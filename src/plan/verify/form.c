@@ -3,18 +3,10 @@
 
 #include "plan/explain.h"
 
-enum { FIRST_WRITE = OP_MAX_INPUTS, WORKSPACE = FIRST_WRITE + OP_MAX_OUTPUTS, OPERANDS };
-
-static Operand operand_of(const Instruction *instruction, int32_t index) {
-    return index < FIRST_WRITE ? instruction->reads[index]
-           : index < WORKSPACE ? instruction->writes[index - FIRST_WRITE]
-                               : instruction->workspace;
-}
-
 static bool indices_are_valid(const Walk *walk, const Instruction *instruction) {
     const Plan *plan = walk->plan;
-    for (int32_t index = 0; index < OPERANDS; index++) {
-        Operand operand = operand_of(instruction, index);
+    for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+        Operand operand = instruction->operands[index];
         if (operand.buffer < 0 || operand.buffer >= plan->buffers.count)
             return false;
     }
@@ -50,7 +42,7 @@ static Status check_order(const Walk *walk, const Instruction *instruction) {
 }
 
 static Status check_bounds(const Walk *walk, const Instruction *instruction, int32_t index) {
-    Operand operand = operand_of(instruction, index);
+    Operand operand = instruction->operands[index];
     Place place = walk_locate(walk, operand);
     const char *name = walk->plan->buffers.items[operand.buffer].name;
     bool offloaded = (instruction->opcode == DO_LOAD && index == 0) ||
@@ -68,8 +60,8 @@ static Status check_bounds(const Walk *walk, const Instruction *instruction, int
 // Says whether operand `write` may lie on the earlier operand `other` as it does.
 static bool may_overlap(const Walk *walk, const Instruction *instruction, int32_t other,
                         int32_t write) {
-    Range first = walk_locate(walk, operand_of(instruction, other)).bytes;
-    Range second = walk_locate(walk, operand_of(instruction, write)).bytes;
+    Range first = walk_locate(walk, instruction->operands[other]).bytes;
+    Range second = walk_locate(walk, instruction->operands[write]).bytes;
     bool is_own_shard = first.begin == second.begin + walk->shard * range_size(first);
     if (instruction->opcode == DO_GATHER)
         return other == 0 && write == FIRST_WRITE && is_own_shard;
@@ -78,23 +70,16 @@ static bool may_overlap(const Walk *walk, const Instruction *instruction, int32_
                !instruction->accumulate[0];
     if (instruction->opcode != DO_OP)
         return false;
-    const OpDescription *description =
-        op_describe(walk_graph(walk)->ops.items[instruction->op].kind);
-    return description->in_place.allowed && other == description->in_place.input &&
-           write == FIRST_WRITE + description->in_place.output && first.begin == second.begin &&
-           first.end == second.end;
+    InPlace rule = op_describe(walk_graph(walk)->ops.items[instruction->op].kind)->in_place;
+    return rule.allowed && other == rule.input && write == FIRST_WRITE + rule.output &&
+           first.begin == second.begin && first.end == second.end;
 }
 
-static bool overlap(const Walk *walk, Operand a, Operand b) {
-    if (!a.bytes || !b.bytes)
-        return false;
-    Place first = walk_locate(walk, a);
-    Place second = walk_locate(walk, b);
-    return first.space == second.space &&
-           range_size(range_intersect(first.bytes, second.bytes)) > 0;
-}
-
-static Status refuse_overlap(const Walk *walk, Operand written, Operand other) {
+static Status check_apart(const Walk *walk, Operand written, Operand other) {
+    Place first = walk_locate(walk, written);
+    Place second = walk_locate(walk, other);
+    if (first.space != second.space || range_size(range_intersect(first.bytes, second.bytes)) == 0)
+        return STATUS_OK;
     const Buffer *buffers = walk->plan->buffers.items;
     return walk_refuse(walk, "writes %s over %s, which it also uses", buffers[written.buffer].name,
                        buffers[other.buffer].name);
@@ -107,22 +92,19 @@ Status check_form(const Walk *walk, const Instruction *instruction) {
                     "does not exist",
                     walk->at, program_name(walk->program));
     TRY(check_order(walk, instruction));
-    for (int32_t index = 0; index < OPERANDS; index++) {
-        Operand operand = operand_of(instruction, index);
+    for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+        Operand operand = instruction->operands[index];
         if (!operand.bytes)
             continue;
         TRY(check_bounds(walk, instruction, index));
         if (index < FIRST_WRITE)
             continue;
         for (int32_t other = 0; other < index; other++) {
-            if (overlap(walk, operand, operand_of(instruction, other)) &&
-                !may_overlap(walk, instruction, other, index))
-                return refuse_overlap(walk, operand, operand_of(instruction, other));
+            if (instruction->operands[other].bytes && !may_overlap(walk, instruction, other, index))
+                TRY(check_apart(walk, operand, instruction->operands[other]));
         }
-        if (overlap(walk, operand, walk->plan->batch))
-            return refuse_overlap(walk, operand, walk->plan->batch);
-        if (overlap(walk, operand, walk->plan->settings))
-            return refuse_overlap(walk, operand, walk->plan->settings);
+        TRY(check_apart(walk, operand, walk->plan->batch));
+        TRY(check_apart(walk, operand, walk->plan->settings));
     }
     return STATUS_OK;
 }

@@ -45,22 +45,19 @@ static Status claim_all_shards(Walk *walk, Operand operand) {
 }
 
 Status walk_instruction_on_all_shards(Walk *walk, const Instruction *instruction) {
-    const Operand *writes = instruction->writes;
+    const Operand *operands = instruction->operands;
     // A load begins its buffer's life, and ends that of whatever lay there on any rank.
-    if (instruction->opcode == DO_LOAD && writes[0].shard_stride) {
+    if (instruction->opcode == DO_LOAD && instruction->writes[0].shard_stride) {
         Place span;
-        TRY(locate_all_shards(walk, writes[0], &span));
+        TRY(locate_all_shards(walk, instruction->writes[0], &span));
         TRY(walk_write(walk, span, (Value){0}));
     }
     TRY(walk_instruction(walk, instruction));
-    for (int32_t slot = 0; slot <= OP_MAX_OUTPUTS; slot++) {
-        Operand written = slot < OP_MAX_OUTPUTS ? writes[slot] : instruction->workspace;
-        if (written.bytes)
-            TRY(set_owner(walk, walk_locate(walk, written), written.buffer));
+    for (int32_t index = FIRST_WRITE; index < OPERAND_COUNT; index++) {
+        if (operands[index].bytes)
+            TRY(set_owner(walk, walk_locate(walk, operands[index]), operands[index].buffer));
     }
-    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
-        TRY(claim_all_shards(walk, instruction->reads[slot]));
-    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
-        TRY(claim_all_shards(walk, writes[slot]));
-    return claim_all_shards(walk, instruction->workspace);
+    for (int32_t index = 0; index < OPERAND_COUNT; index++)
+        TRY(claim_all_shards(walk, operands[index]));
+    return STATUS_OK;
 }

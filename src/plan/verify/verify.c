@@ -191,14 +191,10 @@ static Status verify_shard(const Plan *plan, int32_t shard, bool claims_shards, 
 static bool addresses_differ_by_rank(const Plan *plan) {
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         for (int32_t at = 0; at < plan->programs[kind].count; at++) {
-            const Instruction *instruction = &plan->programs[kind].items[at];
-            int64_t strides = instruction->workspace.shard_stride;
-            for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
-                strides |= instruction->reads[slot].shard_stride;
-            for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
-                strides |= instruction->writes[slot].shard_stride;
-            if (strides)
-                return true;
+            for (int32_t index = 0; index < OPERAND_COUNT; index++) {
+                if (plan->programs[kind].items[at].operands[index].shard_stride)
+                    return true;
+            }
         }
     }
     return false;
