@@ -34,8 +34,7 @@ static Status open_saved_model(SavedModel *model, const char *folder, const Prog
     if (has_adapters(&model->checkpoint.manifest))
         TRY(run_record_read(&model->record, model->checkpoint.manifest.run, folder, error));
     Tuning tuning = options_tuning(&model->record.options);
-    TRY(model_build_tuned(&model->source, DROPOUT_FROM_CONFIG, tuning, &model->graph, &facts,
-                          error));
+    TRY(model_build(&model->source, DROPOUT_FROM_CONFIG, tuning, &model->graph, &facts, error));
     return checkpoint_match(&model->checkpoint, &model->graph, error);
 }
 

@@ -82,8 +82,8 @@ static Status open_config(void *context, bool lead, Error *error) {
         TRY(adopt_token_ids(model, tokenizer, error));
     if (json_object_update(model->source.config, model->config) != 0)
         return FAIL_NO_MEMORY(error);
-    return model_build_tuned(&model->source, DROPOUT_FROM_CONFIG, options_tuning(options),
-                             &model->graph, &model->facts, error);
+    return model_build(&model->source, DROPOUT_FROM_CONFIG, options_tuning(options), &model->graph,
+                       &model->facts, error);
 }
 
 Status model_files_open(ModelFiles *model, const Options *options, const StandIn *stand_in,

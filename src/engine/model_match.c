@@ -11,8 +11,8 @@ static Status model_open(Model *model, const char *name, float dropout, const Op
                          Error *error) {
     ModelFacts facts;
     TRY(source_open(&model->source, &(SourceRequest){.name = name, .cache_only = true}, error));
-    return model_build_tuned(&model->source, dropout, options_tuning(options), &model->graph,
-                             &facts, error);
+    return model_build(&model->source, dropout, options_tuning(options), &model->graph, &facts,
+                       error);
 }
 
 static Status model_fingerprint(Model *model, const char *name, uint64_t *fingerprint,
@@ -107,8 +107,8 @@ Status model_match_config(const Engine *engine, const char *folder, Error *error
     ModelFacts facts;
     Status status = model_open(&saved, folder, 0, engine->options, error);
     if (status == STATUS_OK)
-        status = model_build_tuned(&engine->model.source, 0, options_tuning(engine->options), &own,
-                                   &facts, error);
+        status = model_build(&engine->model.source, 0, options_tuning(engine->options), &own,
+                             &facts, error);
     if (status == STATUS_OK && graph_hash(&own) != graph_hash(&saved.graph))
         status = FAIL(error, STATUS_BAD_INPUT,
                       "%s is of another model: its " CONFIG_FILE " describes other layers than %s "

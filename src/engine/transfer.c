@@ -49,8 +49,8 @@ static Status load_parameter(const Transfer *transfer, const WeightReader *reade
         Range part = {begin, size_min(begin + EXPORT_CHUNK, held.end)};
         TRY(weights_read(reader, index, range_shift(part, -parameter->offset), transfer->chunk,
                          error));
-        TRY(runtime_write_weights(runtime, parameter->parameter_group, part, transfer->chunk,
-                                  error));
+        TRY(runtime_write_state(runtime, STATE_MASTER, parameter->parameter_group, part,
+                                transfer->chunk, error));
     }
     return STATUS_OK;
 }

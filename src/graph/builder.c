@@ -17,6 +17,12 @@ static bool has_failed(Builder *builder) {
     return builder->status != STATUS_OK;
 }
 
+static bool has_size(Builder *builder, const char *name, int64_t elements) {
+    if (!has_failed(builder) && elements < 1)
+        builder->status = FAIL(builder->error, STATUS_FAILED, "%s has no size", name);
+    return !has_failed(builder);
+}
+
 static const char *full_name(Builder *builder, const char *name) {
     const char *module = builder->graph->modules.items[builder->module].name;
     return pool_format(&builder->graph->pool, "%s%s%s", module, *module ? "." : "", name);
@@ -87,7 +93,7 @@ int32_t builder_parameter_group(Builder *builder, const char *name, const Parame
                                .initial = spec->initial,
                                .parameter_group = index,
                                .offset = parameter_group.elements};
-        if (has_failed(builder))
+        if (!has_size(builder, parameter.name, parameter.rows < 0 ? 0 : parameter.columns))
             return NONE;
         if (size_max(parameter.rows, parameter.columns) > MAX_WIDTH ||
             parameter_elements(&parameter) > MAX_ELEMENTS - builder->elements) {
@@ -100,7 +106,7 @@ int32_t builder_parameter_group(Builder *builder, const char *name, const Parame
         }
         builder->elements += parameter_elements(&parameter);
         parameter_group.elements += parameter_elements(&parameter);
-        parameter_group.decays = parameter.rows > 0;
+        parameter_group.columns = parameter.rows > 0 ? parameter.columns : 0;
         ARRAY_PUSH(&graph->pool, &graph->parameters, parameter);
     }
     TensorShape shape = {parameter_group.elements, ELEMENT_RUN, false};
@@ -111,8 +117,9 @@ int32_t builder_parameter_group(Builder *builder, const char *name, const Parame
 }
 
 int32_t builder_input(Builder *builder, const char *name, TensorShape shape) {
-    return has_failed(builder) ? NONE
-                               : add_tensor(builder, (Tensor){name, TENSOR_INPUT, shape, NONE});
+    if (!has_size(builder, name, shape.elements))
+        return NONE;
+    return add_tensor(builder, (Tensor){name, TENSOR_INPUT, shape, NONE});
 }
 
 void builder_output(Builder *builder, const char *name, int32_t tensor) {
@@ -127,11 +134,10 @@ void builder_output(Builder *builder, const char *name, int32_t tensor) {
                                "the output `%s` must be an op's, and be declared once", name);
 }
 
-Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
+int32_t builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
                    int32_t input_count) {
-    Outputs outputs = {{NONE, NONE, NONE, NONE}};
     if (has_failed(builder))
-        return outputs;
+        return NONE;
     Graph *graph = builder->graph;
     const OpDescription *description = op_describe(kind);
     if (kind == OP_NORM || kind == OP_ATTENTION)
@@ -143,11 +149,11 @@ Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
         op.inputs[slot] = slot < input_count ? inputs[slot] : NONE;
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
         const OperandRule *rule = &description->outputs[slot];
+        op.outputs[slot] = NONE;
         if (operand_is_required(rule, &attributes))
-            outputs.tensors[slot] =
+            op.outputs[slot] =
                 add_tensor(builder, (Tensor){full_name(builder, rule->name), TENSOR_ACTIVATION,
                                              operand_shape(rule, &attributes), NONE});
-        op.outputs[slot] = outputs.tensors[slot];
     }
     ARRAY_PUSH(&graph->pool, &graph->ops, op);
     if (!has_failed(builder))
@@ -156,7 +162,12 @@ Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
         error_write(builder->error, "its input %d is one too many", OP_MAX_INPUTS + 1);
         builder->status = graph_blame_op(graph, &op, builder->error);
     }
-    return has_failed(builder) ? (Outputs){{NONE, NONE, NONE, NONE}} : outputs;
+    return builder_result(builder, 0);
+}
+
+int32_t builder_result(Builder *builder, int32_t slot) {
+    const Graph *graph = builder->graph;
+    return has_failed(builder) ? NONE : graph->ops.items[graph->ops.count - 1].outputs[slot];
 }
 
 void builder_adapter(Builder *builder, Adapter adapter) {

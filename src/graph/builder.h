@@ -41,14 +41,11 @@ int32_t builder_input(Builder *builder, const char *name, TensorShape shape);
 // leaves out the ops that its output does not depend on. The name must outlive the graph.
 void builder_output(Builder *builder, const char *name, int32_t tensor);
 
-typedef struct {
-    int32_t tensors[OP_MAX_OUTPUTS];
-} Outputs;
-
 // Appends an op of graph/op.h, and refuses inputs that the op table does not allow. Absent inputs
-// are NONE. It sets `dropout_site`, and makes the outputs that the op always has.
-Outputs builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
+// are NONE. It sets `dropout_site`, makes the outputs that the op always has, and gives the first.
+int32_t builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
                    int32_t input_count);
+int32_t builder_result(Builder *builder, int32_t slot); // any output of the latest op
 
 #define BUILD_OP(builder, kind, attributes, ...)                                                   \
     builder_op(builder, kind, attributes, (const int32_t[]){__VA_ARGS__},                          \

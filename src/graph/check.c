@@ -17,12 +17,23 @@ static ShapeText shape_text(TensorShape shape) {
     return words;
 }
 
-static Status check_operand(const Graph *graph, const Op *op, bool is_input, int32_t slot,
+// A matrix that is declared the wrong way round has the right size, and scrambled values.
+static bool is_transposed(const Graph *graph, const Op *op, OperandSize size, int32_t group) {
+    int64_t columns = graph->parameter_groups.items[group].columns;
+    bool inputs_first = size == DIM_MATRIX && op->attributes.inputs_first;
+    return columns > 0 && (size == DIM_MATRIX || size == DIM_TABLE || size == DIM_POSITION_TABLE) &&
+           columns != (inputs_first ? op->attributes.out_width : op->attributes.width);
+}
+
+// `rules` and `tensors` are those of one side of the op, "input" or "output".
+static Status check_operand(const Graph *graph, const Op *op, const char *side,
+                            const OperandRule *rules, const int32_t *tensors, int32_t slot,
                             Error *error) {
-    const OpDescription *description = op_describe(op->kind);
-    const OperandRule *rule = is_input ? &description->inputs[slot] : &description->outputs[slot];
-    const int32_t *tensors = is_input ? op->inputs : op->outputs;
-    const char *side = is_input ? "input" : "output";
+    const OperandRule *rule = &rules[slot];
+    if (!rule->name)
+        return tensors[slot] == NONE
+                   ? STATUS_OK
+                   : FAIL(error, STATUS_FAILED, "its %s %d is one too many", side, slot + 1);
     TensorShape wanted = operand_shape(rule, &op->attributes);
     if (wanted.elements < 0 ||
         (wanted.elements == 0 && rule->presence == PRESENT_ALWAYS && rule->size != DIM_KV))
@@ -42,25 +53,16 @@ static Status check_operand(const Graph *graph, const Op *op, bool is_input, int
         found.per_token != wanted.per_token)
         return FAIL(error, STATUS_FAILED, "its %s `%s` must have %s, but %s has %s", side,
                     rule->name, shape_text(wanted).text, tensor->name, shape_text(found).text);
+    if (tensor->parameter_group == NONE)
+        return STATUS_OK;
+    if (is_transposed(graph, op, rule->size, tensor->parameter_group))
+        return FAIL(error, STATUS_FAILED, "its %s `%s` has rows of the wrong length in %s", side,
+                    rule->name, tensor->name);
     // A kernel cannot add two terms to one gradient at once.
     for (int32_t other = 0; other < slot; other++) {
-        if (tensors[other] == tensors[slot] && tensor->parameter_group != NONE)
+        if (tensors[other] == tensors[slot])
             return FAIL(error, STATUS_FAILED, "its %s `%s` repeats the parameter %s", side,
                         rule->name, tensor->name);
-    }
-    return STATUS_OK;
-}
-
-static Status check_side(const Graph *graph, const Op *op, bool is_input, Error *error) {
-    const OpDescription *description = op_describe(op->kind);
-    const OperandRule *rules = is_input ? description->inputs : description->outputs;
-    const int32_t *tensors = is_input ? op->inputs : op->outputs;
-    for (int32_t slot = 0; slot < (is_input ? OP_MAX_INPUTS : OP_MAX_OUTPUTS); slot++) {
-        if (rules[slot].name)
-            TRY(check_operand(graph, op, is_input, slot, error));
-        else if (tensors[slot] != NONE)
-            return FAIL(error, STATUS_FAILED, "its %s %d is one too many",
-                        is_input ? "input" : "output", slot + 1);
     }
     return STATUS_OK;
 }
@@ -73,9 +75,13 @@ Status graph_blame_op(const Graph *graph, const Op *op, Error *error) {
 }
 
 static Status check_op(const Graph *graph, const Op *op, Error *error) {
-    TRY(check_side(graph, op, true, error));
-    TRY(check_side(graph, op, false, error));
     const OpDescription *description = op_describe(op->kind);
+    if (op->attributes.heads < 0 || op->attributes.kv_heads < 0 || op->attributes.window < 0)
+        return FAIL(error, STATUS_FAILED, "`heads`, `kv_heads` and `window` may not be negative");
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
+        TRY(check_operand(graph, op, "input", description->inputs, op->inputs, slot, error));
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
+        TRY(check_operand(graph, op, "output", description->outputs, op->outputs, slot, error));
     const char *fault = description->find_fault ? description->find_fault(&op->attributes) : NULL;
     return fault ? FAIL(error, STATUS_FAILED, "%s", fault) : STATUS_OK;
 }

@@ -40,10 +40,10 @@ double graph_op_flops(const Op *op, int64_t length) {
     const OpDescription *description = op_describe(op->kind);
     if (!description->flops || op->outputs[0] == NONE)
         return 0;
-    int32_t outputs = 0;
-    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
+    int32_t outputs = 1;
+    for (int32_t slot = 1; description->makes_gradients && slot < OP_MAX_OUTPUTS; slot++)
         outputs += op->outputs[slot] != NONE;
-    return description->flops(&op->attributes, length, outputs);
+    return description->flops(&op->attributes, length) * outputs;
 }
 
 // Attributes are listed, because a struct's padding would make its bytes differ. The padding token

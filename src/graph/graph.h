@@ -54,7 +54,7 @@ typedef struct {
     int32_t tensor;
     int32_t module;
     int64_t elements;
-    bool decays; // matrices do; biases and norms do not
+    int64_t columns; // of its matrices, which weight decay applies to; 0 for biases and norms
     bool frozen;
 } ParameterGroup;
 

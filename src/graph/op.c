@@ -5,30 +5,27 @@
 
 #include <stddef.h>
 
-static double flops_linear(const OpAttributes *attributes, int64_t length, int32_t outputs) {
+static double flops_linear(const OpAttributes *attributes, int64_t length) {
     (void)length;
-    (void)outputs;
     return 2.0 * (double)attributes->width * (double)attributes->out_width;
 }
 
 // Two matmuls make the scores and mix the values.
-static double flops_attention(const OpAttributes *attributes, int64_t length, int32_t outputs) {
-    (void)outputs;
+static double flops_attention(const OpAttributes *attributes, int64_t length) {
     double reach = (double)(attributes->window ? size_min(attributes->window, length) : length);
     double mean_keys = reach - reach * (reach - 1) / (2.0 * (double)length);
     return 4.0 * mean_keys * attributes->heads * attributes->head_size;
 }
 
 // Five matmuls make the scores again, and four gradients.
-static double flops_attention_backward(const OpAttributes *attributes, int64_t length,
-                                       int32_t outputs) {
-    return 2.5 * flops_attention(attributes, length, outputs);
+static double flops_attention_backward(const OpAttributes *attributes, int64_t length) {
+    return 2.5 * flops_attention(attributes, length);
 }
 
 // One matmul makes the loss, and one more each gradient.
-static double flops_head(const OpAttributes *attributes, int64_t length, int32_t outputs) {
+static double flops_head(const OpAttributes *attributes, int64_t length) {
     (void)length;
-    return 2.0 * (double)attributes->width * (double)attributes->vocabulary * outputs;
+    return 2.0 * (double)attributes->width * (double)attributes->vocabulary;
 }
 
 static const char *fault_of_columns(const OpAttributes *attributes) {

@@ -1,63 +1,42 @@
 // The operations that models are made of. The op table in op.c gives each one's operands, with
-// their sizes and types.
-//
-// In the comments here, "d" marks a gradient and "?" an operand that may be absent. A fused qkv row
-// holds all queries, then all keys, then all values.
+// their sizes and types; a "d" before a name there marks a gradient. A fused qkv row holds all
+// queries, then all keys, then all values.
 #pragma once
 
 #include "graph/shape.h"
 
 // These numbers are part of graph_hash, which checkpoints depend on, so a new op goes at the end.
 typedef enum {
-    // table [vocabulary, width], position_table? [positions, width] → y
-    OP_EMBED,
-    // dy → dtable?, dposition_table?
+    OP_EMBED, // the token's row of `table`, plus the position's row of `position_table`
     OP_EMBED_BACKWARD,
-    // x [width], weight, bias? → y [out_width]
     OP_LINEAR,
-    // dy, weight → dx
     OP_LINEAR_BACKWARD,
-    // dy, x? (present with dweight) → dweight?, dbias?
     OP_LINEAR_WEIGHT_BACKWARD,
-    // x, residual?, weight, bias? → y = norm(sum), sum = dropout(x) + residual,
-    //                               statistics (the mean or 0, and 1 / the standard deviation)
+    // sum = dropout(x) + residual, and out = norm(sum). The statistics are the mean or 0, and
+    // 1 / the standard deviation.
     OP_NORM,
-    // dy, dsum?, sum, statistics, weight → dx?, dresidual?, dweight?, dbias?
     OP_NORM_BACKWARD,
-    // x → y
     OP_ACTIVATION,
-    // dy, x → dx
     OP_ACTIVATION_BACKWARD,
-    // x [2·width]: gate, then up → y [width] = silu(gate)·up
-    OP_SWIGLU,
-    // dy, x → dx
+    OP_SWIGLU, // silu(gate)·up, where x holds gate and then up
     OP_SWIGLU_BACKWARD,
-    // x [qkv], query_weight, key_weight → y: RMSNorm of each query and key head
-    OP_QK_NORM,
-    // dy, x, query_weight, key_weight → dx?, dquery_weight?, dkey_weight?
+    OP_QK_NORM, // RMSNorm of each query and key head in a fused qkv
     OP_QK_NORM_BACKWARD,
-    // x [qkv] → y: queries and keys rotated by their slot's position
-    // With `kv_heads` 0, it rotates a tensor of queries or of keys alone.
+    // It rotates the queries and keys of a fused qkv by their slot's position. With `kv_heads` 0,
+    // it rotates a tensor of queries or of keys alone.
     OP_ROPE,
-    // dy → dx
     OP_ROPE_BACKWARD,
-    // q, k, v → y, log_sums (laid out as the device likes)
-    // Without `separate_qkv`, k and v are absent, and q is the fused qkv.
+    // Without `separate_qkv`, k and v are absent, q is the fused qkv, and so it is with their
+    // gradients. A device lays out log_sums as it likes.
     OP_ATTENTION,
-    // dy, q, k, v, y, log_sums → dq, dk, dv, which are fused if q, k and v are
     OP_ATTENTION_BACKWARD,
-    // x, weight [vocabulary, width] → loss, dx?, dweight?
     // It adds each target's cross entropy to `loss`. The gradients are those of the loss times
     // StepSettings.gradient_scale.
     OP_HEAD_LOSS,
-    // x, weight → logits [vocabulary], of the micro-batch's last slot alone
-    OP_HEAD_LOGITS,
-    // a? [width], b [out_width] → y = a (or zeros), plus scale·b in the columns from `column` on
-    OP_ADD,
-    // x [width] → y [out_width] = scale·(x's columns from `column` on)
-    OP_SCALE,
-    // x → y = dropout(x). It is its own backward op.
-    OP_DROPOUT,
+    OP_HEAD_LOGITS, // those of the micro-batch's last slot alone
+    OP_ADD,         // a (or zeros), plus scale·b in the columns from `column` on
+    OP_SCALE,       // scale·(`out_width` of x's columns, from `column` on)
+    OP_DROPOUT,     // its own backward op
     OP_KIND_COUNT
 } OpKind;
 
@@ -123,8 +102,8 @@ typedef enum {
     DIM_OUT_WIDTH,
     DIM_MATRIX,
     DIM_VOCABULARY,
-    DIM_TABLE,
-    DIM_POSITION_TABLE,
+    DIM_TABLE,          // [vocabulary, width]
+    DIM_POSITION_TABLE, // [positions, width]
     DIM_HEADS,
     DIM_HEAD,
     DIM_ALL_HEADS,
@@ -168,8 +147,8 @@ typedef struct {
     // Says what is wrong with attributes that kernels cannot follow, or gives NULL. May be NULL.
     const char *(*find_fault)(const OpAttributes *attributes);
     // A token's FLOPs in matmuls, in rows of `length`; NULL for none. Only needed work counts
-    // (attention's causal half). `outputs` is how many of the op's outputs are present.
-    double (*flops)(const OpAttributes *attributes, int64_t length, int32_t outputs);
+    // (attention's causal half). With `makes_gradients`, each output that is present costs this.
+    double (*flops)(const OpAttributes *attributes, int64_t length);
     BackwardRule backward[OP_MAX_BACKWARD];
     bool passes_gradient; // the first input's gradient is the output's
     bool makes_gradients; // its outputs after the first are its inputs' gradients

@@ -27,7 +27,7 @@ static int32_t attention(Builder *builder, const Gpt2 *model, int32_t layer, int
 
     builder_enter(builder, MODULE_PLAIN, "attn");
     x = layer_linear(builder, "c_attn", x, 3 * model->width, model->expand);
-    x = BUILD_OP(builder, OP_ATTENTION, heads, x).tensors[0];
+    x = BUILD_OP(builder, OP_ATTENTION, heads, x);
     x = layer_linear(builder, "c_proj", x, model->width, model->project);
     builder_leave(builder);
     return x;
@@ -37,7 +37,7 @@ static int32_t mlp(Builder *builder, const Gpt2 *model, int32_t x) {
     OpAttributes activation = {.width = model->inner_width, .activation = model->activation};
     builder_enter(builder, MODULE_PLAIN, "mlp");
     x = layer_linear(builder, "c_fc", x, model->inner_width, model->expand);
-    x = BUILD_OP(builder, OP_ACTIVATION, activation, x).tensors[0];
+    x = BUILD_OP(builder, OP_ACTIVATION, activation, x);
     x = layer_linear(builder, "c_proj", x, model->width, model->project);
     builder_leave(builder);
     return x;
@@ -64,9 +64,7 @@ static Embedding embed(Builder *builder, const Gpt2 *model) {
                           .vocabulary = model->facts.vocabulary,
                           .positions = model->facts.max_positions};
     builder_enter(builder, MODULE_PLAIN, "wpe");
-    int32_t positions =
-        builder_parameter(builder, (ParameterSpec){"weight", shape.positions, shape.width,
-                                                   initial_normal(model->init_std)});
+    int32_t positions = layer_matrix(builder, shape.positions, shape.width, model->init_std);
     builder_leave(builder);
     return layer_embedding(builder, "wte", shape, model->init_std, positions);
 }

@@ -6,20 +6,22 @@
 #include <math.h>
 #include <stdio.h>
 
-static int32_t matrix(Builder *builder, int64_t rows, int64_t columns, float init_std) {
+static const Initial ZEROS = {INITIAL_CONSTANT, 0};
+
+int32_t layer_matrix(Builder *builder, int64_t rows, int64_t columns, float init_std) {
     return builder_parameter(builder,
-                             (ParameterSpec){"weight", rows, columns, initial_normal(init_std)});
+                             (ParameterSpec){"weight", rows, columns, {INITIAL_NORMAL, init_std}});
 }
 
-static int32_t vector(Builder *builder, const char *name, int64_t width, float value) {
-    return builder_parameter(builder, (ParameterSpec){name, 0, width, initial_constant(value)});
+int32_t layer_vector(Builder *builder, const char *name, int64_t width, float value) {
+    return builder_parameter(builder, (ParameterSpec){name, 0, width, {INITIAL_CONSTANT, value}});
 }
 
 Embedding layer_embedding(Builder *builder, const char *name, OpAttributes shape, float init_std,
                           int32_t position_table) {
     builder_enter(builder, MODULE_TABLE, "%s", name);
-    int32_t table = matrix(builder, shape.vocabulary, shape.width, init_std);
-    int32_t h = BUILD_OP(builder, OP_EMBED, shape, table, position_table).tensors[0];
+    int32_t table = layer_matrix(builder, shape.vocabulary, shape.width, init_std);
+    int32_t h = BUILD_OP(builder, OP_EMBED, shape, table, position_table);
     builder_leave(builder);
     return (Embedding){table, h};
 }
@@ -29,11 +31,11 @@ Hidden layer_norm(Builder *builder, const char *name, Hidden x, NormKind kind, f
     OpAttributes norm = {
         .width = builder_width(builder, x.h), .norm = kind, .epsilon = epsilon, .dropout = dropout};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t weight = vector(builder, "weight", norm.width, 1);
-    int32_t bias = kind == NORM_LAYER ? vector(builder, "bias", norm.width, 0) : NONE;
-    Outputs outputs = BUILD_OP(builder, OP_NORM, norm, x.h, x.residual, weight, bias);
+    int32_t weight = layer_vector(builder, "weight", norm.width, 1);
+    int32_t bias = kind == NORM_LAYER ? layer_vector(builder, "bias", norm.width, 0) : NONE;
+    int32_t h = BUILD_OP(builder, OP_NORM, norm, x.h, x.residual, weight, bias);
     builder_leave(builder);
-    return (Hidden){outputs.tensors[0], outputs.tensors[1]};
+    return (Hidden){h, builder_result(builder, 1)};
 }
 
 typedef struct {
@@ -54,7 +56,7 @@ static int32_t adapter_factor(Builder *builder, const char *name, int32_t x, int
     builder_enter(builder, MODULE_PLAIN, "%s", name);
     int32_t weight =
         builder_parameter(builder, (ParameterSpec){"weight", out_width, shape.width, initial});
-    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight).tensors[0];
+    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight);
     builder_leave(builder);
     return y;
 }
@@ -72,11 +74,11 @@ static int32_t adapt(Builder *builder, Placed layer, int32_t x, int32_t y) {
     int64_t width = builder_width(builder, x);
     if (tuning->dropout > 0) {
         OpAttributes dropout = {.width = width, .dropout = (float)tuning->dropout};
-        x = BUILD_OP(builder, OP_DROPOUT, dropout, x).tensors[0];
+        x = BUILD_OP(builder, OP_DROPOUT, dropout, x);
     }
     Initial uniform = {INITIAL_UNIFORM, 1 / sqrtf((float)width)};
     x = adapter_factor(builder, ADAPTER_A, x, tuning->rank, uniform);
-    x = adapter_factor(builder, ADAPTER_B, x, layer.out_width, initial_constant(0));
+    x = adapter_factor(builder, ADAPTER_B, x, layer.out_width, ZEROS);
     builder_adapter(builder, (Adapter){.base = layer.weight,
                                        .inputs_first = layer.inputs_first,
                                        .alpha = tuning->alpha,
@@ -85,7 +87,7 @@ static int32_t adapt(Builder *builder, Placed layer, int32_t x, int32_t y) {
                         .out_width = layer.out_width,
                         .column = layer.column,
                         .scale = (float)(tuning->alpha / (double)tuning->rank)};
-    return BUILD_OP(builder, OP_ADD, add, y, x).tensors[0];
+    return BUILD_OP(builder, OP_ADD, add, y, x);
 }
 
 static bool has_adapter(const Builder *builder, const char *layer) {
@@ -98,12 +100,12 @@ int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_
     bool adapted = has_adapter(builder, name);
     Placed placed = {builder->graph->parameters.count, linear.inputs_first, 0, out_width};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t weight = linear.inputs_first ? matrix(builder, width, out_width, linear.init_std)
-                                         : matrix(builder, out_width, width, linear.init_std);
-    int32_t bias = linear.bias ? vector(builder, "bias", out_width, 0) : NONE;
+    int32_t weight = linear.inputs_first ? layer_matrix(builder, width, out_width, linear.init_std)
+                                         : layer_matrix(builder, out_width, width, linear.init_std);
+    int32_t bias = linear.bias ? layer_vector(builder, "bias", out_width, 0) : NONE;
     OpAttributes shape = {
         .width = width, .out_width = out_width, .inputs_first = linear.inputs_first};
-    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias).tensors[0];
+    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias);
     if (adapted)
         y = adapt(builder, placed, x, y);
     builder_leave(builder);
@@ -143,7 +145,7 @@ static int32_t side_by_side(Builder *builder, int32_t x, const Projection *parts
     for (const Projection *part = parts; part < parts + count; part++) {
         place.out_width = part->out_width;
         int32_t own = layer_linear(builder, part->name, x, part->out_width, linear);
-        y = BUILD_OP(builder, OP_ADD, place, y, own).tensors[0];
+        y = BUILD_OP(builder, OP_ADD, place, y, own);
         place.column += part->out_width;
     }
     return y;
@@ -159,10 +161,10 @@ int32_t layer_fused_linear(Builder *builder, const char *name, int32_t x, const 
         return side_by_side(builder, x, parts, count, shape.out_width, linear);
 
     Placed placed = {.weight = builder->graph->parameters.count};
-    int32_t weight =
-        fuse(builder, name, parts, count, shape.width, initial_normal(linear.init_std));
-    int32_t bias = linear.bias ? fuse(builder, name, parts, count, 0, initial_constant(0)) : NONE;
-    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias).tensors[0];
+    Initial normal = {INITIAL_NORMAL, linear.init_std};
+    int32_t weight = fuse(builder, name, parts, count, shape.width, normal);
+    int32_t bias = linear.bias ? fuse(builder, name, parts, count, 0, ZEROS) : NONE;
+    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias);
     for (const Projection *part = parts; part < parts + count; part++) {
         placed.out_width = part->out_width;
         if (has_adapter(builder, part->name)) {
@@ -181,10 +183,8 @@ void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std,
     OpAttributes shape = {.width = builder_width(builder, x), .vocabulary = vocabulary};
     builder_enter(builder, MODULE_TABLE, "lm_head");
     int32_t table =
-        tied_table == NONE ? matrix(builder, vocabulary, shape.width, init_std) : tied_table;
-    int32_t loss = BUILD_OP(builder, OP_HEAD_LOSS, shape, x, table).tensors[0];
-    int32_t logits = BUILD_OP(builder, OP_HEAD_LOGITS, shape, x, table).tensors[0];
-    builder_output(builder, OUTPUT_LOSS, loss);
-    builder_output(builder, OUTPUT_LOGITS, logits);
+        tied_table == NONE ? layer_matrix(builder, vocabulary, shape.width, init_std) : tied_table;
+    builder_output(builder, OUTPUT_LOSS, BUILD_OP(builder, OP_HEAD_LOSS, shape, x, table));
+    builder_output(builder, OUTPUT_LOGITS, BUILD_OP(builder, OP_HEAD_LOGITS, shape, x, table));
     builder_leave(builder);
 }

@@ -11,13 +11,9 @@ typedef struct {
     int32_t residual; // NONE before the first norm
 } Hidden;
 
-static inline Initial initial_normal(float init_std) {
-    return (Initial){INITIAL_NORMAL, init_std};
-}
-
-static inline Initial initial_constant(float value) {
-    return (Initial){INITIAL_CONSTANT, value};
-}
+// These two add a parameter to the current module. A matrix is named "weight".
+int32_t layer_matrix(Builder *builder, int64_t rows, int64_t columns, float init_std);
+int32_t layer_vector(Builder *builder, const char *name, int64_t width, float value);
 
 typedef struct {
     int32_t table; // the parameter, for a tied head

@@ -10,11 +10,6 @@ static Linear linear(const Llama *model, bool bias) {
     return (Linear){.bias = bias, .init_std = model->init_std};
 }
 
-static int32_t head_norm_weight(Builder *builder, const Llama *model, const char *name) {
-    return builder_parameter(builder,
-                             (ParameterSpec){name, 0, model->head_size, initial_constant(1)});
-}
-
 static int32_t attention(Builder *builder, const Llama *model, int32_t layer, int32_t x) {
     OpAttributes heads = {.heads = model->heads,
                           .kv_heads = model->kv_heads,
@@ -29,15 +24,15 @@ static int32_t attention(Builder *builder, const Llama *model, int32_t layer, in
     x = layer_fused_linear(builder, "qkv_proj", x, qkv, COUNT_OF(qkv),
                            linear(model, model->qkv_bias));
     if (model->qk_norm) {
-        int32_t query_weight = head_norm_weight(builder, model, "q_norm.weight");
-        int32_t key_weight = head_norm_weight(builder, model, "k_norm.weight");
-        x = BUILD_OP(builder, OP_QK_NORM, heads, x, query_weight, key_weight).tensors[0];
+        int32_t query_weight = layer_vector(builder, "q_norm.weight", model->head_size, 1);
+        int32_t key_weight = layer_vector(builder, "k_norm.weight", model->head_size, 1);
+        x = BUILD_OP(builder, OP_QK_NORM, heads, x, query_weight, key_weight);
     }
-    x = BUILD_OP(builder, OP_ROPE, heads, x).tensors[0];
+    x = BUILD_OP(builder, OP_ROPE, heads, x);
     heads.scale = (float)(1 / sqrt(model->head_size));
     heads.window = model->windowed[layer] ? model->window : 0;
     heads.dropout = model->attention_dropout;
-    x = BUILD_OP(builder, OP_ATTENTION, heads, x).tensors[0];
+    x = BUILD_OP(builder, OP_ATTENTION, heads, x);
     x = layer_linear(builder, "o_proj", x, model->width, linear(model, model->output_bias));
     builder_leave(builder);
     return x;
@@ -48,7 +43,7 @@ static int32_t mlp(Builder *builder, const Llama *model, int32_t x) {
     builder_enter(builder, MODULE_PLAIN, "mlp");
     x = layer_fused_linear(builder, "gate_up_proj", x, gate_up, COUNT_OF(gate_up),
                            linear(model, model->mlp_bias));
-    x = BUILD_OP(builder, OP_SWIGLU, (OpAttributes){.width = model->inner_width}, x).tensors[0];
+    x = BUILD_OP(builder, OP_SWIGLU, (OpAttributes){.width = model->inner_width}, x);
     x = layer_linear(builder, "down_proj", x, model->width, linear(model, model->mlp_bias));
     builder_leave(builder);
     return x;

@@ -43,11 +43,6 @@ static void forbid_other_models(Config *config) {
         field_refuse(&config->fields, "is_causal", "only causal attention is supported");
 }
 
-Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts *facts,
-                   Error *error) {
-    return model_build_tuned(source, dropout, (Tuning){0}, graph, facts, error);
-}
-
 static Status build(const Source *source, Config *config, Tuning tuning, Graph *graph,
                     Error *error) {
     *graph = (Graph){0};
@@ -71,8 +66,8 @@ static Status build(const Source *source, Config *config, Tuning tuning, Graph *
     return status;
 }
 
-Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
-                         ModelFacts *facts, Error *error) {
+Status model_build(const Source *source, float dropout, Tuning tuning, Graph *graph,
+                   ModelFacts *facts, Error *error) {
     Config config = {.fields = fields_of(source, error), .dropout = dropout, .facts = facts};
     return build(source, &config, tuning, graph, error);
 }

@@ -15,15 +15,11 @@ typedef struct {
 
 #define DROPOUT_FROM_CONFIG (-1.0F)
 
-// `dropout`, unless negative, replaces every dropout rate that the family has. The graph does not
-// refer to the source; free it with graph_free.
-Status model_build(const Source *source, float dropout, Graph *graph, ModelFacts *facts,
-                   Error *error);
-
-// Does what model_build does, with frozen parameters or adapters. NULL `targets` are the family's
-// usual ones.
-Status model_build_tuned(const Source *source, float dropout, Tuning tuning, Graph *graph,
-                         ModelFacts *facts, Error *error);
+// `dropout`, unless negative, replaces every dropout rate that the family has. If the tuning's
+// `targets` are NULL, they are the family's usual ones. The graph does not refer to the source;
+// free it with graph_free.
+Status model_build(const Source *source, float dropout, Tuning tuning, Graph *graph,
+                   ModelFacts *facts, Error *error);
 
 // Makes a copy of the config that states every value that was used: the defaults, and `dropout`.
 // Release it whatever the result.

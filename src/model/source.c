@@ -202,7 +202,7 @@ static Status fetch_tokenizer(Hub *hub, const SourceRequest *request, Error *err
 static Status check_supported(const Source *source, Error *error) {
     Graph graph;
     ModelFacts facts;
-    TRY(model_build(source, DROPOUT_FROM_CONFIG, &graph, &facts, error));
+    TRY(model_build(source, DROPOUT_FROM_CONFIG, (Tuning){0}, &graph, &facts, error));
     graph_free(&graph);
     return STATUS_OK;
 }

@@ -207,7 +207,11 @@ static inline Range plan_parameter_group_range(const Plan *plan, int32_t paramet
     return (Range){offset, offset + plan->model.parameter_groups.items[parameter_group].elements};
 }
 
+static inline DataType plan_state_type(const Plan *plan, StateKind kind) {
+    return kind == STATE_WEIGHTS ? plan->options.precision : TYPE_FP32;
+}
+
 // Gives the bytes in one element of state.
 static inline int64_t plan_state_size(const Plan *plan, StateKind kind) {
-    return type_size(kind == STATE_WEIGHTS ? plan->options.precision : TYPE_FP32);
+    return type_size(plan_state_type(plan, kind));
 }

@@ -29,26 +29,13 @@ Status executor_prepare(Runtime *runtime, Error *error) {
     return runtime->setup.device->create_events(runtime->setup.device, most, error);
 }
 
-// What ops need to know of a batch on the host.
-typedef struct {
-    int32_t rows, length;
-    bool one_example_a_row;
-} BatchShape;
-
-static void launch_op(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
-                      const BatchShape *shape) {
-    const Plan *plan = runtime->setup.plan;
-    const Op *op = &plan->programs[kind].graph->ops.items[instruction->op];
-    OpLaunch launch = {.kind = op->kind,
-                       .attributes = op->attributes,
-                       .type = plan->options.precision,
-                       .rows = shape->rows,
-                       .length = shape->length,
-                       .slots = runtime_address(runtime, plan->batch),
-                       .one_example_a_row = shape->one_example_a_row,
-                       .settings = runtime_address(runtime, plan->settings),
-                       .workspace = runtime_address(runtime, instruction->workspace)};
+// `launch` comes with what all the ops of a micro-batch have in common.
+static void launch_op(Runtime *runtime, const Op *op, const Instruction *instruction,
+                      OpLaunch launch) {
+    launch.kind = op->kind;
+    launch.attributes = op->attributes;
     launch.attributes.dropout_site = instruction->dropout_site;
+    launch.workspace = runtime_address(runtime, instruction->workspace);
     for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
         launch.inputs[slot] = runtime_address(runtime, instruction->reads[slot]);
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
@@ -94,24 +81,13 @@ static void launch_by_parameter_group(Runtime *runtime, const Instruction *instr
             .first_moment = element_address(runtime, writes[UPDATE_FIRST_MOMENT], first, TYPE_FP32),
             .second_moment =
                 element_address(runtime, writes[UPDATE_SECOND_MOMENT], first, TYPE_FP32),
-            .decays = plan->model.parameter_groups.items[parameter_group].decays,
+            .decays = plan->model.parameter_groups.items[parameter_group].columns > 0,
             .type = plan->options.precision,
             .weights =
                 element_address(runtime, writes[UPDATE_WEIGHTS], first, plan->options.precision),
         };
         device->update(device, &launch);
     }
-}
-
-static void queue_copy(Runtime *runtime, const Instruction *instruction) {
-    Operand from = instruction->reads[0];
-    Operand to = instruction->writes[0];
-    if (instruction->opcode == DO_LOAD)
-        offload_queue_load(&runtime->offload, runtime_offset(runtime, from),
-                           runtime_address(runtime, to), from.bytes);
-    else
-        offload_queue_store(&runtime->offload, runtime_offset(runtime, to),
-                            runtime_address(runtime, from), to.bytes);
 }
 
 static void queue_collective(Runtime *runtime, const Instruction *instruction) {
@@ -134,21 +110,25 @@ static void queue_collective(Runtime *runtime, const Instruction *instruction) {
         communicator->join_sums(communicator, instruction->rank_group, result);
 }
 
-static void dispatch(Runtime *runtime, ProgramKind kind, const Instruction *instruction,
-                     const BatchShape *shape) {
+static void dispatch(Runtime *runtime, const Program *program, const Instruction *instruction,
+                     const OpLaunch *common) {
     Device *device = runtime->setup.device;
+    Operand from = instruction->reads[0], to = instruction->writes[0];
     switch (instruction->opcode) {
     case DO_OP:
-        launch_op(runtime, kind, instruction, shape);
+        launch_op(runtime, program_op(program, instruction), instruction, *common);
         break;
     case DO_RELEASE:
         if (runtime->setup.paranoid)
-            device->fill(device, runtime_address(runtime, instruction->writes[0]), NAN_BYTE,
-                         instruction->writes[0].bytes);
+            device->fill(device, runtime_address(runtime, to), NAN_BYTE, to.bytes);
         break;
     case DO_LOAD:
+        offload_queue_copy(&runtime->offload, DIRECTION_LOAD, runtime_offset(runtime, from),
+                           runtime_address(runtime, to), to.bytes);
+        break;
     case DO_STORE:
-        queue_copy(runtime, instruction);
+        offload_queue_copy(&runtime->offload, DIRECTION_STORE, runtime_offset(runtime, to),
+                           runtime_address(runtime, from), to.bytes);
         break;
     case DO_ADD_SQUARES:
     case DO_UPDATE:
@@ -156,9 +136,8 @@ static void dispatch(Runtime *runtime, ProgramKind kind, const Instruction *inst
         break;
     case DO_DECIDE_CLIPPING:
         device->decide_clipping(device, runtime_address(runtime, instruction->reads[0]),
-                                runtime_address(runtime, instruction->reads[1]),
-                                runtime_address(runtime, runtime->setup.plan->settings),
-                                runtime_address(runtime, instruction->writes[0]));
+                                runtime_address(runtime, instruction->reads[1]), common->settings,
+                                runtime_address(runtime, to));
         break;
     default:
         queue_collective(runtime, instruction);
@@ -187,17 +166,9 @@ static Status note_time(void *argument, Error *error) {
     return STATUS_OK;
 }
 
-static void dispatch_traced(Runtime *runtime, ProgramKind kind, int32_t at,
-                            const BatchShape *shape) {
-    Device *device = runtime->setup.device;
-    const Instruction *instruction = &runtime->setup.plan->programs[kind].items[at];
-    TraceSpan *span = &runtime->spans[runtime->span_count++];
-    *span = (TraceSpan){.program = kind, .instruction = at};
-    double *begin = &span->begin;
-    double *end = &span->end;
-    device->call(device, instruction->stream, note_time, &begin, sizeof begin);
-    dispatch(runtime, kind, instruction, shape);
-    device->call(device, instruction->stream, note_time, &end, sizeof end);
+// Has a stream write down when it gets this far.
+static void queue_timestamp(Device *device, Stream stream, double *time) {
+    device->call(device, stream, note_time, &time, sizeof time);
 }
 
 // Tells a watchdog which instruction may hold this thread up next.
@@ -210,9 +181,15 @@ static void announce(Runtime *runtime, ProgramKind kind, int32_t at) {
 
 void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
     Device *device = runtime->setup.device;
-    const Program *program = &runtime->setup.plan->programs[kind];
+    const Plan *plan = runtime->setup.plan;
+    const Program *program = &plan->programs[kind];
     const int32_t *events = runtime->events[kind];
-    BatchShape shape = {batch->rows, batch->length, batch_has_one_example_a_row(batch)};
+    OpLaunch common = {.type = plan->options.precision,
+                       .rows = batch->rows,
+                       .length = batch->length,
+                       .slots = runtime_address(runtime, plan->batch),
+                       .one_example_a_row = batch_has_one_example_a_row(batch),
+                       .settings = runtime_address(runtime, plan->settings)};
 
     device->record(device, STREAM_COMPUTE, STREAM_COMPUTE);
     for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++)
@@ -230,10 +207,14 @@ void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
         latest[instruction->stream] = at;
         if (runtime->setup.paranoid)
             delay_at_random(runtime, instruction->stream);
-        if (runtime->setup.traced)
-            dispatch_traced(runtime, kind, at, &shape);
-        else
-            dispatch(runtime, kind, instruction, &shape);
+        TraceSpan *span = runtime->setup.traced ? &runtime->spans[runtime->span_count++] : NULL;
+        if (span) {
+            *span = (TraceSpan){.program = kind, .instruction = at};
+            queue_timestamp(device, instruction->stream, &span->begin);
+        }
+        dispatch(runtime, program, instruction, &common);
+        if (span)
+            queue_timestamp(device, instruction->stream, &span->end);
         if (events[at] != NONE)
             device->record(device, instruction->stream, events[at]);
         pulse_beat();

@@ -25,69 +25,52 @@ void offload_close(OffloadStore *store) {
     file_close(&store->file);
 }
 
+Status offload_copy(const OffloadStore *store, Direction direction, int64_t offset, void *host,
+                    int64_t bytes, Error *error) {
+    bool load = direction == DIRECTION_LOAD;
+    if (store->file.open)
+        return load ? file_read(&store->file, offset, host, bytes, error)
+                    : file_write(&store->file, offset, host, bytes, error);
+    char *stored = store->pinned + offset;
+    memcpy(load ? host : stored, load ? stored : host, (size_t)bytes);
+    return STATUS_OK;
+}
+
 typedef struct {
-    const File *file;
-    int64_t offset, bytes;
+    const OffloadStore *store;
+    Direction direction;
+    int64_t offset;
     void *host;
-    bool load;
+    int64_t bytes;
 } FileCopy;
 
 static Status copy_with_file(void *argument, Error *error) {
     const FileCopy *copy = argument;
-    Status status = copy->load
-                        ? file_read(copy->file, copy->offset, copy->host, copy->bytes, error)
-                        : file_write(copy->file, copy->offset, copy->host, copy->bytes, error);
+    Status status =
+        offload_copy(copy->store, copy->direction, copy->offset, copy->host, copy->bytes, error);
     return status == STATUS_OK ? STATUS_OK : STATUS_FAILED;
 }
 
-static void queue_file_copy(OffloadStore *store, int64_t offset, void *host, int64_t bytes,
-                            bool load) {
-    FileCopy copy = {&store->file, offset, bytes, host, load};
-    store->device->call(store->device, STREAM_COPY, copy_with_file, &copy, sizeof copy);
+static void queue_file_copy(Device *device, FileCopy copy) {
+    device->call(device, STREAM_COPY, copy_with_file, &copy, sizeof copy);
 }
 
-void offload_queue_load(OffloadStore *store, int64_t offset, void *memory, int64_t bytes) {
+void offload_queue_copy(OffloadStore *store, Direction direction, int64_t offset, void *memory, int64_t bytes) {
     Device *device = store->device;
     if (!store->pinned) {
-        queue_file_copy(store, offset, memory, bytes, true);
-    } else if (!store->file.open) {
+        queue_file_copy(device, (FileCopy){store, direction, offset, memory, bytes});
+    } else if (!store->file.open && direction == DIRECTION_LOAD) {
         device->copy_in(device, STREAM_COPY, memory, store->pinned + offset, bytes);
-    } else {
-        for (int64_t done = 0; done < bytes; done += SLICE_BYTES) {
-            int64_t size = size_min(bytes - done, SLICE_BYTES);
-            queue_file_copy(store, offset + done, store->pinned, size, true);
-            device->copy_in(device, STREAM_COPY, (char *)memory + done, store->pinned, size);
-        }
-    }
-}
-
-void offload_queue_store(OffloadStore *store, int64_t offset, const void *memory, int64_t bytes) {
-    Device *device = store->device;
-    if (!store->pinned) {
-        queue_file_copy(store, offset, (void *)memory, bytes, false);
     } else if (!store->file.open) {
         device->copy_out(device, STREAM_COPY, store->pinned + offset, memory, bytes);
     } else {
         for (int64_t done = 0; done < bytes; done += SLICE_BYTES) {
             int64_t size = size_min(bytes - done, SLICE_BYTES);
-            device->copy_out(device, STREAM_COPY, store->pinned, (const char *)memory + done, size);
-            queue_file_copy(store, offset + done, store->pinned, size, false);
+            if (direction == DIRECTION_STORE)
+                device->copy_out(device, STREAM_COPY, store->pinned, (char *)memory + done, size);
+            queue_file_copy(device, (FileCopy){store, direction, offset + done, store->pinned, size});
+            if (direction == DIRECTION_LOAD)
+                device->copy_in(device, STREAM_COPY, (char *)memory + done, store->pinned, size);
         }
     }
-}
-
-Status offload_read(const OffloadStore *store, int64_t offset, void *host, int64_t bytes,
-                    Error *error) {
-    if (store->file.open)
-        return file_read(&store->file, offset, host, bytes, error);
-    memcpy(host, store->pinned + offset, (size_t)bytes);
-    return STATUS_OK;
-}
-
-Status offload_write(OffloadStore *store, int64_t offset, const void *host, int64_t bytes,
-                     Error *error) {
-    if (store->file.open)
-        return file_write(&store->file, offset, host, bytes, error);
-    memcpy(store->pinned + offset, host, (size_t)bytes);
-    return STATUS_OK;
 }

@@ -16,12 +16,12 @@ Status offload_open(OffloadStore *store, Device *device, const char *folder, int
                     Error *error);
 void offload_close(OffloadStore *store);
 
-// These queue copies to and from device memory, on the copy stream.
-void offload_queue_load(OffloadStore *store, int64_t offset, void *memory, int64_t bytes);
-void offload_queue_store(OffloadStore *store, int64_t offset, const void *memory, int64_t bytes);
+typedef enum { DIRECTION_LOAD, DIRECTION_STORE } Direction; // out of the store, or into it
 
-// These copy to and from host memory at once, and require that nothing is queued.
-Status offload_read(const OffloadStore *store, int64_t offset, void *host, int64_t bytes,
-                    Error *error);
-Status offload_write(OffloadStore *store, int64_t offset, const void *host, int64_t bytes,
-                     Error *error);
+// Queues a copy to or from device memory, on the copy stream.
+void offload_queue_copy(OffloadStore *store, Direction direction, int64_t offset, void *memory,
+                        int64_t bytes);
+
+// Copies to or from host memory at once. Nothing may be queued meanwhile.
+Status offload_copy(const OffloadStore *store, Direction direction, int64_t offset, void *host,
+                    int64_t bytes, Error *error);

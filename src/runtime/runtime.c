@@ -48,8 +48,8 @@ Status runtime_create(const RuntimeSetup *setup, Runtime **runtime, Error *error
 void runtime_destroy(Runtime *runtime) {
     if (!runtime)
         return;
-    Error ignored; // queued work may still point into the runtime
-    runtime->setup.device->finish(runtime->setup.device, &ignored);
+    // Queued work may still point into the runtime.
+    runtime->setup.device->finish(runtime->setup.device, IGNORED_ERROR);
     offload_close(&runtime->offload);
     pool_free(&runtime->pool);
 }
@@ -63,15 +63,17 @@ void runtime_begin_step(Runtime *runtime, const StepSettings *settings) {
     device->fill(device, runtime_address(runtime, plan->squares), 0, sizeof(ExactSum));
 }
 
-static int64_t port_bytes(const Plan *plan, int32_t tensor, int64_t tokens) {
-    return tensor_bytes(plan->model.tensors.items[tensor].shape, plan->options.precision, tokens);
-}
-
-void runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens) {
+Status runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens,
+                           Error *error) {
     const Plan *plan = runtime->setup.plan;
     Device *device = runtime->setup.device;
+    const Tensor *input = &plan->model.tensors.items[tensor];
+    if (input->role != TENSOR_INPUT || tokens < 1 || tokens > plan_tokens(plan))
+        return FAIL(error, STATUS_FAILED,
+                    "%s is no input of the plan with room for that many tokens", input->name);
     device->upload(device, runtime_address(runtime, plan->ports[tensor]), values,
-                   port_bytes(plan, tensor, tokens));
+                   tensor_bytes(input->shape, plan->options.precision, tokens));
+    return STATUS_OK;
 }
 
 static Status run_micro_batch(Runtime *runtime, ProgramKind kind, const Batch *batch,
@@ -84,8 +86,8 @@ static Status run_micro_batch(Runtime *runtime, ProgramKind kind, const Batch *b
             error, STATUS_BAD_INPUT,
             "a micro-batch of %d rows of %d is outside the plan, which allows %d rows of %d",
             batch->rows, batch->length, options->micro_batch, options->length);
-    runtime_write_input(runtime, plan->model.batch, batch->slots,
-                        (int64_t)batch->rows * batch->length);
+    int64_t tokens = (int64_t)batch->rows * batch->length;
+    TRY(runtime_write_input(runtime, plan->model.batch, batch->slots, tokens, error));
     executor_run(runtime, kind, batch);
     return STATUS_OK;
 }
@@ -102,21 +104,22 @@ Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_
                            error);
 }
 
-static Status finish_with_loss(Runtime *runtime, double *loss_sum, Error *error) {
+static void download(Runtime *runtime, void *host, Operand operand) {
     Device *device = runtime->setup.device;
+    device->download(device, host, runtime_address(runtime, operand), operand.bytes);
+}
+
+static Status finish_with_loss(Runtime *runtime, double *loss_sum, Error *error) {
     ExactSum loss = {{0}};
-    device->download(device, &loss, runtime_address(runtime, runtime->setup.plan->loss),
-                     sizeof loss);
+    download(runtime, &loss, runtime->setup.plan->loss);
     *loss_sum = exact_sum_value(&loss);
-    return device->finish(device, error);
+    return runtime->setup.device->finish(runtime->setup.device, error);
 }
 
 Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error) {
-    Device *device = runtime->setup.device;
     executor_run(runtime, PROGRAM_UPDATE, &(Batch){0});
     Clipping clipping = {0};
-    device->download(device, &clipping, runtime_address(runtime, runtime->setup.plan->clipping),
-                     sizeof clipping);
+    download(runtime, &clipping, runtime->setup.plan->clipping);
     *result = (StepResult){.gradient_norm = clipping.gradient_norm, .skipped = clipping.skip};
     return finish_with_loss(runtime, &result->loss_sum, error);
 }
@@ -128,13 +131,13 @@ Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, 
 }
 
 Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error *error) {
-    Device *device = runtime->setup.device;
     const Plan *plan = runtime->setup.plan;
     runtime_begin_step(runtime, &(StepSettings){0});
     TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
-    device->download(device, output, runtime_address(runtime, plan->ports[plan->output]),
-                     port_bytes(plan, plan->output, (int64_t)batch->rows * batch->length));
-    return device->finish(device, error);
+    Operand used = plan->ports[plan->output];
+    used.bytes = tensor_bytes(plan->model.tensors.items[plan->output].shape, plan->options.precision, (int64_t)batch->rows * batch->length);
+    download(runtime, output, used);
+    return runtime->setup.device->finish(runtime->setup.device, error);
 }
 
 const TraceSpan *runtime_trace(const Runtime *runtime, int64_t *count) {

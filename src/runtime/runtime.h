@@ -46,9 +46,10 @@ Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error
 
 // Sets one of the graph's declared inputs for the micro-batches that follow, which have at most
 // `tokens` slots. The functions that take a Batch set the batch themselves.
-void runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens);
+Status runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens,
+                           Error *error);
 
-// The next five reach a parameter group's state between steps, as fp32. They are not collective.
+// The next four reach a parameter group's state between steps, as fp32. They are not collective.
 
 // Gives the elements in a shard, from 0 to plan->shards - 1. Rank r holds shard r % plan->shards.
 Range runtime_shard_range(const Runtime *runtime, int32_t parameter_group, int32_t shard);
@@ -56,16 +57,12 @@ Range runtime_shard_range(const Runtime *runtime, int32_t parameter_group, int32
 // Gives the elements that this rank must be given: its shard, or all where weights are not sharded.
 Range runtime_held_range(const Runtime *runtime, int32_t parameter_group);
 
-// Sets master and working weights, for elements within the held range.
-Status runtime_write_weights(Runtime *runtime, int32_t parameter_group, Range elements,
-                             const float *values, Error *error);
-
 // Reads elements within this rank's shard. STATE_MASTER of a frozen parameter gives its weights.
 Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter_group, Range elements,
                           float *values, Error *error);
 
-// Writes elements within this rank's shard. STATE_MASTER sets the working weights too; call
-// runtime_spread_weights afterwards.
+// Writes elements within this rank's shard. STATE_MASTER sets the working weights too, and may fill
+// all the held range. If it fills only the shard, call runtime_spread_weights afterwards.
 Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter_group,
                            Range elements, const float *values, Error *error);
 

@@ -17,9 +17,12 @@ Range runtime_shard_range(const Runtime *runtime, int32_t parameter_group, int32
 
 // Gives the elements of a parameter group that are in one kind of state's home.
 static Range home_range(const Runtime *runtime, int32_t parameter_group, StateKind kind) {
-    if (unit_of(runtime, parameter_group)->whole[kind])
-        return (Range){
-            0, range_size(plan_parameter_group_range(runtime->setup.plan, parameter_group))};
+    const Unit *unit = unit_of(runtime, parameter_group);
+    if (!unit->homes[kind].bytes)
+        return (Range){0, 0};
+    if (unit->whole[kind])
+        return (Range){0,
+                       runtime->setup.plan->model.parameter_groups.items[parameter_group].elements};
     return runtime_shard_range(runtime, parameter_group, runtime->shard);
 }
 
@@ -27,9 +30,9 @@ Range runtime_held_range(const Runtime *runtime, int32_t parameter_group) {
     return home_range(runtime, parameter_group, STATE_WEIGHTS);
 }
 
-// Copies elements from the staging buffer to their home if `inward`, and otherwise back.
+// Stores the staging buffer in some elements' home, or loads it from there.
 static Status transfer(Runtime *runtime, StateKind kind, int32_t parameter_group, Range elements,
-                       bool inward, Error *error) {
+                       Direction direction, Error *error) {
     const Plan *plan = runtime->setup.plan;
     Device *device = runtime->setup.device;
     const Unit *unit = unit_of(runtime, parameter_group);
@@ -39,17 +42,18 @@ static Status transfer(Runtime *runtime, StateKind kind, int32_t parameter_group
     int64_t offset = runtime_offset(runtime, unit->homes[kind]) + first * size;
     int64_t bytes = range_size(elements) * size;
     if (plan->buffers.items[unit->homes[kind].buffer].space == SPACE_OFFLOAD)
-        return inward ? offload_write(&runtime->offload, offset, runtime->staging, bytes, error)
-                      : offload_read(&runtime->offload, offset, runtime->staging, bytes, error);
-    if (inward)
+        return offload_copy(&runtime->offload, direction, offset, runtime->staging, bytes, error);
+    if (direction == DIRECTION_STORE)
         device->upload(device, runtime->arena + offset, runtime->staging, bytes);
     else
         device->download(device, runtime->staging, runtime->arena + offset, bytes);
     return STATUS_OK;
 }
 
-static DataType state_type(const Runtime *runtime, StateKind kind) {
-    return kind == STATE_WEIGHTS ? runtime->setup.plan->options.precision : TYPE_FP32;
+// Gives the elements for which this rank is the one to keep a kind of state.
+static Range owned_range(const Runtime *runtime, int32_t parameter_group, StateKind kind) {
+    return range_intersect(home_range(runtime, parameter_group, kind),
+                           runtime_shard_range(runtime, parameter_group, runtime->shard));
 }
 
 static Status check_range(const Runtime *runtime, int32_t parameter_group, Range elements,
@@ -69,37 +73,23 @@ static Status write_home(Runtime *runtime, StateKind kind, int32_t parameter_gro
     for (int64_t begin = kept.begin; begin < kept.end; begin += STAGING_ELEMENTS) {
         Range chunk = {begin, size_min(begin + STAGING_ELEMENTS, kept.end)};
         floats_to_stored(runtime->staging, values + (begin - elements.begin),
-                         state_type(runtime, kind), range_size(chunk));
-        TRY(transfer(runtime, kind, parameter_group, chunk, true, error));
+                         plan_state_type(runtime->setup.plan, kind), range_size(chunk));
+        TRY(transfer(runtime, kind, parameter_group, chunk, DIRECTION_STORE, error));
     }
     return STATUS_OK;
 }
 
-Status runtime_write_weights(Runtime *runtime, int32_t parameter_group, Range elements,
-                             const float *values, Error *error) {
-    TRY(check_range(runtime, parameter_group, elements,
-                    runtime_held_range(runtime, parameter_group), error));
-    TRY(write_home(runtime, STATE_WEIGHTS, parameter_group, elements, values, error));
-    if (state_type(runtime, STATE_WEIGHTS) != TYPE_FP32 &&
-        !unit_of(runtime, parameter_group)->frozen)
-        TRY(write_home(runtime, STATE_MASTER, parameter_group, elements, values, error));
-    return runtime->setup.device->finish(runtime->setup.device, error);
-}
-
-// Gives the elements for which this rank is the one to keep a kind of state.
-static Range owned_range(const Runtime *runtime, int32_t parameter_group, StateKind kind) {
-    if (unit_of(runtime, parameter_group)->homes[kind].bytes == 0)
-        return (Range){0, 0};
-    return runtime_shard_range(runtime, parameter_group, runtime->shard);
-}
-
 Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter_group,
                            Range elements, const float *values, Error *error) {
-    if (kind == STATE_MASTER)
-        return runtime_write_weights(runtime, parameter_group, elements, values, error);
-    TRY(check_range(runtime, parameter_group, elements, owned_range(runtime, parameter_group, kind),
-                    error));
-    TRY(write_home(runtime, kind, parameter_group, elements, values, error));
+    bool weights = kind == STATE_MASTER;
+    Range allowed = weights ? runtime_held_range(runtime, parameter_group)
+                            : owned_range(runtime, parameter_group, kind);
+    TRY(check_range(runtime, parameter_group, elements, allowed, error));
+    if (weights)
+        TRY(write_home(runtime, STATE_WEIGHTS, parameter_group, elements, values, error));
+    // In fp32, the weights are their own master.
+    if (!weights || runtime->setup.plan->options.precision != TYPE_FP32)
+        TRY(write_home(runtime, kind, parameter_group, elements, values, error));
     return runtime->setup.device->finish(runtime->setup.device, error);
 }
 
@@ -125,9 +115,9 @@ Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter_gr
                     error));
     for (int64_t begin = elements.begin; begin < elements.end; begin += STAGING_ELEMENTS) {
         Range chunk = {begin, size_min(begin + STAGING_ELEMENTS, elements.end)};
-        TRY(transfer(runtime, kind, parameter_group, chunk, false, error));
+        TRY(transfer(runtime, kind, parameter_group, chunk, DIRECTION_LOAD, error));
         floats_from_stored(values + (begin - elements.begin), runtime->staging,
-                           state_type(runtime, kind), range_size(chunk));
+                           plan_state_type(runtime->setup.plan, kind), range_size(chunk));
     }
     return runtime->setup.device->finish(runtime->setup.device, error);
 }

@@ -19,7 +19,7 @@ static Text print_large(int32_t ranks) {
     Graph graph = {0};
     ModelFacts facts;
     assert_ok(source_open(&source, &(SourceRequest){.name = "gpt2-xl"}, &error));
-    assert_ok(model_build(&source, 0, &graph, &facts, &error));
+    assert_ok(model_build(&source, 0, (Tuning){0}, &graph, &facts, &error));
     PlanOptions options = {
         .training = true,
         .length = 8,

@@ -57,13 +57,13 @@ static void check_offload(Rig *rig, const char *folder) {
     OffloadStore store;
     assert_ok(offload_open(&store, device, folder, BYTES + 512, &error));
     assert_ok(device->finish(device, &error));
-    offload_queue_store(&store, 512, rig->memory, BYTES);
+    offload_queue_copy(&store, DIRECTION_STORE, 512, rig->memory, BYTES);
     assert_ok(device->finish(device, &error));
-    assert_ok(offload_read(&store, 512, rig->seen, BYTES, &error));
+    assert_ok(offload_copy(&store, DIRECTION_LOAD, 512, rig->seen, BYTES, &error));
     check_seen(rig, 0);
 
-    assert_ok(offload_write(&store, 0, rig->values + 1, BYTES - 4, &error));
-    offload_queue_load(&store, 0, rig->memory, BYTES - 4);
+    assert_ok(offload_copy(&store, DIRECTION_STORE, 0, rig->values + 1, BYTES - 4, &error));
+    offload_queue_copy(&store, DIRECTION_LOAD, 0, rig->memory, BYTES - 4);
     assert_ok(device->finish(device, &error));
     device->download(device, rig->seen, rig->memory, BYTES - 4);
     check_seen(rig, 1);

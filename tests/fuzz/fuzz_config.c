@@ -14,7 +14,8 @@ static void build(const Source *source) {
     Graph graph;
     ModelFacts facts;
     Error error = {""};
-    if (!accepted(model_build(source, DROPOUT_FROM_CONFIG, &graph, &facts, &error), &error))
+    if (!accepted(model_build(source, DROPOUT_FROM_CONFIG, (Tuning){0}, &graph, &facts, &error),
+                  &error))
         return;
     int64_t parameter_groups = graph_parameter_count(&graph, false);
     require(parameter_groups > 0, "a model has parameters");
@@ -26,7 +27,8 @@ static void build(const Source *source) {
     graph_free(&graph);
 
     require(config_respell_rope(source->config, &error) == STATUS_OK &&
-                model_build(source, DROPOUT_FROM_CONFIG, &graph, &facts, &error) == STATUS_OK &&
+                model_build(source, DROPOUT_FROM_CONFIG, (Tuning){0}, &graph, &facts, &error) ==
+                    STATUS_OK &&
                 graph_parameter_count(&graph, false) == parameter_groups,
             "the exported config describes the same model");
     graph_free(&graph);

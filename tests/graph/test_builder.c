@@ -315,6 +315,57 @@ static void attributes_that_kernels_cannot_follow_are_refused(void **state) {
     expect_refusal(build(&empty), OP_ACTIVATION, "its attributes give its input `x` no size");
 }
 
+static void a_negative_count_is_refused_even_if_the_widths_add_up(void **state) {
+    (void)state;
+    Attempt attempts[] = {right_attempt(OP_ROPE), right_attempt(OP_QK_NORM),
+                          right_attempt(OP_ATTENTION)};
+    attempts[0].attributes.heads = 14;
+    attempts[0].attributes.kv_heads = -1;
+    attempts[1].attributes.heads = -2;
+    attempts[1].attributes.kv_heads = 7;
+    attempts[2].attributes.window = -1;
+    for (int32_t i = 0; i < COUNT_OF(attempts); i++)
+        expect_refusal(build(&attempts[i]), attempts[i].kind, "`heads`, `kv_heads` and `window`");
+}
+
+static Status build_with_matrix(OpKind kind, bool inputs_first, int64_t rows, int64_t columns) {
+    Graph graph;
+    Builder builder = builder_start(&graph, &error);
+    OpAttributes attributes = ATTRIBUTES;
+    attributes.inputs_first = inputs_first;
+    int32_t x = declare(&builder, OPERANDS[kind].inputs[0].shape);
+    int32_t weight =
+        builder_parameter(&builder, (ParameterSpec){.name = "w", .rows = rows, .columns = columns});
+    BUILD_OP(&builder, kind, attributes, x, weight);
+    TRY(builder_finish(&builder));
+    graph_free(&graph);
+    return STATUS_OK;
+}
+
+static void a_transposed_matrix_is_refused(void **state) {
+    (void)state;
+    const char *words = "its input `weight` has rows of the wrong length in w";
+    assert_ok(build_with_matrix(OP_LINEAR, false, 5, 7));
+    assert_ok(build_with_matrix(OP_LINEAR, true, 7, 5));
+    assert_ok(build_with_matrix(OP_HEAD_LOSS, false, 11, 7));
+    assert_fails(build_with_matrix(OP_LINEAR, false, 7, 5), STATUS_FAILED, words);
+    assert_fails(build_with_matrix(OP_LINEAR, true, 5, 7), STATUS_FAILED, words);
+    assert_fails(build_with_matrix(OP_HEAD_LOSS, false, 7, 11), STATUS_FAILED, words);
+}
+
+static void a_parameter_or_an_input_without_a_size_is_refused(void **state) {
+    (void)state;
+    assert_fails(build_with_matrix(OP_LINEAR, false, -5, -7), STATUS_FAILED, "w has no size");
+    assert_fails(build_with_matrix(OP_LINEAR, false, -5, 7), STATUS_FAILED, "w has no size");
+    assert_fails(build_with_matrix(OP_LINEAR, false, 5, 0), STATUS_FAILED, "w has no size");
+    for (int64_t elements = -1; elements <= 0; elements++) {
+        Graph graph;
+        Builder builder = builder_start(&graph, &error);
+        builder_input(&builder, "given", (TensorShape){elements, ELEMENT_RUN, true});
+        assert_fails(builder_finish(&builder), STATUS_FAILED, "given has no size");
+    }
+}
+
 static void a_parameter_read_twice_and_a_number_that_is_no_tensor_are_refused(void **state) {
     (void)state;
     Graph graph;
@@ -366,6 +417,9 @@ int main(void) {
         cmocka_unit_test(fused_attention_takes_one_tensor_of_all_three_widths),
         cmocka_unit_test(only_adding_and_scaling_may_work_in_fp32),
         cmocka_unit_test(attributes_that_kernels_cannot_follow_are_refused),
+        cmocka_unit_test(a_negative_count_is_refused_even_if_the_widths_add_up),
+        cmocka_unit_test(a_transposed_matrix_is_refused),
+        cmocka_unit_test(a_parameter_or_an_input_without_a_size_is_refused),
         cmocka_unit_test(a_parameter_read_twice_and_a_number_that_is_no_tensor_are_refused),
         cmocka_unit_test(an_output_is_an_ops_and_is_declared_once),
         cmocka_unit_test(a_tensors_bytes_follow_its_type_and_whether_it_is_per_token),

@@ -19,7 +19,7 @@ static Status build_tuned(const char *fields, float dropout, Tuning tuning, Grap
     Source source = {.config_name = "config.json"};
     TRY(json_parse(text, length, source.config_name, 0, &source.config, error));
     ModelFacts facts;
-    Status status = model_build_tuned(&source, dropout, tuning, graph, &facts, error);
+    Status status = model_build(&source, dropout, tuning, graph, &facts, error);
     source_close(&source);
     return status;
 }
@@ -54,7 +54,7 @@ static void built_in_shapes_have_the_published_sizes(void **state) {
         ModelFacts facts;
         SourceRequest request = {.name = models[i].name, .cache_only = true};
         assert_ok(source_open(&source, &request, &error));
-        assert_ok(model_build(&source, DROPOUT_FROM_CONFIG, &graph, &facts, &error));
+        assert_ok(model_build(&source, DROPOUT_FROM_CONFIG, (Tuning){0}, &graph, &facts, &error));
         assert_int_equal(graph_parameter_count(&graph, false), models[i].parameters);
         assert_int_equal(find_op(&graph, "transformer.h.0.attn", OP_ATTENTION)->attributes.heads,
                          models[i].heads);

@@ -71,7 +71,8 @@ static void set_parameters(Bench *bench, int32_t parameter_group, double distanc
         values[i] =
             (float)((initial.kind == INITIAL_CONSTANT ? initial.value : 0) +
                     0.3 * dice_real(&dice) + distance * direction(parameter_group, i, all.end));
-    assert_ok(runtime_write_weights(bench->runtime, parameter_group, all, values, &error));
+    assert_ok(
+        runtime_write_state(bench->runtime, STATE_MASTER, parameter_group, all, values, &error));
 }
 
 // Takes a step that changes nothing, always with the same dropout masks.
@@ -206,9 +207,9 @@ static void an_input_outlasts_its_readers_and_an_output_reaches_the_host(void **
     Builder builder = builder_start(&bench.graph, &error);
     OpAttributes attributes = {WIDTH, WIDTH, .activation = ACTIVATION_RELU, .scale = 2};
     int32_t input = builder_input(&builder, "given", (TensorShape){WIDTH, ELEMENT_RUN, true});
-    int32_t x = BUILD_OP(&builder, OP_ADD, attributes, NONE, input).tensors[0];
-    x = BUILD_OP(&builder, OP_ADD, attributes, input, x).tensors[0];
-    builder_output(&builder, "result", BUILD_OP(&builder, OP_ACTIVATION, attributes, x).tensors[0]);
+    int32_t x = BUILD_OP(&builder, OP_ADD, attributes, NONE, input);
+    x = BUILD_OP(&builder, OP_ADD, attributes, input, x);
+    builder_output(&builder, "result", BUILD_OP(&builder, OP_ACTIVATION, attributes, x));
     assert_ok(builder_finish(&builder));
     start(&bench, options_for(false, "result"));
 
@@ -216,7 +217,11 @@ static void an_input_outlasts_its_readers_and_an_output_reaches_the_host(void **
     float given[COUNT];
     for (int32_t i = 0; i < COUNT; i++)
         given[i] = (float)(i - 5);
-    runtime_write_input(bench.runtime, input, given, TOKENS);
+    assert_fails(runtime_write_input(bench.runtime, input, given, LENGTH + 1, &error),
+                 STATUS_FAILED, "given is no input of the plan with room");
+    assert_fails(runtime_write_input(bench.runtime, x, given, TOKENS, &error), STATUS_FAILED,
+                 "total is no input");
+    assert_ok(runtime_write_input(bench.runtime, input, given, TOKENS, &error));
     for (int32_t repeat = 0; repeat < 2; repeat++) {
         float result[COUNT + 1] = {[COUNT] = -1};
         assert_ok(runtime_predict(bench.runtime, &(Batch){1, TOKENS, SLOTS}, result, &error));
@@ -236,17 +241,15 @@ static void build_with_fault(Graph *graph, Fault fault) {
     int32_t table =
         builder_parameter(builder, (ParameterSpec){.name = "table", .rows = 10, .columns = 2});
     int32_t weight = builder_parameter(builder, (ParameterSpec){.name = "weight", .columns = 2});
-    int32_t x = BUILD_OP(builder, OP_EMBED, sizes, table).tensors[0];
-    Outputs normed = BUILD_OP(builder, OP_NORM, sizes, x, NONE, weight);
+    int32_t x = BUILD_OP(builder, OP_EMBED, sizes, table);
+    int32_t normed = BUILD_OP(builder, OP_NORM, sizes, x, NONE, weight);
     if (fault == THROUGH_STATISTICS)
-        x = BUILD_OP(builder, OP_NORM, sizes, normed.tensors[0], normed.tensors[2], weight)
-                .tensors[0];
+        x = BUILD_OP(builder, OP_NORM, sizes, normed, builder_result(builder, 2), weight);
     if (fault == THROUGH_SUM_ALONE)
-        x = BUILD_OP(builder, OP_NORM, sizes, x, normed.tensors[1], weight).tensors[0];
+        x = BUILD_OP(builder, OP_NORM, sizes, x, builder_result(builder, 1), weight);
     if (fault == THROUGH_BACKWARD_OP)
-        x = BUILD_OP(builder, OP_ACTIVATION_BACKWARD, sizes, x, normed.tensors[0]).tensors[0];
-    builder_output(builder, OUTPUT_LOSS,
-                   BUILD_OP(builder, OP_HEAD_LOSS, sizes, x, table).tensors[0]);
+        x = BUILD_OP(builder, OP_ACTIVATION_BACKWARD, sizes, x, normed);
+    builder_output(builder, OUTPUT_LOSS, BUILD_OP(builder, OP_HEAD_LOSS, sizes, x, table));
     assert_ok(builder_finish(builder));
 }
 

@@ -22,9 +22,10 @@ static int32_t linear(Builder *builder, const ToyShape *shape, const char *name,
     OpAttributes attributes = {
         .width = builder_width(builder, x), .out_width = outputs, .inputs_first = !shape->llama};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t weight = matrix(builder, outputs, attributes.width);
+    int32_t weight = attributes.inputs_first ? matrix(builder, attributes.width, outputs)
+                                             : matrix(builder, outputs, attributes.width);
     int32_t bias = shape->biases ? vector(builder, "bias", outputs, 0) : NONE;
-    int32_t y = BUILD_OP(builder, OP_LINEAR, attributes, x, weight, bias).tensors[0];
+    int32_t y = BUILD_OP(builder, OP_LINEAR, attributes, x, weight, bias);
     builder_leave(builder);
     return y;
 }
@@ -38,10 +39,10 @@ static int32_t norm(Builder *builder, const ToyShape *shape, const char *name, i
     builder_enter(builder, MODULE_PLAIN, "%s", name);
     int32_t weight = vector(builder, "weight", shape->width, 1);
     int32_t bias = shape->llama ? NONE : vector(builder, "bias", shape->width, 0);
-    Outputs outputs = BUILD_OP(builder, OP_NORM, attributes, x, *residual, weight, bias);
+    x = BUILD_OP(builder, OP_NORM, attributes, x, *residual, weight, bias);
     builder_leave(builder);
-    *residual = outputs.tensors[1];
-    return outputs.tensors[0];
+    *residual = builder_result(builder, 1);
+    return x;
 }
 
 static OpAttributes heads_of(const ToyShape *shape) {
@@ -63,16 +64,16 @@ static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
         OpAttributes add = {
             .width = op_qkv_width(&heads), .out_width = 3, .column = 1, .scale = 0.5F};
         int32_t branch = linear(builder, shape, "b", linear(builder, shape, "a", x, 2), 3);
-        qkv = BUILD_OP(builder, OP_ADD, add, qkv, branch).tensors[0];
+        qkv = BUILD_OP(builder, OP_ADD, add, qkv, branch);
     }
     if (shape->qk_norm) {
         int32_t query_weight = vector(builder, "q_norm", shape->head_size, 1);
         int32_t key_weight = vector(builder, "k_norm", shape->head_size, 1);
-        qkv = BUILD_OP(builder, OP_QK_NORM, heads, qkv, query_weight, key_weight).tensors[0];
+        qkv = BUILD_OP(builder, OP_QK_NORM, heads, qkv, query_weight, key_weight);
     }
     if (shape->llama)
-        qkv = BUILD_OP(builder, OP_ROPE, heads, qkv).tensors[0];
-    x = BUILD_OP(builder, OP_ATTENTION, heads, qkv).tensors[0];
+        qkv = BUILD_OP(builder, OP_ROPE, heads, qkv);
+    x = BUILD_OP(builder, OP_ATTENTION, heads, qkv);
     x = linear(builder, shape, "proj", x, shape->width);
     builder_leave(builder);
     return x;
@@ -82,7 +83,7 @@ static int32_t mlp(Builder *builder, const ToyShape *shape, int32_t x) {
     OpAttributes attributes = {.width = shape->hidden};
     builder_enter(builder, MODULE_PLAIN, "mlp");
     x = linear(builder, shape, "up", x, (int64_t)shape->hidden * (shape->llama ? 2 : 1));
-    x = BUILD_OP(builder, shape->llama ? OP_SWIGLU : OP_ACTIVATION, attributes, x).tensors[0];
+    x = BUILD_OP(builder, shape->llama ? OP_SWIGLU : OP_ACTIVATION, attributes, x);
     x = linear(builder, shape, "down", x, shape->width);
     builder_leave(builder);
     return x;
@@ -137,7 +138,7 @@ static int32_t pick(Dag *dag, Choices *choices) {
 static int32_t add(Dag *dag, int32_t a, int32_t b, bool fp32) {
     int64_t width = dag->shape->width;
     OpAttributes sum = {.width = width, .out_width = width, .fp32 = fp32, .scale = 0.5F};
-    return BUILD_OP(dag->builder, OP_ADD, sum, a, b).tensors[0];
+    return BUILD_OP(dag->builder, OP_ADD, sum, a, b);
 }
 
 // Queries, keys and values are each made from a tensor of their own choice.
@@ -158,9 +159,9 @@ static int32_t separate_attention(Dag *dag) {
             parts[i] = linear(builder, dag->shape, names[i], pick(dag, &dag->streams),
                               op_qkv_width(&alone));
         if (i < 2 && dag->shape->llama)
-            parts[i] = BUILD_OP(builder, OP_ROPE, alone, parts[i]).tensors[0];
+            parts[i] = BUILD_OP(builder, OP_ROPE, alone, parts[i]);
     }
-    int32_t x = builder_op(builder, OP_ATTENTION, heads, parts, 3).tensors[0];
+    int32_t x = builder_op(builder, OP_ATTENTION, heads, parts, 3);
     x = linear(builder, dag->shape, "proj", x, dag->shape->width);
     builder_leave(builder);
     return x;
@@ -171,10 +172,10 @@ static int32_t shift_columns(Dag *dag, int32_t from) {
     int32_t width = dag->shape->width, count = dice_between(&dag->dice, 1, width);
     OpAttributes columns = {.width = width, .out_width = count, .scale = 0.75F};
     columns.column = dice_between(&dag->dice, 0, width - count);
-    int32_t part = BUILD_OP(dag->builder, OP_SCALE, columns, from).tensors[0];
+    int32_t part = BUILD_OP(dag->builder, OP_SCALE, columns, from);
     columns.column = dice_between(&dag->dice, 0, width - count);
     int32_t to = one_in(&dag->dice, 4) ? NONE : pick(dag, &dag->streams);
-    return BUILD_OP(dag->builder, OP_ADD, columns, to, part).tensors[0];
+    return BUILD_OP(dag->builder, OP_ADD, columns, to, part);
 }
 
 static int32_t extra_op(Dag *dag) {
@@ -191,16 +192,16 @@ static int32_t extra_op(Dag *dag) {
     case 1:
         return shift_columns(dag, x);
     case 2:
-        return BUILD_OP(builder, OP_DROPOUT, square, x).tensors[0];
+        return BUILD_OP(builder, OP_DROPOUT, square, x);
     case 3:
         BUILD_OP(builder, OP_DROPOUT, square, x); // nothing reads this, so plans leave it out
-        return BUILD_OP(builder, OP_ACTIVATION, square, x).tensors[0];
+        return BUILD_OP(builder, OP_ACTIVATION, square, x);
     case 4:
-        return add(dag, BUILD_OP(builder, OP_EMBED, square, dag->table).tensors[0], x, false);
+        return add(dag, BUILD_OP(builder, OP_EMBED, square, dag->table), x, false);
     default:
         if (dag->shared_weight == NONE)
             dag->shared_weight = matrix(builder, shape->width, shape->width);
-        return BUILD_OP(builder, OP_LINEAR, square, x, dag->shared_weight).tensors[0];
+        return BUILD_OP(builder, OP_LINEAR, square, x, dag->shared_weight);
     }
 }
 
@@ -270,15 +271,13 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     builder_leave(builder);
     builder_enter(builder, MODULE_TABLE, "embed");
     int32_t table = matrix(builder, shape->vocabulary, shape->width);
-    int32_t x = BUILD_OP(builder, OP_EMBED, tables, table, positions).tensors[0];
+    int32_t x = BUILD_OP(builder, OP_EMBED, tables, table, positions);
     builder_leave(builder);
     x = shape->wiring ? random_dag(builder, shape, x, table) : decoder(builder, shape, x);
     builder_enter(builder, MODULE_TABLE, "head");
     table = shape->tied ? table : matrix(builder, shape->vocabulary, shape->width);
-    builder_output(builder, OUTPUT_LOSS,
-                   BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table).tensors[0]);
-    builder_output(builder, OUTPUT_LOGITS,
-                   BUILD_OP(builder, OP_HEAD_LOGITS, tables, x, table).tensors[0]);
+    builder_output(builder, OUTPUT_LOSS, BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table));
+    builder_output(builder, OUTPUT_LOGITS, BUILD_OP(builder, OP_HEAD_LOGITS, tables, x, table));
     builder_leave(builder);
 
     TRY(builder_finish(builder));

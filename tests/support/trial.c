@@ -35,8 +35,8 @@ static Status load(Trial *trial, Error *error) {
             values[element] = fp16_to_float(fp16_from_float(bf16_to_float(bf16_from_float(value))));
         }
         Range held = runtime_held_range(trial->runtime, parameter->parameter_group);
-        TRY(runtime_write_weights(trial->runtime, parameter->parameter_group, held,
-                                  values + held.begin, error));
+        TRY(runtime_write_state(trial->runtime, STATE_MASTER, parameter->parameter_group, held,
+                                values + held.begin, error));
         values += parameter_elements(parameter);
     }
     return STATUS_OK;

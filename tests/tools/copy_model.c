@@ -74,7 +74,7 @@ static Status run(Job *job, Error *error) {
         TRY(source_open(&job->source, &(SourceRequest){.name = request.name}, error));
     TRY(source_reopen(&job->source, &request, error));
     ModelFacts facts;
-    TRY(model_build(&job->source, DROPOUT_FROM_CONFIG, &job->graph, &facts, error));
+    TRY(model_build(&job->source, DROPOUT_FROM_CONFIG, (Tuning){0}, &job->graph, &facts, error));
     json_t *settled = NULL;
     Status status = model_settle_config(&job->source, DROPOUT_FROM_CONFIG, &settled, &facts, error);
     const json_t *bos = json_object_get(settled, "bos_token_id");

@@ -1,7 +1,6 @@
 // Checks that an instruction is well formed.
-#include "plan/verify/form.h"
-
 #include "plan/explain.h"
+#include "plan/verify/walk.h"
 
 static bool indices_are_valid(const Walk *walk, const Instruction *instruction) {
     const Plan *plan = walk->plan;

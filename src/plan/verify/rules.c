@@ -48,8 +48,12 @@ static Status locate_tensor(const Walk *walk, Operand operand, int32_t index, Pl
     return locate_sized(walk, operand, plan_tensor_bytes(walk->plan, tensor), tensor->name, place);
 }
 
-static Status read_input(Walk *walk, const Graph *graph, int32_t index, Place place) {
-    int32_t parameter_group = graph->tensors.items[index].parameter_group;
+static Status read_input(Walk *walk, Operand operand, int32_t index) {
+    Place place;
+    TRY(locate_tensor(walk, operand, index, &place));
+    if (index == NONE)
+        return STATUS_OK;
+    int32_t parameter_group = graph_parameter_group_of(walk_graph(walk), index);
     if (parameter_group == NONE)
         return walk_read(walk, place, value_at(walk_tensor(walk, index), place, 0));
     ParameterGroupPlace where = walk->plan->places[parameter_group];
@@ -74,9 +78,13 @@ static Status add_term(Walk *walk, int32_t parameter_group, int32_t number, Plac
     return walk_write(walk, place, value);
 }
 
-static Status write_output(Walk *walk, const Instruction *instruction, int32_t slot, Place place) {
+static Status write_output(Walk *walk, const Instruction *instruction, int32_t slot) {
     const Graph *graph = walk_graph(walk);
     int32_t index = graph->ops.items[instruction->op].outputs[slot];
+    Place place;
+    TRY(locate_tensor(walk, instruction->writes[slot], index, &place));
+    if (index == NONE)
+        return STATUS_OK;
     const Tensor *tensor = &graph->tensors.items[index];
     if (tensor->role == TENSOR_PARAMETER_GRADIENT)
         return add_term(walk, tensor->parameter_group,
@@ -106,19 +114,11 @@ static Status check_op(Walk *walk, const Instruction *instruction) {
                                      options->micro_batch, options->length))
         return walk_refuse(walk, "has too small a workspace");
     TRY(read_settings(walk));
-    Place place;
-    TRY(locate_tensor(walk, plan->batch, graph->batch, &place));
-    TRY(read_input(walk, graph, graph->batch, place));
-    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
-        TRY(locate_tensor(walk, instruction->reads[slot], op->inputs[slot], &place));
-        if (op->inputs[slot] != NONE)
-            TRY(read_input(walk, graph, op->inputs[slot], place));
-    }
-    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
-        TRY(locate_tensor(walk, instruction->writes[slot], op->outputs[slot], &place));
-        if (op->outputs[slot] != NONE)
-            TRY(write_output(walk, instruction, slot, place));
-    }
+    TRY(read_input(walk, plan->batch, graph->batch));
+    for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
+        TRY(read_input(walk, instruction->reads[slot], op->inputs[slot]));
+    for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
+        TRY(write_output(walk, instruction, slot));
     return STATUS_OK;
 }
 

@@ -1,6 +1,6 @@
 // An operand with a shard stride lies elsewhere on each rank, so another buffer could lie on one
 // rank's bytes alone. Hence such an operand claims every rank's bytes for its own buffer.
-#include "plan/verify/shards.h"
+#include "plan/verify/walk.h"
 
 static Status locate_all_shards(const Walk *walk, Operand operand, Place *span) {
     const Plan *plan = walk->plan;

@@ -4,48 +4,43 @@
 // carried from one to the next. So what holds for these few steps holds for any number.
 #include "plan/verify/verify.h"
 
-#include "plan/verify/form.h"
-#include "plan/verify/shards.h"
+#include "plan/verify/walk.h"
 
-static Status locate_lasting(const Walk *walk, Operand operand, Place *place) {
-    *place = walk_locate(walk, operand);
-    if (place->bytes.begin < 0 || place->bytes.end > walk->plan->persistent_bytes[place->space])
+typedef Status Access(Walk *walk, Place place, Value value); // walk_read or walk_write
+
+// The host reads and writes between programs. The operand begins `skipped` bytes into the value.
+static Status host_access(Walk *walk, Access *access, Operand operand, Value value,
+                          int64_t skipped) {
+    Place place = walk_locate(walk, operand);
+    if (place.bytes.begin < 0 || place.bytes.end > walk->plan->persistent_bytes[place.space])
         return walk_refuse(walk, "finds %s outside the memory that lasts",
                            walk->plan->buffers.items[operand.buffer].name);
-    return STATUS_OK;
+    return access(walk, place, value_at(value, place, skipped));
 }
 
-// The host writes and reads between programs.
-static Status host_write(Walk *walk, Operand operand, Value value) {
-    Place place;
-    TRY(locate_lasting(walk, operand, &place));
-    return walk_write(walk, place, value_at(value, place, 0));
+// Reads or writes one of the step's small buffers.
+static Status visit_fixture(Walk *walk, Access *access, Operand operand, ValueKind kind) {
+    return host_access(walk, access, operand, (Value){.kind = kind, .version = walk->step}, 0);
 }
 
-static Status host_read(Walk *walk, Operand operand, Value value) {
-    Place place;
-    TRY(locate_lasting(walk, operand, &place));
-    return walk_read(walk, place, value_at(value, place, 0));
-}
-
-static Status visit_homes(Walk *walk, Status (*visit)(Walk *, Place, Value)) {
+static Status visit_homes(Walk *walk, Access *access) {
     const Plan *plan = walk->plan;
     for (int32_t index = 0; index < plan->units.count; index++) {
         const Unit *unit = &plan->units.items[index];
         for (StateKind kind = 0; kind < STATE_KIND_COUNT; kind++) {
-            if (kind == STATE_GRADIENT || !unit->homes[kind].bytes)
-                continue;
-            Place place;
-            TRY(locate_lasting(walk, unit->homes[kind], &place));
-            int64_t skipped = unit->whole[kind] ? 0 : walk->shard * range_size(place.bytes);
-            TRY(visit(walk, place, value_at(walk_state(walk, index, kind), place, skipped)));
+            Operand home = unit->homes[kind];
+            int64_t skipped = unit->whole[kind] ? 0 : walk->shard * home.bytes;
+            if (kind != STATE_GRADIENT && home.bytes)
+                TRY(host_access(walk, access, home, walk_state(walk, index, kind), skipped));
         }
     }
     return STATUS_OK;
 }
 
-static Status walk_instructions(Walk *walk, Clock *clocks) {
+static Status walk_instructions(Walk *walk) {
     const Program *program = &walk->plan->programs[walk->program];
+    Clock *clocks = POOL_NEW(&walk->pool, Clock, program->count);
+    TRY(POOL_STATUS(&walk->pool, walk->error));
     Clock streams[STREAM_COUNT] = {walk->known, walk->known, walk->known};
     for (walk->at = 0; walk->at < program->count; walk->at++) {
         const Instruction *instruction = &program->items[walk->at];
@@ -68,7 +63,7 @@ static Status walk_instructions(Walk *walk, Clock *clocks) {
 
 // The host writes a graph's inputs before each micro-batch, and reads its outputs after it. A sum
 // is read only at the end of the step.
-static Status visit_ports(Walk *walk, TensorRole role, Status (*visit)(Walk *, Operand, Value)) {
+static Status visit_ports(Walk *walk, TensorRole role, Access *access) {
     const Plan *plan = walk->plan;
     for (int32_t i = 0; walk->program != PROGRAM_UPDATE && i < plan->model.tensors.count; i++) {
         const Tensor *tensor = &walk_graph(walk)->tensors.items[i];
@@ -76,17 +71,17 @@ static Status visit_ports(Walk *walk, TensorRole role, Status (*visit)(Walk *, O
             continue;
         if (plan->ports[i].bytes != plan_tensor_bytes(plan, tensor))
             return walk_refuse(walk, "has the wrong size for %s", tensor->name);
-        TRY(visit(walk, plan->ports[i], walk_tensor(walk, i)));
+        TRY(host_access(walk, access, plan->ports[i], walk_tensor(walk, i), 0));
     }
     return STATUS_OK;
 }
 
-static Status walk_program(Walk *walk, ProgramKind kind, Clock *clocks) {
+static Status walk_program(Walk *walk, ProgramKind kind) {
     const Plan *plan = walk->plan;
     walk->program = kind;
     walk->micro_batch_number += kind != PROGRAM_UPDATE;
-    TRY(visit_ports(walk, TENSOR_INPUT, host_write));
-    TRY(walk_instructions(walk, clocks));
+    TRY(visit_ports(walk, TENSOR_INPUT, walk_write));
+    TRY(walk_instructions(walk));
 
     // The streams join, and only persistent memory is kept.
     walk->at = NONE;
@@ -95,57 +90,38 @@ static Status walk_program(Walk *walk, ProgramKind kind, Clock *clocks) {
     for (Space space = 0; space < SPACE_COUNT; space++)
         TRY(walk_write(walk, (Place){space, {plan->persistent_bytes[space], INT64_MAX}},
                        (Value){0}));
-    return visit_ports(walk, TENSOR_OUTPUT, host_read);
-}
-
-static Status read_loss(Walk *walk) {
-    return host_read(walk, walk->plan->loss,
-                     (Value){.kind = VALUE_LOSS,
-                             .version = walk->step,
-                             .terms = {0, walk->micro_batches},
-                             .joined = walk->plan->options.ranks > 1});
+    return visit_ports(walk, TENSOR_OUTPUT, walk_read);
 }
 
 // Walks a step of so many micro-batches, or with 0 an evaluation.
-static Status walk_step(Walk *walk, int32_t micro_batches, Clock *clocks) {
+static Status walk_step(Walk *walk, int32_t micro_batches) {
     const Plan *plan = walk->plan;
-    int32_t step = ++walk->step;
-    TRY(host_write(walk, plan->settings, (Value){.kind = VALUE_SETTINGS, .version = step}));
-    TRY(host_write(walk, plan->loss, (Value){.kind = VALUE_LOSS, .version = step}));
-    TRY(host_write(walk, plan->squares, (Value){.kind = VALUE_SQUARES, .version = step}));
+    walk->step++;
+    TRY(visit_fixture(walk, walk_write, plan->settings, VALUE_SETTINGS));
+    TRY(visit_fixture(walk, walk_write, plan->loss, VALUE_LOSS));
+    TRY(visit_fixture(walk, walk_write, plan->squares, VALUE_SQUARES));
     walk->micro_batches = micro_batches ? micro_batches : 1;
     for (walk->micro_batch = 0; walk->micro_batch < walk->micro_batches; walk->micro_batch++)
-        TRY(walk_program(walk,
-                         micro_batches ? plan_micro_batch_program(walk->micro_batch, micro_batches)
-                                       : PROGRAM_EVALUATE,
-                         clocks));
+        TRY(walk_program(walk, micro_batches
+                                   ? plan_micro_batch_program(walk->micro_batch, micro_batches)
+                                   : PROGRAM_EVALUATE));
     if (micro_batches) {
         TRY(visit_homes(walk, walk_read));
-        TRY(walk_program(walk, PROGRAM_UPDATE, clocks));
+        TRY(walk_program(walk, PROGRAM_UPDATE));
         walk->updates++;
-        TRY(host_read(walk, plan->clipping, (Value){.kind = VALUE_CLIPPING, .version = step}));
+        TRY(visit_fixture(walk, walk_read, plan->clipping, VALUE_CLIPPING));
     }
+    Value loss = {.kind = VALUE_LOSS,
+                  .version = walk->step,
+                  .terms = {0, walk->micro_batches},
+                  .joined = plan->options.ranks > 1};
     if (micro_batches || plan->model.tensors.items[plan->output].shape.type == ELEMENT_SUM)
-        TRY(read_loss(walk));
+        TRY(host_access(walk, walk_read, plan->loss, loss, 0));
     return visit_homes(walk, walk_read);
 }
 
-static Status walk_run(Walk *walk, Clock *clocks) {
-    const Plan *plan = walk->plan;
-    if (!memory_start(&walk->memory))
-        return FAIL_NO_MEMORY(walk->error);
-    TRY(visit_homes(walk, walk_write));
-    TRY(walk_step(walk, 0, clocks));
-    if (!plan->options.training)
-        return STATUS_OK;
-    // The middle program runs twice, to follow itself. The last step starts on an old gradient.
-    TRY(walk_step(walk, plan->micro_batches > 1 ? 4 : 1, clocks));
-    if (plan->micro_batches > 1)
-        TRY(walk_step(walk, 2, clocks));
-    return walk_step(walk, 1, clocks);
-}
-
-static Status read_graph(Walk *walk, Pool *pool) {
+static Status read_graph(Walk *walk) {
+    Pool *pool = &walk->pool;
     const Plan *plan = walk->plan;
     const Graph *graph = plan->programs[PROGRAM_UPDATE].graph;
     walk->term_counts = POOL_NEW(pool, int32_t, graph->parameter_groups.count);
@@ -168,23 +144,32 @@ static Status read_graph(Walk *walk, Pool *pool) {
     return STATUS_OK;
 }
 
+static Status walk_run(Walk *walk) {
+    const Plan *plan = walk->plan;
+    if (!memory_start(&walk->memory))
+        return FAIL_NO_MEMORY(walk->error);
+    TRY(read_graph(walk));
+    TRY(visit_homes(walk, walk_write));
+    TRY(walk_step(walk, 0));
+    if (!plan->options.training)
+        return STATUS_OK;
+    // The middle program runs twice, to follow itself. The last step starts on an old gradient.
+    TRY(walk_step(walk, plan->micro_batches > 1 ? 4 : 1));
+    if (plan->micro_batches > 1)
+        TRY(walk_step(walk, 2));
+    return walk_step(walk, 1);
+}
+
 static Status verify_shard(const Plan *plan, int32_t shard, bool claims_shards, Error *error) {
-    Pool pool = {0};
     Walk walk = {.plan = plan,
                  .shard = shard,
                  .claims_shards = claims_shards,
                  .error = error,
                  .at = NONE,
                  .program = PROGRAM_EVALUATE};
-    int64_t longest = 0;
-    for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
-        longest = size_max(longest, plan->programs[kind].count);
-    Clock *clocks = POOL_NEW(&pool, Clock, longest);
-    Status status = read_graph(&walk, &pool);
-    if (status == STATUS_OK)
-        status = walk_run(&walk, clocks);
+    Status status = walk_run(&walk);
     memory_free(&walk.memory);
-    pool_free(&pool);
+    pool_free(&walk.pool);
     return status;
 }
 

@@ -6,8 +6,9 @@
 typedef struct {
     const Plan *plan;
     int32_t shard;      // the walk is that of the rank with this place in its shard group
-    bool claims_shards; // also checks the other ranks' shards; see shards.h
+    bool claims_shards; // also checks the other ranks' shards; see shards.c
     Memory memory;
+    Pool pool;
     Error *error;
 
     // These come from the graph. A gradient's terms are numbered in the order of the ops that make
@@ -58,5 +59,12 @@ static inline Value value_at(Value value, Place place, int64_t skipped_bytes) {
 // Gives a unit's current state. In fp32, its master weights are its weights.
 Value walk_state(const Walk *walk, int32_t unit, StateKind kind);
 
+// Checks an instruction by itself: its stream, waits, bounds and overlaps. Once this passes, its
+// operands may be located and its indices followed.
+Status check_form(const Walk *walk, const Instruction *instruction);
+
 // Checks the instruction in hand against its opcode's rule, and carries it out.
 Status walk_instruction(Walk *walk, const Instruction *instruction);
+
+// Does the same, and checks the ranks between a shard group's first and last, which are not walked.
+Status walk_instruction_on_all_shards(Walk *walk, const Instruction *instruction);
