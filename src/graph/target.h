@@ -10,7 +10,6 @@ enum { BUFFER_ALIGNMENT = 256 }; // bytes; holds for every tensor and workspace
 
 typedef struct Target Target;
 struct Target {
-    const char *name;
     int32_t threads;
     int64_t overhead_bytes; // a rank's memory outside the arena: code, libraries, file buffers
     int64_t slice_elements; // least offloaded state to update at a time; a multiple of 128

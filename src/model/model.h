@@ -6,7 +6,6 @@
 #include "model/tuning.h"
 
 typedef struct {
-    const char *family; // the config's model_type: "gpt2", "llama"; static text
     int64_t vocabulary;
     int64_t max_positions;
     int32_t eos_token; // NONE if absent or beyond the vocabulary; the first of several

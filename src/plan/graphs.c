@@ -59,10 +59,9 @@ static Status select_output(Plan *plan, const char *name, Graph **part, Error *e
 }
 
 Status derive_graphs(Plan *plan, Error *error) {
-    const char *output = plan->options.output ? plan->options.output : OUTPUT_LOSS;
     Graph *evaluation = NULL;
-    TRY(select_output(plan, output, &evaluation, error));
-    plan->output = graph_find(evaluation, TENSOR_OUTPUT, output);
+    TRY(select_output(plan, plan->options.output, &evaluation, error));
+    plan->output = graph_find(evaluation, TENSOR_OUTPUT, plan->options.output);
     for (int32_t i = 0; i < evaluation->ops.count; i++)
         evaluation->ops.items[i].attributes.dropout = 0;
 

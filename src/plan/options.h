@@ -29,7 +29,7 @@ typedef enum {
 // The strings are borrowed, and must outlive the plan.
 typedef struct {
     bool training;      // false: the evaluation program alone, and no state but the weights
-    const char *output; // the graph's output that evaluation computes; NULL for OUTPUT_LOSS
+    const char *output; // the graph's output that evaluation computes, such as OUTPUT_LOSS
     int32_t length;     // most positions in a row
     int64_t batch_rows; // most rows in a step, over all ranks
     int32_t ranks;

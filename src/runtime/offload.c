@@ -55,7 +55,8 @@ static void queue_file_copy(Device *device, FileCopy copy) {
     device->call(device, STREAM_COPY, copy_with_file, &copy, sizeof copy);
 }
 
-void offload_queue_copy(OffloadStore *store, Direction direction, int64_t offset, void *memory, int64_t bytes) {
+void offload_queue_copy(OffloadStore *store, Direction direction, int64_t offset, void *memory,
+                        int64_t bytes) {
     Device *device = store->device;
     if (!store->pinned) {
         queue_file_copy(device, (FileCopy){store, direction, offset, memory, bytes});
@@ -68,7 +69,8 @@ void offload_queue_copy(OffloadStore *store, Direction direction, int64_t offset
             int64_t size = size_min(bytes - done, SLICE_BYTES);
             if (direction == DIRECTION_STORE)
                 device->copy_out(device, STREAM_COPY, store->pinned, (char *)memory + done, size);
-            queue_file_copy(device, (FileCopy){store, direction, offset + done, store->pinned, size});
+            queue_file_copy(device,
+                            (FileCopy){store, direction, offset + done, store->pinned, size});
             if (direction == DIRECTION_LOAD)
                 device->copy_in(device, STREAM_COPY, (char *)memory + done, store->pinned, size);
         }

@@ -135,7 +135,8 @@ Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error
     runtime_begin_step(runtime, &(StepSettings){0});
     TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
     Operand used = plan->ports[plan->output];
-    used.bytes = tensor_bytes(plan->model.tensors.items[plan->output].shape, plan->options.precision, (int64_t)batch->rows * batch->length);
+    used.bytes = tensor_bytes(plan->model.tensors.items[plan->output].shape,
+                              plan->options.precision, (int64_t)batch->rows * batch->length);
     download(runtime, output, used);
     return runtime->setup.device->finish(runtime->setup.device, error);
 }

@@ -117,7 +117,7 @@ static void the_gradients_of_random_dags_match_finite_differences(void **state) 
         shape.wiring |= 1;
         Bench bench = {0};
         assert_ok(toy_build(&shape, &bench.graph, &error));
-        start(&bench, options_for(true, NULL));
+        start(&bench, options_for(true, OUTPUT_LOSS));
         for (int32_t i = 0; i < bench.graph.parameter_groups.count; i++)
             set_parameters(&bench, i, 0);
         for (int32_t i = 0; i < bench.graph.parameter_groups.count; i++) {
@@ -264,8 +264,9 @@ static void a_gradient_that_would_be_lost_is_refused(void **state) {
     for (Fault fault = 0; fault <= THROUGH_BACKWARD_OP; fault++) {
         Bench bench = {0};
         build_with_fault(&bench.graph, fault);
-        assert_fails(compile(&bench, options_for(true, NULL)), STATUS_FAILED, messages[fault]);
-        assert_ok(compile(&bench, options_for(false, NULL)));
+        assert_fails(compile(&bench, options_for(true, OUTPUT_LOSS)), STATUS_FAILED,
+                     messages[fault]);
+        assert_ok(compile(&bench, options_for(false, OUTPUT_LOSS)));
         stop(&bench);
     }
 }

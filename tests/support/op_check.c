@@ -191,7 +191,7 @@ static double rounding_of(DataType type) {
 // exactly: attention's y, and the gradient of the logits. A GPU's tensor cores take attention's
 // probabilities in 16 bits too.
 static double slack_of(const Rig *rig, const Trial *trial, const Buffer *output) {
-    bool on_gpu = strcmp(rig->target.name, "cuda") == 0;
+    bool on_gpu = strcmp(rig->name, "cuda") == 0;
     bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
                          (trial->op.kind == OP_ATTENTION && on_gpu) ||
                          (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM);

@@ -323,6 +323,7 @@ ToyShape toy_draw_shape(Dice *dice) {
 
 PlanOptions toy_options(int32_t ranks) {
     return (PlanOptions){.training = true,
+                         .output = OUTPUT_LOSS,
                          .length = TOY_POSITIONS,
                          .batch_rows = ranks,
                          .ranks = ranks,

@@ -4,7 +4,7 @@
 //                   [seed=N, for random weights] [tokenizer=PATH] [retries=off] [reopen=on]
 #include "base/text.h"
 #include "model/export.h"
-#include "model/model.h"
+#include "model/family.h"
 #include "model/weights.h"
 
 #include <inttypes.h>
@@ -81,9 +81,11 @@ static Status run(Job *job, Error *error) {
     int32_t bos_token = json_is_integer(bos) ? (int32_t)json_integer_value(bos) : NONE;
     json_decref(settled);
     TRY(status);
+    const Family *family = NULL;
+    TRY(family_find(&job->source, &family, error));
     printf("{\"family\": \"%s\", \"parameters\": %" PRId64 ", \"vocabulary\": %" PRId64
            ", \"positions\": %" PRId64 ", \"bos\": %d, \"eos\": %d}\n",
-           facts.family, graph_parameter_count(&job->graph, false), facts.vocabulary,
+           family->model_type, graph_parameter_count(&job->graph, false), facts.vocabulary,
            facts.max_positions, bos_token, facts.eos_token);
     return out ? copy(job, out, seed, error) : STATUS_OK;
 }

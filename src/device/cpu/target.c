@@ -39,7 +39,6 @@ static int64_t library_bytes(const Target *target, OpKind kind, const OpAttribut
 Target cpu_target(int32_t threads) {
     double flops = 85e9 * threads;
     return (Target){
-        .name = "cpu",
         .threads = threads,
         .overhead_bytes = 64 * MIB,
         .slice_elements = 4 * MIB,

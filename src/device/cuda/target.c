@@ -16,7 +16,6 @@ static int64_t workspace_bytes(const Target *target, OpKind kind, const OpAttrib
 
 Target cuda_target(void) {
     return (Target){
-        .name = "cuda",
         .threads = 1,
         // The GiB is for the context, the libraries' kernels and NCCL's buffers.
         .overhead_bytes = GIB + CUDA_MATMUL_WORKSPACE_BYTES,
