@@ -64,11 +64,10 @@ Options job_chosen_options(const Job *job) {
 }
 
 static void note_surprises(const Job *job) {
-    const Schedule *schedule = &job->schedule;
-    if (schedule->steps > 0 && schedule->warmup_steps >= schedule->steps)
+    Options chosen = job_chosen_options(job);
+    if (chosen.steps > 0 && chosen.warmup_steps >= chosen.steps)
         progress_note(job->progress, "--warmup-steps outlasts the run, so --lr is never reached");
-    if (job->engine.planning.plan.options.recompute == RECOMPUTE_NONE &&
-        job->options->recompute_modules)
+    if (chosen.recompute == RECOMPUTE_NONE && chosen.recompute_modules)
         progress_note(job->progress, "--recompute-modules has no effect with --recompute none");
 }
 

@@ -27,6 +27,7 @@ Status schedule_make(Schedule *schedule, const Options *options, const Dataset *
 }
 
 Options schedule_chosen_options(const Schedule *schedule, Options chosen) {
+    chosen.lr = schedule->peak; // its default depends on a file, which may since have gone
     chosen.steps = schedule->steps;
     if (schedule->steps != AUTO)
         chosen.epochs = AUTO;

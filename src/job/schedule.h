@@ -15,7 +15,8 @@ typedef struct {
 // `data` may be NULL.
 Status schedule_make(Schedule *schedule, const Options *options, const Dataset *data, Error *error);
 
-Options schedule_chosen_options(const Schedule *schedule, Options chosen); // with its --steps
+// Returns the options with the schedule's --steps and --lr.
+Options schedule_chosen_options(const Schedule *schedule, Options chosen);
 
 // `updates` counts those completed, so with warm-up the first update's learning rate is 0.
 double schedule_learning_rate(const Schedule *schedule, int64_t updates);
