@@ -56,5 +56,6 @@ Status trainer_meet(sl_trainer *trainer, Action action, Status verdict, const vo
 // Passes on the status of work that cannot be undone. A failure ends the trainer's use.
 Status trainer_settle(sl_trainer *trainer, Status status, const Error *error);
 
-// Likewise for the engine's work, where only a failure that has broken the engine does.
+// Passes on the status of the engine's work. A failure ends the trainer's use if it broke the
+// engine.
 Status trainer_settle_engine(sl_trainer *trainer, Status status, const Error *error);

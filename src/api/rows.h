@@ -4,7 +4,7 @@
 #include "data/batch.h"
 #include "engine/engine.h"
 
-// One rank's, as sl_trainer_step takes them.
+// One rank's rows, as sl_trainer_step takes them.
 typedef struct {
     const int64_t *tokens, *labels, *mask;
     int64_t count, length;

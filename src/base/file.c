@@ -161,6 +161,14 @@ Status file_finish(File *file, Status status, Error *error) {
     return status;
 }
 
+Status file_read_start(const char *path, void *data, int64_t size, Error *error) {
+    File file;
+    TRY(file_open(&file, path, error));
+    Status status = file_read(&file, 0, data, size_min(size, file.size), error);
+    file_close(&file);
+    return status;
+}
+
 static Status read_opened(Pool *pool, const File *file, int64_t limit, char **data, Error *error) {
     if (file->size > limit)
         return FAIL(error, STATUS_BAD_INPUT,

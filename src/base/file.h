@@ -40,6 +40,9 @@ void file_close(File *file);
 // Commits the file if `status`, that of writing it, is STATUS_OK, and closes it in any case.
 Status file_finish(File *file, Status status, Error *error);
 
+// Reads a file's first `size` bytes. If it is shorter, the rest of `data` stays as it was.
+Status file_read_start(const char *path, void *data, int64_t size, Error *error);
+
 // Reads the whole of a file of at most `limit` bytes, with a NUL after it.
 Status file_read_whole(Pool *pool, const char *path, int64_t limit, char **data, int64_t *size,
                        Error *error);

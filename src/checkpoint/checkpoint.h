@@ -29,9 +29,9 @@ typedef struct {
     bool replaces;      // an earlier checkpoint or an empty folder; otherwise it must not exist
     Author author;      // an earlier one that it may not delete stays as <folder>.previous-N
     Counters counters;
-    const Snapshot *description; // from export_describe; rank 0's counts
+    const Snapshot *description; // from export_describe; read on rank 0
     DataType export_type;        // for an export that asks for no other
-    json_t *run; // an object that comes back as Manifest.run, or NULL; rank 0's counts
+    json_t *run; // an object that comes back as Manifest.run, or NULL; read on rank 0
     const Progress *progress;
 } CheckpointRequest;
 
@@ -67,7 +67,7 @@ Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error 
 Status checkpoint_load(const Checkpoint *checkpoint, const ShardedState *state,
                        const Progress *progress, Error *error);
 
-// The rest are for one process.
+// The functions below are for one process.
 
 // The export command: checks a checkpoint, and writes its model or its adapters.
 Status checkpoint_export(const Options *options, const Progress *progress, Error *error);

@@ -20,9 +20,5 @@ static inline int32_t kind_count(Optimizer optimizer, bool frozen) {
     return optimizer == OPTIMIZER_ADAMW && !frozen ? KINDS_WITH_MOMENTS : KINDS_WITHOUT_MOMENTS;
 }
 
-static inline const Unit *parameter_unit(const Plan *plan, const Parameter *parameter) {
-    return &plan->units.items[plan->places[parameter->parameter_group].unit];
-}
-
 // How a plan cuts one of its parameters into shards.
 SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter);

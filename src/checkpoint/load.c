@@ -27,24 +27,17 @@ static Status load_parameter(ShardReader *reader, const ShardedState *state, int
     return STATUS_OK;
 }
 
-static Status load_shard(ShardReader *reader, const ShardedState *state, float *chunk,
-                         const Progress *progress, Error *error) {
-    const Graph *graph = reader->graph;
-    TRY(checkpoint_match(reader->checkpoint, graph, error));
-    for (int32_t i = 0; i < graph->parameters.count; i++) {
-        TRY(load_parameter(reader, state, i, chunk, error));
+Status checkpoint_load(const Checkpoint *checkpoint, const ShardedState *state,
+                       const Progress *progress, Error *error) {
+    const Graph *graph = &state->plan->model;
+    ShardReader reader = shard_reader_open(checkpoint, graph);
+    float *chunk = malloc(TENSORS_CHUNK * sizeof *chunk);
+    Status status = chunk ? checkpoint_match(checkpoint, graph, error) : FAIL_NO_MEMORY(error);
+    for (int32_t i = 0; i < graph->parameters.count && status == STATUS_OK; i++) {
+        status = load_parameter(&reader, state, i, chunk, error);
         progress_advance(progress, "Loading the checkpoint", PROGRESS_ITEMS, i + 1,
                          graph->parameters.count);
     }
-    return STATUS_OK;
-}
-
-Status checkpoint_load(const Checkpoint *checkpoint, const ShardedState *state,
-                       const Progress *progress, Error *error) {
-    ShardReader reader = shard_reader_open(checkpoint, &state->plan->model);
-    float *chunk = malloc(TENSORS_CHUNK * sizeof *chunk);
-    Status status =
-        chunk ? load_shard(&reader, state, chunk, progress, error) : FAIL_NO_MEMORY(error);
     free(chunk);
     shard_reader_close(&reader);
     return world_agree(state->world, status, error);

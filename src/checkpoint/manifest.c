@@ -16,7 +16,7 @@
 
 enum { CHECKSUM_DIGITS = 16, SEAL_BYTES = sizeof OPENING - 1 + CHECKSUM_DIGITS };
 
-// Of elements, places and counters. Any shard's number times a stride then fits 64 bits.
+// This bounds elements, places and counters. Any shard's number times a stride then fits 64 bits.
 static const int64_t MAX_COUNT = (int64_t)1 << 44;
 
 static const char *const optimizer_names[] = {[OPTIMIZER_ADAMW] = "adamw", [OPTIMIZER_SGD] = "sgd"};

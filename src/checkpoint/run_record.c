@@ -8,17 +8,12 @@
 
 #include <unistd.h>
 
-// Their saved values do not show whether the user asked for them, or they were worked out.
-static const char *const machine_options[] = {"device",
-                                              "ranks",
-                                              "threads",
-                                              "memory-limit",
-                                              "micro-batch",
-                                              "recompute",
-                                              "reshard-after-forward",
-                                              "forward-prefetch",
-                                              "backward-prefetch",
-                                              "offload"};
+// The saved values of these do not show whether the user asked for them, so the record says.
+// clang-format off
+static const char *const machine_options[] = {
+    "device", "ranks", "threads", "memory-limit", "micro-batch", "recompute",
+    "reshard-after-forward", "forward-prefetch", "backward-prefetch", "offload"};
+// clang-format on
 
 static json_t *given_to_json(const Options *options) {
     json_t *names = json_array();

@@ -14,7 +14,7 @@ typedef struct {
 } StartingPoint;
 
 typedef struct {
-    Options options;            // as chosen; `given` has those of the machine that the user named
+    Options options; // as chosen; `given` marks the machine's options that the user named
     const char *working_folder; // that the options' paths start from; NULL if unknown
     StartingPoint start;
     Stamps past;   // where the run changed its options, and so its id

@@ -12,13 +12,14 @@ const SavedKind saved_kinds[KINDS_WITH_MOMENTS] = {
 };
 
 SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter) {
+    const Unit *unit = &plan->units.items[plan->places[parameter->parameter_group].unit];
     return (SavedParameter){
         .name = parameter->name,
         .shape = parameter_shape(parameter),
         .elements = parameter_elements(parameter),
-        .frozen = parameter_unit(plan, parameter)->frozen,
+        .frozen = unit->frozen,
         .start = plan->places[parameter->parameter_group].offset + parameter->offset,
-        .stride = parameter_unit(plan, parameter)->shard_elements,
+        .stride = unit->shard_elements,
     };
 }
 
@@ -28,7 +29,8 @@ static DataType stored_type(const ShardedState *state, const SavedParameter *par
 
 int64_t checkpoint_size(const ShardedState *state) {
     const Plan *plan = state->plan;
-    enum { ENTRY_BYTES = 256, FILE_BYTES = 8192 }; // but for a name; with a partly filled block
+    // An entry takes this much besides its name, and a file may end in a partly filled block.
+    enum { ENTRY_BYTES = 256, FILE_BYTES = 8192 };
     int64_t bytes = (int64_t)(plan->shards + 1) * FILE_BYTES;
     for (int32_t i = 0; i < plan->model.parameters.count; i++) {
         SavedParameter parameter = parameter_as_planned(plan, &plan->model.parameters.items[i]);
@@ -55,7 +57,7 @@ typedef struct {
     Draft draft;
     int64_t *digests; // bytes and checksum, for each shard
 
-    // These three are parallel.
+    // Each of these arrays has one item for each tensor.
     ARRAY(NamedShape) tensors;
     ARRAY(DataType) types;
     ARRAY(TensorOrigin) origins;
@@ -112,20 +114,16 @@ static Status write_shard(Save *save, int32_t shard, Error *error) {
     return STATUS_OK;
 }
 
-static Status write_description(const Save *save, Manifest *manifest, Error *error) {
+// Writes the description's files, and then the manifest that lists them with the shards.
+static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
+    const Plan *plan = save->state->plan;
+    Pool *pool = &manifest->pool;
     const Snapshot *description = save->request->description;
     for (int32_t i = 0; i < description->files.count; i++) {
         const SnapshotFile *file = &description->files.items[i];
         TRY(snapshot_restore(description, file, save->draft.path, error));
-        ARRAY_PUSH(&manifest->pool, &manifest->description, (SavedFile){file->name, file->digest});
+        ARRAY_PUSH(pool, &manifest->description, (SavedFile){file->name, file->digest});
     }
-    return STATUS_OK;
-}
-
-static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
-    const Plan *plan = save->state->plan;
-    Pool *pool = &manifest->pool;
-    TRY(write_description(save, manifest, error));
     for (int32_t shard = 0; shard < plan->shards; shard++) {
         const int64_t *digest = &save->digests[2 * (int64_t)shard];
         SavedFile file = {shard_name(pool, shard), {digest[0], (uint64_t)digest[1]}};

@@ -1,4 +1,4 @@
-// How commands begin and end.
+// How commands begin, write their results, and end.
 #include "cli/commands.h"
 
 #include "cli/data_summary.h"
@@ -20,6 +20,23 @@ void command_conclude(int exit_status, Display *display, const Engine *engine, c
     }
     if (display->out && (exit_status == EXIT_FAILED || exit_status == EXIT_BAD_INPUT))
         command_print_error(error);
+}
+
+// A full disk or a closed pipe shows only when the stream is flushed.
+Status result_flush(Error *error) {
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result");
+    return STATUS_OK;
+}
+
+Status result_print_json(json_t *object, Error *error) {
+    if (!object)
+        return FAIL_NO_MEMORY(error);
+    int failed = json_dumpf(object, stdout, JSON_INDENT(2));
+    json_decref(object);
+    putchar('\n');
+    return failed ? FAIL_ERRNO(error, STATUS_FAILED, "cannot write the result")
+                  : result_flush(error);
 }
 
 void query_open(Query *query, Purpose purpose, const Options *options, const World *world) {

@@ -8,12 +8,12 @@
 
 enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
 
-// These three are collective.
+// Training, evaluating and generating are collective.
 int command_train(const Options *options, const World *world);
 int command_eval(const Options *options, const World *world);
 int command_generate(const Options *options, const World *world);
 
-// These three are for a lone process.
+// The other commands are for a lone process.
 int command_plan(const Options *options, const World *world);
 int command_tokenize(const Options *options, const World *world);
 int command_export(const Options *options);
@@ -23,6 +23,11 @@ void command_print_error(const Error *error);
 // Clears the display, and prints the error of a command that has failed. If its engine, which may
 // be NULL, is stranded, this ends all ranks.
 void command_conclude(int exit_status, Display *display, const Engine *engine, const Error *error);
+
+// These fail if any of a command's result could not be written to standard output. Printing
+// releases the object, and takes NULL to mean that memory ran out.
+Status result_flush(Error *error);
+Status result_print_json(json_t *object, Error *error);
 
 // What the commands have in common whose result goes to standard output.
 typedef struct {
@@ -36,6 +41,6 @@ typedef struct {
 void query_open(Query *query, Purpose purpose, const Options *options, const World *world);
 int query_close(Query *query, int exit_status);
 
-Status query_plan(Query *query,
-                  Error *error);        // opens the engine and any data, and plans for that data
+// Opens the engine and any data, and plans for that data.
+Status query_plan(Query *query, Error *error);
 void query_show_examples(Query *query); // sums up the data, if it is examples

@@ -6,6 +6,21 @@
 #include "cli/trainer_flags.h"
 #include "format/json.h"
 
+// As it would be typed; NULL for what cannot be. Trainer also takes fsdp as a list of words.
+static const char *json_to_text(Pool *pool, const json_t *value) {
+    if (json_is_boolean(value))
+        return json_is_true(value) ? "True" : "False";
+    if (json_is_number(value))
+        return pool_format(pool, "%.17g", json_number_value(value));
+    const char *words = json_is_array(value) ? "" : json_string_value(value);
+    for (size_t index = 0; words && index < json_array_size(value); index++) {
+        const char *word = json_string_value(json_array_get(value, index));
+        bool fits = word && strlen(words) < 256;
+        words = fits ? pool_format(pool, "%s%s%s", words, index ? " " : "", word) : NULL;
+    }
+    return words;
+}
+
 static Status set_member(Arguments *arguments, const char *name, const json_t *value,
                          const char *path, Error *error) {
     Options *options = &arguments->options;
@@ -13,8 +28,19 @@ static Status set_member(Arguments *arguments, const char *name, const json_t *v
     Mention mention = {.name = name, .file = path};
     TRY(meaning_find(name, options->command, &mention.meaning, error));
     if (mention.meaning.option)
-        TRY(options_set_json(options, name, value, error));
-    return trainer_flags_note_json(arguments, mention, value, error);
+        TRY(option_parse_json(mention.meaning.option, options, value, error));
+    const Alias *alias = mention.meaning.alias;
+    if (json_is_null(value)) // withdraws a flag of Trainer's
+        return alias ? trainer_flags_note(arguments, mention, error) : STATUS_OK;
+    if (alias) {
+        bool is_list = json_is_array(value) && alias != &alias_table[ALIAS_FSDP];
+        bool is_truth = json_is_boolean(value) && !alias->help;
+        mention.value = is_list || is_truth ? NULL : json_to_text(&options->pool, value);
+        TRY(POOL_STATUS(&options->pool, error));
+        if (!mention.value)
+            return FAIL(error, STATUS_BAD_INPUT, "--%s takes a string or a number", name);
+    }
+    return trainer_flags_note(arguments, mention, error);
 }
 
 static Status set_members(Arguments *arguments, json_t *object, const char *path, Error *error) {

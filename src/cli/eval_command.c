@@ -1,6 +1,5 @@
 // The eval command: a model's loss on --data.
 #include "cli/commands.h"
-#include "cli/results.h"
 #include "cli/words.h"
 #include "engine/feed.h"
 
@@ -9,8 +8,7 @@
 static Status set_up(Query *query, Loader **loader, Error *error) {
     Engine *engine = &query->engine;
     TRY(query_plan(query, error));
-    Status status = feed_create_loader(engine, query->datasets.data, true, loader, error);
-    TRY(world_agree(engine->world, status, error));
+    TRY(feed_create_loader(engine, query->datasets.data, true, loader, error));
     TRY(engine_start(engine, NULL, error));
     TRY(trace_open(engine, error));
     query_show_examples(query);

@@ -2,7 +2,6 @@
 // may be anything, and a token may end inside a character.
 #include "base/pool.h"
 #include "cli/commands.h"
-#include "cli/results.h"
 #include "engine/generation.h"
 
 #include <stdio.h>
@@ -69,13 +68,13 @@ static Status print_object(const Output *output, const Generation *generation, E
     static const char *const reasons[] = {[STOP_END_TOKEN] = "end_token",
                                           [STOP_TOKEN_LIMIT] = "max_new_tokens",
                                           [STOP_MODEL_LENGTH] = "model_length"};
-    int32_t given = generation->prompt.ids.count;
+    int32_t given = generation->prompt_length;
     const Bytes *text = &output->text;
     // clang-format off
     return result_print_json(json_pack("{so so so ss}",
         "text", json_stringn(text->count ? text->items : "", (size_t)text->count),
-        "ids", ids_to_json(generation->ids + given, generation->count - given),
-        "prompt_ids", ids_to_json(generation->ids, given),
+        "ids", ids_to_json(generation->ids.items + given, generation->ids.count - given),
+        "prompt_ids", ids_to_json(generation->ids.items, given),
         "stop", reasons[generation->stop]), error);
     // clang-format on
 }
@@ -92,7 +91,7 @@ static Status generate(Generation *generation, Output *output, Error *error) {
         return prints ? print_object(output, generation, error) : STATUS_OK;
     if (generation->stop == STOP_MODEL_LENGTH)
         progress_note(engine->progress, "Stopped at the model's length, %d tokens with the prompt",
-                      generation->count);
+                      generation->ids.count);
     return STATUS_OK;
 }
 

@@ -58,13 +58,11 @@ static void add_sentence(HelpEntry *entry, const char *label, const char *text) 
 }
 
 static void list_commands(HelpEntry *entry, int commands) {
-    for (int32_t index = 0; index <= COMMAND_HELP_COUNT; index++) {
-        Command command =
-            index < COMMAND_HELP_COUNT ? help_commands[index].command : COMMAND_LIBRARY;
+    for (int bit = COMMAND_TRAIN; bit <= COMMAND_LIBRARY; bit *= 2) {
         size_t used = strlen(entry->commands);
-        if (commands & (int)command)
+        if (commands & bit)
             snprintf(entry->commands + used, sizeof entry->commands - used, "%s%s",
-                     used ? ", " : "", command_name(command));
+                     used ? ", " : "", command_name((Command)bit));
     }
 }
 

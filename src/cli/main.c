@@ -12,7 +12,6 @@
 #include "engine/ranks.h"
 #include "engine/resume.h"
 #include "job/resume.h"
-#include "options/table.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -63,12 +62,11 @@ static void adopt_saved_launch(Arguments *arguments) {
     Arguments copy = {.mentions = arguments->mentions};
     SavedRun saved = {0};
     World alone = world_alone();
-    Error ignored;
-    Status status = options_copy(&copy.options, options, &ignored);
+    Status status = options_copy(&copy.options, options, IGNORED_ERROR);
     copy.options.ranks = 1;
-    if (status == STATUS_OK && trainer_flags_apply(&copy, &alone, &ignored) == STATUS_OK &&
+    if (status == STATUS_OK && trainer_flags_apply(&copy, &alone, IGNORED_ERROR) == STATUS_OK &&
         copy.options.resume && copy.options.out &&
-        resume_peek(&copy.options, &saved, &ignored) == STATUS_OK) {
+        resume_peek(&copy.options, &saved, IGNORED_ERROR) == STATUS_OK) {
         const Options *earlier = &saved.record.options;
         if (options->ranks == AUTO && !launch_is_managed() && options_given(earlier, "ranks"))
             options->ranks = earlier->ranks;

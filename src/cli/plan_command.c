@@ -2,7 +2,6 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/plan_text.h"
-#include "cli/results.h"
 #include "job/schedule.h"
 #include "report/plan_json.h"
 #include "report/report_page.h"

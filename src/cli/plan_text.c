@@ -5,20 +5,13 @@
 #include "options/table.h"
 #include "plan/explain.h"
 
-// What the planner may choose.
-static const char *const chosen_options[] = {
-    "micro-batch",      "recompute",         "recompute-modules", "reshard-after-forward",
-    "forward-prefetch", "backward-prefetch", "offload",
-};
-
 static void print_choices(const Options *options) {
     printf("Plan    ");
-    for (int32_t index = 0; index < COUNT_OF(chosen_options); index++) {
-        SafeText value =
-            words_escape(option_format(option_named(chosen_options[index]), options).text);
+    for (const char *const *name = planned_options; *name; name++) {
+        SafeText value = words_escape(option_format(option_named(*name), options).text);
         const char *quote = strpbrk(value.text, "*?[ ") ? "'" : "";
         if (strcmp(value.text, "auto") != 0)
-            printf(" --%s %s%s%s", chosen_options[index], quote, value.text, quote);
+            printf(" --%s %s%s%s", *name, quote, value.text, quote);
     }
     putchar('\n');
 }

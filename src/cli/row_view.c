@@ -50,33 +50,20 @@ static void print_quoted(const Bytes *text) {
 }
 
 // A character may span tokens, so the run is decoded whole. A token with no text shows its id.
-static bool decode(Pool *pool, const RowTokens *row, Range run, const Tokenizer *tokenizer,
-                   Bytes *text) {
+static Status print_text(const RowTokens *row, Range run, const Tokenizer *tokenizer,
+                         Error *error) {
+    Pool pool = {0};
+    Bytes text = {0};
     for (int64_t at = run.begin; at < run.end; at++) {
         TokenText token = tokenizer_decode(tokenizer, shown_id(row, at));
         char name[24];
         if (token.size == 0)
             token = (TokenText){name, snprintf(name, sizeof name, "<%d>", shown_id(row, at))};
-        if (!bytes_append(pool, text, token.bytes, token.size))
-            return false;
+        bytes_append(&pool, &text, token.bytes, token.size);
     }
-    return true;
-}
-
-static Status print_run(const RowTokens *row, Range run, const Tokenizer *tokenizer, Error *error) {
-    fputs(is_trained(row, run.begin) ? "  TRAINED" : "  context", stdout);
-    Pool pool = {0};
-    Bytes text = {0};
-    Status status = STATUS_OK;
-    if (!tokenizer) {
-        for (int64_t at = run.begin; at < run.end; at++)
-            printf(" %d", shown_id(row, at));
-    } else if (decode(&pool, row, run, tokenizer, &text)) {
+    Status status = POOL_STATUS(&pool, error);
+    if (status == STATUS_OK)
         print_quoted(&text);
-    } else {
-        status = FAIL_NO_MEMORY(error);
-    }
-    putchar('\n');
     pool_free(&pool);
     return status;
 }
@@ -89,7 +76,13 @@ Status row_view_print(int64_t number, const RowTokens *row, const Tokenizer *tok
     for (Range run = {0, 0}; run.begin < row->count; run.begin = run.end) {
         while (run.end < row->count && is_trained(row, run.end) == is_trained(row, run.begin))
             run.end++;
-        TRY(print_run(row, run, tokenizer, error));
+        fputs(is_trained(row, run.begin) ? "  TRAINED" : "  context", stdout);
+        if (tokenizer)
+            TRY(print_text(row, run, tokenizer, error));
+        else
+            for (int64_t at = run.begin; at < run.end; at++)
+                printf(" %d", shown_id(row, at));
+        putchar('\n');
     }
     return STATUS_OK;
 }

@@ -1,11 +1,9 @@
 // The tokenize command: opens the data as training would, then shows its rows or saves its tokens.
 #include "cli/commands.h"
 #include "cli/data_summary.h"
-#include "cli/results.h"
 #include "cli/row_view.h"
 #include "cli/words.h"
 #include "data/read/data_files.h"
-#include "engine/datasets.h"
 #include "format/npy.h"
 
 #include <sys/stat.h>
@@ -20,8 +18,7 @@ typedef struct {
 } Tokenize;
 
 static bool is_same_file(const char *path, const char *other) {
-    struct stat a;
-    struct stat b;
+    struct stat a, b;
     return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
            a.st_ino == b.st_ino;
 }
@@ -69,11 +66,8 @@ static Status check_out(const Options *options, Error *error) {
 
 // Data that is ids already needs no tokenizer, but reads better with one that is at hand.
 static void find_tokenizer(Tokenize *command) {
-    const Options *options = command->options;
-    const char *path = options->tokenizer ? options->tokenizer : command->model.source.folder;
-    TokenizerOptions wanted = {path, options->end_token, command->model.facts.eos_token, false};
-    Error ignored;
-    if (!path || tokenizer_load(&command->tokenizer, &wanted, &ignored) != STATUS_OK)
+    TokenizerOptions wanted = model_files_tokenizer(&command->model);
+    if (!wanted.path || tokenizer_load(&command->tokenizer, &wanted, IGNORED_ERROR) != STATUS_OK)
         display_line(&command->display, "Showing ids; for text, give a --tokenizer that fits them");
 }
 

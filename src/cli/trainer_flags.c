@@ -17,39 +17,8 @@ Status trainer_flags_note(Arguments *arguments, Mention mention, Error *error) {
     Pool *pool = &arguments->options.pool;
     mention.name = pool_copy_text(pool, mention.name);
     mention.value = mention.value ? pool_copy_text(pool, mention.value) : NULL;
-    TRY(POOL_STATUS(pool, error));
-    return ARRAY_PUSH(pool, &arguments->mentions, mention) ? STATUS_OK : FAIL_NO_MEMORY(error);
-}
-
-// As it would be typed; NULL for what cannot be. Trainer also takes fsdp as a list of words.
-static const char *json_to_text(Pool *pool, const json_t *value) {
-    if (json_is_boolean(value))
-        return json_is_true(value) ? "True" : "False";
-    if (json_is_number(value))
-        return pool_format(pool, "%.17g", json_number_value(value));
-    const char *words = json_is_array(value) ? "" : json_string_value(value);
-    for (size_t index = 0; words && index < json_array_size(value); index++) {
-        const char *word = json_string_value(json_array_get(value, index));
-        bool fits = word && strlen(words) < 256;
-        words = fits ? pool_format(pool, "%s%s%s", words, index ? " " : "", word) : NULL;
-    }
-    return words;
-}
-
-Status trainer_flags_note_json(Arguments *arguments, Mention mention, const json_t *value,
-                               Error *error) {
-    Meaning meaning = mention.meaning;
-    if (json_is_null(value) && !meaning.alias)
-        return STATUS_OK;
-    if (meaning.alias && !json_is_null(value)) {
-        bool is_list = json_is_array(value) && meaning.alias != &alias_table[ALIAS_FSDP];
-        bool is_truth = json_is_boolean(value) && !meaning.alias->help;
-        mention.value = is_list || is_truth ? NULL : json_to_text(&arguments->options.pool, value);
-        TRY(POOL_STATUS(&arguments->options.pool, error));
-        if (!mention.value)
-            return FAIL(error, STATUS_BAD_INPUT, "--%s takes a string or a number", mention.name);
-    }
-    return trainer_flags_note(arguments, mention, error);
+    ARRAY_PUSH(pool, &arguments->mentions, mention);
+    return POOL_STATUS(pool, error);
 }
 
 Status trainer_flags_refuse_others(const Arguments *arguments, Error *error) {
@@ -93,7 +62,7 @@ static const Mention *option_given(const Arguments *arguments, const char *name)
     return NULL;
 }
 
-// Either may be NULL.
+// Whether both were mentioned, and in the same source.
 static bool beside(const Mention *a, const Mention *b) {
     return a && b && a->file == b->file;
 }
@@ -118,14 +87,6 @@ static Status blame(const Mention *flag, Status status, Error *error) {
 #define REFUSE(flag, error, ...)                                                                   \
     (blame(flag, FAIL(error, STATUS_BAD_INPUT, __VA_ARGS__), error), STATUS_BAD_INPUT)
 
-static bool same_value(const Option *option, const Options *a, const Options *b) {
-    if (option->kind != VALUE_TEXT)
-        return strcmp(option_format(option, a).text, option_format(option, b).text) == 0;
-    const char *one = *(const char *const *)option_field(option, a);
-    const char *other = *(const char *const *)option_field(option, b);
-    return one && other ? strcmp(one, other) == 0 : one == other;
-}
-
 // Sets an option on a flag's behalf, unless a later source has named the option itself. A NULL
 // value is the default.
 static Status set(Arguments *arguments, const Mention *flag, const char *name, const char *value,
@@ -133,20 +94,16 @@ static Status set(Arguments *arguments, const Mention *flag, const char *name, c
     const Mention *own = option_given(arguments, name);
     if (overrides(own, flag))
         return STATUS_OK;
-    const Option *option = NULL;
-    TRY(option_find(name, arguments->options.command, &option, error));
+    const Option *option = option_named(name);
     Options before = arguments->options;
     Status status = value ? option_parse(option, &arguments->options, value, error)
                           : option_reset(option, &arguments->options, error);
     TRY(blame(flag, status, error));
-    if (!beside(own, flag) || same_value(option, &before, &arguments->options))
+    if (!beside(own, flag) || option_is_same(option, &before, &arguments->options))
         return STATUS_OK;
-    OptionText held = option_format(option, &before);
+    OptionText held = option_format_briefly(option, &before);
     if (option->kind != VALUE_TEXT && strcmp(held.text, "auto") == 0)
         return STATUS_OK;
-    if (option->kind == VALUE_REAL)
-        snprintf(held.text, sizeof held.text, "%.12g",
-                 *(const double *)option_field(option, &before));
     return REFUSE(flag, error, "that means %s--%s%s%s, but --%s is %s; give only one of them",
                   value ? "" : "no ", name, value ? " " : "", value ? value : "", name, held.text);
 }
@@ -380,16 +337,15 @@ static Status set_saving(Arguments *arguments, Error *error) {
     return flag ? set_number(arguments, flag, "save-every", steps, error) : STATUS_OK;
 }
 
-static Status require_checkpoint(Arguments *arguments, const Mention *flag, Error *error) {
+static Status require_checkpoint(const char *out, const Mention *flag, Error *error) {
     RunFolder folder;
-    StepList steps = {0};
-    TRY(run_folder_name(&folder, arguments->options.out, error));
-    TRY(run_folder_list(&folder, &arguments->options.pool, &steps, error));
-    return steps.count > 0 ? STATUS_OK
-                           : REFUSE(flag, error,
-                                    "%s has no checkpoint of Shardline's; --resume auto would "
-                                    "start afresh",
-                                    arguments->options.out);
+    int64_t newest = NONE;
+    TRY(run_folder_name(&folder, out, error));
+    TRY(run_folder_newest(&folder, INT64_MAX, &newest, error));
+    if (newest == NONE)
+        return REFUSE(flag, error,
+                      "%s has no checkpoint of Shardline's; --resume auto would start afresh", out);
+    return STATUS_OK;
 }
 
 static Status set_resume(Arguments *arguments, const World *world, Error *error) {
@@ -401,11 +357,10 @@ static Status set_resume(Arguments *arguments, const World *world, Error *error)
         TRY(set(arguments, flag, "resume", wanted ? "auto" : NULL, error));
         bool looks = arguments->options.command == COMMAND_TRAIN && arguments->options.out &&
                      world->rank == 0;
-        return wanted && looks ? require_checkpoint(arguments, flag, error) : STATUS_OK;
+        return wanted && looks ? require_checkpoint(arguments->options.out, flag, error)
+                               : STATUS_OK;
     }
-    char state[PATH_MAX];
-    TRY(path_join(state, flag->value, "trainer_state.json", error));
-    if (path_exists(state))
+    if (folder_has(flag->value, "trainer_state.json"))
         return REFUSE(flag, error,
                       "Trainer wrote this checkpoint, and its optimizer state cannot be read; give "
                       "it as --model to train on from its weights");

@@ -7,8 +7,6 @@
 
 // Keeps a name that the user gave, an option's too. A NULL value withdraws a flag of Trainer's.
 Status trainer_flags_note(Arguments *arguments, Mention mention, Error *error);
-Status trainer_flags_note_json(Arguments *arguments, Mention mention, const json_t *value,
-                               Error *error);
 
 // Refuses, in one message, all the noted flags of Trainer's that stand for no option.
 Status trainer_flags_refuse_others(const Arguments *arguments, Error *error);

@@ -29,7 +29,7 @@ static Status describe_data(const Datasets *datasets, bool for_eval, char cache[
                             DatasetOptions *dataset, Error *error) {
     const ModelFiles *model = datasets->model;
     const Options *options = model->options;
-    const TextList *arguments = for_eval ? &options->eval_data : &options->data;
+    const Names *arguments = for_eval ? &options->eval_data : &options->data;
     TRY(machine_cache_folder("token-cache", datasets->cache_fallback, cache, error));
     int64_t longest = size_min(model->facts.max_positions, MAX_SEQ_LEN);
     *dataset = (DatasetOptions){
@@ -127,20 +127,16 @@ Status datasets_open(Datasets *datasets, Error *error) {
                                        : status == STATUS_BAD_INPUT;
     if (!differs || !datasets->saved_fingerprint)
         return status;
-    Dataset *data = datasets->data, *eval_data = datasets->eval_data;
-    datasets->data = datasets->eval_data = NULL;
+    Datasets second = *datasets;
+    second.data = second.eval_data = NULL;
     datasets->model->end_token.literally = true;
-    Error second;
-    bool matches = open_data_together(datasets, &second) == STATUS_OK &&
-                   fingerprint(datasets->data) == datasets->saved_fingerprint;
-    dataset_close(matches ? data : datasets->data);
-    dataset_close(matches ? eval_data : datasets->eval_data);
+    bool matches = open_data_together(&second, IGNORED_ERROR) == STATUS_OK &&
+                   fingerprint(second.data) == datasets->saved_fingerprint;
+    datasets->model->end_token.literally = matches;
+    datasets_close(matches ? datasets : &second);
     if (matches)
-        return STATUS_OK;
-    datasets->data = data;
-    datasets->eval_data = eval_data;
-    datasets->model->end_token.literally = false;
-    return status;
+        *datasets = second;
+    return matches ? STATUS_OK : status;
 }
 
 void datasets_close(Datasets *datasets) {

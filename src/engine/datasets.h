@@ -5,7 +5,7 @@
 #include "data/dataset.h"
 #include "engine/model_files.h"
 
-// Set the first three, of which two may be zero, and zero the rest.
+// Set `model`, and the next two members if they apply, and zero the rest.
 typedef struct {
     ModelFiles *model;          // with the options and the world
     const char *cache_fallback; // a folder for tokens, if the user's cache cannot be written
@@ -18,5 +18,5 @@ typedef struct {
 // Settles `length`. If --seq-len leaves it to examples, it opens them to find the longest.
 Status datasets_measure(Datasets *datasets, Error *error);
 
-Status datasets_open(Datasets *datasets, Error *error); // after that
+Status datasets_open(Datasets *datasets, Error *error); // after datasets_measure
 void datasets_close(Datasets *datasets);

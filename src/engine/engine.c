@@ -1,6 +1,7 @@
 // An engine's life, from its options to loaded weights.
 #include "engine/engine.h"
 
+#include "engine/ranks.h"
 #include "engine/resume.h"
 #include "engine/transfer.h"
 
@@ -19,46 +20,26 @@ Status engine_open(Engine *engine, const StandIn *stand_in, Error *error) {
     return model_files_open(&engine->model, options, stand_in, world, engine->progress, error);
 }
 
-Status engine_plan(Engine *engine, int64_t length, Error *error) {
-    activity_set(engine->world->activity, "planning");
-    plan_free(&engine->planning.plan);
-    PlanRequest request = {
-        .purpose = engine->purpose,
-        .options = engine->options,
-        .world = engine->world,
-        .hardware = &engine->hardware,
-        .graph = &engine->model.graph,
-        .length = length,
-    };
-    TRY(model_files_settle_length(&engine->model, &request.length, error));
-    return planning_choose(&engine->planning, &request, error);
-}
-
+// Keeps all that checkpoints and exports will need of the model's files, but frozen parameters.
 static Status describe_model(Engine *engine, Error *error) {
+    ModelFiles *model = &engine->model;
     char folder[PATH_MAX];
+    TRY(model_files_find_end_token(model, error));
     TRY(scratch_folder(engine->options, folder, error));
     DescriptionRequest request = {
         .folder = folder,
-        .source = &engine->model.source,
-        .tokenizer = model_files_given_tokenizer(&engine->model),
-        .end_token = engine->model.end_token,
+        .source = &model->source,
+        .tokenizer = model_files_given_tokenizer(model),
+        .end_token = model->end_token,
         .type = engine->export_type,
     };
-    return export_describe(&request, &engine->description, error);
-}
-
-// Keeps all that checkpoints and exports will need of the model's files, but frozen parameters.
-static Status keep_description(Engine *engine, Error *error) {
-    const World *world = engine->world;
-    const WeightReader *weights = engine->model.weights;
-    TRY(model_files_find_end_token(&engine->model, error));
-    Status status = world->rank == 0 ? describe_model(engine, error) : STATUS_OK;
-    if (weights)
-        engine->start.random = options_start_at_random(engine->options);
-    if (weights && status == STATUS_OK && !engine->start.random && world->rank == 0)
-        status = weights_fingerprint(weights, &engine->start.fingerprint, error);
-    TRY(world_agree(world, status, error));
-    return world_broadcast(world, 0, &engine->start, sizeof engine->start, error);
+    TRY(export_describe(&request, &engine->description, error));
+    if (!model->weights) // a resumed run keeps the starting point that was saved
+        return STATUS_OK;
+    engine->start.random = options_start_at_random(engine->options);
+    return engine->start.random
+               ? STATUS_OK
+               : weights_fingerprint(model->weights, &engine->start.fingerprint, error);
 }
 
 // Offload files have no names once they are open, so a folder made for them can go at once, and
@@ -107,7 +88,7 @@ static Status read_model(void *weights, int32_t parameter, Range elements, float
 
 static Status load_model(Engine *engine, Error *error) {
     WeightReader *weights = engine->model.weights;
-    TRY(transfer_in(engine, weights, error));
+    TRY(transfer_in(engine, error));
     FrozenSource frozen = {weights_frozen_type(weights), read_model, weights};
     TRY(world_agree(engine->world, frozen_keep(engine, frozen, error), error));
     weights_close(weights);
@@ -125,8 +106,10 @@ Status engine_start(Engine *engine, const SavedRun *saved, Error *error) {
     engine->export_type = export_type != AUTO ? (DataType)export_type
                           : model->weights    ? weights_type(model->weights)
                                               : TYPE_FP32;
-    if (trains)
-        TRY(keep_description(engine, error));
+    if (trains) {
+        TRY(ON_RANK_0(engine->world, describe_model(engine, error), error));
+        TRY(world_broadcast(engine->world, 0, &engine->start, sizeof engine->start, error));
+    }
     TRY(reserve(engine, error));
     return saved ? engine_resume(engine, saved, error) : load_model(engine, error);
 }
@@ -144,14 +127,6 @@ void engine_close(Engine *engine) {
     frozen_close(&engine->frozen);
     snapshot_close(&engine->description);
     pool_free(&engine->pool);
-}
-
-Options engine_chosen_options(const Engine *engine) {
-    Options chosen = planning_chosen_options(&engine->planning, engine->options);
-    chosen.device = engine->hardware.device;
-    if (engine->runtime)
-        chosen.export_precision = engine->export_type;
-    return chosen;
 }
 
 Status engine_alone(Engine *engine, Status status, Error *error) {

@@ -9,11 +9,32 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/run_record.h"
 #include "engine/frozen.h"
+#include "engine/hardware.h"
 #include "engine/health.h"
 #include "engine/loss_scaler.h"
-#include "engine/planning.h"
+#include "engine/model_files.h"
 #include "engine/trace.h"
 #include "runtime/runtime.h"
+
+typedef enum {
+    PURPOSE_TRAIN,
+    PURPOSE_EVALUATE,
+    PURPOSE_GENERATE,
+    // A plan for training that is never started, and may be meant for another machine. Its ranks
+    // all share one host like this, or each has a GPU.
+    PURPOSE_PLAN,
+} Purpose;
+
+// A verified plan, and the part of the machine that it was made for.
+typedef struct {
+    Plan plan;
+    int64_t threads;               // of a rank
+    int64_t memory_limit;          // --memory-limit, or a rank's part of the machine or of its GPU
+    int64_t host_memory;           // a rank's part of the machine
+    bool exceeds_limit;            // only for PURPOSE_PLAN, and only without --memory-limit
+    char offload_folder[PATH_MAX]; // empty if there are no files to offload to
+    char recomputed_blocks[16];    // the plan's choice, as --recompute-modules takes it
+} Planning;
 
 // A checkpoint, and what it says of the run that saved it.
 typedef struct {
@@ -21,7 +42,7 @@ typedef struct {
     RunRecord record;
 } SavedRun;
 
-// Set the first four, of which the pointers are borrowed, and zero the rest. It must not move.
+// Set `purpose` and the three borrowed pointers, and zero the rest. An engine must not move.
 struct Engine {
     Purpose purpose;
     const Options *options; // with --ranks set
@@ -45,8 +66,8 @@ struct Engine {
     FrozenCopy frozen;
     StartingPoint start;
 
-    uint64_t id;   // as in Stamp
-    Stamps stamps; // that it has had before
+    uint64_t id;   // the run's, in the stamps of what it writes
+    Stamps stamps; // the run's earlier ones, whose files it may replace
     Pool pool;
 
     bool broken;   // a program failed, so the state cannot be saved
@@ -66,12 +87,12 @@ Status engine_start(Engine *engine, const SavedRun *saved, Error *error);
 
 void engine_close(Engine *engine); // not collective
 
-// For reports and records: the options, with every choice made so far in place of its AUTO. The
-// result borrows its texts. Not collective.
+// For reports and records: a planned engine's options, with every choice made so far in place of
+// its AUTO. The result borrows its texts, so it is not freed. Not collective.
 Options engine_chosen_options(const Engine *engine);
 
-// For the status of work in which ranks do not compare theirs. A failure breaks the engine, and
-// strands any other ranks. Not collective.
+// Passes on the status of work after which the ranks do not compare statuses. A failure breaks the
+// engine, and strands any other ranks. Not collective.
 Status engine_alone(Engine *engine, Status status, Error *error);
 
 // The weights and moments. A frozen parameter is read as it came, before any rounding.

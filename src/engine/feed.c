@@ -20,8 +20,6 @@ Status feed_create_loader(const Engine *engine, Dataset *data, bool evaluates, L
     const Options *options = engine->options;
     const PlanOptions *plan = &engine->planning.plan.options;
     bool limited = evaluates && options->eval_rows != AUTO;
-    if (limited)
-        TRY(check_eval_rows(data, options->eval_rows, error));
     LoaderOptions request = {
         .batch_size = (int32_t)options->batch_size,
         .micro_batch = plan->micro_batch,
@@ -32,7 +30,10 @@ Status feed_create_loader(const Engine *engine, Dataset *data, bool evaluates, L
         .row_limit = limited ? options->eval_rows : 0,
         .packed_length = options->packing ? plan->length : 0,
     };
-    return loader_create(loader, data, &request, error);
+    Status status = limited ? check_eval_rows(data, options->eval_rows, error) : STATUS_OK;
+    if (status == STATUS_OK)
+        status = loader_create(loader, data, &request, error);
+    return world_agree(engine->world, status, error);
 }
 
 typedef struct {

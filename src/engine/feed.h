@@ -13,8 +13,8 @@ typedef struct {
     bool agreed;
 } Stop;
 
-// A loader whose micro-batches fit the engine's plan. For evaluation it takes the first --eval-rows
-// in their order. Not collective.
+// Makes a loader whose micro-batches fit the engine's plan. For evaluation it takes the first
+// --eval-rows in their order.
 Status feed_create_loader(const Engine *engine, Dataset *data, bool evaluates, Loader **loader,
                           Error *error);
 
@@ -22,6 +22,6 @@ Status feed_create_loader(const Engine *engine, Dataset *data, bool evaluates, L
 Status feed_step(Engine *engine, Loader *loader, DataPosition position, double learning_rate,
                  StepData *data, StepOutcome *outcome, Error *error);
 
-// It ends early, with no result, if it sets stop->agreed.
+// Evaluates all the loader's rows. It ends early, with no result, if it sets stop->agreed.
 Status feed_evaluation(Engine *engine, Loader *loader, Stop *stop, Evaluation *evaluation,
                        Error *error);

@@ -1,47 +1,96 @@
-// Rank 0 chooses each token and when to stop, so that hosts which round differently still agree.
+// Encodes the prompt, and adds tokens to it. Rank 0 chooses each token and when to stop, so that
+// hosts which round differently still agree.
 #include "engine/generation.h"
 
 #include "engine/ranks.h"
 #include "engine/sampling.h"
 
+#include <inttypes.h>
 #include <string.h>
+#include <utf8proc.h>
+
+static Status check_text(const char *text, Error *error) {
+    for (const char *at = text; *at;) {
+        utf8proc_int32_t point = 0;
+        utf8proc_ssize_t length = utf8proc_iterate((const utf8proc_uint8_t *)at, -1, &point);
+        if (length < 0)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--prompt is not UTF-8 at byte %td; convert it, as with iconv", at - text);
+        at += length;
+    }
+    return STATUS_OK;
+}
+
+static Status check_ids(const Ids *ids, const ModelFacts *facts, Error *error) {
+    if (ids->count == 0)
+        return FAIL(error, STATUS_BAD_INPUT, "--prompt has no tokens; give some text");
+    if (ids->count >= facts->max_positions)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--prompt has %d tokens, which leaves no room in the model's %" PRId64
+                    " positions; shorten it",
+                    ids->count, facts->max_positions);
+    for (int32_t i = 0; i < ids->count; i++)
+        if (ids->items[i] >= facts->vocabulary)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--prompt has token %d, but the model's vocabulary has %" PRId64
+                        "; give the --tokenizer that belongs to the model",
+                        ids->items[i], facts->vocabulary);
+    return STATUS_OK;
+}
+
+// The prompt's ids begin as a training example's do.
+static Status encode(Generation *generation, Encoder *encoder, const char *text, Error *error) {
+    Tokens tokens;
+    TRY(encoder_encode(encoder, text, (int64_t)strlen(text), &tokens, error));
+    Tokens prefix = tokenizer_missing_prefix(generation->tokenizer, tokens);
+    ids_append(&generation->pool, &generation->ids, prefix.ids, prefix.count);
+    ids_append(&generation->pool, &generation->ids, tokens.ids, tokens.count);
+    generation->prompt_length = generation->ids.count;
+    return POOL_STATUS(&generation->pool, error);
+}
 
 static Status open_prompt(void *context, bool lead, Error *error) {
     Generation *generation = context;
     ModelFiles *model = &generation->engine->model;
     TRY(model_files_fetch_tokenizer(model, lead, error));
-    return prompt_open(&generation->prompt, model->options->prompt, model_files_tokenizer(model),
-                       &model->facts, error);
+    TRY(check_text(model->options->prompt, error));
+    TokenizerOptions wanted = model_files_tokenizer(model);
+    // A model without an end token gets one that it cannot produce.
+    if (wanted.fallback_end_token == NONE)
+        wanted.fallback_end_token = (int32_t)model->facts.vocabulary;
+    TRY(tokenizer_load(&generation->tokenizer, &wanted, error));
+    Encoder *encoder = NULL;
+    TRY(tokenizer_new_encoder(generation->tokenizer, &encoder, error));
+    Status status = encode(generation, encoder, model->options->prompt, error);
+    encoder_free(encoder);
+    return status == STATUS_OK ? check_ids(&generation->ids, &model->facts, error) : status;
 }
 
 // The model's end tokens come with its weights.
-static Status begin(Generation *generation, int64_t length, Error *error) {
+static Status begin(Generation *generation, int64_t longest, Error *error) {
     const ModelFiles *model = &generation->engine->model;
-    const TokenList *prompt = &generation->prompt.ids;
     Pool *pool = &generation->pool;
-    generation->ids = POOL_NEW(pool, int32_t, length + 1);
     generation->logits = POOL_NEW(pool, float, model->facts.vocabulary);
-    TRY(batch_reserve(&generation->batch, pool, 1, length, error));
-    memcpy(generation->ids, prompt->items, (size_t)prompt->count * sizeof *prompt->items);
-    generation->count = prompt->count;
+    if (!ARRAY_RESERVE(pool, &generation->ids, longest - generation->ids.count))
+        return FAIL_NO_MEMORY(error);
+    TRY(batch_reserve(&generation->batch, pool, 1, longest - 1, error));
     return end_tokens_read(&model->source, pool, &generation->end_tokens, error);
 }
 
 Status generation_open(Generation *generation, Engine *engine, Error *error) {
     const World *world = engine->world;
-    const Prompt *prompt = &generation->prompt;
     *generation = (Generation){.engine = engine};
     TRY(ranks_take_turns(world, open_prompt, generation, error));
-    TRY(ranks_compare(world, (uint64_t)prompt->ids.count, "tokens in --prompt", error));
-    int64_t length =
-        prompt_row_length(prompt, engine->options->max_new_tokens, &engine->model.facts);
-    TRY(engine_plan(engine, length, error));
+    TRY(ranks_compare(world, (uint64_t)generation->prompt_length, "tokens in --prompt", error));
+    int64_t longest = size_min(generation->prompt_length + engine->options->max_new_tokens,
+                               engine->model.facts.max_positions);
+    TRY(engine_plan(engine, longest - 1, error)); // the model never reads the last token
     TRY(engine_start(engine, NULL, error));
-    return world_agree(world, begin(generation, length, error), error);
+    return world_agree(world, begin(generation, longest, error), error);
 }
 
 void generation_close(Generation *generation) {
-    prompt_close(&generation->prompt);
+    tokenizer_free(generation->tokenizer);
     pool_free(&generation->pool);
 }
 
@@ -53,21 +102,21 @@ typedef struct {
 static Decision decide(const Generation *generation) {
     const ModelFacts *facts = &generation->engine->model.facts;
     const Options *options = generation->engine->options;
-    int64_t made = generation->count - generation->prompt.ids.count;
+    int64_t made = generation->ids.count - generation->prompt_length;
     int32_t token = sampling_choose(generation->logits, (int32_t)facts->vocabulary,
                                     options->temperature, (uint64_t)options->seed, made);
-    if (token == tokenizer_end_token(generation->prompt.tokenizer) ||
+    if (token == tokenizer_end_token(generation->tokenizer) ||
         token_list_has(&generation->end_tokens, token))
         return (Decision){token, STOP_END_TOKEN};
     if (made + 1 == options->max_new_tokens)
         return (Decision){token, STOP_TOKEN_LIMIT};
-    bool full = generation->count + 1 == facts->max_positions;
+    bool full = generation->ids.count + 1 == facts->max_positions;
     return (Decision){token, full ? STOP_MODEL_LENGTH : STOP_NOT_YET};
 }
 
 Status generation_advance(Generation *generation, Error *error) {
     Engine *engine = generation->engine;
-    batch_add_example(&generation->batch, generation->ids, NULL, generation->count, 0);
+    batch_add_example(&generation->batch, generation->ids.items, NULL, generation->ids.count, 0);
     batch_end_row(&generation->batch);
     Batch batch = batch_finish(&generation->batch);
     TRY(engine_predict(engine, &batch, generation->logits, error));
@@ -79,7 +128,7 @@ Status generation_advance(Generation *generation, Error *error) {
             error, STATUS_FAILED, "the logits of %s are not finite; %s", engine->options->model,
             engine->planning.plan.options.precision == TYPE_FP16 ? "try --precision bf16"
                                                                  : "its weights may have diverged");
-    generation->ids[generation->count++] = decision.token;
+    generation->ids.items[generation->ids.count++] = decision.token;
     generation->stop = decision.stop;
     return STATUS_OK;
 }
@@ -87,5 +136,6 @@ Status generation_advance(Generation *generation, Error *error) {
 TokenText generation_newest_text(const Generation *generation) {
     if (generation->stop == STOP_END_TOKEN)
         return (TokenText){"", 0};
-    return tokenizer_decode(generation->prompt.tokenizer, generation->ids[generation->count - 1]);
+    return tokenizer_decode(generation->tokenizer,
+                            generation->ids.items[generation->ids.count - 1]);
 }

@@ -4,25 +4,24 @@
 
 #include "data/batch.h"
 #include "engine/engine.h"
-#include "engine/prompt.h"
 
 typedef enum { STOP_NOT_YET, STOP_END_TOKEN, STOP_TOKEN_LIMIT, STOP_MODEL_LENGTH } StopReason;
 
 // Closed when zeroed.
 typedef struct {
     Engine *engine;
-    Prompt prompt;
+    Tokenizer *tokenizer;
     Pool pool;
     TokenList end_tokens; // the model's
-    int32_t *ids;         // the prompt's, then the new ones, an end token included
-    int32_t count;        // of both
+    Ids ids;              // the prompt's, then the new ones, an end token included
+    int32_t prompt_length;
     BatchBuilder batch;
     float *logits;
     StopReason stop;
 } Generation;
 
-// Takes an open engine, plans it for the prompt's length, and starts it. Call generation_close
-// whatever the status.
+// Takes an open engine, plans it for the prompt's length, and starts it. It refuses a prompt
+// that the model cannot continue. Call generation_close whatever the status.
 Status generation_open(Generation *generation, Engine *engine, Error *error);
 void generation_close(Generation *generation);
 

@@ -36,8 +36,7 @@ int32_t hardware_default_ranks(const Options *options) {
     pid_t child = fork();
     if (child == 0) {
         const CudaModule *module = NULL;
-        Error ignored;
-        bool counted = count_gpus(&module, &count, &ignored) == STATUS_OK;
+        bool counted = count_gpus(&module, &count, IGNORED_ERROR) == STATUS_OK;
         _exit(counted && write(ends[1], &count, sizeof count) == sizeof count ? 0 : 1);
     }
     close(ends[1]);

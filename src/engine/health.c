@@ -16,37 +16,33 @@ static const double HAS_LEARNT = 0.75, KNOWS_NOTHING = 0.95, FAR_WORSE = 1.25;
 Status health_open(Health *health, int64_t vocabulary, int64_t slots, Error *error) {
     Slot *both = malloc(2 * (size_t)slots * sizeof *both);
     *health = (Health){.guessing = log((double)vocabulary),
-                       .best.slots = both,
-                       .latest.slots = both ? both + slots : NULL};
+                       .best_slots = both,
+                       .latest_slots = both ? both + slots : NULL};
     health_restart(health, false);
     return both ? STATUS_OK : FAIL_NO_MEMORY(error);
 }
 
 void health_close(Health *health) {
-    free(health->best.slots);
+    free(health->best_slots);
     *health = (Health){0};
 }
 
 void health_restart(Health *health, bool diverged) {
     *health = (Health){.guessing = health->guessing,
-                       .best.slots = health->best.slots,
-                       .latest.slots = health->latest.slots,
+                       .best_slots = health->best_slots,
+                       .latest_slots = health->latest_slots,
                        .best_loss = INFINITY,
                        .began_diverged = diverged,
                        .judged = true};
 }
 
-static void keep(KeptBatch *kept, const Batch *batch) {
-    memcpy(kept->slots, batch->slots, (size_t)batch->rows * (size_t)batch->length * sizeof(Slot));
-    *kept = (KeptBatch){kept->slots, batch->rows, batch->length};
-}
-
-static Batch as_batch(const KeptBatch *kept) {
-    return (Batch){kept->rows, kept->length, kept->slots};
+static Batch copy_batch(const Batch *batch, Slot *room) {
+    memcpy(room, batch->slots, (size_t)batch->rows * (size_t)batch->length * sizeof *room);
+    return (Batch){batch->rows, batch->length, room};
 }
 
 void health_keep_batch(Health *health, const Batch *batch) {
-    keep(&health->latest, batch);
+    health->latest = copy_batch(batch, health->latest_slots);
 }
 
 // A checkpoint without a first loss may itself have diverged.
@@ -57,8 +53,7 @@ void health_record_step(Engine *engine, double loss) {
         counters->first_loss =
             fmax(0, counters->updates == 0 ? loss : fmin(loss, health->guessing));
     if (loss < health->best_loss) {
-        Batch latest = as_batch(&health->latest);
-        keep(&health->best, &latest);
+        health->best = copy_batch(&health->latest, health->best_slots);
         health->best_loss = loss;
     }
     health->last_loss = loss;
@@ -99,8 +94,8 @@ bool health_step_was_bad(const Engine *engine) {
     return engine->counters.scaler.hopeless_steps > 0 || is_bad(engine, engine->health.last_loss);
 }
 
-// The latest step's loss if the batch has no target.
-static Status try_batch(Engine *engine, const KeptBatch *kept, double *loss, Error *error) {
+// Measures the weights' loss on a kept batch. If that has no target, it gives the latest step's.
+static Status try_batch(Engine *engine, const Batch *kept, double *loss, Error *error) {
     int64_t targets = 0;
     for (int64_t slot = 0; slot < (int64_t)kept->rows * kept->length; slot++)
         targets += kept->slots[slot].target != NO_TARGET;
@@ -108,8 +103,7 @@ static Status try_batch(Engine *engine, const KeptBatch *kept, double *loss, Err
     *loss = engine->health.last_loss;
     if (targets == 0)
         return STATUS_OK;
-    Batch batch = as_batch(kept);
-    TRY(runtime_evaluate(engine->runtime, &batch, loss, error));
+    TRY(runtime_evaluate(engine->runtime, kept, loss, error));
     *loss /= (double)targets;
     return STATUS_OK;
 }

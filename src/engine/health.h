@@ -8,17 +8,14 @@
 
 typedef struct Engine Engine;
 
-// A copy of one of this rank's micro-batches. It has no rows until a step has had one.
-typedef struct {
-    Slot *slots;
-    int32_t rows, length;
-} KeptBatch;
-
 // Empty when zeroed.
 typedef struct {
-    double guessing; // the loss of a uniform guess
-    // Since this process began, or loaded a checkpoint.
-    KeptBatch latest, best; // from the latest step, and from that with the lowest loss
+    double guessing;                 // the loss of a uniform guess
+    Slot *latest_slots, *best_slots; // hold the copies of two micro-batches, in one allocation
+
+    // The next members cover the steps since this process began, or loaded a checkpoint. A batch
+    // has no rows until a step has had one.
+    Batch latest, best; // from the latest step, and from that with the lowest loss
     double best_loss;
     bool began_diverged;
 
@@ -33,7 +30,7 @@ void health_close(Health *health);
 
 void health_restart(Health *health, bool diverged); // when a checkpoint brings its own verdict
 
-// For engine_step.
+// engine_step calls these with each step's first micro-batch, and with its loss.
 void health_keep_batch(Health *health, const Batch *batch);
 void health_record_step(Engine *engine, double loss);
 

@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-// These files have no size, so not file_read.
+// Files in /proc and /sys have no size, so file_read cannot read them.
 bool machine_read_after(const char *path, const char *key, char out[PATH_MAX]) {
     FILE *file = fopen(path, "re");
     if (!file)
@@ -33,16 +33,14 @@ bool machine_read_after(const char *path, const char *key, char out[PATH_MAX]) {
 static int64_t read_number(const char *folder, const char *name, const char *key) {
     char path[PATH_MAX];
     char text[PATH_MAX];
-    Error ignored;
-    if (path_join(path, folder, name, &ignored) != STATUS_OK ||
+    if (path_join(path, folder, name, IGNORED_ERROR) != STATUS_OK ||
         !machine_read_after(path, key, text))
         return 0;
     return size_max(0, strtoll(text, NULL, 10));
 }
 
-// These read one cgroup of either version, and give 0 for no limit.
-
-// Above memory.high the kernel throttles a process nearly to a halt.
+// Reads one cgroup of either version, and gives 0 for no limit. Above memory.high the kernel
+// throttles a process nearly to a halt.
 static int64_t memory_limit_in(const char *group) {
     int64_t hard = size_max(read_number(group, "memory.max", ""),
                             read_number(group, "memory.limit_in_bytes", ""));
@@ -50,6 +48,7 @@ static int64_t memory_limit_in(const char *group) {
     return hard > 0 && high > 0 ? size_min(hard, high) : size_max(hard, high);
 }
 
+// Reads one cgroup of either version, and gives 0 for no limit.
 static int64_t core_limit_in(const char *group) {
     int64_t quota =
         size_max(read_number(group, "cpu.max", ""), read_number(group, "cpu.cfs_quota_us", ""));
@@ -134,17 +133,14 @@ int64_t machine_peak_memory(void) {
 // The cache holds the user's data, so only the user may enter what is made for it.
 static bool find_user_cache(char out[PATH_MAX]) {
     char base[PATH_MAX];
-    Error ignored;
     const char *chosen = getenv("XDG_CACHE_HOME");
     const char *home = getenv("HOME");
     bool named = chosen && chosen[0] == '/'
-                     ? path_copy(base, chosen, &ignored) == STATUS_OK
-                     : home && *home && path_join(base, home, ".cache", &ignored) == STATUS_OK;
-    if (!named || path_join(out, base, "shardline", &ignored) != STATUS_OK)
+                     ? path_copy(base, chosen, IGNORED_ERROR) == STATUS_OK
+                     : home && *home && path_join(base, home, ".cache", IGNORED_ERROR) == STATUS_OK;
+    if (!named || path_join(out, base, "shardline", IGNORED_ERROR) != STATUS_OK)
         return false;
-    char above[PATH_MAX];
-    path_parent(above, base);
-    folder_create(above, &ignored);
+    folder_create_parent(base, IGNORED_ERROR);
     mkdir(base, 0700);
     mkdir(out, 0700);
     return path_is_folder(out) && access(out, W_OK | X_OK) == 0;
@@ -153,9 +149,7 @@ static bool find_user_cache(char out[PATH_MAX]) {
 // The name is predictable, so that all ranks find it; hence the check that it is ours.
 static Status find_temporary_cache(char out[PATH_MAX], Error *error) {
     const char *base = getenv("TMPDIR");
-    char name[32];
-    snprintf(name, sizeof name, "shardline-%u", geteuid());
-    TRY(path_join(out, base && *base ? base : "/tmp", name, error));
+    TRY(path_format(out, error, "%s/shardline-%u", base && *base ? base : "/tmp", geteuid()));
     struct stat facts;
     if ((mkdir(out, 0700) != 0 && errno != EEXIST) || lstat(out, &facts) != 0 ||
         !S_ISDIR(facts.st_mode) || facts.st_uid != geteuid())
@@ -169,10 +163,7 @@ static Status find_temporary_cache(char out[PATH_MAX], Error *error) {
 Status machine_cache_folder(const char *name, const char *fallback, char out[PATH_MAX],
                             Error *error) {
     char cache[PATH_MAX];
-    if (find_user_cache(cache))
-        return path_join(out, cache, name, error);
-    if (fallback)
-        return path_join(out, fallback, name, error);
-    TRY(find_temporary_cache(cache, error));
+    if (!find_user_cache(cache))
+        TRY(fallback ? path_copy(cache, fallback, error) : find_temporary_cache(cache, error));
     return path_join(out, cache, name, error);
 }

@@ -26,16 +26,13 @@ const char *model_files_given_tokenizer(const ModelFiles *model) {
     return tokenizer && model->stand_in.has_tokenizer && !is_bytes(tokenizer) ? NULL : tokenizer;
 }
 
-// Even without text to read, it is copied into the export.
+// Even without text to read, the tokenizer is copied into the export.
 static Status check_tokenizer(const char *tokenizer, Error *error) {
     if (is_bytes(tokenizer) || (path_exists(tokenizer) && !path_is_folder(tokenizer)))
         return STATUS_OK;
-    for (const char *const *name = tokenizer_file_names; *name; name++) {
-        char path[PATH_MAX];
-        TRY(path_join(path, tokenizer, *name, error));
-        if (path_exists(path))
+    for (const char *const *name = tokenizer_file_names; *name; name++)
+        if (folder_has(tokenizer, *name))
             return STATUS_OK;
-    }
     return FAIL(error, STATUS_BAD_INPUT,
                 "--tokenizer %s %s; give a tokenizer.json, a folder that holds one, or bytes",
                 tokenizer, path_exists(tokenizer) ? "has no tokenizer.json" : "does not exist");
@@ -125,15 +122,10 @@ static Status fetch_tokenizer_to_export(ModelFiles *model, bool lead, Error *err
     return reopen_source(model, (SourceRequest){0}, lead, error);
 }
 
-typedef struct {
-    ModelFiles *model;
-    bool exports_tokenizer;
-} WeightsRequest;
-
 static Status open_weights(void *context, bool lead, Error *error) {
-    ModelFiles *model = ((WeightsRequest *)context)->model;
+    ModelFiles *model = context;
     const Options *options = model->options;
-    bool exports_tokenizer = ((WeightsRequest *)context)->exports_tokenizer;
+    bool exports_tokenizer = model->exports && !options->tokenizer;
     if (options_start_at_random(options)) {
         if (exports_tokenizer && model->world->rank == 0)
             TRY(fetch_tokenizer_to_export(model, lead, error));
@@ -146,8 +138,8 @@ static Status open_weights(void *context, bool lead, Error *error) {
 }
 
 Status model_files_open_weights(ModelFiles *model, bool exports, Error *error) {
-    WeightsRequest request = {model, exports && !model->options->tokenizer};
-    return ranks_take_turns(model->world, open_weights, &request, error);
+    model->exports = exports;
+    return ranks_take_turns(model->world, open_weights, model, error);
 }
 
 TokenizerOptions model_files_tokenizer(const ModelFiles *model) {
@@ -156,22 +148,8 @@ TokenizerOptions model_files_tokenizer(const ModelFiles *model) {
                               model->facts.eos_token, model->end_token.literally};
 }
 
-static Status keep_end_token(ModelFiles *model, const Tokenizer *tokenizer, Error *error) {
-    int32_t id = tokenizer_end_token(tokenizer);
-    const char *given = model->options->end_token;
-    if (id >= model->facts.vocabulary)
-        return given ? FAIL(error, STATUS_BAD_INPUT,
-                            "--end-token %s is token %d, but the model's vocabulary has %" PRId64
-                            "; give another",
-                            given, id, model->facts.vocabulary)
-                     : STATUS_OK;
-    model->end_token.known = true;
-    model->end_token.id = id;
-    return STATUS_OK;
-}
-
 // Without text, a --tokenizer is only copied, and may be of any kind.
-static Status find_end_token(ModelFiles *model, Error *error) {
+Status model_files_find_end_token(ModelFiles *model, Error *error) {
     const Options *options = model->options;
     bool needed = model->has_text || options->end_token;
     model->end_token.tokenized = model->has_text;
@@ -182,14 +160,18 @@ static Status find_end_token(ModelFiles *model, Error *error) {
     Status status = tokenizer_load(&tokenizer, &wanted, error);
     if (status != STATUS_OK)
         return status == STATUS_BAD_INPUT && !needed ? STATUS_OK : status;
-    status = keep_end_token(model, tokenizer, error);
+    int32_t id = tokenizer_end_token(tokenizer);
     tokenizer_free(tokenizer);
-    return status;
-}
-
-Status model_files_find_end_token(ModelFiles *model, Error *error) {
-    Status status = model->world->rank == 0 ? find_end_token(model, error) : STATUS_OK;
-    return world_agree(model->world, status, error);
+    if (id < model->facts.vocabulary) {
+        model->end_token.known = true;
+        model->end_token.id = id;
+    } else if (options->end_token) {
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--end-token %s is token %d, but the model's vocabulary has %" PRId64
+                    "; give another",
+                    options->end_token, id, model->facts.vocabulary);
+    }
+    return STATUS_OK;
 }
 
 void model_files_close(ModelFiles *model) {

@@ -1,6 +1,6 @@
 // The files of the model and its tokenizer. Each stage fetches no more than it needs, so that a
-// mistake is refused before a long download. A function that takes no `lead` but can fail is
-// collective, and all ranks get the same status.
+// mistake is refused before a long download. The functions that open something are collective,
+// and all ranks get the same status.
 #pragma once
 
 #include "comm/world.h"
@@ -17,7 +17,7 @@ typedef struct {
 } StandIn;
 
 typedef struct {
-    const Options *options; // these three are borrowed
+    const Options *options; // borrowed, as are the world and the progress
     const World *world;
     const Progress *progress;
     StandIn stand_in;
@@ -29,6 +29,7 @@ typedef struct {
     WeightReader *weights;
 
     bool has_text, has_random_data; // in the run's data, if it has any
+    bool exports;                   // the tokenizer is then fetched with the weights
     EndToken end_token;             // for the export, on rank 0
 } ModelFiles;
 
@@ -42,11 +43,12 @@ void model_files_close(ModelFiles *model);
 Status model_files_settle_length(const ModelFiles *model, int64_t *length, Error *error);
 
 Status model_files_open_weights(ModelFiles *model, bool exports, Error *error);
-Status model_files_find_end_token(ModelFiles *model,
-                                  Error *error); // for the export, after the rest
+
+// Sets `end_token`, once the data and the weights are open.
+Status model_files_find_end_token(ModelFiles *model, Error *error);
 
 // For a stage of ranks_take_turns. Fetches the model's tokenizer, unless another is given.
 Status model_files_fetch_tokenizer(ModelFiles *model, bool lead, Error *error);
 
 const char *model_files_given_tokenizer(const ModelFiles *model); // NULL for the model's own
-TokenizerOptions model_files_tokenizer(const ModelFiles *model);  // whichever it is
+TokenizerOptions model_files_tokenizer(const ModelFiles *model);  // given, or the model's own

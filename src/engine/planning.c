@@ -1,51 +1,51 @@
-// Works out the defaults that depend on the model and the machine, and calls the planner.
-#include "engine/planning.h"
-
+// Plans an engine: works out the defaults that depend on the model and the machine, and calls the
+// planner.
 #include "base/disk.h"
 #include "base/text.h"
+#include "engine/engine.h"
 #include "engine/machine.h"
 #include "engine/ranks.h"
 
 #include <math.h>
 #include <stdio.h>
 
-static bool on_gpu(const PlanRequest *request) {
-    return request->hardware->device == DEVICE_CUDA;
+static bool on_gpu(const Engine *engine) {
+    return engine->hardware.device == DEVICE_CUDA;
 }
 
 static int64_t given_or(int64_t option, int64_t otherwise) {
     return option == AUTO ? otherwise : option;
 }
 
-static int32_t ranks_on_host(const PlanRequest *request) {
-    return request->purpose == PURPOSE_PLAN ? (int32_t)request->options->ranks
-                                            : request->world->local_size;
+static int32_t ranks_on_host(const Engine *engine) {
+    return engine->purpose == PURPOSE_PLAN ? (int32_t)engine->options->ranks
+                                           : engine->world->local_size;
 }
 
-static Status divide_machine(Planning *planning, const PlanRequest *request, Error *error) {
-    int32_t local_ranks = ranks_on_host(request);
+static Status divide_machine(Engine *engine, Error *error) {
+    int32_t local_ranks = ranks_on_host(engine);
     int64_t first_cores[] = {machine_first_core(), -machine_first_core()};
-    TRY(world_combine(request->world, COMBINE_MIN, first_cores, COUNT_OF(first_cores), error));
+    TRY(world_combine(engine->world, COMBINE_MIN, first_cores, COUNT_OF(first_cores), error));
     bool bound_apart = first_cores[0] != -first_cores[1];
 
     // The least over all ranks, so that all make the same plan.
     int64_t parts[] = {machine_rank_threads(local_ranks, bound_apart),
-                       machine_rank_memory(local_ranks), request->hardware->rank_memory};
-    TRY(world_combine(request->world, COMBINE_MIN, parts, COUNT_OF(parts), error));
-    planning->threads = given_or(request->options->threads, parts[0]);
+                       machine_rank_memory(local_ranks), engine->hardware.rank_memory};
+    TRY(world_combine(engine->world, COMBINE_MIN, parts, COUNT_OF(parts), error));
+    Planning *planning = &engine->planning;
+    planning->threads = given_or(engine->options->threads, parts[0]);
     planning->host_memory = parts[1];
-    planning->memory_limit =
-        given_or(request->options->memory_limit, parts[on_gpu(request) ? 2 : 1]);
+    planning->memory_limit = given_or(engine->options->memory_limit, parts[on_gpu(engine) ? 2 : 1]);
     return STATUS_OK;
 }
 
-static Status name_offload_folder(const PlanRequest *request, char out[PATH_MAX], Error *error) {
-    const Options *options = request->options;
+static Status name_offload_folder(const Engine *engine, char out[PATH_MAX], Error *error) {
+    const Options *options = engine->options;
     if (options->offload_dir)
         return path_copy(out, options->offload_dir, error);
-    if (on_gpu(request))
+    if (on_gpu(engine))
         return STATUS_OK;
-    if (options->out || request->purpose == PURPOSE_PLAN)
+    if (options->out || engine->purpose == PURPOSE_PLAN)
         return path_join(out, options->out ? options->out : ".", "offload", error);
     bool may_offload = options->offload > 0 || options->memory_limit != AUTO;
     return may_offload ? machine_cache_folder("offload", NULL, out, error) : STATUS_OK;
@@ -63,23 +63,22 @@ static void describe_recomputation(const Options *options, const Graph *graph, P
     plan->recompute_blocks = (int32_t)size_min(count, blocks);
 }
 
-static Status describe(const PlanRequest *request, PlanOptions *plan, Error *error) {
-    const Options *options = request->options;
-    bool predicts = request->purpose == PURPOSE_GENERATE;
-    bool training = request->purpose != PURPOSE_EVALUATE && !predicts;
-    int64_t rows =
-        predicts ? options->ranks : options->batch_size; // each rank continues the prompt
+static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, Error *error) {
+    const Options *options = engine->options;
+    bool predicts = engine->purpose == PURPOSE_GENERATE;
+    bool training = engine->purpose != PURPOSE_EVALUATE && !predicts;
+    // To generate, each rank continues the prompt in a row of its own.
+    int64_t rows = predicts ? options->ranks : options->batch_size;
     int64_t rank_rows = divide_up(rows, options->ranks);
     *plan = (PlanOptions){
         .training = training,
         .output = predicts ? OUTPUT_LOGITS : OUTPUT_LOSS,
-        .length = (int32_t)request->length,
+        .length = (int32_t)length,
         .batch_rows = rows,
         .ranks = (int32_t)options->ranks,
         .shard_group = (int32_t)given_or(options->shard_group, options->ranks),
         .sharding = (Sharding)options->sharding,
-        .precision =
-            (DataType)given_or(options->precision, on_gpu(request) ? TYPE_BF16 : TYPE_FP32),
+        .precision = (DataType)given_or(options->precision, on_gpu(engine) ? TYPE_BF16 : TYPE_FP32),
         .reduce_precision = (DataType)options->reduce_precision,
         .optimizer = (Optimizer)options->optimizer,
         .micro_batch = (int32_t)size_min(options->micro_batch, rank_rows),
@@ -88,7 +87,7 @@ static Status describe(const PlanRequest *request, PlanOptions *plan, Error *err
         .backward_prefetch = training ? (int32_t)options->backward_prefetch : PREFETCH_OFF,
         .offload = (int32_t)options->offload,
     };
-    describe_recomputation(options, request->graph, plan);
+    describe_recomputation(options, &engine->model.graph, plan);
     return options_read_wrap(options->wrap, plan, error);
 }
 
@@ -105,15 +104,15 @@ static PlanOptions leanest(PlanOptions plan, const Graph *graph) {
     return plan;
 }
 
-static Status search(Planning *planning, const PlanRequest *request, const PlanOptions *asked,
+static Status search(Planning *planning, const Engine *engine, const PlanOptions *asked,
                      Error *error) {
-    const Graph *graph = request->graph;
-    Target target = hardware_target(request->hardware, (int32_t)planning->threads);
-    bool limited = request->options->memory_limit != AUTO;
-    bool may_offload = limited || on_gpu(request);
+    const Graph *graph = &engine->model.graph;
+    Target target = hardware_target(&engine->hardware, (int32_t)planning->threads);
+    bool limited = engine->options->memory_limit != AUTO;
+    bool may_offload = limited || on_gpu(engine);
     Status status = plan_search(graph, asked, &target, planning->memory_limit, may_offload,
                                 &planning->plan, error);
-    if (status != STATUS_BAD_INPUT || limited || request->purpose != PURPOSE_PLAN)
+    if (status != STATUS_BAD_INPUT || limited || engine->purpose != PURPOSE_PLAN)
         return status;
     plan_free(&planning->plan);
     PlanOptions lean = leanest(*asked, graph);
@@ -122,14 +121,14 @@ static Status search(Planning *planning, const PlanRequest *request, const PlanO
 }
 
 // Replaces a plan that offloads more than `room` with the fastest that does not, if there is one.
-static Status offload_within(Planning *planning, const PlanRequest *request, PlanOptions asked,
-                             int64_t room, Error *error) {
+static Status offload_within(Engine *engine, PlanOptions asked, int64_t room, Error *error) {
+    Planning *planning = &engine->planning;
     if (planning->plan.totals.offload_bytes <= size_max(room, 0))
         return STATUS_OK;
     asked.offload_limit = size_max(room, 1);
     Planning within = *planning;
     within.plan = (Plan){0};
-    Status status = search(&within, request, &asked, error);
+    Status status = search(&within, engine, &asked, error);
     bool found = status == STATUS_OK && !within.exceeds_limit;
     plan_free(found ? &planning->plan : &within.plan);
     if (found)
@@ -148,39 +147,38 @@ static double output_bytes(const Options *options, const Graph *graph) {
 enum { ROOM_BESIDE_OUTPUT, ROOM_IN_ALL, ROOM_COUNT };
 
 // What a rank's offload file may take: the least over all ranks, so that all make the same plan.
-static Status measure_disk(const Planning *planning, const PlanRequest *request,
-                           int64_t rooms[ROOM_COUNT], Error *error) {
-    const Options *options = request->options;
-    Disk disk = disk_holding(planning->offload_folder);
+static Status measure_disk(const Engine *engine, int64_t rooms[ROOM_COUNT], Error *error) {
+    const Options *options = engine->options;
+    Disk disk = disk_holding(engine->planning.offload_folder);
     double spare = (double)disk.free_bytes;
     if (options->out && disk_holding(options->out).device == disk.device)
-        spare = fmax(0, spare - output_bytes(options, request->graph));
-    int32_t ranks = ranks_on_host(request);
+        spare = fmax(0, spare - output_bytes(options, &engine->model.graph));
+    int32_t ranks = ranks_on_host(engine);
     rooms[ROOM_IN_ALL] = size_min(disk.free_bytes / ranks, disk.largest_file);
     rooms[ROOM_BESIDE_OUTPUT] = size_min((int64_t)(spare / ranks), rooms[ROOM_IN_ALL]);
-    return world_combine(request->world, COMBINE_MIN, rooms, ROOM_COUNT, error);
+    return world_combine(engine->world, COMBINE_MIN, rooms, ROOM_COUNT, error);
 }
 
 // A plan that may be meant for another machine prefers what would run here but refuses nothing.
-static Status fit_disk(Planning *planning, const PlanRequest *request, PlanOptions asked,
-                       const int64_t rooms[ROOM_COUNT], Error *error) {
+static Status fit_disk(Engine *engine, PlanOptions asked, const int64_t rooms[ROOM_COUNT],
+                       Error *error) {
     for (int32_t room = 0; room < ROOM_COUNT; room++)
-        TRY(offload_within(planning, request, asked, rooms[room], error));
-    int64_t needed = planning->plan.totals.offload_bytes;
-    if (needed <= rooms[ROOM_IN_ALL] || request->purpose == PURPOSE_PLAN)
+        TRY(offload_within(engine, asked, rooms[room], error));
+    int64_t needed = engine->planning.plan.totals.offload_bytes;
+    if (needed <= rooms[ROOM_IN_ALL] || engine->purpose == PURPOSE_PLAN)
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,
                 "the plan offloads %s a rank to %s, where a rank has room for %s; free some, give "
                 "an --offload-dir on a larger disk, or offload less with a higher --memory-limit",
-                text_bytes(needed).text, planning->offload_folder,
+                text_bytes(needed).text, engine->planning.offload_folder,
                 text_bytes(rooms[ROOM_IN_ALL]).text);
 }
 
 // A GPU's limit does not cover what it offloads to the host's memory. Pinned pages cannot be
 // swapped, so too many would have the kernel kill the job. A slower plan may need fewer.
-static Status fit_host_memory(Planning *planning, const PlanRequest *request, PlanOptions asked,
-                              Error *error) {
-    TRY(offload_within(planning, request, asked, planning->host_memory, error));
+static Status fit_host_memory(Engine *engine, PlanOptions asked, Error *error) {
+    const Planning *planning = &engine->planning;
+    TRY(offload_within(engine, asked, planning->host_memory, error));
     int64_t needed = planning->plan.totals.offload_bytes;
     if (needed <= planning->host_memory)
         return STATUS_OK;
@@ -190,37 +188,44 @@ static Status fit_host_memory(Planning *planning, const PlanRequest *request, Pl
                 text_bytes(needed).text, text_bytes(planning->host_memory).text);
 }
 
-Status planning_choose(Planning *planning, const PlanRequest *request, Error *error) {
-    const World *world = request->world;
+Status engine_plan(Engine *engine, int64_t length, Error *error) {
+    const World *world = engine->world;
+    Planning *planning = &engine->planning;
+    activity_set(world->activity, "planning");
+    TRY(model_files_settle_length(&engine->model, &length, error));
+    plan_free(&planning->plan);
     *planning = (Planning){0};
-    TRY(divide_machine(planning, request, error));
+    TRY(divide_machine(engine, error));
     PlanOptions asked = {0};
-    Status status = name_offload_folder(request, planning->offload_folder, error);
+    Status status = name_offload_folder(engine, planning->offload_folder, error);
     if (status == STATUS_OK)
-        status = describe(request, &asked, error);
+        status = describe(engine, length, &asked, error);
     TRY(world_agree(world, status, error));
 
-    int64_t in_memory = (on_gpu(request) && !request->options->offload_dir) ||
+    int64_t in_memory = (on_gpu(engine) && !engine->options->offload_dir) ||
                         disk_holding(planning->offload_folder).in_memory;
     TRY(world_combine(world, COMBINE_MAX, &in_memory, 1, error));
-    asked.offload_takes_memory = in_memory && !on_gpu(request);
+    asked.offload_takes_memory = in_memory && !on_gpu(engine);
     int64_t rooms[ROOM_COUNT];
-    TRY(measure_disk(planning, request, rooms, error));
+    TRY(measure_disk(engine, rooms, error));
 
-    status = search(planning, request, &asked, error);
+    status = search(planning, engine, &asked, error);
     if (status == STATUS_OK && *planning->offload_folder)
-        status = fit_disk(planning, request, asked, rooms, error);
-    if (status == STATUS_OK && in_memory && on_gpu(request) && request->purpose != PURPOSE_PLAN)
-        status = fit_host_memory(planning, request, asked, error);
+        status = fit_disk(engine, asked, rooms, error);
+    if (status == STATUS_OK && in_memory && on_gpu(engine) && engine->purpose != PURPOSE_PLAN)
+        status = fit_host_memory(engine, asked, error);
     TRY(world_agree(world, status, error));
     snprintf(planning->recomputed_blocks, sizeof planning->recomputed_blocks, "%d",
              planning->plan.options.recompute_blocks);
     return ranks_compare(world, plan_hash(&planning->plan), "plans", error);
 }
 
-Options planning_chosen_options(const Planning *planning, const Options *options) {
+Options engine_chosen_options(const Engine *engine) {
+    const Options *options = engine->options;
+    const Planning *planning = &engine->planning;
     const PlanOptions *plan = &planning->plan.options;
     Options chosen = *options;
+    chosen.device = engine->hardware.device;
     chosen.threads = planning->threads;
     chosen.seq_len = plan->length;
     chosen.precision = plan->precision;
@@ -239,5 +244,7 @@ Options planning_chosen_options(const Planning *planning, const Options *options
         chosen.memory_limit = planning->memory_limit;
     if (!options->recompute_modules && plan->recompute != RECOMPUTE_NONE)
         chosen.recompute_modules = planning->recomputed_blocks;
+    if (engine->runtime)
+        chosen.export_precision = engine->export_type;
     return chosen;
 }

@@ -30,17 +30,13 @@ static uint64_t option_digest(const Option *option, const Options *options) {
     if (field == &options->offload_dir || option->command_line_only)
         return 0;
     if (field == &options->data || field == &options->eval_data)
-        return ((const TextList *)field)->count > 0;
-    if (option->kind == VALUE_TEXT) { // option_format would cut a long one
-        const char *text = *(const char *const *)field;
-        return text ? hash_text(text, 0) : 0;
-    }
-    if (option->kind != VALUE_LIST)
+        return ((const Names *)field)->count > 0;
+    if (!option_holds_text(option))
         return hash_text(option_format(option, options).text, 0);
-    const TextList *list = field;
+    Names texts = option_texts(option, options);
     uint64_t digest = 0;
-    for (int32_t index = 0; index < list->count; index++)
-        digest = hash_text(list->items[index], digest);
+    for (int32_t index = 0; index < texts.count; index++)
+        digest = hash_text(texts.items[index], digest);
     return digest;
 }
 

@@ -16,3 +16,7 @@ Status ranks_compare(const World *world, uint64_t value, const char *what, Error
 // `caller` is any number that tells commands apart.
 Status ranks_compare_options(const World *world, uint8_t caller, const Options *options,
                              Error *error);
+
+// Evaluates `call` on rank 0 alone, and gives every rank its status and message.
+#define ON_RANK_0(world, call, error)                                                              \
+    world_agree(world, (world)->rank == 0 ? (call) : STATUS_OK, error)

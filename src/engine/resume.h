@@ -4,7 +4,7 @@
 
 #include "engine/engine.h"
 
-// Reads the manifest alone, in place of any earlier one; checkpoint_check reads the rest. Call
+// Reads only the manifest, in place of any earlier one; checkpoint_check reads the rest. Call
 // saved_run_close whatever the status.
 Status saved_run_open(SavedRun *saved, const World *world, const char *folder, Error *error);
 void saved_run_close(SavedRun *saved); // also of a zeroed one

@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "engine/engine.h"
+#include "engine/ranks.h"
 #include "plan/explain.h"
 #include "plan/forecast.h"
 
@@ -16,15 +17,12 @@ Status trace_check(const char *path, Error *error) {
     struct stat facts;
     if (stat(path, &facts) != 0 || facts.st_size == 0)
         return STATUS_OK;
-    File file;
     char head[sizeof opening] = "";
-    bool ours = file_open(&file, path, error) == STATUS_OK &&
-                file_read(&file, 0, head, sizeof head - 1, error) == STATUS_OK &&
-                strcmp(head, opening) == 0;
-    file_close(&file);
-    return ours ? STATUS_OK
-                : FAIL(error, STATUS_BAD_INPUT,
-                       "--trace %s exists and is not a trace; choose another name", path);
+    if (file_read_start(path, head, sizeof head - 1, error) != STATUS_OK ||
+        strcmp(head, opening) != 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--trace %s exists and is not a trace; choose another name", path);
+    return STATUS_OK;
 }
 
 static Status flush(const Trace *trace, Error *error) {
@@ -56,10 +54,9 @@ Status trace_open(Engine *engine, Error *error) {
     trace->path = engine->options->trace;
     if (!trace->path)
         return STATUS_OK;
-    Status status = world->rank == 0 ? start_file(trace, world->size, error) : STATUS_OK;
-    status = world_agree(world, status, error);
+    TRY(ON_RANK_0(world, start_file(trace, world->size, error), error));
     trace->origin = clock_seconds();
-    return status;
+    return STATUS_OK;
 }
 
 // Labels are made of the models' own module names, so none needs escaping.

@@ -18,7 +18,8 @@ typedef struct {
 // Refuses to replace a file that is not a trace.
 Status trace_check(const char *path, Error *error);
 
-// These two are collective, give all ranks the same status, and do nothing without --trace.
+// Opening and appending are collective, give all ranks the same status, and do nothing without
+// --trace.
 Status trace_open(Engine *engine, Error *error);
 Status trace_append(Engine *engine, Error *error); // the spans of the latest step or evaluation
 

@@ -29,49 +29,30 @@ ShardedState engine_state(Engine *engine) {
                           write_state,         engine};
 }
 
-typedef struct {
-    Engine *engine;
-    float *chunk; // EXPORT_CHUNK elements
-} Transfer;
-
-static Status transfer_begin(Transfer *transfer, Engine *engine, Error *error) {
-    *transfer = (Transfer){engine, malloc(EXPORT_CHUNK * sizeof(float))};
-    return world_agree(engine->world, transfer->chunk ? STATUS_OK : FAIL_NO_MEMORY(error), error);
-}
-
-static Status load_parameter(const Transfer *transfer, const WeightReader *reader, int32_t index,
-                             Error *error) {
-    Runtime *runtime = transfer->engine->runtime;
-    const Parameter *parameter = &transfer->engine->model.graph.parameters.items[index];
+static Status load_parameter(Engine *engine, int32_t index, float *chunk, Error *error) {
+    const Parameter *parameter = &engine->model.graph.parameters.items[index];
+    int32_t group = parameter->parameter_group;
     Range whole = {parameter->offset, parameter->offset + parameter_elements(parameter)};
-    Range held = range_intersect(whole, runtime_held_range(runtime, parameter->parameter_group));
+    Range held = range_intersect(whole, runtime_held_range(engine->runtime, group));
     for (int64_t begin = held.begin; begin < held.end; begin += EXPORT_CHUNK) {
         Range part = {begin, size_min(begin + EXPORT_CHUNK, held.end)};
-        TRY(weights_read(reader, index, range_shift(part, -parameter->offset), transfer->chunk,
+        TRY(weights_read(engine->model.weights, index, range_shift(part, -parameter->offset), chunk,
                          error));
-        TRY(runtime_write_state(runtime, STATE_MASTER, parameter->parameter_group, part,
-                                transfer->chunk, error));
+        TRY(runtime_write_state(engine->runtime, STATE_MASTER, group, part, chunk, error));
     }
     return STATUS_OK;
 }
 
-static Status load_weights(const Transfer *transfer, const WeightReader *reader, Error *error) {
-    int32_t count = transfer->engine->model.graph.parameters.count;
-    for (int32_t index = 0; index < count; index++) {
-        TRY(load_parameter(transfer, reader, index, error));
-        progress_advance(transfer->engine->progress, "Loading weights", PROGRESS_ITEMS, index + 1,
-                         count);
+Status transfer_in(Engine *engine, Error *error) {
+    int32_t count = engine->model.graph.parameters.count;
+    float *chunk = malloc(EXPORT_CHUNK * sizeof *chunk);
+    Status status = chunk ? STATUS_OK : FAIL_NO_MEMORY(error);
+    for (int32_t index = 0; index < count && status == STATUS_OK; index++) {
+        status = load_parameter(engine, index, chunk, error);
+        progress_advance(engine->progress, "Loading weights", PROGRESS_ITEMS, index + 1, count);
     }
-    return STATUS_OK;
-}
-
-Status transfer_in(Engine *engine, const WeightReader *reader, Error *error) {
-    Transfer transfer;
-    Status status = transfer_begin(&transfer, engine, error);
-    if (status == STATUS_OK)
-        status = world_agree(engine->world, load_weights(&transfer, reader, error), error);
-    free(transfer.chunk);
-    return status;
+    free(chunk);
+    return world_agree(engine->world, status, error);
 }
 
 typedef struct {
@@ -94,18 +75,20 @@ static Status read_shard(Engine *engine, const Request *request, float *out, Err
                       error);
 }
 
-static Status serve(const Transfer *transfer, Error *error) {
-    const World *world = transfer->engine->world;
+// Without a `chunk` to read into, it answers that memory has run out.
+static Status serve(Engine *engine, float *chunk, Error *error) {
+    const World *world = engine->world;
     for (;;) {
         Request request;
         TRY(world_receive(world, 0, &request, sizeof request, error));
         if (request.parameter == NONE)
             return STATUS_OK;
         Reply reply = {0};
-        reply.status = read_shard(transfer->engine, &request, transfer->chunk, &reply.error);
+        reply.status = chunk ? read_shard(engine, &request, chunk, &reply.error)
+                             : FAIL_NO_MEMORY(&reply.error);
         TRY(world_send(world, 0, &reply, sizeof reply, error));
         if (reply.status == STATUS_OK)
-            TRY(world_send(world, 0, transfer->chunk, float_bytes(request.elements), error));
+            TRY(world_send(world, 0, chunk, float_bytes(request.elements), error));
     }
 }
 
@@ -128,9 +111,8 @@ static Range shard_of_parameter(Engine *engine, const Parameter *parameter, int3
 }
 
 static Status collect(void *context, int32_t index, Range elements, float *out, Error *error) {
-    const Transfer *transfer = context;
-    Engine *engine = transfer->engine;
-    const Parameter *parameter = &transfer->engine->model.graph.parameters.items[index];
+    Engine *engine = context;
+    const Parameter *parameter = &engine->model.graph.parameters.items[index];
     for (int32_t shard = 0; shard < engine->planning.plan.shards; shard++) {
         Request request = {index,
                            range_intersect(elements, shard_of_parameter(engine, parameter, shard))};
@@ -146,29 +128,27 @@ static Status collect(void *context, int32_t index, Range elements, float *out, 
     return STATUS_OK;
 }
 
-static Status write_and_dismiss(Transfer *transfer, Export *request, Error *error) {
+static Status write_and_dismiss(Engine *engine, Export *request, Error *error) {
     request->read = collect;
-    request->context = transfer;
+    request->context = engine;
     Status status = export_model(request, error);
     Request stop = {.parameter = NONE};
-    for (int32_t owner = 1; owner < transfer->engine->planning.plan.shards; owner++)
-        TRY(world_send(transfer->engine->world, owner, &stop, sizeof stop, error));
+    for (int32_t owner = 1; owner < engine->planning.plan.shards; owner++)
+        TRY(world_send(engine->world, owner, &stop, sizeof stop, error));
     return status;
 }
 
 Status transfer_out(Engine *engine, Export request, Error *error) {
     const World *world = engine->world;
-    Transfer transfer;
-    Status status = transfer_begin(&transfer, engine, error);
-    if (status == STATUS_OK) {
-        if (world->rank == 0)
-            status = write_and_dismiss(&transfer, &request, error);
-        else if (world->rank < engine->planning.plan.shards)
-            status = serve(&transfer, error);
-        status = world_agree(world, status, error);
+    Status status = STATUS_OK;
+    if (world->rank == 0) {
+        status = write_and_dismiss(engine, &request, error);
+    } else if (world->rank < engine->planning.plan.shards) {
+        float *chunk = malloc(EXPORT_CHUNK * sizeof *chunk);
+        status = serve(engine, chunk, error);
+        free(chunk);
     }
-    free(transfer.chunk);
-    return status;
+    return world_agree(world, status, error);
 }
 
 Status transfer_to_all(Engine *engine, StateKind kind, int32_t index, float *values, Error *error) {

@@ -4,7 +4,7 @@
 
 #include "engine/engine.h"
 
-Status transfer_in(Engine *engine, const WeightReader *reader, Error *error);
+Status transfer_in(Engine *engine, Error *error); // from the model's open weights
 
 // Rank 0 writes the folder. The request's `read` and `context` are filled in here.
 Status transfer_out(Engine *engine, Export request, Error *error);

@@ -4,21 +4,16 @@
 #include "base/disk.h"
 #include "base/text.h"
 
-#include <dirent.h>
 #include <inttypes.h>
 #include <math.h>
 #include <sys/stat.h>
 
 static int64_t folder_bytes(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder)
-        return 0;
     int64_t bytes = 0;
     struct stat facts;
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        if (fstatat(dirfd(folder), entry->d_name, &facts, 0) == 0 && S_ISREG(facts.st_mode))
+    for (FolderWalk walk = {.folder = path}; folder_next(&walk);)
+        if (stat(walk.path, &facts) == 0 && S_ISREG(facts.st_mode))
             bytes += facts.st_size;
-    closedir(folder);
     return bytes;
 }
 

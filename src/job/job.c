@@ -1,6 +1,7 @@
 // All that comes before a job's first step, from the cheapest check to the slowest.
 #include "job/job.h"
 
+#include "engine/ranks.h"
 #include "engine/resume.h"
 #include "engine/saving.h"
 #include "job/disk_space.h"
@@ -31,9 +32,7 @@ static Status check_request(Job *job, Error *error) {
         TRY(resume_find(job, error));
         TRY(world_agree(world, options_check(job->options, error), error));
     }
-    Status status =
-        world->rank == 0 ? run_folder_check_contents(&job->folder, job->options, error) : STATUS_OK;
-    return world_agree(world, status, error);
+    return ON_RANK_0(world, run_folder_check_contents(&job->folder, job->options, error), error);
 }
 
 Status job_plan(Job *job, const Options *options, const World *world, const Progress *progress,
@@ -71,13 +70,6 @@ static void note_surprises(const Job *job) {
         progress_note(job->progress, "--recompute-modules has no effect with --recompute none");
 }
 
-static Status create_loaders(Job *job, Error *error) {
-    Dataset *eval_data = job->datasets.eval_data;
-    TRY(feed_create_loader(&job->engine, job->datasets.data, false, &job->loader, error));
-    return eval_data ? feed_create_loader(&job->engine, eval_data, true, &job->eval_loader, error)
-                     : STATUS_OK;
-}
-
 static Status start_engine(Job *job, Error *error) {
     Engine *engine = &job->engine;
     SavedRun *saved = job_is_resumed(job) ? &job->origin.saved : NULL;
@@ -96,44 +88,44 @@ static Status start_engine(Job *job, Error *error) {
     return STATUS_OK;
 }
 
+static Status take_folder_over(Job *job, const RunStart *start, Error *error) {
+    job->earlier.in_place = start->overwrite;
+    TRY(run_folder_start(&job->folder, start, &job->metrics, job->progress, error));
+    job->plots = (Plots){.options = job_chosen_options(job),
+                         .plan = &job->engine.planning.plan,
+                         .progress = job->progress};
+    plots_open(&job->plots, job->folder.metrics);
+    return STATUS_OK;
+}
+
 // What an earlier run left is touched last, when nothing else can be refused.
 static Status open_outputs(Job *job, Error *error) {
     const World *world = job->world;
     RunStart start;
-    char history[PATH_MAX];
-    TRY(world_agree(world, resume_describe_start(job, &start, history, error), error));
+    TRY(world_agree(world, resume_describe_start(job, &start, error), error));
     job->saved_step = start.kept_step == start.step ? start.step : NONE;
     TRY(world_broadcast(world, 0, &job->saved_step, sizeof job->saved_step, error));
     job->healthy_step = health_is_good(&job->engine) ? job->saved_step : NONE;
     job->saved_updates = job->engine.counters.updates;
-    TRY(world_agree(world, world->rank == 0 ? disk_space_check(job, &start, error) : STATUS_OK,
-                    error));
+    TRY(ON_RANK_0(world, disk_space_check(job, &start, error), error));
     TRY(trace_open(&job->engine, error));
-    Status status = STATUS_OK;
-    if (world->rank == 0) {
-        job->earlier.in_place = start.overwrite;
-        status = run_folder_start(&job->folder, &start, &job->metrics, job->progress, error);
-    }
-    if (world->rank == 0 && status == STATUS_OK) {
-        job->plots = (Plots){.options = job_chosen_options(job),
-                             .plan = &job->engine.planning.plan,
-                             .progress = job->progress};
-        plots_open(&job->plots, job->folder.metrics);
-    }
+    TRY(ON_RANK_0(world, take_folder_over(job, &start, error), error));
     job->saved_at = clock_seconds();
-    TRY(world_agree(world, status, error));
     return job_is_resumed(job) ? resume_find_owed_evaluation(job, error) : STATUS_OK;
 }
 
 Status job_start(Job *job, Error *error) {
     TRY(datasets_open(&job->datasets, error));
-    TRY(schedule_make(&job->schedule, job->options, job->datasets.data, error));
+    Dataset *data = job->datasets.data, *eval_data = job->datasets.eval_data;
+    TRY(schedule_make(&job->schedule, job->options, data, error));
     if (job_is_resumed(job))
         TRY(resume_check_training(job, error));
     if (job->origin.finished)
         return STATUS_OK;
     note_surprises(job);
-    TRY(world_agree(job->world, create_loaders(job, error), error));
+    TRY(feed_create_loader(&job->engine, data, false, &job->loader, error));
+    if (eval_data)
+        TRY(feed_create_loader(&job->engine, eval_data, true, &job->eval_loader, error));
     TRY(start_engine(job, error));
     return open_outputs(job, error);
 }

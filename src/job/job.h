@@ -26,7 +26,7 @@ typedef struct {
 
     Engine engine;
     Datasets datasets;
-    Loader *loader, *eval_loader; // the second is NULL without --eval-data
+    Loader *loader, *eval_loader; // `eval_loader` is NULL without --eval-data
     DataPosition position;
     Schedule schedule;
     Stop stop; // the caller may point it at a flag, and set that on any rank
@@ -40,7 +40,9 @@ typedef struct {
     StepMetrics unrecorded; // a line that could not be written, or zeros
 
     RunFolder folder;
-    RunLock lock; // these four on rank 0
+
+    // Only rank 0 uses the rest.
+    RunLock lock;
     EarlierRun earlier;
     File metrics;
     Plots plots;
@@ -56,7 +58,7 @@ Status job_start(Job *job, Error *error);
 
 void job_close(Job *job);
 
-Options job_chosen_options(const Job *job); // as engine_chosen_options, with the run's length
+Options job_chosen_options(const Job *job); // with the engine's and the schedule's choices
 
 // Makes the evaluation that a resumed run still owes, if any.
 Status job_catch_up(Job *job, StepMetrics *metrics, Error *error);

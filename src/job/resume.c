@@ -3,11 +3,11 @@
 
 #include "engine/machine.h"
 #include "engine/model_match.h"
+#include "engine/ranks.h"
 #include "engine/resume.h"
 #include "options/resumed.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 
 static Status open_valid(Job *job, const char *folder, Error *error) {
     SavedRun *saved = &job->origin.saved;
@@ -22,11 +22,10 @@ static Status open_valid(Job *job, const char *folder, Error *error) {
     return path_copy(job->origin.folder, folder, error);
 }
 
-// Only rank 0 has the list.
-static Status open_newest(Job *job, const StepList *steps, Error *error) {
+static Status open_newest(Job *job, Error *error) {
     Error first_damage = {""};
-    for (int32_t index = steps->count - 1;; index--) {
-        int64_t step = index >= 0 ? steps->items[index] : NONE;
+    for (int64_t step = INT64_MAX;;) {
+        TRY(ON_RANK_0(job->world, run_folder_newest(&job->folder, step, &step, error), error));
         TRY(world_broadcast(job->world, 0, &step, sizeof step, error));
         if (step == NONE)
             break;
@@ -49,26 +48,18 @@ static Status open_newest(Job *job, const StepList *steps, Error *error) {
     return STATUS_OK;
 }
 
-static Status read_finished(const RunFolder *folder, RunRecord *record, Error *error) {
-    json_t *object = NULL;
-    TRY(json_read_object(folder->finished, MANIFEST_MAX_BYTES, &object, error));
-    Status status = run_record_read(record, object, folder->finished, error);
-    json_decref(object);
-    return status;
-}
-
 // The exported model stands in for a checkpoint's config and tokenizer. An adapter has no config.
 static Status open_finished(Job *job, Error *error) {
     Origin *origin = &job->origin;
-    TRY(read_finished(&job->folder, &origin->saved.record, error));
+    json_t *object = NULL;
+    TRY(json_read_object(job->folder.finished, MANIFEST_MAX_BYTES, &object, error));
+    Status status = run_record_read(&origin->saved.record, object, job->folder.finished, error);
+    json_decref(object);
+    TRY(status);
     const char *result =
         origin->saved.record.options.merge ? job->folder.model : job->folder.adapter;
     origin->finished = path_exists(result);
-    if (origin->finished)
-        snprintf(origin->folder, sizeof origin->folder, "%s", result);
-    else
-        options_free(&origin->saved.record.options);
-    return STATUS_OK;
+    return origin->finished ? path_copy(origin->folder, result, error) : STATUS_OK;
 }
 
 static Status find_automatically(Job *job, Error *error) {
@@ -77,18 +68,7 @@ static Status find_automatically(Job *job, Error *error) {
     TRY(world_broadcast(world, 0, &finished, sizeof finished, error));
     if (finished)
         TRY(world_agree(world, open_finished(job, error), error));
-    if (job->origin.finished)
-        return STATUS_OK;
-
-    Pool pool = {0};
-    StepList steps = {0};
-    Status status =
-        world->rank == 0 ? run_folder_list(&job->folder, &pool, &steps, error) : STATUS_OK;
-    status = world_agree(world, status, error);
-    if (status == STATUS_OK)
-        status = open_newest(job, &steps, error);
-    pool_free(&pool);
-    return status;
+    return job->origin.finished ? STATUS_OK : open_newest(job, error);
 }
 
 static Status find_named(Job *job, const char *folder, Error *error) {
@@ -129,31 +109,25 @@ StandIn resume_stand_in(const Job *job, const Options *given) {
     return (StandIn){job->origin.folder, same_tokenizer};
 }
 
-static Status peek_newest(const char *out, Pool *pool, SavedRun *saved, Error *error) {
+Status resume_peek(const Options *options, SavedRun *saved, Error *error) {
     World alone = world_alone();
+    if (!options_resume_is_auto(options))
+        return saved_run_open(saved, &alone, options->resume, error);
     RunFolder folder;
-    StepList steps;
-    TRY(run_folder_name(&folder, out, error));
-    TRY(run_folder_list(&folder, pool, &steps, error));
-    Status status = FAIL(error, STATUS_BAD_INPUT, "%s has no checkpoint", out);
-    for (int32_t index = steps.count - 1; index >= 0 && status == STATUS_BAD_INPUT; index--) {
+    TRY(run_folder_name(&folder, options->out, error));
+    Status status = STATUS_BAD_INPUT;
+    for (int64_t step = INT64_MAX; status == STATUS_BAD_INPUT;) {
         char path[PATH_MAX];
-        TRY(run_folder_checkpoint(&folder, steps.items[index], path, error));
+        TRY(run_folder_newest(&folder, step, &step, error));
+        if (step == NONE)
+            return FAIL(error, STATUS_BAD_INPUT, "%s has no valid checkpoint", options->out);
+        TRY(run_folder_checkpoint(&folder, step, path, error));
         status = saved_run_open(saved, &alone, path, error);
     }
     return status;
 }
 
-Status resume_peek(const Options *options, SavedRun *saved, Error *error) {
-    World alone = world_alone();
-    Pool pool = {0};
-    Status status = options_resume_is_auto(options)
-                        ? peek_newest(options->out, &pool, saved, error)
-                        : saved_run_open(saved, &alone, options->resume, error);
-    pool_free(&pool);
-    return status;
-}
-
+// The engine reads the origin's options, and the checkpoints record them, so each try goes there.
 static Status plan_with(Job *job, Options options, Error *error) {
     job->origin.options = options;
     return engine_plan(&job->engine, job->datasets.length, error);
@@ -225,22 +199,15 @@ Status resume_check_training(Job *job, Error *error) {
     return STATUS_OK;
 }
 
-static Status keep_last(void *last, const StepMetrics *metrics, Error *error) {
-    (void)error;
-    *(StepMetrics *)last = *metrics;
-    return STATUS_OK;
-}
-
 // A stop or a failure during an evaluation leaves the step's line without its result.
 Status resume_find_owed_evaluation(Job *job, Error *error) {
     if (!job_evaluation_is_due(job))
         return STATUS_OK;
-    StepMetrics last = {0};
-    Status status = job->world->rank == 0
-                        ? metrics_read(job->folder.metrics, keep_last, &last, error)
-                        : STATUS_OK;
-    TRY(world_agree(job->world, status, error));
-    job->owes_evaluation = last.step == job->engine.counters.steps && !last.evaluated;
+    MetricsWalk walk = {job->folder.metrics, .error = error};
+    while (job->world->rank == 0 && metrics_next(&walk))
+        job->owes_evaluation =
+            walk.metrics.step == job->engine.counters.steps && !walk.metrics.evaluated;
+    TRY(world_agree(job->world, walk.status, error));
     return world_broadcast(job->world, 0, &job->owes_evaluation, sizeof(bool), error);
 }
 
@@ -260,8 +227,7 @@ static Status find_history(const Job *job, char history[PATH_MAX], Error *error)
     return path_copy(history, brought ? run_folder_history(&other) : own, error);
 }
 
-Status resume_describe_start(const Job *job, RunStart *start, char history[PATH_MAX],
-                             Error *error) {
+Status resume_describe_start(const Job *job, RunStart *start, Error *error) {
     const Options *options = job->options;
     bool model_is_input =
         lies_in_model(job, options->model) || lies_in_model(job, options->tokenizer);
@@ -286,6 +252,5 @@ Status resume_describe_start(const Job *job, RunStart *start, char history[PATH_
     start->keeps_adapter = replaceable && options->lora_rank > 0;
     start->keeps_model = (model_is_input ? !options->merge : replaceable && options->merge) ||
                          lies_in_model(job, model_files_given_tokenizer(&job->engine.model));
-    start->history = history;
-    return find_history(job, history, error);
+    return find_history(job, start->history, error);
 }

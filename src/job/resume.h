@@ -8,13 +8,14 @@
 // start. For a lone process. Call saved_run_close whatever the status.
 Status resume_peek(const Options *options, SavedRun *saved, Error *error);
 
-// In the order of set-up. The first sets the job's origin and options, if it finds a run. The third
-// and those after it need job_is_resumed.
+// Sets the job's origin and options, if --resume finds a run.
 Status resume_find(Job *job, Error *error);
+
+// These are for any job, resumed or not, and are not collective.
 StandIn resume_stand_in(const Job *job, const Options *given);
+Status resume_describe_start(const Job *job, RunStart *start, Error *error);
+
+// These need job_is_resumed, and are in the order of set-up.
 Status resume_plan(Job *job, const Options *given, Error *error);
 Status resume_check_training(Job *job, Error *error);
 Status resume_find_owed_evaluation(Job *job, Error *error);
-
-// For any job; not collective. `history` is room for the path that `start` refers to.
-Status resume_describe_start(const Job *job, RunStart *start, char history[PATH_MAX], Error *error);

@@ -1,13 +1,12 @@
 // Names the parts of --out, checks it before any slow work, and lists its checkpoints.
 #include "job/run_folder.h"
 
+#include "base/size.h"
 #include "base/text.h"
 #include "model/export.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -25,9 +24,7 @@ Status run_folder_name(RunFolder *folder, const char *out, Error *error) {
 
 Status run_folder_checkpoint(const RunFolder *folder, int64_t step, char out[PATH_MAX],
                              Error *error) {
-    char name[32];
-    snprintf(name, sizeof name, STEP_PREFIX "%" PRId64, step);
-    return path_join(out, folder->checkpoints, name, error);
+    return path_format(out, error, "%s/" STEP_PREFIX "%" PRId64, folder->checkpoints, step);
 }
 
 // Only names that run_folder_checkpoint gives: "step-5.bak" and "step-05" are the user's own.
@@ -46,28 +43,22 @@ static int compare_steps(const void *first, const void *second) {
 
 Status run_folder_list(const RunFolder *folder, Pool *pool, StepList *steps, Error *error) {
     *steps = (StepList){0};
-    DIR *entries = opendir(folder->checkpoints);
-    if (!entries && errno == ENOENT)
-        return STATUS_OK;
-    if (!entries)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", folder->checkpoints);
-    Status status = STATUS_OK;
-    while (status == STATUS_OK) {
-        errno = 0;
-        const struct dirent *entry = readdir(entries);
-        int64_t step = 0;
-        if (!entry && errno == 0)
-            break;
-        if (!entry)
-            status =
-                FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", folder->checkpoints);
-        else if (read_step(entry->d_name, &step) && !ARRAY_PUSH(pool, steps, step))
-            status = FAIL_NO_MEMORY(error);
-    }
-    closedir(entries);
+    FolderWalk walk = {folder->checkpoints, .error = error};
+    for (int64_t step = 0; folder_next(&walk);)
+        if (read_step(walk.name, &step) && !ARRAY_PUSH(pool, steps, step))
+            walk.status = FAIL_NO_MEMORY(error);
     if (steps->count > 1)
         qsort(steps->items, (size_t)steps->count, sizeof *steps->items, compare_steps);
-    return status;
+    return walk.cause == ENOENT ? STATUS_OK : walk.status;
+}
+
+Status run_folder_newest(const RunFolder *folder, int64_t before, int64_t *step, Error *error) {
+    *step = NONE;
+    FolderWalk walk = {folder->checkpoints, .error = error};
+    for (int64_t found = 0; folder_next(&walk);)
+        if (read_step(walk.name, &found) && found < before)
+            *step = size_max(*step, found);
+    return walk.cause == ENOENT ? STATUS_OK : walk.status;
 }
 
 // Judges by the nearest folder that exists.
@@ -75,11 +66,9 @@ static Status check_writable(const char *out, const char *path, Error *error) {
     char nearest[PATH_MAX];
     TRY(path_copy(nearest, path, error));
     while (!path_exists(nearest) && strcmp(nearest, ".") != 0) {
-        char *slash = strrchr(nearest, '/');
-        if (slash)
-            slash[slash == nearest] = '\0';
-        else
-            snprintf(nearest, sizeof nearest, ".");
+        char parent[PATH_MAX];
+        path_parent(parent, nearest);
+        TRY(path_copy(nearest, parent, error));
     }
     if (!path_is_folder(nearest))
         return FAIL(error, STATUS_BAD_INPUT, "--out %s: %s is not a folder; choose another", out,
@@ -127,12 +116,9 @@ static Status check_inputs(const RunFolder *folder, const Options *options, Erro
 
 Status run_folder_check_contents(const RunFolder *folder, const Options *options, Error *error) {
     TRY(check_inputs(folder, options, error));
-    Pool pool = {0};
-    StepList steps;
-    Status status = run_folder_list(folder, &pool, &steps, error);
-    pool_free(&pool);
-    TRY(status);
-    bool holds_run = steps.count > 0 || path_exists(folder->metrics) || path_exists(folder->model);
+    int64_t newest = NONE;
+    TRY(run_folder_newest(folder, INT64_MAX, &newest, error));
+    bool holds_run = newest != NONE || path_exists(folder->metrics) || path_exists(folder->model);
     if (holds_run && !options->overwrite && !options->resume)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--out %s already holds a run; give --resume auto to continue it or "

@@ -28,15 +28,19 @@ static inline const char *run_folder_history(const RunFolder *folder) {
     return path_exists(folder->earlier_metrics) ? folder->earlier_metrics : folder->metrics;
 }
 
-// These change nothing. The first refuses a folder that cannot be written; the second, one in which
-// the run would replace an input, or that holds a run without --resume or --overwrite, or a model
-// that Shardline did not write.
+// Refuses a folder that cannot be written.
 Status run_folder_check_access(const RunFolder *folder, Error *error);
+
+// Refuses a folder in which the run would replace an input, or that holds a run without --resume or
+// --overwrite, or a model that Shardline did not write.
 Status run_folder_check_contents(const RunFolder *folder, const Options *options, Error *error);
 
 // The steps that have a checkpoint, valid or not, in rising order.
 typedef ARRAY(int64_t) StepList;
 Status run_folder_list(const RunFolder *folder, Pool *pool, StepList *steps, Error *error);
+
+// Finds the greatest step below `before` that has a checkpoint, or NONE.
+Status run_folder_newest(const RunFolder *folder, int64_t before, int64_t *step, Error *error);
 
 // Removes all but the newest `keep` checkpoints, as far as the author may delete them. One that
 // will not go is noted, and stays.
@@ -45,12 +49,11 @@ Status run_folder_prune(const RunFolder *folder, int64_t keep, const Author *aut
 
 // Where a run starts from, and so which of the folder's contents no longer belong to it.
 typedef struct {
-    bool overwrite;      // later checkpoints stay for now, instead of being set aside
-    int64_t kept_step;   // checkpoints after it are later; NONE makes them all so
-    bool keeps_model;    // or else it is set aside
-    bool keeps_adapter;  // likewise
-    const char *history; // a metrics file, which need not exist
-    int64_t step;        // its lines up to this one open the new metrics
+    bool overwrite;                  // later checkpoints stay for now, instead of being set aside
+    int64_t kept_step;               // checkpoints after it are later; NONE makes them all so
+    bool keeps_model, keeps_adapter; // what is not kept is set aside
+    char history[PATH_MAX];          // a metrics file, which need not exist
+    int64_t step;                    // its lines up to this one open the new metrics
 } RunStart;
 
 // Makes way for the run, and opens its metrics. What is set aside goes to <out>/set-aside-N, which
@@ -68,7 +71,8 @@ typedef struct {
     char aside[PATH_MAX]; // empty unless its checkpoints are there
 } EarlierRun;
 
-// Each does nothing out of turn. What the second cannot delete stays.
+// Setting aside does nothing unless the run is in place, nor deleting unless it is aside. What
+// cannot be deleted stays.
 Status earlier_run_set_aside(EarlierRun *earlier, const RunFolder *folder, Error *error);
 Status earlier_run_delete(EarlierRun *earlier, const RunFolder *folder, const Progress *progress,
                           Error *error);

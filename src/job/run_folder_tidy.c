@@ -5,32 +5,28 @@
 #include "job/run_folder.h"
 #include "report/metrics.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
 #include <unistd.h>
 
-// One that names no run is taken for the folder's own.
+// A checkpoint that names no run is taken for the folder's own.
 static bool is_foreign(const char *path, const Author *author) {
     World alone = world_alone();
     Checkpoint checkpoint;
-    Error ignored;
-    bool foreign = checkpoint_open(&checkpoint, &alone, path, &ignored) == STATUS_OK &&
+    bool foreign = checkpoint_open(&checkpoint, &alone, path, IGNORED_ERROR) == STATUS_OK &&
                    checkpoint.manifest.run_id != 0 &&
                    !author_may_delete(author, manifest_stamp(&checkpoint.manifest));
     checkpoint_close(&checkpoint);
     return foreign;
 }
 
-static Status prune(const RunFolder *folder, const StepList *steps, int64_t keep,
-                    const Author *author, const Progress *progress, Error *error) {
-    for (int32_t index = 0; index < steps->count - keep; index++) {
-        char path[PATH_MAX];
-        TRY(run_folder_checkpoint(folder, steps->items[index], path, error));
-        Error cause;
-        if (!is_foreign(path, author) && checkpoint_remove(path, progress, &cause) != STATUS_OK)
-            progress_note(progress, "An old checkpoint was not removed: %s", cause.message);
-    }
+static Status prune(const RunFolder *folder, int64_t step, const Author *author,
+                    const Progress *progress, Error *error) {
+    char path[PATH_MAX];
+    TRY(run_folder_checkpoint(folder, step, path, error));
+    Error cause;
+    if (!is_foreign(path, author) && checkpoint_remove(path, progress, &cause) != STATUS_OK)
+        progress_note(progress, "An old checkpoint was not removed: %s", cause.message);
     return STATUS_OK;
 }
 
@@ -39,8 +35,8 @@ Status run_folder_prune(const RunFolder *folder, int64_t keep, const Author *aut
     Pool pool = {0};
     StepList steps;
     Status status = run_folder_list(folder, &pool, &steps, error);
-    if (status == STATUS_OK)
-        status = prune(folder, &steps, keep, author, progress, error);
+    for (int32_t index = 0; status == STATUS_OK && index < steps.count - keep; index++)
+        status = prune(folder, steps.items[index], author, progress, error);
     pool_free(&pool);
     return status;
 }
@@ -53,13 +49,13 @@ static Status name_aside(const RunFolder *folder, int32_t number, char path[PATH
 }
 
 bool run_folder_find_set_aside(const RunFolder *folder, char path[PATH_MAX]) {
-    Error ignored;
     int32_t latest = 0;
     for (int32_t number = 1;
-         name_aside(folder, number, path, &ignored) == STATUS_OK && path_exists(path); number++)
+         name_aside(folder, number, path, IGNORED_ERROR) == STATUS_OK && path_exists(path);
+         number++)
         if (folder_has(path, "model") || folder_has(path, "adapter"))
             latest = number;
-    return latest > 0 && name_aside(folder, latest, path, &ignored) == STATUS_OK;
+    return latest > 0 && name_aside(folder, latest, path, IGNORED_ERROR) == STATUS_OK;
 }
 
 // Counts the checkpoints that set_checkpoint_aside could only rename after `aside`, and with
@@ -67,24 +63,19 @@ bool run_folder_find_set_aside(const RunFolder *folder, char path[PATH_MAX]) {
 static int32_t visit_renamed(const RunFolder *folder, const char *aside, bool removes,
                              const Progress *progress) {
     char ending[64];
-    snprintf(ending, sizeof ending, ".%s", strrchr(aside, '/') + 1);
+    snprintf(ending, sizeof ending, ".%s", path_name(aside));
     int32_t count = 0;
-    DIR *entries = opendir(folder->checkpoints);
-    for (const struct dirent *entry; entries && (entry = readdir(entries));) {
-        if (!text_ends_with(entry->d_name, ending) || *entry->d_name == '.')
+    for (FolderWalk walk = {.folder = folder->checkpoints}; folder_next(&walk);) {
+        if (!text_ends_with(walk.name, ending) || *walk.name == '.')
             continue;
         count++;
-        char path[PATH_MAX];
-        Error ignored;
-        if (removes && path_join(path, folder->checkpoints, entry->d_name, &ignored) == STATUS_OK)
-            checkpoint_remove(path, progress, &ignored);
+        if (removes)
+            checkpoint_remove(walk.path, progress, IGNORED_ERROR);
     }
-    if (entries)
-        closedir(entries);
     return count;
 }
 
-// Made when it is first needed.
+// A set-aside-N folder, which is made when it is first needed.
 typedef struct {
     const RunFolder *run;
     const Progress *progress;
@@ -106,7 +97,7 @@ static Status remove_if_present(const char *path, Error *error) {
     return STATUS_OK;
 }
 
-// It gets a copy of the metrics, so that a run resumed from there has its history.
+// The folder gets a copy of the metrics, so that a run resumed from there has its history.
 static Status make_aside(Aside *aside, Error *error) {
     if (*aside->path)
         return STATUS_OK;
@@ -139,7 +130,7 @@ static Status set_checkpoint_aside(Aside *aside, int64_t step, Error *error) {
     }
     // The checkpoints may have a disk of their own.
     if (errno != EXDEV ||
-        snprintf(to, sizeof to, "%s.%s", path, strrchr(aside->path, '/') + 1) >= PATH_MAX)
+        snprintf(to, sizeof to, "%s.%s", path, path_name(aside->path)) >= PATH_MAX)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot move %s aside", path);
     return move(aside, path, to, error);
 }
@@ -175,9 +166,8 @@ static Status make_way(Aside *aside, const RunStart *start, Error *error) {
         TRY(make_aside(aside, error));
         TRY(move(aside, folder->model, aside->folder.model, error));
     }
-    Error foreign;
     if (!start->keeps_adapter && path_exists(folder->adapter) &&
-        export_check(folder->adapter, true, &foreign) == STATUS_OK) {
+        export_check(folder->adapter, true, IGNORED_ERROR) == STATUS_OK) {
         TRY(make_aside(aside, error));
         TRY(move(aside, folder->adapter, aside->folder.adapter, error));
     }

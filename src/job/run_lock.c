@@ -1,9 +1,9 @@
 // Locks a file in --out. Its random text also shows other hosts that they see that file.
 #include "job/run_lock.h"
 
+#include "base/file.h"
 #include "base/pulse.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -42,15 +42,6 @@ static size_t existing_length(const char *path) {
     return length;
 }
 
-// Empty if it cannot be read.
-static void read_owner(const char *path, char *owner, size_t capacity) {
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    ssize_t size = descriptor < 0 ? 0 : read(descriptor, owner, capacity - 1);
-    owner[size > 0 ? size : 0] = '\0';
-    if (descriptor >= 0)
-        close(descriptor);
-}
-
 static Status sign(RunLock *lock, Error *error) {
     uint64_t unique = 0;
     if (getrandom(&unique, sizeof unique, 0) < 0)
@@ -79,23 +70,29 @@ Status run_lock_take(RunLock *lock, const char *out, const Progress *progress, E
             return sign(lock, error);
         pulse_sleep(PAUSE_SECONDS);
     }
-    char owner[sizeof lock->owner];
-    read_owner(lock->file.path, owner, sizeof owner);
+    char owner[sizeof lock->owner] = "";
+    file_read_start(path, owner, sizeof owner - 1, IGNORED_ERROR);
     return FAIL(error, STATUS_BAD_INPUT,
                 "--out %s is in use by another job (%.*s); stop that job, or choose another folder",
                 out, (int)strcspn(owner, "\n"), owner);
 }
 
+// Waits for the lock's file to hold the owner's text.
+static bool shows_owner(const char *path, const char *owner) {
+    for (int attempt = 0; attempt < 4 * ATTEMPTS; attempt++) {
+        char seen[sizeof(RunLock){0}.owner] = "";
+        file_read_start(path, seen, sizeof seen - 1, IGNORED_ERROR);
+        if (strcmp(seen, owner) == 0)
+            return true;
+        pulse_sleep(PAUSE_SECONDS);
+    }
+    return false;
+}
+
 static Status find_owner(const char *out, const char *owner, int32_t rank, Error *error) {
     char path[PATH_MAX];
-    char seen[sizeof(RunLock){0}.owner] = "";
     TRY(path_join(path, out, LOCK_FILE, error));
-    for (int attempt = 0; attempt < 4 * ATTEMPTS && strcmp(seen, owner) != 0; attempt++) {
-        if (attempt > 0)
-            pulse_sleep(PAUSE_SECONDS);
-        read_owner(path, seen, sizeof seen);
-    }
-    if (strcmp(seen, owner) != 0)
+    if (!shows_owner(path, owner))
         return FAIL(error, STATUS_BAD_INPUT,
                     "--out %s is not the same folder for rank %d on %s as for rank 0 (%.*s); "
                     "every rank writes checkpoints, so choose a file system that all hosts share",

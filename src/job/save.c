@@ -1,6 +1,7 @@
 // When a job saves and exports, and what it may then remove.
 #include "job/save.h"
 
+#include "engine/ranks.h"
 #include "engine/saving.h"
 
 #include <inttypes.h>
@@ -129,25 +130,14 @@ static Status mark_finished(const Job *job, Error *error) {
     return status;
 }
 
-static Status save_after_export(Job *job, Error *error) {
-    if (job->saved_step != job->engine.counters.steps) {
-        TRY(sync_metrics(job, error));
-        Status status = job->world->rank == 0 ? mark_finished(job, error) : STATUS_OK;
-        TRY(world_agree(job->world, status, error));
-    }
-    return remove_surplus(job, error);
-}
-
 Status save_fail_diverged(Job *job, Error *error) {
-    char healthy[PATH_MAX + 32] = "";
-    char folder[PATH_MAX];
-    if (job->healthy_step != NONE &&
-        run_folder_checkpoint(&job->folder, job->healthy_step, folder, error) == STATUS_OK)
-        snprintf(healthy, sizeof healthy, ", and go on with --resume %s", folder);
-    char sequel[sizeof healthy + 128];
-    snprintf(sequel, sizeof sequel, "so no model was written; lower --lr%s%s",
-             job->engine.planning.plan.options.precision == TYPE_FP16 ? " or use --precision bf16"
-                                                                      : "",
+    char healthy[PATH_MAX] = "";
+    if (job->healthy_step != NONE)
+        run_folder_checkpoint(&job->folder, job->healthy_step, healthy, error);
+    bool fp16 = job->engine.planning.plan.options.precision == TYPE_FP16;
+    char sequel[PATH_MAX + 128];
+    snprintf(sequel, sizeof sequel, "so no model was written; lower --lr%s%s%s",
+             fp16 ? " or use --precision bf16" : "", *healthy ? ", and go on with --resume " : "",
              healthy);
     return health_fail(&job->engine, sequel, error);
 }
@@ -177,13 +167,16 @@ Status job_finish(Job *job, Error *error) {
     TRY(check_result(job, error));
     Status status =
         job->options->save_every == 0 ? set_earlier_run_aside(job, error) : save(job, error);
-    if (status == STATUS_OK) {
-        TRY(write_model(job, error));
-        return save_after_export(job, error);
+    if (status != STATUS_OK) {
+        if (write_model(job, IGNORED_ERROR) == STATUS_OK)
+            error_prefix(error, "the model is complete in %s, but the last checkpoint is not",
+                         job_result(job));
+        return status;
     }
-    Error ignored;
-    if (write_model(job, &ignored) == STATUS_OK)
-        error_prefix(error, "the model is complete in %s, but the last checkpoint is not",
-                     job_result(job));
-    return status;
+    TRY(write_model(job, error));
+    if (job->saved_step != job->engine.counters.steps) {
+        TRY(sync_metrics(job, error));
+        TRY(ON_RANK_0(job->world, mark_finished(job, error), error));
+    }
+    return remove_surplus(job, error);
 }

@@ -39,7 +39,7 @@ static Status evaluate_if_owed(Job *job, StepMetrics *metrics, Error *error) {
 }
 
 // Each rank has its own clock and signals, so the ranks decide together.
-static Status confer(Job *job, StepMetrics *metrics, bool *due_by_clock, Error *error) {
+static Status record(Job *job, StepMetrics *metrics, bool *due_by_clock, Error *error) {
     activity_set(job->world->activity, "recording metrics");
     int64_t views[] = {machine_peak_memory(), save_is_due_by_clock(job),
                        job->stop.wanted && *job->stop.wanted};
@@ -48,12 +48,8 @@ static Status confer(Job *job, StepMetrics *metrics, bool *due_by_clock, Error *
     metrics->peak_memory = views[0];
     *due_by_clock = views[1];
     job->stop.agreed = views[2];
-    return STATUS_OK;
-}
 
-static Status record(Job *job, StepMetrics *metrics, bool *due_by_clock, Error *error) {
-    TRY(confer(job, metrics, due_by_clock, error));
-    Status status = job->metrics.open ? metrics_append(&job->metrics, metrics, error) : STATUS_OK;
+    status = job->metrics.open ? metrics_append(&job->metrics, metrics, error) : STATUS_OK;
     job->unrecorded = status == STATUS_OK ? (StepMetrics){0} : *metrics;
     plots_add(&job->plots, metrics);
     return world_agree(job->world, status, error);
@@ -80,9 +76,8 @@ Status job_step(Job *job, StepMetrics *metrics, Error *error) {
         status = evaluate_if_owed(job, metrics, error);
     bool due_by_clock = false;
     if (status != STATUS_OK) {
-        Error ignored;
         if (!job->engine.broken)
-            record(job, metrics, &due_by_clock, &ignored);
+            record(job, metrics, &due_by_clock, IGNORED_ERROR);
         return status;
     }
     TRY(record(job, metrics, &due_by_clock, error));

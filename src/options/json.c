@@ -16,16 +16,15 @@ static Status set_scalar(const Option *option, Options *options, const json_t *v
         snprintf(number, sizeof number, "%" JSON_INTEGER_FORMAT, json_integer_value(value));
     else if (json_is_real(value))
         snprintf(number, sizeof number, "%.17g", json_real_value(value));
-    else if (json_is_boolean(value) && option->kind != VALUE_TEXT && option->kind != VALUE_LIST)
+    else if (json_is_boolean(value) && !option_holds_text(option))
         text = json_is_true(value) ? "on" : "off";
     else
         return FAIL(error, STATUS_BAD_INPUT, "--%s takes a string or a number", option->name);
     return option_parse(option, options, text, error);
 }
 
-Status options_set_json(Options *options, const char *name, const json_t *value, Error *error) {
-    const Option *option = NULL;
-    TRY(option_find(name + strspn(name, "-"), options->command, &option, error));
+Status option_parse_json(const Option *option, Options *options, const json_t *value,
+                         Error *error) {
     if (option->command_line_only)
         return FAIL(error, STATUS_BAD_INPUT, "--%s belongs on the command line", option->name);
     TRY(option_reset(option, options, error));
@@ -41,15 +40,14 @@ Status options_set_json(Options *options, const char *name, const json_t *value,
 Status options_from_json(Options *options, json_t *object, Error *error) {
     TRY(options_init(options, COMMAND_TRAIN, error));
     for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at)) {
-        const char *name = json_object_iter_key(at);
         const Option *option = NULL;
-        if (option_find(name, COMMAND_TRAIN, &option, error) == STATUS_OK)
-            TRY(options_set_json(options, name, json_object_iter_value(at), error));
+        if (option_find(json_object_iter_key(at), COMMAND_TRAIN, &option, error) == STATUS_OK)
+            TRY(option_parse_json(option, options, json_object_iter_value(at), error));
     }
     return STATUS_OK;
 }
 
-static json_t *list_to_json(const TextList *list) {
+static json_t *list_to_json(const Names *list) {
     json_t *array = json_array();
     for (int32_t index = 0; index < list->count; index++)
         array = json_with_item(array, json_path(list->items[index]));
@@ -78,8 +76,7 @@ static json_t *value_to_json(const Option *option, const Options *options) {
 
 json_t *options_to_json(const Options *options) {
     json_t *object = json_object();
-    for (int32_t index = 0; index < option_count; index++) {
-        const Option *option = &option_table[index];
+    for (const Option *option = option_table; option < option_table + option_count; option++) {
         if (!option_is_recorded(option, options))
             continue;
         char key[64];

@@ -2,7 +2,6 @@
 #include "options/table.h"
 
 #include "base/path.h"
-#include "base/size.h"
 #include "base/spelling.h"
 
 #include <inttypes.h>
@@ -10,15 +9,9 @@
 #include <strings.h>
 
 const char *command_name(Command command) {
-    if (command == COMMAND_LIBRARY)
-        return "the library";
-    if (command == COMMAND_EXPORT)
-        return "export";
-    if (command == COMMAND_GENERATE)
-        return "generate";
-    if (command == COMMAND_TOKENIZE)
-        return "tokenize";
-    return command == COMMAND_TRAIN ? "train" : command == COMMAND_PLAN ? "plan" : "eval";
+    static const char *const by_bit[] = {"train",    "plan",   "eval",       "generate",
+                                         "tokenize", "export", "the library"};
+    return by_bit[ffs((int)command) - 1];
 }
 
 const Option *option_named(const char *name) {
@@ -66,25 +59,16 @@ void options_free(Options *options) {
     pool_free(&options->pool);
 }
 
-static Status copy_texts(const Option *option, Options *copy, const Options *options,
-                         Error *error) {
-    const void *field = option_field(option, options);
-    if (option->kind == VALUE_TEXT && *(const char *const *)field)
-        return option_parse(option, copy, *(const char *const *)field, error);
-    if (option->kind != VALUE_LIST)
-        return STATUS_OK;
-    const TextList *list = field;
-    *(TextList *)((char *)copy + option->offset) = (TextList){0};
-    for (int32_t index = 0; index < list->count; index++)
-        TRY(option_parse(option, copy, list->items[index], error));
-    return STATUS_OK;
-}
-
 Status options_copy(Options *copy, const Options *options, Error *error) {
     *copy = *options;
     copy->pool = (Pool){0};
-    for (int32_t index = 0; index < option_count; index++)
-        TRY(copy_texts(&option_table[index], copy, options, error));
+    for (const Option *option = option_table; option < option_table + option_count; option++) {
+        if (option->kind == VALUE_LIST)
+            *(Names *)((char *)copy + option->offset) = (Names){0};
+        Names texts = option_texts(option, options);
+        for (int32_t index = 0; index < texts.count; index++)
+            TRY(option_parse(option, copy, texts.items[index], error));
+    }
     memcpy(copy->given, options->given, sizeof copy->given);
     return STATUS_OK;
 }
@@ -134,7 +118,7 @@ static Status check_below_one(const char *name, double value, Error *error) {
                             : FAIL(error, STATUS_BAD_INPUT, "--%s must be below 1", name);
 }
 
-static bool is_random(const TextList *data) {
+static bool is_random(const Names *data) {
     return data->count == 1 && strcmp(data->items[0], "random") == 0;
 }
 
@@ -145,7 +129,7 @@ static Status check_data(const Options *options, Error *error) {
                     "give --text-field, or --prompt-field and --completion-field, not both");
     if (training && is_random(&options->data) && options->steps == AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "--data random has no end; give --steps");
-    const TextList *eval_data =
+    const Names *eval_data =
         options->command == COMMAND_EVAL ? &options->data : &options->eval_data;
     if (is_random(eval_data) && options->eval_rows == AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "random data has no end; give --eval-rows");

@@ -14,14 +14,12 @@ typedef enum {
     COMMAND_GENERATE = 8,
     COMMAND_TOKENIZE = 16,
     COMMAND_EXPORT = 32,
-    COMMAND_LIBRARY = 64, // no word of the command line: a trainer whose caller has the loop
+    COMMAND_LIBRARY = 64, // not a command that can be typed: a trainer whose caller has the loop
 } Command;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 
 enum { MAX_SEQ_LEN = 1 << 24, MAX_OPTIONS = 128 };
-
-typedef ARRAY(const char *) TextList;
 
 // A number that is left to be worked out holds AUTO, and a text that was not given is NULL.
 // The front doors fill this in, and what lies below them only reads it.
@@ -33,7 +31,7 @@ typedef struct {
     const char *model, *tokenizer, *end_token;
     bool from_scratch;
 
-    TextList data, eval_data;
+    Names data, eval_data;
     int64_t token_type; // a TokenType
     int64_t seq_len, batch_size, seed;
     bool shuffle, packing;
@@ -45,7 +43,7 @@ typedef struct {
     int64_t schedule;  // a ScheduleKind
     double epochs, lr, beta1, beta2, adam_eps, weight_decay, min_lr_ratio, clip, dropout;
 
-    TextList freeze;
+    Names freeze;
     int64_t lora_rank; // 0 for no LoRA
     double lora_alpha, lora_dropout;
     const char *lora_targets;
@@ -55,7 +53,7 @@ typedef struct {
     int64_t ranks, threads;
     double timeout;
 
-    // As in PlanOptions.
+    // PlanOptions explains the members of this group.
     int64_t sharding, shard_group, reshard_after_forward, forward_prefetch, backward_prefetch;
     int64_t micro_batch, recompute, recompute_group, precision, reduce_precision, offload;
     bool sharding_reshards; // --sharding was given by a name that means --reshard-after-forward
@@ -87,14 +85,11 @@ typedef struct {
 Status options_init(Options *options, Command command, Error *error);
 void options_free(Options *options);
 
-// With texts of its own. Call options_free on it, even on failure.
+// Makes a copy with texts of its own. Call options_free on it, even on failure.
 Status options_copy(Options *copy, const Options *options, Error *error);
 
 // `name` is without dashes in front. A list gains the value; any other option is replaced.
 Status options_set(Options *options, const char *name, const char *value, Error *error);
-
-// Likewise for a JSON value, which replaces a list too. A null restores the default.
-Status options_set_json(Options *options, const char *name, const json_t *value, Error *error);
 
 // A front door's last step: sets what --sharding implies.
 Status options_complete(Options *options, Error *error);
@@ -109,7 +104,7 @@ Tuning options_tuning(const Options *options); // refers to the options' texts
 bool options_resume_is_auto(const Options *options);
 bool options_start_at_random(const Options *options); // --from-scratch, or a lone config as --model
 double options_learning_rate(const Options *options); // --lr, or its default
-double options_loss_scale(const Options *options, DataType precision); // likewise
+double options_loss_scale(const Options *options, DataType precision); // or its default
 
 // Every value, in the form of a config file. NULL when memory runs out.
 json_t *options_to_json(const Options *options);
@@ -118,6 +113,6 @@ json_t *options_to_json(const Options *options);
 // options_free afterwards, even on failure.
 Status options_from_json(Options *options, json_t *object, Error *error);
 
-// Parts of `wrap` and `recompute_modules`, whose values are a number or a pattern.
+// These read --wrap and --recompute-modules, whose values may be a number or a pattern.
 Status options_read_wrap(const char *wrap, PlanOptions *plan, Error *error);
 bool options_read_count(const char *text, int64_t *count); // digits only

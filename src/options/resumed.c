@@ -7,43 +7,27 @@
 #include "options/table.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
-// Neither kind may change. The first decide what the saved state means, and the second what the
-// command's place in its data does.
-static const char *const state_options[] = {"optimizer", "lora-rank", "lora-alpha", "lora-targets",
-                                            NULL};
-static const char *const loop_options[] = {"from-scratch", "seq-len",  "batch-size", "shuffle",
-                                           "seed",         "overlong", NULL};
+// clang-format off
+// These decide what the saved state means, so they may not change.
+static const char *const state_options[] = {
+    "optimizer", "lora-rank", "lora-alpha", "lora-targets", NULL};
 
-static const char *const stated_options[] = {"steps",
-                                             "lr",
-                                             "beta1",
-                                             "beta2",
-                                             "adam-eps",
-                                             "weight-decay",
-                                             "schedule",
-                                             "warmup-steps",
-                                             "min-lr-ratio",
-                                             "clip",
-                                             "dropout",
-                                             "lora-dropout",
-                                             "precision",
-                                             "loss-scale",
-                                             "reduce-precision",
-                                             "export-precision",
-                                             "packing",
-                                             NULL};
+// These decide what the saved place in the data means, so the command may not change them.
+static const char *const loop_options[] = {
+    "from-scratch", "seq-len", "batch-size", "shuffle", "seed", "overlong", NULL};
+
+// These alter the training, so a change is stated.
+static const char *const stated_options[] = {
+    "steps", "lr", "beta1", "beta2", "adam-eps", "weight-decay", "schedule", "warmup-steps",
+    "min-lr-ratio", "clip", "dropout", "lora-dropout", "precision", "loss-scale",
+    "reduce-precision", "export-precision", "packing", NULL};
 
 // These belong to one command, not to the run.
-static const char *const passing_options[] = {"out",   "overwrite", "resume", "stop-after",
-                                              "trace", "epochs",    NULL};
-
-// options_with_saved_plan has these, since they may no longer fit.
-static const char *const planned_options[] = {
-    "micro-batch",      "recompute",         "recompute-modules", "reshard-after-forward",
-    "forward-prefetch", "backward-prefetch", "offload",           NULL};
+static const char *const passing_options[] = {
+    "out", "overwrite", "resume", "stop-after", "trace", "epochs", NULL};
+// clang-format on
 
 static const char *const field_options[] = {"text-field", "prompt-field", "completion-field", NULL};
 
@@ -53,7 +37,8 @@ static bool is_among(const char *name, const char *const *names) {
     return *names != NULL;
 }
 
-// Whether the saved value still means what it did, given what the user has changed.
+// Whether the saved value still means what it did, given what the user has changed. The planner's
+// choices may no longer fit, so they are left to options_with_saved_plan.
 static bool carries_over(const char *name, const Options *given, const Options *saved) {
     if (is_among(name, passing_options) || is_among(name, planned_options))
         return false;
@@ -85,10 +70,10 @@ static void locate(const Option *option, Options *options, const char *saved_in)
         *path = locate_path(*path, saved_in, &options->pool);
         return;
     }
-    TextList saved = *(TextList *)field;
-    *(TextList *)field = (TextList){0};
+    Names saved = *(Names *)field;
+    *(Names *)field = (Names){0};
     for (int32_t index = 0; index < saved.count; index++)
-        ARRAY_PUSH(&options->pool, (TextList *)field,
+        ARRAY_PUSH(&options->pool, (Names *)field,
                    locate_path(saved.items[index], saved_in, &options->pool));
 }
 
@@ -167,31 +152,14 @@ typedef struct {
 } Change;
 
 // 0.001 reads better than all its digits, unless that hides the change.
-static void shorten_reals(Change *change) {
-    Change brief = *change;
-    if (strcmp(brief.before.text, "auto") != 0)
-        snprintf(brief.before.text, sizeof brief.before.text, "%.12g",
-                 strtod(change->before.text, NULL));
-    snprintf(brief.after.text, sizeof brief.after.text, "%.12g", strtod(change->after.text, NULL));
-    if (strcmp(brief.before.text, brief.after.text) != 0)
-        *change = brief;
-}
-
 static bool find_change(const char *name, const Options *options, const Options *saved,
                         Change *change) {
     const Option *option = option_named(name);
-    *change = (Change){option_format(option, saved), option_format(option, options)};
-    bool changed = strcmp(change->before.text, change->after.text) != 0;
-    if (changed && option->kind == VALUE_REAL)
-        shorten_reals(change);
-    return changed;
-}
-
-static bool same_list(const TextList *a, const TextList *b) {
-    for (int32_t i = 0; a->count == b->count && i < a->count; i++)
-        if (strcmp(a->items[i], b->items[i]) != 0)
-            return false;
-    return a->count == b->count;
+    *change =
+        (Change){option_format_briefly(option, saved), option_format_briefly(option, options)};
+    if (strcmp(change->before.text, change->after.text) == 0)
+        *change = (Change){option_format(option, saved), option_format(option, options)};
+    return strcmp(change->before.text, change->after.text) != 0;
 }
 
 static void list_changes(const char *const *names, const Options *options, const Options *saved,
@@ -211,7 +179,7 @@ Status options_refuse_changes(const Options *options, const Options *saved, bool
     if (has_data)
         list_changes(loop_options, options, saved, list, sizeof list);
     list_changes(state_options, options, saved, list, sizeof list);
-    if (!*list && !same_list(&options->freeze, &saved->freeze))
+    if (!*list && !option_is_same(option_named("freeze"), options, saved))
         snprintf(list, sizeof list, "%s --freeze", saved->freeze.count > 0 ? "another" : "no");
     if (!*list)
         return STATUS_OK;
@@ -236,7 +204,8 @@ int32_t options_note_changes(const Options *options, const Options *saved,
     return count;
 }
 
-// At a constant learning rate, a longer run passes through the shorter one's weights.
+// Checkpoints store the hash, so the lists keep their order. At a constant learning rate, a longer
+// run passes through the shorter one's weights.
 uint64_t options_hash_training(const Options *options, uint64_t hash) {
     const char *const *const kinds[] = {state_options, loop_options, stated_options};
     for (int32_t kind = 0; kind < COUNT_OF(kinds); kind++)

@@ -10,8 +10,8 @@
 Status options_merge(Options *merged, const Options *given, const Options *saved,
                      const char *saved_in, const Progress *progress, Error *error);
 
-// A borrowing copy in which what is left to the planner has its saved value: all of it, or only
-// what the user had chosen.
+// Returns a borrowing copy in which options that are left to the planner have their saved values:
+// `all` of them, or only those that the user had chosen.
 Options options_with_saved_plan(const Options *options, const Options *saved, bool all);
 
 // Refuses changes after which the saved state would mean something else, or, if `has_data`, the

@@ -303,3 +303,7 @@ const Option option_table[] = {
 
 _Static_assert(COUNT_OF(option_table) <= MAX_OPTIONS, "raise MAX_OPTIONS");
 const int32_t option_count = COUNT_OF(option_table);
+
+const char *const planned_options[] = {
+    "micro-batch",      "recompute",         "recompute-modules", "reshard-after-forward",
+    "forward-prefetch", "backward-prefetch", "offload",           NULL};

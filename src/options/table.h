@@ -3,7 +3,7 @@
 
 #include "options/options.h"
 
-// Each says which type the option's field has.
+// A kind decides the type of the option's field.
 typedef enum {
     VALUE_FLAG,    // bool; naming it turns it on
     VALUE_SWITCH,  // bool; on or off
@@ -13,7 +13,7 @@ typedef enum {
     VALUE_SET,     // int64_t; comma-separated choices, whose values are bits
     VALUE_REAL,    // double
     VALUE_TEXT,    // const char *
-    VALUE_LIST,    // TextList
+    VALUE_LIST,    // Names
 } ValueKind;
 
 typedef struct {
@@ -39,20 +39,25 @@ typedef struct {
 
 extern const Option option_table[];
 extern const int32_t option_count;
+extern const char *const planned_options[]; // what the planner may choose; ends with NULL
 
 const Option *option_named(const char *name); // one of the table's own names
 
 // Takes `_` for `-`. Refuses a name that is unknown, or not for this command.
 Status option_find(const char *name, Command command, const Option **option, Error *error);
 
-// The first marks the option as given, and the second as not.
+// Parsing marks the option as given, and resetting as not given.
 Status option_parse(const Option *option, Options *options, const char *value, Error *error);
 Status option_reset(const Option *option, Options *options, Error *error); // to its default
+
+// Replaces a value, even a list, with one from JSON. A null restores the default.
+Status option_parse_json(const Option *option, Options *options, const json_t *value, Error *error);
 
 // Makes the value that of `from`, whose texts it borrows.
 void option_borrow(const Option *option, Options *options, const Options *from);
 
 bool option_is_open(const Option *option, const Options *options); // not given, or given as auto
+bool option_is_same(const Option *option, const Options *a, const Options *b);
 
 // The value as it would be typed, for any kind but a list.
 typedef struct {
@@ -61,6 +66,12 @@ typedef struct {
 
 OptionText option_format(const Option *option, const Options *options);
 
+// Formats a value for people to read, with a real rounded to 12 digits.
+OptionText option_format_briefly(const Option *option, const Options *options);
+
+// The values of a list, or the one value of a text that is set. Other kinds of option have none.
+Names option_texts(const Option *option, const Options *options);
+
 // "a, b, c", without aliases or with them alone.
 OptionText option_list_choices(const Option *option, bool aliases);
 
@@ -68,6 +79,10 @@ const char *command_name(Command command);
 
 static inline const void *option_field(const Option *option, const Options *options) {
     return (const char *)options + option->offset;
+}
+
+static inline bool option_holds_text(const Option *option) {
+    return option->kind == VALUE_TEXT || option->kind == VALUE_LIST;
 }
 
 // Whether the option is listed among the settings of a plan or a run.

@@ -44,19 +44,19 @@ const Alias alias_table[ALIAS_COUNT] = {
 // TrainingArguments of transformers 4 and 5, and the flags of its language-modelling script. The
 // first pattern that matches decides.
 static const struct {
-    const char *patterns; // globs, with spaces between
+    const char *patterns; // globs, with bars between
     const char *advice;
 } refusals[] = {
-    {"train_file data_path", "give --data"},
+    {"train_file|data_path", "give --data"},
     {"validation_file", "give --eval-data"},
-    {"dataset_name dataset_config_name streaming", "give files as --data"},
+    {"dataset_name|dataset_config_name|streaming", "give files as --data"},
     {"validation_split_percentage", "give separate files as --eval-data"},
-    {"block_size max_seq_length model_max_length max_length", "give --seq-len"},
+    {"block_size|max_seq_length|model_max_length|max_length", "give --seq-len"},
     {"tokenizer_name", "give --tokenizer"},
-    {"config_name model_type", "give --model with --from-scratch"},
+    {"config_name|model_type", "give --model with --from-scratch"},
     {"model_revision", "give --model owner/name@revision"},
     {"cache_dir", "set HF_HOME"},
-    {"torch_dtype dtype", "give --precision or --export-precision"},
+    {"torch_dtype|dtype", "give --precision or --export-precision"},
     {"overwrite_output_dir", "give --overwrite"},
     {"warmup_ratio", "give --warmup-steps"},
     {"lr_scheduler_kwargs", "give --min-lr-ratio for a floor"},
@@ -66,57 +66,48 @@ static const struct {
     {"adam_epsilon", "give --adam-eps"},
     {"data_seed", "give --seed"},
     {"train_sampling_strategy", "give --shuffle"},
-    {"group_by_length length_column_name", "see --packing"},
+    {"group_by_length|length_column_name", "see --packing"},
     {"auto_find_batch_size", "give --batch-size, and the planner fits it"},
-    {"do_eval eval_on_start", "give --eval-data"},
-    {"eval_steps eval_strategy evaluation_strategy", "give --eval-every"},
+    {"do_eval|eval_on_start", "give --eval-data"},
+    {"eval_steps|eval_strategy|evaluation_strategy", "give --eval-every"},
     {"max_eval_samples", "give --eval-rows"},
-    {"save_strategy save_only_model", "give --save-every"},
+    {"save_strategy|save_only_model", "give --save-every"},
     {"save_total_limit", "give --keep"},
-    {"use_cpu no_cuda", "give --device"},
+    {"use_cpu|no_cuda", "give --device"},
     {"ddp_timeout", "give --timeout"},
     {"gradient_checkpointing_kwargs", "give --recompute"},
     {"fsdp_*", "give --wrap, --sharding and the like"},
-    {"deepspeed sharded_ddp", "give --sharding and --offload"},
+    {"deepspeed|sharded_ddp", "give --sharding and --offload"},
     {"lora_r", "give --lora-rank"},
     {"lora_target_modules", "give --lora-targets"},
-    {"logging_* report_to", "metrics.jsonl and tensorboard/ have every step"},
-    {"do_train local_rank log_level* log_on_each_node disable_tqdm run_name project trackio_* "
-     "torch_compile* torch_empty_cache_steps use_liger_kernel liger_kernel_config use_cache "
-     "per_device_eval_batch_size prediction_loss_only eval_accumulation_steps "
-     "eval_do_concat_batches eval_use_gather_object include_* average_tokens_across_devices "
-     "save_safetensors enable_jit_checkpoint full_determinism accelerator_config ddp_* "
-     "remove_unused_columns skip_memory_metrics trust_remote_code low_cpu_mem_usage "
-     "attn_implementation preprocessing_num_workers overwrite_cache", NOT_NEEDED},
+    {"logging_*|report_to", "metrics.jsonl and tensorboard/ have every step"},
+    {"do_train|local_rank|log_level*|log_on_each_node|disable_tqdm|run_name|project|trackio_*|"
+     "torch_compile*|torch_empty_cache_steps|use_liger_kernel|liger_kernel_config|use_cache|"
+     "per_device_eval_batch_size|prediction_loss_only|eval_accumulation_steps|"
+     "eval_do_concat_batches|eval_use_gather_object|include_*|average_tokens_across_devices|"
+     "save_safetensors|enable_jit_checkpoint|full_determinism|accelerator_config|ddp_*|"
+     "remove_unused_columns|skip_memory_metrics|trust_remote_code|low_cpu_mem_usage|"
+     "attn_implementation|preprocessing_num_workers|overwrite_cache", NOT_NEEDED},
     {"dataloader_drop_last", NOT_BUILT},
     {"dataloader_*", NOT_NEEDED},
-    {"do_predict tf32 bf16_full_eval fp16_* label_* neftune_noise_alpha optim_* eval_delay "
-     "batch_eval_metrics save_on_each_node push_to_hub* hub_* load_best_model_at_end "
-     "metric_for_best_model greater_is_better ignore_data_skip restore_callback_states_* "
-     "parallelism_config max_train_samples debug", NOT_BUILT},
+    {"do_predict|tf32|bf16_full_eval|fp16_*|label_*|neftune_noise_alpha|optim_*|eval_delay|"
+     "batch_eval_metrics|save_on_each_node|push_to_hub*|hub_*|load_best_model_at_end|"
+     "metric_for_best_model|greater_is_better|ignore_data_skip|restore_callback_states_*|"
+     "parallelism_config|max_train_samples|debug", NOT_BUILT},
 };
 // clang-format on
-
-static bool matches_any(const char *patterns, const char *name) {
-    while (*patterns) {
-        char pattern[64];
-        int length = (int)strcspn(patterns, " ");
-        snprintf(pattern, sizeof pattern, "%.*s", length, patterns);
-        if (fnmatch(pattern, name, 0) == 0)
-            return true;
-        patterns += length + (patterns[length] == ' ');
-    }
-    return false;
-}
 
 static const char *find_advice(const char *typed) {
     char name[128];
     snprintf(name, sizeof name, "%s", typed);
     for (char *dash = strchr(name, '-'); dash; dash = strchr(dash, '-'))
         *dash = '_';
-    for (int32_t index = 0; index < COUNT_OF(refusals); index++)
-        if (matches_any(refusals[index].patterns, name))
+    for (int32_t index = 0; index < COUNT_OF(refusals); index++) {
+        char any_of[1024];
+        snprintf(any_of, sizeof any_of, "@(%s)", refusals[index].patterns);
+        if (fnmatch(any_of, name, FNM_EXTMATCH) == 0)
             return refusals[index].advice;
+    }
     return NULL;
 }
 
@@ -133,12 +124,10 @@ static const char *nearest_alias(const char *typed) {
 
 Status meaning_find(const char *name, Command command, Meaning *meaning, Error *error) {
     *meaning = (Meaning){0};
-    const Option *option = NULL;
-    Status status = option_find(name, command, &option, error);
-    if (status == STATUS_OK) {
-        meaning->option = option;
+    Status status = option_find(name, command, &meaning->option, error);
+    if (status == STATUS_OK)
         return STATUS_OK;
-    }
+    meaning->option = NULL;
     bool training = ((int)command & ALIAS_COMMANDS) != 0;
     for (const Alias *alias = alias_table; alias < alias_table + ALIAS_COUNT; alias++) {
         if (!spelling_matches(name, alias->name, false))

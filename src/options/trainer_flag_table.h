@@ -40,7 +40,7 @@ typedef struct {
     const char *advice; // for a flag of Trainer's that is refused
 } Meaning;
 
-// As option_find, but train and plan also know Trainer's names.
+// Finds an option by its name, or for train and plan also one of Trainer's flags.
 Status meaning_find(const char *name, Command command, Meaning *meaning, Error *error);
 
 static inline bool alias_may_stand_alone(const Alias *alias) {

@@ -1,7 +1,6 @@
 // One option's value, from text and back to it.
 #include "options/table.h"
 
-#include "base/size.h"
 #include "base/spelling.h"
 
 #include <errno.h>
@@ -127,18 +126,23 @@ static Status parse_bytes(const Option *option, const char *text, int64_t *value
     return check_range(option, text, (double)*value, error);
 }
 
-static Status parse_text(const Option *option, Options *options, const char *text,
-                         const char **value, Error *error) {
+static Status set_text(const Option *option, Options *options, const char *text, Error *error) {
     if (!*text)
         return FAIL(error, STATUS_BAD_INPUT, "--%s needs a value that is not empty", option->name);
-    *value = pool_copy_text(&options->pool, text);
-    return *value ? STATUS_OK : FAIL_NO_MEMORY(error);
+    void *field = (char *)options + option->offset;
+    const char *copy = pool_copy_text(&options->pool, text);
+    if (!copy)
+        return FAIL_NO_MEMORY(error);
+    if (option->kind == VALUE_LIST)
+        return ARRAY_PUSH(&options->pool, (Names *)field, copy) ? STATUS_OK : FAIL_NO_MEMORY(error);
+    *(const char **)field = copy;
+    return STATUS_OK;
 }
 
 static void clear(const Option *option, Options *options) {
     void *field = (char *)options + option->offset;
     if (option->kind == VALUE_LIST)
-        ((TextList *)field)->count = 0;
+        ((Names *)field)->count = 0;
     else if (option->kind == VALUE_TEXT)
         *(const char **)field = NULL;
     else if (option->kind == VALUE_REAL)
@@ -150,8 +154,7 @@ static void clear(const Option *option, Options *options) {
 // Options whose default is worked out take the word too, unless it could name a file.
 static bool means_auto(const Option *option, const char *text) {
     bool names_file =
-        option->kind == VALUE_LIST ||
-        (option->kind == VALUE_TEXT && option->offset != offsetof(Options, recompute_modules));
+        option_holds_text(option) && option->offset != offsetof(Options, recompute_modules);
     return !option->initial && !names_file && strcasecmp(text, "auto") == 0;
 }
 
@@ -163,7 +166,6 @@ static Status parse(const Option *option, Options *options, const char *value, E
     void *field = (char *)options + option->offset;
     int64_t integer = 0;
     double real = 0;
-    const char *text = NULL;
     switch (option->kind) {
     case VALUE_FLAG:
     case VALUE_SWITCH:
@@ -175,13 +177,8 @@ static Status parse(const Option *option, Options *options, const char *value, E
         *(double *)field = real;
         return STATUS_OK;
     case VALUE_TEXT:
-        TRY(parse_text(option, options, value, &text, error));
-        *(const char **)field = text;
-        return STATUS_OK;
     case VALUE_LIST:
-        TRY(parse_text(option, options, value, &text, error));
-        return ARRAY_PUSH(&options->pool, (TextList *)field, text) ? STATUS_OK
-                                                                   : FAIL_NO_MEMORY(error);
+        return set_text(option, options, value, error);
     case VALUE_INTEGER:
         TRY(parse_integer(option, value, &integer, error));
         break;
@@ -228,15 +225,24 @@ void option_borrow(const Option *option, Options *options, const Options *from) 
         [VALUE_INTEGER] = sizeof(int64_t), [VALUE_BYTES] = sizeof(int64_t),
         [VALUE_CHOICE] = sizeof(int64_t),  [VALUE_SET] = sizeof(int64_t),
         [VALUE_REAL] = sizeof(double),     [VALUE_TEXT] = sizeof(const char *),
-        [VALUE_LIST] = sizeof(TextList),
+        [VALUE_LIST] = sizeof(Names),
     };
     memcpy((char *)options + option->offset, option_field(option, from), sizes[option->kind]);
 }
 
 bool option_is_open(const Option *option, const Options *options) {
-    bool names_file = option->kind == VALUE_TEXT || option->kind == VALUE_LIST;
     return !options->given[option - option_table] ||
-           (!names_file && strcmp(option_format(option, options).text, "auto") == 0);
+           (!option_holds_text(option) && strcmp(option_format(option, options).text, "auto") == 0);
+}
+
+bool option_is_same(const Option *option, const Options *a, const Options *b) {
+    if (!option_holds_text(option))
+        return strcmp(option_format(option, a).text, option_format(option, b).text) == 0;
+    Names one = option_texts(option, a), other = option_texts(option, b);
+    for (int32_t index = 0; one.count == other.count && index < one.count; index++)
+        if (strcmp(one.items[index], other.items[index]) != 0)
+            return false;
+    return one.count == other.count;
 }
 
 static OptionText format_integer(const Option *option, int64_t value) {
@@ -265,4 +271,19 @@ OptionText option_format(const Option *option, const Options *options) {
     else if (option->kind != VALUE_REAL && option->kind != VALUE_TEXT)
         out = format_integer(option, *(const int64_t *)field);
     return out;
+}
+
+OptionText option_format_briefly(const Option *option, const Options *options) {
+    const void *field = option_field(option, options);
+    OptionText out = option_format(option, options);
+    if (option->kind == VALUE_REAL && *(const double *)field != AUTO)
+        snprintf(out.text, sizeof out.text, "%.12g", *(const double *)field);
+    return out;
+}
+
+Names option_texts(const Option *option, const Options *options) {
+    if (option->kind == VALUE_LIST)
+        return *(const Names *)option_field(option, options);
+    const char **text = (const char **)option_field(option, options);
+    return (Names){.items = text, .count = option->kind == VALUE_TEXT && *text};
 }

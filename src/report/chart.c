@@ -107,8 +107,8 @@ void chart_end_drawing(FILE *out) {
     fputs("</svg>\n", out);
 }
 
-void chart_end(FILE *out) {
-    fputs("</svg>\n", out);
+void chart_begin_legend(FILE *out) {
+    fputs("</svg>\n<ul class=\"legend\">\n", out);
 }
 
 void chart_add_key(FILE *out, int32_t colour, const char *name, const char *figure) {

@@ -33,7 +33,7 @@ void chart_begin(FILE *out, const char *label, int32_t pixels_high, Axis x);
 void chart_add_scale(FILE *out, Axis y); // optional
 void chart_begin_drawing(FILE *out);
 void chart_end_drawing(FILE *out);
-void chart_end(FILE *out);
+void chart_begin_legend(FILE *out); // ends the chart, and opens a list that the caller closes
 
-// An item of <ul class="legend">, for what has the class c<colour>, from c0 to c10.
+// Adds an item to the legend, for what has the class c<colour>, from c0 to c10.
 void chart_add_key(FILE *out, int32_t colour, const char *name, const char *figure);

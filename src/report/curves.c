@@ -188,9 +188,7 @@ static void draw_section(FILE *out, const Curves *curves, CurveKind kind) {
     chart_end_drawing(out);
     if (with_eval)
         draw_dots(&plot, CURVE_EVAL_LOSS);
-    chart_end(out);
-
-    fputs("<ul class=\"legend\">\n", out);
+    chart_begin_legend(out);
     chart_add_key(out, styles[kind].colour, styles[kind].name, "");
     if (with_eval)
         chart_add_key(out, styles[CURVE_EVAL_LOSS].colour, styles[CURVE_EVAL_LOSS].name, "");

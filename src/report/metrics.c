@@ -7,60 +7,50 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
-enum { LONGEST_LINE = 1024, BLOCK_BYTES = 16 * LONGEST_LINE };
+#define OPENING "{\"step\":"
 
-static const char opening[] = "{\"step\":";
+enum { LONGEST_LINE = 16 << 10 };
 
-static Status append(File *file, const char *lines, int64_t size, Error *error) {
-    TRY(file_write(file, file->size, lines, size, error));
-    file->size += size;
-    return STATUS_OK;
+static Status open_walk(MetricsWalk *walk) {
+    File file;
+    TRY(file_open(&file, walk->path, walk->error));
+    walk->file = fdopen(file.descriptor, "r");
+    if (walk->file)
+        return STATUS_OK;
+    file_close(&file);
+    return FAIL_NO_MEMORY(walk->error);
 }
 
-// Returns 0 for a line that a crash has torn or filled with zeros. `end` is its newline.
-static int64_t step_of(const char *line, const char *end) {
-    bool whole = text_starts_with(line, opening) && end[-1] == '}' &&
-                 !memchr(line, '\0', (size_t)(end - line));
-    return whole ? strtoll(line + strlen(opening), NULL, 10) : 0;
-}
-
-static Status copy_lines(File *file, const File *history, int64_t last_step, Error *error) {
-    int64_t previous = 0;
-    for (int64_t offset = 0; offset < history->size;) {
-        char block[BLOCK_BYTES + 1];
-        int64_t size = size_min(BLOCK_BYTES, history->size - offset);
-        TRY(file_read(history, offset, block, size, error));
-        block[size] = '\0';
-        int64_t used = 0;
-        int64_t kept = 0;
-        for (const char *end; (end = memchr(block + used, '\n', (size_t)(size - used)));) {
-            int64_t step = step_of(block + used, end);
-            int64_t length = end + 1 - (block + used);
-            if (step > previous && step <= last_step) {
-                memmove(block + kept, block + used, (size_t)length);
-                kept += length;
-                previous = step;
-            }
-            used += length;
+// Finds the next line whose step is later than the one before, and at most `last_step`. It passes
+// over a line that a crash has torn or filled with zeros.
+static bool next_line(MetricsWalk *walk, int64_t last_step, char line[LONGEST_LINE]) {
+    if (!walk->file)
+        walk->status = open_walk(walk);
+    while (walk->status == STATUS_OK && fgets(line, LONGEST_LINE, walk->file)) {
+        pulse_beat();
+        bool whole = text_starts_with(line, OPENING) && text_ends_with(line, "}\n");
+        int64_t step = whole ? strtoll(line + strlen(OPENING), NULL, 10) : 0;
+        if (step > walk->step && step <= last_step) {
+            walk->step = step;
+            return true;
         }
-        TRY(append(file, block, kept, error));
-        offset += used > 0 ? used : size;
     }
-    return STATUS_OK;
+    if (walk->status == STATUS_OK && ferror(walk->file))
+        walk->status = FAIL_ERRNO(walk->error, STATUS_FAILED, "cannot read %s", walk->path);
+    if (walk->file)
+        fclose(walk->file);
+    return false;
 }
 
 Status metrics_create(File *file, const char *path, const char *history, int64_t last_step,
                       Error *error) {
     TRY(file_create(file, path, error));
-    if (history && path_exists(history)) {
-        File earlier;
-        TRY(file_open(&earlier, history, error));
-        Status status = copy_lines(file, &earlier, last_step, error);
-        file_close(&earlier);
-        TRY(status);
-    }
+    MetricsWalk walk = {history, .error = error};
+    if (path_exists(history))
+        for (char line[LONGEST_LINE]; next_line(&walk, last_step, line);)
+            walk.status = file_append(file, line, (int64_t)strlen(line), error);
+    TRY(walk.status);
     return file_commit(file, error);
 }
 
@@ -95,7 +85,7 @@ Status metrics_append(File *file, const StepMetrics *metrics, Error *error) {
     if (size == 0 || size >= sizeof line)
         return FAIL_NO_MEMORY(error);
     line[size++] = '\n';
-    return append(file, line, (int64_t)size, error);
+    return file_append(file, line, (int64_t)size, error);
 }
 
 // The member takes the place of the line's closing brace, in one write.
@@ -110,18 +100,14 @@ Status metrics_add_evaluation(File *file, double eval_loss, Error *error) {
     ending[1] = ' ';
     ending[size + 1] = '\n';
     file->size -= (int64_t)strlen("}\n");
-    return append(file, ending, (int64_t)size + 2, error);
+    return file_append(file, ending, (int64_t)size + 2, error);
 }
 
 Status metrics_recognise(const char *path, bool *recognised, Error *error) {
-    File file;
-    char head[sizeof opening] = "";
-    TRY(file_open(&file, path, error));
-    size_t size = (size_t)size_min(file.size, sizeof head - 1);
-    Status status = file_read(&file, 0, head, (int64_t)size, error);
-    file_close(&file);
-    *recognised = memcmp(head, opening, size) == 0;
-    return status;
+    char head[] = OPENING; // so that a file which ends within the opening matches too
+    TRY(file_read_start(path, head, sizeof head - 1, error));
+    *recognised = strcmp(head, OPENING) == 0;
+    return STATUS_OK;
 }
 
 static double real_of(const json_t *object, const char *name) {
@@ -134,9 +120,9 @@ static int64_t count_of(const json_t *object, const char *name, int64_t most) {
     return size_max(0, size_min(json_integer_value(json_object_get(object, name)), most));
 }
 
-static StepMetrics from_json(const json_t *object) {
+static StepMetrics from_json(int64_t step, const json_t *object) {
     return (StepMetrics){
-        .step = count_of(object, "step", INT32_MAX),
+        .step = step,
         .outcome = {.loss = real_of(object, "loss"),
                     .gradient_norm = real_of(object, "grad_norm"),
                     .loss_scale = real_of(object, "loss_scale"),
@@ -151,28 +137,17 @@ static StepMetrics from_json(const json_t *object) {
     };
 }
 
-Status metrics_read(const char *path, MetricsVisitor visit, void *context, Error *error) {
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read %s", path);
-    Status status = STATUS_OK;
-    int64_t previous = 0;
-    for (char line[LONGEST_LINE + 1]; status == STATUS_OK && fgets(line, sizeof line, file);) {
-        pulse_beat();
+bool metrics_next(MetricsWalk *walk) {
+    for (char line[LONGEST_LINE]; next_line(walk, INT32_MAX, line);) {
         json_t *object = NULL;
-        Status parsed = json_parse(line, (int64_t)strlen(line), path, 0, &object, error);
-        if (parsed != STATUS_OK) {
-            status = parsed == STATUS_BAD_INPUT ? STATUS_OK : parsed;
-            continue;
+        Status status =
+            json_parse(line, (int64_t)strlen(line), walk->path, 0, &object, walk->error);
+        if (status == STATUS_OK) {
+            walk->metrics = from_json(walk->step, object);
+            json_decref(object);
+            return true;
         }
-        StepMetrics metrics = from_json(object);
-        json_decref(object);
-        if (metrics.step > previous)
-            status = visit(context, &metrics, error);
-        previous = size_max(previous, metrics.step);
+        walk->status = status == STATUS_BAD_INPUT ? STATUS_OK : status;
     }
-    if (status == STATUS_OK && ferror(file))
-        status = FAIL_ERRNO(error, STATUS_FAILED, "cannot read %s", path);
-    fclose(file);
-    return status;
+    return false;
 }

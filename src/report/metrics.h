@@ -16,15 +16,24 @@ typedef struct {
 } StepMetrics;
 
 // Replaces an earlier file. The new one has its name at once, and grows a line at a time.
-// It opens with the whole lines up to `last_step` of `history`, which may be the earlier file, one
-// that does not exist, or NULL. Close the file after a failure too.
+// It opens with the whole lines up to `last_step` of `history`, which may be the earlier file, and
+// need not exist. Close the file after a failure too.
 Status metrics_create(File *file, const char *path, const char *history, int64_t last_step,
                       Error *error);
 Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
 
-// Visits a file's steps in rising order, and skips damaged lines. A null is read as NaN.
-typedef Status (*MetricsVisitor)(void *context, const StepMetrics *metrics, Error *error);
-Status metrics_read(const char *path, MetricsVisitor visit, void *context, Error *error);
+// Goes through a file's steps in rising order, and skips damaged lines. Only metrics_next closes
+// the file, so leave its loop by setting `status`, never by a jump.
+typedef struct {
+    const char *path; // set this and `error`, and zero the rest
+    Error *error;
+    StepMetrics metrics; // of the current step; a null is read as NaN
+    Status status;
+    FILE *file;
+    int64_t step; // of the latest whole line
+} MetricsWalk;
+
+bool metrics_next(MetricsWalk *walk);
 
 // Adds eval_loss to the file's last line, which must not have one yet.
 Status metrics_add_evaluation(File *file, double eval_loss, Error *error);

@@ -64,13 +64,7 @@ void page_text(FILE *out, const char *text) {
 // This stands in for open_memstream, which silently drops text when it cannot grow.
 static ssize_t take_text(void *context, const char *text, size_t size) {
     Page *page = context;
-    char *grown = pool_resize(&page->pool, page->text, page->size + (int64_t)size, 1);
-    if (!grown)
-        return 0;
-    memcpy(grown + page->size, text, size);
-    page->text = grown;
-    page->size += (int64_t)size;
-    return (ssize_t)size;
+    return bytes_append(&page->pool, &page->text, text, (int64_t)size) ? (ssize_t)size : 0;
 }
 
 Status page_begin(Page *page, const char *title, Error *error) {
@@ -90,14 +84,9 @@ static Status check_replaceable(const char *path, bool overwrite, Error *error) 
     struct stat facts;
     if (lstat(path, &facts) != 0 || (S_ISREG(facts.st_mode) && (overwrite || facts.st_size == 0)))
         return STATUS_OK;
-    File file = {0};
     char start[sizeof opening] = "";
-    if (S_ISREG(facts.st_mode) && facts.st_size >= (off_t)strlen(opening)) {
-        TRY(file_open(&file, path, error));
-        Status status = file_read(&file, 0, start, sizeof start - 1, error);
-        file_close(&file);
-        TRY(status);
-    }
+    if (S_ISREG(facts.st_mode))
+        TRY(file_read_start(path, start, sizeof start - 1, error));
     if (strcmp(start, opening) != 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s exists and is not a page that Shardline wrote; move it, or write elsewhere",
@@ -112,7 +101,7 @@ Status page_end(Page *page, Status status, const char *path, bool overwrite, Err
         status =
             page->pool.failed ? FAIL_NO_MEMORY(error) : check_replaceable(path, overwrite, error);
     if (status == STATUS_OK)
-        status = file_write_whole(path, page->text, page->size, error);
+        status = file_write_whole(path, page->text.items, page->text.count, error);
     pool_free(&page->pool);
     return status;
 }

@@ -9,8 +9,7 @@
 typedef struct {
     FILE *out; // for the body
     Pool pool;
-    char *text;
-    int64_t size;
+    Bytes text;
 } Page;
 
 Status page_begin(Page *page, const char *title, Error *error);

@@ -12,7 +12,7 @@
 // What a stream does in a column.
 typedef struct {
     double busy;    // the fraction of the column in which it works
-    double longest; // the fraction that its longest instruction takes; the next two locate that
+    double longest; // the fraction that its longest instruction takes; `program` and `at` name it
     ProgramKind program;
     int32_t at;
 } Cell;
@@ -184,8 +184,7 @@ static void draw_memory(const Plot *plot) {
     fprintf(out, "<line class=\"mark\" x2=\"%d\" y1=\"%.0f\" y2=\"%.0f\"/>\n", CHART_WIDTH,
             reserved, reserved);
     chart_end_drawing(out);
-    chart_end(out);
-    fputs("<ul class=\"legend\">\n", out);
+    chart_begin_legend(out);
     for (int32_t layer = COUNT_OF(layers) - 1; layer >= 0; layer--) {
         MemoryKind kind = layers[layer];
         if (most_bytes(plot, kind) > 0)
@@ -235,12 +234,10 @@ static void list_work(const Plot *plot) {
                 forecast->runs *
                 (forecast->instructions[at].end - forecast->instructions[at].start);
     }
-    fputs("<ul class=\"legend\">\n", plot->out);
     for (Work work = 0; work < WORK_COUNT; work++)
         if (seconds[work] > 0)
             chart_add_key(plot->out, works[work].colour, works[work].name,
                           axis_text(AXIS_SECONDS, seconds[work]).text);
-    fputs("</ul>\n", plot->out);
 }
 
 static void draw_streams(const Plot *plot) {
@@ -259,9 +256,9 @@ static void draw_streams(const Plot *plot) {
     draw_lane(plot, STREAM_COMMUNICATE);
     draw_lane(plot, STREAM_COPY);
     chart_end_drawing(out);
-    chart_end(out);
+    chart_begin_legend(out);
     list_work(plot);
-    fputs("</section>\n", out);
+    fputs("</ul>\n</section>\n", out);
 }
 
 Status plan_plots_draw(FILE *out, const Plan *plan, Error *error) {

@@ -32,31 +32,18 @@ static void give_up_events(Plots *plots, const Error *cause) {
     file_close(&plots->events);
 }
 
-static Status replay_to_curves(void *curves, const StepMetrics *metrics, Error *error) {
-    (void)error;
-    curves_add(curves, metrics);
-    return STATUS_OK;
-}
-
-typedef struct {
-    File *events;
-    double time;
-} Replay;
-
-static Status replay_to_events(void *context, const StepMetrics *metrics, Error *error) {
-    Replay *replay = context;
-    replay->time += metrics->seconds;
-    return append_event(replay->events, metrics, replay->time, error);
-}
-
 // Metrics hold no time of day, so earlier steps are dated as if they had just run without a pause.
 static Status open_events(Plots *plots, const char *metrics_path, Error *error) {
     char folder[PATH_MAX];
     double now = wall_time();
     TRY(path_join(folder, plots->options.out, "tensorboard", error));
     TRY(tensorboard_create(&plots->events, folder, now, error));
-    Replay replay = {&plots->events, now - plots->curves->seconds};
-    return metrics_read(metrics_path, replay_to_events, &replay, error);
+    MetricsWalk walk = {metrics_path, .error = error};
+    for (double time = now - plots->curves->seconds; metrics_next(&walk);) {
+        time += walk.metrics.seconds;
+        walk.status = append_event(&plots->events, &walk.metrics, time, error);
+    }
+    return walk.status;
 }
 
 static Status write_report(const Plots *plots, Error *error) {
@@ -76,15 +63,15 @@ static void update_report(Plots *plots) {
 }
 
 void plots_open(Plots *plots, const char *metrics_path) {
-    Plots fresh = {.options = plots->options, .plan = plots->plan, .progress = plots->progress};
     plots_close(plots);
-    *plots = fresh;
     Error cause;
     Curves *curves = POOL_NEW(&plots->pool, Curves, 1);
-    Status status = curves ? metrics_read(metrics_path, replay_to_curves, curves, &cause)
-                           : FAIL_NO_MEMORY(&cause);
-    if (status != STATUS_OK) {
-        progress_note(plots->progress, "Going on without plots: %s", cause.message);
+    MetricsWalk walk = {metrics_path, .error = &cause};
+    while (curves && metrics_next(&walk))
+        curves_add(curves, &walk.metrics);
+    if (!curves || walk.status != STATUS_OK) {
+        progress_note(plots->progress, "Going on without plots: %s",
+                      curves ? cause.message : "out of memory");
         return;
     }
     plots->curves = curves;
@@ -116,5 +103,5 @@ void plots_close(Plots *plots) {
     update_report(plots);
     file_close(&plots->events);
     pool_free(&plots->pool);
-    *plots = (Plots){0};
+    *plots = (Plots){.options = plots->options, .plan = plots->plan, .progress = plots->progress};
 }

@@ -5,7 +5,8 @@
 #include "base/progress.h"
 #include "report/report_page.h"
 
-// A zeroed one does nothing. Before plots_open, set the first three members, which are borrowed.
+// A zeroed one does nothing. Before plots_open, set `options`, `plan` and `progress`, which
+// are borrowed.
 typedef struct {
     Options options; // as chosen
     const Plan *plan;

@@ -54,8 +54,6 @@ static void put_plan_totals(FILE *out, const Plan *plan) {
 }
 
 static void put_option(FILE *out, const Option *option, const char *value) {
-    if (!value)
-        return;
     fprintf(out, "<div><dt>--%s</dt><dd>", option->name);
     page_text(out, value);
     fputs("</dd></div>\n", out);
@@ -63,26 +61,17 @@ static void put_option(FILE *out, const Option *option, const char *value) {
 
 static void put_options(FILE *out, const Options *options) {
     fputs("<section id=\"options\">\n<h2>Options, as chosen</h2>\n<dl class=\"options\">\n", out);
-    for (int32_t index = 0; index < option_count; index++) {
-        const Option *option = &option_table[index];
+    for (const Option *option = option_table; option < option_table + option_count; option++) {
         const void *field = option_field(option, options);
         if (!option_is_recorded(option, options))
             continue;
-        if (option->kind == VALUE_LIST) {
-            const TextList *list = field;
-            for (int32_t item = 0; item < list->count; item++)
-                put_option(out, option, list->items[item]);
-        } else if (option->kind == VALUE_TEXT) {
-            put_option(out, option, *(const char *const *)field);
-        } else if (option->kind == VALUE_BYTES && *(const int64_t *)field > 0) {
+        Names texts = option_texts(option, options);
+        for (int32_t item = 0; item < texts.count; item++)
+            put_option(out, option, texts.items[item]);
+        if (option->kind == VALUE_BYTES && *(const int64_t *)field > 0)
             put_option(out, option, text_bytes(*(const int64_t *)field).text);
-        } else if (option->kind == VALUE_REAL && *(const double *)field != AUTO) {
-            char brief[32];
-            snprintf(brief, sizeof brief, "%.12g", *(const double *)field);
-            put_option(out, option, brief);
-        } else {
-            put_option(out, option, option_format(option, options).text);
-        }
+        else if (!option_holds_text(option))
+            put_option(out, option, option_format_briefly(option, options).text);
     }
     fputs("</dl>\n</section>\n", out);
 }
@@ -107,7 +96,7 @@ static Status refuse_runs_report(const char *path, Error *error) {
 }
 
 // Of all inputs, only data could be an earlier page.
-static Status refuse_data(const char *path, const TextList *data, Error *error) {
+static Status refuse_data(const char *path, const Names *data, Error *error) {
     for (int32_t index = 0; index < data->count; index++)
         if (path_lies_within(data->items[index], path))
             return FAIL(error, STATUS_BAD_INPUT, "%s is an input; write elsewhere", path);

@@ -4,9 +4,7 @@
 #include "base/floats.h"
 #include "base/text.h"
 
-#include <dirent.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #define NAME_PREFIX "events.out.tfevents."
@@ -87,12 +85,6 @@ static void put_event(Message *records, int64_t step, double time, uint64_t key,
     put_fixed(records, checksum(&event), 4);
 }
 
-static Status append_records(File *file, const Message *records, Error *error) {
-    TRY(file_write(file, file->size, records->bytes, (int64_t)records->size, error));
-    file->size += (int64_t)records->size;
-    return STATUS_OK;
-}
-
 // A session that starts at step 0 makes a running TensorBoard forget what it read before.
 static Message opening_records(double time) {
     static const char version[] = "brain.Event:2";
@@ -105,12 +97,8 @@ static Message opening_records(double time) {
 
 // The name is no proof: other writers end it with the host's name, which may be "shardline".
 static bool opens_like_ours(const char *path) {
-    File file;
-    Error ignored;
-    Message found = opening_records(0);
-    bool read = file_open(&file, path, &ignored) == STATUS_OK &&
-                file_read(&file, 0, found.bytes, (int64_t)found.size, &ignored) == STATUS_OK;
-    file_close(&file);
+    Message found = {.size = opening_records(0).size};
+    bool read = file_read_start(path, found.bytes, (int64_t)found.size, IGNORED_ERROR) == STATUS_OK;
     double time;
     memcpy(&time, found.bytes + FIRST_TIME_OFFSET, sizeof time);
     return read && memcmp(found.bytes, opening_records(time).bytes, found.size) == 0;
@@ -118,29 +106,16 @@ static bool opens_like_ours(const char *path) {
 
 // A running TensorBoard reads no further once a file that it has seen is gone, so ours are emptied
 // instead. It also moves on only to later names, so `seconds` is raised above those in all names.
-static Status retire(const char *folder, const char *name, int64_t *seconds, Error *error) {
+static Status retire(const char *path, const char *name, int64_t *seconds, Error *error) {
     if (!text_starts_with(name, NAME_PREFIX))
         return STATUS_OK;
     char *suffix = NULL;
     int64_t named = strtoll(name + strlen(NAME_PREFIX), &suffix, 10);
     if (named >= *seconds && named < LAST_SECOND)
         *seconds = named + 1;
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, name, error));
     if (strcmp(suffix, NAME_SUFFIX) != 0 || !opens_like_ours(path))
         return STATUS_OK;
     return file_write_whole(path, "", 0, error);
-}
-
-static Status retire_earlier(const char *folder, int64_t *seconds, Error *error) {
-    DIR *entries = opendir(folder);
-    if (!entries)
-        return FAIL_ERRNO(error, STATUS_FAILED, "cannot read the folder %s", folder);
-    Status status = STATUS_OK;
-    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(entries));)
-        status = retire(folder, entry->d_name, seconds, error);
-    closedir(entries);
-    return status;
 }
 
 Status tensorboard_create(File *file, const char *folder, double now, Error *error) {
@@ -148,14 +123,15 @@ Status tensorboard_create(File *file, const char *folder, double now, Error *err
     TRY(folder_create(folder, error));
     folder_sweep(folder);
     int64_t seconds = (int64_t)now;
-    TRY(retire_earlier(folder, &seconds, error));
-    char name[64];
+    FolderWalk walk = {folder, .error = error};
+    while (folder_next(&walk))
+        walk.status = retire(walk.path, walk.name, &seconds, error);
+    TRY(walk.status);
     char path[PATH_MAX];
-    snprintf(name, sizeof name, NAME_PREFIX "%010" PRId64 NAME_SUFFIX, seconds);
-    TRY(path_join(path, folder, name, error));
+    TRY(path_format(path, error, "%s/" NAME_PREFIX "%010" PRId64 NAME_SUFFIX, folder, seconds));
     TRY(file_create(file, path, error));
     Message records = opening_records(now);
-    TRY(append_records(file, &records, error));
+    TRY(file_append(file, records.bytes, (int64_t)records.size, error));
     return file_commit(file, error);
 }
 
@@ -174,5 +150,5 @@ Status tensorboard_append(File *file, int64_t step, double time, const Scalar *s
     }
     Message record = {0};
     put_event(&record, step, time, EVENT_SUMMARY, summary.bytes, summary.size);
-    return append_records(file, &record, error);
+    return file_append(file, record.bytes, (int64_t)record.size, error);
 }

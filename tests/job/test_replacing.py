@@ -163,6 +163,21 @@ def test_metrics_of_another_program_are_set_aside(job, tmp_path):
     assert (tmp_path / "out/set-aside-1/metrics.jsonl").read_text() == '{"accuracy": 0.9}\n'
 
 
+def test_resuming_drops_only_the_lines_of_metrics_that_a_crash_filled_with_zeros(job, tmp_path):
+    options = job | {"out": tmp_path / "out", "steps": 5}
+    shardline("train", **options, stop_after=4)
+    path = tmp_path / "out/metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True)
+    lines[1] = '{"step": 2}' + "\0" * 40_000 + "}\n"  # longer than the reader's buffer
+    lines[2] = lines[2].replace("loss", "\0" * 4)
+    path.write_text("".join(lines))
+    shardline("train", **options, resume="auto")
+    kept = path.read_text().splitlines(keepends=True)
+    assert kept[:2] == [lines[0], lines[3]]
+    assert len(kept) == 3
+    assert kept[2].startswith('{"step": 5,')
+
+
 def test_overwrite_keeps_the_earlier_run_until_the_new_one_has_saved(job, run):
     earlier = contents(run)
     fresh = job | {"out": run, "steps": 10**9, "save_every": 0}

@@ -70,9 +70,8 @@ static Status find_program(char path[PATH_MAX], Error *error) {
 // OpenMP read its settings before main, so the program re-executes. A failure only costs speed.
 static void restart_with_openmp_configured(char **argv) {
     char program[PATH_MAX];
-    Error ignored;
     stop_signals_block();
-    if (configure_openmp() && find_program(program, &ignored) == STATUS_OK)
+    if (configure_openmp() && find_program(program, IGNORED_ERROR) == STATUS_OK)
         execv(program, argv);
     launch_admit_signals();
 }

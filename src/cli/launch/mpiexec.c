@@ -73,11 +73,10 @@ static void run_own_mpiexec(char **command) {
     Dl_info library;
     char folder[PATH_MAX];
     char path[PATH_MAX];
-    Error ignored;
     if (!dladdr(dlsym(RTLD_DEFAULT, "PMPI_Init"), &library))
         return;
     path_parent(folder, library.dli_fname);
-    if (path_join(path, folder, "../bin/mpiexec", &ignored) == STATUS_OK)
+    if (path_join(path, folder, "../bin/mpiexec", IGNORED_ERROR) == STATUS_OK)
         run_as(path, command);
 }
 #else

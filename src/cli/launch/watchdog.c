@@ -33,7 +33,7 @@ static struct {
     pid_t launcher;
     Ticker ticker;
     Activity activity;
-    Heartbeat *heartbeat; // these two change only while the ticker is stopped
+    Heartbeat *heartbeat; // this and `watching` change only while the ticker is stopped
     bool watching;
     int64_t idle_ticks;     // since any rank worked
     int64_t unwaited_ticks; // since this rank waited for another
