@@ -25,7 +25,7 @@ Operand operand_part(Operand whole, Range elements, int64_t element_size) {
 
 Operand operand_own_shard(const Plan *plan, Operand whole) {
     whole.bytes /= plan->shards;
-    whole.shard_stride = plan->shards > 1 ? whole.bytes : 0;
+    whole.in_own_shard = plan->shards > 1;
     return whole;
 }
 

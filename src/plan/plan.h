@@ -37,8 +37,8 @@ typedef struct {
 // An operand is some bytes of a buffer. It is absent when `bytes` is 0.
 typedef struct {
     int32_t buffer;
+    bool in_own_shard; // the offset counts from this rank's shard of the buffer, not from its start
     int64_t offset, bytes;
-    int64_t shard_stride; // added to the offset once for each rank before ours in the shard group
 } Operand;
 
 typedef enum {
@@ -188,6 +188,13 @@ uint64_t plan_hash(const Plan *plan);
 
 // Gives the program for one of a step's micro-batches, which are counted from 0.
 ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches);
+
+// Gives where an operand begins in its space, on the ranks that hold this shard.
+static inline int64_t plan_operand_offset(const Plan *plan, Operand operand, int32_t shard) {
+    const Buffer *buffer = &plan->buffers.items[operand.buffer];
+    int64_t skipped = operand.in_own_shard ? shard * (buffer->bytes / plan->shards) : 0;
+    return buffer->offset + skipped + operand.offset;
+}
 
 static inline const Op *program_op(const Program *program, const Instruction *instruction) {
     return &program->graph->ops.items[instruction->op];

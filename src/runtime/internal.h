@@ -23,8 +23,7 @@ struct Runtime {
 
 // Gives where an operand begins within its space.
 static inline int64_t runtime_offset(const Runtime *runtime, Operand operand) {
-    return runtime->setup.plan->buffers.items[operand.buffer].offset + operand.offset +
-           runtime->shard * operand.shard_stride;
+    return plan_operand_offset(runtime->setup.plan, operand, runtime->shard);
 }
 
 // Gives the address of an operand on the device, or NULL if it is absent.

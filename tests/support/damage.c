@@ -110,7 +110,7 @@ static void change_field(Dice *dice, Plan *plan, Instruction *instruction) {
         instruction->slice = range_shift(instruction->slice, UNIT_ALIGNMENT);
         break;
     default:
-        draw_operand(dice, instruction)->shard_stride = 0;
+        draw_operand(dice, instruction)->in_own_shard = false;
     }
 }
 

@@ -1,14 +1,14 @@
-// An operand with a shard stride lies elsewhere on each rank, so another buffer could lie on one
+// An operand in a rank's own shard lies elsewhere on each rank, so another buffer could lie on one
 // rank's bytes alone. Hence such an operand claims every rank's bytes for its own buffer.
 #include "plan/verify/walk.h"
 
 static Status locate_all_shards(const Walk *walk, Operand operand, Place *span) {
     const Plan *plan = walk->plan;
     const Buffer *buffer = &plan->buffers.items[operand.buffer];
-    int64_t begin = buffer->offset + operand.offset;
-    int64_t end = begin + (plan->shards - 1) * operand.shard_stride + operand.bytes;
+    int64_t begin = plan_operand_offset(plan, operand, 0);
+    int64_t end = plan_operand_offset(plan, operand, plan->shards - 1) + operand.bytes;
     *span = (Place){buffer->space, {begin, end}};
-    if (operand.shard_stride < 0 || begin < 0 || end > plan->space_bytes[buffer->space])
+    if (begin < 0 || end > plan->space_bytes[buffer->space])
         return walk_refuse(walk, "reaches outside the arena for %s on some rank", buffer->name);
     return STATUS_OK;
 }
@@ -26,7 +26,7 @@ static Status set_owner(Walk *walk, Place place, int32_t buffer) {
 
 // A claim counts as a read of every rank's bytes, so that later writers must wait for it.
 static Status claim_all_shards(Walk *walk, Operand operand) {
-    if (!operand.bytes || !operand.shard_stride)
+    if (!operand.bytes || !operand.in_own_shard)
         return STATUS_OK;
     const Buffer *buffers = walk->plan->buffers.items;
     Place span;
@@ -47,7 +47,7 @@ static Status claim_all_shards(Walk *walk, Operand operand) {
 Status walk_instruction_on_all_shards(Walk *walk, const Instruction *instruction) {
     const Operand *operands = instruction->operands;
     // A load begins its buffer's life, and ends that of whatever lay there on any rank.
-    if (instruction->opcode == DO_LOAD && instruction->writes[0].shard_stride) {
+    if (instruction->opcode == DO_LOAD && instruction->writes[0].in_own_shard) {
         Place span;
         TRY(locate_all_shards(walk, instruction->writes[0], &span));
         TRY(walk_write(walk, span, (Value){0}));

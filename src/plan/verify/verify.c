@@ -177,7 +177,7 @@ static bool addresses_differ_by_rank(const Plan *plan) {
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         for (int32_t at = 0; at < plan->programs[kind].count; at++) {
             for (int32_t index = 0; index < OPERAND_COUNT; index++) {
-                if (plan->programs[kind].items[at].operands[index].shard_stride)
+                if (plan->programs[kind].items[at].operands[index].in_own_shard)
                     return true;
             }
         }

@@ -100,9 +100,8 @@ static Words describe_at(const Walk *walk, const Value *value, int64_t address) 
 }
 
 Place walk_locate(const Walk *walk, Operand operand) {
-    const Buffer *buffer = &walk->plan->buffers.items[operand.buffer];
-    int64_t begin = buffer->offset + operand.offset + walk->shard * operand.shard_stride;
-    return (Place){buffer->space, {begin, begin + operand.bytes}};
+    int64_t begin = plan_operand_offset(walk->plan, operand, walk->shard);
+    return (Place){walk->plan->buffers.items[operand.buffer].space, {begin, begin + operand.bytes}};
 }
 
 Value walk_peek(const Walk *walk, Place place) {
