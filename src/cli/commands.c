@@ -10,14 +10,18 @@ void command_print_error(const Error *error) {
     fprintf(stderr, "shardline: %s\n", error->message);
 }
 
-void command_conclude(int exit_status, Display *display, const Engine *engine, const Error *error) {
+void command_abort_if_stranded(const Engine *engine, Display *display, const Error *error) {
+    if (!engine->stranded)
+        return;
     display_clear(display);
-    if (engine && engine->stranded) {
-        // If several ranks failed alike, the first has ended the job before the others repeat it.
-        sleep((unsigned)size_min(engine->world->rank, 3));
-        command_print_error(error);
-        world_abort(engine->world, EXIT_FAILED);
-    }
+    // If several ranks failed alike, the first has ended the job before the others repeat it.
+    sleep((unsigned)size_min(engine->world->rank, 3));
+    command_print_error(error);
+    world_abort(engine->world, EXIT_FAILED);
+}
+
+void command_conclude(int exit_status, Display *display, const Error *error) {
+    display_clear(display);
     if (display->out && (exit_status == EXIT_FAILED || exit_status == EXIT_BAD_INPUT))
         command_print_error(error);
 }
@@ -51,7 +55,8 @@ void query_open(Query *query, Purpose purpose, const Options *options, const Wor
 }
 
 int query_close(Query *query, int exit_status) {
-    command_conclude(exit_status, &query->display, &query->engine, &query->error);
+    command_abort_if_stranded(&query->engine, &query->display, &query->error);
+    command_conclude(exit_status, &query->display, &query->error);
     datasets_close(&query->datasets);
     engine_close(&query->engine);
     return exit_status;

@@ -20,9 +20,11 @@ int command_export(const Options *options);
 
 void command_print_error(const Error *error);
 
-// Clears the display, and prints the error of a command that has failed. If its engine, which may
-// be NULL, is stranded, this ends all ranks.
-void command_conclude(int exit_status, Display *display, const Engine *engine, const Error *error);
+// Prints the error and ends all ranks, if the others may be waiting for this one.
+void command_abort_if_stranded(const Engine *engine, Display *display, const Error *error);
+
+// Clears the display, and prints the error of a command that has failed.
+void command_conclude(int exit_status, Display *display, const Error *error);
 
 // These fail if any of a command's result could not be written to standard output. Printing
 // releases the object, and takes NULL to mean that memory ran out.

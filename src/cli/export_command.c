@@ -15,6 +15,6 @@ int command_export(const Options *options) {
     int exit_status = status == STATUS_OK          ? EXIT_DONE
                       : status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT
                                                    : EXIT_FAILED;
-    command_conclude(exit_status, &display, NULL, &error);
+    command_conclude(exit_status, &display, &error);
     return exit_status;
 }

@@ -127,7 +127,7 @@ int command_tokenize(const Options *options, const World *world) {
     int exit_status = set_up(&command, world, &error) != STATUS_OK ? EXIT_BAD_INPUT
                       : work(&command, &error) != STATUS_OK        ? EXIT_FAILED
                                                                    : EXIT_DONE;
-    command_conclude(exit_status, &command.display, NULL, &error);
+    command_conclude(exit_status, &command.display, &error);
     tokenizer_free(command.tokenizer);
     file_close(&command.out.file);
     datasets_close(&command.datasets);

@@ -110,7 +110,8 @@ int command_train(const Options *options, const World *world) {
                       : train(&job, &display, &error) != STATUS_OK                ? EXIT_FAILED
                       : job.stop.agreed && !job_is_over(&job)                     ? EXIT_STOPPED
                                                                                   : EXIT_DONE;
-    command_conclude(exit_status, &display, &job.engine, &error);
+    command_abort_if_stranded(&job.engine, &display, &error);
+    command_conclude(exit_status, &display, &error);
     job_close(&job);
     return exit_status;
 }

@@ -9,6 +9,5 @@ Status transfer_in(Engine *engine, Error *error); // from the model's open weigh
 // Rank 0 writes the folder. The request's `read` and `context` are filled in here.
 Status transfer_out(Engine *engine, Export request, Error *error);
 
-// Gives every rank all of one parameter's state.
-Status transfer_to_all(Engine *engine, StateKind kind, int32_t parameter, float *values,
-                       Error *error);
+// Gives every rank all of the state of the parameter at `index`.
+Status transfer_to_all(Engine *engine, StateKind kind, int32_t index, float *values, Error *error);
