@@ -64,9 +64,11 @@ static void time_op(const Bench *bench, OpKind kind, OpAttributes attributes, co
         best = fmin(best, thread_seconds() - start);
     }
     printf("%-24s %-22s %9.3f ms", description->name, note, best * 1e3);
-    if (description->flops)
-        printf(" %7.1f GFLOP/s",
-               description->flops(&attributes, launch.length, 3) * launch.length / best * 1e-9);
+    if (description->flops) {
+        int matmuls = description->makes_gradients ? 3 : 1; // the loss, and two gradients
+        double flops = matmuls * description->flops(&attributes, launch.length) * launch.length;
+        printf(" %7.1f GFLOP/s", flops / best * 1e-9);
+    }
     printf("\n");
 }
 

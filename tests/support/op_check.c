@@ -2,6 +2,7 @@
 #include "support/op_check.h"
 
 #include "base/size.h"
+#include "base/text.h"
 #include "support/check.h"
 #include "support/reference_ops.h"
 
@@ -191,7 +192,7 @@ static double rounding_of(DataType type) {
 // exactly: attention's y, and the gradient of the logits. A GPU's tensor cores take attention's
 // probabilities in 16 bits too.
 static double slack_of(const Rig *rig, const Trial *trial, const Buffer *output) {
-    bool on_gpu = strcmp(rig->name, "cuda") == 0;
+    bool on_gpu = text_starts_with(rig->name, "cuda");
     bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
                          (trial->op.kind == OP_ATTENTION && on_gpu) ||
                          (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM);
