@@ -1,6 +1,7 @@
 // Lays the options out for a terminal and as Markdown.
 #include "cli/help.h"
 
+#include "base/text.h"
 #include "cli/help_text.h"
 
 #include <stdio.h>
@@ -43,9 +44,8 @@ static void print_entry(HelpEntry entry) {
         column = 0;
     }
     printf("%*s", HELP_COLUMN - column, "");
-    size_t used = strlen(entry.meaning);
     if (entry.initial)
-        snprintf(entry.meaning + used, sizeof entry.meaning - used, " Default: %s.", entry.initial);
+        text_append(entry.meaning, sizeof entry.meaning, " Default: %s.", entry.initial);
     print_wrapped(entry.meaning, HELP_COLUMN);
 }
 

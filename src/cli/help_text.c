@@ -1,8 +1,9 @@
 // Puts the commands, the options and Trainer's flags into words.
 #include "cli/help_text.h"
 
+#include "base/text.h"
+
 #include <stdio.h>
-#include <string.h>
 
 const CommandHelp help_commands[COMMAND_HELP_COUNT] = {
     {COMMAND_TRAIN, "Train a model, and write it as a Hugging Face folder",
@@ -52,17 +53,15 @@ const char help_alias_rules[] =
     "refused. What is not given keeps Shardline's default, not Trainer's.";
 
 static void add_sentence(HelpEntry *entry, const char *label, const char *text) {
-    size_t used = strlen(entry->meaning);
     if (*text)
-        snprintf(entry->meaning + used, sizeof entry->meaning - used, " %s: %s.", label, text);
+        text_append(entry->meaning, sizeof entry->meaning, " %s: %s.", label, text);
 }
 
 static void list_commands(HelpEntry *entry, int commands) {
     for (int bit = COMMAND_TRAIN; bit <= COMMAND_LIBRARY; bit *= 2) {
-        size_t used = strlen(entry->commands);
         if (commands & bit)
-            snprintf(entry->commands + used, sizeof entry->commands - used, "%s%s",
-                     used ? ", " : "", command_name((Command)bit));
+            text_append(entry->commands, sizeof entry->commands, "%s%s",
+                        *entry->commands ? ", " : "", command_name((Command)bit));
     }
 }
 

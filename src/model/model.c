@@ -2,9 +2,8 @@
 #include "model/model.h"
 
 #include "base/size.h"
+#include "base/text.h"
 #include "model/family.h"
-
-#include <stdio.h>
 
 static const Family families[] = {
     {"gpt2", "GPT2LMHeadModel", gpt2_build, "c_attn"},
@@ -26,8 +25,7 @@ Status family_find(const Source *source, const Family **family, Error *error) {
         *family = &families[i];
         if (strcmp(type, families[i].model_type) == 0)
             return STATUS_OK;
-        size_t used = strlen(known);
-        snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", families[i].model_type);
+        text_append(known, sizeof known, "%s%s", i ? ", " : "", families[i].model_type);
     }
     field_refuse(&fields, "model_type", "the supported types are %s", known);
     return STATUS_BAD_INPUT;

@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "base/path.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "options/table.h"
 
 #include <stdio.h>
@@ -166,10 +167,9 @@ static void list_changes(const char *const *names, const Options *options, const
                          char *list, size_t size) {
     for (const char *const *option = names; *option; option++) {
         Change change;
-        size_t used = strlen(list);
         if (find_change(*option, options, saved, &change))
-            snprintf(list + used, size - used, "%s--%s %.24s (not %.24s)", used ? ", " : "",
-                     *option, change.before.text, change.after.text);
+            text_append(list, size, "%s--%s %.24s (not %.24s)", *list ? ", " : "", *option,
+                        change.before.text, change.after.text);
     }
 }
 

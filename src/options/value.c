@@ -2,6 +2,7 @@
 #include "options/table.h"
 
 #include "base/spelling.h"
+#include "base/text.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -24,8 +25,7 @@ static const Choice *first_with_value(const Choice *choice, int64_t value) {
 }
 
 static void append(OptionText *list, const char *separator, const char *name) {
-    size_t used = strlen(list->text);
-    snprintf(list->text + used, sizeof list->text - used, "%s%s", used ? separator : "", name);
+    text_append(list->text, sizeof list->text, "%s%s", *list->text ? separator : "", name);
 }
 
 OptionText option_list_choices(const Option *option, bool aliases) {

@@ -7,7 +7,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 
 typedef enum {
     CHOOSE_MICRO_BATCH,
@@ -272,10 +271,8 @@ static Status refuse(const Plan *least, int64_t limit, Error *error) {
     };
     char advice[512] = "";
     for (int32_t i = 0; i < COUNT_OF(changes); i++) {
-        size_t used = strlen(advice);
         if (changes[i].helps)
-            snprintf(advice + used, sizeof advice - used, "%s%s", used ? ", " : "",
-                     changes[i].change);
+            text_append(advice, sizeof advice, "%s%s", *advice ? ", " : "", changes[i].change);
     }
     return FAIL(error, STATUS_BAD_INPUT,
                 "the plan does not fit in memory: a rank has %s, and the least that would do is "

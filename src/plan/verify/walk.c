@@ -1,6 +1,7 @@
 // Checked reads and writes of the verifier's memory, and the words for what went wrong.
 #include "plan/verify/walk.h"
 
+#include "base/text.h"
 #include "plan/explain.h"
 
 #include <inttypes.h>
@@ -91,10 +92,9 @@ static Words describe_at(const Walk *walk, const Value *value, int64_t address) 
     int64_t element = (address - value->origin) / plan_state_size(plan, value->state);
     for (int32_t i = 0; i < unit->parameter_groups.count; i++) {
         Range range = plan_parameter_group_range(plan, unit->parameter_groups.items[i]);
-        size_t used = strlen(words.text);
         if (range.begin <= element && element < range.end)
-            snprintf(words.text + used, sizeof words.text - used, " (at %s)",
-                     plan->model.parameter_groups.items[unit->parameter_groups.items[i]].name);
+            text_append(words.text, sizeof words.text, " (at %s)",
+                        plan->model.parameter_groups.items[unit->parameter_groups.items[i]].name);
     }
     return words;
 }
