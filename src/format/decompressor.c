@@ -13,8 +13,15 @@
 #include <zstd.h>
 #include <zstd_errors.h>
 
-enum { GZIP_WRAPPER = 16 };     // added to the window's bits
-enum { ZSTD_LONGEST_LOG = 31 }; // as zstd --long=31 writes; memory follows the frame's own window
+enum { GZIP_WRAPPER = 16 }; // added to the window's bits
+
+// These are powers of two.
+enum {
+    ZSTD_LONGEST_LOG = 31,   // a window, as zstd --long=31 writes
+    ZSTD_EXPANSION_LOG = 15, // at best, 4 bytes make a block of 128 KiB
+};
+
+static const char ZSTD_MAGIC[] = "\x28\xb5\x2f\xfd";
 
 struct Decompressor {
     ZSTD_DCtx *zstd; // NULL for gzip
@@ -27,8 +34,14 @@ struct Decompressor {
 
 // A Zstandard file may begin with a skippable frame, as pzstd's do.
 static bool is_zstd(const uint8_t start[4]) {
-    return memcmp(start, "\x28\xb5\x2f\xfd", 4) == 0 ||
+    return memcmp(start, ZSTD_MAGIC, 4) == 0 ||
            (start[0] >> 4 == 5 && memcmp(start + 1, "\x2a\x4d\x18", 3) == 0);
+}
+
+// No window need be longer than all that the file can expand to.
+static int longest_window_log(const File *file) {
+    int size_log = 64 - __builtin_clzll((uint64_t)file->size - 1); // rounded up
+    return (int)size_min(ZSTD_LONGEST_LOG, size_log + ZSTD_EXPANSION_LOG);
 }
 
 Status decompressor_open(Decompressor **decompressor, const File *file, Error *error) {
@@ -47,7 +60,7 @@ Status decompressor_open(Decompressor **decompressor, const File *file, Error *e
         return FAIL_NO_MEMORY(error);
     }
     if (made->zstd)
-        ZSTD_DCtx_setParameter(made->zstd, ZSTD_d_windowLogMax, ZSTD_LONGEST_LOG);
+        ZSTD_DCtx_setParameter(made->zstd, ZSTD_d_windowLogMax, longest_window_log(file));
     *decompressor = made;
     return STATUS_OK;
 }
@@ -95,7 +108,19 @@ static Status step_gzip(Decompressor *self, const File *file, ZSTD_outBuffer *ou
     return STATUS_OK;
 }
 
+// zstd declares its whole window when it reads a pipe, however little comes, and libzstd would
+// allocate that. A file that is small enough for this to matter lies whole in `input`.
+static void shorten_window(Decompressor *self, const File *file) {
+    enum { FLAGS = 4, WINDOW = 5, HAS_NO_WINDOW = 0x20 };
+    uint8_t *header = self->input + self->in.pos;
+    if (self->in.size - self->in.pos > WINDOW && memcmp(header, ZSTD_MAGIC, 4) == 0 &&
+        !(header[FLAGS] & HAS_NO_WINDOW) && file->size < (int64_t)sizeof self->input)
+        header[WINDOW] = (uint8_t)size_min(header[WINDOW], (longest_window_log(file) - 10) << 3);
+}
+
 static Status step_zstd(Decompressor *self, const File *file, ZSTD_outBuffer *out, Error *error) {
+    if (self->between_frames || self->in.pos == 0)
+        shorten_window(self, file);
     size_t result = ZSTD_decompressStream(self->zstd, out, &self->in);
     self->between_frames = result == 0;
     if (ZSTD_getErrorCode(result) == ZSTD_error_memory_allocation)

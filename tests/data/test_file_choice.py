@@ -50,6 +50,9 @@ def test_zstandard_frames_are_joined_and_skippable_ones_passed_over(model):
     frames = [skippable, zstd(text[:70_000]), zstd(b""), zstd(text[70_000:]), skippable]
     Path("a.txt.zst").write_bytes(b"".join(frames) + long_window)
     assert numpy.array_equal(stream("a.txt.zst"), [*text, *b"end", END])
+    # A file this small is given a shorter window than it asks for.
+    Path("b.txt.zst").write_bytes(long_window + zstd(b"a" * 300_000) + long_window)
+    assert numpy.array_equal(stream("b.txt.zst"), [*b"end", *b"a" * 300_000, *b"end", END])
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl.zst", "rows.JSONL.ZSTD"])
