@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from turns import WARM_UP_STEPS, Workload, measure_peak, shardline, take_turn
+from turns import WARM_UP_STEPS, Trainer, Workload, measure_peak, take_turn
 
 COMPUTE_STREAM = 0
 
@@ -45,15 +45,15 @@ def print_totals(totals: dict[str, Total], step_seconds: float) -> None:
         print(line)
 
 
-def time_by_op(workload: Workload, scratch: Path) -> None:
+def time_by_op(trainer: Trainer, workload: Workload, scratch: Path) -> None:
     trace = scratch / "trace.json"
 
     def traced(workload: Workload, out: Path) -> list[list[str]]:
-        return [[*command, f"--trace={trace}"] for command in shardline(workload, out)]
+        return [[*command, f"--trace={trace}"] for command in trainer(workload, out)]
 
-    peak = measure_peak()
+    peak = measure_peak(workload.precision)
     take_turn(traced, workload, scratch)
-    peak = peak.best_of(measure_peak())
+    peak = peak.best_of(measure_peak(workload.precision))
     steps = steps_of(trace)[WARM_UP_STEPS["cpu"] :]
     computing: dict[str, Total] = defaultdict(Total)
     beside: dict[str, Total] = defaultdict(Total)

@@ -1,6 +1,6 @@
-// Measures what this machine's cores can do together, and prints it as JSON: fp32 FLOP/s in fused
-// multiply-adds, at best and on average, and the bytes a second that a loop over large arrays reads
-// or writes.
+// Measures what this machine's cores can do together, and prints it as JSON: FLOP/s in vector
+// instructions, at best and on average, and the bytes a second that a loop over large arrays reads
+// or writes. `bench_peak bf16` uses AVX-512's bf16 dot products if it can, but never AMX.
 #include "base/progress.h"
 #include "device/cpu/kernels/vector.h"
 
@@ -12,21 +12,36 @@
 enum { FLOP_BURSTS = 200, BYTE_BURSTS = 10 };
 enum { CHAINS = 12, ROUNDS = 4 * 1000 * 1000, ARRAY_FLOATS = 64 << 20 };
 
-static float multiply_many(float factor) {
+#ifdef __AVX512BF16__
+enum { HAS_BF16 = true };
+#else
+enum { HAS_BF16 = false };
+#endif
+
+INLINE Vector multiply_once(Vector sum, Vector factor, bool bf16) {
+#ifdef __AVX512BF16__
+    if (bf16)
+        return _mm512_dpbf16_ps(sum, (__m512bh)factor, (__m512bh)factor);
+#endif
+    (void)bf16;
+    return multiply_add(sum, factor, splat(1));
+}
+
+INLINE float multiply_many(float factor, bool bf16) {
     Vector sums[CHAINS];
     for (int i = 0; i < CHAINS; i++)
         sums[i] = splat((float)i);
     for (int round = 0; round < ROUNDS; round++)
 #pragma GCC unroll 12
         for (int i = 0; i < CHAINS; i++)
-            sums[i] = multiply_add(sums[i], splat(factor), splat(1));
+            sums[i] = multiply_once(sums[i], splat(factor), bf16);
     for (int i = 1; i < CHAINS; i++)
         sums[0] += sums[i];
     return lane_sum(sums[0]);
 }
 
 // Each thread's factor and result pass through `values`, so that the work stays between the clocks.
-static double flops_of_burst(float *values) {
+static double flops_of_burst(float *values, bool bf16) {
     double flops = 0;
 #pragma omp parallel reduction(+ : flops)
     {
@@ -34,8 +49,8 @@ static double flops_of_burst(float *values) {
         *own = 0.5F;
 #pragma omp barrier
         double start = clock_seconds();
-        *own = multiply_many(*own);
-        flops = 2.0 * LANES * CHAINS * ROUNDS / (clock_seconds() - start);
+        *own = bf16 ? multiply_many(*own, true) : multiply_many(*own, false);
+        flops = (bf16 ? 4.0 : 2.0) * LANES * CHAINS * ROUNDS / (clock_seconds() - start);
     }
     return flops;
 }
@@ -48,7 +63,8 @@ static double bytes_of_burst(float *to, const float *from) {
     return 3.0 * sizeof(float) * ARRAY_FLOATS / (clock_seconds() - start);
 }
 
-int main(void) {
+int main(int count, char **arguments) {
+    bool bf16 = HAS_BF16 && count > 1 && strcmp(arguments[1], "bf16") == 0;
     float *arrays = malloc(2 * sizeof(float) * ARRAY_FLOATS);
     if (!arrays)
         return 1;
@@ -56,13 +72,14 @@ int main(void) {
         arrays[i] = 1;
     double flops = 0, usual = 0, bytes = 0;
     for (int burst = 0; burst < FLOP_BURSTS; burst++) {
-        double rate = flops_of_burst(arrays);
+        double rate = flops_of_burst(arrays, bf16);
         flops = fmax(flops, rate);
         usual += rate / FLOP_BURSTS;
     }
     for (int burst = 0; burst < BYTE_BURSTS; burst++)
         bytes = fmax(bytes, bytes_of_burst(arrays, arrays + ARRAY_FLOATS));
     free(arrays);
-    printf("{\"flops\": %.0f, \"usual\": [%.0f], \"bytes\": %.0f}\n", flops, usual, bytes);
+    printf("{\"flops\": %.0f, \"usual\": [%.0f], \"bytes\": %.0f, \"arithmetic\": \"%s\"}\n", flops,
+           usual, bytes, bf16 ? "bf16" : "fp32");
     return 0;
 }

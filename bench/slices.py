@@ -89,11 +89,11 @@ def time_in_slices(workloads: list[Workload], scratch: Path) -> tuple[list[Timin
             runs.append(SlicedRun(workload, Path(folder, str(number))))
             stack.callback(runs[-1].close)
             runs[-1].warm_up()
-        peak, rounds = measure_peak(), 0
+        peak, rounds = measure_peak(workloads[0].precision), 0
         while unfinished := [run for run in runs if not run.is_done()]:
             for run in unfinished:
                 run.take_slice()
             rounds += 1
             if rounds % ROUNDS_BETWEEN_PEAKS == 0:
-                peak = peak.best_of(measure_peak())
+                peak = peak.best_of(measure_peak(workloads[0].precision))
         return [run.finish() for run in runs], peak

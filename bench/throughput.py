@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from by_op import time_by_op
+from chat_job import CHAT_TRAINERS, ChatJob, chat_job
 from turns import (
     BUILD,
     GPT2_124M,
@@ -20,8 +21,10 @@ from turns import (
     WARM_UP_STEPS,
     Peak,
     Timing,
+    Trainer,
     Workload,
     measure_peak,
+    shardline,
     take_turn,
 )
 from variations import time_variations
@@ -48,18 +51,27 @@ def report(timings: dict[str, Timing], seconds_per_token: float | None) -> None:
         )
 
 
-def compare(workload: Workload, names: list[str], turns: int, scratch: Path) -> dict[str, Timing]:
-    timings = dict.fromkeys(names, Timing())
-    peak = Peak(0, 0, [])
+def compare(
+    workload: Workload, trainers: dict[str, Trainer], turns: int, scratch: Path
+) -> dict[str, Timing]:
+    timings = dict.fromkeys(trainers, Timing())
+    peak = Peak(0, 0, [], "")
     for number in range(1, turns + 1):
-        for name in names:
+        for name, trainer in trainers.items():
             print(f"turn {number} of {turns}: {name}", flush=True)
             if workload.device == "cpu" and (BUILD / "bench_peak").exists():
-                peak = peak.best_of(measure_peak())
-            timings[name] += take_turn(TRAINERS[name], workload, scratch)
+                peak = peak.best_of(measure_peak(workload.precision))
+            timings[name] += take_turn(trainer, workload, scratch)
+    seconds_per_token = None
     if peak.flops:
-        print(f"\n{peak}\nA token takes {workload.flops_per_token() / 1e9:.3f} GFLOP")
-    report(timings, workload.flops_per_token() / peak.flops if peak.flops else None)
+        print(f"\n{peak}")
+    if isinstance(workload, ChatJob):
+        print("Only targets count as tokens. The first step's loss:")
+        print(*(f"{name:26}{each.first_loss:16.4f}" for name, each in timings.items()), sep="\n")
+    elif peak.flops:
+        print(f"A token takes {workload.flops_per_token() / 1e9:.3f} GFLOP")
+        seconds_per_token = workload.flops_per_token() / peak.flops
+    report(timings, seconds_per_token)
     return timings
 
 
@@ -82,6 +94,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
     parser.add_argument("--json", type=Path, help="write {trainer: [tokens/s, peak bytes]} here")
+    parser.add_argument(
+        "--chats",
+        action="store_true",
+        help="LoRA on packed chats with SmolLM2-135M, beside transformers and PEFT; "
+        "it sets the model, the batch size, the rank and the trainers",
+    )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--by-op", action="store_true", help="Shardline's time by op, with floors")
     mode.add_argument(
@@ -94,6 +112,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.device != "cpu" and (arguments.by_op or arguments.variations is not None):
         parser.error("--by-op and --variations compare with a CPU's peak")
+    if arguments.chats and (arguments.model or arguments.variations is not None):
+        parser.error("--chats has its own model, and no variations")
     if min(arguments.ranks, arguments.steps, arguments.turns) < 1:
         parser.error("--ranks, --steps and --turns must be at least 1")
     if arguments.batch_size % arguments.ranks:
@@ -120,13 +140,17 @@ def main() -> None:
             precision=arguments.precision,
             lora_rank=arguments.lora_rank,
         )
-        print(arguments.model or "GPT-2 124M", *workload.flags()[1:])
+        trainers = {name: TRAINERS[name] for name in arguments.trainers}
+        if arguments.chats:
+            workload, trainers = chat_job(workload, scratch), CHAT_TRAINERS
+        title = workload.model if arguments.chats else arguments.model or "GPT-2 124M"
+        print(title, *workload.flags()[1:])
         if arguments.by_op:
-            time_by_op(workload, scratch)
+            time_by_op(trainers.get("Shardline", shardline), workload, scratch)
         elif arguments.variations is not None:
             time_variations(workload, arguments.variations, scratch)
         else:
-            timings = compare(workload, arguments.trainers, arguments.turns, scratch)
+            timings = compare(workload, trainers, arguments.turns, scratch)
             if arguments.json:
                 pairs = {name: [each.speed, each.peak_bytes] for name, each in timings.items()}
                 arguments.json.write_text(json.dumps(pairs))

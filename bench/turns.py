@@ -68,23 +68,33 @@ class Workload:
 class Peak:
     """What all of this machine's cores do in a second."""
 
-    flops: float
+    flops: float  # in the fastest vector instructions for the precision
     bytes: float
     usual: list[float]  # each measurement's mean FLOP/s, which other tenants of the host lower
+    arithmetic: str  # fp32, where the processor has none for the precision
 
     def __str__(self) -> str:
         return (
-            f"Peak: {self.flops / 1e9:.0f} GFLOP/s, and {self.bytes / 1e9:.0f} GB/s of memory. "
+            f"{processor_name()}\nPeak: {self.flops / 1e9:.0f} GFLOP/s in {self.arithmetic}, and "
+            f"{self.bytes / 1e9:.0f} GB/s of memory. "
             f"Its own loop averaged {statistics.mean(self.usual) / self.flops:.1%} of the peak"
         )
 
     def best_of(self, other: "Peak") -> "Peak":
-        usual = self.usual + other.usual
-        return Peak(max(self.flops, other.flops), max(self.bytes, other.bytes), usual)
+        flops, bytes = max(self.flops, other.flops), max(self.bytes, other.bytes)
+        return Peak(flops, bytes, self.usual + other.usual, other.arithmetic)
 
 
-def measure_peak() -> Peak:
-    return Peak(**json.loads(subprocess.check_output(BUILD / "bench_peak")))
+def processor_name() -> str:
+    """A virtual machine often hides the model's name, but not its numbers."""
+    pairs = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {name.strip(): value.strip() for name, _, value in pairs}
+    names = [name for name in ("model name", "cpu family", "model", "CPU part") if name in facts]
+    return "Processor: " + ", ".join(f"{name} {facts[name]}" for name in names)
+
+
+def measure_peak(precision: str) -> Peak:
+    return Peak(**json.loads(subprocess.check_output([BUILD / "bench_peak", precision])))
 
 
 @dataclass(frozen=True)
@@ -93,10 +103,11 @@ class Timing:
 
     tokens_per_second: tuple[float, ...] = ()
     peak_bytes: int = 0
+    first_loss: float | None = None
 
     def __add__(self, other: "Timing") -> "Timing":
         speeds = self.tokens_per_second + other.tokens_per_second
-        return Timing(speeds, max(self.peak_bytes, other.peak_bytes))
+        return Timing(speeds, max(self.peak_bytes, other.peak_bytes), other.first_loss)
 
     @property
     def speed(self) -> float:
@@ -185,4 +196,5 @@ def take_turn(trainer: Trainer, workload: Workload, scratch: Path) -> Timing:
         peak_bytes = max(samples, default=0)
         print((scratch / "log").read_text())  # it says if a slower kernel had to stand in
     timed = [record for record in records if record["step"] > WARM_UP_STEPS[workload.device]]
-    return Timing(tuple(step["tokens"] / step["step_seconds"] for step in timed), peak_bytes)
+    speeds = tuple(step["tokens"] / step["step_seconds"] for step in timed)
+    return Timing(speeds, peak_bytes, records[0].get("loss"))
