@@ -43,6 +43,17 @@ static int32_t *value_of(PlanOptions *options, Choice choice) {
     return values[choice];
 }
 
+// Each micro-batch moves all weights and gradients once more. With this many rows that takes 2% of
+// the time of its matmuls, so more would only take memory. The micro-batch's size changes rounding,
+// so this must not depend on recomputation, wrapping or offload.
+static int64_t enough_rows(const Search *search, const PlanOptions *options) {
+    const Target *target = search->target;
+    double moving = 16 / target->memory_bytes_per_second + // seconds for a parameter
+                    (options->ranks > 1 ? 12 / target->link_bytes_per_second : 0);
+    double row = 6.0 * options->length / target->flops_per_second[options->precision];
+    return (int64_t)ceil(moving / (0.02 * row));
+}
+
 // Steps through a choice's values: the fastest after AUTO, then each leaner one, and AUTO again
 // after the last.
 static int32_t next_value(const Search *search, const PlanOptions *options, Choice choice,
@@ -51,7 +62,9 @@ static int32_t next_value(const Search *search, const PlanOptions *options, Choi
     switch (choice) {
     case CHOOSE_MICRO_BATCH: // only sizes that divide the rows as evenly as their count allows
         if (value == AUTO)
-            value = (int32_t)size_min(rows, size_max(1, (1 << 24) / options->length)) + 1;
+            value = (int32_t)size_min(size_min(rows, enough_rows(search, options)),
+                                      size_max(1, (1 << 24) / options->length)) +
+                    1;
         return value == 1 ? AUTO : (int32_t)divide_up(rows, divide_up(rows, value - 1));
     case CHOOSE_RESHARD:
         return value == AUTO ? 0 : value == 0 ? 1 : AUTO;

@@ -63,6 +63,24 @@ static void with_room_nothing_is_recomputed_or_offloaded(void **state) {
     assert_int_equal(chosen.offload, 0);
 }
 
+// Its size changes rounding, which recomputation, resharding and offload must not.
+static void a_micro_batch_grows_only_while_that_saves_time(void **state) {
+    (void)state;
+    PlanOptions options = open_options();
+    options.batch_rows = 256;
+    Plan chosen = search(options, 100 * GIB, true);
+    options.micro_batch = 128;
+    Plan largest = search(options, 100 * GIB, true);
+    assert_true(chosen.totals.memory_bytes < largest.totals.memory_bytes / 8);
+    assert_true(chosen.totals.seconds < 1.03 * largest.totals.seconds);
+    options.micro_batch = AUTO;
+    options.recompute = RECOMPUTE_REENTRANT;
+    options.reshard = 1;
+    options.offload = OFFLOAD_ALL;
+    assert_int_equal(search(options, 100 * GIB, true).options.micro_batch,
+                     chosen.options.micro_batch);
+}
+
 static void the_choice_is_as_fast_as_the_best_of_all_that_fit(void **state) {
     (void)state;
     enum { PLANS = ROWS * 2 * (LAYERS + 1) * 2 * 2 };
@@ -183,6 +201,7 @@ static void a_huge_batch_is_little_more_work_to_search(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(with_room_nothing_is_recomputed_or_offloaded),
+        cmocka_unit_test(a_micro_batch_grows_only_while_that_saves_time),
         cmocka_unit_test(the_choice_is_as_fast_as_the_best_of_all_that_fit),
         cmocka_unit_test(the_least_limit_is_enough_and_less_is_not),
         cmocka_unit_test(prefetch_is_given_up_only_for_memory),
