@@ -30,7 +30,8 @@ static Status check_operand(const Graph *graph, const Op *op, const char *side,
                             const OperandRule *rules, const int32_t *tensors, int32_t slot,
                             Error *error) {
     const OperandRule *rule = &rules[slot];
-    if (!rule->name || (rule->size == DIM_CHOSEN && op->attributes.chosen_count == 0))
+    if (!rule->name || (rule->size == DIM_CHOSEN && op->attributes.chosen_count == 0) ||
+        (rule->size == DIM_ADDEND && op->attributes.total_width == 0))
         return tensors[slot] == NONE
                    ? STATUS_OK
                    : FAIL(error, STATUS_FAILED, "its %s %d is one too many", side, slot + 1);

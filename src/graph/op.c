@@ -28,10 +28,19 @@ static double flops_head(const OpAttributes *attributes, int64_t length) {
     return 2.0 * (double)attributes->width * (double)attributes->vocabulary;
 }
 
+static bool columns_lie_within(const OpAttributes *attributes, int64_t width) {
+    return attributes->column >= 0 && attributes->column + attributes->out_width <= width;
+}
+
 static const char *fault_of_columns(const OpAttributes *attributes) {
-    bool inside =
-        attributes->column >= 0 && attributes->column + attributes->out_width <= attributes->width;
+    bool inside = columns_lie_within(attributes, attributes->width);
     return inside ? NULL : "its `out_width` columns from `column` on must lie within `width`";
+}
+
+static const char *fault_of_linear(const OpAttributes *attributes) {
+    bool inside =
+        !attributes->total_width || columns_lie_within(attributes, attributes->total_width);
+    return inside ? NULL : "its `out_width` columns from `column` on must lie within `total_width`";
 }
 
 static const char *fault_of_rope(const OpAttributes *attributes) {
@@ -40,7 +49,9 @@ static const char *fault_of_rope(const OpAttributes *attributes) {
 
 static const char *fault_of_attention(const OpAttributes *attributes) {
     bool divides = attributes->kv_heads > 0 && attributes->heads % attributes->kv_heads == 0;
-    return divides ? NULL : "`kv_heads` must divide `heads`";
+    if (!divides)
+        return "`kv_heads` must divide `heads`";
+    return attributes->scale > 0 ? NULL : "`scale` must be positive";
 }
 
 // clang-format off
@@ -71,20 +82,23 @@ static const OpDescription descriptions[] = {
                     GRADIENT("dchosen", DIM_CHOSEN)}},
 
     [OP_LINEAR] = {
-        .name = "linear", .flops = flops_linear,
+        .name = "linear", .flops = flops_linear, .find_fault = fault_of_linear,
+        .addend = {true, 3}, .in_place = {true, 0, 3},
         .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_MATRIX),
-                   PARAMETER("bias", DIM_OUT_WIDTH, PRESENT_MAYBE)},
-        .outputs = {ROWS("out", DIM_OUT_WIDTH)},
+                   PARAMETER("bias", DIM_BIAS, PRESENT_MAYBE), ROWS("addend", DIM_ADDEND)},
+        .outputs = {ROWS("out", DIM_TOTAL)},
         .backward = {{OP_LINEAR_WEIGHT_BACKWARD, {D_OUT(0), IN(0)}, 2, {1, 2}},
                      {OP_LINEAR_BACKWARD, {D_OUT(0), IN(1)}, 1, {0}}}},
     [OP_LINEAR_BACKWARD] = {
-        .name = "linear_backward", .flops = flops_linear,
-        .inputs = {ROWS("dy", DIM_OUT_WIDTH), PARAMETER("weight", DIM_MATRIX)},
+        .name = "linear_backward", .flops = flops_linear, .find_fault = fault_of_linear,
+        .addend = {true, 2}, .in_place = {true, 0, 2},
+        .inputs = {ROWS("dy", DIM_TOTAL), PARAMETER("weight", DIM_MATRIX),
+                   ROWS("addend", DIM_WIDTH, PRESENT_MAYBE)},
         .outputs = {ROWS("dx", DIM_WIDTH)}},
     [OP_LINEAR_WEIGHT_BACKWARD] = {
-        .name = "linear_weight_backward", .flops = flops_linear,
-        .inputs = {ROWS("dy", DIM_OUT_WIDTH), ROWS("x", DIM_WIDTH, PRESENT_WITH_FIRST_OUTPUT)},
-        .outputs = {GRADIENT("dweight", DIM_MATRIX), GRADIENT("dbias", DIM_OUT_WIDTH)}},
+        .name = "linear_weight_backward", .flops = flops_linear, .find_fault = fault_of_linear,
+        .inputs = {ROWS("dy", DIM_TOTAL), ROWS("x", DIM_WIDTH, PRESENT_WITH_FIRST_OUTPUT)},
+        .outputs = {GRADIENT("dweight", DIM_MATRIX), GRADIENT("dbias", DIM_BIAS)}},
 
     [OP_NORM] = {
         .name = "norm", .in_place = {true, 1, 1},
@@ -171,7 +185,7 @@ static const OpDescription descriptions[] = {
         .name = "add", .in_place = {true, 0, 0}, .find_fault = fault_of_columns,
         .inputs = {EITHER("a", DIM_WIDTH, PRESENT_MAYBE), EITHER("b", DIM_OUT_WIDTH)},
         .outputs = {EITHER("total", DIM_WIDTH)},
-        .passes_gradient = true, .backward = {{OP_SCALE, {D_OUT(0)}, 1, {1}}}},
+        .addend = {true, 0}, .backward = {{OP_SCALE, {D_OUT(0)}, 1, {1}}}},
     [OP_SCALE] = {
         .name = "scale", .find_fault = fault_of_columns,
         .inputs = {EITHER("x", DIM_WIDTH)}, .outputs = {EITHER("scaled", DIM_OUT_WIDTH)},
@@ -199,6 +213,9 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
         [DIM_WIDTH] = width,
         [DIM_TWO_WIDTHS] = 2 * width,
         [DIM_OUT_WIDTH] = attributes->out_width,
+        [DIM_BIAS] = attributes->total_width ? 0 : attributes->out_width,
+        [DIM_ADDEND] = attributes->total_width,
+        [DIM_TOTAL] = op_total_width(attributes),
         [DIM_MATRIX] = width * attributes->out_width,
         [DIM_VOCABULARY] = attributes->vocabulary,
         [DIM_TABLE] = attributes->vocabulary * width,

@@ -11,6 +11,8 @@ typedef enum {
     // head, the rows of `chosen` stand in for those of the table that `chosen_ids` names.
     OP_EMBED,
     OP_EMBED_BACKWARD,
+    // x·weight + bias. With `total_width`, it is `addend` plus scale·x·weight in the columns from
+    // `column` on, as if OP_ADD had followed; the backward ops then read those columns of dy.
     OP_LINEAR,
     OP_LINEAR_BACKWARD,
     OP_LINEAR_WEIGHT_BACKWARD,
@@ -74,7 +76,8 @@ typedef struct {
     Rope rope;
     float scale; // of attention scores; of add and scale
     int64_t column;
-    float dropout; // the probability of dropping an element of x, or an attention weight
+    int64_t total_width; // linear: that of the tensor that it adds to, or 0
+    float dropout;       // the probability of dropping an element of x, or an attention weight
     // In forward order, norms and attentions count up from 0, and dropout ops down from
     // LAST_DROPOUT_SITE, so that adding those changes no other mask.
     uint32_t dropout_site;
@@ -105,6 +108,9 @@ typedef enum {
     DIM_WIDTH,
     DIM_TWO_WIDTHS,
     DIM_OUT_WIDTH,
+    DIM_BIAS,   // out_width, or none with a total_width
+    DIM_ADDEND, // total_width
+    DIM_TOTAL,  // total_width if there is one, or else out_width
     DIM_MATRIX,
     DIM_VOCABULARY,
     DIM_TABLE,          // [vocabulary, width]
@@ -147,6 +153,12 @@ typedef struct {
     int32_t output, input;
 } InPlace;
 
+// This input, if it is present, is added to the first output, and so has that output's gradient.
+typedef struct {
+    bool exists;
+    int32_t input;
+} Addend;
+
 typedef struct {
     const char *name;
     OperandRule inputs[OP_MAX_INPUTS], outputs[OP_MAX_OUTPUTS];
@@ -157,7 +169,7 @@ typedef struct {
     // but for the gradient of chosen rows.
     double (*flops)(const OpAttributes *attributes, int64_t length);
     BackwardRule backward[OP_MAX_BACKWARD];
-    bool passes_gradient; // the first input's gradient is the output's
+    Addend addend;
     bool makes_gradients; // its outputs after the first are its inputs' gradients
     InPlace in_place;
 } OpDescription;
@@ -169,6 +181,11 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
 
 static inline bool operand_is_required(const OperandRule *rule, const OpAttributes *attributes) {
     return rule->presence == PRESENT_ALWAYS && operand_shape(rule, attributes).elements > 0;
+}
+
+// The width of a linear op's output, and of its backward ops' dy.
+static inline int64_t op_total_width(const OpAttributes *attributes) {
+    return attributes->total_width ? attributes->total_width : attributes->out_width;
 }
 
 HOST_DEVICE static inline int64_t op_qkv_width(const OpAttributes *attributes) {

@@ -105,6 +105,11 @@ static void apply_rule(Derivation *derivation, const Op *forward, const Backward
             op.outputs[0] != NONE)
             op.inputs[slot] = find_source(derivation, forward, rule->inputs[slot]);
     }
+    int32_t first = forward->inputs[rule->outputs[0]];
+    if (description->addend.exists) { // it adds its term to the sum so far, which saves an op
+        op.inputs[description->addend.input] = derivation->gradients[first];
+        derivation->gradients[first] = NONE;
+    }
     ARRAY_PUSH(derivation->pool, &derivation->graph->ops, op);
     for (int32_t slot = 0; slot < rule->output_count; slot++)
         add_term(derivation, forward, forward->inputs[rule->outputs[slot]], op.outputs[slot]);
@@ -146,8 +151,8 @@ static Status differentiate_op(Derivation *derivation, int32_t index, Error *err
         add_gradient_outputs(derivation, &forward);
     for (int32_t i = 0; i < OP_MAX_BACKWARD; i++)
         apply_rule(derivation, &forward, &description->backward[i]);
-    if (description->passes_gradient)
-        add_term(derivation, &forward, forward.inputs[0],
+    if (description->addend.exists)
+        add_term(derivation, &forward, forward.inputs[description->addend.input],
                  derivation->gradients[forward.outputs[0]]);
     return POOL_STATUS(derivation->pool, error);
 }

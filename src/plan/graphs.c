@@ -1,12 +1,37 @@
-// Derives each program's graph from the model's: the ops that one output depends on, with a
-// backward pass for training, and without dropout for evaluation.
+// Derives each program's graph from the model's: the ops that one output depends on, with
+// additions folded into matmuls, a backward pass for training, and no dropout for evaluation.
 #include "plan/passes.h"
 
-// Marks the forward ops that `output` depends on.
-static void find_needed(const Graph *model, int32_t output, bool *tensors, bool *ops) {
+// Where a linear op's output is only added to another tensor, as an adapter's is, the matmul adds
+// it. The addition is left without an output.
+static void fold_additions(const Graph *model, Op *ops, int32_t *readers) {
+    for (const Op *op = ops; op < ops + model->ops.count; op++) {
+        for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++) {
+            if (op->inputs[slot] != NONE)
+                readers[op->inputs[slot]]++;
+        }
+    }
+    for (int32_t i = 0; i + 1 < model->ops.count; i++) {
+        Op *linear = &ops[i], *add = &ops[i + 1];
+        int32_t product = linear->outputs[0];
+        if (linear->kind != OP_LINEAR || linear->inputs[2] != NONE || add->kind != OP_ADD ||
+            add->inputs[0] == NONE || add->inputs[1] != product || readers[product] > 1 ||
+            model->tensors.items[product].role == TENSOR_OUTPUT)
+            continue;
+        linear->attributes.total_width = add->attributes.width;
+        linear->attributes.column = add->attributes.column;
+        linear->attributes.scale = add->attributes.scale;
+        linear->inputs[3] = add->inputs[0];
+        linear->outputs[0] = add->outputs[0];
+        add->outputs[0] = NONE;
+    }
+}
+
+// Marks those of the ops that `output` depends on.
+static void find_needed(const Op *all, int32_t count, int32_t output, bool *tensors, bool *ops) {
     tensors[output] = true;
-    for (int32_t index = model->forward_count - 1; index >= 0; index--) {
-        const Op *op = &model->ops.items[index];
+    for (int32_t index = count - 1; index >= 0; index--) {
+        const Op *op = &all[index];
         for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
             ops[index] |= op->outputs[slot] != NONE && tensors[op->outputs[slot]];
         for (int32_t slot = 0; ops[index] && slot < OP_MAX_INPUTS; slot++) {
@@ -30,12 +55,15 @@ static Status select_output(Plan *plan, const char *name, Graph **part, Error *e
     bool *needed_tensors = POOL_NEW(pool, bool, model->tensors.count);
     bool *needed_ops = POOL_NEW(pool, bool, model->ops.count);
     int32_t *kept_before = POOL_NEW(pool, int32_t, model->ops.count + 1); // by the model's op
+    int32_t *readers = POOL_NEW(pool, int32_t, model->tensors.count);
     TRY(POOL_STATUS(pool, error));
 
-    find_needed(model, output, needed_tensors, needed_ops);
+    memcpy(ops, model->ops.items, (size_t)model->ops.count * sizeof *ops);
+    fold_additions(model, ops, readers);
+    find_needed(ops, model->ops.count, output, needed_tensors, needed_ops);
     int32_t count = 0;
     for (int32_t i = 0; i < model->ops.count; i++) {
-        ops[count] = model->ops.items[i];
+        ops[count] = ops[i];
         ops[count].origin = count;
         kept_before[i + 1] = count += needed_ops[i];
     }

@@ -55,6 +55,7 @@ static void check_matmul(Rig rig, int64_t c_stride, bool accumulate) {
                      .a = {.data = rig.memory, .stride = DEPTH},
                      .b = {.data = rig.memory + B_AT, .stride = COLUMNS},
                      .c = {.data = rig.memory + C_AT, .stride = c_stride},
+                     .scale = 1,
                      .accumulate = accumulate,
                      .bias = rig.memory + BIAS_AT};
     cuda_multiply(&gpu_of(rig.device)->context, matmul);

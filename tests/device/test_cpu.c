@@ -201,6 +201,16 @@ static void the_exponential_is_within_two_units_of_libm(void **state) {
     assert_true(isinf(exponential(splat(1000))[0]) && isnan(exponential(splat(NAN))[0]));
 }
 
+static void powers_of_two_are_within_two_units_of_libm(void **state) {
+    (void)state;
+    for (int step = -125000; step <= 126000; step++) {
+        float x = (float)step / 1000;
+        assert_true(fabs(power_of_two(splat(x))[0] / exp2((double)x) - 1) < 2 * 0x1p-23);
+    }
+    assert_true(power_of_two(splat(-INFINITY))[0] == 0 && power_of_two(splat(0))[0] == 1);
+    assert_true(isnan(power_of_two(splat(NAN))[0]));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stream_keeps_its_order_past_the_size_of_its_queue),
@@ -211,6 +221,7 @@ int main(void) {
         cmocka_unit_test(the_matrix_library_starts_no_threads),
         cmocka_unit_test(a_smaller_micro_batch_never_needs_more_workspace),
         cmocka_unit_test(the_exponential_is_within_two_units_of_libm),
+        cmocka_unit_test(powers_of_two_are_within_two_units_of_libm),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -43,6 +43,17 @@ static void linear_layers_match_in_both_layouts(void **state) {
     }
 }
 
+// Each shape is the tokens, the rank, the adapter's columns, the first of them, and all columns.
+static void linear_layers_add_to_some_columns_of_a_tensor(void **state) {
+    const int32_t shapes[][5] = {{21, 3, 19, 7, 45}, {40, 16, 24, 48, 72}, {3, 8, 1040, 0, 1040}};
+    for (int32_t i = 0; i < COUNT_OF(shapes); i++) {
+        OpAttributes linear = {shapes[i][1],           shapes[i][2],
+                               .column = shapes[i][3], .total_width = shapes[i][4],
+                               .scale = -1.7F,         .inputs_first = i == 2};
+        check_both_ways(state, whole(OP_LINEAR, 1, shapes[i][0], linear), 5);
+    }
+}
+
 static void matmuls_match_across_panels(void **state) {
     const int32_t shapes[][3] = {{1031, 5, 18},  {5, 1031, 18},  {5, 18, 1031},  {2, 3, 2400},
                                  {33, 1024, 35}, {35, 33, 1024}, {101, 530, 401}};
@@ -302,6 +313,7 @@ int main(void) {
         cmocka_unit_test(embeddings_match),
         cmocka_unit_test(chosen_rows_stand_in_for_the_tables),
         cmocka_unit_test(linear_layers_match_in_both_layouts),
+        cmocka_unit_test(linear_layers_add_to_some_columns_of_a_tensor),
         cmocka_unit_test(matmuls_match_across_panels),
         cmocka_unit_test(aligned_matmuls_match),
         cmocka_unit_test(matmuls_match_at_every_edge_of_a_patch),

@@ -15,6 +15,7 @@ static const OpAttributes ATTRIBUTES = {.width = 7,
                                         .heads = 6,
                                         .kv_heads = 3,
                                         .head_size = 4,
+                                        .scale = 1,
                                         .separate_qkv = true};
 
 typedef struct {
@@ -40,7 +41,7 @@ static const struct {
     [OP_EMBED_BACKWARD] = {{ROWS("dy", 7)}, {GRADIENT("dtable", 77), GRADIENT("dposition_table", 91)}},
     [OP_LINEAR] = {{ROWS("x", 7), PARAMETER("weight", 35), MAYBE_PARAMETER("bias", 5)},
                    {ROWS("out", 5)}},
-    [OP_LINEAR_BACKWARD] = {{ROWS("dy", 5), PARAMETER("weight", 35)}, {ROWS("dx", 7)}},
+    [OP_LINEAR_BACKWARD] = {{ROWS("dy", 5), PARAMETER("weight", 35), MAYBE_ROWS("addend", 7)}, {ROWS("dx", 7)}},
     [OP_LINEAR_WEIGHT_BACKWARD] = {{ROWS("dy", 5), MAYBE_ROWS("x", 7)},
                                    {GRADIENT("dweight", 35), GRADIENT("dbias", 5)}},
     [OP_NORM] = {{ROWS("x", 7), MAYBE_FP32("residual", 7), PARAMETER("weight", 7),
@@ -311,8 +312,25 @@ static void attributes_that_kernels_cannot_follow_are_refused(void **state) {
     attention.attributes.kv_heads = 4;
     attention.inputs[1].elements = attention.inputs[2].elements = 16;
     expect_refusal(build(&attention), OP_ATTENTION, "`kv_heads` must divide `heads`");
+    attention = right_attempt(OP_ATTENTION);
+    attention.attributes.scale = 0;
+    expect_refusal(build(&attention), OP_ATTENTION, "`scale` must be positive");
     Attempt empty = {.kind = OP_ACTIVATION};
     expect_refusal(build(&empty), OP_ACTIVATION, "its attributes give its input `x` no size");
+}
+
+static void a_linear_op_with_a_total_width_takes_an_addend_in_place_of_a_bias(void **state) {
+    (void)state;
+    Attempt attempt = right_attempt(OP_LINEAR);
+    attempt.attributes.total_width = 9;
+    expect_refusal(build(&attempt), OP_LINEAR, "its input `bias` must have 0 elements");
+    attempt.inputs[2].elements = 0;
+    expect_refusal(build(&attempt), OP_LINEAR, "its input `addend` is missing");
+    attempt.inputs[attempt.input_count++] = (TensorShape){9, ELEMENT_RUN, true};
+    attempt.attributes.column = 4;
+    assert_ok(build(&attempt));
+    attempt.attributes.column = 5;
+    expect_refusal(build(&attempt), OP_LINEAR, "its `out_width` columns");
 }
 
 static void a_negative_count_is_refused_even_if_the_widths_add_up(void **state) {
@@ -417,6 +435,7 @@ int main(void) {
         cmocka_unit_test(fused_attention_takes_one_tensor_of_all_three_widths),
         cmocka_unit_test(only_adding_and_scaling_may_work_in_fp32),
         cmocka_unit_test(attributes_that_kernels_cannot_follow_are_refused),
+        cmocka_unit_test(a_linear_op_with_a_total_width_takes_an_addend_in_place_of_a_bias),
         cmocka_unit_test(a_negative_count_is_refused_even_if_the_widths_add_up),
         cmocka_unit_test(a_transposed_matrix_is_refused),
         cmocka_unit_test(a_parameter_or_an_input_without_a_size_is_refused),

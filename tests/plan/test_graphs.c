@@ -200,6 +200,23 @@ static void each_program_runs_only_the_ops_of_its_output(void **state) {
     stop(&bench);
 }
 
+// The slopes above check the gradients of such plans.
+static void an_adapter_adds_within_its_matmuls_unless_it_has_a_bias(void **state) {
+    (void)state;
+    for (int biases = 0; biases < 2; biases++) {
+        Bench bench = {0};
+        ToyShape shape = toy_gpt2();
+        shape.adapter = true;
+        shape.biases = biases;
+        assert_ok(toy_build(&shape, &bench.graph, &error));
+        assert_ok(compile(&bench, options_for(true, OUTPUT_LOSS)));
+        assert_int_equal(runs_op(&bench.plan, PROGRAM_EVALUATE, OP_ADD), biases);
+        assert_int_equal(runs_op(&bench.plan, PROGRAM_ONLY, OP_ADD), biases);
+        assert_int_equal(runs_op(&bench.plan, PROGRAM_ONLY, OP_SCALE), biases);
+        stop(&bench);
+    }
+}
+
 // All three ops could run in place, on the input or on the output.
 static void an_input_outlasts_its_readers_and_an_output_reaches_the_host(void **state) {
     (void)state;
@@ -276,6 +293,7 @@ int main(void) {
         cmocka_unit_test(the_gradients_of_random_dags_match_finite_differences),
         cmocka_unit_test(random_dags_skip_blocks_share_tensors_and_separate_attention),
         cmocka_unit_test(each_program_runs_only_the_ops_of_its_output),
+        cmocka_unit_test(an_adapter_adds_within_its_matmuls_unless_it_has_a_bias),
         cmocka_unit_test(an_input_outlasts_its_readers_and_an_output_reaches_the_host),
         cmocka_unit_test(a_gradient_that_would_be_lost_is_refused),
     };

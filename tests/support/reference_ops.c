@@ -57,21 +57,28 @@ static void embed(const ReferenceOp *op, int64_t t) {
 
 static void linear(const ReferenceOp *op, int64_t t) {
     int64_t width = op->attributes.width, out_width = op->attributes.out_width;
+    int64_t total = op->attributes.total_width;
+    int64_t first = total ? t * total + op->attributes.column : t * out_width;
+    double scale = total ? op->attributes.scale : 1;
+    for (int64_t y = t * total; op->kind == OP_LINEAR && y < (t + 1) * total; y++)
+        op->outputs[0][y] = op->inputs[3][y];
+    for (int64_t x = t * width; op->kind == OP_LINEAR_BACKWARD && x < (t + 1) * width; x++)
+        op->outputs[0][x] = at(op->inputs[2], x);
     for (int64_t j = 0; j < out_width; j++) {
-        int64_t y = t * out_width + j;
+        int64_t y = first + j;
         if (op->kind == OP_LINEAR)
-            op->outputs[0][y] = at(op->inputs[2], j);
-        if (op->kind == OP_LINEAR_WEIGHT_BACKWARD)
+            op->outputs[0][y] += at(op->inputs[2], j);
+        if (op->kind == OP_LINEAR_WEIGHT_BACKWARD && !total)
             op->outputs[1][j] += op->inputs[0][y];
         for (int64_t i = 0; i < width; i++) {
             int64_t x = t * width + i;
             int64_t weight = op->attributes.inputs_first ? i * out_width + j : j * width + i;
             if (op->kind == OP_LINEAR)
-                op->outputs[0][y] += op->inputs[0][x] * op->inputs[1][weight];
+                op->outputs[0][y] += scale * op->inputs[0][x] * op->inputs[1][weight];
             else if (op->kind == OP_LINEAR_BACKWARD)
-                op->outputs[0][x] += op->inputs[0][y] * op->inputs[1][weight];
+                op->outputs[0][x] += scale * op->inputs[0][y] * op->inputs[1][weight];
             else
-                op->outputs[0][weight] += op->inputs[0][y] * at(op->inputs[1], x);
+                op->outputs[0][weight] += scale * op->inputs[0][y] * at(op->inputs[1], x);
         }
     }
 }

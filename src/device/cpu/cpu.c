@@ -118,11 +118,13 @@ static void run_on_team(Device *device, Job *job, const void *argument) {
     const Cpu *cpu = (Cpu *)device;
     if (streams_failed(cpu->streams))
         return;
+    _Atomic int64_t claimed = 0;
 #pragma omp parallel num_threads(cpu->threads)
     {
         omp_set_num_threads(1); // the matrix library starts none; this ends with the region
         Worker worker = {.index = omp_get_thread_num(),
                          .count = omp_get_num_threads(),
+                         .claimed = &claimed,
                          .uses_library = cpu->uses_library,
                          .multiplies_bf16 = cpu->multiplies_bf16};
         run_without_subnormals(job, cpu, argument, &worker);

@@ -23,7 +23,7 @@ static bool call_library(const Matmul *matmul) {
     Matrix a = matmul->a, b = matmul->b, c = matmul->c;
     cblas_sgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
                 b.transposed ? CblasTrans : CblasNoTrans, (int)matmul->rows, (int)matmul->columns,
-                (int)matmul->depth, 1, a.data, (int)a.stride, b.data, (int)b.stride,
+                (int)matmul->depth, matmul->scale, a.data, (int)a.stride, b.data, (int)b.stride,
                 matmul->accumulate ? 1 : 0, c.data, (int)c.stride);
     return true;
 }
@@ -60,11 +60,12 @@ static bool call_library(const Matmul *matmul) {
 #ifdef SHARDLINE_BF16_GEMM
     if (a.type == TYPE_BF16)
         return dnnl_gemm_bf16bf16f32(transpose_a, transpose_b, matmul->rows, matmul->columns,
-                                     matmul->depth, 1, a.data, a.stride, b.data, b.stride, beta,
-                                     c.data, c.stride) == dnnl_success;
+                                     matmul->depth, matmul->scale, a.data, a.stride, b.data,
+                                     b.stride, beta, c.data, c.stride) == dnnl_success;
 #endif
-    return dnnl_sgemm(transpose_a, transpose_b, matmul->rows, matmul->columns, matmul->depth, 1,
-                      a.data, a.stride, b.data, b.stride, beta, c.data, c.stride) == dnnl_success;
+    return dnnl_sgemm(transpose_a, transpose_b, matmul->rows, matmul->columns, matmul->depth,
+                      matmul->scale, a.data, a.stride, b.data, b.stride, beta, c.data,
+                      c.stride) == dnnl_success;
 }
 
 #endif

@@ -1,17 +1,21 @@
-// The kernels of one instruction set. Every thread of a team runs the same kernel, and does the
-// part of the work that its index picks, so no result depends on timing.
+// The kernels of one instruction set. Every thread of a team runs the same kernel, and does a part
+// of the work. Shapes alone decide where the work is cut, so no result depends on timing.
 #pragma once
 
 #include "device/device.h"
 
+#include <stdatomic.h>
+
 typedef struct {
-    int32_t index, count;  // within the team
-    void *shared;          // the whole team's part of the workspace
-    void *scratch;         // this worker's part; the next worker's follows it
-    int64_t scratch_bytes; // of one worker's part
-    bool uses_library;     // for matmuls, in place of our blocked kernel
-    bool multiplies_bf16;  // the library takes bf16 without a conversion to fp32
-    bool failed;           // a call of the matrix library has failed
+    int32_t index, count;     // within the team
+    void *shared;             // the whole team's part of the workspace
+    void *scratch;            // this worker's part; the next worker's follows it
+    int64_t scratch_bytes;    // of one worker's part
+    _Atomic int64_t *claimed; // how many tasks the team has begun
+    int64_t tasks_seen;       // how many this worker has done or found taken
+    bool uses_library;        // for matmuls, in place of our blocked kernel
+    bool multiplies_bf16;     // the library takes bf16 without a conversion to fp32
+    bool failed;              // a call of the matrix library has failed
 } Worker;
 
 typedef void Kernel(const OpLaunch *launch, Worker *worker);

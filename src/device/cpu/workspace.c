@@ -58,12 +58,12 @@ static Workspace of_head(const OpAttributes *attributes, DataType type, int64_t 
 // for its keys and values.
 static Workspace of_attention(const OpAttributes *attributes, int64_t rows, int64_t length,
                               bool backward) {
-    int64_t size = padded(attributes->head_size);
-    int64_t block = size * TILE_QUERIES, tile = (int64_t)TILE_KEYS * TILE_QUERIES;
+    int64_t size = padded(attributes->head_size), stride = panel_stride(size);
+    int64_t block = stride * TILE_STRIDE, tile = (int64_t)TILE_KEYS * TILE_STRIDE;
+    int64_t keys = padded(length) * stride;
     if (!backward)
-        return of_floats(0, 2 * length * size + 2 * block + tile);
-    return of_floats(rows * attributes->heads * 2 * length * size,
-                     2 * length * size + 5 * block + 3 * tile);
+        return of_floats(0, 2 * keys + 2 * block + tile);
+    return of_floats(rows * attributes->heads * 2 * length * size, 2 * keys + 5 * block + 3 * tile);
 }
 
 Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,

@@ -21,6 +21,7 @@ enum {
     // Attention works on tiles of this many queries and keys.
     TILE_QUERIES = 64,
     TILE_KEYS = 64,
+    TILE_STRIDE = TILE_QUERIES + MOST_LANES, // see panel_stride
 };
 
 typedef struct {

@@ -228,7 +228,7 @@ static cublasStatus_t multiply(CudaContext *context, Matmul matmul, CudaBatch ba
     void *c = matmul.c.data;
     // Without an algorithm cuBLASLt looks for one itself; without a workspace it splits no sum.
     bool chosen = recipe->has_algorithm;
-    return cublasLtMatmul(matmuls->handle, recipe->operation, &batch.scale, matmul.b.data,
+    return cublasLtMatmul(matmuls->handle, recipe->operation, &matmul.scale, matmul.b.data,
                           recipe->layouts[A], matmul.a.data, recipe->layouts[B], &beta, c,
                           recipe->layouts[C], c, recipe->layouts[C],
                           chosen ? &recipe->algorithm : NULL, chosen ? matmuls->workspace : NULL,
@@ -251,7 +251,7 @@ void cuda_multiply_batch(CudaContext *context, Matmul first, CudaBatch batch) {
 }
 
 void cuda_multiply(CudaContext *context, Matmul matmul) {
-    cuda_multiply_batch(context, matmul, (CudaBatch){.count = 1, .scale = 1});
+    cuda_multiply_batch(context, matmul, (CudaBatch){.count = 1});
 }
 
 static Status open_matmuls(Matmuls *matmuls, Error *error) {

@@ -15,7 +15,6 @@ void cuda_multiply(CudaContext *context, Matmul matmul);
 typedef struct {
     int32_t count;
     int64_t a_stride, b_stride, c_stride; // elements from one matmul's matrix to the next one's
-    float scale;                          // multiplies each a·b
 } CudaBatch;
 
 void cuda_multiply_batch(CudaContext *context, Matmul first, CudaBatch batch);

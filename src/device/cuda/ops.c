@@ -18,6 +18,11 @@ static void linear(CudaContext *context, const OpLaunch *launch) {
         cuda_bias_gradient(context->stream, launch);
         cuda_check(context, cudaGetLastError(), "launch a bias's gradient");
     }
+    AddendCopy copy = linear_addend_copy(launch);
+    if (copy.to.data) {
+        cuda_cast(context->stream, copy.to, copy.from, token_count(launch), copy.width, false);
+        cuda_check(context, cudaGetLastError(), "launch a copy on the GPU");
+    }
     cuda_multiply(context, linear_matmul(launch));
 }
 

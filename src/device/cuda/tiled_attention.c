@@ -81,9 +81,9 @@ static Block by_pair(const Attention *work, const void *array, DataType type) {
 
 static void multiply(const Attention *work, Block c, float scale, Block a, Block b,
                      bool accumulate) {
-    Matmul first = {c.rows, c.columns, a.columns, a.matrix, b.matrix, c.matrix, accumulate, NULL};
-    CudaBatch batch = {(int32_t)work->groups.count, a.group_stride, b.group_stride, c.group_stride,
-                       scale};
+    Matmul first = {c.rows,   c.columns, a.columns,  a.matrix, b.matrix,
+                    c.matrix, scale,     accumulate, NULL};
+    CudaBatch batch = {(int32_t)work->groups.count, a.group_stride, b.group_stride, c.group_stride};
     cuda_multiply_batch(work->context, first, batch);
 }
 

@@ -9,7 +9,8 @@ static Matrix transposed(Matrix matrix) {
 // da = dc·bᵀ
 static Matmul gradient_of_a(Matmul forward, Matrix dc, Matrix da, bool accumulate) {
     Matrix b = transposed(forward.b);
-    return (Matmul){forward.rows, forward.depth, forward.columns, dc, b, da, accumulate, NULL};
+    return (Matmul){forward.rows, forward.depth, forward.columns, dc,  b,
+                    da,           forward.scale, accumulate,      NULL};
 }
 
 // db = aᵀ·dc. It is stored as b is, so for a transposed b this makes dcᵀ·a instead.
@@ -21,13 +22,22 @@ static Matmul gradient_of_b(Matmul forward, Matrix dc, Matrix db, bool accumulat
                     .a = transposed(turned ? dc : forward.a),
                     .b = turned ? forward.a : dc,
                     .c = db,
+                    .scale = forward.scale,
                     .accumulate = accumulate};
 }
 
-// y = x·weight + bias
+// The columns that a linear op makes, in its output or in that output's gradient.
+static Matrix own_columns(const OpLaunch *launch, const void *y) {
+    const OpAttributes *attributes = &launch->attributes;
+    return matrix_from(matrix_of(y, launch->type, op_total_width(attributes)), 0,
+                       attributes->total_width ? attributes->column : 0);
+}
+
+// y = x·weight + bias, or y += scale·x·weight
 static Matmul linear_forward(const OpLaunch *launch, const void *x, const void *weight, void *y,
                              const void *bias) {
     int64_t width = launch->attributes.width, out_width = launch->attributes.out_width;
+    bool adds = launch->attributes.total_width > 0;
     return (Matmul){.rows = token_count(launch),
                     .columns = out_width,
                     .depth = width,
@@ -35,7 +45,9 @@ static Matmul linear_forward(const OpLaunch *launch, const void *x, const void *
                     .b = launch->attributes.inputs_first
                              ? matrix_of(weight, launch->type, out_width)
                              : transposed(matrix_of(weight, launch->type, width)),
-                    .c = matrix_of(y, launch->type, out_width),
+                    .c = own_columns(launch, y),
+                    .scale = adds ? launch->attributes.scale : 1,
+                    .accumulate = adds,
                     .bias = bias};
 }
 
@@ -52,7 +64,8 @@ static Matmul head_forward(const OpLaunch *launch, const HeadChunk *chunk, Range
                     .depth = launch->attributes.width,
                     .a = chunk->x,
                     .b = transposed(table_from(launch, launch->inputs[slot], launch->type, row)),
-                    .c = matrix_from(chunk->logits, 0, entries.begin)};
+                    .c = matrix_from(chunk->logits, 0, entries.begin),
+                    .scale = 1};
 }
 
 static Matmul last_logits(const OpLaunch *launch, Range entries, int slot, int64_t row) {
@@ -75,14 +88,26 @@ Matmul linear_matmul(const OpLaunch *launch) {
         return linear_forward(launch, inputs[0], inputs[1], output, inputs[2]);
     if (launch->kind == OP_HEAD_LOGITS)
         return last_logits(launch, (Range){0, launch->attributes.vocabulary}, 1, 0);
-    Matrix dy = matrix_of(inputs[0], launch->type, launch->attributes.out_width);
+    Matrix dy = own_columns(launch, inputs[0]);
     if (launch->kind == OP_LINEAR_BACKWARD) {
         Matmul forward = linear_forward(launch, NULL, inputs[1], NULL, NULL);
-        return gradient_of_a(forward, dy, matrix_of(output, launch->type, forward.a.stride), false);
+        return gradient_of_a(forward, dy, matrix_of(output, launch->type, forward.a.stride),
+                             inputs[2] != NULL);
     }
     Matmul forward = linear_forward(launch, inputs[1], NULL, NULL, NULL);
     return gradient_of_b(forward, dy, matrix_of(output, TYPE_FP32, forward.b.stride),
                          launch->accumulate[0]);
+}
+
+AddendCopy linear_addend_copy(const OpLaunch *launch) {
+    if (launch->kind == OP_LINEAR_WEIGHT_BACKWARD)
+        return (AddendCopy){0};
+    bool forward = launch->kind == OP_LINEAR;
+    const void *from = launch->inputs[forward ? 3 : 2];
+    const void *to = from && from != launch->outputs[0] ? launch->outputs[0] : NULL;
+    int64_t width = forward ? launch->attributes.total_width : launch->attributes.width;
+    return (AddendCopy){matrix_of(to, launch->type, width), matrix_of(from, launch->type, width),
+                        width};
 }
 
 static HeadMatmuls matmuls_of_rows(const OpLaunch *launch, const HeadChunk *chunk, Range entries,

@@ -11,11 +11,12 @@ typedef struct {
     bool transposed; // the stored rows are the matrix's columns
 } Matrix;
 
-// c [rows, columns] = a [rows, depth] · b [depth, columns] + bias + (accumulate ? c : 0)
+// c [rows, columns] = scale · a [rows, depth] · b [depth, columns] + bias + (accumulate ? c : 0)
 // The sums are fp32. A device does nothing if c is absent, which means that its data is NULL.
 typedef struct {
     int64_t rows, columns, depth;
     Matrix a, b, c; // c is never transposed
+    float scale;
     bool accumulate;
     const void *bias; // [columns] of b's type, added to every row; or NULL
 } Matmul;
@@ -36,6 +37,14 @@ static inline Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
 // The one matmul of OP_LINEAR, OP_LINEAR_BACKWARD, OP_LINEAR_WEIGHT_BACKWARD or OP_HEAD_LOGITS.
 // It leaves out dbias, which is a sum over tokens that each device orders in its own way.
 Matmul linear_matmul(const OpLaunch *launch);
+
+// A linear op that adds to a tensor, and does not run in place, begins with a copy of that tensor.
+typedef struct {
+    Matrix to, from; // `to` is absent if there is nothing to copy
+    int64_t width;
+} AddendCopy;
+
+AddendCopy linear_addend_copy(const OpLaunch *launch);
 
 // Follows OP_HEAD_LOGITS's matmul, and replaces the logits of a run of chosen rows.
 Matmul chosen_logits_matmul(const OpLaunch *launch, ChosenRun run);

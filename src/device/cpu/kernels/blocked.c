@@ -40,11 +40,11 @@ INLINE const char *fetch_next(Fetch *fetch) {
     return line;
 }
 
-// c = a·b + addend, for packed a and b.
+// c = scale·a·b + addend, for packed a and b.
 typedef struct {
     int64_t depth; // a multiple of LANES
     const float *a, *b, *addend;
-    float *c;
+    float *c, scale;
     int64_t addend_stride, c_stride;
     const char *fetch;
     int64_t fetch_stride;
@@ -82,13 +82,15 @@ INLINE void multiply_patch(Patch patch, int rows) {
 #pragma GCC unroll 4
         for (int64_t j = 0; j < PATCH_VECTORS; j++)
             vector_put(patch.c + i * patch.c_stride + j * LANES,
-                       sums[i][j] + vector_at(patch.addend + i * patch.addend_stride + j * LANES));
+                       multiply_add(sums[i][j], splat(patch.scale),
+                                    vector_at(patch.addend + i * patch.addend_stride + j * LANES)));
 }
 
 // Multiplies a patch that c's edges cut short.
 static __attribute__((noinline)) void multiply_part(Patch patch, int64_t rows, int64_t columns) {
     float whole[PATCH_ROWS][PATCH_COLUMNS] = {{0}};
     Patch inside = patch;
+    inside.scale = 1;
     inside.addend = inside.c = whole[0];
     inside.addend_stride = inside.c_stride = PATCH_COLUMNS;
     if (rows <= 4)
@@ -99,7 +101,7 @@ static __attribute__((noinline)) void multiply_part(Patch patch, int64_t rows, i
         Row addend = float_row(patch.addend + i * patch.addend_stride, columns);
         Row c = float_row(patch.c + i * patch.c_stride, columns);
         for (int64_t j = 0; j < columns; j += LANES)
-            store(c, j, vector_at(whole[i] + j) + load(addend, j));
+            store(c, j, multiply_add(vector_at(whole[i] + j), splat(patch.scale), load(addend, j)));
     }
 }
 
@@ -149,6 +151,7 @@ static void multiply_block(Matmul block, Matmul next, const float *addend, float
                         .b = strips.data,
                         .addend = addend ? addend : c,
                         .c = c,
+                        .scale = block.scale,
                         .addend_stride = addend ? 0 : block.c.stride,
                         .c_stride = block.c.stride};
         multiply_slab(corner, rows, block.columns, &next_a, &next_b);

@@ -23,6 +23,21 @@ INLINE Vector exponential(Vector x) {
     return series * (Vector)((Words)shifted << 23);
 }
 
+// Computes 2^x for x below 127, to within 2 units in the last place. It is 0 below -126.5.
+INLINE Vector power_of_two(Vector x) {
+    x = greater(splat(-127), x);
+    Vector shift = splat(0x1.8p23F + 127);
+    Vector shifted = x + shift;
+    Vector r = x - (shifted - shift);
+    // These coefficients have the least greatest relative error between -1/2 and 1/2.
+    Vector series = multiply_add(r, splat(1.32647272e-3F), splat(9.67151264e-3F));
+    series = multiply_add(series, r, splat(5.55073374e-2F));
+    series = multiply_add(series, r, splat(0.240222421F));
+    series = multiply_add(series, r, splat(0.693146978F));
+    series = multiply_add(series, r, splat(1));
+    return series * (Vector)((Words)shifted << 23);
+}
+
 INLINE Vector sigmoid(Vector x) {
     return 1.0F / (1.0F + exponential(-x));
 }

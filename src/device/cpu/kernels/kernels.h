@@ -17,7 +17,7 @@ void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSu
 void ISA(update)(const UpdateLaunch *launch, const Worker *worker);
 
 // The CPU's `multiply`: it does this worker's part of a matmul, in the worker's scratch. Each of a
-// and c has b's type or is fp32. A matmul that accumulates has an fp32 c and no bias.
+// and c has b's type or is fp32. A matmul that accumulates has no bias.
 void ISA(multiply)(Matmul matmul, Worker *worker);
 
 // Does all of a matmul whose c is fp32, without the library.
@@ -32,6 +32,13 @@ static inline Range own_part(const Worker *worker, int64_t count, int64_t grain)
 
 static inline Range own_tokens(const OpLaunch *launch, const Worker *worker) {
     return own_part(worker, token_count(launch), 1);
+}
+
+// Says whether the next task is this worker's. All workers must go through the same tasks in the
+// same order, and the first to reach one gets it, so a slow core holds up no other.
+static inline bool claim_task(Worker *worker) {
+    int64_t task = worker->tasks_seen++;
+    return atomic_compare_exchange_strong(worker->claimed, &task, task + 1);
 }
 
 static inline void await_team(void) {

@@ -17,5 +17,12 @@ static void bias_backward(const OpLaunch *launch, const Worker *worker) {
 void ISA(linear)(const OpLaunch *launch, Worker *worker) {
     if (launch->kind == OP_LINEAR_WEIGHT_BACKWARD && launch->outputs[1])
         bias_backward(launch, worker);
+    AddendCopy copy = linear_addend_copy(launch);
+    if (copy.to.data) {
+        Range tokens = own_tokens(launch, worker);
+        for (int64_t t = tokens.begin; t < tokens.end; t++)
+            row_copy(stored_row(copy.to, t, copy.width), stored_row(copy.from, t, copy.width));
+        await_team();
+    }
     ISA(multiply)(linear_matmul(launch), worker);
 }

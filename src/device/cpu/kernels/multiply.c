@@ -61,13 +61,15 @@ static void multiply_by_library(Matmul matmul, float *scratch, Worker *worker) {
     }
 }
 
-// A 16-bit c is summed in an fp32 panel and then rounded, so it cannot accumulate.
+// A 16-bit c is summed in an fp32 panel and then rounded once.
 static void multiply_panel(Matmul matmul, Worker *worker) {
     float *rest = worker->scratch;
     Matrix c = matmul.c;
     if (c.type != TYPE_FP32) {
         int64_t stride = panel_stride(matmul.columns);
         matmul.c = (Matrix){carve(&rest, matmul.rows * stride), TYPE_FP32, stride, false};
+        if (matmul.accumulate)
+            matrix_copy(matmul.c, c, matmul.rows, matmul.columns);
     }
     if (worker->uses_library)
         multiply_by_library(matmul, rest, worker);

@@ -3,20 +3,22 @@
 
 #include "base/pulse.h"
 
-// A block of c stays in registers, beside one row of b and one element of a.
+// A patch of c stays in registers, beside one row of b and one element of a.
 enum {
-    BLOCK_ROWS = 6,
-    BLOCK_VECTORS = VECTOR_REGISTERS / 8,
-    BLOCK_COLUMNS = BLOCK_VECTORS * LANES
+    PATCH_ROWS = 6,
+    PATCH_VECTORS = VECTOR_REGISTERS / 8,
+    PATCH_COLUMNS = PATCH_VECTORS * LANES
 };
 
 // `rows` and `vectors` are constants wherever this is inlined.
-INLINE void multiply_block(const TileMatmul *matmul, int64_t top, int64_t left, int64_t rows,
+INLINE void multiply_patch(const TileMatmul *matmul, int64_t top, int64_t left, int64_t rows,
                            int64_t vectors) {
     const float *a = matmul->a + top * matmul->a_row_step, *b = matmul->b + left;
     float *c = matmul->c + top * matmul->c_stride + left;
     int64_t row_step = matmul->a_row_step, c_stride = matmul->c_stride;
-    Vector sums[BLOCK_ROWS][BLOCK_VECTORS];
+    for (int i = 0; i < vectors && matmul->wanted->count > 0; i++)
+        row_prefetch(matmul->wanted->rows[--matmul->wanted->count]);
+    Vector sums[PATCH_ROWS][PATCH_VECTORS];
 #pragma GCC unroll 6
     for (int64_t i = 0; i < rows; i++)
 #pragma GCC unroll 4
@@ -45,18 +47,20 @@ INLINE void multiply_block(const TileMatmul *matmul, int64_t top, int64_t left, 
 
 INLINE void multiply_strip(const TileMatmul *matmul, int64_t left, int64_t vectors) {
     int64_t top = 0;
-    for (; top + BLOCK_ROWS <= matmul->rows; top += BLOCK_ROWS)
-        multiply_block(matmul, top, left, BLOCK_ROWS, vectors);
+    for (; top + PATCH_ROWS <= matmul->rows; top += PATCH_ROWS)
+        multiply_patch(matmul, top, left, PATCH_ROWS, vectors);
     for (; top + 4 <= matmul->rows; top += 4)
-        multiply_block(matmul, top, left, 4, vectors);
+        multiply_patch(matmul, top, left, 4, vectors);
     for (; top < matmul->rows; top++)
-        multiply_block(matmul, top, left, 1, vectors);
+        multiply_patch(matmul, top, left, 1, vectors);
 }
 
 void ISA(multiply_tile)(const TileMatmul *matmul) {
     int64_t left = 0;
-    for (; left + BLOCK_COLUMNS <= matmul->columns; left += BLOCK_COLUMNS)
-        multiply_strip(matmul, left, BLOCK_VECTORS);
+    for (; left + PATCH_COLUMNS <= matmul->columns; left += PATCH_COLUMNS)
+        multiply_strip(matmul, left, PATCH_VECTORS);
+    for (; PATCH_VECTORS > 2 && left + 2 * LANES <= matmul->columns; left += 2 * LANES)
+        multiply_strip(matmul, left, 2);
     for (; left < matmul->columns; left += LANES)
         multiply_strip(matmul, left, 1);
     pulse_beat();

@@ -2,9 +2,13 @@
 // operand first, which at this size would cost a good part of the time.
 #pragma once
 
-#include "device/cpu/kernels/vector.h"
+#include "device/cpu/kernels/kernels.h"
 
-#include <stdbool.h>
+// Rows in memory that are wanted soon. Matmuls fetch a few at a time, behind their arithmetic.
+typedef struct {
+    Row rows[6 * TILE_QUERIES];
+    int32_t count;
+} Wanted;
 
 // c [rows, columns] = a [rows, depth] · b [depth, columns], plus c if `accumulate`.
 typedef struct {
@@ -16,6 +20,7 @@ typedef struct {
     float *c;
     int64_t c_stride;
     bool accumulate;
+    Wanted *wanted;
 } TileMatmul;
 
 void ISA(multiply_tile)(const TileMatmul *matmul);
