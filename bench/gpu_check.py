@@ -215,8 +215,9 @@ def test_parity(check: Check, shell: Shell, ranks: int, gpus: int) -> str:
 
 def require_fused_attention(check: Check, shell: Shell) -> None:
     for line in shell.log.read_text(errors="replace").splitlines():
-        if "is tiled" in line and "head size" not in line:  # the op tests have odd ones
-            raise (NotRun if check.stand_in else Failure)(line.strip()[:300])
+        # The op tests have odd head sizes, and run in every type.
+        if "is tiled" in line and "head size" not in line and "in fp32" not in line:
+            raise Failure(line.strip()[:300])
 
 
 def test_fused_attention(check: Check, shell: Shell) -> str:

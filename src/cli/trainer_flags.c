@@ -399,6 +399,7 @@ static Status translate(Arguments *arguments, const World *world, int64_t host_r
     TRY(set_warmup(arguments, error));
     TRY(set_schedule(arguments, error));
     TRY(set_precision(arguments, error));
+    TRY(set_if_true(arguments, ALIAS_DETERMINISM, "on", error));
     TRY(set_recompute(arguments, error));
     TRY(set_sharding(arguments, host_ranks, error));
     TRY(set_evaluation(arguments, error));

@@ -26,9 +26,9 @@ const Card *card_find(const char *driver_name) {
 }
 
 // The CUDA target's rates are an A100's. Another card is taken to reach as much of its own peaks.
-Target card_target(const Card *card) {
+Target card_target(const Card *card, bool deterministic) {
     const Card *a100 = &cards[CARD_A100];
-    Target target = cuda_target();
+    Target target = cuda_target(deterministic);
     target.flops_per_second[TYPE_FP32] *= card->fp32_flops / a100->fp32_flops;
     target.flops_per_second[TYPE_BF16] *= card->bf16_flops / a100->bf16_flops;
     target.flops_per_second[TYPE_FP16] *= card->bf16_flops / a100->bf16_flops;

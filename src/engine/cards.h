@@ -18,4 +18,4 @@ extern const Card cards[CARD_COUNT];
 
 const Card *card_find(const char *driver_name); // NULL for one that is not listed
 
-Target card_target(const Card *card);
+Target card_target(const Card *card, bool deterministic);

@@ -16,6 +16,9 @@ Status engine_open(Engine *engine, const StandIn *stand_in, Error *error) {
         status = trace_check(options->trace, error);
     TRY(world_agree(world, status, error));
     TRY(hardware_choose(&engine->hardware, options, plan_only, world, engine->progress, error));
+    // Only a backward pass can vary, so without one no row is too long for the fused kernel.
+    if (engine->purpose == PURPOSE_EVALUATE || engine->purpose == PURPOSE_GENERATE)
+        engine->hardware.setup.deterministic = false;
     activity_set(world->activity, "opening the model");
     return model_files_open(&engine->model, options, stand_in, world, engine->progress, error);
 }

@@ -132,7 +132,9 @@ static Status agree_on_card(Hardware *hardware, const World *world, Error *error
 
 Status hardware_choose(Hardware *hardware, const Options *options, bool plan_only,
                        const World *world, const Progress *progress, Error *error) {
-    *hardware = (Hardware){.setup = {.timeout_seconds = options->timeout, .progress = progress}};
+    *hardware = (Hardware){.setup = {.timeout_seconds = options->timeout,
+                                     .deterministic = options->deterministic,
+                                     .progress = progress}};
     TRY(world_agree(world, choose_device(hardware, options, plan_only, world, error), error));
     TRY(check_same_device(hardware, world, error));
     if (hardware->device == DEVICE_CPU)
@@ -148,7 +150,9 @@ Status hardware_choose(Hardware *hardware, const Options *options, bool plan_onl
 }
 
 Target hardware_target(const Hardware *hardware, int32_t threads) {
-    return hardware->device == DEVICE_CUDA ? card_target(hardware->card) : cpu_target(threads);
+    return hardware->device == DEVICE_CUDA
+               ? card_target(hardware->card, hardware->setup.deterministic)
+               : cpu_target(threads);
 }
 
 // Beside a GPU, the GiB is an allowance for the process, the driver and CUDA's libraries.

@@ -32,7 +32,7 @@ static const ForeignFlag flags[] = {
      "per_device_eval_batch_size|prediction_loss_only|eval_accumulation_steps|eval_packing|"
      "eval_do_concat_batches|eval_use_gather_object|?(no_)remove_unused_columns", ANY, NULL, 0},
     {"torch_compile*|torch_empty_cache_steps|use_liger_kernel|liger_kernel_config|use_cache|tf32|"
-     "attn_implementation|padding_free|pad_to_multiple_of|pad_token|full_determinism|"
+     "attn_implementation|padding_free|pad_to_multiple_of|pad_token|"
      "trust_remote_code|low_cpu_mem_usage|enable_jit_checkpoint|ignore_bias_buffers|"
      "preprocessing_num_workers|dataset_num_proc|overwrite_cache|ddp_*|"
      "?(no_)dataloader_!(drop_last)", ANY, NULL, 0},

@@ -83,6 +83,7 @@ typedef struct {
     const char *wrap, *recompute_modules, *offload_dir;
     int64_t memory_limit;
     double loss_scale; // 0 for none
+    bool deterministic;
 
     const char *out, *trace;
     int64_t export_precision; // a DataType

@@ -26,9 +26,9 @@ static const char *const stated_options[] = {
     "min-lr-ratio", "clip", "dropout", "lora-dropout", "precision", "loss-scale",
     "reduce-precision", "export-precision", "packing", NULL};
 
-// These decide where the run ends and which step it exports, but no step's weights. A change is
+// These decide where the run ends, which step it exports, or only how sums round. A change is
 // stated, and they are no part of the run's id.
-static const char *const ending_options[] = {"keep-best", "patience", NULL};
+static const char *const unhashed_options[] = {"keep-best", "patience", "deterministic", NULL};
 
 // These belong to one command, not to the run.
 static const char *const passing_options[] = {
@@ -234,7 +234,7 @@ static int32_t note_changes(const char *const *names, const Options *options, co
 int32_t options_note_changes(const Options *options, const Options *saved,
                              const Progress *progress) {
     int32_t count = note_changes(stated_options, options, saved, progress);
-    return count + note_changes(ending_options, options, saved, progress);
+    return count + note_changes(unhashed_options, options, saved, progress);
 }
 
 // Checkpoints store the hash, so the lists keep their order. At a constant learning rate, a longer

@@ -1,15 +1,20 @@
 # The CUDA module's own sources, built for the host harness, and the tests that run on them.
 add_custom_target(cuda_tests) # what `./test cuda` builds
 add_dependencies(cuda_tests shardline)
+
+function(skip_cuda_test name obstacle)
+  add_test(NAME cuda_${name} COMMAND ${CMAKE_COMMAND} -E echo "Skipped: ${obstacle}")
+  set_tests_properties(cuda_${name} PROPERTIES LABELS cuda SKIP_REGULAR_EXPRESSION Skipped)
+  message(STATUS "cuda_${name} will be skipped: ${obstacle}")
+endfunction()
+
 if(NOT TARGET cuda_host OR NOT NCCL_INCLUDE)
   set(obstacle "the headers of CUDA and NCCL were not found")
 elseif(CMAKE_C_FLAGS MATCHES "-fsanitize=address")
   set(obstacle "AddressSanitizer cannot follow the harness's fibres")
 endif()
 if(obstacle)
-  add_test(NAME cuda_harness COMMAND ${CMAKE_COMMAND} -E echo "Skipped: ${obstacle}")
-  set_tests_properties(cuda_harness PROPERTIES LABELS cuda SKIP_REGULAR_EXPRESSION Skipped)
-  message(STATUS "The CUDA tests will be skipped: ${obstacle}")
+  skip_cuda_test(harness "${obstacle}")
   return()
 endif()
 
@@ -44,6 +49,12 @@ target_link_libraries(cuda_kernels PUBLIC cuda_harness)
 add_library(cuda_stand_in MODULE)
 target_link_libraries(cuda_stand_in PRIVATE cuda_kernels cuda_host)
 target_link_options(cuda_stand_in PRIVATE LINKER:--no-undefined)
+
+add_library(stand_in_cudnn MODULE stand_in_cudnn.c stand_in_kernel.c)
+set_target_properties(stand_in_cudnn PROPERTIES OUTPUT_NAME shardline_cudnn)
+target_link_libraries(stand_in_cudnn PRIVATE cuda_harness test_support)
+target_link_options(stand_in_cudnn PRIVATE LINKER:--no-undefined)
+add_dependencies(cuda_stand_in stand_in_cudnn)
 
 function(add_cuda_test name gpus program)
   add_dependencies(cuda_tests ${program} cuda_stand_in)

@@ -83,6 +83,8 @@ static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDi
     self->runs++;
     self->latest_queries = operands->queries;
     const FusedShape *shape = plan->graphs;
+    size_t kept = (size_t)plan->workspace_bytes[direction];
+    assert_int_equal(cudaMemsetAsync(operands->workspace, 0xff, kept, stream), 0);
     int64_t tokens = (int64_t)shape->rows * shape->length;
     int64_t y_width = (int64_t)shape->heads * shape->head_size;
     int64_t width = y_width + 2 * (int64_t)shape->kv_heads * shape->head_size;
@@ -138,8 +140,11 @@ static Status stand_in_prepare(FusedKernel *kernel, const FusedShape *shape, Fus
     assert_true(self->builds < MOST_PLANS);
     self->shapes[self->builds] = *shape;
     *plan = (FusedPlan){.graphs = &self->shapes[self->builds++]};
-    if (shape->rows * shape->heads > self->most_heads)
-        plan->workspace_bytes[FUSED_BACKWARD] = GIB;
+    // As in cuDNN, it keeps the scores' 16-bit gradients, or else fp32 sums for the queries'.
+    int64_t heads = (int64_t)shape->rows * shape->heads;
+    int64_t kept = shape->deterministic ? 2 * shape->length : 4 * shape->head_size;
+    plan->workspace_bytes[FUSED_BACKWARD] =
+        heads > self->most_heads ? GIB : heads * shape->length * kept;
     return self->behaviour == CANNOT_BUILD ? FAIL(error, STATUS_FAILED, "no engine") : STATUS_OK;
 }
 

@@ -5,7 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
-enum { MOST_PLANS = 16 };
+enum { MOST_PLANS = 64 };
 
 typedef enum {
     RIGHT,

@@ -46,8 +46,9 @@ static int open_bench(void **state) {
     Progress progress = {.context = bench, .note = keep_note};
     assert_int_equal(cudaStreamCreateWithFlags(&context->stream, cudaStreamNonBlocking), 0);
     assert_ok(matmuls_create(&context->matmuls, &error));
-    assert_ok(fused_attention_create(&bench->stand_in.kernel, &progress, &context->fused_attention,
-                                     &error));
+    assert_ok(fused_attention_create(&bench->stand_in.kernel,
+                                     &(GpuSetup){.deterministic = true, .progress = &progress},
+                                     &context->fused_attention, &error));
     assert_int_equal(cudaMallocHost((void **)&bench->host, sizeof(Tensors)), 0);
     assert_int_equal(cudaMalloc((void **)&bench->device, sizeof(Tensors)), 0);
     bench->launch = (OpLaunch){
@@ -277,35 +278,56 @@ static void a_failure_after_the_trial_fails_the_step(void **state) {
     assert_non_null(strstr(bench->context.failure.error.message, "the launch was refused"));
 }
 
-static void unsuitable_launches_never_reach_the_kernel(void **state) {
-    Bench *bench = *state;
-    OpLaunch launches[] = {bench->launch, bench->launch, bench->launch, bench->launch};
-    launches[0].type = TYPE_FP32;
-    launches[1].length = LENGTH - 1;
-    launches[2].attributes.head_size = 12;
-    launches[3].attributes.head_size = 136;
-    for (int32_t i = 0; i < COUNT_OF(launches); i++) {
-        assert_false(fused_attention_launch(&bench->context, &launches[i]));
-        assert_int_equal(bench->notes, i >= 2);
-    }
-    assert_int_equal(bench->stand_in.builds, 0);
-    assert_non_null(strstr(bench->note, "the head size is 12"));
+static void assert_noted_once(Bench *bench, OpLaunch launch, const char *words) {
+    int32_t earlier = bench->notes;
+    for (int32_t repeat = 0; repeat < 2; repeat++)
+        assert_false(fused_attention_launch(&bench->context, &launch));
+    assert_int_equal(bench->notes, earlier + 1);
+    assert_non_null(strstr(bench->note, words));
 }
 
-static void a_row_is_fused_until_one_key_head_takes_more_than_the_limit(void **state) {
+static void unsuitable_launches_never_reach_the_kernel_and_each_reason_is_given_once(void **state) {
     Bench *bench = *state;
+    OpLaunch launch = bench->launch;
+    launch.type = TYPE_FP32;
+    assert_noted_once(bench, launch, "as it is in fp32");
+    launch = bench->launch;
+    launch.attributes.head_size = 12;
+    assert_noted_once(bench, launch, "the head size is 12");
+    launch.attributes.head_size = 264;
+    assert_false(fused_attention_launch(&bench->context, &launch));
+    assert_int_equal(bench->notes, 2);
+    assert_int_equal(bench->stand_in.builds, 0);
+}
+
+static void a_missing_kernel_is_noted_when_a_launch_wants_it(void **state) {
+    Bench *bench = *state;
+    Error error = {"it is not installed"};
+    FusedAttention **fused = &bench->context.fused_attention;
+    fused_attention_destroy(*fused);
+    GpuSetup setup = {.progress = &(Progress){.context = bench, .note = keep_note}};
+    assert_ok(fused_attention_create(NULL, &setup, fused, &error));
+    assert_int_equal(bench->notes, 0);
+    assert_noted_once(bench, bench->launch, "cuDNN cannot be used: it is not installed");
+}
+
+static void
+a_row_is_fused_until_one_deterministic_key_head_takes_more_than_the_limit(void **state) {
+    FusedKernel *kernel = &((Bench *)*state)->stand_in.kernel;
     OpLaunch launch = {.attributes = {.heads = 28, .kv_heads = 4, .head_size = 128},
                        .type = TYPE_BF16,
                        .rows = 1,
                        .length = 16384};
     FusedPieces pieces;
     Error error;
-    assert_ok(fused_pieces_prepare(&bench->stand_in.kernel, &launch, &pieces, &error));
+    assert_ok(fused_pieces_prepare(kernel, &launch, true, &pieces, &error));
     assert_int_equal(pieces.shape.heads, 7);
     launch.length *= 2;
-    assert_int_equal(fused_pieces_prepare(&bench->stand_in.kernel, &launch, &pieces, &error),
-                     STATUS_FAILED);
-    assert_non_null(strstr(error.message, "more than 4 GiB"));
+    assert_fails(fused_pieces_prepare(kernel, &launch, true, &pieces, &error), STATUS_FAILED,
+                 "more than 4 GiB; give --deterministic off");
+    launch.length = 1 << 20;
+    assert_ok(fused_pieces_prepare(kernel, &launch, false, &pieces, &error));
+    assert_false(pieces.shape.deterministic);
 }
 
 static void dropout_repeats_but_differs_by_piece_site_and_step(void **state) {
@@ -374,14 +396,15 @@ int main(void) {
         BENCH_TEST(a_kernel_that_fails_backward_is_not_used_forward),
         BENCH_TEST(a_kernel_that_never_fits_is_not_used),
         BENCH_TEST(a_failure_after_the_trial_fails_the_step),
-        BENCH_TEST(unsuitable_launches_never_reach_the_kernel),
+        BENCH_TEST(unsuitable_launches_never_reach_the_kernel_and_each_reason_is_given_once),
+        BENCH_TEST(a_missing_kernel_is_noted_when_a_launch_wants_it),
         BENCH_TEST(dropout_repeats_but_differs_by_piece_site_and_step),
         BENCH_TEST(the_backward_op_meets_the_forward_masks),
         BENCH_TEST(dropout_repeats_in_packed_rows_too),
         BENCH_TEST(the_backward_op_meets_the_forward_masks_in_packed_rows_too),
         BENCH_TEST(full_rows_go_to_the_kernel_as_they_lie),
         BENCH_TEST(a_shape_that_fails_after_the_trial_is_tiled_with_one_note),
-        BENCH_TEST(a_row_is_fused_until_one_key_head_takes_more_than_the_limit),
+        BENCH_TEST(a_row_is_fused_until_one_deterministic_key_head_takes_more_than_the_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

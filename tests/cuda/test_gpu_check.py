@@ -1,5 +1,6 @@
 """bench/gpu-check, from its bundle, with the harness standing in for a GPU."""
 
+import re
 import shutil
 import sys
 
@@ -37,7 +38,7 @@ def test_the_bundle_trains_on_two_ranks_and_times(gpu_check):
 def test_the_bundle_times_a_packed_fine_tune(gpu_check):
     said = gpu_check(CUDA_STAND_IN, "packed LoRA", status=0)
     assert "3 passed, 0 failed, 0 not run" in said
-    assert "largest gap to cuDNN 0e+00" in said
+    assert re.search(r"largest gap to cuDNN [1-9]e-", said)  # 0 would be tiles against tiles
     assert "attention" in said
 
 

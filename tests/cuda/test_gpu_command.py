@@ -52,6 +52,36 @@ def test_two_ranks_match_the_cpu(job, train, tmp_path, config, gpus):
     assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
 
 
+def said_by(folder, machine=(), **options):
+    env = GPUS | {"HARNESS_GPUS": 1} | dict(machine)
+    said = programs.shardline("train", out=folder, device="cuda", env=env, **options)
+    return said.stdout + said.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "precision", "reason"),
+    [(LLAMA, "fp32", "as it is in fp32"), (GPT2, "bf16", "as the head size is 12")],
+)
+def test_a_run_says_once_why_it_tiles(job, tmp_path, config, precision, reason):
+    said = said_by(tmp_path / "run", **job(config) | {"precision": precision})
+    assert said.count("is tiled") == 1
+    assert reason in said
+
+
+@pytest.mark.parametrize("deterministic", ["on", "off"])
+def test_packed_examples_are_fused_in_the_planned_memory(job, train, tmp_path, deterministic):
+    rows = [{"input_ids": [7 * i % 11 for i in range(n)]} for n in (70, 2, 33, 9, 101, 64)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = job(LLAMA | {"max_position_embeddings": 150, "initializer_range": 0.2})
+    options |= {"data": tmp_path / "rows.jsonl", "batch_size": 6, "steps": 2, "precision": "bf16"}
+    options |= {"optimizer": "sgd", "lr": 0.1, "deterministic": deterministic}
+    expected, found = train(**options, device="cpu"), programs.Run(tmp_path / "gpu")
+    assert "is tiled" not in said_by(found.folder, **options, paranoid=True)
+    # Each device rounds its activations to bf16 in its own way: four roundings' worth.
+    assert found.column("loss") == pytest.approx(expected.column("loss"), rel=2**-6)
+    assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=2**-6)
+
+
 def test_lora_with_dropout_matches_the_cpu(job, train):
     options = job(LLAMA) | {"optimizer": "sgd", "lr": 0.5, "lora_rank": 4, "lora_dropout": 0.2}
     expected = train(**options, device="cpu")

@@ -35,7 +35,7 @@ static PlanOptions everything(const Test *test) {
 
 // Leaves the CPU's outcome in `expected`, and the GPU's plan in `plan`.
 static Status prepare(Test *test, const Graph *graph, const PlanOptions *options, Error *error) {
-    Target cpu = toy_target(1), gpu = cuda_target();
+    Target cpu = toy_target(1), gpu = cuda_target(true);
     gpu.slice_elements = cpu.slice_elements;
     plan_free(&test->plan);
     TRY(plan_compile(graph, options, &cpu, &test->plan, error));
@@ -179,8 +179,11 @@ static Status run_check(Test *test, const char *name, Error *error) {
     ToyShape llama = {2, 20, 37, 53, .heads = 4, .kv_heads = 2, .head_size = 6, .llama = true};
     TRY(toy_build(&gpt2, &test->gpt2, error));
     TRY(toy_build(&llama, &test->llama, error));
-    Options options = {
-        .command = COMMAND_TRAIN, .device = DEVICE_CUDA, .gpu = AUTO, .timeout = 600};
+    Options options = {.command = COMMAND_TRAIN,
+                       .device = DEVICE_CUDA,
+                       .gpu = AUTO,
+                       .timeout = 600,
+                       .deterministic = true};
     TRY(hardware_choose(&test->machine.hardware, &options, false, &test->world, NULL, error));
     test->machine.stalls = &harness_counts.stalls;
     for (int32_t i = 0; i < COUNT_OF(checks); i++)
@@ -193,6 +196,7 @@ int main(int argc, char **argv) {
     static Test test;
     if (argc != 3)
         return 2;
+    setenv("SHARDLINE_CUDNN", "off", 1); // a fused kernel's dropout masks are not the CPU's
     Error error;
     Status status =
         launch_begin((int32_t)strtol(argv[1], NULL, 10), 600, argv, &test.world, &error);

@@ -157,6 +157,8 @@ static void attention_matches_with_separate_queries_keys_and_values(void **state
     attention.head_size = 16;
     attention.scale = 0.25F;
     attention.window = 9;
+    check_both_ways(state, whole(OP_ATTENTION, 2, 24, attention), 1);
+    attention.head_size = 12; // which cuDNN, whose masks are its own, does not take
     attention.dropout = 0.25F;
     check_both_ways(state, whole(OP_ATTENTION, 2, 24, attention), 1);
     OpAttributes alone = {.heads = 3, .head_size = 16, .rope = {.theta = 100}};
@@ -224,8 +226,12 @@ static void ops_match_at_even_sizes(void **state) {
     const OpKind kinds[] = {OP_EMBED,     OP_LINEAR,  OP_NORM,   OP_ACTIVATION,
                             OP_SWIGLU,    OP_QK_NORM, OP_ROPE,   OP_ATTENTION,
                             OP_HEAD_LOSS, OP_ADD,     OP_DROPOUT};
-    for (int32_t i = 0; i < COUNT_OF(kinds); i++)
-        check_both_ways(state, packed(kinds[i], 2, 24, even), 3);
+    for (int32_t i = 0; i < COUNT_OF(kinds); i++) {
+        OpCase op = packed(kinds[i], 2, 24, even);
+        if (op.kind == OP_ATTENTION)
+            op.attributes.dropout = 0; // cuDNN draws masks of its own
+        check_both_ways(state, op, 3);
+    }
 }
 
 // Each is more than a GPU's kernel covers in one turn.

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from harness import compare, programs, reference
+from harness import compare, programs, reference, runs
 from safetensors.torch import save_file
 
 
@@ -27,6 +27,16 @@ def test_reducing_in_bf16_costs_a_rounding_or_two(train, sgd_case):
     error = compare.distance(compare.read_weights(run.model), exact.weights)
     rounding = torch.finfo(torch.bfloat16).eps * compare.distance(exact.start, exact.weights)
     assert rounding / 20 < error < rounding
+
+
+def test_determinism_may_change_on_resuming_and_changes_no_bit_on_a_cpu(shared, tmp_path, out):
+    job = shared(runs.tiny_job) | {"precision": "bf16"}
+    whole = programs.train(tmp_path / "whole", **job)
+    programs.train(out, **job, deterministic="off", stop_after=3)
+    assert "Changed" not in programs.shardline("train", out=out, resume="auto", stop_after=6).stdout
+    said = programs.shardline("train", out=out, resume="auto", deterministic="on").stdout
+    assert "Changed  --deterministic from off to on" in said
+    assert runs.outcome(out) == runs.outcome(whole.folder)
 
 
 @pytest.mark.parametrize("offload", ["none", "optimizer"])

@@ -99,3 +99,15 @@ def test_the_real_module_loads_and_finds_nothing_to_run_on():
     job = {"model": SMALL, "data": "random", "eval_rows": 1, "seq_len": 8}
     said = shardline("eval", device="cuda", status=2, **job).stderr
     assert "driver is missing" in said or "a GPU is missing" in said
+
+
+def test_a_long_row_takes_less_memory_without_determinism(tmp_path):
+    config = json.loads(SMALL.read_text()) | {"max_position_embeddings": 16384}
+    config |= {"hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = {"seq_len": 16384, "batch_size": 1, "recompute": "none"}
+    usual, _ = plan(tmp_path / "config.json", **options)
+    quick, _ = plan(tmp_path / "config.json", **options, deterministic="off")
+    assert usual["options"]["deterministic"] is True
+    scores = 4 * 16384**2 * 2  # their gradients, for the heads that share a key head
+    assert usual["memory_bytes"] - quick["memory_bytes"] > 0.8 * scores

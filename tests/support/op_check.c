@@ -254,11 +254,14 @@ static void check_on_rig(Rig *rig, const Trial *trial) {
     }
 }
 
+void check_op_in(Rig *rigs, int32_t rig_count, OpCase op_case, DataType type) {
+    Trial trial = make_trial(op_case, type);
+    for (int32_t i = 0; i < rig_count; i++)
+        check_on_rig(&rigs[i], &trial);
+    free_trial(&trial);
+}
+
 void check_op(Rig *rigs, int32_t rig_count, OpCase op_case) {
-    for (DataType type = TYPE_FP32; type <= TYPE_FP16; type++) {
-        Trial trial = make_trial(op_case, type);
-        for (int32_t i = 0; i < rig_count; i++)
-            check_on_rig(&rigs[i], &trial);
-        free_trial(&trial);
-    }
+    for (DataType type = TYPE_FP32; type <= TYPE_FP16; type++)
+        check_op_in(rigs, rig_count, op_case, type);
 }

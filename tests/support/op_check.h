@@ -24,3 +24,4 @@ typedef struct {
 
 // Runs the case twice on each rig, in each type, and expects the same bits from both runs.
 void check_op(Rig *rigs, int32_t rig_count, OpCase op_case);
+void check_op_in(Rig *rigs, int32_t rig_count, OpCase op_case, DataType type); // in one type

@@ -1,4 +1,4 @@
-// Guarded buffers, carved from one allocation.
+// Guarded buffers, carved from one allocation; or buffers that are allocations of their own.
 #include "support/rig.h"
 
 #include "base/size.h"
@@ -22,18 +22,42 @@ Rig rig_open(Device *device, Target target, const char *name) {
 
 void rig_close(Rig *rig) {
     rig->device->destroy(rig->device);
+    pool_free(&rig->pool);
 }
 
-void *rig_place(Rig *rig, const void *host, int64_t bytes) {
+// A device frees nothing until it ends, so an allocation serves again for the same size.
+static void *take_apart(Rig *rig, int64_t bytes) {
+    RigAllocation *found = NULL;
+    for (int32_t i = 0; i < rig->allocations.count && !found; i++)
+        if (!rig->allocations.items[i].taken && rig->allocations.items[i].bytes == bytes)
+            found = &rig->allocations.items[i];
+    if (found) {
+        found->taken = true;
+        rig->device->fill(rig->device, found->memory, NAN_BYTE, bytes);
+        return found->memory;
+    }
+    Error error;
+    RigAllocation made = {.bytes = bytes};
+    assert_ok(rig->device->allocate(rig->device, bytes, &made.memory, &error));
+    assert_true(ARRAY_PUSH(&rig->pool, &rig->allocations, made));
+    return take_apart(rig, bytes);
+}
+
+static void *take_guarded(Rig *rig, int64_t bytes) {
     char *before = rig->arena + rig->used, *memory = before + GUARD_BYTES;
     int64_t taken = round_up(GUARD_BYTES + bytes + GUARD_BYTES, BUFFER_ALIGNMENT);
     rig->used += taken;
     assert_true(rig->used <= ARENA_BYTES && rig->guard_count + 2 <= COUNT_OF(rig->guards));
     rig->device->fill(rig->device, before, NAN_BYTE, taken);
-    if (host)
-        rig->device->upload(rig->device, memory, host, bytes);
     rig->guards[rig->guard_count++] = before;
     rig->guards[rig->guard_count++] = memory + bytes;
+    return memory;
+}
+
+void *rig_place(Rig *rig, const void *host, int64_t bytes) {
+    void *memory = rig->apart ? take_apart(rig, bytes) : take_guarded(rig, bytes);
+    if (host)
+        rig->device->upload(rig->device, memory, host, bytes);
     return memory;
 }
 
@@ -49,6 +73,8 @@ void rig_reset(Rig *rig) {
     int32_t count = rig->guard_count;
     rig->guard_count = 0;
     rig->used = 0;
+    for (int32_t i = 0; i < rig->allocations.count; i++)
+        rig->allocations.items[i].taken = false;
     for (int32_t i = 0; i < count; i++) {
         rig_fetch(rig, found, rig->guards[i], sizeof found);
         if (memcmp(found, intact, sizeof found) != 0)

@@ -21,9 +21,10 @@ static Status open_gpu(Rigs *all, Error *error) {
     TRY(cuda_module_load(&module, error));
     TRY(module->count_gpus(&count, error));
     static const Progress progress = {.note = print_note};
-    GpuSetup setup = {.timeout_seconds = 600, .progress = &progress};
+    GpuSetup setup = {.timeout_seconds = 600, .deterministic = true, .progress = &progress};
     TRY(module->create_device(&setup, &device, error));
-    all->rigs[all->count++] = rig_open(device, cuda_target(), "cuda");
+    all->rigs[all->count++] = rig_open(device, cuda_target(true), "cuda");
+    all->rigs[0].apart = getenv("SHARDLINE_TEST_APART") != NULL;
     return STATUS_OK;
 }
 

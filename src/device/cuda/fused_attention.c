@@ -15,33 +15,54 @@ typedef struct {
     FusedPieces pieces;
 } Verdict;
 
+typedef enum {
+    REASON_FP32,
+    REASON_HEAD_SIZE,
+    REASON_NO_KERNEL,
+    REASON_FAILURE,
+    REASON_COUNT
+} Reason;
+
 struct FusedAttention {
     FusedKernel *kernel;
+    Error obstacle; // why there is no kernel
+    bool deterministic;
     Progress progress;
     Pool pool;
     ARRAY(Verdict) verdicts;
-    Examples examples;                   // the latest launch's
-    bool noted_head_size, noted_failure; // each reason for tiling is given once
+    Examples examples; // the latest launch's
+    bool noted[REASON_COUNT];
 };
 
-Status fused_attention_create(FusedKernel *kernel, const Progress *progress, FusedAttention **fused,
+Status fused_attention_create(FusedKernel *kernel, const GpuSetup *setup, FusedAttention **fused,
                               Error *error) {
     *fused = calloc(1, sizeof **fused);
     if (!*fused) {
-        kernel->destroy(kernel);
+        if (kernel)
+            kernel->destroy(kernel);
         return FAIL_NO_MEMORY(error);
     }
     (*fused)->kernel = kernel;
-    (*fused)->progress = progress ? *progress : (Progress){0};
+    (*fused)->obstacle = kernel ? (Error){0} : *error;
+    (*fused)->deterministic = setup->deterministic;
+    (*fused)->progress = setup->progress ? *setup->progress : (Progress){0};
     return STATUS_OK;
 }
 
 void fused_attention_destroy(FusedAttention *fused) {
     if (!fused)
         return;
-    fused->kernel->destroy(fused->kernel);
+    if (fused->kernel)
+        fused->kernel->destroy(fused->kernel);
     pool_free(&fused->pool);
     free(fused);
+}
+
+// Gives whom to tell this reason for tiling: nobody, after the first time.
+static const Progress *once(FusedAttention *fused, Reason reason) {
+    bool noted = fused->noted[reason];
+    fused->noted[reason] = true;
+    return noted ? NULL : &fused->progress;
 }
 
 static bool same_class(const FusedShape *a, const FusedShape *b) {
@@ -66,21 +87,21 @@ static const Verdict *find(const FusedAttention *fused, const FusedShape *shape,
 
 static Verdict judge(CudaContext *context, const OpLaunch *launch) {
     FusedAttention *fused = context->fused_attention;
-    Verdict verdict = {.shape = fused_shape(launch)};
+    Verdict verdict = {.shape = fused_shape(launch, fused->deterministic)};
     const Verdict *relative = find(fused, &verdict.shape, same_class);
     if (relative && !relative->trusted)
         return verdict;
     Error error;
-    verdict.trusted = relative || fused_trial(context, fused->kernel, launch, &error) == STATUS_OK;
-    verdict.fused = verdict.trusted && fused_pieces_prepare(fused->kernel, launch, &verdict.pieces,
-                                                            &error) == STATUS_OK;
-    if (!verdict.fused && !cuda_failed(context) && !fused->noted_failure) {
-        fused->noted_failure = true;
-        progress_note(&fused->progress,
+    verdict.trusted = relative || fused_trial(context, fused->kernel, launch, fused->deterministic,
+                                              &error) == STATUS_OK;
+    verdict.fused =
+        verdict.trusted && fused_pieces_prepare(fused->kernel, launch, fused->deterministic,
+                                                &verdict.pieces, &error) == STATUS_OK;
+    if (!verdict.fused && !cuda_failed(context))
+        progress_note(once(fused, REASON_FAILURE),
                       "Attention over %d tokens is tiled, which is slower, as the fused kernel "
                       "failed: %s",
                       launch->length, error.message);
-    }
     return verdict;
 }
 
@@ -93,7 +114,7 @@ static void fail_for_memory(CudaContext *context) {
 // next call.
 static const FusedPieces *pieces_for(CudaContext *context, const OpLaunch *launch) {
     FusedAttention *fused = context->fused_attention;
-    FusedShape shape = fused_shape(launch);
+    FusedShape shape = fused_shape(launch, fused->deterministic);
     const Verdict *verdict = find(fused, &shape, same_shape);
     if (!verdict) {
         Verdict made = judge(context, launch);
@@ -138,16 +159,21 @@ static Status queue_buckets(CudaContext *context, const OpLaunch *launch, Error 
 }
 
 static bool suits(FusedAttention *fused, const OpLaunch *launch) {
-    if (launch->type == TYPE_FP32 || launch->length < FUSED_LENGTH_STEP)
-        return false;
-    if (fused_attention_suits(&launch->attributes, launch->type))
-        return true;
-    if (!fused->noted_head_size)
-        progress_note(&fused->progress,
+    if (launch->type == TYPE_FP32)
+        progress_note(once(fused, REASON_FP32),
+                      "Attention is tiled, which is slower, as it is in fp32, and the fused kernel "
+                      "takes --precision bf16 or fp16");
+    else if (!fused_attention_suits(&launch->attributes, launch->type))
+        progress_note(once(fused, REASON_HEAD_SIZE),
                       "Attention is tiled, which is slower, as the head size is %d, and the fused "
-                      "kernel takes multiples of 8 up to 128",
-                      launch->attributes.head_size);
-    fused->noted_head_size = true;
+                      "kernel takes multiples of 8 up to %d",
+                      launch->attributes.head_size, FUSED_WIDEST_HEAD);
+    else if (!fused->kernel)
+        progress_note(once(fused, REASON_NO_KERNEL),
+                      "Attention is tiled, which is slower, as cuDNN cannot be used: %s",
+                      fused->obstacle.message);
+    else
+        return true;
     return false;
 }
 

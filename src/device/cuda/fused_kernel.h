@@ -9,6 +9,7 @@ extern "C" {
 #include "base/error.h"
 #include "base/floats.h"
 
+#include <stdbool.h>
 #include <stdint.h>
 
 // Every row is one example. Strides count elements from one token to the next.
@@ -18,6 +19,7 @@ typedef struct {
     int32_t heads, kv_heads, head_size;
     int32_t window; // below `length`; 0 for none
     float scale, dropout;
+    bool deterministic;   // the backward pass must repeat to the bit
     int64_t query_stride; // of queries and their gradients
     int64_t kv_stride;    // of keys, values and their gradients
     int64_t y_stride;     // of y and dy
@@ -37,7 +39,7 @@ typedef struct {
 
 typedef enum { FUSED_FORWARD, FUSED_BACKWARD, FUSED_DIRECTION_COUNT } FusedDirection;
 
-// Both directions, built for one shape. The backward one must be deterministic.
+// Both directions, built for one shape.
 typedef struct {
     void *graphs; // owned by the kernel
     int64_t workspace_bytes[FUSED_DIRECTION_COUNT];
@@ -52,7 +54,7 @@ struct FusedKernel {
 };
 
 // The module's one export. Its name holds the version of this interface.
-#define FUSED_KERNEL_ENTRY "shardline_fused_kernel_2"
+#define FUSED_KERNEL_ENTRY "shardline_fused_kernel_3"
 typedef Status FusedKernelEntry(FusedKernel **kernel, Error *error);
 
 #ifdef __cplusplus

@@ -26,15 +26,12 @@ static Status load(FusedKernel **kernel, Error *error) {
     return entry(kernel, error);
 }
 
-Status fused_attention_open(const Progress *progress, FusedAttention **fused, Error *error) {
+Status fused_attention_open(const GpuSetup *setup, FusedAttention **fused, Error *error) {
     *fused = NULL;
     const char *choice = getenv("SHARDLINE_CUDNN");
     if (choice && strcmp(choice, "off") == 0)
         return STATUS_OK;
     FusedKernel *kernel = NULL;
-    if (load(&kernel, error) == STATUS_OK)
-        return fused_attention_create(kernel, progress, fused, error);
-    progress_note(progress, "Attention is tiled, which is slower, as cuDNN cannot be used: %s",
-                  error->message);
-    return STATUS_OK;
+    bool loaded = load(&kernel, error) == STATUS_OK;
+    return fused_attention_create(loaded ? kernel : NULL, setup, fused, error);
 }

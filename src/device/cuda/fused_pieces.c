@@ -8,7 +8,7 @@
 
 enum { MOST_BUILDS = 3 }; // for one launch's shape; each may take seconds
 
-FusedShape fused_shape(const OpLaunch *launch) {
+FusedShape fused_shape(const OpLaunch *launch, bool deterministic) {
     const OpAttributes *attributes = &launch->attributes;
     return (FusedShape){.type = launch->type,
                         .rows = launch->rows,
@@ -19,6 +19,7 @@ FusedShape fused_shape(const OpLaunch *launch) {
                         .window = attributes->window < launch->length ? attributes->window : 0,
                         .scale = attributes->scale,
                         .dropout = attributes->dropout,
+                        .deterministic = deterministic,
                         .query_stride = attention_part_stride(attributes, PART_QUERIES),
                         .kv_stride = attention_part_stride(attributes, PART_KEYS),
                         .y_stride = (int64_t)attributes->heads * attributes->head_size};
@@ -46,17 +47,18 @@ static bool shrink(FusedShape *piece, const OpLaunch *launch) {
 }
 
 // Gives the workspace that any plan that allows this launch leaves for the kernel.
-static int64_t room(OpKind kind, const OpLaunch *launch) {
-    return fused_rows_workspace_bytes(kind, &launch->attributes, launch->rows, launch->length) -
+static int64_t room(OpKind kind, const OpLaunch *launch, bool deterministic) {
+    return fused_rows_workspace_bytes(kind, &launch->attributes, launch->rows, launch->length,
+                                      deterministic) -
            FUSED_SEED_BYTES;
 }
 
-Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, FusedPieces *pieces,
-                            Error *error) {
+Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, bool deterministic,
+                            FusedPieces *pieces, Error *error) {
     FusedShape *piece = &pieces->shape;
-    *piece = fused_shape(launch);
-    double head_bytes = fused_head_bytes(&launch->attributes, launch->length);
-    double limit = fused_piece_limit(&launch->attributes, launch->length);
+    *piece = fused_shape(launch, deterministic);
+    double head_bytes = fused_head_bytes(&launch->attributes, launch->length, deterministic);
+    double limit = fused_piece_limit(&launch->attributes, launch->length, deterministic);
     int32_t builds = 0;
     do {
         if ((double)piece->rows * piece->heads * head_bytes > limit)
@@ -64,12 +66,14 @@ Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, FusedPi
         builds++;
         TRY(kernel->prepare(kernel, piece, &pieces->plan, error));
         const int64_t *bytes = pieces->plan.workspace_bytes;
-        if (bytes[FUSED_FORWARD] <= room(OP_ATTENTION, launch) &&
-            bytes[FUSED_BACKWARD] <= room(OP_ATTENTION_BACKWARD, launch))
+        if (bytes[FUSED_FORWARD] <= room(OP_ATTENTION, launch, deterministic) &&
+            bytes[FUSED_BACKWARD] <= room(OP_ATTENTION_BACKWARD, launch, deterministic))
             return STATUS_OK;
     } while (builds < MOST_BUILDS && shrink(piece, launch));
     if (builds == 0)
-        return FAIL(error, STATUS_FAILED, "its backward pass would take more than %d GiB",
+        return FAIL(error, STATUS_FAILED,
+                    "its deterministic backward pass would take more than %d GiB; give "
+                    "--deterministic off",
                     FUSED_PIECE_LIMIT_GIB);
     return FAIL(error, STATUS_FAILED, "it needs more workspace than the plan has");
 }

@@ -12,11 +12,11 @@ typedef struct {
 } FusedPieces;
 
 // Gives all that a fused kernel depends on, which is the same for a forward op and its backward op.
-FusedShape fused_shape(const OpLaunch *launch);
+FusedShape fused_shape(const OpLaunch *launch, bool deterministic);
 
 // Builds the largest pieces whose kernels fit, in both directions.
-Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, FusedPieces *pieces,
-                            Error *error);
+Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, bool deterministic,
+                            FusedPieces *pieces, Error *error);
 
 Status fused_pieces_queue(FusedKernel *kernel, const FusedPieces *pieces, cudaStream_t stream,
                           const OpLaunch *launch, Error *error);

@@ -64,7 +64,8 @@ static Layout lay_out(const OpLaunch *launch, const FusedShape *shape) {
     OpKind larger = OP_ATTENTION_BACKWARD;
     const OpAttributes *attributes = &launch->attributes;
     int64_t tiled = cuda_scratch_bytes(larger, attributes, launch->type, ROWS, LENGTH);
-    int64_t fused = fused_attention_workspace_bytes(larger, attributes, launch->type, ROWS, LENGTH);
+    int64_t fused = fused_attention_workspace_bytes(larger, attributes, launch->type, ROWS, LENGTH,
+                                                    shape->deterministic);
     at.workspace = take(&at, size_max(tiled, fused));
     return at;
 }
@@ -114,7 +115,8 @@ static Status prepare(FusedKernel *kernel, Trial *trial, Error *error) {
         return FAIL_NO_MEMORY(error);
     Bucket first = {0};
     bucket_next(&launch, &trial->examples, &first);
-    return fused_pieces_prepare(kernel, &first.dense, &trial->pieces, error);
+    return fused_pieces_prepare(kernel, &first.dense, trial->shape.deterministic, &trial->pieces,
+                                error);
 }
 
 // The workspace is filled with NaNs first, as a plan's may hold anything.
@@ -239,8 +241,8 @@ static Status try_dropout(CudaContext *context, FusedKernel *kernel, Trial *tria
 }
 
 Status fused_trial(CudaContext *context, FusedKernel *kernel, const OpLaunch *launch,
-                   Error *error) {
-    FusedShape real = fused_shape(launch);
+                   bool deterministic, Error *error) {
+    FusedShape real = fused_shape(launch, deterministic);
     Trial trial = {.launch = {.attributes = {.heads = real.heads,
                                              .kv_heads = real.kv_heads,
                                              .head_size = real.head_size,
@@ -250,7 +252,7 @@ Status fused_trial(CudaContext *context, FusedKernel *kernel, const OpLaunch *la
                               .type = real.type,
                               .rows = ROWS,
                               .length = LENGTH}};
-    trial.shape = fused_shape(&trial.launch);
+    trial.shape = fused_shape(&trial.launch, deterministic);
     trial.at = lay_out(&trial.launch, &trial.shape);
     const char *action = "allocate a trial's memory";
     Status status =

@@ -46,7 +46,7 @@ void gpu_close_streams(Gpu *gpu);
 Status gpu_open_memory(Gpu *gpu, Error *error);
 void gpu_close_memory(Gpu *gpu);
 
-Status gpu_open_ops(Gpu *gpu, const Progress *progress, Error *error);
+Status gpu_open_ops(Gpu *gpu, const GpuSetup *setup, Error *error);
 void gpu_close_ops(Gpu *gpu);
 
 // Waits until a stream is idle or the device is stuck. Returns gpu_works.

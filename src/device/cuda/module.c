@@ -72,7 +72,7 @@ static Status open_gpu(Gpu *gpu, const GpuSetup *setup, Error *error) {
     TRY(cuda_status(cudaSetDevice(setup->index), "start using the GPU", error));
     TRY(gpu_open_streams(gpu, error));
     TRY(gpu_open_memory(gpu, error));
-    return gpu_open_ops(gpu, setup->progress, error);
+    return gpu_open_ops(gpu, setup, error);
 }
 
 static Status create_device(const GpuSetup *setup, Device **device, Error *error) {

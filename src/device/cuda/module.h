@@ -14,11 +14,12 @@ typedef struct {
 typedef struct {
     int32_t index;            // among the GPUs that this process sees
     double timeout_seconds;   // how long a wait for the GPU may last without a sign of life
+    bool deterministic;       // if not, the last bits of attention's gradients may vary
     const Progress *progress; // may be NULL; must outlive the device
 } GpuSetup;
 
 // Goes up with any change to this table or to a type that crosses it.
-enum { CUDA_MODULE_ABI = 4 };
+enum { CUDA_MODULE_ABI = 5 };
 
 typedef struct {
     int32_t abi;         // this and `version` must stay first

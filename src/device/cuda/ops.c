@@ -112,13 +112,13 @@ static void update(Device *device, const UpdateLaunch *launch) {
     check_launch(context, "the update");
 }
 
-Status gpu_open_ops(Gpu *gpu, const Progress *progress, Error *error) {
+Status gpu_open_ops(Gpu *gpu, const GpuSetup *setup, Error *error) {
     gpu->device.launch = launch_op;
     gpu->device.add_squares = add_squares;
     gpu->device.decide_clipping = decide_clipping;
     gpu->device.update = update;
     TRY(matmuls_create(&gpu->context.matmuls, error));
-    return fused_attention_open(progress, &gpu->context.fused_attention, error);
+    return fused_attention_open(setup, &gpu->context.fused_attention, error);
 }
 
 void gpu_close_ops(Gpu *gpu) {

@@ -7,4 +7,4 @@
 // matmuls.
 enum { CUDA_MATMUL_WORKSPACE_BYTES = 32 << 20 };
 
-Target cuda_target(void);
+Target cuda_target(bool deterministic); // as in the device's GpuSetup

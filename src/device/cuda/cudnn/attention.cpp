@@ -113,7 +113,7 @@ void define_backward(Graph &graph, const FusedShape &shape) {
     auto [dqueries, dkeys, dvalues] = graph.sdpa_backward(
         input(graph, QUERIES, shape), input(graph, KEYS, shape), input(graph, VALUES, shape),
         input(graph, Y, shape), input(graph, DY, shape), input(graph, LOG_SUMS, shape),
-        options.set_deterministic_algorithm(true));
+        options.set_deterministic_algorithm(shape.deterministic));
     output(dqueries, DQUERIES, shape);
     output(dkeys, DKEYS, shape);
     output(dvalues, DVALUES, shape);
@@ -167,9 +167,9 @@ void destroy(FusedKernel *kernel) {
 
 } // namespace
 
-extern "C" __attribute__((visibility("default"))) FusedKernelEntry shardline_fused_kernel_2;
+extern "C" __attribute__((visibility("default"))) FusedKernelEntry shardline_fused_kernel_3;
 
-Status shardline_fused_kernel_2(FusedKernel **kernel, Error *error) {
+Status shardline_fused_kernel_3(FusedKernel **kernel, Error *error) {
     return guarded(error, [&] {
         auto cudnn = std::make_unique<Cudnn>();
         cudnn->destroy = destroy;
