@@ -81,6 +81,8 @@ endforeach()
 target_sources(test_fused_attention PRIVATE stand_in_kernel.c)
 target_sources(test_fused_buckets PRIVATE stand_in_kernel.c)
 
+add_subdirectory(cudnn)
+
 add_cuda_test(ops 1 test_ops)
 add_cuda_test(optimizer_kernels 1 test_optimizer_kernels)
 
