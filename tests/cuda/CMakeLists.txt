@@ -80,6 +80,7 @@ endforeach()
 
 target_sources(test_fused_attention PRIVATE stand_in_kernel.c)
 target_sources(test_fused_buckets PRIVATE stand_in_kernel.c)
+target_link_options(test_head_loss PRIVATE LINKER:--wrap=cuda_multiply)
 
 add_subdirectory(cudnn)
 

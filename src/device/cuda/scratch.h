@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/size.h"
+#include "graph/step.h"
 #include "graph/target.h"
 
 // Matrices inside a workspace have sides that are multiples of this, as tensor cores like.
@@ -27,6 +28,27 @@ static inline int64_t cuda_head_chunk(const OpAttributes *attributes, int64_t to
 // A row of logits starts on a cache line.
 static inline int64_t cuda_logit_stride(const OpAttributes *attributes) {
     return round_up(attributes->vocabulary, 64);
+}
+
+// A chunk of targets has a multiple of this many rows, so that its matmuls have few shapes.
+enum { CUDA_HEAD_ROW_STEP = 256 };
+
+// Byte offsets in the head's workspace, which starts with a chunk's logits and its dx, in fp32.
+typedef struct {
+    int64_t x, slots; // a chunk's copies
+    int64_t numbers;  // one for each token
+    int64_t end;
+} CudaHeadScratch;
+
+static inline CudaHeadScratch cuda_head_scratch(const OpAttributes *attributes, DataType type,
+                                                int64_t tokens) {
+    int64_t rows = cuda_head_chunk(attributes, tokens), width = attributes->width;
+    CudaHeadScratch at;
+    at.x = round_up(4 * rows * (cuda_logit_stride(attributes) + width), BUFFER_ALIGNMENT);
+    at.slots = at.x + round_up(rows * width * type_size(type), BUFFER_ALIGNMENT);
+    at.numbers = at.slots + rows * (int64_t)sizeof(Slot);
+    at.end = at.numbers + 4 * tokens;
+    return at;
 }
 
 // Tiled attention works on groups: one key head of one row, with the query heads that share it.
@@ -85,9 +107,8 @@ static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attrib
     case OP_ATTENTION:
     case OP_ATTENTION_BACKWARD:
         return cuda_attention_scratch_bytes(attributes, type, rows, length, kind != OP_ATTENTION);
-    case OP_HEAD_LOSS: // logits, then dx in fp32
-        return 4 * cuda_head_chunk(attributes, tokens) *
-               (cuda_logit_stride(attributes) + attributes->width);
+    case OP_HEAD_LOSS:
+        return cuda_head_scratch(attributes, type, tokens).end;
     default:
         return 0;
     }

@@ -29,10 +29,11 @@ void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch);
 void cuda_cast(cudaStream_t stream, Matrix to, Matrix from, int64_t rows, int64_t columns,
                bool accumulate);
 
-// Adds the loss of an OP_HEAD_LOSS for some tokens, given their logits in rows of
+// Adds the loss of an OP_HEAD_LOSS for `count` slots, given their logits in rows of
 // cuda_logit_stride. If a gradient is wanted, that of each row is left at the row's start, in the
 // launch's type.
-void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, Range tokens, float *logits);
+void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, const Slot *slots,
+                        int64_t count, float *logits);
 
 // The attention groups that are worked on together. Group g is key head g % kv_heads of row
 // g / kv_heads.

@@ -26,10 +26,10 @@ __device__ Floats<WIDE> exponentials(Floats<WIDE> values) {
 
 template <typename P>
 __global__ __launch_bounds__(LOSS_THREADS) void cross_entropy_kernel(OpLaunch launch,
-                                                                     int64_t first_token,
+                                                                     const Slot *slots,
                                                                      float *chunk, int64_t stride) {
     int32_t vocabulary = static_cast<int32_t>(launch.attributes.vocabulary);
-    int32_t target = launch.slots[first_token + blockIdx.x].target;
+    int32_t target = slots[blockIdx.x].target;
     int32_t first = static_cast<int32_t>(threadIdx.x * WIDE);
     int32_t step = static_cast<int32_t>(blockDim.x * WIDE);
     float *logits = chunk + blockIdx.x * stride;
@@ -77,11 +77,11 @@ __global__ __launch_bounds__(LOSS_THREADS) void cross_entropy_kernel(OpLaunch la
 
 } // namespace
 
-void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, Range tokens, float *logits) {
+void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, const Slot *slots,
+                        int64_t count, float *logits) {
     int64_t threads = threads_for(divide_up(launch->attributes.vocabulary, 4 * WIDE), LOSS_THREADS);
     with_packs_of<WIDE>(launch->type, [&](auto packs) {
-        launch_kernel(stream, cross_entropy_kernel<decltype(packs)>, extent(range_size(tokens)),
-                      extent(threads), *launch, tokens.begin, logits,
-                      cuda_logit_stride(&launch->attributes));
+        launch_kernel(stream, cross_entropy_kernel<decltype(packs)>, extent(count), extent(threads),
+                      *launch, slots, logits, cuda_logit_stride(&launch->attributes));
     });
 }
