@@ -39,14 +39,21 @@ endif()
 if(NOT SHARDLINE_CUDA OR NOT NVCC)
   return()
 endif()
+set(SHARDLINE_CUDA_ARCHITECTURES "" CACHE STRING
+    "Compute capabilities to compile for, such as 90;100; by default 80 and 90")
+include(${PROJECT_SOURCE_DIR}/cmake/cuda_architectures.cmake)
+cuda_architecture_flags(architecture_flags ${NVCC} "${SHARDLINE_CUDA_ARCHITECTURES}")
+if(NOT architecture_flags)
+  message(WARNING "${NVCC} compiles for neither sm_80 nor sm_90, so there will be no CUDA module; "
+                  "put a newer nvcc on the PATH, or set SHARDLINE_CUDA_ARCHITECTURES")
+  return()
+endif()
 find_library(CUDART_LIBRARY cudart_static HINTS ${toolkit_folders} PATH_SUFFIXES lib64 lib REQUIRED)
 find_library(CUBLASLT_LIBRARY cublasLt HINTS ${toolkit_folders} PATH_SUFFIXES lib64 lib REQUIRED)
 
 # nvcc is called directly, as CMake's own support for it lags behind new toolkits.
 set(nvcc_flags -std=c++17 -O3 -lineinfo -Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra
-    -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
-    -gencode=arch=compute_90,code=compute_90 -Xptxas=--warn-on-spills
-    -I${PROJECT_SOURCE_DIR}/src)
+    ${architecture_flags} -Xptxas=--warn-on-spills -I${PROJECT_SOURCE_DIR}/src)
 if(NOT RANDOM123_INCLUDE IN_LIST CMAKE_C_IMPLICIT_INCLUDE_DIRECTORIES)
   list(APPEND nvcc_flags -isystem ${RANDOM123_INCLUDE})
 endif()

@@ -1,0 +1,30 @@
+# Gives nvcc's flags for some compute capabilities: machine code for each, and for newer GPUs the
+# highest one's PTX. If none is asked for, it takes those of 80 and 90 that this nvcc knows, and
+# gives no flags if it knows neither.
+function(cuda_architecture_flags result nvcc asked)
+  # An nvcc from before CUDA 11.1 cannot list them.
+  execute_process(COMMAND ${nvcc} --list-gpu-code OUTPUT_VARIABLE listing ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+" known "${listing}")
+  list(FILTER known EXCLUDE REGEX "^[0-7].$")
+  list(SORT known COMPARE NATURAL)
+  set(chosen ${asked})
+  if(NOT asked)
+    set(chosen ${known})
+    list(FILTER chosen INCLUDE REGEX "^(80|90)$")
+  endif()
+  list(SORT chosen COMPARE NATURAL)
+  set(flags "")
+  foreach(capability ${chosen})
+    if(NOT capability IN_LIST known)
+      list(JOIN known ", " choices)
+      message(FATAL_ERROR "SHARDLINE_CUDA_ARCHITECTURES has ${capability}, but from 80 up "
+                          "${nvcc} knows only: ${choices}")
+    endif()
+    list(APPEND flags -gencode=arch=compute_${capability},code=sm_${capability})
+  endforeach()
+  if(chosen)
+    list(GET chosen -1 highest)
+    list(APPEND flags -gencode=arch=compute_${highest},code=compute_${highest})
+  endif()
+  set(${result} ${flags} PARENT_SCOPE)
+endfunction()
