@@ -33,7 +33,7 @@ def choose(folder, known, asked, status=0):
     ],
 )
 def test_the_highest_also_gets_ptx(tmp_path, known, asked, codes):
-    assert re.findall(r"code=(\w+)", choose(tmp_path, known, asked)) == codes
+    assert re.findall(r",code=(\w+)", choose(tmp_path, known, asked)) == codes
 
 
 @pytest.mark.parametrize("asked", ["90", "75", "native"])
