@@ -18,28 +18,53 @@ static void gather(Communicator *communicator, void *whole, const void *shard,
     self->nccl->all_gather(self->device, self->groups[GROUP_SHARD], whole, shard, shard_bytes);
 }
 
-// How many elements of each of `parts` fit the scratch, in a number that keeps slices aligned.
-static int64_t slice_length(Scratch scratch, int32_t parts, DataType reduce_dtype) {
-    return scratch.bytes / parts / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT / type_size(reduce_dtype);
+// Each collective costs the host a thread of NCCL's, so values are rounded where they lie, and go
+// in one. A cast must not overlap itself: the first few pass through the scratch, and after them
+// each run of values, as long as all before it, lands on those that have been read.
+static int64_t first_run(int64_t count, DataType reduce_dtype, Scratch scratch) {
+    return size_min(count,
+                    scratch.bytes / BUFFER_ALIGNMENT * BUFFER_ALIGNMENT / type_size(reduce_dtype));
 }
 
-static void reduce_scatter_rounded(const NcclCommunicator *self, float *shard, const float *whole,
+// Leaves `count` 16-bit values in the first half of `values`.
+static void round_in_place(const NcclCommunicator *self, float *values, int64_t count,
+                           DataType reduce_dtype, Scratch scratch) {
+    int64_t done = first_run(count, reduce_dtype, scratch);
+    self->nccl->cast(self->device, scratch.memory, reduce_dtype, values, TYPE_FP32, done, false);
+    self->nccl->cast(self->device, values, reduce_dtype, scratch.memory, reduce_dtype, done, false);
+    for (; done < count; done *= 2)
+        self->nccl->cast(self->device, (uint16_t *)values + done, reduce_dtype, values + done,
+                         TYPE_FP32, size_min(done, count - done), false);
+}
+
+// Undoes round_in_place, from its last run to its first.
+static void widen_in_place(const NcclCommunicator *self, float *values, int64_t count,
+                           DataType reduce_dtype, Scratch scratch) {
+    int64_t first = first_run(count, reduce_dtype, scratch), end = first;
+    while (end < count)
+        end *= 2;
+    for (; end > first; end /= 2)
+        self->nccl->cast(self->device, values + end / 2, TYPE_FP32, (uint16_t *)values + end / 2,
+                         reduce_dtype, size_min(end, count) - end / 2, false);
+    self->nccl->cast(self->device, scratch.memory, reduce_dtype, values, reduce_dtype, first,
+                     false);
+    self->nccl->cast(self->device, values, TYPE_FP32, scratch.memory, reduce_dtype, first, false);
+}
+
+// If `shard` is a part of `whole`, the first rank's sums lie under their own place. The others' lie
+// wholly before theirs.
+static void reduce_scatter_rounded(const NcclCommunicator *self, float *shard, float *whole,
                                    int64_t shard_count, bool accumulate, DataType reduce_dtype,
                                    Scratch scratch) {
-    char *terms = scratch.memory;
-    int64_t step = slice_length(scratch, self->shards, reduce_dtype);
-    for (int64_t begin = 0; begin < shard_count; begin += step) {
-        int64_t count = size_min(step, shard_count - begin);
-        int64_t bytes = count * type_size(reduce_dtype);
-        for (int32_t rank = 0; rank < self->shards; rank++)
-            self->nccl->cast(self->device, terms + rank * bytes, reduce_dtype,
-                             whole + rank * shard_count + begin, TYPE_FP32, count, false);
-        char *own = terms + self->shard * bytes;
-        self->nccl->reduce_scatter(self->device, self->groups[GROUP_SHARD], own, terms, count,
-                                   reduce_dtype);
-        self->nccl->cast(self->device, shard + begin, TYPE_FP32, own, reduce_dtype, count,
+    round_in_place(self, whole, self->shards * shard_count, reduce_dtype, scratch);
+    uint16_t *own = (uint16_t *)whole + self->shard * shard_count;
+    self->nccl->reduce_scatter(self->device, self->groups[GROUP_SHARD], own, whole, shard_count,
+                               reduce_dtype);
+    if (shard == whole)
+        widen_in_place(self, shard, shard_count, reduce_dtype, scratch);
+    else
+        self->nccl->cast(self->device, shard, TYPE_FP32, own, reduce_dtype, shard_count,
                          accumulate);
-    }
 }
 
 static void reduce_scatter(Communicator *communicator, float *shard, float *whole,
@@ -61,19 +86,11 @@ static void reduce_replicas(Communicator *communicator, float *values, int64_t c
                             DataType reduce_dtype, Scratch scratch) {
     const NcclCommunicator *self = (NcclCommunicator *)communicator;
     NcclGroup *replicas = self->groups[GROUP_REPLICAS];
-    if (reduce_dtype == TYPE_FP32) {
-        self->nccl->all_reduce(self->device, replicas, values, count, reduce_dtype);
-        return;
-    }
-    int64_t step = slice_length(scratch, 1, reduce_dtype);
-    for (int64_t begin = 0; begin < count; begin += step) {
-        int64_t size = size_min(step, count - begin);
-        self->nccl->cast(self->device, scratch.memory, reduce_dtype, values + begin, TYPE_FP32,
-                         size, false);
-        self->nccl->all_reduce(self->device, replicas, scratch.memory, size, reduce_dtype);
-        self->nccl->cast(self->device, values + begin, TYPE_FP32, scratch.memory, reduce_dtype,
-                         size, false);
-    }
+    if (reduce_dtype != TYPE_FP32)
+        round_in_place(self, values, count, reduce_dtype, scratch);
+    self->nccl->all_reduce(self->device, replicas, values, count, reduce_dtype);
+    if (reduce_dtype != TYPE_FP32)
+        widen_in_place(self, values, count, reduce_dtype, scratch);
 }
 
 static void join_sums(Communicator *communicator, RankGroup group, ExactSum *sum) {
