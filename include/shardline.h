@@ -24,6 +24,7 @@
 //           wait: exit, or call MPI_Abort.
 // Threads   One thread at a time may use a handle. Handles are independent of each other, but
 //           threads that create trainers at the same time need different communicators.
+//           A call may leave the trainer's GPU as the thread's current CUDA device.
 // Forks     A forked child gets SL_BAD_STATE from its parent's trainers, and may destroy them.
 //           It can create its own on a thread that has not used one, unless a trainer of its
 //           parent's had several ranks.

@@ -130,6 +130,28 @@ static Status agree_on_card(Hardware *hardware, const World *world, Error *error
     return STATUS_OK;
 }
 
+// The planner's choices follow the limit, and a micro-batch's size changes the rounding. So the
+// limit depends on what is free only where the usual one could run out, and then in coarse steps.
+static Status limit_to_free_memory(Hardware *hardware, const World *world, int64_t sharers,
+                                   Error *error) {
+    int64_t unused = 0;
+    TRY(world_agree(world, hardware->module->measure_free(hardware->setup.index, &unused, error),
+                    error));
+    int64_t step = 256 * MIB;
+    bool suffices = unused / sharers >= hardware->rank_memory;
+    int64_t limits[] = {hardware->rank_memory, suffices
+                                                   ? hardware->rank_memory
+                                                   : size_max(1, unused / step * step / sharers)};
+    TRY(world_combine(world, COMBINE_MIN, limits, COUNT_OF(limits), error));
+    hardware->rank_memory = limits[1];
+    if (limits[1] < limits[0])
+        progress_note(hardware->setup.progress,
+                      "Part of a GPU's memory is in use, so a rank has %s, not %s. For the same "
+                      "plan and rounding in every run, give --memory-limit",
+                      text_bytes(limits[1]).text, text_bytes(limits[0]).text);
+    return STATUS_OK;
+}
+
 Status hardware_choose(Hardware *hardware, const Options *options, bool plan_only,
                        const World *world, const Progress *progress, Error *error) {
     *hardware = (Hardware){.setup = {.timeout_seconds = options->timeout,
@@ -144,6 +166,8 @@ Status hardware_choose(Hardware *hardware, const Options *options, bool plan_onl
     TRY(count_sharers(hardware, world, &sharers, error));
     int64_t total = hardware->facts.memory_bytes;
     hardware->rank_memory = size_max(1, (total - total / 20) / sharers);
+    if (!plan_only && options->memory_limit == AUTO)
+        TRY(limit_to_free_memory(hardware, world, sharers, error));
     TRY(world_combine(world, COMBINE_MAX, &sharers, 1, error));
     hardware->shared = sharers > 1;
     return STATUS_OK;

@@ -13,18 +13,19 @@ typedef struct {
     const CudaModule *module; // NULL on the CPU, and where a plan only assumes a GPU
     GpuSetup setup;
     GpuFacts facts;
-    const Card *card;    // whose rates plans use: --gpu, the ranks' own if it is listed, or an A100
-    int64_t rank_memory; // the GPU's total, less a margin, over the ranks on it; 0 on the CPU
-    bool shared;         // some GPU of the job has several ranks
+    const Card *card; // whose rates plans use: --gpu, the ranks' own if it is listed, or an A100
+    int64_t
+        rank_memory; // its part of the GPU's total less a margin, or of what is free; 0 on the CPU
+    bool shared;     // some GPU of the job has several ranks
 } Hardware;
 
 // How many ranks to start if --ranks does not say: one for each GPU, or 1. It asks in a child
 // process, so call it before starting any thread; CUDA is not started in this one.
 int32_t hardware_default_ranks(const Options *options);
 
-// Collective. Settles --device, and gives a rank its GPU without using it yet. With `plan_only`, a
-// GPU that --gpu names, or that is asked for but absent, is assumed. `progress` may be NULL, and
-// must outlive the device.
+// Collective. Settles --device, and gives a rank its GPU without allocating on it. With
+// `plan_only`, a GPU that --gpu names, or that is asked for but absent, is assumed. `progress` may
+// be NULL, and must outlive the device.
 Status hardware_choose(Hardware *hardware, const Options *options, bool plan_only,
                        const World *world, const Progress *progress, Error *error);
 

@@ -245,7 +245,7 @@ const Option option_table[] = {
     {"memory-limit", VALUE_BYTES, FIELD(memory_limit), RUNNING | LIBRARY, RANGE(1, INFINITY),
      .section = "Memory",
      .help = "A rank's memory. The planner picks the fastest plan that fits.",
-     .automatic = "the GPU's, machine's or cgroup's total less a margin, divided by its ranks"},
+     .automatic = "the GPU's, machine's or cgroup's total less a margin, divided by its ranks; " "on a GPU, at most what is free"},
     {"micro-batch", VALUE_INTEGER, FIELD(micro_batch), ALL | LIBRARY, RANGE(1, 1 << 30),
      .help = "Rows that a rank computes at once. Gradient accumulation follows from it.",
      .automatic = "the planner's choice"},

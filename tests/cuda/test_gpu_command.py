@@ -82,6 +82,20 @@ def test_packed_examples_are_fused_in_the_planned_memory(job, train, tmp_path, d
     assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=2**-6)
 
 
+def test_the_limit_follows_free_memory_only_where_the_usual_one_could_run_out(job, tmp_path):
+    """The GPU has 4 GiB. A resumed run measures again."""
+    out, options = tmp_path / "run", job() | {"ranks": 1}
+    said = said_by(out, {"HARNESS_TAKEN_MIB": 900}, **options, stop_after=1)
+    assert "a rank has 3.00 GiB, not 3.80 GiB" in said
+    assert "within a limit of 3.00 GiB" in said
+    said = said_by(out, {"HARNESS_TAKEN_MIB": 200}, resume="auto")
+    assert "is in use" not in said
+    assert "within a limit of 3.80 GiB" in said
+    said = said_by(tmp_path / "given", {"HARNESS_TAKEN_MIB": 900}, **options, memory_limit="3.5GiB")
+    assert "is in use" not in said
+    assert "within a limit of 3.50 GiB" in said
+
+
 def test_lora_with_dropout_matches_the_cpu(job, train):
     options = job(LLAMA) | {"optimizer": "sgd", "lr": 0.5, "lora_rank": 4, "lora_dropout": 0.2}
     expected = train(**options, device="cpu")

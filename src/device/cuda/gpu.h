@@ -11,6 +11,7 @@ typedef struct Nccl Nccl;
 typedef struct {
     Device device;
     CudaContext context;
+    int32_t index;
     double timeout_seconds;
     Pool pool;
 
@@ -31,6 +32,14 @@ typedef struct {
 
 static inline Gpu *gpu_of(Device *device) {
     return (Gpu *)device;
+}
+
+// Every function of the table starts with this. CUDA keeps a current GPU for each thread, and a
+// caller of the library may come on another thread, or have chosen another GPU since its last call.
+static inline Gpu *gpu_select(Device *device) {
+    Gpu *gpu = gpu_of(device);
+    cuda_check(&gpu->context, cudaSetDevice(gpu->index), "select the GPU");
+    return gpu;
 }
 
 static inline bool gpu_works(const Gpu *gpu) {

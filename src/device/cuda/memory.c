@@ -18,14 +18,14 @@ static Status refuse_allocation(int64_t bytes, Error *error) {
 }
 
 static void fill(Device *device, void *memory, uint8_t byte, int64_t bytes) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (bytes > 0 && gpu_works(gpu))
         cuda_check(&gpu->context, cudaMemsetAsync(memory, byte, (size_t)bytes, gpu->context.stream),
                    "fill the GPU's memory");
 }
 
 static Status allocate(Device *device, int64_t bytes, void **memory, Error *error) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     cudaError_t result = cudaMalloc(memory, (size_t)size_max(bytes, 1));
     if (result == cudaErrorMemoryAllocation)
         return refuse_allocation(bytes, error);
@@ -40,7 +40,7 @@ static Status allocate(Device *device, int64_t bytes, void **memory, Error *erro
 }
 
 static Status allocate_pinned(Device *device, int64_t bytes, void **memory, Error *error) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     cudaError_t result = cudaHostAlloc(memory, (size_t)size_max(bytes, 1), cudaHostAllocDefault);
     Status status = cuda_status(result, "pin host memory", error);
     if (status != STATUS_OK) {
@@ -65,12 +65,12 @@ static void copy(Gpu *gpu, Stream stream, void *to, const void *from, int64_t by
 
 static void copy_in(Device *device, Stream stream, void *memory, const void *pinned,
                     int64_t bytes) {
-    copy(gpu_of(device), stream, memory, pinned, bytes, cudaMemcpyHostToDevice);
+    copy(gpu_select(device), stream, memory, pinned, bytes, cudaMemcpyHostToDevice);
 }
 
 static void copy_out(Device *device, Stream stream, void *pinned, const void *memory,
                      int64_t bytes) {
-    copy(gpu_of(device), stream, pinned, memory, bytes, cudaMemcpyDeviceToHost);
+    copy(gpu_select(device), stream, pinned, memory, bytes, cudaMemcpyDeviceToHost);
 }
 
 // Returns a part of the ring that no queued copy uses, or NULL after a failure.
@@ -87,7 +87,7 @@ static char *take_from_ring(Gpu *gpu, int64_t bytes) {
 static void upload(Device *device, void *memory, const void *host, int64_t bytes) {
     for (int64_t done = 0; done < bytes; done += RING_BYTES) {
         int64_t size = size_min(bytes - done, RING_BYTES);
-        char *part = take_from_ring(gpu_of(device), size);
+        char *part = take_from_ring(gpu_select(device), size);
         if (!part)
             return;
         memcpy(part, (const char *)host + done, (size_t)size);
@@ -98,11 +98,11 @@ static void upload(Device *device, void *memory, const void *host, int64_t bytes
 static void download(Device *device, void *host, const void *memory, int64_t bytes) {
     for (int64_t done = 0; done < bytes; done += RING_BYTES) {
         int64_t size = size_min(bytes - done, RING_BYTES);
-        char *part = take_from_ring(gpu_of(device), size);
+        char *part = take_from_ring(gpu_select(device), size);
         if (!part)
             return;
         copy_out(device, STREAM_COMPUTE, part, (const char *)memory + done, size);
-        if (gpu_drain(gpu_of(device), STREAM_COMPUTE))
+        if (gpu_drain(gpu_select(device), STREAM_COMPUTE))
             memcpy((char *)host + done, part, (size_t)size);
     }
 }

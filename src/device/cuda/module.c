@@ -51,8 +51,16 @@ static Status describe_gpu(int32_t index, GpuFacts *facts, Error *error) {
     return STATUS_OK;
 }
 
+static Status measure_free(int32_t index, int64_t *bytes, Error *error) {
+    size_t unused = 0, total = 0;
+    TRY(cuda_status(cudaSetDevice(index), "start using the GPU", error));
+    TRY(cuda_status(cudaMemGetInfo(&unused, &total), "measure the GPU's free memory", error));
+    *bytes = (int64_t)unused;
+    return STATUS_OK;
+}
+
 static void destroy(Device *device) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     Error ignored;
     if (device->finish)
         device->finish(device, &ignored);
@@ -80,6 +88,7 @@ static Status create_device(const GpuSetup *setup, Device **device, Error *error
     if (!gpu)
         return FAIL_NO_MEMORY(error);
     gpu->device.destroy = destroy;
+    gpu->index = setup->index;
     gpu->timeout_seconds = setup->timeout_seconds;
     Status status = open_gpu(gpu, setup, error);
     if (status == STATUS_OK)
@@ -94,6 +103,7 @@ const CudaModule *shardline_cuda_module(void) {
                                       .version = SHARDLINE_VERSION,
                                       .count_gpus = count_gpus,
                                       .describe_gpu = describe_gpu,
+                                      .measure_free = measure_free,
                                       .create_device = create_device,
                                       .nccl = &gpu_nccl_functions};
     return &module;

@@ -19,7 +19,7 @@ typedef struct {
 } GpuSetup;
 
 // Goes up with any change to this table or to a type that crosses it.
-enum { CUDA_MODULE_ABI = 5 };
+enum { CUDA_MODULE_ABI = 6 };
 
 typedef struct {
     int32_t abi;         // this and `version` must stay first
@@ -30,7 +30,10 @@ typedef struct {
     Status (*count_gpus)(int32_t *count, Error *error);
     Status (*describe_gpu)(int32_t index, GpuFacts *facts, Error *error);
 
-    // The device belongs to the calling thread.
+    // This makes one, whose own memory is then not free.
+    Status (*measure_free)(int32_t index, int64_t *bytes, Error *error);
+
+    // One thread at a time may use the device, which becomes that thread's current GPU.
     Status (*create_device)(const GpuSetup *setup, Device **device, Error *error);
     const NcclFunctions *nccl;
 } CudaModule;

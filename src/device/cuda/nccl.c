@@ -1,5 +1,6 @@
 // NCCL, loaded when it is first wanted. Its communicators are non-blocking, the only kind that can
-// be aborted safely, and all use the communication stream, so their collectives have one order.
+// be aborted safely, although NCCL then starts a thread to queue each collective. All use the
+// communication stream, so their collectives have one order.
 #include "device/cuda/gpu.h"
 
 #ifndef SHARDLINE_NCCL
@@ -68,7 +69,7 @@ static bool find_functions(Nccl *nccl, void *library) {
 
 // The library stays loaded, as its threads may outlive its communicators.
 static Status load(Device *device, Error *error) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (gpu->nccl)
         return STATUS_OK;
     const char *path = getenv("SHARDLINE_NCCL");
@@ -146,7 +147,7 @@ void gpu_close_nccl(Gpu *gpu) {
 }
 
 static Status make_key(Device *device, NcclKey *key, Error *error) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     ncclUniqueId id = {0};
     ncclResult_t result = gpu->nccl->get_unique_id(&id);
     if (result != ncclSuccess)
@@ -157,7 +158,7 @@ static Status make_key(Device *device, NcclKey *key, Error *error) {
 
 static Status join(Device *device, const NcclKey *key, int32_t place, int32_t size,
                    NcclGroup **group, Error *error) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     NcclGroup *made = *group = POOL_NEW(&gpu->pool, NcclGroup, 1);
     if (!made)
         return FAIL_NO_MEMORY(error);
@@ -192,7 +193,7 @@ static void copy_alone(Gpu *gpu, void *to, const void *from, int64_t bytes) {
 
 static void all_gather(Device *device, NcclGroup *group, void *whole, const void *shard,
                        int64_t shard_bytes) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (!gpu_works(gpu) || shard_bytes == 0)
         return;
     if (!group) {
@@ -206,7 +207,7 @@ static void all_gather(Device *device, NcclGroup *group, void *whole, const void
 
 static void reduce_scatter(Device *device, NcclGroup *group, void *shard, const void *whole,
                            int64_t shard_count, DataType type) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (!gpu_works(gpu) || shard_count == 0)
         return;
     if (!group) {
@@ -230,16 +231,16 @@ static void sum_in_place(Gpu *gpu, NcclGroup *group, void *values, int64_t count
 
 static void all_reduce(Device *device, NcclGroup *group, void *values, int64_t count,
                        DataType type) {
-    sum_in_place(gpu_of(device), group, values, count, nccl_type(type));
+    sum_in_place(gpu_select(device), group, values, count, nccl_type(type));
 }
 
 static void join_sums(Device *device, NcclGroup *group, ExactSum *sum) {
-    sum_in_place(gpu_of(device), group, sum, EXACT_SUM_WORDS, ncclInt64);
+    sum_in_place(gpu_select(device), group, sum, EXACT_SUM_WORDS, ncclInt64);
 }
 
 static void cast(Device *device, void *to, DataType to_type, const void *from, DataType from_type,
                  int64_t count, bool accumulate) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (!gpu_works(gpu))
         return;
     cuda_cast(stream_of(gpu), matrix_of(to, to_type, count), matrix_of(from, from_type, count), 1,

@@ -74,7 +74,7 @@ static void check_launch(CudaContext *context, const char *name) {
 }
 
 static void launch_op(Device *device, const OpLaunch *launch) {
-    CudaContext *context = &gpu_of(device)->context;
+    CudaContext *context = &gpu_select(device)->context;
     if (cuda_failed(context))
         return;
     if (ops[launch->kind].kernel)
@@ -88,7 +88,7 @@ static void launch_op(Device *device, const OpLaunch *launch) {
 
 static void add_squares(Device *device, const float *gradient, int64_t count,
                         const StepSettings *settings, ExactSum *sum) {
-    CudaContext *context = &gpu_of(device)->context;
+    CudaContext *context = &gpu_select(device)->context;
     if (cuda_failed(context))
         return;
     cuda_add_squares(context->stream, gradient, count, settings, sum);
@@ -97,7 +97,7 @@ static void add_squares(Device *device, const float *gradient, int64_t count,
 
 static void decide_clipping(Device *device, const ExactSum *squares, const ExactSum *loss,
                             const StepSettings *settings, Clipping *clipping) {
-    CudaContext *context = &gpu_of(device)->context;
+    CudaContext *context = &gpu_select(device)->context;
     if (cuda_failed(context))
         return;
     cuda_decide_clipping(context->stream, squares, loss, settings, clipping);
@@ -105,7 +105,7 @@ static void decide_clipping(Device *device, const ExactSum *squares, const Exact
 }
 
 static void update(Device *device, const UpdateLaunch *launch) {
-    CudaContext *context = &gpu_of(device)->context;
+    CudaContext *context = &gpu_select(device)->context;
     if (cuda_failed(context))
         return;
     cuda_update(context->stream, launch);

@@ -14,7 +14,7 @@ static const double LONGEST_COUNTED_SECONDS = 0.1;
 static const double GRACE_SECONDS = 5; // for queued work to end after a failure
 
 static Status create_events(Device *device, int32_t count, Error *error) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     while (gpu->events.count < count) {
         cudaEvent_t event;
         TRY(cuda_status(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
@@ -28,14 +28,14 @@ static Status create_events(Device *device, int32_t count, Error *error) {
 }
 
 static void record(Device *device, Stream stream, int32_t event) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (gpu_works(gpu))
         cuda_check(&gpu->context, cudaEventRecord(gpu->events.items[event], gpu->streams[stream]),
                    "record an event on the GPU");
 }
 
 static void wait_for_event(Device *device, Stream stream, int32_t event) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (gpu_works(gpu))
         cuda_check(&gpu->context,
                    cudaStreamWaitEvent(gpu->streams[stream], gpu->events.items[event], 0),
@@ -74,7 +74,7 @@ static void CUDART_CB answer_call(void *pointer) {
 
 static void queue_call(Device *device, Stream stream, HostFunction function, const void *argument,
                        size_t size) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     if (!gpu_works(gpu))
         return;
     Call *call = POOL_NEW(&gpu->calls, Call, 1);
@@ -146,7 +146,7 @@ bool gpu_drain(Gpu *gpu, Stream stream) {
 }
 
 static Status finish(Device *device, Error *error) {
-    Gpu *gpu = gpu_of(device);
+    Gpu *gpu = gpu_select(device);
     for (Stream stream = 0; stream < STREAM_COUNT; stream++)
         gpu_drain(gpu, stream);
     if (!gpu->stuck) {

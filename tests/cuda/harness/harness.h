@@ -7,6 +7,7 @@
 //   HARNESS_DRIVER        the CUDA version that the driver supports (the headers'); 0 for no driver
 //   HARNESS_CAPABILITY    80 for compute capability 8.0 (90)
 //   HARNESS_MEMORY_MIB    of each (4096)
+//   HARNESS_TAKEN_MIB     of each, by other processes (0)
 //   HARNESS_SEED          decides the order of streams, blocks and threads (0)
 //   HARNESS_NCCL_FAILS_AT the collective, from 1 in each communicator, at which rank 1
 //                         hangs with an asynchronous error

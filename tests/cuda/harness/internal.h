@@ -19,7 +19,7 @@ uint32_t draw(uint32_t bound);
 void enter(const char *function);
 #define ENTER() enter(__func__)
 extern bool in_host_function, host_has_waited;
-extern int current_gpu;
+extern _Thread_local int current_gpu;
 
 // The harness's own view of a range of device memory, or of pinned memory too. `what` names the
 // range in the violation if it does not lie within one allocation.

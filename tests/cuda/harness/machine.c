@@ -7,7 +7,7 @@
 
 HarnessCounts harness_counts;
 bool in_host_function, host_has_waited;
-int current_gpu;
+_Thread_local int current_gpu;
 
 void harness_violation(const char *format, ...) {
     char rule[512];
@@ -30,11 +30,14 @@ void *zeros(size_t bytes) {
     return memory;
 }
 
+// One thread at a time uses the harness. Another takes over by counting, examining or choosing
+// GPUs.
+static _Thread_local char this_thread;
+static const char *user;
+
 void enter(const char *function) {
-    static _Thread_local char this_thread;
-    static const char *first_thread;
-    first_thread = first_thread ? first_thread : &this_thread;
-    REQUIRE(first_thread == &this_thread, "%s on a second thread is not modelled", function);
+    user = user ? user : &this_thread;
+    REQUIRE(user == &this_thread, "%s on a thread that has chosen no GPU", function);
     REQUIRE(!in_host_function, "%s inside a host function", function);
 }
 
@@ -45,6 +48,7 @@ cudaError_t cudaDriverGetVersion(int *driverVersion) {
 
 // A driver serves every runtime of its major version.
 cudaError_t cudaGetDeviceCount(int *count) {
+    user = &this_thread;
     ENTER();
     if (setting("HARNESS_DRIVER", CUDART_VERSION) / 1000 < CUDART_VERSION / 1000)
         return cudaErrorInsufficientDriver;

@@ -74,7 +74,7 @@ static void *keep(Allocation allocation) {
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
     ENTER();
     *total = (size_t)(setting("HARNESS_MEMORY_MIB", 4096) * MIB);
-    *free = *total - device_bytes;
+    *free = *total - device_bytes - (size_t)(setting("HARNESS_TAKEN_MIB", 0) * MIB);
     return cudaSuccess;
 }
 
