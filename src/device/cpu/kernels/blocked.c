@@ -1,6 +1,7 @@
-// A matmul that keeps the multipliers busy. A block of b is packed to stay in L2, slabs of a are
-// run past it, and a patch of c is summed in registers. Packing widens 16-bit types, and what will
-// be packed next is fetched during the arithmetic, so that few rows cost no more than many.
+// A matmul that keeps the multipliers busy. A block of b is packed, and then slabs of a, which stay
+// in L2. A slab is run past each strip of the block, and a patch of c is summed in registers.
+// Packing widens 16-bit types, and what will be packed next is fetched during the arithmetic, so
+// that few rows cost no more than many.
 #include "device/cpu/kernels/pack.h"
 
 #include "base/pulse.h"
@@ -12,7 +13,7 @@ enum {
     UNROLLED = LANES < 8 ? LANES : 8,
     LINE_BYTES = 64,
     FETCH_ROWS = 16,            // a patch fetches one line from each of this many stored rows
-    FETCH_LEAD = 5 * SLAB_ROWS, // the next block is fetched during this many of the last rows
+    FETCH_LEAD = 3 * SLAB_ROWS, // the next block is fetched during this many of the last rows
 };
 
 // The part of a matrix that is still to be fetched.
@@ -108,13 +109,12 @@ static __attribute__((noinline)) void multiply_part(Patch patch, int64_t rows, i
 // If GCC inlines this, it shuffles the sums between registers in the innermost loop.
 static __attribute__((noinline)) void multiply_slab(Patch corner, int64_t rows, int64_t columns,
                                                     Fetch *next_a, Fetch *next_b) {
-    int64_t strip_step = corner.depth * PATCH_COLUMNS;
-    for (int64_t top = 0; top < rows; top += PATCH_ROWS) {
+    for (int64_t left = 0; left < columns; left += PATCH_COLUMNS) {
         Patch patch = corner;
-        patch.a += top * SLAB_STRIDE;
-        patch.addend += top * patch.addend_stride;
-        patch.c += top * patch.c_stride;
-        for (int64_t left = 0; left < columns; left += PATCH_COLUMNS) {
+        patch.b += left * patch.depth;
+        patch.addend += left;
+        patch.c += left;
+        for (int64_t top = 0; top < rows; top += PATCH_ROWS) {
             Fetch *fetch = next_a->count > 0 ? next_a : next_b;
             patch.fetch_stride = fetch->count > 0 ? fetch->stride : 0;
             patch.fetch = fetch->count > 0 ? fetch_next(fetch) : (const char *)patch.a;
@@ -123,9 +123,9 @@ static __attribute__((noinline)) void multiply_slab(Patch corner, int64_t rows, 
             else
                 multiply_part(patch, size_min(PATCH_ROWS, rows - top),
                               size_min(PATCH_COLUMNS, columns - left));
-            patch.b += strip_step;
-            patch.addend += PATCH_COLUMNS;
-            patch.c += PATCH_COLUMNS;
+            patch.a += PATCH_ROWS * SLAB_STRIDE;
+            patch.addend += PATCH_ROWS * patch.addend_stride;
+            patch.c += PATCH_ROWS * patch.c_stride;
         }
     }
 }
