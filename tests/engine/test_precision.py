@@ -20,6 +20,21 @@ def test_gradients_are_as_close_to_fp32_as_autocasts(
     compare.assert_as_close_as_autocast(run, reference.train(**maths), autocast)
 
 
+def test_attention_on_bf16_pairs_is_as_close_too_and_repeats_under_recomputation(
+    train, sgd_case, monkeypatch
+):
+    maths = sgd_case("llama") | {"steps": 1, "lr": 1}
+    options = maths | {"shuffle": "off", "precision": "bf16"}
+    monkeypatch.setenv("SHARDLINE_CPU_KERNELS", "baseline")
+    plain = train(**options)
+    monkeypatch.setenv("SHARDLINE_CPU_KERNELS", "emulated-bf16")
+    paired = train(**options)
+    assert paired.column("grad_norm") != plain.column("grad_norm")
+    autocast = reference.train(**maths, precision="bf16", loss_scale=1)
+    compare.assert_as_close_as_autocast(paired, reference.train(**maths), autocast)
+    compare.assert_same_weights(paired.model, train(**options, recompute="reentrant").model)
+
+
 def test_reducing_in_bf16_costs_a_rounding_or_two(train, sgd_case):
     maths = sgd_case("llama") | {"steps": 1, "lr": 1}
     run = train(**maths, shuffle="off", reduce_precision="bf16", ranks=2)

@@ -38,7 +38,7 @@ int rigs_open(void **state) {
         assert_ok(open_gpu(all, &error));
         return 0;
     }
-    const char *names[] = {"baseline", "avx2", "avx512"};
+    const char *names[] = {"baseline", "avx2", "avx512", "emulated-bf16"};
     for (int32_t i = 0; i < COUNT_OF(names); i++) {
         setenv("SHARDLINE_CPU_KERNELS", names[i], 1);
         for (int32_t threads = 1; threads <= 3; threads += 2) {

@@ -27,7 +27,7 @@ typedef struct {
     Device device;
     int32_t threads;
     const KernelSet *kernels;
-    bool uses_library, multiplies_bf16;
+    bool uses_library, multiplies_bf16, pairs_bf16;
     Streams *streams;
     Mapping *mappings;
 } Cpu;
@@ -126,7 +126,8 @@ static void run_on_team(Device *device, Job *job, const void *argument) {
                          .count = omp_get_num_threads(),
                          .claimed = &claimed,
                          .uses_library = cpu->uses_library,
-                         .multiplies_bf16 = cpu->multiplies_bf16};
+                         .multiplies_bf16 = cpu->multiplies_bf16,
+                         .pairs_bf16 = cpu->pairs_bf16};
         run_without_subnormals(job, cpu, argument, &worker);
         pulse_beat();
         if (worker.failed)
@@ -190,17 +191,20 @@ static Status choose_kernels(Cpu *cpu, Error *error) {
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                   __builtin_cpu_supports("avx512vl");
+    // Intel's cores issue that instruction at half the rate of a multiply-add, or less.
+    bool pairs = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #endif
     const struct {
         const char *name;
         const KernelSet *kernels;
-        bool runs, uses_library, multiplies_bf16;
+        bool runs, uses_library, multiplies_bf16, pairs_bf16;
     } choices[] = {
 #ifdef __x86_64__
-        {"avx512", &kernels_avx512, avx512, true, gemm_has_bf16()},
-        {"avx2", &kernels_avx2, avx2, false, false}, // our blocked matmul beats the library there
+        {"avx512", &kernels_avx512, avx512, true, gemm_has_bf16(), pairs},
+        {"avx2", &kernels_avx2, avx2, false, false, false}, // our matmul beats the library there
 #endif
-        {"baseline", &kernels_baseline, true, true, false},
+        {"baseline", &kernels_baseline, true, true, false, false},
+        {"emulated-bf16", &kernels_baseline, true, true, false, true}, // for tests
     };
     const char *wanted = getenv("SHARDLINE_CPU_KERNELS");
     for (int32_t i = 0; i < COUNT_OF(choices); i++) {
@@ -208,6 +212,7 @@ static Status choose_kernels(Cpu *cpu, Error *error) {
             cpu->kernels = choices[i].kernels;
             cpu->uses_library = choices[i].uses_library;
             cpu->multiplies_bf16 = choices[i].multiplies_bf16;
+            cpu->pairs_bf16 = choices[i].pairs_bf16;
             return STATUS_OK;
         }
     }

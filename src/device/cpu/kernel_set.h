@@ -15,6 +15,7 @@ typedef struct {
     int64_t tasks_seen;       // how many this worker has done or found taken
     bool uses_library;        // for matmuls, in place of our blocked kernel
     bool multiplies_bf16;     // the library takes bf16 without a conversion to fp32
+    bool pairs_bf16;          // attention multiplies bf16 by add_pair_products
     bool failed;              // a call of the matrix library has failed
 } Worker;
 

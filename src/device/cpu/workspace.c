@@ -53,17 +53,17 @@ static Workspace of_head(const OpAttributes *attributes, DataType type, int64_t 
     return of_floats(chunk * (padded(vocabulary) + 2 * padded(width)), panels);
 }
 
-// A worker holds a head's keys and values, two blocks of queries and a tile of scores. In the
-// backward op it holds five blocks and three tiles, and the team shares each query head's gradients
-// for its keys and values.
+// A worker holds a head's keys and values, pairs, two blocks of queries and a tile of scores. In
+// the backward op it holds five blocks and three tiles, and the team shares each query head's
+// gradients for its keys and values.
 static Workspace of_attention(const OpAttributes *attributes, int64_t rows, int64_t length,
                               bool backward) {
     int64_t size = padded(attributes->head_size), stride = panel_stride(size);
     int64_t block = stride * TILE_STRIDE, tile = (int64_t)TILE_KEYS * TILE_STRIDE;
-    int64_t keys = padded(length) * stride;
+    int64_t always = 2 * padded(length) * stride + tile_pair_floats(size);
     if (!backward)
-        return of_floats(0, 2 * keys + 2 * block + tile);
-    return of_floats(rows * attributes->heads * 2 * length * size, 2 * keys + 5 * block + 3 * tile);
+        return of_floats(0, always + 2 * block + tile);
+    return of_floats(rows * attributes->heads * 2 * length * size, always + 5 * block + 3 * tile);
 }
 
 Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,

@@ -13,9 +13,9 @@ enum {
     PANEL_DEPTH = 384,
     // A blocked matmul packs this much of b, and of a.
     BLOCK_DEPTH = 256,
-    BLOCK_COLUMNS = 384,
+    BLOCK_COLUMNS = 768,
     WIDEST_STRIP = 4 * MOST_LANES,
-    SLAB_ROWS = 48,
+    SLAB_ROWS = 96,
     SLAB_STRIDE = BLOCK_DEPTH + MOST_LANES,
     SLAB_FLOATS = SLAB_ROWS * SLAB_STRIDE,
     // Attention works on tiles of this many queries and keys.
@@ -46,6 +46,11 @@ static inline bool stride_collides(int64_t floats) {
 // An odd number of cache lines, so that a panel's rows spread over the whole cache.
 static inline int64_t panel_stride(int64_t width) {
     return padded(width) | MOST_LANES;
+}
+
+// Room for both operands of any of attention's matmuls, in bf16.
+static inline int64_t tile_pair_floats(int64_t head_size) {
+    return size_max(panel_stride(head_size), TILE_STRIDE) * TILE_STRIDE;
 }
 
 // The head computes logits for this many tokens at a time.

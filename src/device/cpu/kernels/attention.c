@@ -24,6 +24,7 @@ typedef struct {
     float *scratch;
     Dropout dropout;
     Wanted *wanted;
+    float *pairs; // see TileMatmul
 } Head;
 
 // A block of queries has TILE_QUERIES columns, in rows that lie TILE_STRIDE apart.
@@ -120,7 +121,7 @@ static void score_tile(const Head *head, Tile tile, float *scores, const float *
     ISA(multiply_tile)
     (&(TileMatmul){range_size(tile.keys), range_size(tile.columns), head->size,
                    rows + tile.keys.begin * head->stride, head->stride, 1, block + left,
-                   TILE_STRIDE, scores + left, TILE_STRIDE, false, head->wanted});
+                   TILE_STRIDE, scores + left, TILE_STRIDE, false, head->wanted, head->pairs});
 }
 
 // block [size, queries] += rowsᵀ [size, keys] · weights [keys, queries]
@@ -130,7 +131,7 @@ static void mix_for_queries(const Head *head, Tile tile, float *block, const flo
     ISA(multiply_tile)
     (&(TileMatmul){head->size, range_size(tile.columns), range_size(tile.keys),
                    rows + tile.keys.begin * head->stride, 1, head->stride, weights + left,
-                   TILE_STRIDE, block + left, TILE_STRIDE, true, head->wanted});
+                   TILE_STRIDE, block + left, TILE_STRIDE, true, head->wanted, head->pairs});
 }
 
 // rows [keys, size] += weights [keys, queries] · query_rows [queries, size]. A key's first terms
@@ -142,7 +143,7 @@ static void mix_for_keys(const Head *head, Tile tile, float *rows, const float *
     (&(TileMatmul){range_size(tile.keys), round_up(head->size, LANES),
                    range_size(tile.queries) - left, weights + left, TILE_STRIDE, 1,
                    query_rows + left * head->stride, head->stride, rows + tile.keys.begin * width,
-                   width, tile.keys.begin < tile.queries.begin, head->wanted});
+                   width, tile.keys.begin < tile.queries.begin, head->wanted, head->pairs});
 }
 
 static void mask_tile(const Head *head, Tile tile, float *scores) {
@@ -160,10 +161,12 @@ static void mask_tile(const Head *head, Tile tile, float *scores) {
     }
 }
 
-// Sets a tile to dropout's factors, or multiplies it by them.
-INLINE void drop_tile(const Head *head, Tile tile, float *values, bool multiplies) {
+// Sets a tile to dropout's factors, or else clears what is dropped from it. The scale of what is
+// kept then comes later, so that a weight of 1 stays exact in bf16.
+INLINE void drop_tile(const Head *head, Tile tile, float *values, bool clears) {
     int32_t example = head->launch->slots[head->first_token].example;
     Dropout dropout = head->dropout;
+    dropout.scale = clears ? 1 : dropout.scale;
     for (int64_t key = 0; key < range_size(tile.keys); key += 8) {
         for (int64_t column = tile.columns.begin; column < tile.columns.end; column += LANES) {
             RandomLanes random =
@@ -174,7 +177,7 @@ INLINE void drop_tile(const Head *head, Tile tile, float *values, bool multiplie
                 Words word = random.words[i / 2];
                 Vector factors = dropout_factors(&dropout, i % 2 ? word >> 16 : word & 0xffff);
                 float *place = values + (key + i) * TILE_STRIDE + column;
-                vector_put(place, multiplies ? vector_at(place) * factors : factors);
+                vector_put(place, clears ? vector_at(place) * factors : factors);
             }
         }
     }
@@ -232,7 +235,7 @@ static void forward_queries(const Head *head, Range range) {
     }
     float log_sums[TILE_QUERIES], factors[TILE_QUERIES];
     for (int64_t i = 0; i < range_size(range); i++) {
-        factors[i] = 1 / softmax.total[i];
+        factors[i] = head->dropout.scale / softmax.total[i];
         log_sums[i] = softmax.greatest[i] + log2f(softmax.total[i]);
     }
     write_block(head, operands->y, range, mixed, factors, queries);
@@ -281,6 +284,8 @@ static void backward_queries(const Head *head, Range range) {
         expected[i] = lane_sum(products);
         ones[i] = 1;
     }
+    Head exact = *head; // the scores' gradients nearly cancel in their sums, so they stay fp32
+    exact.pairs = NULL;
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {
         score_tile(head, tile, scores, head->keys, queries);
         mask_tile(head, tile, scores);
@@ -292,8 +297,8 @@ static void backward_queries(const Head *head, Range range) {
             softmax_backward(head, tile, scores, gradients, NULL, expected);
         }
         mix_for_keys(head, tile, head->dvalues, scores, dmixed_rows);
-        mix_for_keys(head, tile, head->dkeys, gradients, query_rows);
-        mix_for_queries(head, tile, dqueries, head->keys, gradients);
+        mix_for_keys(&exact, tile, head->dkeys, gradients, query_rows);
+        mix_for_queries(&exact, tile, dqueries, head->keys, gradients);
     }
     write_block(head, operands->gradients[PART_QUERIES], range, dqueries, ones, queries);
 }
@@ -355,6 +360,8 @@ static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t
                  .dropout = dropout_of(launch, index)};
     head.keys = carve(&head.scratch, padded(head.length) * head.stride);
     head.values = carve(&head.scratch, padded(head.length) * head.stride);
+    if (launch->type == TYPE_BF16 && worker->pairs_bf16)
+        head.pairs = carve(&head.scratch, tile_pair_floats(head.size));
     if (backward) {
         head.dkeys = key_gradients(launch, worker, index, false, tokens.begin);
         head.dvalues = key_gradients(launch, worker, index, true, tokens.begin);

@@ -1,4 +1,4 @@
-// Matmuls of small fp32 matrices that are already in cache. Unlike a library's, they copy neither
+// Matmuls of small fp32 matrices that are already in cache. Unlike a library's, they pack neither
 // operand first, which at this size would cost a good part of the time.
 #pragma once
 
@@ -14,13 +14,14 @@ typedef struct {
 typedef struct {
     int64_t rows, columns, depth; // columns is a multiple of LANES
     const float *a;
-    int64_t a_row_step, a_depth_step;
+    int64_t a_row_step, a_depth_step; // one is 1, and the other has room for whole vectors
     const float *b;
     int64_t b_stride;
     float *c;
     int64_t c_stride;
     bool accumulate;
     Wanted *wanted;
+    float *pairs; // room to round a and b to bf16 and multiply those; or NULL for fp32
 } TileMatmul;
 
 void ISA(multiply_tile)(const TileMatmul *matmul);

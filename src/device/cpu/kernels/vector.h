@@ -92,6 +92,18 @@ INLINE Vector add_product(Vector sum, Vector a, Vector b) {
 #endif
 }
 
+// Each word of a and b holds two bf16 values, and both products are added. With AVX-512, the
+// processor must have the instruction for it. Elsewhere this is slow, and serves tests.
+INLINE Vector add_pair_products(Vector sum, Words a, Words b) {
+#if defined(__AVX512F__)
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    sum = multiply_add((Vector)(a & 0xffff0000), (Vector)(b & 0xffff0000), sum);
+    return multiply_add((Vector)(a << 16), (Vector)(b << 16), sum);
+#endif
+}
+
 // Gives b if either is NaN.
 INLINE Vector greater(Vector a, Vector b) {
 #ifdef X86
@@ -129,6 +141,20 @@ INLINE float lane_sum(Vector vector) {
     return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
 }
 
+// Takes lanes from two vectors in turn, from lane `first` of each.
+INLINE Vector interleave(Vector a, Vector b, int32_t first) {
+    Mask sources = (lane_numbers() >> 1) + first + (lane_numbers() & 1) * (int32_t)LANES;
+#if defined(__AVX512F__)
+    return _mm512_permutex2var_ps(a, (__m512i)sources, b);
+#else
+    Vector mixed = {0};
+#pragma GCC unroll 8
+    for (int lane = 0; lane < LANES; lane++)
+        mixed[lane] = sources[lane] < LANES ? a[sources[lane]] : b[sources[lane] - LANES];
+    return mixed;
+#endif
+}
+
 // Exchanges a square's rows and columns.
 INLINE void transpose(Vector square[LANES]) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
@@ -150,11 +176,18 @@ INLINE void transpose(Vector square[LANES]) {
         square[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
     }
 #else
-    float values[LANES][LANES];
-    for (int i = 0; i < LANES; i++)
-        for (int j = 0; j < LANES; j++)
-            values[j][i] = square[i][j];
-    memcpy(square, values, sizeof values);
+    // Each turn shuffles the upper half of the rows into the lower, as one does with cards.
+#pragma GCC unroll 4
+    for (int turn = 1; turn < LANES; turn *= 2) {
+        Vector before[LANES];
+        memcpy(before, square, sizeof before);
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < LANES / 2; i++) {
+            Vector upper = before[i], lower = before[i + LANES / 2];
+            square[2 * i] = interleave(upper, lower, 0);
+            square[2 * i + 1] = interleave(upper, lower, LANES / 2);
+        }
+    }
 #endif
 }
 
