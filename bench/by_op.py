@@ -65,6 +65,8 @@ def time_by_op(trainer: Trainer, workload: Workload, scratch: Path) -> None:
             work = event["args"]
             total = (computing if event["tid"] == COMPUTE_STREAM else beside)[work["op"]]
             total.seconds += event["dur"] / 1e6 / len(steps)
+            if not workload.has_full_rows:
+                continue  # a trace counts the work of full rows
             total.compute_floor += work["flops"] * workload.ranks / peak.flops / len(steps)
             total.memory_floor += work["bytes"] * workload.ranks / peak.bytes / len(steps)
     computing["waiting"] = Total(step_seconds - sum(each.seconds for each in computing.values()))

@@ -1,4 +1,4 @@
-"""A real job: LoRA on packed chats, from SmolLM2's published weights, and its two trainers."""
+"""A real job: LoRA on packed chats, from SmolLM2's published weights, and its trainers."""
 
 import json
 import random
@@ -21,6 +21,7 @@ class ChatJob(Workload):
     """Adapters on every linear layer. Both trainers take the same chats in each step."""
 
     data: Path
+    has_full_rows = False
 
     def command(self, verb: str) -> list[str]:
         options = ["--lora-targets=all-linear", "--shuffle=off", "--save-every=0", "--merge=off"]
@@ -43,7 +44,9 @@ def write_chats(path: Path, count: int) -> Path:
 
 
 def chat_job(base: Workload, scratch: Path) -> ChatJob:
-    job = replace(base, model=Path(MODEL), batch_size=CHATS_A_STEP, lora_rank=RANK)
+    job = replace(
+        base, model=Path(MODEL), batch_size=CHATS_A_STEP, lora_rank=RANK, recompute="none"
+    )
     chats = write_chats(scratch / "chats.jsonl", job.steps * CHATS_A_STEP)
     return ChatJob(**vars(job), data=chats)
 
@@ -59,4 +62,14 @@ def peft(job: Workload, out: Path) -> list[list[str]]:
     ]
 
 
-CHAT_TRAINERS: dict[str, Trainer] = {"Shardline": native, "transformers and PEFT": peft}
+def recomputing(trainer: Trainer) -> Trainer:
+    return lambda job, out: trainer(replace(job, recompute="non-reentrant"), out)
+
+
+# Gradient checkpointing is TRL's default.
+CHAT_TRAINERS: dict[str, Trainer] = {
+    "Shardline": native,
+    "Shardline, recomputing": recomputing(native),
+    "PEFT": peft,
+    "PEFT, recomputing": recomputing(peft),
+}

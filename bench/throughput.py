@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from by_op import time_by_op
-from chat_job import CHAT_TRAINERS, ChatJob, chat_job
+from chat_job import CHAT_TRAINERS, chat_job
 from turns import (
     BUILD,
     GPT2_124M,
@@ -65,7 +65,7 @@ def compare(
     seconds_per_token = None
     if peak.flops:
         print(f"\n{peak}")
-    if isinstance(workload, ChatJob):
+    if not workload.has_full_rows:
         print("Only targets count as tokens. The first step's loss:")
         print(*(f"{name:26}{each.first_loss:16.4f}" for name, each in timings.items()), sep="\n")
     elif peak.flops:
@@ -84,7 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--recompute", choices=["none", "reentrant", "non-reentrant"], default="non-reentrant"
     )
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, help="default: 2, or 1 with --chats")
     parser.add_argument("--steps", type=int, default=2, help="timed steps a turn, after a warm-up")
     parser.add_argument(
         "--turns", type=int, default=2, help="runs of each trainer that is compared"
@@ -98,7 +98,7 @@ def parse_arguments() -> argparse.Namespace:
         "--chats",
         action="store_true",
         help="LoRA on packed chats with SmolLM2-135M, beside transformers and PEFT; "
-        "it sets the model, the batch size, the rank and the trainers",
+        "it sets the model, the batch size, the LoRA rank, recomputation and the trainers",
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--by-op", action="store_true", help="Shardline's time by op, with floors")
@@ -110,6 +110,8 @@ def parse_arguments() -> argparse.Namespace:
         "with words, only the variations that have one in their names",
     )
     arguments = parser.parse_args()
+    if arguments.ranks is None:
+        arguments.ranks = 1 if arguments.chats else 2
     if arguments.device != "cpu" and (arguments.by_op or arguments.variations is not None):
         parser.error("--by-op and --variations compare with a CPU's peak")
     if arguments.chats and (arguments.model or arguments.variations is not None):

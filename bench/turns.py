@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 BENCH = Path(__file__).resolve().parent
 BUILD = Path(os.environ.get("SHARDLINE_BUILD", BENCH.parent / "build"))
@@ -44,6 +44,7 @@ class Workload:
     device: str
     precision: str
     lora_rank: int
+    has_full_rows: ClassVar[bool] = True
 
     def flags(self) -> list[str]:
         """All trainers spell their options alike."""
