@@ -15,10 +15,16 @@ def draw_lengths(count: int, mean: int, longest: int) -> list[int]:
     return [min(max(length, 2), longest) for length in lengths]
 
 
-def write_examples(path: Path, lengths: list[int]) -> Path:
-    """Each example keeps to a few of the first 257 ids, so attention has something to learn."""
+def write_examples(path: Path, lengths: list[int], prompts: bool) -> Path:
+    """Each example keeps to a few of the first 257 ids, so attention has something to learn.
+
+    With `prompts`, its first half has no targets.
+    """
     dice = random.Random(0)
-    rows = ({"input_ids": dice.choices(dice.sample(range(257), 8), k=size)} for size in lengths)
+    rows = [{"input_ids": dice.choices(dice.sample(range(257), 8), k=size)} for size in lengths]
+    for row, size in zip(rows, lengths, strict=True):
+        if prompts:
+            row["labels"] = [-100] * (size // 2) + row["input_ids"][size // 2 :]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class Failure(Exception):
 
 
 class NotRun(Exception):
-    """A stage lacks a tool, a GPU or time."""
+    """A stage lacks a tool or a GPU."""
 
 
 def find_gpus() -> dict[str, str]:
@@ -91,7 +92,23 @@ class Shell:
     log: Path
     deadline: float
 
-    def run(self, command: list[str], environment: dict[str, str]) -> str:
+    def wait(self, process: subprocess.Popen[bytes], until: Callable[[], bool]) -> int:
+        """Returns the exit status, or 0 for a process that has done enough and was killed."""
+        while time.monotonic() < self.deadline:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(0.1)
+            if until():
+                os.killpg(process.pid, signal.SIGKILL)  # a gentler signal would make it save
+                process.wait()
+                return 0
+        raise Failure("stopped at its time limit")
+
+    def run(
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        until: Callable[[], bool] = lambda: False,
+    ) -> str:
         """Returns what the command printed."""
         with self.log.open("ab") as log:
             log.write(f"$ {' '.join(command)}\n".encode())
@@ -106,9 +123,7 @@ class Shell:
                 start_new_session=True,
             )
         try:
-            status = process.wait(max(0, self.deadline - time.monotonic()))
-        except subprocess.TimeoutExpired:
-            raise Failure("stopped at its time limit") from None
+            status = self.wait(process, until)
         finally:
             stop(process)
         output = self.log.read_bytes()[start:].decode(errors="replace")

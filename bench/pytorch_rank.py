@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 import transformers
+from chunked_loss import use_chunked_loss
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -26,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("recompute", "device", "precision"):
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--compile", action="store_true", help="each block, and the loss")
+    parser.add_argument("--chunked-loss", action="store_true", help="never hold all the logits")
     parser.add_argument("--sharder", choices=["fsdp2", "shardline", "none"], required=True)
     return parser.parse_args()
 
@@ -86,7 +88,9 @@ def train(model: Any, arguments: argparse.Namespace) -> list[dict[str, float]]:
         else:
             distributed.barrier()
         seconds = time.perf_counter() - start
-        records.append({"step": step, "tokens": tokens, "step_seconds": seconds})
+        records.append(
+            {"step": step, "tokens": tokens, "step_seconds": seconds, "loss": loss.item()}
+        )
     return records
 
 
@@ -103,6 +107,8 @@ def main() -> None:
     )
     torch.manual_seed(arguments.rank)
     model = build_model(arguments)
+    if arguments.chunked_loss:
+        use_chunked_loss(model, arguments.compile)
     if arguments.sharder != "none":
         shard(model, arguments)
     records = train(model, arguments)

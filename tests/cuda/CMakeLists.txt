@@ -87,6 +87,10 @@ add_subdirectory(cudnn)
 add_cuda_test(ops 1 test_ops)
 add_cuda_test(optimizer_kernels 1 test_optimizer_kernels)
 
+add_executable(nccl_alone nccl_alone.c) # bench/gpu-check runs it on the real library
+target_link_libraries(nccl_alone PRIVATE test_support)
+add_cuda_test(nccl_alone 1 nccl_alone)
+
 add_executable(train_on_gpus train_on_gpus.c ${launch_sources})
 target_link_libraries(train_on_gpus PRIVATE cuda_harness test_support)
 add_dependencies(train_on_gpus cuda_stand_in)

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MAX_ALLOCATIONS = 256, ALIGNMENT = 256, FENCE_BYTES = 1 << 16 };
+enum { MAX_ALLOCATIONS = 2048, ALIGNMENT = 256, FENCE_BYTES = 1 << 16 };
 
 typedef struct {
     char *address, *view; // the same if pinned
