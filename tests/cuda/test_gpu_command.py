@@ -82,6 +82,17 @@ def test_packed_examples_are_fused_in_the_planned_memory(job, train, tmp_path, d
     assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=2**-6)
 
 
+def test_eval_fuses_a_row_that_a_deterministic_backward_pass_could_not(job):
+    """These 128 query heads would keep 4 GiB for their one key head. The window only saves time."""
+    heads = {"num_attention_heads": 128, "num_key_value_heads": 1, "head_dim": 8}
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "max_position_embeddings": 4096}
+    config = LLAMA | heads | sizes | {"model_type": "mistral", "sliding_window": 2}
+    options = {"model": job(config)["model"], "data": "random", "eval_rows": 1, "batch_size": 1}
+    said = programs.shardline("eval", device="cuda", ranks=1, seq_len=4096, env=GPUS, **options)
+    assert "loss" in said.stdout
+    assert "is tiled" not in said.stdout + said.stderr
+
+
 def test_the_limit_follows_free_memory_only_where_the_usual_one_could_run_out(job, tmp_path):
     """The GPU has 4 GiB. A resumed run measures again."""
     out, options = tmp_path / "run", job() | {"ranks": 1}
