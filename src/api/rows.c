@@ -17,7 +17,7 @@ Status feeder_open(Feeder *feeder, Engine *engine, Error *error) {
     };
     feeder->tokens = POOL_NEW(&feeder->pool, int32_t, feeder->max_length);
     feeder->labels = POOL_NEW(&feeder->pool, int32_t, feeder->max_length);
-    feeder->counts = POOL_NEW(&feeder->pool, int64_t, world->size + 1);
+    feeder->counts = POOL_NEW(&feeder->pool, int64_t, 2 * world->size + 1);
     return batch_reserve(&feeder->batch, &feeder->pool, feeder->micro_batch, feeder->max_length,
                          error);
 }
@@ -135,33 +135,47 @@ static void add_row(Feeder *feeder, int64_t row) {
     }
     batch_add_example(&feeder->batch, feeder->tokens, feeder->labels, length,
                       (int32_t)(feeder->first_example + row));
-    batch_end_row(&feeder->batch);
 }
 
 static Batch fill_micro_batch(void *context, int32_t index) {
     Feeder *feeder = context;
-    int64_t first = index * feeder->micro_batch;
-    for (int64_t row = first; row < size_min(first + feeder->micro_batch, feeder->rows.count);
-         row++)
+    int64_t size = feeder->micro_batch * feeder->packed;
+    int64_t end = size_min((index + 1) * size, feeder->rows.count);
+    for (int64_t row = index * size; row < end; row++) {
         add_row(feeder, row);
+        if ((row + 1) % feeder->packed == 0 || row + 1 == end)
+            batch_end_row(&feeder->batch);
+    }
     return batch_finish(&feeder->batch);
+}
+
+// The planner sizes a micro-batch for full rows. Where it would take several, short ones are
+// packed.
+static int64_t rows_to_pack(const Feeder *feeder) {
+    const Rows *rows = &feeder->rows;
+    if (feeder->engine->options->micro_batch != AUTO || rows->count * rows->length == 0)
+        return 1;
+    return size_min(feeder->max_length / rows->length, divide_up(rows->count, feeder->micro_batch));
 }
 
 Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error) {
     const World *world = feeder->engine->world;
-    int64_t *counts = feeder->counts;
+    int64_t *counts = feeder->counts, *needed = counts + world->size;
+    int64_t *targets = needed + world->size;
+    feeder->packed = rows_to_pack(feeder);
     for (int32_t rank = 0; rank < world->size; rank++)
-        counts[rank] = rank == world->rank ? feeder->rows.count : 0;
-    counts[world->size] = feeder->targets;
-    Status status = world_combine(world, COMBINE_SUM, counts, world->size + 1, error);
+        counts[rank] = needed[rank] = 0;
+    counts[world->rank] = feeder->rows.count;
+    needed[world->rank] = divide_up(feeder->rows.count, feeder->micro_batch * feeder->packed);
+    *targets = feeder->targets;
+    Status status = world_combine(world, COMBINE_SUM, counts, 2 * world->size + 1, error);
     TRY(engine_alone(feeder->engine, status, error));
     int64_t most = 0;
     feeder->first_example = 0;
     for (int32_t rank = 0; rank < world->size; rank++) {
-        most = size_max(most, counts[rank]);
+        most = size_max(most, needed[rank]);
         feeder->first_example += rank < world->rank ? counts[rank] : 0;
     }
-    *micro_batches = (MicroBatches){(int32_t)divide_up(most, feeder->micro_batch),
-                                    counts[world->size], fill_micro_batch, NULL, feeder};
+    *micro_batches = (MicroBatches){(int32_t)most, *targets, fill_micro_batch, NULL, feeder};
     return STATUS_OK;
 }

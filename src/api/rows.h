@@ -16,10 +16,11 @@ typedef struct {
     int64_t max_rows, max_length, micro_batch, vocabulary;
     BatchBuilder batch;
     int32_t *tokens, *labels; // of one row
-    int64_t *counts;          // each rank's rows, and then all their targets
+    int64_t *counts;          // each rank's rows, each one's micro-batches, and then all targets
 
     Rows rows; // the latest to be checked; borrowed
     int64_t targets;
+    int64_t packed;        // so many of them share a row of a micro-batch
     int64_t first_example; // this rank's first row's place among all ranks' rows
 } Feeder;
 

@@ -32,6 +32,7 @@ typedef struct {
     const char *output; // the graph's output that evaluation computes, such as OUTPUT_LOSS
     int32_t length;     // most positions in a row
     int64_t batch_rows; // most rows in a step, over all ranks
+    bool unpacked;      // rows may be far shorter than `length`
     int32_t ranks;
     int32_t shard_group; // divides `ranks`
     Sharding sharding;

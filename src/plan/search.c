@@ -47,6 +47,8 @@ static int32_t *value_of(PlanOptions *options, Choice choice) {
 // the time of its matmuls, so more would only take memory. The micro-batch's size changes rounding,
 // so this must not depend on recomputation, wrapping or offload.
 static int64_t enough_rows(const Search *search, const PlanOptions *options) {
+    if (options->unpacked)
+        return INT64_MAX;
     const Target *target = search->target;
     double moving = 16 / target->memory_bytes_per_second + // seconds for a parameter
                     (options->ranks > 1 ? 12 / target->link_bytes_per_second : 0);

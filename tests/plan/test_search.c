@@ -79,6 +79,8 @@ static void a_micro_batch_grows_only_while_that_saves_time(void **state) {
     options.offload = OFFLOAD_ALL;
     assert_int_equal(search(options, 100 * GIB, true).options.micro_batch,
                      chosen.options.micro_batch);
+    options.unpacked = true;
+    assert_int_equal(search(options, 100 * GIB, true).options.micro_batch, 128);
 }
 
 static void the_choice_is_as_fast_as_the_best_of_all_that_fit(void **state) {

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 import threading
 
 import numpy as np
@@ -10,6 +11,7 @@ import shardline
 import shardline.torch
 import torch
 from harness import programs
+from harness.files import write_json
 from harness.python_jobs import python
 from harness.runs import IDS
 from shardline import _library, _worker
@@ -148,6 +150,23 @@ def test_the_learning_rate_is_the_steps_or_the_options_or_the_default(make, opti
         want = before - np.float32(lr) * trainer.gradient(NORM)
         assert trainer.parameter(NORM) == pytest.approx(want, abs=1.2e-7)  # a rounding, near 1
         assert lr == 0 or np.abs(want - before).max() > 1e-5
+
+
+def test_short_rows_are_packed_and_train_as_they_would_apart(config, tmp_path):
+    long = write_json(tmp_path / "long.json", json.loads(config.read_text()) | {"n_positions": 768})
+    options = {"seq_len": 768, "batch_size": 7, "threads": 1, "dropout": 0.1}
+    assert shardline.plan(long, **options)["options"]["micro_batch"] == 1
+    dice = np.random.default_rng(0)
+    ids = dice.integers(0, 50, (7, 150))
+    mask = np.arange(150) < np.array([150, 0, 1, 90, 150, 2, 77])[:, None]
+    results = []
+    for chosen in ({}, {"micro_batch": 1}):
+        with shardline.Trainer(long, **options, **chosen) as trainer:
+            step = trainer.step(ids, attention_mask=mask.astype(np.int64))
+            results.append((step.loss, np.asarray(trainer.gradient(NORM))))
+    (loss, gradient), (expected_loss, expected) = results
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert 0 < np.abs(gradient - expected).max() < 1e-5 * np.abs(expected).max()  # only rounding
 
 
 def test_a_plan_is_the_commands(config):
