@@ -1,5 +1,5 @@
-// The head and its loss, a chunk of tokens at a time. Unlike a GPU's, a chunk holds copies of only
-// those tokens that have targets, so prompts and padding cost nothing.
+// The head and its loss, a chunk of tokens at a time. A chunk holds copies of only those
+// tokens that have targets, so prompts and padding cost nothing.
 #include "device/cpu/kernels/kernels.h"
 
 // Moves `tokens` on to the next run that has `capacity` targets or ends the micro-batch, and
