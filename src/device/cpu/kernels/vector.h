@@ -237,8 +237,15 @@ INLINE Vector widen(Halves halves, DataType type) {
 #endif
 }
 
-// Rounds as base/floats.h does.
+// Rounds as base/floats.h does, except that a subnormal float may become zero.
 INLINE Halves narrow(Vector vector, DataType type) {
+#if defined(__AVX512F__)
+    if (type == TYPE_BF16 && __builtin_cpu_supports("avx512bf16")) {
+        Halves rounded; // volatile, or the compiler could run it before the check
+        __asm__ volatile("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(vector));
+        return rounded;
+    }
+#endif
     if (type == TYPE_BF16) {
         Words bits = (Words)vector;
         Words rounded = bits + 0x7fff + (bits >> 16 & 1);
