@@ -45,7 +45,8 @@ def test_parity(check: Check, shell: Shell, ranks: int, gpus: int) -> str:
         (check.sizes.llama, "bf16", 0),
     ):
         options = [f"--precision={precision}", f"--dropout={dropout}"]
-        results = check.train(shell, model, options + plan, gpus, launcher)
+        sharded = [*plan, f"--reduce-precision={precision}"] if plan else []
+        results = check.train(shell, model, options + sharded, gpus, launcher)
         expected = check.train(shell, model, options, 0, [])
         gaps.append(compare(results, expected, TOLERANCE[precision], precision))
     return "largest gaps: " + ", ".join(gaps)

@@ -51,9 +51,7 @@ def report(timings: dict[str, Timing], seconds_per_token: float | None) -> None:
         )
 
 
-def compare(
-    workload: Workload, trainers: dict[str, Trainer], turns: int, scratch: Path
-) -> dict[str, Timing]:
+def compare(workload: Workload, trainers: dict[str, Trainer], turns: int, scratch: Path) -> None:
     timings = dict.fromkeys(trainers, Timing())
     peak = Peak(0, 0, [], "")
     for number in range(1, turns + 1):
@@ -72,7 +70,6 @@ def compare(
         print(f"A token takes {workload.flops_per_token() / 1e9:.3f} GFLOP")
         seconds_per_token = workload.flops_per_token() / peak.flops
     report(timings, seconds_per_token)
-    return timings
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -93,7 +90,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
-    parser.add_argument("--json", type=Path, help="write {trainer: [tokens/s, peak bytes]} here")
     parser.add_argument(
         "--chats",
         action="store_true",
@@ -152,10 +148,7 @@ def main() -> None:
         elif arguments.variations is not None:
             time_variations(workload, arguments.variations, scratch)
         else:
-            timings = compare(workload, trainers, arguments.turns, scratch)
-            if arguments.json:
-                pairs = {name: [each.speed, each.peak_bytes] for name, each in timings.items()}
-                arguments.json.write_text(json.dumps(pairs))
+            compare(workload, trainers, arguments.turns, scratch)
 
 
 if __name__ == "__main__":

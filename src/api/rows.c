@@ -17,6 +17,7 @@ Status feeder_open(Feeder *feeder, Engine *engine, Error *error) {
     };
     feeder->tokens = POOL_NEW(&feeder->pool, int32_t, feeder->max_length);
     feeder->labels = POOL_NEW(&feeder->pool, int32_t, feeder->max_length);
+    feeder->row_starts = POOL_NEW(&feeder->pool, int64_t, feeder->max_rows + 1);
     feeder->counts = POOL_NEW(&feeder->pool, int64_t, 2 * world->size + 1);
     return batch_reserve(&feeder->batch, &feeder->pool, feeder->micro_batch, feeder->max_length,
                          error);
@@ -139,34 +140,45 @@ static void add_row(Feeder *feeder, int64_t row) {
 
 static Batch fill_micro_batch(void *context, int32_t index) {
     Feeder *feeder = context;
-    int64_t size = feeder->micro_batch * feeder->packed;
-    int64_t end = size_min((index + 1) * size, feeder->rows.count);
-    for (int64_t row = index * size; row < end; row++) {
-        add_row(feeder, row);
-        if ((row + 1) % feeder->packed == 0 || row + 1 == end)
-            batch_end_row(&feeder->batch);
+    int64_t end = size_min((index + 1) * feeder->micro_batch, feeder->packed_rows);
+    for (int64_t at = index * feeder->micro_batch; at < end; at++) {
+        for (int64_t row = feeder->row_starts[at]; row < feeder->row_starts[at + 1]; row++)
+            add_row(feeder, row);
+        batch_end_row(&feeder->batch);
     }
     return batch_finish(&feeder->batch);
 }
 
-// The planner sizes a micro-batch for full rows. Where it would take several, short ones are
-// packed.
-static int64_t rows_to_pack(const Feeder *feeder) {
+// The planner sizes a micro-batch for full rows. Where it would take several, short rows are packed
+// in their order, but no more to a row than would make one micro-batch of all.
+static void pack_rows(Feeder *feeder) {
     const Rows *rows = &feeder->rows;
-    if (feeder->engine->options->micro_batch != AUTO || rows->count * rows->length == 0)
-        return 1;
-    return size_min(feeder->max_length / rows->length, divide_up(rows->count, feeder->micro_batch));
+    bool packs = feeder->engine->options->micro_batch == AUTO;
+    int64_t most = packs ? divide_up(rows->count, feeder->micro_batch) : 1;
+    int64_t *start = feeder->row_starts, used = 0;
+    *start = 0;
+    for (int64_t row = 0; row < rows->count; row++) {
+        int64_t length = range_size(unpadded(rows, row));
+        if (row - *start == most || used + length > feeder->max_length) {
+            *++start = row;
+            used = 0;
+        }
+        used += length;
+    }
+    if (rows->count > 0)
+        *++start = rows->count;
+    feeder->packed_rows = start - feeder->row_starts;
 }
 
 Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error) {
     const World *world = feeder->engine->world;
     int64_t *counts = feeder->counts, *needed = counts + world->size;
     int64_t *targets = needed + world->size;
-    feeder->packed = rows_to_pack(feeder);
+    pack_rows(feeder);
     for (int32_t rank = 0; rank < world->size; rank++)
         counts[rank] = needed[rank] = 0;
     counts[world->rank] = feeder->rows.count;
-    needed[world->rank] = divide_up(feeder->rows.count, feeder->micro_batch * feeder->packed);
+    needed[world->rank] = divide_up(feeder->packed_rows, feeder->micro_batch);
     *targets = feeder->targets;
     Status status = world_combine(world, COMBINE_SUM, counts, 2 * world->size + 1, error);
     TRY(engine_alone(feeder->engine, status, error));

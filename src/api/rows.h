@@ -20,7 +20,8 @@ typedef struct {
 
     Rows rows; // the latest to be checked; borrowed
     int64_t targets;
-    int64_t packed;        // so many of them share a row of a micro-batch
+    int64_t packed_rows;   // of all micro-batches
+    int64_t *row_starts;   // the first of `rows` in each of those, and then their count
     int64_t first_example; // this rank's first row's place among all ranks' rows
 } Feeder;
 

@@ -14,9 +14,9 @@ typedef struct {
     GpuSetup setup;
     GpuFacts facts;
     const Card *card; // whose rates plans use: --gpu, the ranks' own if it is listed, or an A100
-    int64_t
-        rank_memory; // its part of the GPU's total less a margin, or of what is free; 0 on the CPU
-    bool shared;     // some GPU of the job has several ranks
+    // Its part of the GPU's total less a margin, or of what is free; 0 on the CPU.
+    int64_t rank_memory;
+    bool shared; // some GPU of the job has several ranks
 } Hardware;
 
 // How many ranks to start if --ranks does not say: one for each GPU, or 1. It asks in a child

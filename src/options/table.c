@@ -280,7 +280,7 @@ const Option option_table[] = {
     {"loss-scale", VALUE_REAL, FIELD(loss_scale), TRAINING | LIBRARY, RANGE(0, 0x1p100),
      .help = "The first scale of dynamic loss scaling; 0 is off.",
      .automatic = "65536 in fp16, otherwise off"},
-    {"deterministic", VALUE_FLAG, FIELD(deterministic), TRAINING | LIBRARY, .initial = "on",
+    {"deterministic", VALUE_SWITCH, FIELD(deterministic), TRAINING | LIBRARY, .initial = "on",
      .help = "Repeat results to the bit. On a GPU, off allows a faster backward pass of attention, "
              "which takes far less memory for long rows, and whose last bits vary."},
 

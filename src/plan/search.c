@@ -28,6 +28,7 @@ typedef struct {
     const Target *target;
     int32_t block_count;
     bool must_recompute;    // the user named the modules to recompute
+    bool must_offload;      // nothing fits without offload
     int64_t budget;         // for estimates, which know nothing of gaps in the arena
     int64_t offload_budget; // for estimates of the offloaded bytes
     Candidate best, leanest;
@@ -45,9 +46,10 @@ static int32_t *value_of(PlanOptions *options, Choice choice) {
 
 // Each micro-batch moves all weights and gradients once more. With this many rows that takes 2% of
 // the time of its matmuls, so more would only take memory. The micro-batch's size changes rounding,
-// so this must not depend on recomputation, wrapping or offload.
+// so this must not depend on recomputation, wrapping or offload, unless the limit decides the size
+// anyway. Offloaded state moves far more slowly.
 static int64_t enough_rows(const Search *search, const PlanOptions *options) {
-    if (options->unpacked)
+    if (options->unpacked || search->must_offload)
         return INT64_MAX;
     const Target *target = search->target;
     double moving = 16 / target->memory_bytes_per_second + // seconds for a parameter
@@ -223,6 +225,7 @@ static Status find_best(Search *search, PlanOptions options, bool may_offload) {
                                        OFFLOAD_OPTIMIZER | OFFLOAD_PARAMETERS,
                                        OFFLOAD_ALL};
     search->best.totals.seconds = INFINITY;
+    search->must_offload = false;
     bool open = options.offload == AUTO;
     bool hopeless = false;
     for (int32_t i = 0; i < (open && may_offload ? COUNT_OF(offloads) : 1); i++) {
@@ -235,6 +238,7 @@ static Status find_best(Search *search, PlanOptions options, bool may_offload) {
                       state_bytes(&search->best.totals) < search->budget / 100;
         if (!futile)
             TRY(explore(search, options, &hopeless));
+        search->must_offload |= isinf(search->best.totals.seconds);
     }
     if (isinf(search->best.totals.seconds))
         return STATUS_OK;

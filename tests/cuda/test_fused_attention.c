@@ -323,7 +323,7 @@ a_row_is_fused_until_one_deterministic_key_head_takes_more_than_the_limit(void *
     assert_ok(fused_pieces_prepare(kernel, &launch, true, &pieces, &error));
     assert_int_equal(pieces.shape.heads, 7);
     launch.length *= 2;
-    assert_fails(fused_pieces_prepare(kernel, &launch, true, &pieces, &error), STATUS_FAILED,
+    assert_fails(fused_pieces_prepare(kernel, &launch, true, &pieces, &error), STATUS_NO_MEMORY,
                  "more than 4 GiB; give --deterministic off");
     launch.length = 1 << 20;
     assert_ok(fused_pieces_prepare(kernel, &launch, false, &pieces, &error));

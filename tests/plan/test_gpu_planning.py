@@ -108,6 +108,6 @@ def test_a_long_row_takes_less_memory_without_determinism(tmp_path):
     options = {"seq_len": 16384, "batch_size": 1, "recompute": "none"}
     usual, _ = plan(tmp_path / "config.json", **options)
     quick, _ = plan(tmp_path / "config.json", **options, deterministic="off")
-    assert usual["options"]["deterministic"] is True
+    assert usual["options"]["deterministic"] == "on"
     scores = 4 * 16384**2 * 2  # their gradients, for the heads that share a key head
     assert usual["memory_bytes"] - quick["memory_bytes"] > 0.8 * scores

@@ -83,6 +83,24 @@ static void a_micro_batch_grows_only_while_that_saves_time(void **state) {
     assert_int_equal(search(options, 100 * GIB, true).options.micro_batch, 128);
 }
 
+static void a_micro_batch_grows_further_where_the_limit_forces_offload(void **state) {
+    (void)state;
+    PlanOptions options = open_options();
+    options.batch_rows = 256;
+    options.length = 64;
+    Target cpu = target;
+    target.memory_bytes_per_second *= 20; // like a GPU's, both far outrun offload
+    target.link_bytes_per_second *= 20;
+    int64_t limit = least_limit(options, false) - 2 * MIB;
+    int32_t usual = search(options, 100 * GIB, true).options.micro_batch;
+    Plan chosen = search(options, limit, true);
+    options.micro_batch = usual;
+    Plan capped = search(options, limit, true);
+    target = cpu;
+    assert_true(chosen.options.micro_batch > usual);
+    assert_true(chosen.totals.seconds < capped.totals.seconds);
+}
+
 static void the_choice_is_as_fast_as_the_best_of_all_that_fit(void **state) {
     (void)state;
     enum { PLANS = ROWS * 2 * (LAYERS + 1) * 2 * 2 };
@@ -204,6 +222,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(with_room_nothing_is_recomputed_or_offloaded),
         cmocka_unit_test(a_micro_batch_grows_only_while_that_saves_time),
+        cmocka_unit_test(a_micro_batch_grows_further_where_the_limit_forces_offload),
         cmocka_unit_test(the_choice_is_as_fast_as_the_best_of_all_that_fit),
         cmocka_unit_test(the_least_limit_is_enough_and_less_is_not),
         cmocka_unit_test(prefetch_is_given_up_only_for_memory),

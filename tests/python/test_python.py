@@ -157,8 +157,8 @@ def test_short_rows_are_packed_and_train_as_they_would_apart(config, tmp_path):
     options = {"seq_len": 768, "batch_size": 7, "threads": 1, "dropout": 0.1}
     assert shardline.plan(long, **options)["options"]["micro_batch"] == 1
     dice = np.random.default_rng(0)
-    ids = dice.integers(0, 50, (7, 150))
-    mask = np.arange(150) < np.array([150, 0, 1, 90, 150, 2, 77])[:, None]
+    ids = dice.integers(0, 50, (7, 768))
+    mask = np.arange(768) < np.array([150, 0, 1, 617, 768, 2, 77])[:, None]
     results = []
     for chosen in ({}, {"micro_batch": 1}):
         with shardline.Trainer(long, **options, **chosen) as trainer:

@@ -19,7 +19,9 @@ typedef enum {
     REASON_FP32,
     REASON_HEAD_SIZE,
     REASON_NO_KERNEL,
-    REASON_FAILURE,
+    REASON_TRIAL,
+    REASON_SHAPE,
+    REASON_LENGTH,
     REASON_COUNT
 } Reason;
 
@@ -94,11 +96,15 @@ static Verdict judge(CudaContext *context, const OpLaunch *launch) {
     Error error;
     verdict.trusted = relative || fused_trial(context, fused->kernel, launch, fused->deterministic,
                                               &error) == STATUS_OK;
-    verdict.fused =
-        verdict.trusted && fused_pieces_prepare(fused->kernel, launch, fused->deterministic,
-                                                &verdict.pieces, &error) == STATUS_OK;
+    Reason reason = REASON_TRIAL;
+    if (verdict.trusted) {
+        Status status = fused_pieces_prepare(fused->kernel, launch, fused->deterministic,
+                                             &verdict.pieces, &error);
+        verdict.fused = status == STATUS_OK;
+        reason = status == STATUS_NO_MEMORY ? REASON_LENGTH : REASON_SHAPE;
+    }
     if (!verdict.fused && !cuda_failed(context))
-        progress_note(once(fused, REASON_FAILURE),
+        progress_note(once(fused, reason),
                       "Attention over %d tokens is tiled, which is slower, as the fused kernel "
                       "failed: %s",
                       launch->length, error.message);

@@ -71,7 +71,7 @@ Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, bool de
             return STATUS_OK;
     } while (builds < MOST_BUILDS && shrink(piece, launch));
     if (builds == 0)
-        return FAIL(error, STATUS_FAILED,
+        return FAIL(error, STATUS_NO_MEMORY,
                     "its deterministic backward pass would take more than %d GiB; give "
                     "--deterministic off",
                     FUSED_PIECE_LIMIT_GIB);

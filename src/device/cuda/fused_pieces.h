@@ -14,7 +14,8 @@ typedef struct {
 // Gives all that a fused kernel depends on, which is the same for a forward op and its backward op.
 FusedShape fused_shape(const OpLaunch *launch, bool deterministic);
 
-// Builds the largest pieces whose kernels fit, in both directions.
+// Builds the largest pieces whose kernels fit, in both directions. STATUS_NO_MEMORY says that
+// rows are too long for a deterministic pass.
 Status fused_pieces_prepare(FusedKernel *kernel, const OpLaunch *launch, bool deterministic,
                             FusedPieces *pieces, Error *error);
 
