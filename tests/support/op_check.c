@@ -194,14 +194,11 @@ static double rounding_of(DataType type) {
 // The error allowed before an output's own rounding, as a fraction of its greatest element. Sums of
 // hundreds of fp32 terms get 64 roundings. Two ops also read 16-bit values that the reference has
 // exactly: attention's y, and the gradient of the logits. A GPU's tensor cores take attention's
-// probabilities in 16 bits too, as does a processor that multiplies bf16 pairs.
+// probabilities in 16 bits too.
 static double slack_of(const Rig *rig, const Trial *trial, const Buffer *output) {
-    bool may_pair =
-        text_starts_with(rig->name, "avx512") || text_starts_with(rig->name, "emulated-bf16");
-    bool rounds_weights =
-        text_starts_with(rig->name, "cuda") || (may_pair && trial->type == TYPE_BF16);
+    bool on_gpu = text_starts_with(rig->name, "cuda");
     bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
-                         (trial->op.kind == OP_ATTENTION && rounds_weights) ||
+                         (trial->op.kind == OP_ATTENTION && on_gpu) ||
                          (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM);
     return 64 * rounding_of(TYPE_FP32) + (rounds_inside ? rounding_of(trial->type) : 0);
 }

@@ -124,14 +124,15 @@ static void score_tile(const Head *head, Tile tile, float *scores, const float *
                    TILE_STRIDE, scores + left, TILE_STRIDE, false, head->wanted, head->pairs});
 }
 
-// block [size, queries] += rowsᵀ [size, keys] · weights [keys, queries]
+// block [size, queries] += rowsᵀ [size, keys] · weights [keys, queries]. This stays fp32: rounded
+// weights would disturb the output, and with it the dy·y that the scores' gradients subtract.
 static void mix_for_queries(const Head *head, Tile tile, float *block, const float *rows,
                             const float *weights) {
     int64_t left = tile.columns.begin;
     ISA(multiply_tile)
     (&(TileMatmul){head->size, range_size(tile.columns), range_size(tile.keys),
                    rows + tile.keys.begin * head->stride, 1, head->stride, weights + left,
-                   TILE_STRIDE, block + left, TILE_STRIDE, true, head->wanted, head->pairs});
+                   TILE_STRIDE, block + left, TILE_STRIDE, true, head->wanted, NULL});
 }
 
 // rows [keys, size] += weights [keys, queries] · query_rows [queries, size]. A key's first terms
@@ -161,12 +162,10 @@ static void mask_tile(const Head *head, Tile tile, float *scores) {
     }
 }
 
-// Sets a tile to dropout's factors, or else clears what is dropped from it. The scale of what is
-// kept then comes later, so that a weight of 1 stays exact in bf16.
-INLINE void drop_tile(const Head *head, Tile tile, float *values, bool clears) {
+// Sets a tile to dropout's factors, or multiplies it by them.
+INLINE void drop_tile(const Head *head, Tile tile, float *values, bool multiplies) {
     int32_t example = head->launch->slots[head->first_token].example;
     Dropout dropout = head->dropout;
-    dropout.scale = clears ? 1 : dropout.scale;
     for (int64_t key = 0; key < range_size(tile.keys); key += 8) {
         for (int64_t column = tile.columns.begin; column < tile.columns.end; column += LANES) {
             RandomLanes random =
@@ -177,7 +176,7 @@ INLINE void drop_tile(const Head *head, Tile tile, float *values, bool clears) {
                 Words word = random.words[i / 2];
                 Vector factors = dropout_factors(&dropout, i % 2 ? word >> 16 : word & 0xffff);
                 float *place = values + (key + i) * TILE_STRIDE + column;
-                vector_put(place, clears ? vector_at(place) * factors : factors);
+                vector_put(place, multiplies ? vector_at(place) * factors : factors);
             }
         }
     }
@@ -235,7 +234,7 @@ static void forward_queries(const Head *head, Range range) {
     }
     float log_sums[TILE_QUERIES], factors[TILE_QUERIES];
     for (int64_t i = 0; i < range_size(range); i++) {
-        factors[i] = head->dropout.scale / softmax.total[i];
+        factors[i] = 1 / softmax.total[i];
         log_sums[i] = softmax.greatest[i] + log2f(softmax.total[i]);
     }
     write_block(head, operands->y, range, mixed, factors, queries);
@@ -298,7 +297,7 @@ static void backward_queries(const Head *head, Range range) {
         }
         mix_for_keys(head, tile, head->dvalues, scores, dmixed_rows);
         mix_for_keys(&exact, tile, head->dkeys, gradients, query_rows);
-        mix_for_queries(&exact, tile, dqueries, head->keys, gradients);
+        mix_for_queries(head, tile, dqueries, head->keys, gradients);
     }
     write_block(head, operands->gradients[PART_QUERIES], range, dqueries, ones, queries);
 }

@@ -112,11 +112,7 @@ static void multiply_in_pairs(TileMatmul matmul) {
     float *b = matmul.pairs;
     matmul.b_stride = pair_rows(b, matmul.b, matmul.b_stride, matmul.depth, matmul.columns);
     float *a = b + pairs * matmul.b_stride;
-    if (matmul.a_depth_step == 1)
-        matmul.a_row_step = pair_columns(a, matmul.a, matmul.a_row_step, matmul.rows, matmul.depth);
-    else
-        matmul.a_depth_step =
-            pair_rows(a, matmul.a, matmul.a_depth_step, matmul.depth, matmul.rows);
+    matmul.a_row_step = pair_columns(a, matmul.a, matmul.a_row_step, matmul.rows, matmul.depth);
     matmul.a = a;
     matmul.b = b;
     matmul.depth = pairs;

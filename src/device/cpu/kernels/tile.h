@@ -14,7 +14,7 @@ typedef struct {
 typedef struct {
     int64_t rows, columns, depth; // columns is a multiple of LANES
     const float *a;
-    int64_t a_row_step, a_depth_step; // one is 1, and the other has room for whole vectors
+    int64_t a_row_step, a_depth_step; // pairs need a depth step of 1, and room for whole vectors
     const float *b;
     int64_t b_stride;
     float *c;
