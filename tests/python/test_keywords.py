@@ -7,7 +7,7 @@ import pytest
 import shardline
 
 pytestmark = pytest.mark.usefixtures("built_library")
-CONFIG = {"model_type": "gpt2", "vocab_size": 64, "n_positions": 8, "n_embd": 24, "n_layer": 2}
+CONFIG = {"model_type": "gpt2", "vocab_size": 64, "n_positions": 8, "n_embd": 24, "n_layer": 8}
 
 
 def model_in(folder):

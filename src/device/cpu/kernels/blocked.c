@@ -123,7 +123,7 @@ static __attribute__((noinline)) void multiply_slab(Patch corner, int64_t rows, 
             else
                 multiply_part(patch, size_min(PATCH_ROWS, rows - top),
                               size_min(PATCH_COLUMNS, columns - left));
-            patch.a += PATCH_ROWS * SLAB_STRIDE;
+            patch.a += (int64_t)PATCH_ROWS * SLAB_STRIDE;
             patch.addend += PATCH_ROWS * patch.addend_stride;
             patch.c += PATCH_ROWS * patch.c_stride;
         }

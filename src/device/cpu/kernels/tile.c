@@ -7,7 +7,8 @@
 enum {
     PATCH_ROWS = 6,
     PATCH_VECTORS = VECTOR_REGISTERS / 8,
-    PATCH_COLUMNS = PATCH_VECTORS * LANES
+    PATCH_COLUMNS = PATCH_VECTORS * LANES,
+    TWO_VECTORS = 2 * LANES
 };
 
 INLINE Vector add_term(Vector sum, const float *a, Vector b, bool in_pairs) {
@@ -67,7 +68,7 @@ INLINE void multiply_strips(const TileMatmul *matmul, bool in_pairs) {
     int64_t left = 0;
     for (; left + PATCH_COLUMNS <= matmul->columns; left += PATCH_COLUMNS)
         multiply_strip(matmul, left, PATCH_VECTORS, in_pairs);
-    for (; PATCH_VECTORS > 2 && left + 2 * LANES <= matmul->columns; left += 2 * LANES)
+    for (; PATCH_VECTORS > 2 && left + TWO_VECTORS <= matmul->columns; left += TWO_VECTORS)
         multiply_strip(matmul, left, 2, in_pairs);
     for (; left < matmul->columns; left += LANES)
         multiply_strip(matmul, left, 1, in_pairs);
