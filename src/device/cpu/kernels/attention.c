@@ -138,13 +138,13 @@ static void mix_for_queries(const Head *head, Tile tile, float *block, const flo
 // rows [keys, size] += weights [keys, queries] · query_rows [queries, size]. A key's first terms
 // come from its own block of queries.
 static void mix_for_keys(const Head *head, Tile tile, float *rows, const float *weights,
-                         const float *query_rows) {
+                         const float *query_rows, float *pairs) {
     int64_t left = tile.columns.begin, width = padded(head->size);
     ISA(multiply_tile)
     (&(TileMatmul){range_size(tile.keys), round_up(head->size, LANES),
                    range_size(tile.queries) - left, weights + left, TILE_STRIDE, 1,
                    query_rows + left * head->stride, head->stride, rows + tile.keys.begin * width,
-                   width, tile.keys.begin < tile.queries.begin, head->wanted, head->pairs});
+                   width, tile.keys.begin < tile.queries.begin, head->wanted, pairs});
 }
 
 static void mask_tile(const Head *head, Tile tile, float *scores) {
@@ -283,8 +283,6 @@ static void backward_queries(const Head *head, Range range) {
         expected[i] = lane_sum(products);
         ones[i] = 1;
     }
-    Head exact = *head; // the scores' gradients nearly cancel in their sums, so they stay fp32
-    exact.pairs = NULL;
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {
         score_tile(head, tile, scores, head->keys, queries);
         mask_tile(head, tile, scores);
@@ -295,8 +293,9 @@ static void backward_queries(const Head *head, Range range) {
         } else {
             softmax_backward(head, tile, scores, gradients, NULL, expected);
         }
-        mix_for_keys(head, tile, head->dvalues, scores, dmixed_rows);
-        mix_for_keys(&exact, tile, head->dkeys, gradients, query_rows);
+        mix_for_keys(head, tile, head->dvalues, scores, dmixed_rows, head->pairs);
+        // The scores' gradients nearly cancel in their sums, so they stay fp32.
+        mix_for_keys(head, tile, head->dkeys, gradients, query_rows, NULL);
         mix_for_queries(head, tile, dqueries, head->keys, gradients);
     }
     write_block(head, operands->gradients[PART_QUERIES], range, dqueries, ones, queries);
