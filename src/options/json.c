@@ -67,9 +67,11 @@ static json_t *value_to_json(const Option *option, const Options *options) {
         return *(const int64_t *)field == AUTO ? json_null()
                                                : json_integer(*(const int64_t *)field);
     case VALUE_REAL:
+        if (*(const double *)field == AUTO)
+            return json_null();
         if (option->count_or_ratio && *(const double *)field == floor(*(const double *)field))
             return json_integer(llround(*(const double *)field));
-        return *(const double *)field == AUTO ? json_null() : json_real(*(const double *)field);
+        return json_real(*(const double *)field);
     case VALUE_TEXT:
         return *(const char *const *)field ? json_path(*(const char *const *)field) : json_null();
     case VALUE_LIST:

@@ -9,8 +9,8 @@
 #include <strings.h>
 
 const char *command_name(Command command) {
-    static const char *const by_bit[] = {"train",    "plan",   "eval",       "generate",
-                                         "tokenize", "export", "the library"};
+    static const char *const by_bit[] = {"train",    "plan",   "eval",   "generate",
+                                         "tokenize", "export", "report", "the library"};
     return by_bit[ffs((int)command) - 1];
 }
 
@@ -227,6 +227,9 @@ Status options_complete(Options *options, Error *error) {
 }
 
 Status options_check(const Options *options, Error *error) {
+    if (options->command == COMMAND_REPORT)
+        return require(options->runs.count > 0, options, "the folder of a run, or of several",
+                       error);
     if (options->command == COMMAND_EXPORT) {
         TRY(require(options->checkpoint, options,
                     "--checkpoint: a folder such as run/checkpoints/step-100", error));

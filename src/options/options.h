@@ -14,9 +14,10 @@ typedef enum {
     COMMAND_GENERATE = 8,
     COMMAND_TOKENIZE = 16,
     COMMAND_EXPORT = 32,
-    COMMAND_LIBRARY = 64, // not a command that can be typed: a trainer whose caller has the loop
+    COMMAND_REPORT = 64,
+    COMMAND_LIBRARY = 128, // not a command that can be typed: a trainer whose caller has the loop
 } Command;
-typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE } ScheduleKind;
+typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE, SCHEDULE_WSD } ScheduleKind;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 typedef enum {
     CARD_H100,
@@ -40,14 +41,15 @@ typedef struct {
     bool given[MAX_OPTIONS]; // by its row in the table: the value is no mere default
 
     const char *model, *tokenizer, *end_token;
+    Names set; // FIELD=VALUE
     bool from_scratch;
 
-    Names data, eval_data;
+    Names data, eval_data, data_weights;
     int64_t data_format; // a DataFormat
     int64_t token_type;  // a TokenType
     int64_t bos;         // AUTO, or 0 for off
     int64_t seq_len, batch_size, seed;
-    bool shuffle, packing;
+    bool shuffle, packing, stream;
     const char *text_field, *prompt_field, *completion_field;
     Names ignore_fields;
     const char *chat_template; // "on", or a file
@@ -55,11 +57,11 @@ typedef struct {
     int64_t bad_rows;          // a BadRows
     double eval_split;
 
-    int64_t steps;
-    double warmup_steps; // below 1, a ratio of the steps
-    int64_t optimizer;   // an Optimizer
-    int64_t schedule;    // a ScheduleKind
-    double epochs, lr, beta1, beta2, adam_eps, weight_decay, min_lr_ratio, clip, dropout;
+    int64_t steps, tokens;
+    double warmup_steps, decay_steps; // below 1, a ratio of the steps
+    int64_t optimizer;                // an Optimizer
+    int64_t schedule;                 // a ScheduleKind
+    double epochs, lr, beta1, beta2, adam_eps, weight_decay, min_lr_ratio, clip, dropout, z_loss;
 
     Names freeze;
     int64_t lora_rank; // 0 for no LoRA
@@ -87,7 +89,7 @@ typedef struct {
 
     const char *out, *trace;
     int64_t export_precision; // a DataType
-    int64_t eval_every, eval_rows;
+    int64_t eval_every, eval_rows, log_every;
     bool keep_best;
     int64_t patience; // 0 for no early stopping
     bool overwrite, paranoid;
@@ -95,6 +97,7 @@ typedef struct {
     int64_t save_every; // AUTO goes by the clock
     int64_t keep, stop_after;
     const char *resume;
+    bool new_phase;
 
     const char *prompt;
     int64_t max_new_tokens;
@@ -102,6 +105,7 @@ typedef struct {
 
     // For the command line alone.
     const char *config, *checkpoint;
+    Names runs;
     int64_t max_file_size, show;
     bool json, explain;
     const char *html;

@@ -11,6 +11,7 @@ enum { TRAINING = COMMAND_TRAIN | COMMAND_PLAN, ALL = TRAINING | COMMAND_EVAL };
 enum { RUNNING = ALL | COMMAND_GENERATE }; // those that run a model, with data or without
 enum { READING = ALL | COMMAND_TOKENIZE }; // those that read data
 enum { NAMING = RUNNING | READING };       // those that name a model
+enum { WRITING = COMMAND_TOKENIZE | COMMAND_EXPORT | COMMAND_REPORT }; // one result, in --out
 enum { LIBRARY = COMMAND_LIBRARY };
 
 #define FIELD(member) offsetof(Options, member)
@@ -18,7 +19,8 @@ enum { LIBRARY = COMMAND_LIBRARY };
 
 // clang-format off
 static const Choice switches[] = {{"on", 1}, {"off", 0}, {"true", 1}, {"false", 0}, {0}};
-static const Choice optimizers[] = {{"adamw", OPTIMIZER_ADAMW}, {"sgd", OPTIMIZER_SGD}, {0}};
+static const Choice optimizers[] = {
+    {"adamw", OPTIMIZER_ADAMW}, {"muon", OPTIMIZER_MUON}, {"sgd", OPTIMIZER_SGD}, {0}};
 static const Choice token_types[] = {
     {"uint16", TOKEN_UINT16}, {"uint32", TOKEN_UINT32}, {"uint64", TOKEN_UINT64},
     {"int32", TOKEN_UINT32}, {"int64", TOKEN_UINT64}, {0}};
@@ -38,7 +40,8 @@ static const Choice overlongs[] = {
     {"truncate", OVERLONG_TRUNCATE}, {"drop", OVERLONG_DROP}, {"error", OVERLONG_ERROR}, {0}};
 static const Choice bad_rows[] = {{"error", BAD_ROWS_ERROR}, {"skip", BAD_ROWS_SKIP}, {0}};
 static const Choice schedules[] = {
-    {"constant", SCHEDULE_CONSTANT}, {"linear", SCHEDULE_LINEAR}, {"cosine", SCHEDULE_COSINE}, {0}};
+    {"constant", SCHEDULE_CONSTANT}, {"linear", SCHEDULE_LINEAR}, {"cosine", SCHEDULE_COSINE},
+    {"wsd", SCHEDULE_WSD}, {"warmup_stable_decay", SCHEDULE_WSD}, {0}};
 static const Choice prefetches[] = {
     {"pre", PREFETCH_PRE}, {"post", PREFETCH_POST}, {"off", PREFETCH_OFF}, {0}};
 static const Choice recomputes[] = {
@@ -60,8 +63,12 @@ static const Choice shardings[] = {
 const Option option_table[] = {
     {"model", VALUE_TEXT, FIELD(model), NAMING | LIBRARY, .placeholder = "MODEL",
      .section = "Model",
-     .help = "A Hugging Face folder, a Hub name, or a config.json for random weights. The shapes "
-             "of gpt2, gpt2-medium, gpt2-large, gpt2-xl and distilgpt2 are known offline."},
+     .help = "A Hugging Face folder, a Hub name, or a config.json for random weights; for eval and "
+             "generate, also a checkpoint. The shapes of gpt2, gpt2-medium, gpt2-large, gpt2-xl "
+             "and distilgpt2 are known offline."},
+    {"set", VALUE_LIST, FIELD(set), NAMING | LIBRARY, .placeholder = "FIELD=VALUE...",
+     .help = "Change fields of the model's config, such as num_hidden_layers=8. A value is JSON or "
+             "a word, and a dot reaches into an object."},
     {"from-scratch", VALUE_FLAG, FIELD(from_scratch), RUNNING | LIBRARY, .initial = "off",
      .help = "Take only the model's shape, with random weights."},
     {"tokenizer", VALUE_TEXT, FIELD(tokenizer), NAMING | LIBRARY, .placeholder = "TOKENIZER",
@@ -77,8 +84,15 @@ const Option option_table[] = {
 
     {"data", VALUE_LIST, FIELD(data), READING, .placeholder = "PATH...", .section = "Data",
      .help = "Files, folders or globs of text, examples or tokens; hf://datasets/OWNER/NAME for a data set on the Hub; or random for uniform tokens."},
+    {"data-weights", VALUE_LIST, FIELD(data_weights), TRAINING, .placeholder = "W...",
+     .help = "One number for each --data path: the proportions in which rows are taken from them. "
+             "A source that runs out starts its next epoch.",
+     .automatic = "all paths are one source"},
+    {"stream", VALUE_SWITCH, FIELD(stream), READING, .initial = "off",
+     .help = "Join the texts of rows into one stream, as text files are, in place of one example "
+             "for each."},
     {"eval-data", VALUE_LIST, FIELD(eval_data), TRAINING, .placeholder = "PATH...",
-     .help = "Evaluation data, whose loss is measured during the run."},
+     .help = "Evaluation data, whose loss is measured during the run, and for each path apart."},
     {"eval-split", VALUE_REAL, FIELD(eval_split), TRAINING, .initial = "0", RANGE(0, 1),
      .help = "Hold out this fraction of the rows of --data, chosen by --seed, as evaluation data."},
     {"data-format", VALUE_CHOICE, FIELD(data_format), READING, .choices = data_formats,
@@ -131,9 +145,12 @@ const Option option_table[] = {
      .automatic = "one epoch"},
     {"epochs", VALUE_REAL, FIELD(epochs), TRAINING, RANGE(0, INT32_MAX),
      .help = "The run's length in epochs, in place of --steps."},
+    {"tokens", VALUE_INTEGER, FIELD(tokens), TRAINING, RANGE(1, 0x1p53), .abbreviated = true,
+     .help = "The run's length in tokens, such as 500M or 2.5B, in place of --steps. It is rounded "
+             "up to whole steps."},
     {"optimizer", VALUE_CHOICE, FIELD(optimizer), TRAINING | LIBRARY, .initial = "adamw",
      .choices = optimizers,
-     .help = "SGD has no momentum."},
+     .help = "Muon trains the blocks' matrices, and leaves the rest to AdamW. SGD has no momentum."},
     {"lr", VALUE_REAL, FIELD(lr), TRAINING, RANGE(0, FLT_MAX),
      .help = "The peak learning rate.",
      .automatic = "5e-5; 2e-4 with LoRA; 6e-4 from random weights"},
@@ -153,10 +170,18 @@ const Option option_table[] = {
      RANGE(0, INT32_MAX), .count_or_ratio = true, .placeholder = "N",
      .help = "Steps over which the learning rate rises from 0. Below 1, that ratio of the run's "
              "steps, rounded up."},
+    {"decay-steps", VALUE_REAL, FIELD(decay_steps), TRAINING, RANGE(0, INT32_MAX),
+     .count_or_ratio = true, .placeholder = "N",
+     .help = "The last steps, over which --schedule wsd falls in a straight line. Below 1, that "
+             "ratio of the run's steps, rounded up.",
+     .automatic = "0.1"},
     {"min-lr-ratio", VALUE_REAL, FIELD(min_lr_ratio), TRAINING, .initial = "0", RANGE(0, 1),
      .help = "The fraction of --lr that the schedule falls to."},
     {"clip", VALUE_REAL, FIELD(clip), TRAINING | LIBRARY, .initial = "1", RANGE(0, FLT_MAX),
      .help = "The greatest global gradient norm; 0 turns clipping off."},
+    {"z-loss", VALUE_REAL, FIELD(z_loss), TRAINING | LIBRARY, .initial = "0", RANGE(0, 1),
+     .help = "Add this times the squared log-sum-exp of each target's logits to the training loss, "
+             "which keeps logits from drifting. 1e-4 is usual."},
     {"dropout", VALUE_REAL, FIELD(dropout), TRAINING | LIBRARY, RANGE(0, 1),
      .help = "Overrides every dropout probability of the config; below 1.",
      .automatic = "the config's"},
@@ -284,15 +309,19 @@ const Option option_table[] = {
      .help = "Repeat results to the bit. On a GPU, off allows a faster backward pass of attention, "
              "which takes far less memory for long rows, and whose last bits vary."},
 
-    {"out", VALUE_TEXT, FIELD(out), TRAINING | COMMAND_TOKENIZE | COMMAND_EXPORT,
+    {"runs", VALUE_LIST, FIELD(runs), COMMAND_REPORT, .placeholder = "RUN...", .section = "Runs",
+     .command_line_only = true,
+     .help = "The folders of the runs to compare. The option's name may be left out."},
+
+    {"out", VALUE_TEXT, FIELD(out), TRAINING | WRITING,
      .placeholder = "PATH", .section = "Output",
      .help = "The run's folder, for model/, checkpoints/ and metrics.jsonl. For export, the "
-             "model's folder. For tokenize, a .npy file, or for examples a .jsonl file."},
+             "model's folder. For tokenize, a .npy file, or for examples a .jsonl file. For "
+             "report, the page."},
     {"show", VALUE_INTEGER, FIELD(show), COMMAND_TOKENIZE, RANGE(0, INFINITY),
      .command_line_only = true,
      .help = "Print the first N rows, with the trained tokens marked."},
-    {"overwrite", VALUE_FLAG, FIELD(overwrite),
-     TRAINING | COMMAND_TOKENIZE | COMMAND_EXPORT | LIBRARY, .initial = "off",
+    {"overwrite", VALUE_FLAG, FIELD(overwrite), TRAINING | WRITING | LIBRARY, .initial = "off",
      .help = "Replace the run, model or file that is in the output's place, once the new one is "
              "whole. Files that were added to a folder are kept."},
     {"export-precision", VALUE_CHOICE, FIELD(export_precision), TRAINING | COMMAND_EXPORT | LIBRARY,
@@ -317,6 +346,8 @@ const Option option_table[] = {
     {"eval-rows", VALUE_INTEGER, FIELD(eval_rows), ALL, RANGE(1, INFINITY),
      .help = "Evaluate only the first N rows.",
      .automatic = "all"},
+    {"log-every", VALUE_INTEGER, FIELD(log_every), TRAINING, .initial = "1", RANGE(1, INT32_MAX),
+     .help = "Print a line of the log every N steps, and for the last. The metrics keep every step."},
     {"json", VALUE_FLAG, FIELD(json),
      COMMAND_PLAN | COMMAND_EVAL | COMMAND_GENERATE | COMMAND_TOKENIZE,
      .initial = "off", .command_line_only = true,
@@ -339,6 +370,9 @@ const Option option_table[] = {
     {"resume", VALUE_TEXT, FIELD(resume), TRAINING, .placeholder = "FOLDER|auto",
      .help = "Continue from a checkpoint; options that are left out keep their saved values. auto "
              "takes the newest valid one in --out, and starts afresh if there never was one."},
+    {"new-phase", VALUE_FLAG, FIELD(new_phase), TRAINING, .initial = "off",
+     .help = "With --resume, keep the weights, the optimizer's state, the step and the metrics, but "
+             "allow other data, another --seq-len or another --batch-size."},
     {"stop-after", VALUE_INTEGER, FIELD(stop_after), TRAINING, RANGE(0, INT32_MAX),
      .help = "Save and exit when step N is done. The schedule is unchanged.",
      .automatic = "the last step"},

@@ -31,6 +31,7 @@ typedef struct {
     const Choice *choices;
     Choice word;         // that an integer may be given as
     bool count_or_ratio; // a real that must be whole, unless it is below 1
+    bool abbreviated;    // an integer that may end in K, M, B or T
     bool command_line_only;
 
     const char *section;     // set on the first option under each heading

@@ -112,6 +112,20 @@ bool option_read_whole(const char *text, double *number) {
            fabs(*number) < 0x1p53 && (!point || strpbrk(text, "eE") || strlen(point) <= 2);
 }
 
+// As in 2.5B tokens, where G is a billion too.
+static bool read_abbreviated(const char *text, double *number) {
+    static const char letters[] = "kmbgt";
+    static const double units[] = {1e3, 1e6, 1e9, 1e9, 1e12};
+    OptionText plain = without_underscores(text);
+    char *end = NULL;
+    *number = strtod(plain.text, &end);
+    const char *letter = *end && !end[1] ? strchr(letters, tolower((unsigned char)*end)) : NULL;
+    if (end == plain.text || !letter)
+        return false;
+    *number = round(*number * units[letter - letters]);
+    return fabs(*number) < 0x1p62;
+}
+
 static Status parse_integer(const Option *option, const char *text, int64_t *value, Error *error) {
     char *end = NULL;
     const char *word = option->word.name;
@@ -123,8 +137,12 @@ static Status parse_integer(const Option *option, const char *text, int64_t *val
     *value = strtoll(plain.text, &end, 10);
     bool is_digits = end != plain.text && !*end;
     double whole = 0;
-    if (!is_digits && option_read_whole(text, &whole))
+    if (!is_digits && (option_read_whole(text, &whole) ||
+                       (option->abbreviated && read_abbreviated(text, &whole))))
         *value = (int64_t)whole;
+    else if (!is_digits && option->abbreviated)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s takes a count such as 500M or 2.5B, not '%s'",
+                    option->name, text);
     else if (!is_digits)
         return FAIL(error, STATUS_BAD_INPUT, "--%s takes a whole number%s%s, not '%s'",
                     option->name, word ? " or " : "", word ? word : "", text);

@@ -10,7 +10,7 @@ enum { AUTO = -1 }; // leaves a choice to plan_search
 typedef enum { SHARDING_NONE, SHARDING_OPTIMIZER, SHARDING_GRADIENTS, SHARDING_FULL } Sharding;
 typedef enum { WRAP_BLOCK, WRAP_ROOT, WRAP_SIZE, WRAP_GLOB } WrapPolicy;
 typedef enum { PREFETCH_OFF, PREFETCH_POST, PREFETCH_PRE } BackwardPrefetch;
-typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD } Optimizer;
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD, OPTIMIZER_MUON } Optimizer;
 
 typedef enum {
     RECOMPUTE_NONE,
