@@ -87,8 +87,8 @@ Status job_step(Job *job, StepMetrics *metrics, Error *error) {
     return save_after_step(job, metrics, due_by_clock, error);
 }
 
-static Status complete_line(Job *job, double eval_loss, Error *error) {
-    TRY(metrics_add_evaluation(&job->metrics, eval_loss, error));
+static Status complete_line(Job *job, const StepMetrics *metrics, Error *error) {
+    TRY(metrics_add_evaluation(&job->metrics, metrics, error));
     plots_open(&job->plots, job->folder.metrics);
     return STATUS_OK;
 }
@@ -98,6 +98,6 @@ Status job_catch_up(Job *job, StepMetrics *metrics, Error *error) {
     TRY(save_bring_best(job, error));
     TRY(evaluate_if_owed(job, metrics, error));
     if (metrics->evaluated && job->line_lacks_evaluation)
-        TRY(ON_RANK_0(job->world, complete_line(job, metrics->eval_loss, error), error));
+        TRY(ON_RANK_0(job->world, complete_line(job, metrics, error), error));
     return save_best_is_unsaved(job) ? job_pause(job, error) : STATUS_OK;
 }

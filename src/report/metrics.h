@@ -3,6 +3,21 @@
 
 #include "base/file.h"
 #include "engine/engine.h"
+#include "format/json.h"
+
+enum { METRICS_MAX_SOURCES = 256 }; // in a line, of each kind
+
+// Within an array of either, the names differ. Each is a path as it was typed, of any bytes.
+typedef struct {
+    const char *name;
+    int64_t tokens; // so far in the run, as are the epochs
+    double epochs;
+} SourceUse;
+
+typedef struct {
+    const char *name;
+    double loss;
+} NamedLoss;
 
 typedef struct {
     int64_t step; // from 1
@@ -16,6 +31,13 @@ typedef struct {
     bool scaled, evaluated, has_initial_eval_loss;
     double eval_loss;         // after the update
     double initial_eval_loss; // before it, at step 1
+    bool begins_phase;
+
+    // These are borrowed. If eval_loss_count is not 0, `evaluated` needs the losses, and
+    // `has_initial_eval_loss` the initial ones.
+    const SourceUse *sources;
+    const NamedLoss *eval_losses, *initial_eval_losses;
+    int32_t source_count, eval_loss_count;
 } StepMetrics;
 
 // Replaces an earlier file. The new one has its name at once, and grows a line at a time.
@@ -30,16 +52,22 @@ Status metrics_append(File *file, const StepMetrics *metrics, Error *error);
 typedef struct {
     const char *path; // set this and `error`, and zero the rest
     Error *error;
-    StepMetrics metrics; // of the current step; a null is read as NaN
+    StepMetrics metrics; // of the current step, as are its arrays; a null is read as NaN
     Status status;
     FILE *file;
     int64_t step; // of the latest whole line
+    Pool pool;
+    Bytes line;
+    json_t *object; // that line's, which owns the names
+    SourceUse sources[METRICS_MAX_SOURCES];
+    NamedLoss eval_losses[METRICS_MAX_SOURCES], initial_eval_losses[METRICS_MAX_SOURCES];
 } MetricsWalk;
 
 bool metrics_next(MetricsWalk *walk);
 
-// Adds eval_loss to the file's last line, which must not have one yet.
-Status metrics_add_evaluation(File *file, double eval_loss, Error *error);
+// Adds eval_loss, and eval_losses if there are any, to the file's last line, which must have
+// neither.
+Status metrics_add_evaluation(File *file, const StepMetrics *metrics, Error *error);
 
 // Whether a file is empty, or begins as metrics do.
 Status metrics_recognise(const char *path, bool *recognised, Error *error);
