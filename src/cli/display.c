@@ -180,18 +180,21 @@ static ShortText brief_learning_rate(double rate) {
 
 static void write_figures(const Display *display, const StepMetrics *metrics, const RunView *run,
                           char *out, size_t size) {
+    const StepSums *sums = &display->unlogged;
+    double loss = sums->targets > 0 ? sums->loss / sums->targets : metrics->outcome.loss;
+    double speed =
+        sums->seconds > 0 ? sums->input_tokens / sums->seconds : display->tokens_per_second;
     int32_t brevity = display->brevity;
     const char *gap = brevity < WITH_NARROW_GAPS ? "  " : " ";
     int decimals = brevity < WITH_NARROW_GAPS ? 4 : 3;
     *out = '\0';
     if (metrics->epoch > 0 && brevity < WITHOUT_EPOCH)
         text_append(out, size, "%sepoch %.2f", gap, metrics->epoch);
-    text_append(out, size, "%sloss %.*f", gap, decimals, metrics->outcome.loss);
+    text_append(out, size, "%sloss %.*f", gap, decimals, loss);
     if (run->evaluated && brevity < WITHOUT_EVAL_LOSS)
         text_append(out, size, "%seval %.*f", gap, decimals, run->eval_loss);
     if (brevity < WITHOUT_LEARNING_RATE)
         text_append(out, size, "%slr %s", gap, brief_learning_rate(metrics->learning_rate).text);
-    double speed = display->tokens_per_second;
     if (brevity < WITHOUT_SPEED)
         text_append(
             out, size, "%s%s %s/s", gap,
@@ -221,6 +224,14 @@ static void fit_figures(Display *display, const StepMetrics *metrics, const RunV
     }
 }
 
+static void add_step(StepSums *sums, const StepMetrics *metrics) {
+    if (metrics->tokens > 0)
+        sums->loss += metrics->outcome.loss * (double)metrics->tokens;
+    sums->targets += (double)metrics->tokens;
+    sums->input_tokens += (double)metrics->input_tokens;
+    sums->seconds += metrics->seconds;
+}
+
 void display_step(Display *display, const StepMetrics *metrics, const RunView *run) {
     if (!display->out)
         return;
@@ -230,12 +241,21 @@ void display_step(Display *display, const StepMetrics *metrics, const RunView *r
     display->step_seconds += weight * (metrics->seconds - display->step_seconds);
     display->tokens_per_second += weight * (speed - display->tokens_per_second);
 
+    bool at_an_end = run->last || run->pauses || display->steps_shown == 1;
+    bool thinned = display->log_every > 0 && !display->terminal;
+    if (thinned) {
+        add_step(&display->unlogged, metrics);
+        if (!at_an_end && metrics->step % display->log_every != 0)
+            return;
+    }
+
     char label[64];
     char figures[256];
     int digits = snprintf(label, sizeof label, "%" PRId64, run->steps);
     snprintf(label, sizeof label, "step %*" PRId64 "/%" PRId64, digits, metrics->step, run->steps);
     fit_figures(display, metrics, run, label, figures, sizeof figures);
-    bool forced = run->last || display->steps_shown == 1 || run->steps <= STEPS_ALL_LOGGED;
+    display->unlogged = (StepSums){0};
+    bool forced = at_an_end || thinned || run->steps <= STEPS_ALL_LOGGED;
     show(display, forced, label, (double)metrics->step / (double)run->steps, figures);
     if (run->last && display->bar_visible) {
         fputc('\n', display->out);

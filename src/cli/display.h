@@ -8,6 +8,11 @@
 #include <stdio.h>
 
 typedef struct {
+    double loss; // each step's, times its targets
+    double targets, input_tokens, seconds;
+} StepSums;
+
+typedef struct {
     Progress progress; // for library code
     FILE *out;         // stdout or stderr; NULL shows nothing, as on every rank but the first
     bool terminal, unicode;
@@ -17,10 +22,12 @@ typedef struct {
     char task[128];
     double task_began;
 
+    int64_t log_every; // the owner may set it; below 1, the log's lines go by the clock
     int64_t steps_shown;
     double step_seconds, tokens_per_second; // running means
     int32_t brevity;                        // of the steps' lines, which only ever get briefer
     int columns;                            // that they were fitted to
+    StepSums unlogged;                      // since the log's last line, if that is thinned
 } Display;
 
 void display_open(Display *display, FILE *out); // it must not move afterwards
@@ -31,7 +38,8 @@ void display_line(Display *display, const char *format, ...) PRINTF_LIKE(2);
 // What a step's line shows besides its metrics.
 typedef struct {
     int64_t steps;
-    bool last; // of the run, which may end early
+    bool last;   // of the run, which may end early
+    bool pauses; // the command ends here, and the run does not
     bool evaluated;
     double eval_loss;          // the latest
     double other_seconds_left; // in the evaluations and checkpoints to come

@@ -51,8 +51,9 @@ const char help_alias_heading[] = "Flags of transformers' Trainer and of TRL";
 
 const char help_alias_rules[] =
     "`train` and `plan` take these, also in `--config`. One that contradicts its own option is "
-    "refused. What is not given keeps Shardline's default, not Trainer's. Flags that cannot "
-    "change the result, such as `--logging_steps`, are taken too, and do nothing.";
+    "refused. What is not given keeps Shardline's default, not Trainer's. `--logging_steps` sets "
+    "`--log-every`. Other flags that cannot change the result, such as `--disable_tqdm`, are "
+    "taken too, and do nothing.";
 
 static void add_sentence(HelpEntry *entry, const char *label, const char *text) {
     if (*text)

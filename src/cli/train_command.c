@@ -45,6 +45,9 @@ static Status set_up(Job *job, const Options *options, const World *world, Displ
     TRY(job_start(job, error));
     if (job->origin.finished)
         return STATUS_OK;
+    // Unless it is asked for, a line for every step would flood the log of a quick run.
+    if (job->options->log_every > 1 || options_given(options, "log-every"))
+        display->log_every = job->options->log_every;
     show_data(job, display);
     int64_t step = job->engine.counters.steps;
     if (job_is_resumed(job))
@@ -65,6 +68,7 @@ static void show_step(const Job *job, Display *display, const StepMetrics *metri
     RunView run = {
         .steps = steps,
         .last = metrics->step == steps || job_is_over(job),
+        .pauses = job_should_pause(job),
         .evaluated = metrics->evaluated || !isnan(history->latest_loss),
         .eval_loss = history->latest_loss,
         .other_seconds_left = job->evaluation_seconds * evaluations + job->save_seconds * saves,

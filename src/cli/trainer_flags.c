@@ -298,6 +298,18 @@ static Status set_steps_between(Arguments *arguments, const Mention *flag, const
     return mention_set_number(arguments, flag, option, steps, error);
 }
 
+// The log changes no result, so 0, or a fraction of a length that is not yet known, is let pass.
+static Status set_logging(Arguments *arguments, Error *error) {
+    const Mention *flag = mention_named(arguments, "logging_steps");
+    double number = 0;
+    if (!flag || !flag->value)
+        return STATUS_OK;
+    if (option_read_number(flag->value, &number) &&
+        (number <= 0 || (number < 1 && arguments->options.steps == AUTO)))
+        return STATUS_OK;
+    return set_steps_between(arguments, flag, "log-every", error);
+}
+
 // How often to evaluate or to save, from a strategy and a number of steps.
 typedef struct {
     AliasKind strategy, steps;
@@ -402,6 +414,7 @@ static Status translate(Arguments *arguments, const World *world, int64_t host_r
     TRY(set_if_true(arguments, ALIAS_DETERMINISM, "on", error));
     TRY(set_recompute(arguments, error));
     TRY(set_sharding(arguments, host_ranks, error));
+    TRY(set_logging(arguments, error));
     TRY(set_evaluation(arguments, error));
     TRY(set_saving(arguments, error));
     TRY(trl_flags_apply(arguments, error));

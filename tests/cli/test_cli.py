@@ -175,6 +175,35 @@ def test_progress_is_a_bar_on_a_terminal_and_lines_elsewhere(job, tmp_path, rank
     assert re.search(rf"\rstep 3/3 [#█]* *{figures}", drawn)
 
 
+def logged_losses(output):
+    lines = re.findall(r"^step +(\d+)/.* loss (\S+)", output, re.M)
+    return {int(step): float(loss) for step, loss in lines}
+
+
+def test_log_every_thins_the_log_to_means_and_nothing_else(job, tmp_path):
+    options = {**job, "steps": 23, "lr": 0.01, "out": tmp_path / "run"}
+    options |= {"eval_data": job["data"], "eval_every": 7}
+    said = shardline("train", **options, log_every=5, stop_after=12).stdout
+    said += shardline("train", **options, resume="auto").stdout
+    logged, metrics = logged_losses(said), programs.Run(tmp_path / "run").metrics
+    assert list(logged) == [1, 5, 10, 12, 13, 15, 20, 23]
+    assert re.findall(r"^Eval loss after step (\d+)", said, re.M) == ["7", "14", "21"]
+    assert len(metrics) == 23
+    for before, step in zip([0, *logged], logged, strict=False):
+        rows = metrics[before:step]
+        total = sum(row["loss"] * row["tokens"] for row in rows)
+        mean = total / sum(row["tokens"] for row in rows)
+        assert logged[step] == pytest.approx(mean, abs=5.1e-4)  # a line has 3 or 4 decimals
+    options |= {"overwrite": True, "log_every": 5}
+    drawn = output_on_a_terminal([SHARDLINE, "train", *flags(options)])
+    assert len(set(re.findall(r"\rstep +(\d+)/", drawn))) == 23
+
+
+def test_a_long_run_logs_every_step_if_asked(job, tmp_path):
+    said = shardline("train", **job | {"steps": 201}, out=tmp_path / "run", log_every=1).stdout
+    assert list(logged_losses(said)) == list(range(1, 202))
+
+
 @pytest.mark.parametrize(
     ("columns", "words"),
     [

@@ -67,7 +67,7 @@ def plan(words="", content=None, *, name="run.yaml", status=0):
             "learning_rate: 1.0e-4\nreport_to: []\nlogging_steps: 5\npacking: false\n"
             "gradient_checkpointing_kwargs:\n  use_reentrant: false\n",
             "--lora-rank 4 --lora-alpha 32 --lora-dropout 0.05 --lora-targets c_attn,c_fc "
-            "--seq-len 8 --overlong truncate --lr 1e-4 --packing off",
+            "--seq-len 8 --overlong truncate --lr 1e-4 --packing off --log-every 5",
         ),
     ],
 )
