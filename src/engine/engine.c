@@ -7,6 +7,22 @@
 
 #include <unistd.h>
 
+static Status open_saved_model(Engine *engine, Error *error) {
+    const Options *options = engine->options;
+    SavedRun *saved = &engine->saved_model;
+    if (options->adapter)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--adapter cannot be added to the checkpoint %s; make a model of it with "
+                    "shardline export first",
+                    options->model);
+    TRY(saved_run_open(saved, engine->world, options->model, error));
+    StandIn stand_in = {options->model, .trained = &saved->record.options};
+    TRY(model_files_open(&engine->model, options, &stand_in, engine->world, engine->progress,
+                         error));
+    Status status = checkpoint_match(&saved->checkpoint, &engine->model.graph, error);
+    return world_agree(engine->world, status, error);
+}
+
 Status engine_open(Engine *engine, const StandIn *stand_in, Error *error) {
     const Options *options = engine->options;
     const World *world = engine->world;
@@ -17,9 +33,14 @@ Status engine_open(Engine *engine, const StandIn *stand_in, Error *error) {
     TRY(world_agree(world, status, error));
     TRY(hardware_choose(&engine->hardware, options, plan_only, world, engine->progress, error));
     // Only a backward pass can vary, so without one no row is too long for the fused kernel.
-    if (engine->purpose == PURPOSE_EVALUATE || engine->purpose == PURPOSE_GENERATE)
+    bool only_reads = engine->purpose == PURPOSE_EVALUATE || engine->purpose == PURPOSE_GENERATE;
+    if (only_reads)
         engine->hardware.setup.deterministic = false;
     activity_set(world->activity, "opening the model");
+    bool is_saved = only_reads && !options->from_scratch && source_is_checkpoint(options->model);
+    TRY(world_broadcast(world, 0, &is_saved, sizeof is_saved, error));
+    if (is_saved)
+        return open_saved_model(engine, error);
     return model_files_open(&engine->model, options, stand_in, world, engine->progress, error);
 }
 
@@ -106,6 +127,11 @@ Status engine_start(Engine *engine, const SavedRun *saved, Error *error) {
     bool trains = engine->purpose == PURPOSE_TRAIN;
     int64_t export_type = engine->options->export_precision;
     activity_set(engine->world->activity, "loading the weights");
+    if (*engine->saved_model.checkpoint.folder) {
+        saved = &engine->saved_model;
+        TRY(checkpoint_check(&engine->saved_model.checkpoint, engine->world, engine->progress,
+                             error));
+    }
     if (!saved)
         TRY(model_files_open_weights(model, trains, error));
     engine->export_type = export_type != AUTO ? (DataType)export_type
@@ -129,6 +155,7 @@ void engine_close(Engine *engine) {
     health_close(&engine->health);
     plan_free(&engine->planning.plan);
     model_files_close(&engine->model);
+    saved_run_close(&engine->saved_model);
     frozen_close(&engine->frozen);
     snapshot_close(&engine->description);
     pool_free(&engine->pool);

@@ -51,6 +51,7 @@ struct Engine {
 
     Hardware hardware;
     ModelFiles model;
+    SavedRun saved_model; // open if --model is a checkpoint, which is then not trained
     Planning planning;
 
     Device *device;
@@ -74,8 +75,8 @@ struct Engine {
     bool stranded; // this rank failed while the others may be waiting for it: end the whole job
 };
 
-// Checks the options, chooses the device, and builds the graph. `stand_in` may be NULL. Call
-// engine_close whatever the status.
+// Checks the options, chooses the device, and builds the graph. `stand_in` may be NULL. To evaluate
+// or generate, --model may be a checkpoint. Call engine_close whatever the status.
 Status engine_open(Engine *engine, const StandIn *stand_in, Error *error);
 
 // Makes a verified plan, in place of any earlier one, for rows of `length`, which may be AUTO.

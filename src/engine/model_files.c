@@ -5,6 +5,7 @@
 #include "engine/named_tokens.h"
 #include "engine/ranks.h"
 #include "model/byte_tokenizer.h"
+#include "model/config_changes.h"
 
 #include <inttypes.h>
 
@@ -121,6 +122,12 @@ static Status open_config(void *context, bool lead, Error *error) {
     if (status == STATUS_BAD_INPUT && base && strcmp(base, options->model) == 0)
         error_prefix(error, "--adapter %s names the model %s", options->adapter, base);
     TRY(status);
+    int32_t made = model->stand_in.changes_made;
+    if (options->set.count > made)
+        TRY(config_changes_apply(
+            &model->source,
+            (Names){.items = options->set.items + made, .count = options->set.count - made},
+            error));
     if (!model->stand_in.folder)
         TRY(model_check_spelling(&model->source, error));
     const char *tokenizer = overruling_tokenizer(model);
@@ -128,7 +135,7 @@ static Status open_config(void *context, bool lead, Error *error) {
     TRY(model_settle_config(&model->source, dropout, &model->config, &model->facts, error));
     if (tokenizer)
         TRY(adopt_token_ids(model, tokenizer, error));
-    model->tuning = options_tuning(options);
+    model->tuning = options_tuning(model->stand_in.trained ? model->stand_in.trained : options);
     TRY(named_tokens_place(model, error));
     return model_files_build(model, error);
 }
@@ -148,8 +155,11 @@ Status model_files_settle_length(const ModelFiles *model, int64_t *length, Error
     if (*length > most)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--seq-len %" PRId64 " is longer than the %" PRId64
-                    " positions that %s allows; lower it",
-                    *length, most, model->options->model);
+                    " positions that %s allows; lower it%s",
+                    *length, most, model->options->model,
+                    json_object_get(model->config, "n_positions")
+                        ? ""
+                        : ", or give --set max_position_embeddings=N");
     return STATUS_OK;
 }
 
@@ -202,7 +212,10 @@ static Status open_weights(void *context, bool lead, Error *error) {
     WeightAdditions additions = {(uint64_t)options->seed,
                                  model->adapter.folder ? &model->adapter : NULL,
                                  model->stored_vocabulary};
-    return weights_open(&model->source, &model->graph, additions, &model->weights, error);
+    Status status = weights_open(&model->source, &model->graph, additions, &model->weights, error);
+    if (status == STATUS_BAD_INPUT && options->set.count > 0)
+        error_prefix(error, "with --set, and without --from-scratch");
+    return status;
 }
 
 Status model_files_open_weights(ModelFiles *model, bool exports, Error *error) {

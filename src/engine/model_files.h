@@ -10,11 +10,13 @@
 #include "options/options.h"
 #include "tokenizer/tokenizer.h"
 
-// On resuming, a folder that is read in place of --model, and perhaps of --tokenizer and of
-// --chat-template's file too.
+// A checkpoint or a finished model that is read in place of --model, and perhaps of --tokenizer and
+// of --chat-template's file too.
 typedef struct {
     const char *folder;
     bool has_tokenizer, has_template;
+    int32_t changes_made;   // how many of --set's changes its config has already
+    const Options *trained; // whose adapters it has, if the engine's options do not say; or NULL
 } StandIn;
 
 typedef struct {

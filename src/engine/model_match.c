@@ -1,6 +1,8 @@
 // Compares models by their graphs, and by a fingerprint of their weights.
 #include "engine/model_match.h"
 
+#include "model/config_changes.h"
+
 typedef struct {
     Source source;
     Graph graph;
@@ -8,10 +10,11 @@ typedef struct {
     WeightReader *weights;
 } Model;
 
-static Status model_open(Model *model, const char *name, float dropout, const Engine *engine,
-                         Error *error) {
+static Status model_open(Model *model, const char *name, Names changes, float dropout,
+                         const Engine *engine, Error *error) {
     ModelFacts facts;
     TRY(source_open(&model->source, &(SourceRequest){.name = name, .cache_only = true}, error));
+    TRY(config_changes_apply(&model->source, changes, error));
     TRY(model_build(&model->source, dropout, (Tuning){0}, &model->graph, &facts, error));
     model->stored_vocabulary = facts.vocabulary;
     graph_free(&model->graph);
@@ -52,7 +55,7 @@ static Status match(Engine *engine, Model *model, bool same_name, Match *found, 
     const Options *options = engine->options;
     float dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : (float)options->dropout;
     *found = MATCH_UNKNOWN;
-    Status status = model_open(model, options->model, dropout, engine, error);
+    Status status = model_open(model, options->model, options->set, dropout, engine, error);
     if (status != STATUS_OK)
         return status == STATUS_BAD_INPUT ? STATUS_OK : status;
     bool random = options_start_at_random(options);
@@ -115,7 +118,7 @@ Status model_match_config(const Engine *engine, const char *folder, Error *error
     Model saved = {0};
     Graph own = {0};
     ModelFacts facts;
-    Status status = model_open(&saved, folder, 0, engine, error);
+    Status status = model_open(&saved, folder, (Names){0}, 0, engine, error);
     if (status == STATUS_OK)
         status = model_build(&engine->model.source, 0, engine->model.tuning, &own, &facts, error);
     if (status == STATUS_OK && graph_hash(&own) != graph_hash(&saved.graph))

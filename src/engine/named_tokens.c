@@ -65,7 +65,7 @@ static Status check_adapter_ids(const ModelFiles *model, int64_t old, int64_t gr
 // With LoRA every new row is trained, so that the adapter has all that the base model lacks.
 Status named_tokens_place(ModelFiles *model, Error *error) {
     TokenRows *rows = &model->tuning.rows;
-    *rows = token_rows_copy(&model->pool, &model->options->token_rows);
+    *rows = token_rows_copy(&model->pool, rows);
     TRY(POOL_STATUS(&model->pool, error));
     model->stored_vocabulary = model->facts.vocabulary;
     int64_t old = rows->vocabulary > 0 ? rows->vocabulary : model->stored_vocabulary;

@@ -140,7 +140,7 @@ static Status offload_within(Engine *engine, PlanOptions asked, int64_t room, Er
 // At most what a run's checkpoints and its model take, while one more checkpoint is written.
 static double output_bytes(const Options *options, const Graph *graph) {
     double checkpoint = (double)graph_parameter_count(graph, true) * sizeof(float) *
-                        (options->optimizer == OPTIMIZER_ADAMW ? 3 : 1);
+                        (options->optimizer == OPTIMIZER_SGD ? 1 : 3);
     return ((double)options->keep + 1 + options->keep_best) * checkpoint +
            (double)graph_parameter_count(graph, false) * sizeof(float);
 }

@@ -36,5 +36,7 @@ Status engine_resume(Engine *engine, const SavedRun *saved, Error *error) {
         counters.scaler = engine->counters.scaler;
     engine->counters = counters;
     health_restart(&engine->health, counters.diverged);
+    if (engine->purpose != PURPOSE_TRAIN)
+        return STATUS_OK;
     return world_agree(engine->world, keep_frozen(engine, checkpoint, error), error);
 }

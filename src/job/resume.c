@@ -131,7 +131,8 @@ StandIn resume_stand_in(const Job *job, const Options *given) {
         return (StandIn){0};
     bool same_tokenizer = is_as_saved(given->tokenizer, saved->tokenizer);
     return (StandIn){job->origin.folder, same_tokenizer,
-                     same_tokenizer && is_as_saved(given->chat_template, saved->chat_template)};
+                     same_tokenizer && is_as_saved(given->chat_template, saved->chat_template),
+                     .changes_made = saved->set.count};
 }
 
 Status resume_peek(const Options *options, SavedRun *saved, Error *error) {

@@ -1,4 +1,4 @@
-// Counts the steps in some epochs, and computes the constant, linear and cosine schedules.
+// Counts the steps in some epochs, and computes the learning rate's schedules.
 #include "job/schedule.h"
 
 #include "base/size.h"
@@ -6,6 +6,8 @@
 #include <math.h>
 
 enum { EVALUATIONS_TO_CHOOSE_FROM = 10 };
+
+static const double USUAL_DECAY = 0.1; // of the steps
 
 static Status count_steps(Schedule *schedule, const Options *options, Error *error) {
     if (options->steps != AUTO || schedule->epoch_steps == 0)
@@ -30,6 +32,14 @@ static int64_t steps_between_evaluations(const Schedule *schedule, const Options
     return schedule->epoch_steps > 0 ? size_min(every, schedule->epoch_steps) : every;
 }
 
+static int64_t count_or_ratio(double value, int64_t steps) {
+    return (int64_t)(value < 1 ? ceil(value * (double)steps) : value);
+}
+
+static double decay_asked(const Options *options) {
+    return options->decay_steps == AUTO ? USUAL_DECAY : options->decay_steps;
+}
+
 Status schedule_make(Schedule *schedule, const Options *options, const Dataset *data,
                      Error *error) {
     *schedule = (Schedule){
@@ -45,19 +55,21 @@ Status schedule_make(Schedule *schedule, const Options *options, const Dataset *
                     "--data random has no epochs; give --%s a number of steps",
                     options->eval_every == EVERY_EPOCH ? "eval-every" : "save-every");
     TRY(count_steps(schedule, options, error));
-    double warmup = options->warmup_steps;
-    schedule->warmup_steps =
-        (int64_t)(warmup < 1 ? ceil(warmup * (double)schedule->steps) : warmup);
+    schedule->warmup_steps = count_or_ratio(options->warmup_steps, schedule->steps);
+    schedule->decay_steps = count_or_ratio(decay_asked(options), schedule->steps);
     schedule->eval_every = steps_between_evaluations(schedule, options);
     schedule->save_every =
         options->save_every == EVERY_EPOCH ? schedule->epoch_steps : options->save_every;
     return STATUS_OK;
 }
 
-// What follows from the run's length is saved as a number, so that more steps do not move it.
+// What follows from the run's length is saved as a number, so that more steps do not move it. The
+// decay lies at the end, so it moves anyway, and a ratio stays one.
 Options schedule_chosen_options(const Schedule *schedule, Options chosen) {
     chosen.lr = schedule->peak; // its default depends on a file, which may since have gone
     chosen.steps = schedule->steps;
+    if (schedule->kind == SCHEDULE_WSD)
+        chosen.decay_steps = decay_asked(&chosen);
     if (chosen.eval_every == AUTO && (schedule->steps != AUTO || schedule->eval_every == 0))
         chosen.eval_every = schedule->eval_every;
     if (schedule->steps != AUTO) {
@@ -70,12 +82,14 @@ Options schedule_chosen_options(const Schedule *schedule, Options chosen) {
 double schedule_learning_rate(const Schedule *schedule, int64_t updates) {
     if (updates < schedule->warmup_steps)
         return schedule->peak * ((double)updates / (double)schedule->warmup_steps);
-    if (schedule->kind == SCHEDULE_CONSTANT)
+    bool holds = schedule->kind == SCHEDULE_WSD;
+    int64_t first = holds ? schedule->steps - schedule->decay_steps : schedule->warmup_steps;
+    if (schedule->kind == SCHEDULE_CONSTANT || (holds && updates <= first))
         return schedule->peak;
-    int64_t span = size_max(1, schedule->steps - schedule->warmup_steps);
-    int64_t done = size_min(span, updates - schedule->warmup_steps);
-    double factor = schedule->kind == SCHEDULE_LINEAR
-                        ? (double)(span - done) / (double)span
-                        : 0.5 * (1 + cos(M_PI * ((double)done / (double)span)));
+    int64_t span = size_max(1, schedule->steps - first);
+    int64_t done = size_min(span, updates - first);
+    double factor = schedule->kind == SCHEDULE_COSINE
+                        ? 0.5 * (1 + cos(M_PI * ((double)done / (double)span)))
+                        : (double)(span - done) / (double)span;
     return schedule->peak * (schedule->floor_ratio + (1 - schedule->floor_ratio) * factor);
 }

@@ -10,7 +10,8 @@ typedef struct {
     double peak;
     double floor_ratio; // of the peak, reached after `steps` updates
     int64_t warmup_steps;
-    int64_t steps; // AUTO if neither --steps nor the data gives an end
+    int64_t decay_steps; // of SCHEDULE_WSD
+    int64_t steps;       // AUTO if neither --steps nor the data gives an end
 
     int64_t epoch_steps; // 0 if there is no data, or it has no end
     int64_t eval_every;  // in steps; 0 for never

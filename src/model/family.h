@@ -13,6 +13,9 @@ typedef struct {
 
 Status family_find(const Source *source, const Family **family, Error *error);
 
+// Has the family read the config, and drops the graph.
+Status model_read_config(const Source *source, Config *config, Error *error);
+
 void gpt2_build(Builder *builder, Config *config);
 void llama_build(Builder *builder, Config *config);
 void mistral_build(Builder *builder, Config *config);

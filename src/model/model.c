@@ -70,7 +70,7 @@ Status model_build(const Source *source, float dropout, Tuning tuning, Graph *gr
     return build(source, &config, tuning, graph, error);
 }
 
-static Status read_only(const Source *source, Config *config, Error *error) {
+Status model_read_config(const Source *source, Config *config, Error *error) {
     Graph graph;
     TRY(build(source, config, (Tuning){0}, &graph, error));
     graph_free(&graph);
@@ -81,14 +81,14 @@ Status model_settle_config(const Source *source, double dropout, json_t **settle
                            ModelFacts *facts, Error *error) {
     *settled = json_deep_copy(source->config);
     Config config = {fields_of(source, error), dropout, facts, .settled = *settled};
-    return *settled ? read_only(source, &config, error) : FAIL_NO_MEMORY(error);
+    return *settled ? model_read_config(source, &config, error) : FAIL_NO_MEMORY(error);
 }
 
 // A misspelt field is the likelier cause, if the default that took its place is refused too.
 Status model_check_spelling(const Source *source, Error *error) {
     ModelFacts facts;
     Config config = {fields_of(source, error), DROPOUT_FROM_CONFIG, .facts = &facts};
-    Status status = read_only(source, &config, error);
+    Status status = model_read_config(source, &config, error);
     if (config.name_count == 0 || status == STATUS_NO_MEMORY)
         return status;
     config.fields.status = STATUS_OK;

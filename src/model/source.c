@@ -65,13 +65,18 @@ static Status refuse_pickle(const char *name, Error *error) {
                 name, name);
 }
 
+bool source_is_checkpoint(const char *name) {
+    return folder_has(name, "manifest.json") && folder_has(name, "shard-00000.safetensors") &&
+           !folder_has(name, TENSORS_FILE) && !folder_has(name, TENSORS_INDEX);
+}
+
 static Status check_weights(const char *folder, Error *error) {
     if (folder_has(folder, TENSORS_FILE) || folder_has(folder, TENSORS_INDEX))
         return STATUS_OK;
     for (int32_t i = 0; i < COUNT_OF(pickle_names); i++)
         if (folder_has(folder, pickle_names[i]))
             return refuse_pickle(folder, error);
-    if (folder_has(folder, "manifest.json") && folder_has(folder, "shard-00000.safetensors"))
+    if (source_is_checkpoint(folder))
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s is a checkpoint, not a model; make one of it with shardline export "
                     "--checkpoint %s --out FOLDER, or train on with --resume",

@@ -46,4 +46,6 @@ Status source_reopen(Source *source, const SourceRequest *request, Error *error)
 Status source_fetch_tokenizer(Pool *pool, const SourceRequest *request, const char **folder,
                               Error *error);
 
+bool source_is_checkpoint(const char *name); // whose config opens, but not its weights
+
 void source_close(Source *source); // also of a zeroed one, or after a failure

@@ -151,8 +151,8 @@ static Status check_data(const Options *options, Error *error) {
     if (options->text_field && (options->prompt_field || options->completion_field))
         return FAIL(error, STATUS_BAD_INPUT,
                     "give --text-field, or --prompt-field and --completion-field, not both");
-    if (training && is_random(&options->data) && options->steps == AUTO)
-        return FAIL(error, STATUS_BAD_INPUT, "--data random has no end; give --steps");
+    if (training && is_random(&options->data) && options->steps == AUTO && options->tokens == AUTO)
+        return FAIL(error, STATUS_BAD_INPUT, "--data random has no end; give --steps or --tokens");
     const Names *eval_data =
         options->command == COMMAND_EVAL ? &options->data : &options->eval_data;
     if (is_random(eval_data) && options->eval_rows == AUTO)
@@ -164,6 +164,22 @@ static Status check_data(const Options *options, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT,
                     "random data has no end to split; give --eval-data random and --eval-rows");
     return training ? check_evaluation(options, error) : STATUS_OK;
+}
+
+static Status check_course(const Options *options, Error *error) {
+    const char *lengths[3];
+    int32_t count = 0;
+    for (const char *const *name = length_options; *name; name++)
+        if (options_given(options, *name))
+            lengths[count++] = *name;
+    if (count > 1)
+        return FAIL(error, STATUS_BAD_INPUT, "give --%s or --%s, not both", lengths[0], lengths[1]);
+    if (options->decay_steps != AUTO && options->schedule != SCHEDULE_WSD)
+        return FAIL(error, STATUS_BAD_INPUT, "--decay-steps needs --schedule wsd");
+    if (options->new_phase && !options->resume)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--new-phase needs --resume: the checkpoint that the phase begins from");
+    return STATUS_OK;
 }
 
 static Status check_lora(const Options *options, Error *error) {
@@ -248,8 +264,8 @@ Status options_check(const Options *options, Error *error) {
     TRY(require(options->out || options->show != AUTO || options->command != COMMAND_TOKENIZE,
                 options, "--out, a .npy or .jsonl file for the tokens, or --show N to print rows",
                 error));
-    if (options->steps != AUTO && options->epochs != AUTO)
-        return FAIL(error, STATUS_BAD_INPUT, "give --steps or --epochs, not both");
+    TRY(require(options->model || options->set.count == 0, options, "--model for --set", error));
+    TRY(check_course(options, error));
     if (options->overwrite && options_resume_is_auto(options))
         return FAIL(error, STATUS_BAD_INPUT,
                     "--resume auto continues the run that --overwrite would replace; give one");

@@ -6,6 +6,7 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "hub/address.h"
+#include "model/config_changes.h"
 #include "options/table.h"
 
 #include <stdio.h>
@@ -20,11 +21,17 @@ static const char *const state_options[] = {
 static const char *const loop_options[] = {
     "from-scratch", "seq-len", "batch-size", "shuffle", "seed", "overlong", NULL};
 
+// A new phase has a place in the data of its own, so it may change these of them.
+static const char *const phase_options[] = {"seq-len", "batch-size", "shuffle", "overlong", NULL};
+
 // These alter the training, so a change is stated.
 static const char *const stated_options[] = {
     "steps", "lr", "beta1", "beta2", "adam-eps", "weight-decay", "schedule", "warmup-steps",
     "min-lr-ratio", "clip", "dropout", "lora-dropout", "precision", "loss-scale",
     "reduce-precision", "export-precision", "packing", NULL};
+
+// So do these, but they are in the run's id only where they are used.
+static const char *const optional_options[] = {"decay-steps", "z-loss", NULL};
 
 // These decide where the run ends, which step it exports, or only how sums round. A change is
 // stated, and they are no part of the run's id.
@@ -32,10 +39,15 @@ static const char *const unhashed_options[] = {"keep-best", "patience", "determi
 
 // These belong to one command, not to the run.
 static const char *const passing_options[] = {
-    "out", "overwrite", "resume", "stop-after", "trace", "epochs", NULL};
+    "out", "overwrite", "resume", "stop-after", "trace", "epochs", "tokens", "new-phase", NULL};
 // clang-format on
 
 static const char *const field_options[] = {"text-field", "prompt-field", "completion-field", NULL};
+
+bool options_take_other_data(const Options *options, const Options *saved) {
+    return options->new_phase && options->data.count > 0 &&
+           !option_is_same(option_named("data"), options, saved);
+}
 
 // Whether the saved value still means what it did, given what the user has changed. The planner's
 // choices may no longer fit, so they are left to options_with_saved_plan.
@@ -45,7 +57,11 @@ static bool carries_over(const char *name, const Options *given, const Options *
     if (text_is_among(name, field_options))
         return !given->text_field && !given->prompt_field && !given->completion_field;
     if (strcmp(name, "steps") == 0)
-        return given->epochs == AUTO;
+        return given->epochs == AUTO && given->tokens == AUTO;
+    if (strcmp(name, "decay-steps") == 0)
+        return !options_given(given, "schedule") || given->schedule == SCHEDULE_WSD;
+    if (strcmp(name, "data-weights") == 0)
+        return !options_take_other_data(given, saved);
     if (strcmp(name, "eval-every") == 0)
         return saved->eval_every != 0;
     if (strcmp(name, "loss-scale") == 0)
@@ -107,6 +123,27 @@ static bool can_be_made(const char *folder) {
     return access(path_exists(folder) ? folder : parent, W_OK | X_OK) == 0;
 }
 
+static const char *last_change_of_field(Names changes, const char *change) {
+    for (int32_t index = changes.count - 1; index >= 0; index--)
+        if (config_changes_name_one_field(changes.items[index], change))
+            return changes.items[index];
+    return "";
+}
+
+// The saved changes come first, and then those of the command that differ from them.
+static void merge_config_changes(Options *merged, const Options *given, const Options *saved) {
+    merged->set = (Names){0};
+    for (int32_t index = 0; index < saved->set.count; index++)
+        ARRAY_PUSH(&merged->pool, &merged->set, saved->set.items[index]);
+    for (int32_t index = 0; index < given->set.count; index++) {
+        const char *change = given->set.items[index];
+        if (strcmp(last_change_of_field(given->set, change),
+                   last_change_of_field(saved->set, change)) != 0 ||
+            !strchr(change, '='))
+            ARRAY_PUSH(&merged->pool, &merged->set, change);
+    }
+}
+
 Status options_merge(Options *merged, const Options *given, const Options *saved,
                      const char *saved_in, const Progress *progress, Error *error) {
     static const char *const paths[] = {"model",     "tokenizer",   "data",
@@ -124,6 +161,7 @@ Status options_merge(Options *merged, const Options *given, const Options *saved
         if (text_is_among(option->name, paths))
             locate(option, merged, saved_in);
     }
+    merge_config_changes(merged, given, saved);
     TRY(POOL_STATUS(&merged->pool, error));
     if (!given->offload_dir && merged->offload_dir && !can_be_made(merged->offload_dir))
         TRY(option_reset(option_named("offload-dir"), merged, error));
@@ -175,7 +213,8 @@ static void list_changes(const char *const *names, const Options *options, const
                          char *list, size_t size) {
     for (const char *const *option = names; *option; option++) {
         Change change;
-        if (find_change(*option, options, saved, &change))
+        if (!(options->new_phase && text_is_among(*option, phase_options)) &&
+            find_change(*option, options, saved, &change))
             text_append(list, size, "%s--%s %.24s (not %.24s)", *list ? ", " : "", *option,
                         change.before.text, change.after.text);
     }
@@ -191,6 +230,35 @@ static const char *find_changed_list(const Options *options, const Options *save
         return NULL;
     return options->token_rows.vocabulary != saved->token_rows.vocabulary ? "adapter"
                                                                           : "train-tokens";
+}
+
+static Status refuse_config_changes(const Options *options, const Options *saved, const char *name,
+                                    Error *error) {
+    for (int32_t index = saved->set.count; index < options->set.count; index++) {
+        const char *change = options->set.items[index];
+        if (!config_change_is_of_length(change))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--set %s is not what %s was trained with, and a run keeps its model; "
+                        "leave it out, or start a new run",
+                        change, name);
+        if (!options->new_phase)
+            return FAIL(
+                error, STATUS_BAD_INPUT,
+                "--set %s is not what %s was trained with; leave it out, or add --new-phase",
+                change, name);
+    }
+    return STATUS_OK;
+}
+
+static bool changes_any(const char *const *names, const Options *options, const Options *saved) {
+    for (const char *const *name = names; *name; name++)
+        if (!option_is_same(option_named(*name), options, saved))
+            return true;
+    return false;
+}
+
+bool options_change_phase(const Options *options, const Options *saved) {
+    return changes_any(phase_options, options, saved) || options->set.count > saved->set.count;
 }
 
 Status options_refuse_changes(const Options *options, const Options *saved, bool has_data,
@@ -209,11 +277,14 @@ Status options_refuse_changes(const Options *options, const Options *saved, bool
                                                                                    : "no",
                  changed);
     if (!*list)
-        return STATUS_OK;
+        return has_data ? refuse_config_changes(options, saved, name, error) : STATUS_OK;
+    own.new_phase = true;
+    bool phase_would_do = has_data && !options->new_phase &&
+                          options_refuse_changes(&own, saved, true, name, error) == STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT,
-                "%s was trained with %s, which cannot change on resuming; give the same, or start "
-                "a new run from its exported model",
-                name, list);
+                "%s was trained with %s, which cannot change on resuming; give the same, or %s",
+                name, list,
+                phase_would_do ? "add --new-phase" : "start a new run from its exported model");
 }
 
 static int32_t note_changes(const char *const *names, const Options *options, const Options *saved,
@@ -233,7 +304,9 @@ static int32_t note_changes(const char *const *names, const Options *options, co
 
 int32_t options_note_changes(const Options *options, const Options *saved,
                              const Progress *progress) {
-    int32_t count = note_changes(stated_options, options, saved, progress);
+    int32_t count = options->new_phase ? note_changes(phase_options, options, saved, progress) : 0;
+    count += note_changes(stated_options, options, saved, progress);
+    count += note_changes(optional_options, options, saved, progress);
     return count + note_changes(unhashed_options, options, saved, progress);
 }
 
@@ -246,6 +319,10 @@ uint64_t options_hash_training(const Options *options, uint64_t hash) {
             if (strcmp(*name, "export-precision") != 0 &&
                 (strcmp(*name, "steps") != 0 || options->schedule != SCHEDULE_CONSTANT))
                 hash = hash_text(option_format(option_named(*name), options).text, hash);
+    for (const char *const *name = optional_options; *name; name++)
+        if (*(const double *)option_field(option_named(*name), options) > 0)
+            hash =
+                hash_text(option_format(option_named(*name), options).text, hash_text(*name, hash));
     for (int32_t index = 0; index < options->freeze.count; index++)
         hash = hash_text(options->freeze.items[index], hash);
     for (int32_t index = 0; index < options->train_tokens.count; index++)

@@ -19,6 +19,12 @@ Options options_with_saved_plan(const Options *options, const Options *saved, bo
 Status options_refuse_changes(const Options *options, const Options *saved, bool has_data,
                               const char *name, Error *error);
 
+// Whether --new-phase comes with other paths as --data.
+bool options_take_other_data(const Options *options, const Options *saved);
+
+// Whether merged options differ from the saved ones as only a new phase's may.
+bool options_change_phase(const Options *options, const Options *saved);
+
 // Notes each other change that alters the training, and returns how many there are.
 int32_t options_note_changes(const Options *options, const Options *saved,
                              const Progress *progress);

@@ -391,6 +391,8 @@ const Option option_table[] = {
 _Static_assert(COUNT_OF(option_table) <= MAX_OPTIONS, "raise MAX_OPTIONS");
 const int32_t option_count = COUNT_OF(option_table);
 
+const char *const length_options[] = {"steps", "epochs", "tokens", NULL};
+
 const char *const planned_options[] = {
     "micro-batch",      "recompute",         "recompute-modules", "reshard-after-forward",
     "forward-prefetch", "backward-prefetch", "offload",           NULL};

@@ -42,6 +42,7 @@ typedef struct {
 
 extern const Option option_table[];
 extern const int32_t option_count;
+extern const char *const length_options[];  // each gives the run's length; ends with NULL
 extern const char *const planned_options[]; // what the planner may choose; ends with NULL
 
 const Option *option_named(const char *name); // one of the table's own names

@@ -31,6 +31,20 @@ static void schedules_warm_up_from_zero_and_fall_to_their_floor(void **state) {
     check_rates(make_schedule(SCHEDULE_LINEAR, 3, 0, 4, 2), (double[]){0, 0.25, 0.5});
 }
 
+static void wsd_holds_the_peak_until_its_last_steps(void **state) {
+    (void)state;
+    Schedule schedule = make_schedule(SCHEDULE_WSD, 3, 0, 2, 8);
+    schedule.decay_steps = 4;
+    check_rates(schedule, (double[]){0, 0.5, 1, 1, 1, 0.75, 0.5, 0.25, 0});
+    schedule.floor_ratio = 0.2;
+    check_rates(schedule, (double[]){0, 0.5, 1, 1, 1, 0.8, 0.6, 0.4, 0.2});
+    schedule.decay_steps = 0;
+    check_rates(schedule, (double[]){0, 0.5, 1, 1, 1, 1, 1, 1, 1});
+    schedule = make_schedule(SCHEDULE_WSD, 3, 0, 0, 2);
+    schedule.decay_steps = 4;
+    check_rates(schedule, (double[]){0.5, 0.25, 0});
+}
+
 static void record_steps(LossScaler *scaler, int count, bool skipped, bool loss_is_finite) {
     for (int step = 0; step < count; step++)
         loss_scaler_record(scaler, skipped, loss_is_finite);
@@ -93,6 +107,7 @@ static void a_skipped_step_changes_the_dropout_key_but_not_adams_count(void **st
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(schedules_warm_up_from_zero_and_fall_to_their_floor),
+        cmocka_unit_test(wsd_holds_the_peak_until_its_last_steps),
         cmocka_unit_test(the_scale_halves_on_a_skip_and_doubles_after_2000_clean_steps),
         cmocka_unit_test(a_high_scale_may_fall_all_the_way_before_the_run_gives_up),
         cmocka_unit_test(a_loss_that_is_not_finite_is_never_blamed_on_the_scale),
