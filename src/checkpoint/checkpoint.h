@@ -32,6 +32,8 @@ typedef struct {
     const Snapshot *description; // from export_describe; read on rank 0
     DataType export_type;        // for an export that asks for no other
     json_t *run; // an object that comes back as Manifest.run, or NULL; read on rank 0
+    // Of the format: 2 if a reader of version 1 would misuse what `run` says, and otherwise 0.
+    int32_t least_version;
     const Progress *progress;
 } CheckpointRequest;
 
@@ -63,7 +65,7 @@ Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progre
 Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error);
 
 // Collective, for a checked checkpoint. Writes the weights and the moments. Refuses other
-// parameters or shapes, and a plan that needs moments which were not saved.
+// parameters or shapes, and a plan whose optimizer's state was not saved.
 Status checkpoint_load(const Checkpoint *checkpoint, const ShardedState *state,
                        const Progress *progress, Error *error);
 

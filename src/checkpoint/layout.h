@@ -12,12 +12,14 @@ typedef struct {
     const char *prefix;
 } SavedKind;
 
-enum { KINDS_WITHOUT_MOMENTS = 1, KINDS_WITH_MOMENTS = 3 };
+enum { KINDS_WITHOUT_MOMENTS = 1, KINDS_WITH_MOMENTUM = 2, KINDS_WITH_MOMENTS = 3 };
 extern const SavedKind saved_kinds[KINDS_WITH_MOMENTS];
 
 // How many of saved_kinds a parameter has.
-static inline int32_t kind_count(Optimizer optimizer, bool frozen) {
-    return optimizer == OPTIMIZER_ADAMW && !frozen ? KINDS_WITH_MOMENTS : KINDS_WITHOUT_MOMENTS;
+static inline int32_t kind_count(Optimizer optimizer, const SavedParameter *parameter) {
+    if (optimizer == OPTIMIZER_SGD || parameter->frozen)
+        return KINDS_WITHOUT_MOMENTS;
+    return parameter->muon ? KINDS_WITH_MOMENTUM : KINDS_WITH_MOMENTS;
 }
 
 // How a plan cuts one of its parameters into shards.

@@ -3,19 +3,26 @@
 
 #include <stdlib.h>
 
+static const char *past_of(const Manifest *manifest, const SavedParameter *saved) {
+    if (manifest->optimizer == OPTIMIZER_SGD)
+        return "trained with SGD";
+    return saved->frozen ? "frozen" : saved->muon ? "trained with Muon" : "trained with AdamW";
+}
+
 static Status load_parameter(ShardReader *reader, const ShardedState *state, int32_t index,
                              float *chunk, Error *error) {
     const Plan *plan = state->plan;
     const Parameter *parameter = &reader->graph->parameters.items[index];
     const Manifest *manifest = &reader->checkpoint->manifest;
     SavedParameter planned = parameter_as_planned(plan, parameter);
-    int32_t kinds = kind_count(plan->options.optimizer, planned.frozen);
-    if (kinds > kind_count(manifest->optimizer, manifest_find(manifest, parameter->name)->frozen))
+    const SavedParameter *saved = manifest_find(manifest, parameter->name);
+    int32_t kinds = kind_count(plan->options.optimizer, &planned);
+    if (kinds > KINDS_WITHOUT_MOMENTS && kinds != kind_count(manifest->optimizer, saved))
         return FAIL(error, STATUS_BAD_INPUT,
-                    "%s has no AdamW moments for %s, which was %s; to start new moments, export it "
-                    "and train that model",
-                    reader->checkpoint->folder, parameter->name,
-                    manifest->optimizer == OPTIMIZER_SGD ? "trained with SGD" : "frozen");
+                    "%s has no %s for %s, which was %s; to start new moments, export it and train "
+                    "that model",
+                    reader->checkpoint->folder, planned.muon ? "Muon momentum" : "AdamW moments",
+                    parameter->name, past_of(manifest, saved));
     Range own = saved_piece(&planned, state->world->rank % plan->shards);
     for (const SavedKind *kind = saved_kinds; kind < saved_kinds + kinds; kind++) {
         for (int64_t begin = own.begin; begin < own.end; begin += TENSORS_CHUNK) {

@@ -19,7 +19,8 @@ enum { CHECKSUM_DIGITS = 16, SEAL_BYTES = sizeof OPENING - 1 + CHECKSUM_DIGITS }
 // This bounds elements, places and counters. Any shard's number times a stride then fits 64 bits.
 static const int64_t MAX_COUNT = (int64_t)1 << 44;
 
-static const char *const optimizer_names[] = {[OPTIMIZER_ADAMW] = "adamw", [OPTIMIZER_SGD] = "sgd"};
+static const char *const optimizer_names[] = {
+    [OPTIMIZER_ADAMW] = "adamw", [OPTIMIZER_SGD] = "sgd", [OPTIMIZER_MUON] = "muon"};
 
 typedef struct {
     char text[SEAL_BYTES + 1];
@@ -145,6 +146,7 @@ static SavedParameter read_parameter(Fields *fields, Manifest *manifest) {
     SavedParameter parameter = {.name = read_name(fields, &manifest->pool, "name")};
     read_shape(fields, &parameter);
     parameter.frozen = read_flag(fields, "frozen");
+    parameter.muon = manifest->optimizer == OPTIMIZER_MUON && read_flag(fields, "muon");
     parameter.start = read_count(fields, "start", 0);
     parameter.stride = read_count(fields, "stride", 1);
     if (fields->status == STATUS_OK &&
@@ -168,8 +170,8 @@ static Status read_contents(Fields *top, Manifest *manifest, Error *error) {
                                       type_name(TYPE_FP16)};
     Pool *pool = &manifest->pool;
     read_progress(top, &manifest->counters);
-    manifest->optimizer =
-        (Optimizer)read_choice(top, "optimizer", optimizer_names, COUNT_OF(optimizer_names));
+    int32_t optimizers = manifest->version == 1 ? OPTIMIZER_MUON : COUNT_OF(optimizer_names);
+    manifest->optimizer = (Optimizer)read_choice(top, "optimizer", optimizer_names, optimizers);
     manifest->export_type =
         (DataType)read_choice(top, "export_precision", type_names, COUNT_OF(type_names));
     manifest->run = json_incref(json_object_get(top->object, "run"));
@@ -192,10 +194,11 @@ static Status read_contents(Fields *top, Manifest *manifest, Error *error) {
     return STATUS_OK;
 }
 
-static Status read_version(Fields *top, CheckpointFault *fault, Error *error) {
+static Status read_version(Fields *top, Manifest *manifest, CheckpointFault *fault, Error *error) {
     if (strcmp(field_text(top, "format", ""), FORMAT_NAME) != 0)
         field_refuse(top, "format", "must be \"" FORMAT_NAME "\"");
     int64_t version = field_integer(top, "version", 0, 1, INT64_MAX);
+    manifest->version = (int32_t)size_min(version, MANIFEST_VERSION);
     if (top->status != STATUS_OK || version <= MANIFEST_VERSION)
         return top->status;
     *fault = FAULT_NEWER;
@@ -219,7 +222,7 @@ Status manifest_parse(Manifest *manifest, const char *text, int64_t size, const 
     json_t *root = NULL;
     TRY(json_parse(text, size, name, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &root, error));
     Fields top = {.object = root, .file = name, .error = error};
-    Status status = read_version(&top, fault, error);
+    Status status = read_version(&top, manifest, fault, error);
     if (status == STATUS_OK)
         status = read_contents(&top, manifest, error);
     json_decref(root);
@@ -251,12 +254,23 @@ static json_t *parameters_to_json(const Manifest *manifest) {
         json_t *shape = json_array();
         for (int32_t axis = 0; axis < parameter->shape.rank; axis++)
             shape = json_with_item(shape, json_integer(parameter->shape.sizes[axis]));
-        list = json_with_item(list, json_pack("{ss so sb sI sI}", "name", parameter->name, "shape",
-                                              shape, "frozen", parameter->frozen, "start",
-                                              (json_int_t)parameter->start, "stride",
-                                              (json_int_t)parameter->stride));
+        json_t *entry =
+            json_pack("{ss so sb sI sI}", "name", parameter->name, "shape", shape, "frozen",
+                      parameter->frozen, "start", (json_int_t)parameter->start, "stride",
+                      (json_int_t)parameter->stride);
+        if (manifest->optimizer == OPTIMIZER_MUON)
+            entry = json_with_member(entry, "muon", json_boolean(parameter->muon));
+        list = json_with_item(list, entry);
     }
     return list;
+}
+
+// The oldest version whose readers can use the checkpoint safely. Those of version 1 ignore the
+// options that they do not know, and so would go on without the z-loss.
+static int32_t version_needed(const Manifest *manifest) {
+    const json_t *z_loss = json_object_get(json_object_get(manifest->run, "options"), "z_loss");
+    bool is_new = manifest->optimizer == OPTIMIZER_MUON || json_number_value(z_loss) > 0;
+    return (int32_t)size_max(manifest->version, is_new ? 2 : 1);
 }
 
 static json_t *manifest_to_json(const Manifest *manifest) {
@@ -265,7 +279,7 @@ static json_t *manifest_to_json(const Manifest *manifest) {
     json_t *root = json_pack("{ss ss si ss sI sI s{sb sf sI sI} sf sb ss ss so so so so so so}",
         "checksum", "0000000000000000",
         "format", FORMAT_NAME,
-        "version", MANIFEST_VERSION,
+        "version", version_needed(manifest),
         "writer", "shardline " SHARDLINE_VERSION,
         "steps", (json_int_t)manifest->counters.steps,
         "updates", (json_int_t)manifest->counters.updates,

@@ -11,7 +11,7 @@
 #define MANIFEST_FILE "manifest.json"
 
 enum {
-    MANIFEST_VERSION = 1,
+    MANIFEST_VERSION = 2, // the newest
     MANIFEST_MAX_BYTES = 32 << 20,
     MANIFEST_MAX_SHARDS = 1 << 18,
     MANIFEST_MAX_PARAMETERS = 1 << 18,
@@ -37,6 +37,7 @@ typedef struct {
     Shape shape;
     int64_t elements;
     bool frozen; // so it has no moments
+    bool muon;   // so it has Muon's momentum as its only moment
     int64_t start, stride;
 } SavedParameter;
 
@@ -44,6 +45,7 @@ typedef ARRAY(SavedFile) SavedFiles;
 
 typedef struct {
     Pool pool;
+    int32_t version; // printing raises it to what the optimizer and the run's z-loss need
     Counters counters;
     Optimizer optimizer;
     DataType export_type;

@@ -18,6 +18,7 @@ SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter
         .shape = parameter_shape(parameter),
         .elements = parameter_elements(parameter),
         .frozen = unit->frozen,
+        .muon = unit->muon,
         .start = plan->places[parameter->parameter_group].offset + parameter->offset,
         .stride = unit->shard_elements,
     };
@@ -38,7 +39,7 @@ int64_t checkpoint_size(const ShardedState *state) {
         int64_t pieces = range_size(saved_shards(&parameter, (Range){0, parameter.elements}));
         int64_t kind =
             parameter.elements * type_size(stored_type(state, &parameter)) + pieces * entry;
-        bytes += entry + kind * kind_count(plan->options.optimizer, parameter.frozen);
+        bytes += entry + kind * kind_count(plan->options.optimizer, &parameter);
     }
     return bytes;
 }
@@ -74,7 +75,7 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
     Range piece = saved_piece(&saved, shard);
     if (range_size(piece) == 0)
         return;
-    for (int32_t i = 0; i < kind_count(plan->options.optimizer, saved.frozen); i++) {
+    for (int32_t i = 0; i < kind_count(plan->options.optimizer, &saved); i++) {
         const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, parameter->name);
         ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
         ARRAY_PUSH(&save->pool, &save->types, stored_type(save->state, &saved));
@@ -155,6 +156,7 @@ static Status begin(Save *save, Error *error) {
 
 static Status finish(const Save *save, Error *error) {
     Manifest manifest = {
+        .version = save->request->least_version,
         .counters = save->request->counters,
         .optimizer = save->state->plan->options.optimizer,
         .export_type = save->request->export_type,

@@ -27,6 +27,14 @@ int32_t graph_block_count(const Graph *graph) {
     return count;
 }
 
+int32_t graph_block_of_matrices(const Graph *graph, int32_t parameter_group) {
+    const ParameterGroup *group = &graph->parameter_groups.items[parameter_group];
+    int32_t module = group->columns > 0 ? group->module : NONE;
+    while (module != NONE && graph->modules.items[module].kind != MODULE_BLOCK)
+        module = graph->modules.items[module].parent;
+    return module;
+}
+
 int32_t graph_find(const Graph *graph, TensorRole role, const char *name) {
     for (int32_t i = 0; i < graph->tensors.count; i++) {
         const Tensor *tensor = &graph->tensors.items[i];

@@ -109,6 +109,10 @@ void graph_free(Graph *graph);
 int64_t graph_parameter_count(const Graph *graph, bool trainable_only);
 int32_t graph_block_count(const Graph *graph);
 
+// Gives the block that holds a parameter group of matrices. It is NONE for vectors and outside
+// blocks.
+int32_t graph_block_of_matrices(const Graph *graph, int32_t parameter_group);
+
 // The declared input or output of this name, or NONE.
 int32_t graph_find(const Graph *graph, TensorRole role, const char *name);
 

@@ -58,6 +58,7 @@ typedef struct {
     const char *name;
     int32_t module;
     bool frozen;
+    bool muon;        // Muon trains all of it, so it has no second moment
     int64_t elements; // padded to a multiple of UNIT_ALIGNMENT × the number of shards
     int64_t shard_elements;
     ARRAY(int32_t) parameter_groups;
@@ -162,7 +163,8 @@ typedef struct {
     Operand *ports; // by the model's tensor: where an input or an output lies; otherwise absent
     int32_t output; // the tensor that evaluation computes
     // Ops read `batch` (Slots), and they and the update `settings` (StepSettings), without listing
-    // them. `loss` and `squares` are ExactSums, and `scratch` is the collectives'.
+    // them. `loss` has an ExactSum for each LossSum, `squares` is one, and `scratch` is the
+    // collectives'.
     Operand batch, settings, loss, squares, clipping, scratch;
     Program programs[PROGRAM_KIND_COUNT];
 

@@ -30,7 +30,8 @@ def read_manifest(folder):
     text = (Path(folder) / "manifest.json").read_bytes()
     assert text == sealed(text)
     manifest = json.loads(text)
-    assert (manifest["format"], manifest["version"]) == ("shardline-checkpoint", 1)
+    assert manifest["format"] == "shardline-checkpoint"
+    assert manifest["version"] in (1, 2)
     for entry in manifest["description"] + manifest["shards"]:
         data = (Path(folder) / entry["file"]).read_bytes()
         assert (len(data), checksum(data)) == (entry["bytes"], entry["checksum"])
@@ -44,6 +45,14 @@ def rewrite_manifest(folder, **changes):
     path.write_bytes(sealed(json.dumps(manifest, indent=2).encode()))
 
 
+def kinds_of(weight, optimizer):
+    if optimizer == "sgd" or weight["frozen"]:
+        return ["weights"]
+    if optimizer == "muon" and weight["muon"]:
+        return ["weights", "first_moment"]
+    return ["weights", "first_moment", "second_moment"]
+
+
 def read_state(folder):
     """Whole tensors by "<kind>/<weight>". Insists that the shards hold nothing else."""
     manifest = read_manifest(folder)
@@ -51,8 +60,7 @@ def read_state(folder):
     state = {}
     for weight in manifest["weights"]:
         count, start, stride = math.prod(weight["shape"]), weight["start"], weight["stride"]
-        has_moments = manifest["optimizer"] == "adamw" and not weight["frozen"]
-        for kind in ["weights", "first_moment", "second_moment"] if has_moments else ["weights"]:
+        for kind in kinds_of(weight, manifest["optimizer"]):
             name = f"{kind}/{weight['name']}"
             pieces = []
             for number, shard in enumerate(shards):
