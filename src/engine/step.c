@@ -14,6 +14,7 @@ StepSettings step_settings(const Options *options, const Counters *counters, int
         .gradient_scale = (float)(counters->scaler.scale / (double)targets),
         .inverse_loss_scale = (float)(1 / counters->scaler.scale),
         .clip = (float)options->clip,
+        .z_loss = (float)options->z_loss,
         .learning_rate = (float)learning_rate,
         .decay_factor = (float)(1 - learning_rate * options->weight_decay),
         .beta1 = (float)options->beta1,
@@ -60,7 +61,8 @@ Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rat
         outcome->gradient_norm = result.gradient_norm;
         outcome->skipped = result.skipped;
         loss_scaler_record(&counters->scaler, result.skipped, isfinite(outcome->loss));
-        health_record_step(engine, outcome->loss);
+        // Divergence is judged against guessing and against evaluations, which have no z-loss.
+        health_record_step(engine, result.cross_entropy_sum / (double)rows->targets);
     }
     counters->steps++;
     counters->updates += !outcome->skipped;

@@ -172,7 +172,7 @@ static const OpDescription descriptions[] = {
         .name = "head_loss", .flops = flops_head, .makes_gradients = true,
         .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE),
                    PARAMETER("chosen", DIM_CHOSEN)},
-        .outputs = {{"loss", OPERAND_SUM, DIM_ONE, PRESENT_ALWAYS},
+        .outputs = {{"loss", OPERAND_SUM, DIM_TWO, PRESENT_ALWAYS},
                     ROWS("dx", DIM_WIDTH, PRESENT_MAYBE), GRADIENT("dweight", DIM_TABLE),
                     GRADIENT("dchosen", DIM_CHOSEN)}},
     [OP_HEAD_LOGITS] = {
@@ -208,7 +208,6 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
     int64_t width = attributes->width, head = attributes->head_size;
     bool separate = attributes->separate_qkv;
     const int64_t sizes[] = {
-        [DIM_ONE] = 1,
         [DIM_TWO] = 2,
         [DIM_WIDTH] = width,
         [DIM_TWO_WIDTHS] = 2 * width,

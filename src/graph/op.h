@@ -34,8 +34,8 @@ typedef enum {
     // gradients. A device lays out log_sums as it likes.
     OP_ATTENTION,
     OP_ATTENTION_BACKWARD,
-    // It adds each target's cross entropy to `loss`. The gradients are those of the loss times
-    // StepSettings.gradient_scale.
+    // It adds each target's terms to the two sums of `loss`; see LossSum. The gradients are those
+    // of the total times StepSettings.gradient_scale.
     OP_HEAD_LOSS,
     OP_HEAD_LOGITS, // those of the micro-batch's last slot alone
     OP_ADD,         // a (or zeros), plus scale·b in the columns from `column` on
@@ -43,6 +43,9 @@ typedef enum {
     OP_DROPOUT,     // its own backward op
     OP_KIND_COUNT
 } OpKind;
+
+// The total is the cross entropy plus StepSettings.z_loss times the logits' squared log-sum-exp.
+typedef enum { LOSS_TOTAL, LOSS_CROSS_ENTROPY, LOSS_SUM_COUNT } LossSum;
 
 typedef enum { NORM_LAYER, NORM_RMS } NormKind;
 
@@ -103,7 +106,6 @@ typedef enum {
 // An operand's elements, in terms of its op's attributes.
 typedef enum {
     DIM_NONE,
-    DIM_ONE,
     DIM_TWO,
     DIM_WIDTH,
     DIM_TWO_WIDTHS,

@@ -26,6 +26,7 @@ typedef struct {
     float gradient_scale;     // loss scale / the step's target count over all ranks
     float inverse_loss_scale; // 1 without loss scaling
     float clip;               // greatest gradient norm; 0 for none
+    float z_loss;             // the weight of each target's squared log-sum-exp in the loss
     float learning_rate;
     float decay_factor; // 1 - learning_rate · weight_decay
     float beta1, beta2;

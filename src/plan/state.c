@@ -63,7 +63,7 @@ Status house_state(Plan *plan, Error *error) {
     plan->ports = POOL_NEW(&plan->pool, Operand, plan->model.tensors.count);
     TRY(POOL_STATUS(&plan->pool, error));
     plan->settings = add_fixture(plan, "settings", sizeof(StepSettings));
-    plan->loss = add_fixture(plan, "loss", sizeof(ExactSum));
+    plan->loss = add_fixture(plan, "loss", LOSS_SUM_COUNT * sizeof(ExactSum));
     plan->squares = add_fixture(plan, "squares", sizeof(ExactSum));
     plan->clipping = add_fixture(plan, "clipping", sizeof(Clipping));
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)

@@ -107,7 +107,8 @@ static void queue_collective(Runtime *runtime, const Instruction *instruction) {
     else if (instruction->opcode == DO_REDUCE_REPLICAS)
         communicator->reduce_replicas(communicator, result, count, reduce_dtype, scratch);
     else
-        communicator->join_sums(communicator, instruction->rank_group, result);
+        for (int64_t i = 0; i < instruction->writes[0].bytes / (int64_t)sizeof(ExactSum); i++)
+            communicator->join_sums(communicator, instruction->rank_group, (ExactSum *)result + i);
 }
 
 static void dispatch(Runtime *runtime, const Program *program, const Instruction *instruction,

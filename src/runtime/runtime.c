@@ -59,7 +59,7 @@ void runtime_begin_step(Runtime *runtime, const StepSettings *settings) {
     Device *device = runtime->setup.device;
     runtime->span_count = 0;
     device->upload(device, runtime_address(runtime, plan->settings), settings, sizeof *settings);
-    device->fill(device, runtime_address(runtime, plan->loss), 0, sizeof(ExactSum));
+    device->fill(device, runtime_address(runtime, plan->loss), 0, plan->loss.bytes);
     device->fill(device, runtime_address(runtime, plan->squares), 0, sizeof(ExactSum));
 }
 
@@ -109,10 +109,11 @@ static void download(Runtime *runtime, void *host, Operand operand) {
     device->download(device, host, runtime_address(runtime, operand), operand.bytes);
 }
 
-static Status finish_with_loss(Runtime *runtime, double *loss_sum, Error *error) {
-    ExactSum loss = {{0}};
-    download(runtime, &loss, runtime->setup.plan->loss);
-    *loss_sum = exact_sum_value(&loss);
+static Status finish_with_loss(Runtime *runtime, StepResult *result, Error *error) {
+    ExactSum sums[LOSS_SUM_COUNT] = {{{0}}};
+    download(runtime, sums, runtime->setup.plan->loss);
+    result->loss_sum = exact_sum_value(&sums[LOSS_TOTAL]);
+    result->cross_entropy_sum = exact_sum_value(&sums[LOSS_CROSS_ENTROPY]);
     return runtime->setup.device->finish(runtime->setup.device, error);
 }
 
@@ -121,13 +122,16 @@ Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error) {
     Clipping clipping = {0};
     download(runtime, &clipping, runtime->setup.plan->clipping);
     *result = (StepResult){.gradient_norm = clipping.gradient_norm, .skipped = clipping.skip};
-    return finish_with_loss(runtime, &result->loss_sum, error);
+    return finish_with_loss(runtime, result, error);
 }
 
 Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error) {
     runtime_begin_step(runtime, &(StepSettings){0});
     TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
-    return finish_with_loss(runtime, loss_sum, error);
+    StepResult result;
+    TRY(finish_with_loss(runtime, &result, error));
+    *loss_sum = result.cross_entropy_sum;
+    return STATUS_OK;
 }
 
 Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error *error) {

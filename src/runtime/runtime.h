@@ -30,14 +30,16 @@ Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_
                            const Batch *batch, Error *error);
 
 typedef struct {
-    double loss_sum; // over all ranks' targets
+    double loss_sum;          // over all ranks' targets
+    double cross_entropy_sum; // the same without the z-loss
     double gradient_norm;
     bool skipped;
 } StepResult;
 
 Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error);
 
-// Runs one forward pass without dropout, between steps. The sum is over all ranks' targets.
+// Runs one forward pass without dropout or z-loss, between steps. The sum is over all ranks'
+// targets.
 Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error);
 
 // Replaces runtime_evaluate where PlanOptions.output is not a sum, and gives this rank's value of

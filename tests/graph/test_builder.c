@@ -69,7 +69,7 @@ static const struct {
                                 ROWS("y", 24), FP32("log_sums", 6)},
                                {ROWS("dq", 24), ROWS("dk", 12), ROWS("dv", 12)}},
     [OP_HEAD_LOSS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
-                      {{"loss", {1, ELEMENT_SUM, false}, false}, MAYBE_ROWS("dx", 7),
+                      {{"loss", {2, ELEMENT_SUM, false}, false}, MAYBE_ROWS("dx", 7),
                        GRADIENT("dweight", 77)}},
     [OP_HEAD_LOGITS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
                         {{"logits", {11, ELEMENT_FP32, false}, false}}},

@@ -39,12 +39,15 @@ def cut_rows(tokens, length):
     return [stream[start : start + length + 1] for start in range(0, len(stream) - 1, length)]
 
 
-def mean_loss(model, rows):
+def mean_loss(model, rows, z_loss=0.0):
     """The loss and the number of targets. Attention is causal, so padding at the end is unseen."""
     inputs = pad_sequence([row[:-1] for row in rows], batch_first=True)
     targets = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=NO_TARGET)
     logits = model(inputs, use_cache=False).logits
     losses = cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+    if z_loss:
+        log_sums = logits.flatten(0, 1).float().logsumexp(-1)
+        losses = losses + z_loss * log_sums.square() * (targets.flatten() != NO_TARGET)
     count = int((targets != NO_TARGET).sum())
     return losses.double().sum() / count, count
 
@@ -106,6 +109,7 @@ def train(
     warmup_steps=0,
     min_lr_ratio=0.0,
     clip=1.0,
+    z_loss=0.0,
     dropout=None,
     precision="fp32",
     loss_scale=1.0,
@@ -129,7 +133,7 @@ def train(
             shardline_masks(network.config.model_type, seed, step),
             torch.autocast("cpu", TYPES[precision], enabled=precision != "fp32"),
         ):
-            loss, count = mean_loss(network, batches[(step - 1) % len(batches)])
+            loss, count = mean_loss(network, batches[(step - 1) % len(batches)], z_loss)
         (loss * loss_scale).backward()
         for parameter in network.parameters():
             parameter.grad /= loss_scale

@@ -73,7 +73,7 @@ static Buffer make_buffer(const Trial *trial, const OperandRule *rule, Dice *dic
 
 static double value_at(const Buffer *buffer, const void *stored, int64_t index) {
     if (buffer->form == OPERAND_SUM)
-        return exact_sum_value(stored);
+        return exact_sum_value((const ExactSum *)stored + index);
     float value;
     floats_from_stored(&value, (const char *)stored + index * type_size(buffer->type), buffer->type,
                        1);
@@ -83,7 +83,7 @@ static double value_at(const Buffer *buffer, const void *stored, int64_t index) 
 // Stores a value, and adds what it was rounded to to `values`.
 static void set_value(Buffer *buffer, int64_t index, float value) {
     if (buffer->form == OPERAND_SUM)
-        exact_sum_add(buffer->stored, value);
+        exact_sum_add((ExactSum *)buffer->stored + index, value);
     else
         floats_to_stored((char *)buffer->stored + index * type_size(buffer->type), &value,
                          buffer->type, 1);
@@ -99,7 +99,9 @@ static void draw_values(Buffer *buffer, float spread, Dice *dice) {
 static Trial make_trial(OpCase op, DataType type) {
     Dice dice = {.seed = 1000 * op.variant + 10 * op.kind + type};
     Trial trial = {.op = op, .type = type, .tokens = (int64_t)op.rows * op.length};
-    trial.settings = (StepSettings){.dropout_key = 0x123456789abcdef, .gradient_scale = 0.75F};
+    trial.settings = (StepSettings){.dropout_key = 0x123456789abcdef,
+                                    .gradient_scale = 0.75F,
+                                    .z_loss = op.variant % 2 ? 0.125F : 0};
     trial.slots = zeros(trial.tokens, sizeof(Slot));
     draw_slots(&trial, &dice);
     const OpDescription *description = op_describe(op.kind);

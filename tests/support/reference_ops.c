@@ -297,10 +297,13 @@ static void head_loss(const ReferenceOp *op, int64_t t) {
     double total = 0;
     for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++)
         total += exp(dot(x, head_row(op, entry), width));
-    op->outputs[0][0] += log(total) - dot(x, head_row(op, target), width);
+    double z = log(total), entropy = z - dot(x, head_row(op, target), width);
+    op->outputs[0][LOSS_TOTAL] += entropy + op->settings.z_loss * z * z;
+    op->outputs[0][LOSS_CROSS_ENTROPY] += entropy;
     for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++) {
         double probability = exp(dot(x, head_row(op, entry), width)) / total;
-        double dlogit = op->settings.gradient_scale * (probability - (entry == target));
+        double of_z_loss = 2 * op->settings.z_loss * z * probability;
+        double dlogit = op->settings.gradient_scale * (probability - (entry == target) + of_z_loss);
         add_scaled(op->outputs[1] + t * width, dlogit, head_row(op, entry), width);
         add_scaled(entry_row(op, op->outputs[2], op->outputs[3], entry), dlogit, x, width);
     }

@@ -26,8 +26,13 @@ static Status read_fixture(Walk *walk, Operand operand, size_t size, Value expec
     return walk_read(walk, place, value_at(expected, place, 0));
 }
 
+static Status read_sum(Walk *walk, Operand operand, Value expected) {
+    size_t count = expected.kind == VALUE_LOSS ? LOSS_SUM_COUNT : 1;
+    return read_fixture(walk, operand, count * sizeof(ExactSum), expected);
+}
+
 static Status advance_sum(Walk *walk, Operand operand, Value before, Value after) {
-    TRY(read_fixture(walk, operand, sizeof(ExactSum), before));
+    TRY(read_sum(walk, operand, before));
     Place place = walk_locate(walk, operand);
     return walk_write(walk, place, value_at(after, place, 0));
 }
@@ -259,11 +264,11 @@ static Status check_join(Walk *walk, const Instruction *instruction) {
 static Status check_decide(Walk *walk, const Instruction *instruction) {
     const Plan *plan = walk->plan;
     TRY(read_settings(walk));
-    TRY(read_fixture(walk, instruction->reads[0], sizeof(ExactSum),
-                     step_value(walk, VALUE_SQUARES, walk->squares_before[plan->units.count],
-                                plan->shards > 1)));
-    TRY(read_fixture(walk, instruction->reads[1], sizeof(ExactSum),
-                     step_value(walk, VALUE_LOSS, walk->micro_batches, plan->options.ranks > 1)));
+    TRY(read_sum(walk, instruction->reads[0],
+                 step_value(walk, VALUE_SQUARES, walk->squares_before[plan->units.count],
+                            plan->shards > 1)));
+    TRY(read_sum(walk, instruction->reads[1],
+                 step_value(walk, VALUE_LOSS, walk->micro_batches, plan->options.ranks > 1)));
     Place place;
     TRY(locate_sized(walk, instruction->writes[0], sizeof(Clipping), "the clipping", &place));
     return walk_write(walk, place, value_at(step_value(walk, VALUE_CLIPPING, 0, false), place, 0));

@@ -46,20 +46,28 @@ static double exponentiate(float *values, int64_t count, float shift) {
     return total;
 }
 
-// Returns one token's loss, and writes dlogits = scale·(softmax - one-hot), which may be absent.
-static float cross_entropy(float *logits, int64_t vocabulary, int32_t target, float scale,
-                           Row dlogits) {
-    int64_t count = padded(vocabulary);
+// Adds one token's losses, and writes dlogits, which may be absent. With the log-sum-exp z, they
+// are scale·((1 + 2·z_loss·z)·softmax - one-hot).
+static void cross_entropy(const OpLaunch *launch, float *logits, int32_t target, Row dlogits,
+                          ExactSum *loss) {
+    int64_t vocabulary = launch->attributes.vocabulary, count = padded(vocabulary);
+    double z_loss = launch->settings->z_loss;
     for (int64_t i = vocabulary; i < count; i++)
         logits[i] = -INFINITY;
     float greatest = greatest_of(logits, count);
     double shortfall = (double)greatest - logits[target];
     double total = exponentiate(logits, count, greatest);
+    double entropy = log(total) + shortfall, z = log(total) + greatest;
+    exact_sum_add(&loss[LOSS_TOTAL], (float)(entropy + z_loss * z * z));
+    exact_sum_add(&loss[LOSS_CROSS_ENTROPY], (float)entropy);
+
+    float gain = (float)(1 + 2 * z_loss * z);
+    for (int64_t i = 0; z_loss > 0 && i < dlogits.width; i += LANES)
+        vector_put(logits + i, vector_at(logits + i) * gain);
     logits[target] = (float)(logits[target] - total);
-    float factor = (float)(scale / total);
+    float factor = (float)(launch->settings->gradient_scale / total);
     for (int64_t i = 0; i < dlogits.width; i += LANES)
         store(dlogits, i, vector_at(logits + i) * factor);
-    return (float)(log(total) + shortfall);
 }
 
 static void chosen_logits(const OpLaunch *launch, const HeadChunk *chunk, Worker *worker) {
@@ -102,9 +110,8 @@ static void run_chunk(const OpLaunch *launch, const HeadChunk *chunk, Range toke
     for (int64_t i = own.begin; i < own.end; i++) {
         float *logits = matrix_from(chunk->logits, i, 0).data;
         int32_t target = launch->slots[token_of_row(launch, tokens, i)].target;
-        exact_sum_add(loss, cross_entropy(logits, vocabulary, target,
-                                          trains ? launch->settings->gradient_scale : 0,
-                                          stored_row(chunk->dlogits, i, trains ? vocabulary : 0)));
+        cross_entropy(launch, logits, target,
+                      stored_row(chunk->dlogits, i, trains ? vocabulary : 0), loss);
     }
     await_team();
     if (launch->attributes.chosen_count > 0)
@@ -140,13 +147,13 @@ void ISA(head_loss)(const OpLaunch *launch, Worker *worker) {
     int64_t width = launch->attributes.width;
     int64_t capacity = head_chunk_tokens(&launch->attributes, token_count(launch));
     HeadChunk chunk = lay_out_chunk(launch, capacity, worker);
-    ExactSum loss = {{0}};
+    ExactSum loss[LOSS_SUM_COUNT] = {{{0}}};
     for (Range tokens = {0, 0}; (chunk.count = advance_chunk(launch, capacity, &tokens)) > 0;) {
-        run_chunk(launch, &chunk, tokens, &loss, worker);
+        run_chunk(launch, &chunk, tokens, loss, worker);
         chunk.is_first = false;
     }
-    if (launch->outputs[0])
-        join_from_worker(launch->outputs[0], &loss);
+    for (LossSum sum = 0; launch->outputs[0] && sum < LOSS_SUM_COUNT; sum++)
+        join_from_worker((ExactSum *)launch->outputs[0] + sum, &loss[sum]);
 
     Range tokens = own_tokens(launch, worker);
     for (int64_t t = tokens.begin; t < tokens.end; t++)

@@ -54,17 +54,21 @@ __global__ __launch_bounds__(LOSS_THREADS) void cross_entropy_kernel(OpLaunch la
     float wanted = logits[target];
     float greatest = join_block(own_greatest, Greater{});
     float sum = join_block(own_sum * exponential(own_greatest - greatest), Plus{});
-    if (threadIdx.x == 0 && launch.outputs[0])
-        add_atomically(static_cast<ExactSum *>(launch.outputs[0]),
-                       exact_term(logf(sum) + (greatest - wanted)));
+    float z_loss = launch.settings->z_loss, z = logf(sum) + greatest;
+    if (threadIdx.x == 0 && launch.outputs[0]) {
+        auto *loss = static_cast<ExactSum *>(launch.outputs[0]);
+        float entropy = logf(sum) + (greatest - wanted);
+        add_atomically(&loss[LOSS_TOTAL], exact_term(entropy + z_loss * z * z));
+        add_atomically(&loss[LOSS_CROSS_ENTROPY], exact_term(entropy));
+    }
     if (!trains)
         return;
 
     // The loss scale is applied before rounding, which keeps small probabilities in fp16's range.
-    float scale = launch.settings->gradient_scale, reciprocal = 1 / sum;
+    float scale = launch.settings->gradient_scale, factor = (1 + 2 * z_loss * z) / sum;
     auto next = load_logits(logits, first, vocabulary);
     for (int32_t entry = first; entry - first < vocabulary; entry += step) {
-        auto gradient = exponentials(next - greatest) * reciprocal;
+        auto gradient = exponentials(next - greatest) * factor;
         next = load_logits(logits, entry + step, vocabulary);
 #pragma unroll
         for (int i = 0; i < WIDE; i++)
