@@ -34,10 +34,24 @@ RecordRules dataset_record_rules(const DatasetOptions *options) {
         .fields = options->fields,
         .ignored = options->ignored_fields,
         .templated = options->chat.for_pairs,
+        .streams = options->stream,
         .skips_bad = options->bad_rows == BAD_ROWS_SKIP,
         .old_rules = options->old_rules,
         .helper = options->helper,
     };
+}
+
+// The record's texts and ids are gone, but for their sizes.
+static Status peek_at_row(const DataFile *file, const DatasetOptions *options, Record *first,
+                          Error *error) {
+    RecordReader *reader = NULL;
+    Status status =
+        records_open(&reader, file->path, file->format, dataset_record_rules(options), error);
+    *first = (Record){.kind = RECORD_BAD};
+    while (status == STATUS_OK && first->kind == RECORD_BAD)
+        status = records_read(reader, first, error);
+    records_close(reader);
+    return status;
 }
 
 // A file of examples has text unless its first row holds ids.
@@ -46,13 +60,8 @@ static Status find_need(const DataFile *file, const DatasetOptions *options, Tok
     *need = TOKENIZER_WANTED;
     if (data_format_is_columnar(file->format))
         return STATUS_OK;
-    RecordReader *reader = NULL;
-    Status status =
-        records_open(&reader, file->path, file->format, dataset_record_rules(options), error);
-    Record first = {.kind = RECORD_BAD};
-    while (status == STATUS_OK && first.kind == RECORD_BAD)
-        status = records_read(reader, &first, error);
-    records_close(reader);
+    Record first;
+    Status status = peek_at_row(file, options, &first, error);
     if (first.kind != RECORD_END && first.stamp.size == 0)
         *need = first.kind == RECORD_IDS ? TOKENIZER_UNUSED : TOKENIZER_NEEDED;
     return status;
@@ -109,9 +118,11 @@ static Status open_stream(Dataset *dataset, const CacheRequest *request, Error *
     } else {
         TRY(token_cache_open(&dataset->tokens, &dataset->pool, request, error));
         contents = dataset->tokens.hash;
+        facts->origins.skipped = dataset->tokens.skipped;
         facts->origins.tokenized = request->files.has_text;
         facts->targets = dataset->tokens.stream.count - 1;
     }
+    facts->contents = contents;
     dataset->stream_targets = facts->targets;
     facts->rows = divide_up(facts->targets, options->row_length);
     facts->longest_row = (int32_t)size_min(facts->targets, options->row_length);
@@ -126,6 +137,7 @@ static Status open_rows(Dataset *dataset, const CacheRequest *request, Error *er
         return open_stream(dataset, request, error);
     TRY(examples_open(&dataset->examples, &dataset->pool, request, error));
     dataset->facts = dataset->examples.facts;
+    dataset->facts.contents = dataset->facts.fingerprint;
     return STATUS_OK;
 }
 
@@ -156,35 +168,88 @@ static Status fill_either_cache(const CacheRequest *request, Error *error) {
     char folder[PATH_MAX];
     CacheRequest moved;
     bool can_move = move_cache(request, folder, &moved);
-    if (!can_move || !is_prepared(&moved)) {
-        Status status = fill_cache(request, error);
-        if (status != STATUS_FAILED)
-            return status;
-        if (!can_move) {
-            error_prefix(error, "cannot fill the token cache, which XDG_CACHE_HOME can move");
-            return status;
-        }
-        progress_note(request->progress, "%s; caching the tokens in %s", error->message, folder);
+    bool has_moved = can_move && is_prepared(&moved), retries = false;
+    Status status = fill_cache(has_moved ? &moved : request, error);
+    if (status != STATUS_FAILED)
+        return status;
+    TRY(crew_any(request->crew, can_move && !has_moved, &retries, error));
+    if (!retries) {
+        error_prefix(error, "cannot fill the token cache, which XDG_CACHE_HOME can move");
+        return status;
     }
-    return fill_cache(&moved, error);
+    if (can_move)
+        progress_note(request->progress, "%s; caching the tokens in %s", error->message, folder);
+    return fill_cache(can_move ? &moved : request, error);
+}
+
+// Gives the request its crew, if there is text to tokenise that all members see alike.
+static Status divide_work(CacheRequest *request, Error *error) {
+    const Crew *crew = request->options->crew;
+    bool cannot = false, needed = false, divides = false;
+    TRY(crew_any(crew, crew_size(crew) == 1 || !request->files.has_text, &cannot, error));
+    if (cannot)
+        return STATUS_OK;
+    char folder[PATH_MAX];
+    CacheRequest moved;
+    bool lacks = crew_keeps_cache(crew) && !is_prepared(request) &&
+                 !(move_cache(request, folder, &moved) && is_prepared(&moved));
+    TRY(crew_any(crew, lacks, &needed, error));
+    request->crew = crew;
+    if (needed)
+        TRY(token_cache_can_divide(request, &divides, error));
+    request->crew = divides ? crew : NULL;
+    return STATUS_OK;
+}
+
+static Status fill_caches(CacheRequest *request, Error *error) {
+    TRY(divide_work(request, error));
+    if (request->crew)
+        return fill_either_cache(request, error);
+    const Crew *crew = request->options->crew;
+    bool fills = crew_keeps_cache(crew) && !is_random(request->options);
+    bool first = crew_member(crew) == 0;
+    TRY(crew_agree(crew, fills && first ? fill_either_cache(request, error) : STATUS_OK, error));
+    return crew_agree(crew, fills && !first ? fill_either_cache(request, error) : STATUS_OK, error);
+}
+
+static bool is_corpus(const CacheRequest *request) {
+    enum { CORPUS_SIZE = 10 * MIB };
+    const DataFiles *files = &request->files;
+    int64_t size = 0;
+    for (int32_t i = 0; files->examples && i < files->list.count; i++)
+        size += files->list.items[i].size;
+    Record first;
+    return size >= CORPUS_SIZE &&
+           peek_at_row(files->list.items, request->options, &first, IGNORED_ERROR) == STATUS_OK &&
+           first.kind == RECORD_TEXT;
+}
+
+static void note_reading(const CacheRequest *request) {
+    const DatasetOptions *options = request->options;
+    const RecordFields *fields = &options->fields;
+    if (request->files.note)
+        progress_note(request->progress, "%s", request->files.note);
+    if (!request->files.has_rows && (fields->text || fields->prompt || fields->completion))
+        progress_note(request->progress,
+                      "%s is read as a stream, so the named fields do not apply to it; files of "
+                      "examples end in .jsonl, .json, .csv, .tsv or .parquet",
+                      options->option);
+    if (options->suggests_stream && is_corpus(request))
+        progress_note(request->progress,
+                      "%s: each row is one example; to pre-train on the texts joined end to end, "
+                      "give --stream on",
+                      options->option);
 }
 
 Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error) {
     Pool pool = {0};
     CacheRequest request;
-    Status status = survey(&pool, options, &request, error);
+    Status status = crew_agree(options->crew, survey(&pool, options, &request, error), error);
     request.progress = progress;
-    if (status == STATUS_OK && request.files.note)
-        progress_note(progress, "%s", request.files.note);
-    const RecordFields *fields = &options->fields;
-    if (status == STATUS_OK && !request.files.examples &&
-        (fields->text || fields->prompt || fields->completion))
-        progress_note(progress,
-                      "%s is read as a stream, so the named fields do not apply to it; files of "
-                      "examples end in .jsonl, .json, .csv, .tsv or .parquet",
-                      options->option);
-    if (status == STATUS_OK && !is_random(options))
-        status = fill_either_cache(&request, error);
+    if (status == STATUS_OK && crew_member(options->crew) == 0)
+        note_reading(&request);
+    if (status == STATUS_OK)
+        status = fill_caches(&request, error);
     pool_free(&pool);
     return status;
 }
@@ -211,6 +276,7 @@ static Status keep_part(Dataset *dataset, EvalSplit split, Error *error) {
     dataset->split = held_out_make(facts->rows, split.fraction, split.seed);
     DatasetFacts held = {.rows = dataset->split.count,
                          .longest_row = facts->longest_row,
+                         .contents = facts->contents,
                          .examples = facts->examples};
     TRY(count_held_out(dataset, &held, error));
     if (held.targets == 0 || held.targets == facts->targets)

@@ -1,7 +1,8 @@
-// The user's data as numbered rows. One rank prepares it, which may take long; then all open it.
+// The user's data as numbered rows. Preparing it may take long, and opening it is then cheap.
 #pragma once
 
 #include "base/progress.h"
+#include "data/crew.h"
 #include "data/read/file_choice.h"
 #include "data/read/records.h"
 #include "data/read/token_file.h"
@@ -43,16 +44,19 @@ typedef struct {
     TokenType token_type;        // of raw files
     bool without_bos;            // a stream's documents get no start token
     int32_t row_length;          // --seq-len
-    RecordFields fields;         // for examples only, as are the next five
+    bool stream;                 // the text of each row is a document of a stream
+    bool suggests_stream;        // with a note, for a large corpus that is read as examples
+    RecordFields fields;         // for rows only, as are the next two
     Names ignored_fields;
-    Overlong overlong;
     BadRows bad_rows;
+    Overlong overlong; // for examples only, as is the next
     ChatOptions chat;
     Helper *helper; // for preparing chats and columnar files
     EvalSplit split;
-    uint64_t seed;   // of random tokens
-    int32_t threads; // that tokenise; at least 1
-    bool old_rules;  // give the rows that release 0.1.0 did, to resume a run that began on them
+    uint64_t seed;    // of random tokens
+    int32_t threads;  // that tokenise, where one process does it all; at least 1
+    const Crew *crew; // that prepares the data; NULL for a process on its own
+    bool old_rules;   // give the rows that release 0.1.0 did, to resume a run that began on them
 } DatasetOptions;
 
 // Finds whether the files hold examples rather than a stream, and refuses a mixture.
@@ -72,6 +76,9 @@ RecordRules dataset_record_rules(const DatasetOptions *options);
 // Tokenises text into the cache folder and checks every id, unless that was done before for the
 // same tokenizer and files. If that folder cannot take them and `excluded_folder` is a folder, they
 // go there. Several processes may do so at once. Progress comes on this thread.
+//
+// All members of a crew call it, and get the same status. They divide the text of a stream among
+// them; anything else is done by member 0, and then by the others that keep a cache.
 Status dataset_prepare(const DatasetOptions *options, const Progress *progress, Error *error);
 
 // A Dataset serves one thread at a time.
@@ -98,6 +105,7 @@ typedef struct {
     int64_t rows, targets; // in an epoch; both at least 1
     int32_t longest_row;   // at most row_length
     uint64_t fingerprint;  // of the rows' contents; not of the files' names, times or formats
+    uint64_t contents;     // likewise, but before any split, and for a stream at any row length
     bool old_rules;        // as in the options
     ExampleOrigins origins;
 

@@ -1,4 +1,4 @@
-// Prepares the data on one rank ahead of the others, and checks that all have the same.
+// Has the ranks prepare the data together, and checks that all have the same.
 #include "engine/datasets.h"
 
 #include "base/size.h"
@@ -6,9 +6,17 @@
 #include "engine/machine.h"
 #include "engine/ranks.h"
 
+#include <inttypes.h>
 #include <time.h>
 
-static Status find_tokenizer(ModelFiles *model, bool lead, DatasetOptions *dataset, Error *error) {
+typedef struct {
+    ModelFiles *model;
+    DatasetOptions *dataset;
+} TokenizerSearch;
+
+static Status find_tokenizer(void *context, bool lead, Error *error) {
+    ModelFiles *model = ((TokenizerSearch *)context)->model;
+    DatasetOptions *dataset = ((TokenizerSearch *)context)->dataset;
     TokenizerNeed need = TOKENIZER_UNUSED;
     TRY(dataset_needs_tokenizer(dataset, &need, error));
     if (need == TOKENIZER_UNUSED || dataset->tokenizer.path)
@@ -46,6 +54,9 @@ static Status describe_data(const Datasets *datasets, bool for_eval, char cache[
         .token_type = options->token_type == AUTO ? TOKEN_AUTO : (TokenType)options->token_type,
         .without_bos = options->bos != AUTO,
         .row_length = (int32_t)(datasets->length == AUTO ? longest : datasets->length),
+        .stream = options->stream,
+        .suggests_stream = !for_eval && !datasets->saved_fingerprint && options->model &&
+                           options_start_at_random(options),
         .fields = {options->text_field, options->prompt_field, options->completion_field},
         .overlong = options->overlong == AUTO ? OVERLONG_SPLIT : (Overlong)options->overlong,
         .ignored_fields = options->ignore_fields,
@@ -53,7 +64,7 @@ static Status describe_data(const Datasets *datasets, bool for_eval, char cache[
         .chat = {options->chat_template != NULL, model->chat_template, datasets->date},
         .split = {options->eval_split, .seed = (uint64_t)options->seed},
         .seed = for_eval ? ~(uint64_t)options->seed : (uint64_t)options->seed,
-        .threads = machine_rank_threads(1, false), // the host's other ranks are waiting
+        .threads = machine_rank_threads(1, false), // while the host's other ranks wait
         .old_rules = datasets->old_rules,
     };
     return STATUS_OK;
@@ -74,28 +85,34 @@ static void note_origins(ModelFiles *model, const DatasetOptions *dataset, Datas
                       dataset->option);
 }
 
-// A stream waits until --seq-len is known.
-static Status open_dataset(Datasets *datasets, bool lead, bool for_eval, Helper *helper,
+// Not collective. Examples have this in their summary.
+static void note_skipped(const ModelFiles *model, const char *option, DatasetFacts facts) {
+    if (!facts.examples && facts.origins.skipped > 0)
+        progress_note(model->progress, "%s: %" PRId64 " bad row%s skipped", option,
+                      facts.origins.skipped, facts.origins.skipped == 1 ? "" : "s");
+}
+
+// Fills the cache, and gives `dataset` its tokenizer.
+static Status prepare_data(ModelFiles *model, DatasetOptions *dataset, Helper *helper,
                            Error *error) {
+    TRY(ranks_take_turns(model->world, find_tokenizer, &(TokenizerSearch){model, dataset}, error));
+    Crew crew;
+    TRY(ranks_form_crew(model->world, &crew, error));
+    DatasetOptions together = *dataset;
+    together.crew = &crew;
+    together.helper = helper;
+    return dataset_prepare(&together, model->progress, error);
+}
+
+// Not collective.
+static Status open_prepared(Datasets *datasets, bool for_eval, DatasetOptions dataset,
+                            Error *error) {
     ModelFiles *model = datasets->model;
     const Options *options = model->options;
     Dataset **opened = for_eval ? &datasets->eval_data : &datasets->data;
-    if (*opened || (for_eval ? options->eval_data : options->data).count == 0)
-        return STATUS_OK;
-    char cache[PATH_MAX];
-    DatasetOptions dataset;
-    TRY(describe_data(datasets, for_eval, cache, &dataset, error));
-    dataset.helper = helper;
-    bool can_open = datasets->length != AUTO;
-    if (!can_open)
-        TRY(dataset_holds_examples(&dataset, &can_open, error));
-    if (!can_open)
-        return STATUS_OK;
-    TRY(find_tokenizer(model, lead, &dataset, error));
-    if (lead)
-        TRY(dataset_prepare(&dataset, model->progress, error));
     TRY(dataset_open(opened, &dataset, error));
     note_origins(model, &dataset, dataset_facts(*opened), for_eval);
+    note_skipped(model, dataset.option, dataset_facts(*opened));
     if (!for_eval && options_template_is_on(options) && !dataset_facts(*opened).origins.chats)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--chat-template on is for rows with messages, or with a prompt and a "
@@ -105,23 +122,47 @@ static Status open_dataset(Datasets *datasets, bool lead, bool for_eval, Helper 
                                    : STATUS_OK;
 }
 
-// The eval data is the smaller, so its faults show sooner.
-static Status open_data(void *context, bool lead, Error *error) {
-    Helper helper = {0};
-    Status status = open_dataset(context, lead, true, &helper, error);
-    if (status == STATUS_OK)
-        status = open_dataset(context, lead, false, &helper, error);
-    helper_close(&helper);
-    return status;
-}
-
-static Status open_examples(void *context, bool lead, Error *error) {
+// A stream waits until --seq-len is known.
+static Status can_open(const Datasets *datasets, bool for_eval, bool *can, Error *error) {
+    const World *world = datasets->model->world;
+    *can = datasets->length != AUTO;
+    if (*can)
+        return STATUS_OK;
     char cache[PATH_MAX];
     DatasetOptions dataset;
-    bool examples = false;
-    TRY(describe_data(context, false, cache, &dataset, error));
-    TRY(dataset_holds_examples(&dataset, &examples, error));
-    return examples ? open_data(context, lead, error) : STATUS_OK;
+    Status status = describe_data(datasets, for_eval, cache, &dataset, error);
+    if (status == STATUS_OK)
+        status = dataset_holds_examples(&dataset, can, error);
+    TRY(world_agree(world, status, error));
+    return ranks_compare(world, *can, for_eval ? "tokens in --eval-data" : "tokens in --data",
+                         error);
+}
+
+static Status open_dataset(Datasets *datasets, bool for_eval, Helper *helper, Error *error) {
+    ModelFiles *model = datasets->model;
+    const Options *options = model->options;
+    bool can = false;
+    if (!(for_eval ? datasets->eval_data : datasets->data) &&
+        (for_eval ? options->eval_data : options->data).count > 0)
+        TRY(can_open(datasets, for_eval, &can, error));
+    if (!can)
+        return STATUS_OK;
+    char cache[PATH_MAX];
+    DatasetOptions dataset;
+    TRY(world_agree(model->world, describe_data(datasets, for_eval, cache, &dataset, error),
+                    error));
+    TRY(prepare_data(model, &dataset, helper, error));
+    return world_agree(model->world, open_prepared(datasets, for_eval, dataset, error), error);
+}
+
+// The eval data is the smaller, so its faults show sooner.
+static Status open_data(Datasets *datasets, Error *error) {
+    Helper helper = {0};
+    Status status = open_dataset(datasets, true, &helper, error);
+    if (status == STATUS_OK)
+        status = open_dataset(datasets, false, &helper, error);
+    helper_close(&helper);
+    return status;
 }
 
 static uint64_t fingerprint(const Dataset *dataset) {
@@ -133,6 +174,20 @@ static Status compare_data(const Datasets *datasets, Error *error) {
                       error));
     return ranks_compare(datasets->model->world, fingerprint(datasets->eval_data),
                          "tokens in --eval-data", error);
+}
+
+static Status check_stream(const Options *options, Error *error) {
+    const char *unfit = options->prompt_field             ? "prompt-field"
+                        : options->completion_field       ? "completion-field"
+                        : options->overlong != AUTO       ? "overlong"
+                        : options_template_is_on(options) ? "chat-template on"
+                                                          : NULL;
+    if (options->stream && unfit)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--%s is for examples, but --stream on joins whole texts into one stream; "
+                    "leave one of them out",
+                    unfit);
+    return STATUS_OK;
 }
 
 Status datasets_find_files(Datasets *datasets, Pool *pool, DataFiles *files, Error *error) {
@@ -160,13 +215,17 @@ int32_t datasets_written_date(const Datasets *datasets) {
 
 Status datasets_measure(Datasets *datasets, Error *error) {
     ModelFiles *model = datasets->model;
+    TRY(check_stream(model->options, error));
     TRY(world_agree(model->world, chat_template_read(model, error), error));
     TRY(settle_date(datasets, error));
     TRY(data_sources_fetch(&datasets->sources, model, error));
     datasets->length = model->options->seq_len;
     if (datasets->length == AUTO && model->options->data.count > 0) {
         activity_set(model->world->activity, "opening the data");
-        TRY(ranks_take_turns(model->world, open_examples, datasets, error));
+        bool examples = false;
+        TRY(can_open(datasets, false, &examples, error));
+        if (examples)
+            TRY(open_data(datasets, error));
         TRY(compare_data(datasets, error));
     }
     if (datasets->data)
@@ -178,7 +237,7 @@ Status datasets_measure(Datasets *datasets, Error *error) {
 }
 
 static Status open_data_together(Datasets *datasets, Error *error) {
-    TRY(ranks_take_turns(datasets->model->world, open_data, datasets, error));
+    TRY(open_data(datasets, error));
     datasets->model->has_random_data = datasets->data && dataset_facts(datasets->data).endless;
     return compare_data(datasets, error);
 }

@@ -1,7 +1,8 @@
-// Turn-taking and comparison between ranks.
+// Turn-taking, division of work and comparison between ranks.
 #include "engine/ranks.h"
 
 #include "base/hash.h"
+#include "engine/machine.h"
 #include "options/table.h"
 
 Status ranks_take_turns(const World *world, Stage stage, void *context, Error *error) {
@@ -10,6 +11,32 @@ Status ranks_take_turns(const World *world, Stage stage, void *context, Error *e
         Status status = turn == own_turn ? stage(context, turn < 2, error) : STATUS_OK;
         TRY(world_agree(world, status, error));
     }
+    return STATUS_OK;
+}
+
+static Status agree(const void *world, Status status, Error *error) {
+    return world_agree(world, status, error);
+}
+
+static Status sum(const void *world, int64_t *values, int32_t count, Error *error) {
+    return world_combine(world, COMBINE_SUM, values, count, error);
+}
+
+static Status broadcast(const void *world, int32_t from, void *data, int64_t bytes, Error *error) {
+    return world_broadcast(world, from, data, bytes, error);
+}
+
+Status ranks_form_crew(const World *world, Crew *crew, Error *error) {
+    *crew = (Crew){.member = world->rank,
+                   .size = world->size,
+                   .keeps_cache = world->local_rank == 0,
+                   .context = world,
+                   .agree = agree,
+                   .sum = sum,
+                   .broadcast = broadcast};
+    bool bound_apart = false;
+    TRY(crew_differs(crew, (uint64_t)machine_first_core(), &bound_apart, error));
+    crew->threads = machine_rank_threads(world->local_size, bound_apart);
     return STATUS_OK;
 }
 

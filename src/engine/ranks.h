@@ -3,12 +3,16 @@
 #pragma once
 
 #include "comm/world.h"
+#include "data/crew.h"
 #include "options/options.h"
 
 // Runs `stage` on rank 0, then on the first rank of each other host, then on the rest. Only the
 // first two `lead`: they may download and fill caches, which the rest then read.
 typedef Status (*Stage)(void *context, bool lead, Error *error);
 Status ranks_take_turns(const World *world, Stage stage, void *context, Error *error);
+
+// Makes a crew of all ranks, in which each has its part of its host's cores.
+Status ranks_form_crew(const World *world, Crew *crew, Error *error);
 
 // Refuses ranks whose values differ. `what` is plural: "plans".
 Status ranks_compare(const World *world, uint64_t value, const char *what, Error *error);

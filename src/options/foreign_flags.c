@@ -59,7 +59,9 @@ static const ForeignFlag flags[] = {
      "give --eval-data", 0},
     {"validation_split?(_percentage)|test_@(split_size|size)|val_?(set_)size", NULL,
      "give --eval-split a fraction", 0},
-    {"?(dataset_)streaming", NO, "leave it out; data is read once, into a cache on disk", 0},
+    {"?(dataset_)streaming", NO,
+     "leave it out; data is read once, into a cache on disk, in bounded memory. To join the texts "
+     "of rows for pre-training, give --stream on", 0},
     {"shuffle_dataset", NO, "leave it out; each epoch is shuffled", 0},
     {"data_seed", NULL, "give --seed", 0},
     {"max_?(train_)samples", NULL, "give --steps, or a fraction as --epochs", 0},

@@ -11,6 +11,7 @@ typedef struct {
     DataFiles files; // none for random tokens
     TokenizerNeed need;
     const char *folder; // options->cache_folder, or a folder in the run's own
+    const Crew *crew;   // that divides the work; NULL unless it does
 } CacheRequest;
 
 // Keeps other users out of the cache folder and its entries, as far as this user may.

@@ -1,5 +1,9 @@
-// Tokenises data files on several threads and in bounded memory. In each round, one thread reads
-// the next chunks, all threads encode them, and one thread writes their ids in order.
+// Tokenises data files on several threads and in bounded memory. In each round all threads encode
+// some chunks, while the calling thread first writes the chunks before those and reads the next.
+//
+// The members of a crew each take one stretch of the chunks, by equal parts of the files' stored
+// bytes. A member whose stretch begins inside a file reads up to there and encodes nothing, which
+// works for any format and compression, and finds the same chunks and lines as the others do.
 #pragma once
 
 #include "base/size.h"
@@ -17,7 +21,7 @@ typedef struct {
     int64_t size;   // of its input in memory
     int64_t offset; // how many of the file's stored bytes were read up to its end
     void *contents; // zeroed at first; the steps keep the input and the ids here
-    Status status;  // of its encoding
+    Status status;  // of its reading or its encoding
     Error error;
 } Chunk;
 
@@ -32,10 +36,15 @@ typedef struct {
     size_t contents_size;
     // Fills the chunk's contents, and sets its size, its offset and whether it ends the file.
     Status (*read)(void *context, const Worker *worker, Chunk *chunk, Error *error);
-    // Runs on any thread.
+    // Runs on any thread, beside the other steps.
     Status (*encode)(const void *context, const Worker *worker, Chunk *chunk, Error *error);
     Status (*write)(void *context, const Chunk *chunk, Error *error);
+    // For a crew: finds whether the chunk can be written with no knowledge of those before it.
+    Status (*stands_alone)(const Worker *worker, const Chunk *chunk, bool *alone, Error *error);
 } RoundSteps;
 
-// Goes through all the files but token files.
-Status rounds_run(const RoundSteps *steps, const CacheRequest *request, Error *error);
+// Goes through all the files but token files. The failure is that of the first chunk that has one,
+// whatever the threads. In a crew, the status is this member's own: those before the first failure
+// finish their stretches, and those after it stop and are `overtaken`.
+Status rounds_run(const RoundSteps *steps, const CacheRequest *request, bool *overtaken,
+                  Error *error);

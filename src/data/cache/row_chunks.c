@@ -8,8 +8,6 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { SHOWN_FAULTS = 5 };
-
 static const DataFile *file_of(const RowSource *source, const Chunk *chunk) {
     return &source->request->files.list.items[chunk->file];
 }
@@ -128,11 +126,15 @@ static Status add_record(RowSource *source, Chunk *chunk, Record record, Bytes *
                                  : STATUS_OK;
 }
 
+Status rows_refuse_all_bad(const Error *first, Error *error) {
+    return FAIL(error, STATUS_BAD_INPUT,
+                "every row of a file is bad, so none is left to train; the first: %s",
+                first->message);
+}
+
 static Status check_file(const RowSource *source, const DataFile *file, Error *error) {
     if (source->kept == 0)
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "every row of a file is bad, so none is left to train; the first: %s",
-                    source->first_fault.message);
+        return rows_refuse_all_bad(&source->first_fault, error);
     if (source->blank < source->kept || source->request->options->old_rules)
         return STATUS_OK;
     json_t *names = records_chat_names(source->reader);

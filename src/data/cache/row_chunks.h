@@ -4,6 +4,8 @@
 
 #include "data/cache/rounds.h"
 
+enum { SHOWN_FAULTS = 5 }; // of the bad rows that are skipped
+
 typedef struct {
     Record record;
     bool unanswered; // it has nothing to say after its prompt
@@ -26,3 +28,5 @@ typedef struct {
 // Does what RoundSteps asks of `read`. The chunk's pool holds the rows.
 Status row_source_read(RowSource *source, Chunk *chunk, Rows *rows, Error *error);
 void row_source_close(RowSource *source);
+
+Status rows_refuse_all_bad(const Error *first, Error *error);

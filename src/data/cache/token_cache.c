@@ -1,7 +1,9 @@
 // Names, builds and reads back an entry of the token cache.
 #include "data/cache/token_cache.h"
 
+#include "base/hash.h"
 #include "base/size.h"
+#include "data/cache/token_exchange.h"
 #include "data/cache/tokenize.h"
 #include "tokenizer/stamp.h"
 
@@ -11,7 +13,7 @@
 #include <xxhash.h>
 
 enum {
-    CACHE_VERSION = 4,     // raise it when the same files would give other ids or another index
+    CACHE_VERSION = 5,     // raise it when the same files would give other ids or another index
     SCAN_TOKENS = 1 << 17, // part of the hash's definition, which checkpoints record
     BLOCK_TOKENS = 1 << 10,
 };
@@ -23,6 +25,7 @@ typedef uint32_t BlockChecksum;
 typedef struct {
     uint64_t checksum; // of the rest
     uint64_t token_hash;
+    int64_t skipped;  // bad rows
     int64_t counts[]; // tokens from each file
 } Index;
 
@@ -33,20 +36,33 @@ typedef struct {
     const DataFiles *files;
     const char *tokens_path, *index_path;
     Index *index;
+    Index *found;         // room to look at a stored one
+    int64_t *text_counts; // while the entry is built
     int64_t index_size;
 } Entry;
 
-static Status name_entry(Pool *pool, const CacheRequest *request, Entry *entry, Error *error) {
+// Hashes what decides the tokens, besides the files.
+static Status hash_rules(const CacheRequest *request, uint64_t *hash, Error *error) {
     const DatasetOptions *options = request->options;
-    *entry = (Entry){pool, request, options, .files = &request->files};
     uint64_t tokenizer = 0;
-    if (entry->files->has_text)
+    if (request->files.has_text)
         TRY(tokenizer_fingerprint(&options->tokenizer, &tokenizer, error));
-    uint64_t inputs[] = {CACHE_VERSION,       entry->files->fingerprint,
-                         tokenizer,           (uint64_t)options->vocabulary,
-                         options->token_type, options->old_rules,
-                         options->without_bos};
-    uint64_t key = XXH3_64bits(inputs, sizeof inputs);
+    uint64_t inputs[] = {CACHE_VERSION,       tokenizer,          (uint64_t)options->vocabulary,
+                         options->token_type, options->old_rules, options->without_bos};
+    *hash = XXH3_64bits(inputs, sizeof inputs);
+    if (!request->files.has_rows)
+        return STATUS_OK;
+    *hash = hash_text(options->fields.text ? options->fields.text : "", *hash + options->bad_rows);
+    for (int32_t i = 0; i < options->ignored_fields.count; i++)
+        *hash = hash_text(options->ignored_fields.items[i], *hash);
+    return STATUS_OK;
+}
+
+static Status name_entry(Pool *pool, const CacheRequest *request, Entry *entry, Error *error) {
+    *entry = (Entry){pool, request, request->options, .files = &request->files};
+    uint64_t key = 0;
+    TRY(hash_rules(request, &key, error));
+    key = XXH3_64bits_withSeed(&entry->files->fingerprint, sizeof key, key);
     entry->tokens_path = pool_format(pool, "%s/%016" PRIx64 ".npy", request->folder, key);
     entry->index_path = pool_format(pool, "%s/%016" PRIx64 ".index", request->folder, key);
     entry->index_size =
@@ -55,9 +71,9 @@ static Status name_entry(Pool *pool, const CacheRequest *request, Entry *entry, 
     return POOL_STATUS(pool, error);
 }
 
-static uint64_t index_checksum(const Entry *entry) {
-    size_t skipped = sizeof entry->index->checksum;
-    return XXH3_64bits((const char *)entry->index + skipped, (size_t)entry->index_size - skipped);
+static uint64_t index_checksum(const Entry *entry, const Index *index) {
+    size_t skipped = sizeof index->checksum;
+    return XXH3_64bits((const char *)index + skipped, (size_t)entry->index_size - skipped);
 }
 
 static BlockChecksum block_checksum(const int64_t *ids, int64_t count) {
@@ -88,13 +104,13 @@ static Status check_header(const char *path, NpyFile *npy, Error *error) {
 }
 
 // Close the file whatever the status.
-static Status read_index(Entry *entry, File *file, Error *error) {
+static Status read_index(const Entry *entry, Index *index, File *file, Error *error) {
     TRY(file_open(file, entry->index_path, error));
-    TRY(file_read(file, 0, entry->index, entry->index_size, error));
-    bool valid = entry->index->checksum == index_checksum(entry);
+    TRY(file_read(file, 0, index, entry->index_size, error));
+    bool valid = index->checksum == index_checksum(entry, index);
     int64_t count = 0;
     for (int32_t i = 0; valid && i < entry->files->list.count; i++)
-        count += entry->index->counts[i];
+        count += index->counts[i];
     if (!valid || file->size != entry->index_size + checksums_size(count))
         return FAIL(error, STATUS_FAILED, "%s is damaged", entry->index_path);
     return entry->files->has_text ? check_header(entry->tokens_path, &(NpyFile){0}, error)
@@ -107,7 +123,7 @@ static Status join_files(const Entry *entry, TokenStream *stream, Error *error) 
     for (int32_t i = 0; i < entry->files->list.count; i++) {
         const DataFile *file = &entry->files->list.items[i];
         int64_t count = entry->index->counts[i];
-        bool is_text = file->format == DATA_TEXT;
+        bool is_text = !data_format_holds_tokens(file->format);
         TRY(token_stream_append(entry->pool, stream, is_text ? entry->tokens_path : file->path,
                                 is_text ? text_tokens : 0, count, error));
         text_tokens += is_text ? count : 0;
@@ -119,15 +135,11 @@ static Status join_files(const Entry *entry, TokenStream *stream, Error *error) 
     return STATUS_OK;
 }
 
-static Status write_tokens(Entry *entry, Error *error) {
-    NpyFile out;
-    TRY(npy_create(&out, entry->tokens_path, entry->options->vocabulary, error));
-    cache_file_protect(&out.file);
-    Status status = tokenize_files(entry->request, &out, entry->index->counts, error);
-    if (status == STATUS_OK)
-        status = npy_commit(&out, error);
-    file_close(&out.file);
-    return status;
+static bool is_cached(const Entry *entry) {
+    File index;
+    bool cached = read_index(entry, entry->found, &index, IGNORED_ERROR) == STATUS_OK;
+    file_close(&index);
+    return cached;
 }
 
 // Reads the whole stream, which also checks every id.
@@ -153,21 +165,11 @@ static Status write_index(Entry *entry, TokenStream *stream, File *index, Error 
             progress_advance(entry->request->progress, "checking tokens", PROGRESS_ITEMS, done,
                              stream->count);
     }
-    entry->index->checksum = index_checksum(entry);
+    entry->index->checksum = index_checksum(entry, entry->index);
     return file_write(index, 0, entry->index, entry->index_size, error);
 }
 
-static Status build(Entry *entry, Error *error) {
-    TRY(data_files_check(entry->files, entry->options, error));
-    const DataFiles *files = entry->files;
-    memset(entry->index, 0, (size_t)entry->index_size);
-    for (int32_t i = 0; i < files->list.count; i++)
-        if (files->list.items[i].format != DATA_TEXT)
-            TRY(count_tokens(entry, files->list.items[i].path, &entry->index->counts[i], error));
-    TRY(cache_folder_create(entry->request, error));
-    if (files->has_text)
-        TRY(write_tokens(entry, error));
-
+static Status commit_index(Entry *entry, Error *error) {
     TokenStream stream;
     TRY(join_files(entry, &stream, error));
     File index = {0};
@@ -176,11 +178,49 @@ static Status build(Entry *entry, Error *error) {
     return file_finish(&index, status, error);
 }
 
+static Status start_build(Entry *entry, NpyFile *part, Error *error) {
+    const DataFiles *files = entry->files;
+    if (crew_keeps_cache(entry->request->crew)) {
+        TRY(data_files_check(files, entry->options, error));
+        for (int32_t i = 0; i < files->list.count; i++)
+            if (data_format_holds_tokens(files->list.items[i].format))
+                TRY(count_tokens(entry, files->list.items[i].path, &entry->index->counts[i],
+                                 error));
+    }
+    TRY(cache_folder_create(entry->request, error));
+    return files->has_text ? token_exchange_start(part, entry->request, entry->tokens_path, error)
+                           : STATUS_OK;
+}
+
+static Status store(Entry *entry, NpyFile *part, bool writes, Error *error) {
+    const Crew *crew = entry->request->crew;
+    bool any = false;
+    TRY(crew_any(crew, writes, &any, error));
+    if (any && entry->files->has_text)
+        TRY(token_exchange_join(part, entry->request, entry->tokens_path, writes, error));
+    return crew_agree(crew, writes ? commit_index(entry, error) : STATUS_OK, error);
+}
+
+// Member 0 goes first, so those that share its folder find the entry there.
+static Status build(Entry *entry, NpyFile *part, bool lacks, Error *error) {
+    const Crew *crew = entry->request->crew;
+    TRY(crew_agree(crew, start_build(entry, part, error), error));
+    if (entry->files->has_text)
+        TRY(tokenize_files(entry->request, part, entry->text_counts, &entry->index->skipped,
+                           error));
+    for (int32_t i = 0; i < entry->files->list.count; i++)
+        entry->index->counts[i] += entry->text_counts[i];
+    bool is_first = crew_member(crew) == 0;
+    TRY(store(entry, part, lacks && is_first, error));
+    return store(entry, part, lacks && !is_first && !is_cached(entry), error);
+}
+
 // It is empty for a file with a fault too, which shows when the tokens are counted.
 static TokenizerStamp read_stamp(const DataFile *file) {
     TokenizerStamp stamp = {0};
     NpyFile npy = {0};
-    if (file->format != DATA_TEXT && check_header(file->path, &npy, IGNORED_ERROR) == STATUS_OK)
+    if (data_format_holds_tokens(file->format) &&
+        check_header(file->path, &npy, IGNORED_ERROR) == STATUS_OK)
         snprintf(stamp.text, sizeof stamp.text, "%s", npy.tokenizer);
     return stamp;
 }
@@ -206,39 +246,60 @@ static Status check_stamps(const Entry *entry, Error *error) {
     return STATUS_OK;
 }
 
-static Status prepare(Pool *pool, const CacheRequest *request, Error *error) {
-    Entry entry;
-    TRY(name_entry(pool, request, &entry, error));
-    for (int32_t i = 0; i < entry.files->list.count; i++) {
-        const DataFile *file = &entry.files->list.items[i];
-        if (file->format != DATA_TEXT)
-            TRY(token_file_check(file->path, reading_of(&entry), request->progress, error));
+static Status examine(Pool *pool, const CacheRequest *request, Entry *entry, Error *error) {
+    TRY(name_entry(pool, request, entry, error));
+    entry->found = pool_allocate(pool, entry->index_size, 1);
+    entry->text_counts = POOL_NEW(pool, int64_t, entry->files->list.count);
+    TRY(POOL_STATUS(pool, error));
+    if (!crew_keeps_cache(request->crew))
+        return STATUS_OK;
+    for (int32_t i = 0; i < entry->files->list.count; i++) {
+        const DataFile *file = &entry->files->list.items[i];
+        if (data_format_holds_tokens(file->format))
+            TRY(token_file_check(file->path, reading_of(entry), request->progress, error));
     }
-    if (!entry.options->old_rules)
-        TRY(check_stamps(&entry, error));
-    File index;
-    bool cached = read_index(&entry, &index, IGNORED_ERROR) == STATUS_OK;
-    file_close(&index);
-    if (cached && entry.files->has_text)
+    return entry->options->old_rules ? STATUS_OK : check_stamps(entry, error);
+}
+
+static Status prepare(Pool *pool, const CacheRequest *request, NpyFile *part, Error *error) {
+    Entry entry;
+    TRY(crew_agree(request->crew, examine(pool, request, &entry, error), error));
+    bool lacks = crew_keeps_cache(request->crew) && !is_cached(&entry), any_lacks = false;
+    TRY(crew_any(request->crew, lacks, &any_lacks, error));
+    if (!any_lacks && entry.files->has_text)
         progress_note(request->progress, "%s: reusing the tokens in %s", entry.options->option,
                       entry.tokens_path);
-    return cached ? STATUS_OK : build(&entry, error);
+    return any_lacks ? build(&entry, part, lacks, error) : STATUS_OK;
 }
 
 Status token_cache_prepare(const CacheRequest *request, Error *error) {
     Pool pool = {0};
-    Status status = prepare(&pool, request, error);
+    NpyFile part = {0};
+    Status status = prepare(&pool, request, &part, error);
+    file_close(&part.file);
     pool_free(&pool);
     return status;
+}
+
+Status token_cache_can_divide(const CacheRequest *request, bool *can, Error *error) {
+    uint64_t rules = 0;
+    bool differ = false;
+    TRY(crew_agree(request->crew, hash_rules(request, &rules, error), error));
+    TRY(crew_differs(request->crew, rules, &differ, error));
+    if (!differ)
+        TRY(token_exchange_compare_files(request, &differ, error));
+    *can = !differ;
+    return STATUS_OK;
 }
 
 Status token_cache_open(CachedTokens *tokens, Pool *pool, const CacheRequest *request,
                         Error *error) {
     Entry entry;
     TRY(name_entry(pool, request, &entry, error));
-    if (read_index(&entry, &tokens->index, error) != STATUS_OK)
+    if (read_index(&entry, entry.index, &tokens->index, error) != STATUS_OK)
         return cache_refuse_stale(request, error);
     tokens->hash = entry.index->token_hash;
+    tokens->skipped = entry.index->skipped;
     tokens->checksums_offset = entry.index_size;
     tokens->text_path = entry.tokens_path;
     tokens->block = POOL_NEW(pool, int64_t, BLOCK_TOKENS);

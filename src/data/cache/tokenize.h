@@ -4,8 +4,10 @@
 #include "data/cache/cache_folder.h"
 #include "format/npy.h"
 
-// Appends each text file's ids and the end token to `out`, and sets that file's entry in `counts`.
-Status tokenize_files(const CacheRequest *request, NpyFile *out, int64_t *counts, Error *error);
+// Appends the ids of the documents in this member's stretch to `out`. The status, each file's entry
+// in `counts` and the number of bad rows are the whole crew's. The last two start as zeros.
+Status tokenize_files(const CacheRequest *request, NpyFile *out, int64_t *counts, int64_t *skipped,
+                      Error *error);
 
 // Appends every row to `out`, an example file. `origins` starts as zeros.
 Status tokenize_examples(const CacheRequest *request, File *out, ExampleOrigins *origins,

@@ -149,8 +149,8 @@ static Status write_chunk(void *context, const Chunk *chunk, Error *error) {
 Status tokenize_examples(const CacheRequest *request, File *out, ExampleOrigins *origins,
                          Error *error) {
     RowStream stream = {{request, .origins = origins}, out};
-    RoundSteps steps = {&stream, sizeof(RowChunk), read_chunk, encode_chunk, write_chunk};
-    Status status = rounds_run(&steps, request, error);
+    RoundSteps steps = {&stream, sizeof(RowChunk), read_chunk, encode_chunk, write_chunk, NULL};
+    Status status = rounds_run(&steps, request, &(bool){false}, error);
     row_source_close(&stream.source);
     return status;
 }

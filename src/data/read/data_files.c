@@ -235,7 +235,8 @@ static Status add_file(Search *search, const FoundFile *found, Error *error) {
                        facts->st_ctim.tv_sec, facts->st_ctim.tv_nsec};
     files->fingerprint = hash_text(real, files->fingerprint);
     files->fingerprint = XXH3_64bits_withSeed(stamp, sizeof stamp, files->fingerprint);
-    files->has_text |= file.format == DATA_TEXT;
+    files->has_rows |= data_format_holds_examples(file.format);
+    files->has_text |= file.format == DATA_TEXT || (options->stream && files->has_rows);
     file.path = pool_copy_text(search->pool, found->path);
     ARRAY_PUSH(search->pool, &files->list, file);
     pulse_beat();
@@ -318,17 +319,19 @@ static Status add_arguments(Search *search, Error *error) {
                     "--eval-data other files, or hold out rows with --eval-split",
                     options->arguments[0]);
     const DataFile *first = files->list.items;
-    files->examples = data_format_holds_examples(first->format);
+    files->examples = !options->stream && data_format_holds_examples(first->format);
     for (const DataFile *file = first; file < first + files->list.count; file++) {
-        bool differs = data_format_holds_examples(file->format) != files->examples;
-        bool is_tokens = file->format == DATA_NPY || file->format == DATA_BIN;
+        bool differs =
+            !options->stream && data_format_holds_examples(file->format) != files->examples;
+        bool is_tokens = data_format_holds_tokens(file->format);
         if (file == first || differs || (is_tokens && file->size < MIB)) // as failed downloads are
             TRY(check_contents(file, options, error));
         if (differs)
             return FAIL(
                 error, STATUS_BAD_INPUT,
                 "%s holds examples and %s is a stream of text or tokens, and the two do not "
-                "mix; name files of one kind, or give --data-format to read all alike",
+                "mix; name files of one kind, or give --data-format to read all alike, or "
+                "--stream on to join the rows' texts to the stream",
                 (files->examples ? first : file)->path, (files->examples ? file : first)->path);
     }
     return write_note(search, error);

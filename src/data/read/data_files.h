@@ -13,7 +13,8 @@ typedef struct {
 typedef struct {
     ARRAY(DataFile) list; // in reading order; never empty
     bool examples;        // rather than streams of text or tokens; the two do not mix
-    bool has_text;
+    bool has_text;        // for a stream to tokenise, in text files or in rows
+    bool has_rows;
     const char *note;     // for the user, on what was chosen and left out; or NULL
     uint64_t fingerprint; // of each file's real path, size and times
 } DataFiles;

@@ -25,12 +25,16 @@ const char *data_format_name(DataFormat format); // as --data-format spells it, 
 bool data_path_has_extension(const char *path, const char *extensions);
 bool data_path_is_compressed(const char *path); // by its name; the readers go by the contents
 
+static inline bool data_format_holds_tokens(DataFormat format) {
+    return format == DATA_NPY || format == DATA_BIN;
+}
+
 // The Python helper reads these.
 static inline bool data_format_is_columnar(DataFormat format) {
     return format == DATA_PARQUET || format == DATA_ARROW;
 }
 
-// A format that does not hold examples is a stream of text or tokens.
+// These hold rows, which are examples unless --stream is on. The rest are text or tokens.
 static inline bool data_format_holds_examples(DataFormat format) {
     return format == DATA_JSON || format == DATA_CSV || format == DATA_TSV ||
            data_format_is_columnar(format);

@@ -65,11 +65,16 @@ static Layout instruction_layout(FieldName output, bool old_rules) {
                     .optional = {{.name = "input"}, {.name = old_rules ? NULL : "context"}}};
 }
 
+static bool names_fields(const RecordRules *rules) {
+    return rules->streams || rules->fields.text || rules->fields.prompt || rules->fields.completion;
+}
+
 // Once an option names a field, only layouts with that field remain.
-static Layouts list_layouts(const RecordFields *fields, bool old_rules) {
-    bool any = !fields->text && !fields->prompt && !fields->completion;
+static Layouts list_layouts(const RecordRules *rules) {
+    const RecordFields *fields = &rules->fields;
+    bool old_rules = rules->old_rules, any = !names_fields(rules);
     Layouts list = {0};
-    if (any || fields->text)
+    if (any || fields->text || rules->streams)
         list.items[list.count++] =
             (Layout){.kind = LAYOUT_TEXT, .first = name_field(fields->text, "text")};
     if (any || fields->prompt || fields->completion)
@@ -96,9 +101,8 @@ static Layouts keep_whole(const Cells *row, Layouts list) {
 // Names such as "conversation" may be mere labels, so they count only if the row has nothing else.
 static Layouts find_layouts(const Cells *row, const RecordRules *rules) {
     static const char *const chats[] = {"messages", "conversations", "conversation"};
-    const RecordFields *fields = &rules->fields;
-    Layouts whole = keep_whole(row, list_layouts(fields, rules->old_rules));
-    if (whole.count > 0 || rules->old_rules || fields->text || fields->prompt || fields->completion)
+    Layouts whole = keep_whole(row, list_layouts(rules));
+    if (whole.count > 0 || rules->old_rules || names_fields(rules))
         return whole;
     Layouts others = {{instruction_layout((FieldName){.name = "response"}, false)}, 1};
     for (int32_t i = 0; i < COUNT_OF(chats); i++)
@@ -147,32 +151,32 @@ static Status refuse_several(const Cells *row, const Layout *layouts, int32_t co
                       list_sets(layouts, count).text, choices.text);
 }
 
-static Status refuse_none(const Cells *row, const Layout *layouts, int32_t count, Error *error) {
+static Status refuse_none(const Cells *row, const RecordRules *rules, Error *error) {
+    Layouts wanted = list_layouts(rules);
     Words present = {""};
     for (int32_t i = 0; i < size_min(row->cells.count, LISTED_NAMES); i++)
         add_name(&present, ", ", cell_name(row, &row->cells.items[i]));
-    return REFUSE_ROW(row, error,
-                      "the %s has %s%s, but an example needs %s%s; %sname the fields with "
-                      "--text-field, or with --prompt-field and --completion-field",
-                      row->is_json ? "row" : "header", *present.text ? present.text : "no fields",
-                      row->cells.count > LISTED_NAMES ? " and more" : "",
-                      list_sets(layouts, count).text,
-                      layouts[count - 1].kind == LAYOUT_IDS ? ", or \"messages\"" : "",
-                      row->is_json ? ""
-                                   : "if this line is no header, make the header the first line; "
-                                     "or ");
+    return REFUSE_ROW(
+        row, error, "the %s has %s%s, but %s needs %s%s; %s%s", row->is_json ? "row" : "header",
+        *present.text ? present.text : "no fields",
+        row->cells.count > LISTED_NAMES ? " and more" : "",
+        rules->streams ? "--stream on" : "an example", list_sets(wanted.items, wanted.count).text,
+        wanted.items[wanted.count - 1].kind == LAYOUT_IDS ? ", or \"messages\"" : "",
+        row->is_json ? "" : "if this line is no header, make the header the first line; or ",
+        rules->streams ? "name the field with --text-field, or leave --stream out to train on "
+                         "prompts, chats or ids as examples"
+                       : "name the fields with --text-field, or with --prompt-field and "
+                         "--completion-field");
 }
 
 Status layout_choose(const Cells *row, const RecordRules *rules, Layout *layout, Error *error) {
     Layouts whole = find_layouts(row, rules);
-    if (whole.count == 0) {
-        Layouts wanted = list_layouts(&rules->fields, rules->old_rules);
-        return refuse_none(row, wanted.items, wanted.count, error);
-    }
+    if (whole.count == 0)
+        return refuse_none(row, rules, error);
     if (whole.count > 1)
         return refuse_several(row, whole.items, whole.count, error);
     *layout = whole.items[0];
-    Layouts rivals = keep_whole(row, list_layouts(&(RecordFields){0}, rules->old_rules));
+    Layouts rivals = keep_whole(row, list_layouts(&(RecordRules){.old_rules = rules->old_rules}));
     const char **name = layout->rivals;
     for (int32_t i = 0; rivals.count > 1 && i < rivals.count; i++) {
         *name++ = rivals.items[i].first.name;

@@ -206,11 +206,38 @@ static Status read_chat(RecordReader *reader, const Cell *first, const Cell *sec
     return STATUS_OK;
 }
 
+// A corpus's other fields describe the document, just as they do beside a --text-field. The text is
+// taken as a file with those bytes would be.
+static Status read_document(RecordReader *reader, const Cell *cell, Record *record, Error *error) {
+    static const char mark[] = "\xef\xbb\xbf";
+    enum { MARK_SIZE = sizeof mark - 1 };
+    Cells *row = &reader->row;
+    if (cell->list_position)
+        return REFUSE_ROW(row, error,
+                          "the field \"%.80s\" holds a chat or another list, but --stream on joins "
+                          "texts; leave --stream out to train on chats as examples",
+                          cell_name(row, cell));
+    Layout named = reader->layout;
+    named.first.given = true;
+    TRY(unused_fields_check(row, &named, false, error));
+    RecordText text;
+    TRY(cell_text(row, cell, &text, error));
+    if (text.size >= MARK_SIZE && memcmp(text.bytes, mark, MARK_SIZE) == 0)
+        text = (RecordText){text.bytes + MARK_SIZE, text.size - MARK_SIZE};
+    if (text.size == 0)
+        return REFUSE_ROW(row, error, "the field \"%.80s\" is empty; fill it or remove the row",
+                          cell_name(row, cell));
+    *record = (Record){.kind = RECORD_TEXT, .text = text};
+    return STATUS_OK;
+}
+
 static Status read_fields(RecordReader *reader, Record *record, Error *error) {
     Cells *row = &reader->row;
     const Layout *layout = &reader->layout;
     const Cell *first = NULL, *second = NULL;
     TRY(layout_need_cell(row, layout->first, &first, error));
+    if (reader->rules.streams)
+        return read_document(reader, first, record, error);
     if (layout->second.name)
         TRY(layout_need_cell(row, layout->second, &second, error));
     if (second && first == second)
@@ -250,7 +277,8 @@ Status records_read(RecordReader *reader, Record *record, Error *error) {
     if (status == STATUS_BAD_INPUT && reader->row.skippable && reader->rules.skips_bad) {
         *record = (Record){.kind = RECORD_BAD};
         status = STATUS_OK;
-    } else if (status == STATUS_BAD_INPUT && reader->row.skippable && reader->has_good_row) {
+    } else if (status == STATUS_BAD_INPUT && reader->row.skippable &&
+               (reader->has_good_row || (reader->rules.streams && reader->has_layout))) {
         records_offer_skipping(error);
     }
     reader->has_good_row |= status == STATUS_OK;

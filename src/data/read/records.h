@@ -20,6 +20,7 @@ typedef struct {
     RecordFields fields;
     Names ignored;  // --ignore-fields
     bool templated; // prompts with completions are chats too
+    bool streams;   // --stream on: a row is its text, which is not empty, and nothing else
     bool skips_bad; // --bad-rows skip
     bool old_rules; // as in DatasetOptions
     Helper *helper; // for columnar files
