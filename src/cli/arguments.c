@@ -69,12 +69,19 @@ static Status refuse_bare(const Flag *flag, Error *error) {
                 entry.synopsis);
 }
 
+// The report command's runs need no name, and may stand anywhere.
+static Status read_run(char *const *word, Flag *flag, Error *error) {
+    *flag = (Flag){"runs", {.option = option_named("runs")}, .values = word, .value_count = 1};
+    return **word == '-' ? refuse_stray(*word, error) : STATUS_OK;
+}
+
 // A flag without an option takes all the values that follow, so that reading goes on to find any
 // others that are refused.
 static Status read_flag(char *const **cursor, Command command, Flag *flag, Error *error) {
     const char *argument = *(*cursor)++;
     if (is_value(argument))
-        return refuse_stray(argument, error);
+        return command == COMMAND_REPORT ? read_run(*cursor - 1, flag, error)
+                                         : refuse_stray(argument, error);
     const char *equals = strchr(argument, '=');
     *flag = (Flag){.attached = equals ? equals + 1 : NULL, .values = *cursor};
     snprintf(flag->name, sizeof flag->name, "%.*s", (int)strcspn(argument + 2, "="), argument + 2);
@@ -83,6 +90,8 @@ static Status read_flag(char *const **cursor, Command command, Flag *flag, Error
     const Option *option = flag->meaning.option;
     bool takes_many = separator_of(&flag->meaning) || (option && option->kind == VALUE_LIST);
     int32_t most = takes_many ? INT32_MAX : equals ? 0 : 1;
+    if (command == COMMAND_REPORT && may_stand_alone(&flag->meaning)) // what follows is a run
+        most = 0;
     while (flag->value_count < most &&
            (takes_many ? is_item(**cursor, command) : is_value(**cursor))) {
         flag->value_count++;

@@ -17,6 +17,7 @@ int command_generate(const Options *options, const World *world);
 int command_plan(const Options *options, const World *world);
 int command_tokenize(const Options *options, const World *world);
 int command_export(const Options *options);
+int command_report(const Options *options);
 
 void command_print_error(const Error *error);
 

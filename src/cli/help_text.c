@@ -23,6 +23,8 @@ const CommandHelp help_commands[COMMAND_HELP_COUNT] = {
     {COMMAND_EXPORT, "Write a checkpoint's model as a Hugging Face folder",
      "--checkpoint FOLDER --out FOLDER",
      "Checks a checkpoint, and writes its model as a Hugging Face folder."},
+    {COMMAND_REPORT, "Compare runs on one page", "RUN... [--out FILE.html]",
+     "Draws the runs' curves on one HTML page, which is report.html unless --out names another."},
 };
 
 const char *const help_examples[EXAMPLE_COUNT] = {

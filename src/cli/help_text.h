@@ -10,7 +10,7 @@ typedef struct {
     const char *description;
 } CommandHelp;
 
-enum { COMMAND_HELP_COUNT = 6, EXAMPLE_COUNT = 3 };
+enum { COMMAND_HELP_COUNT = 7, EXAMPLE_COUNT = 3 };
 
 extern const CommandHelp help_commands[COMMAND_HELP_COUNT];
 extern const char *const help_examples[EXAMPLE_COUNT];

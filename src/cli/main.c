@@ -40,7 +40,7 @@ static int refuse(const Error *error) {
     return EXIT_BAD_INPUT;
 }
 
-#define COMMAND_LIST "train, plan, eval, generate, tokenize or export; see shardline --help"
+#define COMMAND_LIST "train, plan, eval, generate, tokenize, export or report; see shardline --help"
 
 // Other tools' names for the commands.
 static const Choice synonyms[] = {
@@ -49,6 +49,7 @@ static const Choice synonyms[] = {
     {"estimate", COMMAND_PLAN},       {"evaluate", COMMAND_EVAL},   {"validate", COMMAND_EVAL},
     {"chat", COMMAND_GENERATE},       {"sample", COMMAND_GENERATE}, {"inference", COMMAND_GENERATE},
     {"preprocess", COMMAND_TOKENIZE}, {"merge", COMMAND_EXPORT},    {"merge-lora", COMMAND_EXPORT},
+    {"compare", COMMAND_REPORT},      {"plot", COMMAND_REPORT},
 };
 
 static Status find_command(const char *name, Command *command, Error *error) {
@@ -56,7 +57,7 @@ static Status find_command(const char *name, Command *command, Error *error) {
         return FAIL(error, STATUS_BAD_INPUT, "give a command%s: " COMMAND_LIST,
                     name ? " before the options" : "");
     Hint hint = {.typed = name};
-    for (int bit = COMMAND_TRAIN; bit <= COMMAND_EXPORT; bit *= 2) {
+    for (int bit = COMMAND_TRAIN; bit <= COMMAND_REPORT; bit *= 2) {
         *command = (Command)bit;
         if (is(name, command_name(*command)))
             return STATUS_OK;
@@ -130,11 +131,14 @@ static int launch(Arguments *arguments, char **argv) {
     Options *options = &arguments->options;
     signal(SIGXFSZ, SIG_IGN); // a write beyond `ulimit -f` then fails, and is reported
     Error error;
-    bool single = options->command & (COMMAND_EXPORT | COMMAND_TOKENIZE | COMMAND_PLAN);
+    bool single =
+        options->command & (COMMAND_EXPORT | COMMAND_REPORT | COMMAND_TOKENIZE | COMMAND_PLAN);
     if (single && launcher_check_single(command_name(options->command), &error) != STATUS_OK)
         return refuse(&error);
     if (options->command == COMMAND_EXPORT)
         return launch_is_first() ? command_export(options) : EXIT_DONE;
+    if (options->command == COMMAND_REPORT)
+        return launch_is_first() ? command_report(options) : EXIT_DONE;
     World world = world_alone();
     if (options->command == COMMAND_TOKENIZE &&
         trainer_flags_apply(arguments, &world, &error) != STATUS_OK)

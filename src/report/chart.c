@@ -107,10 +107,24 @@ void chart_end_drawing(FILE *out) {
     fputs("</svg>\n", out);
 }
 
+void chart_add_mark(FILE *out, const char *classes, Axis x, double value) {
+    double at = 100 * axis_fraction(x, value);
+    fprintf(out, "<line class=\"%s\" x1=\"%.2f%%\" x2=\"%.2f%%\" y2=\"100%%\"/>\n", classes, at,
+            at);
+}
+
 void chart_begin_legend(FILE *out) {
     fputs("</svg>\n<ul class=\"legend\">\n", out);
 }
 
 void chart_add_key(FILE *out, int32_t colour, const char *name, const char *figure) {
     fprintf(out, "<li class=\"c%d\">%s <b>%s</b></li>\n", colour, name, figure);
+}
+
+void chart_add_phase_key(FILE *out) {
+    fputs("<li class=\"phase\">new phase</li>\n", out);
+}
+
+void chart_put_cell(FILE *out, bool known, AxisUnit unit, double value) {
+    fprintf(out, "<td>%s</td>", known ? axis_text(unit, value).text : "–");
 }

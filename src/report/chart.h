@@ -33,7 +33,12 @@ void chart_begin(FILE *out, const char *label, int32_t pixels_high, Axis x);
 void chart_add_scale(FILE *out, Axis y); // optional
 void chart_begin_drawing(FILE *out);
 void chart_end_drawing(FILE *out);
+void chart_add_mark(FILE *out, const char *classes, Axis x, double value); // an upright line
 void chart_begin_legend(FILE *out); // ends the chart, and opens a list that the caller closes
 
 // Adds an item to the legend, for what has the class c<colour>, from c0 to c10.
 void chart_add_key(FILE *out, int32_t colour, const char *name, const char *figure);
+void chart_add_phase_key(FILE *out); // for the marks of the class "phase"
+
+// A table's cell with a figure as on an axis, or a dash if there is none.
+void chart_put_cell(FILE *out, bool known, AxisUnit unit, double value);

@@ -1,236 +1,174 @@
-// Downsamples a run's metrics as they come, and draws them. A point keeps its steps' range beside
-// their mean, so that no spike is lost.
+// Downsamples a run's metrics as they come. A point keeps its steps' range beside their mean, so
+// that no spike is lost.
 #include "report/curves.h"
 
-#include "report/chart.h"
-
 #include <float.h>
-#include <inttypes.h>
 #include <math.h>
 
-enum { COLOUR_NOT_FINITE = 8, COLOUR_BEST = 10 };
-
-static const struct {
-    const char *id, *title, *name;
-    AxisUnit unit;
-    int32_t colour;
-} styles[CURVE_COUNT] = {
-    [CURVE_LOSS] = {"loss", "Loss by step", "training", AXIS_NUMBER, 0},
-    [CURVE_EVAL_LOSS] = {NULL, NULL, "eval", AXIS_NUMBER, 2},
-    [CURVE_LEARNING_RATE] = {"lr", "Learning rate by step", "learning rate", AXIS_NUMBER, 4},
-    [CURVE_NORM] = {"norm", "Gradient norm by step", "before clipping", AXIS_NUMBER, 3},
-    [CURVE_SPEED] = {"speed", "Speed by step", "tokens a second, prompts included", AXIS_COUNT, 6},
-};
-
-static CurvePoint join(CurvePoint a, CurvePoint b) {
-    return (CurvePoint){
+CurvePoint point_join(CurvePoint a, CurvePoint b) {
+    CurvePoint joined = {
         .count = a.count + b.count,
         .not_finite = a.not_finite + b.not_finite,
-        .step_sum = a.step_sum + b.step_sum,
         .sum = a.sum + b.sum,
         .least = a.count && (!b.count || a.least < b.least) ? a.least : b.least,
         .most = a.count && (!b.count || a.most > b.most) ? a.most : b.most,
     };
+    for (Measure measure = 0; measure < MEASURE_COUNT; measure++)
+        joined.place_sum.by[measure] = a.place_sum.by[measure] + b.place_sum.by[measure];
+    return joined;
+}
+
+// A value beyond a float's range counts as not finite, since it could overflow sums and axes.
+static CurvePoint point_of(double value, RunPlace place) {
+    return fabs(value) <= FLT_MAX ? (CurvePoint){1, 0, value, value, value, place}
+                                  : (CurvePoint){.not_finite = 1};
+}
+
+CurvePoint point_at_start(bool known, double value) {
+    CurvePoint point = point_of(value, (RunPlace){0});
+    return known && point.count > 0 ? point : (CurvePoint){0};
+}
+
+static void halve_points(CurvePoint *points) {
+    for (int64_t at = 0; points && at < CURVE_POINTS; at++)
+        points[at] = at < CURVE_POINTS / 2 ? point_join(points[2 * at], points[2 * at + 1])
+                                           : (CurvePoint){0};
 }
 
 static void halve(Curves *curves) {
     curves->steps_per_point *= 2;
-    for (CurveKind kind = 0; kind < CURVE_COUNT; kind++) {
-        CurvePoint *points = curves->points[kind];
-        for (int64_t at = 0; at < CURVE_POINTS; at++)
-            points[at] =
-                at < CURVE_POINTS / 2 ? join(points[2 * at], points[2 * at + 1]) : (CurvePoint){0};
+    for (CurveKind kind = 0; kind < CURVE_COUNT; kind++)
+        halve_points(curves->points[kind]);
+    for (int32_t index = 0; index < curves->sources.count; index++)
+        halve_points(curves->sources.items[index].points);
+}
+
+// The value is the last step's.
+static void add_value(const Curves *curves, CurvePoint *points, double value) {
+    CurvePoint *point = &points[(curves->last.step - curves->first_step) / curves->steps_per_point];
+    *point = point_join(*point, point_of(value, curves_end(curves)));
+}
+
+const SourceCurve *curves_find_source(const Curves *curves, const char *name) {
+    int32_t count = curves->sources.count;
+    for (int32_t tried = 0; tried < count; tried++) {
+        const SourceCurve *source = &curves->sources.items[(curves->next_source + tried) % count];
+        if (strcmp(source->name, name) == 0)
+            return source;
+    }
+    return NULL;
+}
+
+// NULL if there is no room for another.
+static SourceCurve *take_source(Curves *curves, const char *name) {
+    const SourceCurve *known = curves_find_source(curves, name);
+    int32_t index = known ? (int32_t)(known - curves->sources.items) : curves->sources.count;
+    if (index == CURVE_MAX_SOURCES) {
+        curves->lacks_sources = true;
+        return NULL;
+    }
+    if (!known) {
+        SourceCurve source = {.name = pool_copy_text(&curves->pool, name)};
+        if (!source.name || !ARRAY_PUSH(&curves->pool, &curves->sources, source))
+            return NULL;
+    }
+    curves->next_source = index + 1;
+    return &curves->sources.items[index];
+}
+
+static SourceCurve *take_evaluated_source(Curves *curves, const char *name) {
+    SourceCurve *source = take_source(curves, name);
+    if (source && !source->points && curves->source_lines < CURVE_MAX_LINES) {
+        source->points = POOL_NEW(&curves->pool, CurvePoint, CURVE_POINTS);
+        curves->source_lines += source->points != NULL;
+    }
+    return source;
+}
+
+static void add_sources(Curves *curves, const StepMetrics *metrics) {
+    for (int32_t index = 0; index < metrics->source_count; index++) {
+        SourceCurve *source = take_source(curves, metrics->sources[index].name);
+        if (!source)
+            continue;
+        source->last_step = metrics->step;
+        source->tokens = metrics->sources[index].tokens;
+        source->epochs = metrics->sources[index].epochs;
     }
 }
 
-// A value beyond a float's range counts as not finite, since it could overflow sums and axes.
-static void add_value(Curves *curves, CurveKind kind, int64_t step, double value) {
-    CurvePoint *point =
-        &curves->points[kind][(step - curves->first_step) / curves->steps_per_point];
-    if (fabs(value) <= FLT_MAX)
-        *point = join(*point, (CurvePoint){1, 0, (double)step, value, value, value});
-    else
-        point->not_finite++;
+static void add_initial_evaluation(Curves *curves, const StepMetrics *metrics) {
+    curves->has_initial_eval_loss = true;
+    curves->initial_eval_loss = metrics->initial_eval_loss;
+    for (int32_t index = 0; index < metrics->eval_loss_count; index++) {
+        const NamedLoss *named = &metrics->initial_eval_losses[index];
+        SourceCurve *source = take_evaluated_source(curves, named->name);
+        if (!source)
+            continue;
+        source->has_initial_loss = true;
+        source->initial_loss = named->loss;
+    }
+}
+
+static void add_evaluation(Curves *curves, const StepMetrics *metrics) {
+    double loss = metrics->eval_loss;
+    add_value(curves, curves->points[CURVE_EVAL_LOSS], loss);
+    curves->evaluated = true;
+    curves->eval_loss = loss;
+    if (isfinite(loss) && (curves->best_step == 0 || loss < curves->best_loss)) {
+        curves->best_step = metrics->step;
+        curves->best_loss = loss;
+    }
+    for (int32_t index = 0; index < metrics->eval_loss_count; index++) {
+        SourceCurve *source = take_evaluated_source(curves, metrics->eval_losses[index].name);
+        if (!source)
+            continue;
+        source->evaluated = true;
+        source->loss = metrics->eval_losses[index].loss;
+        if (source->points)
+            add_value(curves, source->points, source->loss);
+    }
 }
 
 void curves_add(Curves *curves, const StepMetrics *metrics) {
-    int64_t step = metrics->step;
     if (curves->steps_per_point == 0) {
-        curves->first_step = step;
+        curves->first_step = metrics->step;
         curves->steps_per_point = 1;
     }
-    while ((step - curves->first_step) / curves->steps_per_point >= CURVE_POINTS)
+    while ((metrics->step - curves->first_step) / curves->steps_per_point >= CURVE_POINTS)
         halve(curves);
-    add_value(curves, CURVE_LOSS, step, metrics->outcome.loss);
-    add_value(curves, CURVE_NORM, step, metrics->outcome.gradient_norm);
-    add_value(curves, CURVE_SPEED, step, (double)metrics->input_tokens / metrics->seconds);
-    add_value(curves, CURVE_LEARNING_RATE, step, metrics->learning_rate);
-    if (metrics->has_initial_eval_loss) {
-        curves->has_initial_eval_loss = true;
-        curves->initial_eval_loss = metrics->initial_eval_loss;
-    }
-    if (metrics->evaluated) {
-        add_value(curves, CURVE_EVAL_LOSS, step, metrics->eval_loss);
-        curves->evaluated = true;
-        curves->eval_loss = metrics->eval_loss;
-    }
+    if (metrics->begins_phase && curves->last.step > 0 && curves->phase_count < CURVE_MAX_PHASES)
+        curves->phases[curves->phase_count++] = curves_end(curves);
     curves->seconds += metrics->seconds;
     curves->tokens += metrics->tokens;
+    curves->input_tokens += metrics->input_tokens;
     curves->peak_memory = size_max(curves->peak_memory, metrics->peak_memory);
     curves->last = *metrics;
+    curves->last.sources = NULL;
+    curves->last.eval_losses = curves->last.initial_eval_losses = NULL;
+    curves->last.source_count = curves->last.eval_loss_count = 0;
+
+    add_value(curves, curves->points[CURVE_LOSS], metrics->outcome.loss);
+    add_value(curves, curves->points[CURVE_NORM], metrics->outcome.gradient_norm);
+    add_value(curves, curves->points[CURVE_SPEED],
+              (double)metrics->input_tokens / metrics->seconds);
+    add_value(curves, curves->points[CURVE_LEARNING_RATE], metrics->learning_rate);
+    add_sources(curves, metrics);
+    if (metrics->has_initial_eval_loss)
+        add_initial_evaluation(curves, metrics);
+    if (metrics->evaluated)
+        add_evaluation(curves, metrics);
 }
 
-typedef struct {
-    FILE *out;
-    const Curves *curves;
-    Axis x, y;
-} Plot;
-
-static CurvePoint whole_curve(const Curves *curves, CurveKind kind) {
-    CurvePoint whole = {0};
-    for (int32_t at = 0; at < CURVE_POINTS; at++)
-        whole = join(whole, curves->points[kind][at]);
-    return whole;
+void curves_free(Curves *curves) {
+    pool_free(&curves->pool);
 }
 
-static double mean_step(const CurvePoint *point) {
-    return point->step_sum / (double)point->count;
-}
-
-static double mean(const CurvePoint *point) {
-    return point->sum / (double)point->count;
-}
-
-static void put_vertex(const Plot *plot, bool first, const CurvePoint *point, double value) {
-    fprintf(plot->out, "%c%.1f %.0f", first ? 'M' : 'L', chart_x(plot->x, mean_step(point)),
-            chart_y(plot->y, value));
-}
-
-// Draws consecutive points. The closing "h0" makes a lone point visible.
-static void draw_stretch(const Plot *plot, int32_t colour, const CurvePoint *points,
-                         int32_t count) {
-    if (plot->curves->steps_per_point > 1) {
-        fprintf(plot->out, "<path class=\"band c%d\" d=\"", colour);
-        for (int32_t at = 0; at < count; at++)
-            put_vertex(plot, at == 0, &points[at], points[at].most);
-        for (int32_t at = count - 1; at >= 0; at--)
-            put_vertex(plot, false, &points[at], points[at].least);
-        fputs("Z\"/>\n", plot->out);
-    }
-    fprintf(plot->out, "<path class=\"curve%s c%d\" d=\"", count == 1 ? " lone" : "", colour);
-    for (int32_t at = 0; at < count; at++)
-        put_vertex(plot, at == 0, &points[at], mean(&points[at]));
-    fputs("h0\"/>\n", plot->out);
-}
-
-static void draw_line(const Plot *plot, CurveKind kind) {
-    const CurvePoint *points = plot->curves->points[kind];
-    for (int32_t begin = 0, end = 0; begin < CURVE_POINTS; begin = end + 1) {
-        for (end = begin; end < CURVE_POINTS && points[end].count > 0;)
-            end++;
-        if (end > begin)
-            draw_stretch(plot, styles[kind].colour, points + begin, end - begin);
-    }
-}
-
-// Under each point lies a strip whose tooltip is its value, and a mark if any was not finite.
-static void draw_strips(const Plot *plot, CurveKind kind) {
-    const Curves *curves = plot->curves;
-    for (int32_t at = 0; at < CURVE_POINTS; at++) {
-        const CurvePoint *point = &curves->points[kind][at];
-        if (point->count + point->not_finite == 0)
-            continue;
-        int64_t first = curves->first_step + at * curves->steps_per_point;
-        int64_t last = size_min(first + curves->steps_per_point - 1, curves->last.step);
-        double left = chart_x(plot->x, (double)first - 0.5);
-        double width = chart_x(plot->x, (double)last + 0.5) - left;
-        if (point->not_finite > 0)
-            fprintf(plot->out, "<path class=\"c%d\" d=\"M%.1f %dh%.1fv-30H%.1fZ\"/>",
-                    COLOUR_NOT_FINITE, left, CHART_HEIGHT, width, left);
-        fprintf(plot->out, "<rect x=\"%.1f\" width=\"%.1f\" height=\"%d\"><title>step %" PRId64,
-                left, width, CHART_HEIGHT, first);
-        if (last > first)
-            fprintf(plot->out, " to %" PRId64, last);
-        fprintf(plot->out, ": %s</title></rect>\n",
-                axis_text(styles[kind].unit, point->count ? mean(point) : NAN).text);
-    }
-}
-
-// A point for the eval loss before training, which is empty if there is none.
-static CurvePoint initial_point(const Curves *curves) {
-    double loss = curves->initial_eval_loss;
-    bool drawn = curves->has_initial_eval_loss && fabs(loss) <= FLT_MAX;
-    return drawn ? (CurvePoint){1, 0, 0, loss, loss, loss} : (CurvePoint){0};
-}
-
-static void draw_dot(const Plot *plot, CurveKind kind, CurvePoint point) {
-    if (point.count > 0)
-        fprintf(plot->out,
-                "<circle class=\"c%d\" cx=\"%.2f%%\" cy=\"%.1f%%\" r=\"3.5\">"
-                "<title>%s, step %.0f: %s</title></circle>\n",
-                styles[kind].colour, 100 * axis_fraction(plot->x, mean_step(&point)),
-                100 - 100 * axis_fraction(plot->y, mean(&point)), styles[kind].name,
-                mean_step(&point), axis_text(styles[kind].unit, mean(&point)).text);
-}
-
-// Dots go outside the drawing, which would stretch them.
-static void draw_evaluations(const Plot *plot) {
-    const Curves *curves = plot->curves;
-    if (curves->best_step >= curves->first_step) {
-        double at = 100 * axis_fraction(plot->x, (double)curves->best_step);
-        fprintf(plot->out, "<line class=\"mark\" x1=\"%.2f%%\" x2=\"%.2f%%\" y2=\"100%%\"/>\n", at,
-                at);
-    }
-    draw_dot(plot, CURVE_EVAL_LOSS, initial_point(curves));
-    for (int32_t at = 0; at < CURVE_POINTS; at++)
-        draw_dot(plot, CURVE_EVAL_LOSS, curves->points[CURVE_EVAL_LOSS][at]);
-}
-
-static void draw_section(FILE *out, const Curves *curves, CurveKind kind) {
-    bool with_eval = kind == CURVE_LOSS && (curves->evaluated || curves->has_initial_eval_loss);
-    CurvePoint whole = whole_curve(curves, kind);
-    if (with_eval)
-        whole = join(join(whole, initial_point(curves)), whole_curve(curves, CURVE_EVAL_LOSS));
-    int64_t first_step = curves->has_initial_eval_loss ? 0 : curves->first_step;
-    Plot plot = {
-        .out = out,
-        .curves = curves,
-        .x = {AXIS_COUNT, (double)first_step - 0.5, (double)curves->last.step + 0.5},
-        .y = axis_around(styles[kind].unit, kind == CURVE_LOSS ? whole.least : 0, whole.most),
-    };
-    fprintf(out, "<section id=\"%s\">\n<h2>%s</h2>\n", styles[kind].id, styles[kind].title);
-    if (curves->steps_per_point > 1)
-        fprintf(out,
-                "<p>The line is the mean of %" PRId64 " steps, and the band their range.</p>\n",
-                curves->steps_per_point);
-    chart_begin(out, styles[kind].title, kind == CURVE_LOSS ? 240 : 130, plot.x);
-    chart_add_scale(out, plot.y);
-    chart_begin_drawing(out);
-    draw_line(&plot, kind);
-    draw_strips(&plot, kind);
-    chart_end_drawing(out);
-    if (with_eval)
-        draw_evaluations(&plot);
-    chart_begin_legend(out);
-    chart_add_key(out, styles[kind].colour, styles[kind].name, "");
-    if (with_eval)
-        chart_add_key(out, styles[CURVE_EVAL_LOSS].colour, styles[CURVE_EVAL_LOSS].name, "");
-    if (with_eval && curves->best_step > 0) {
-        char step[32];
-        snprintf(step, sizeof step, "%" PRId64, curves->best_step);
-        chart_add_key(out, COLOUR_BEST, "best step", step);
-    }
-    if (whole.not_finite > 0)
-        chart_add_key(out, COLOUR_NOT_FINITE, "not finite",
-                      axis_text(AXIS_COUNT, (double)whole.not_finite).text);
-    fputs("</ul>\n</section>\n", out);
-}
-
-void curves_draw(FILE *out, const Curves *curves) {
-    if (curves->steps_per_point == 0)
-        return;
-    draw_section(out, curves, CURVE_LOSS);
-    draw_section(out, curves, CURVE_LEARNING_RATE);
-    draw_section(out, curves, CURVE_NORM);
-    draw_section(out, curves, CURVE_SPEED);
+Status curves_read(Curves *curves, const char *path, int64_t *skipped_lines, Error *error) {
+    MetricsWalk walk = {path, .error = error};
+    int64_t steps = 0;
+    for (; metrics_next(&walk); steps++)
+        curves_add(curves, &walk.metrics);
+    *skipped_lines = walk.lines - steps;
+    TRY(walk.status);
+    return POOL_STATUS(&curves->pool, error);
 }

@@ -4,6 +4,7 @@
 #include "base/pulse.h"
 #include "base/text.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -31,28 +32,27 @@ static void close_walk(MetricsWalk *walk) {
 }
 
 // Reads up to a newline, and puts a NUL after it. A line that is too long loses its end, and one
-// with a NUL in it ends there.
+// with a NUL in it ends there. Carriage returns, which a copy may have gained, are left out.
 static bool read_line(MetricsWalk *walk) {
     Bytes *line = &walk->line;
     line->count = 0;
-    bool keeps = true;
+    bool keeps = true, blank = true;
     int byte = 0;
-    for (int64_t passed = 0; byte != '\n'; passed++) {
-        byte = getc_unlocked(walk->file);
-        if (byte == EOF)
-            return false;
+    for (int64_t passed = 0; byte != '\n' && (byte = getc_unlocked(walk->file)) != EOF; passed++) {
         if (passed % (1 << 20) == 0)
             pulse_beat();
         if (!ARRAY_RESERVE(&walk->pool, line, 2)) {
             walk->status = FAIL_NO_MEMORY(walk->error);
             return false;
         }
+        blank = blank && isspace(byte);
         keeps = keeps && byte != '\0' && line->count < LONGEST_LINE;
-        if (keeps)
+        if (keeps && byte != '\r')
             line->items[line->count++] = (char)byte;
+        line->items[line->count] = '\0';
     }
-    line->items[line->count] = '\0';
-    return true;
+    walk->lines += !blank;
+    return byte == '\n';
 }
 
 // Finds the next line whose step is later than the one before, and at most `last_step`. It passes
@@ -200,7 +200,10 @@ static double real_of(const json_t *object, const char *name) {
 
 // The count is clamped, so that the sum over all steps cannot overflow.
 static int64_t count_of(const json_t *object, const char *name, int64_t most) {
-    return size_max(0, size_min(json_integer_value(json_object_get(object, name)), most));
+    const json_t *value = json_object_get(object, name);
+    int64_t count = json_is_integer(value) ? json_integer_value(value)
+                                           : (int64_t)fmin(fmax(0, json_real_value(value)), 0x1p62);
+    return size_max(0, size_min(count, most));
 }
 
 // Lines from before there was `input_tokens` have only the targets.
@@ -216,7 +219,7 @@ static StepMetrics from_json(int64_t step, const json_t *object) {
         .epoch = fmax(0, real_of(object, "epoch")),
         .tokens = tokens,
         .input_tokens = size_max(tokens, count_of(object, "input_tokens", UINT32_MAX)),
-        .seconds = fmax(0, real_of(object, "step_seconds")),
+        .seconds = fmin(fmax(0, real_of(object, "step_seconds")), UINT32_MAX),
         .peak_memory = count_of(object, "peak_rss_bytes", INT64_MAX),
         .scaled = json_object_get(object, "loss_scale") != NULL,
         .evaluated = json_object_get(object, "eval_loss") != NULL,

@@ -55,7 +55,8 @@ typedef struct {
     StepMetrics metrics; // of the current step, as are its arrays; a null is read as NaN
     Status status;
     FILE *file;
-    int64_t step; // of the latest whole line
+    int64_t step;  // of the latest whole line
+    int64_t lines; // so far, the damaged ones included and blank ones not
     Pool pool;
     Bytes line;
     json_t *object; // that line's, which owns the names

@@ -11,25 +11,49 @@ static double wall_time(void) {
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
+typedef struct {
+    Scalar items[16 + 3 * METRICS_MAX_SOURCES];
+    int32_t count;
+} Scalars;
+
+static void add(Scalars *scalars, const char *tag, const char *path, double value) {
+    if (scalars->count < COUNT_OF(scalars->items))
+        scalars->items[scalars->count++] = (Scalar){tag, value, path};
+}
+
+static void add_losses(Scalars *scalars, double loss, const NamedLoss *losses, int32_t count) {
+    add(scalars, "eval/loss", NULL, loss);
+    for (int32_t index = 0; index < count; index++)
+        add(scalars, "eval/loss", losses[index].name, losses[index].loss);
+}
+
 static Status append_event(File *events, const StepMetrics *metrics, double time, Error *error) {
-    if (metrics->has_initial_eval_loss)
-        TRY(tensorboard_append(events, 0, time - metrics->seconds,
-                               &(Scalar){"eval/loss", metrics->initial_eval_loss}, 1, error));
-    Scalar scalars[TENSORBOARD_MAX_SCALARS];
-    int32_t count = 0;
-    scalars[count++] = (Scalar){"train/loss", metrics->outcome.loss};
-    scalars[count++] = (Scalar){"train/grad_norm", metrics->outcome.gradient_norm};
-    scalars[count++] = (Scalar){"train/lr", metrics->learning_rate};
-    scalars[count++] =
-        (Scalar){"system/tokens_per_second", (double)metrics->tokens / metrics->seconds};
-    scalars[count++] = (Scalar){"system/peak_rss_bytes", (double)metrics->peak_memory};
+    Scalars scalars;
+    scalars.count = 0;
+    if (metrics->has_initial_eval_loss) {
+        add_losses(&scalars, metrics->initial_eval_loss, metrics->initial_eval_losses,
+                   metrics->eval_loss_count);
+        TRY(tensorboard_append(events, 0, time - metrics->seconds, scalars.items, scalars.count,
+                               error));
+        scalars.count = 0;
+    }
+    add(&scalars, "train/loss", NULL, metrics->outcome.loss);
+    add(&scalars, "train/grad_norm", NULL, metrics->outcome.gradient_norm);
+    add(&scalars, "train/lr", NULL, metrics->learning_rate);
+    add(&scalars, "system/tokens_per_second", NULL, (double)metrics->tokens / metrics->seconds);
+    add(&scalars, "system/peak_rss_bytes", NULL, (double)metrics->peak_memory);
     if (metrics->epoch > 0)
-        scalars[count++] = (Scalar){"train/epoch", metrics->epoch};
+        add(&scalars, "train/epoch", NULL, metrics->epoch);
     if (metrics->scaled)
-        scalars[count++] = (Scalar){"train/loss_scale", metrics->outcome.loss_scale};
+        add(&scalars, "train/loss_scale", NULL, metrics->outcome.loss_scale);
     if (metrics->evaluated)
-        scalars[count++] = (Scalar){"eval/loss", metrics->eval_loss};
-    return tensorboard_append(events, metrics->step, time, scalars, count, error);
+        add_losses(&scalars, metrics->eval_loss, metrics->eval_losses, metrics->eval_loss_count);
+    for (int32_t index = 0; index < metrics->source_count; index++) {
+        const SourceUse *use = &metrics->sources[index];
+        add(&scalars, "source_tokens", use->name, (double)use->tokens);
+        add(&scalars, "source_epochs", use->name, use->epochs);
+    }
+    return tensorboard_append(events, metrics->step, time, scalars.items, scalars.count, error);
 }
 
 static void give_up_events(Plots *plots, const Error *cause) {
@@ -54,6 +78,7 @@ static Status open_events(Plots *plots, const char *metrics_path, Error *error) 
 static Status write_report(const Plots *plots, Error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, plots->options.out, REPORT_NAME, error));
+    TRY(POOL_STATUS(&plots->curves->pool, error));
     plots->curves->best_step = plots->evaluations->best_step;
     plots->curves->best_loss = plots->evaluations->best_loss;
     return report_page_write(path, &plots->options, plots->plan, plots->curves, error);
@@ -73,12 +98,12 @@ void plots_open(Plots *plots, const char *metrics_path) {
     plots_close(plots);
     Error cause;
     Curves *curves = POOL_NEW(&plots->pool, Curves, 1);
-    MetricsWalk walk = {metrics_path, .error = &cause};
-    while (curves && metrics_next(&walk))
-        curves_add(curves, &walk.metrics);
-    if (!curves || walk.status != STATUS_OK) {
+    int64_t skipped_lines = 0;
+    if (!curves || curves_read(curves, metrics_path, &skipped_lines, &cause) != STATUS_OK) {
         progress_note(plots->progress, "Going on without plots: %s",
                       curves ? cause.message : "out of memory");
+        if (curves)
+            curves_free(curves);
         return;
     }
     plots->curves = curves;
@@ -109,6 +134,8 @@ void plots_flush(Plots *plots) {
 void plots_close(Plots *plots) {
     update_report(plots);
     file_close(&plots->events);
+    if (plots->curves)
+        curves_free(plots->curves);
     pool_free(&plots->pool);
     *plots = (Plots){.options = plots->options,
                      .plan = plots->plan,

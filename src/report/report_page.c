@@ -4,10 +4,16 @@
 #include "base/path.h"
 #include "options/table.h"
 #include "report/chart.h"
+#include "report/curve_plots.h"
 #include "report/page.h"
 #include "report/plan_plots.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+
+#define OPTIONS_OPENING "<!-- The run's options: "
+
+enum { LARGEST_PAGE = 64 << 20 };
 
 static void put_total(FILE *out, const char *label, ShortText figure) {
     fprintf(out, "<div><dt>%s</dt><dd>%s</dd></div>\n", label, figure.text);
@@ -86,6 +92,51 @@ static void put_options(FILE *out, const Options *options) {
     fputs("</dl>\n</section>\n", out);
 }
 
+// They go in a comment, which no value can end, as JSON allows angle brackets to be escaped.
+static Status store_options(FILE *out, const Options *options, Error *error) {
+    json_t *object = options_to_json(options);
+    if (!options_given(options, "memory-limit"))
+        json_object_del(object, "memory_limit");
+    char *text = object ? json_print(object, 0) : NULL;
+    json_decref(object);
+    if (!text)
+        return FAIL_NO_MEMORY(error);
+    fputs(OPTIONS_OPENING, out);
+    for (const char *at = text; *at; at++) {
+        if (*at == '<' || *at == '>')
+            fprintf(out, "\\u%04x", (unsigned)*at);
+        else
+            fputc(*at, out);
+    }
+    fputs(" -->\n", out);
+    free(text);
+    return STATUS_OK;
+}
+
+static Status parse_options(const char *page, const char *path, Options *options, Error *error) {
+    const char *begin = strstr(page, OPTIONS_OPENING);
+    const char *end = begin ? strstr(begin + strlen(OPTIONS_OPENING), " -->") : NULL;
+    if (!end)
+        return FAIL(error, STATUS_BAD_INPUT, "%s does not record a run's options", path);
+    begin += strlen(OPTIONS_OPENING);
+    json_t *object = NULL;
+    TRY(json_parse(begin, end - begin, path, 0, &object, error));
+    Status status = options_from_json(options, object, error);
+    json_decref(object);
+    return status;
+}
+
+Status report_page_read_options(const char *path, Options *options, Error *error) {
+    Pool pool = {0};
+    char *page = NULL;
+    int64_t size = 0;
+    Status status = file_read_whole(&pool, path, LARGEST_PAGE, &page, &size, error);
+    if (status == STATUS_OK)
+        status = parse_options(page, path, options, error);
+    pool_free(&pool);
+    return status;
+}
+
 static bool is_within_input(const char *path, const Options *options) {
     const char *inputs[] = {options->model, options->tokenizer, options->config};
     for (int32_t index = 0; index < COUNT_OF(inputs); index++)
@@ -95,7 +146,7 @@ static bool is_within_input(const char *path, const Options *options) {
 }
 
 // A run's report holds curves, which a plan's page lacks and a finished run never draws again.
-static Status refuse_runs_report(const char *path, Error *error) {
+Status report_page_refuse_runs_report(const char *path, Error *error) {
     char folder[PATH_MAX], report[PATH_MAX];
     path_parent(folder, path);
     TRY(path_join(report, folder, REPORT_NAME, error));
@@ -118,17 +169,19 @@ Status report_page_write(const char *path, const Options *options, const Plan *p
     TRY(refuse_data(path, &options->data, error));
     TRY(refuse_data(path, &options->eval_data, error));
     if (!curves && !options->overwrite)
-        TRY(refuse_runs_report(path, error));
+        TRY(report_page_refuse_runs_report(path, error));
     // A run's --overwrite is about the run; the user did not name this file.
     bool overwrite = !curves && options->overwrite && !is_within_input(path, options);
     Page page;
-    TRY(page_begin(&page, options->model, error));
+    TRY(page_begin(&page, PAGE_OF_ONE, options->model, error));
     if (curves) {
         put_run_totals(page.out, options, curves);
-        curves_draw(page.out, curves);
+        curve_plots_draw(page.out, curves);
     }
     put_plan_totals(page.out, plan);
     Status status = plan_plots_draw(page.out, plan, error);
     put_options(page.out, options);
+    if (status == STATUS_OK && curves)
+        status = store_options(page.out, options, error);
     return page_end(&page, status, path, overwrite, error);
 }

@@ -11,3 +11,10 @@
 // `plan` was given --overwrite.
 Status report_page_write(const char *path, const Options *options, const Plan *plan,
                          const Curves *curves, Error *error);
+
+// Reads the options that a run's report records, which a run has before its first checkpoint. Give
+// zeroed options, and call options_free whatever the status.
+Status report_page_read_options(const char *path, Options *options, Error *error);
+
+// Fails if the path is that of a run's own report, which only --overwrite may replace.
+Status report_page_refuse_runs_report(const char *path, Error *error);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #define NAME_PREFIX "events.out.tfevents."
@@ -27,19 +28,20 @@ enum {
 enum { SESSION_START = 1 };
 enum { FIRST_TIME_OFFSET = 8 + 4 + 1 }; // after a length, its checksum and a key
 
+// A failure to grow shows in the pool.
 typedef struct {
-    size_t size;
-    uint8_t bytes[TENSORBOARD_MAX_SCALARS * (TENSORBOARD_MAX_TAG + 9) + 64];
+    Pool *pool;
+    Bytes bytes;
 } Message;
 
-static void put_bytes(Message *message, const void *bytes, size_t size) {
-    memcpy(message->bytes + message->size, bytes, size);
-    message->size += size;
+static void put_bytes(Message *message, const void *bytes, int64_t size) {
+    if (size > 0)
+        bytes_append(message->pool, &message->bytes, bytes, size);
 }
 
 static void put_fixed(Message *message, uint64_t value, int32_t size) {
     for (int32_t index = 0; index < size; index++)
-        message->bytes[message->size++] = (uint8_t)(value >> 8 * index);
+        ARRAY_PUSH(message->pool, &message->bytes, (char)(value >> 8 * index));
 }
 
 static void put_varint(Message *message, uint64_t value) {
@@ -48,17 +50,17 @@ static void put_varint(Message *message, uint64_t value) {
     put_fixed(message, value, 1);
 }
 
-static void put_field(Message *message, uint64_t key, const void *bytes, size_t size) {
+static void put_field(Message *message, uint64_t key, const void *bytes, int64_t size) {
     put_varint(message, key);
-    put_varint(message, size);
+    put_varint(message, (uint64_t)size);
     put_bytes(message, bytes, size);
 }
 
 // Returns the masked CRC-32C that TensorFlow's records use.
 static uint32_t checksum(const Message *message) {
     uint32_t crc = UINT32_MAX;
-    for (size_t index = 0; index < message->size; index++) {
-        crc ^= message->bytes[index];
+    for (int32_t index = 0; index < message->bytes.count; index++) {
+        crc ^= (uint8_t)message->bytes.items[index];
         for (int32_t bit = 0; bit < 8; bit++)
             crc = crc >> 1 ^ (crc & 1) * 0x82f63b78U;
     }
@@ -67,41 +69,54 @@ static uint32_t checksum(const Message *message) {
 }
 
 static void put_event(Message *records, int64_t step, double time, uint64_t key,
-                      const void *content, size_t size) {
+                      const void *content, int64_t size) {
     uint64_t time_bits;
     memcpy(&time_bits, &time, sizeof time_bits);
-    Message event = {0};
+    Message event = {.pool = records->pool};
     put_varint(&event, EVENT_WALL_TIME);
     put_fixed(&event, time_bits, 8);
     put_varint(&event, EVENT_STEP);
     put_varint(&event, (uint64_t)step);
     put_field(&event, key, content, size);
 
-    Message length = {0};
-    put_fixed(&length, event.size, 8);
-    put_bytes(records, length.bytes, length.size);
+    Message length = {.pool = records->pool};
+    put_fixed(&length, (uint64_t)event.bytes.count, 8);
+    put_bytes(records, length.bytes.items, length.bytes.count);
     put_fixed(records, checksum(&length), 4);
-    put_bytes(records, event.bytes, event.size);
+    put_bytes(records, event.bytes.items, event.bytes.count);
     put_fixed(records, checksum(&event), 4);
 }
 
 // A session that starts at step 0 makes a running TensorBoard forget what it read before.
-static Message opening_records(double time) {
+static Bytes opening_records(Pool *pool, double time) {
     static const char version[] = "brain.Event:2";
     static const uint8_t start[] = {SESSION_STATUS, SESSION_START};
-    Message records = {0};
-    put_event(&records, 0, time, EVENT_FILE_VERSION, version, strlen(version));
+    Message records = {.pool = pool};
+    put_event(&records, 0, time, EVENT_FILE_VERSION, version, sizeof version - 1);
     put_event(&records, 0, time, EVENT_SESSION_LOG, start, sizeof start);
-    return records;
+    return records.bytes;
 }
 
 // The name is no proof: other writers end it with the host's name, which may be "shardline".
-static bool opens_like_ours(const char *path) {
-    Message found = {.size = opening_records(0).size};
-    bool read = file_read_start(path, found.bytes, (int64_t)found.size, IGNORED_ERROR) == STATUS_OK;
+static Status check_if_ours(const char *path, bool *ours, Error *error) {
+    char found[128] = ""; // longer than the opening records
+    bool read = file_read_start(path, found, sizeof found, IGNORED_ERROR) == STATUS_OK;
     double time;
-    memcpy(&time, found.bytes + FIRST_TIME_OFFSET, sizeof time);
-    return read && memcmp(found.bytes, opening_records(time).bytes, found.size) == 0;
+    memcpy(&time, found + FIRST_TIME_OFFSET, sizeof time);
+    Pool pool = {0};
+    Bytes records = opening_records(&pool, time);
+    Status status = POOL_STATUS(&pool, error);
+    *ours = status == STATUS_OK && read && memcmp(found, records.items, (size_t)records.count) == 0;
+    pool_free(&pool);
+    return status;
+}
+
+// Frees the pool that the records are in.
+static Status append_records(File *file, Pool *pool, Bytes records, Error *error) {
+    Status status = pool->failed ? FAIL_NO_MEMORY(error)
+                                 : file_append(file, records.items, records.count, error);
+    pool_free(pool);
+    return status;
 }
 
 // A running TensorBoard reads no further once a file that it has seen is gone, so ours are emptied
@@ -113,9 +128,10 @@ static Status retire(const char *path, const char *name, int64_t *seconds, Error
     int64_t named = strtoll(name + strlen(NAME_PREFIX), &suffix, 10);
     if (named >= *seconds && named < LAST_SECOND)
         *seconds = named + 1;
-    if (strcmp(suffix, NAME_SUFFIX) != 0 || !opens_like_ours(path))
-        return STATUS_OK;
-    return file_write_whole(path, "", 0, error);
+    bool ours = false;
+    if (strcmp(suffix, NAME_SUFFIX) == 0)
+        TRY(check_if_ours(path, &ours, error));
+    return ours ? file_write_whole(path, "", 0, error) : STATUS_OK;
 }
 
 Status tensorboard_create(File *file, const char *folder, double now, Error *error) {
@@ -130,25 +146,26 @@ Status tensorboard_create(File *file, const char *folder, double now, Error *err
     char path[PATH_MAX];
     TRY(path_format(path, error, "%s/" NAME_PREFIX "%010" PRId64 NAME_SUFFIX, folder, seconds));
     TRY(file_create(file, path, error));
-    Message records = opening_records(now);
-    TRY(file_append(file, records.bytes, (int64_t)records.size, error));
+    Pool pool = {0};
+    TRY(append_records(file, &pool, opening_records(&pool, now), error));
     return file_commit(file, error);
 }
 
 Status tensorboard_append(File *file, int64_t step, double time, const Scalar *scalars,
                           int32_t count, Error *error) {
-    Message summary = {0};
-    for (int32_t index = 0; index < count; index++) {
-        const char *tag = scalars[index].tag;
-        if (index >= TENSORBOARD_MAX_SCALARS || strlen(tag) > TENSORBOARD_MAX_TAG)
-            return FAIL(error, STATUS_FAILED, "an event has no room for %s", tag);
-        Message value = {0};
-        put_field(&value, VALUE_TAG, tag, strlen(tag));
+    Pool pool = {0};
+    Message summary = {.pool = &pool}, value = {.pool = &pool}, record = {.pool = &pool};
+    for (const Scalar *scalar = scalars; scalar < scalars + count; scalar++) {
+        char tag[PATH_MAX + 64];
+        int length = snprintf(tag, 64, "%.60s%s", scalar->tag, scalar->path ? "/" : "");
+        if (scalar->path) // a tag must be UTF-8
+            text_escape(tag + length, PATH_MAX, scalar->path);
+        value.bytes.count = 0;
+        put_field(&value, VALUE_TAG, tag, (int64_t)strlen(tag));
         put_varint(&value, VALUE_SIMPLE);
-        put_fixed(&value, float_bits((float)scalars[index].value), 4);
-        put_field(&summary, SUMMARY_VALUE, value.bytes, value.size);
+        put_fixed(&value, float_bits((float)scalar->value), 4);
+        put_field(&summary, SUMMARY_VALUE, value.bytes.items, value.bytes.count);
     }
-    Message record = {0};
-    put_event(&record, step, time, EVENT_SUMMARY, summary.bytes, summary.size);
-    return file_append(file, record.bytes, (int64_t)record.size, error);
+    put_event(&record, step, time, EVENT_SUMMARY, summary.bytes.items, summary.bytes.count);
+    return append_records(file, &pool, record.bytes, error);
 }

@@ -3,11 +3,10 @@
 
 #include "base/file.h"
 
-enum { TENSORBOARD_MAX_SCALARS = 16, TENSORBOARD_MAX_TAG = 63 };
-
 typedef struct {
     const char *tag;
-    double value; // stored as a float
+    double value;     // stored as a float
+    const char *path; // any bytes, which follow the tag after a slash; or NULL
 } Scalar;
 
 // Starts a file in `folder`, which is made if need be, and empties those that this function made

@@ -4,12 +4,12 @@ import json
 import math
 import re
 import shutil
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from harness import programs
 from harness.files import write_json
+from harness.pages import HEIGHT, Page
 from harness.programs import shardline
 from harness.runs import LLAMA_405B
 from tensorboard.backend.event_processing import plugin_event_accumulator
@@ -28,49 +28,6 @@ TAGS = {
     "system/tokens_per_second": "tokens_per_second",
     "system/peak_rss_bytes": "peak_rss_bytes",
 }
-HARMLESS_TAGS = (
-    "html|head|meta|style|title|body|h1|h2|p|section|dl|div|dt|dd|ul|li|b"
-    "|svg|g|line|text|path|rect|circle"
-)
-HEIGHT = 1000  # of every drawing
-
-
-class Page(HTMLParser):
-    """A page's elements, as dicts of their attributes, `tag`, `section` and `text`.
-
-    Reading one checks that its tags nest, and that it refers to nothing outside itself.
-    """
-
-    def __init__(self, path):
-        super().__init__()
-        self.elements, self.unclosed = [], []
-        self.feed(path.read_text(encoding="utf-8"))
-        assert not self.unclosed
-        assert not re.search(r"url\(|@import", self.find("style")[0]["text"])
-
-    def handle_starttag(self, tag, attributes):
-        assert re.fullmatch(HARMLESS_TAGS, tag)
-        for name, value in attributes:
-            assert not re.search("href|src|style|^on", name)
-            assert not re.search("nan|inf|//", value)
-        element = dict(attributes, tag=tag, text="")
-        element["section"] = next((each["id"] for each in self.unclosed if "id" in each), None)
-        self.elements.append(element)
-        if tag != "meta":
-            self.unclosed.append(element)
-
-    def handle_endtag(self, tag):
-        assert self.unclosed.pop()["tag"] == tag
-
-    def handle_data(self, data):
-        for element in self.unclosed[-2:]:
-            element["text"] += data
-
-    def find(self, tag, section=None):
-        return [e for e in self.elements if e["tag"] == tag and section in (None, e["section"])]
-
-    def texts(self, tag, section=None):
-        return [element["text"] for element in self.find(tag, section)]
 
 
 def heights(path):
@@ -203,6 +160,41 @@ def test_a_long_history_is_thinned_and_keeps_its_spike(job, tmp_path):
     assert strips[-1].startswith("step 897 to 900")
     band = page.find("path", "loss")[0]
     assert min(int(y) for y in re.findall(r" (\d+)", band["d"])) < HEIGHT / 10
+
+
+def test_sources_and_phases_are_in_the_report_and_the_events(job, tmp_path):
+    out, web, code = tmp_path / "run", "<b>web</b>/" + "w" * 200, 'co"de'
+    rows = programs.train(out, **job, stop_after=4).metrics
+    for step, row in enumerate(rows, 1):
+        names = [web] if step < 3 else [code]
+        row["sources"] = {name: {"tokens": 100 * step, "epochs": step / 4} for name in names}
+        if step % 2 == 0:
+            row |= {"eval_loss": 5.0, "eval_losses": {web: 9 - step, "held": 8 - step / 2}}
+    rows[0] |= {"initial_eval_loss": 9.0, "initial_eval_losses": {web: 9.0, "held": 8.0}}
+    rows[2]["new_phase"] = True
+    (out / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    programs.train(out, **job, resume="auto", stop_after=4)
+
+    page = Page(out / "report.html")
+    assert page.table("sources")[1:] == [
+        [f"{web} until step 2", "200", "0.5", "9", "5"],
+        ["held", "\N{EN DASH}", "\N{EN DASH}", "8", "6"],
+        [code, "400", "1", "\N{EN DASH}", "\N{EN DASH}"],
+    ]
+    (lines,) = page.lines("source-losses")
+    assert [x for x, _ in lines[web]] == [0, 250, 500]
+    assert lines[web][0][1] < lines["held"][0][1] < lines["held"][2][1] < lines[web][2][1]
+    for section in "loss", "source-losses", "speed":
+        (mark,) = [line for line in page.find("line", section) if line.get("class") == "phase"]
+        assert 50 <= float(mark["x1"].rstrip("%")) <= 60
+
+    reader = EventAccumulator(str(out / "tensorboard")).Reload()
+    for tag, wanted in {
+        f"eval/loss/{web}": {0: 9, 2: 7, 4: 5},
+        f"source_tokens/{web}": {1: 100, 2: 200},
+        f"source_epochs/{code}": {3: 0.75, 4: 1},
+    }.items():
+        assert {event.step: event.value for event in reader.Scalars(tag)} == wanted
 
 
 def test_plots_that_cannot_be_written_cost_nothing_else(job, tmp_path):
