@@ -122,3 +122,10 @@ void names_sort(Names names) {
     if (names.count > 1)
         qsort((void *)names.items, (size_t)names.count, sizeof *names.items, compare_names);
 }
+
+int32_t names_find(Names names, const char *name) {
+    for (int32_t index = 0; index < names.count; index++)
+        if (strcmp(names.items[index], name) == 0)
+            return index;
+    return -1;
+}

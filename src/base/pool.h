@@ -58,4 +58,5 @@ void *array_grow(Pool *pool, void *items, int64_t needed, int32_t *capacity, siz
 bool bytes_append(Pool *pool, Bytes *out, const void *bytes, int64_t size);
 bool ids_append(Pool *pool, Ids *out, const int32_t *ids, int64_t count);
 
-void names_sort(Names names); // in byte order, whatever the locale
+int32_t names_find(Names names, const char *name); // its first place, or -1
+void names_sort(Names names);                      // in byte order, whatever the locale

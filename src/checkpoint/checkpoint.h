@@ -37,10 +37,21 @@ typedef struct {
     const Progress *progress;
 } CheckpointRequest;
 
-// Collective, between steps. On success the folder is whole and durable; otherwise it is whole
-// or as it was. An earlier checkpoint's permissions stay, and so do files that others added to
-// it. Processes that save to one folder take turns. State that is not finite is refused.
-Status checkpoint_save(const ShardedState *state, const CheckpointRequest *request, Error *error);
+typedef struct Save Save;
+
+// A save is these three calls. On success the folder is whole and durable; otherwise it is whole or
+// as it was. An earlier checkpoint's permissions stay, and so do files that others added to it.
+// Processes that save to one folder take turns. State that is not finite is refused.
+//
+// The first and the last are collective, between steps, and all that the arguments point to must
+// last from one to the other, but for `run`. Writing may be on another thread, and the last call
+// takes its status. The save is NULL after the last call, and after a failure of the first.
+Status checkpoint_begin(Save **save, const ShardedState *state, const CheckpointRequest *request,
+                        Error *error);
+Status checkpoint_write(Save *save, const Progress *progress, Error *error);
+Status checkpoint_end(Save **save, Status written, Error *error);
+
+void checkpoint_discard(Save **save); // in place of ending it; not collective, and NULL is allowed
 
 // At least the bytes that a save takes, apart from the config, the tokenizer and `run`.
 int64_t checkpoint_size(const ShardedState *state);

@@ -83,11 +83,79 @@ static void read_commits(Pool *pool, HubPins *pins, json_t *object) {
     }
 }
 
+static json_t *source_to_json(const SavedSource *source) {
+    const SourcePlace *place = &source->place;
+    // clang-format off
+    return json_pack("{so so sI sI sI sI}",
+        "fingerprint", json_hash(source->fingerprint),
+        "contents", json_hash(source->contents),
+        "epoch", (json_int_t)place->next.epoch,
+        "row", (json_int_t)place->next.row,
+        "rows", (json_int_t)place->rows,
+        "tokens", (json_int_t)place->tokens);
+    // clang-format on
+}
+
+static json_t *data_to_json(const RunRecord *record) {
+    json_t *sources = json_array();
+    for (int32_t index = 0; index < record->source_count; index++)
+        sources = json_with_item(sources, source_to_json(&record->sources[index]));
+    DataPosition first = record->sources[0].place.next;
+    // clang-format off
+    return json_pack("{so si si sI sI sI sI sI so}",
+        "fingerprint", json_hash(record->data_fingerprint),
+        "rules", record->old_rules ? 1 : 2,
+        "date", record->date,
+        "epoch", (json_int_t)first.epoch,
+        "row", (json_int_t)first.row,
+        "tokens", (json_int_t)record->tokens,
+        "phase_step", (json_int_t)record->phase.step,
+        "phase_tokens", (json_int_t)record->phase.tokens,
+        "sources", sources);
+    // clang-format on
+}
+
+static const int64_t MOST_COUNTED = (int64_t)1 << 61;
+
+static SavedSource read_source(Fields *fields) {
+    SavedSource source = {.fingerprint = json_hash_value(field_find(fields, "fingerprint")),
+                          .contents = json_hash_value(field_find(fields, "contents"))};
+    source.place.next.epoch = field_integer(fields, "epoch", 0, 0, MOST_COUNTED);
+    source.place.next.row = field_integer(fields, "row", 0, 0, MOST_COUNTED);
+    source.place.rows = field_integer(fields, "rows", 0, 0, MOST_COUNTED);
+    source.place.tokens = field_integer(fields, "tokens", 0, 0, MOST_COUNTED);
+    return source;
+}
+
+// Without a list of sources, the data is its own one source.
+static Status read_place(RunRecord *record, Fields *data) {
+    record->sources[0] = read_source(data);
+    record->source_count = 1;
+    record->data_fingerprint = record->sources[0].fingerprint;
+    record->tokens = record->sources[0].place.tokens;
+    record->phase.step = field_integer(data, "phase_step", 0, 0, INT32_MAX);
+    record->phase.tokens = field_integer(data, "phase_tokens", 0, 0, MOST_COUNTED);
+    const json_t *list = field_find(data, "sources");
+    if (list && (json_array_size(list) < 1 || json_array_size(list) > MAX_SOURCES))
+        field_refuse(data, "sources", "must list 1 to %d sources", MAX_SOURCES);
+    TRY(data->status);
+    for (size_t index = 0; index < json_array_size(list); index++) {
+        Fields source = {json_array_get(list, index), data->file, "sources", STATUS_OK,
+                         data->error};
+        record->sources[index] = read_source(&source);
+        record->source_count = (int32_t)index + 1;
+        TRY(source.status);
+    }
+    return STATUS_OK;
+}
+
 json_t *run_record_to_json(const RunRecord *record) {
     const StartingPoint *start = &record->start;
+    Options as_config = record->options;
+    as_config.tokens = AUTO;
     json_t *object = json_pack("{s{sb sb so} so}", "start", "random", start->random, "replaced",
                                start->replaced, "fingerprint", json_hash(start->fingerprint),
-                               "options", options_to_json(&record->options));
+                               "options", options_to_json(&as_config));
     if (!token_rows_are_equal(&record->options.token_rows, &(TokenRows){0}))
         object =
             json_with_member(object, "token_rows", token_rows_to_json(&record->options.token_rows));
@@ -108,15 +176,18 @@ json_t *run_record_to_json(const RunRecord *record) {
         object = json_with_member(object, "hub_commits", commits_to_json(record->hub_commits));
     if (record->evaluations.fingerprint != 0)
         object = json_with_member(object, "evaluations", evaluations_to_json(&record->evaluations));
-    return json_with_member(
-        object, "data",
-        json_pack("{so si si sI sI}", "fingerprint", json_hash(record->data_fingerprint), "rules",
-                  record->old_rules ? 1 : 2, "date", record->date, "epoch",
-                  (json_int_t)record->position.epoch, "row", (json_int_t)record->position.row));
+    if (record->evaluates_by_path)
+        object = json_with_member(object, "evaluates_by_path", json_true());
+    if (record->options.tokens != AUTO)
+        object = json_with_member(object, "token_budget", json_integer(record->options.tokens));
+    return json_with_member(object, "data", data_to_json(record));
 }
 
 Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error) {
     Status status = options_from_json(&record->options, json_object_get(object, "options"), error);
+    const json_t *budget = json_object_get(object, "token_budget");
+    if (status == STATUS_OK && budget)
+        status = option_parse_json(option_named("tokens"), &record->options, budget, error);
     if (status != STATUS_OK) {
         error_prefix(error, "%s", name);
         return status;
@@ -149,12 +220,10 @@ Status run_record_read(RunRecord *record, json_t *object, const char *name, Erro
         .replaced = json_is_true(json_object_get(start, "replaced")),
         .fingerprint = json_hash_value(json_object_get(start, "fingerprint")),
     };
-    record->data_fingerprint = json_hash_value(field_find(&data, "fingerprint"));
+    record->evaluates_by_path = json_is_true(json_object_get(object, "evaluates_by_path"));
     record->old_rules = field_integer(&data, "rules", 1, 1, INT32_MAX) == 1;
     if (record->old_rules && record->has_data) // no stream had start tokens then
         TRY(options_set(&record->options, "bos", "off", error));
     record->date = (int32_t)field_integer(&data, "date", 0, 0, 99991231);
-    record->position.epoch = field_integer(&data, "epoch", 0, 0, INT32_MAX);
-    record->position.row = field_integer(&data, "row", 0, 0, INT64_MAX / 2);
-    return data.status;
+    return read_place(record, &data);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "checkpoint/eval_history.h"
-#include "data/sampler.h"
+#include "data/mixture.h"
 #include "format/author.h"
 #include "hub/hub.h"
 #include "options/options.h"
@@ -15,7 +15,18 @@ typedef struct {
     uint64_t fingerprint; // 0 if the checkpoint does not say
 } StartingPoint;
 
+// Where the run's latest phase began: after this many steps and tokens. Both are 0 for the first.
 typedef struct {
+    int64_t step, tokens;
+} Phase;
+
+typedef struct {
+    uint64_t fingerprint, contents; // as in DatasetFacts; `contents` is 0 if it is not known
+    SourcePlace place;
+} SavedSource;
+
+typedef struct {
+    // Any --tokens stands beside the --steps that it came to.
     Options options; // as chosen; `given` marks the machine's options that the user named
     const char *working_folder; // that the options' paths start from; NULL if unknown
     StartingPoint start;
@@ -25,8 +36,12 @@ typedef struct {
     bool old_rules;      // as in DatasetOptions
     HubPins hub_commits; // of the data's hf:// addresses
     int32_t date;        // that the chat template took for today, or 0
-    DataPosition position;
+    int32_t source_count;
+    SavedSource sources[MAX_SOURCES];
+    int64_t tokens; // targets so far; 0 if the checkpoint does not say
+    Phase phase;
     EvalHistory evaluations;
+    bool evaluates_by_path; // rather than all of --eval-data as one
 } RunRecord;
 
 // NULL when memory runs out. The library's has only the options and the start.

@@ -1,5 +1,5 @@
 // Saving. Rank 0 prepares a hidden folder, the first shard group's ranks each write a shard in it,
-// and rank 0 adds the description and the manifest, and gives the folder its name.
+// rank 0 adds the description and then the manifest, and gives the folder its name.
 #include "checkpoint/folder.h"
 #include "model/weights.h"
 
@@ -51,9 +51,9 @@ typedef struct {
     int64_t first; // element
 } TensorOrigin;
 
-typedef struct {
-    const ShardedState *state;
-    const CheckpointRequest *request;
+struct Save {
+    ShardedState state;
+    CheckpointRequest request;
     Pool pool;
     Draft draft;
     int64_t *digests; // bytes and checksum, for each shard
@@ -62,14 +62,14 @@ typedef struct {
     ARRAY(NamedShape) tensors;
     ARRAY(DataType) types;
     ARRAY(TensorOrigin) origins;
-} Save;
+};
 
 static const char *shard_name(Pool *pool, int32_t shard) {
     return pool_format(pool, SHARD_PREFIX "%05d" SHARD_SUFFIX, shard);
 }
 
 static void list_tensors(Save *save, int32_t index, int32_t shard) {
-    const Plan *plan = save->state->plan;
+    const Plan *plan = save->state.plan;
     const Parameter *parameter = &plan->model.parameters.items[index];
     SavedParameter saved = parameter_as_planned(plan, parameter);
     Range piece = saved_piece(&saved, shard);
@@ -78,7 +78,7 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
     for (int32_t i = 0; i < kind_count(plan->options.optimizer, &saved); i++) {
         const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, parameter->name);
         ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
-        ARRAY_PUSH(&save->pool, &save->types, stored_type(save->state, &saved));
+        ARRAY_PUSH(&save->pool, &save->types, stored_type(&save->state, &saved));
         ARRAY_PUSH(&save->pool, &save->origins,
                    (TensorOrigin){saved_kinds[i].kind, index, piece.begin});
     }
@@ -87,12 +87,12 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
 static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     const Save *save = context;
     const TensorOrigin *origin = &save->origins.items[tensor];
-    return save->state->read(save->state->context, origin->kind, origin->parameter,
-                             range_shift(elements, origin->first), out, error);
+    return save->state.read(save->state.context, origin->kind, origin->parameter,
+                            range_shift(elements, origin->first), out, error);
 }
 
-static Status write_shard(Save *save, int32_t shard, Error *error) {
-    const Graph *graph = &save->state->plan->model;
+static Status write_shard(Save *save, int32_t shard, const Progress *progress, Error *error) {
+    const Graph *graph = &save->state.plan->model;
     for (int32_t i = 0; i < graph->parameters.count; i++)
         list_tensors(save, i, shard);
     const char *name = shard_name(&save->pool, shard);
@@ -105,7 +105,7 @@ static Status write_shard(Save *save, int32_t shard, Error *error) {
         .count = save->tensors.count,
         .read = read_tensor,
         .context = save,
-        .progress = save->request->progress,
+        .progress = progress,
         .task = "Saving a checkpoint",
     };
     Digest digest;
@@ -115,14 +115,12 @@ static Status write_shard(Save *save, int32_t shard, Error *error) {
     return STATUS_OK;
 }
 
-// Writes the description's files, and then the manifest that lists them with the shards.
 static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
-    const Plan *plan = save->state->plan;
+    const Plan *plan = save->state.plan;
     Pool *pool = &manifest->pool;
-    const Snapshot *description = save->request->description;
+    const Snapshot *description = save->request.description;
     for (int32_t i = 0; i < description->files.count; i++) {
         const SnapshotFile *file = &description->files.items[i];
-        TRY(snapshot_restore(description, file, save->draft.path, error));
         ARRAY_PUSH(pool, &manifest->description, (SavedFile){file->name, file->digest});
     }
     for (int32_t shard = 0; shard < plan->shards; shard++) {
@@ -146,48 +144,79 @@ static Status write_manifest(const Save *save, Manifest *manifest, Error *error)
 }
 
 static Status begin(Save *save, Error *error) {
-    const CheckpointRequest *request = save->request;
+    const CheckpointRequest *request = &save->request;
     TRY(draft_name(&save->draft, request->folder, error));
-    save->digests = POOL_NEW(&save->pool, int64_t, 2 * (int64_t)save->state->plan->shards);
+    save->digests = POOL_NEW(&save->pool, int64_t, 2 * (int64_t)save->state.plan->shards);
     if (!save->digests)
         return FAIL_NO_MEMORY(error);
-    return save->state->world->rank == 0 ? draft_create(&save->draft, request, error) : STATUS_OK;
+    return save->state.world->rank == 0 ? draft_create(&save->draft, request, error) : STATUS_OK;
 }
 
 static Status finish(const Save *save, Error *error) {
     Manifest manifest = {
-        .version = save->request->least_version,
-        .counters = save->request->counters,
-        .optimizer = save->state->plan->options.optimizer,
-        .export_type = save->request->export_type,
-        .run_id = save->request->author.stamp.run,
-        .run = json_incref(save->request->run),
+        .version = save->request.least_version,
+        .counters = save->request.counters,
+        .optimizer = save->state.plan->options.optimizer,
+        .export_type = save->request.export_type,
+        .run_id = save->request.author.stamp.run,
+        .run = json_incref(save->request.run),
     };
     Status status = write_manifest(save, &manifest, error);
     manifest_free(&manifest);
     TRY(status);
-    return draft_publish(&save->draft, save->request, error);
+    return draft_publish(&save->draft, &save->request, error);
 }
 
-static Status save_together(Save *save, Error *error) {
-    const World *world = save->state->world;
-    int32_t shards = save->state->plan->shards;
-    TRY(world_agree(world, begin(save, error), error));
-    Status status = world->rank < shards ? write_shard(save, world->rank, error) : STATUS_OK;
-    if (status != STATUS_OK && world->size > 1)
+void checkpoint_discard(Save **save) {
+    if (!*save)
+        return;
+    json_decref((*save)->request.run);
+    pool_free(&(*save)->pool);
+    draft_close(&(*save)->draft);
+    free(*save);
+    *save = NULL;
+}
+
+static Status conclude(Save **save, const char *folder, Status status, Error *error) {
+    checkpoint_discard(save);
+    if (status != STATUS_OK)
+        error_prefix(error, "cannot save %s", folder);
+    return status;
+}
+
+Status checkpoint_begin(Save **save, const ShardedState *state, const CheckpointRequest *request,
+                        Error *error) {
+    *save = calloc(1, sizeof **save);
+    if (*save) {
+        **save = (Save){.state = *state, .request = *request};
+        json_incref(request->run);
+    }
+    Status status =
+        world_agree(state->world, *save ? begin(*save, error) : FAIL_NO_MEMORY(error), error);
+    return status == STATUS_OK ? status : conclude(save, request->folder, status, error);
+}
+
+Status checkpoint_write(Save *save, const Progress *progress, Error *error) {
+    int32_t rank = save->state.world->rank;
+    if (rank < save->state.plan->shards)
+        TRY(write_shard(save, rank, progress, error));
+    const Snapshot *description = save->request.description;
+    for (int32_t i = 0; rank == 0 && i < description->files.count; i++)
+        TRY(snapshot_restore(description, &description->files.items[i], save->draft.path, error));
+    return STATUS_OK;
+}
+
+static Status end_together(Save *save, Status written, Error *error) {
+    const World *world = save->state.world;
+    if (written != STATUS_OK && world->size > 1)
         error_prefix(error, "rank %d", world->rank);
-    TRY(world_agree(world, status, error));
+    TRY(world_agree(world, written, error));
     // Each entry is zero on all ranks but one.
-    TRY(world_combine(world, COMBINE_SUM, save->digests, 2 * shards, error));
+    TRY(world_combine(world, COMBINE_SUM, save->digests, 2 * save->state.plan->shards, error));
     return world_agree(world, world->rank == 0 ? finish(save, error) : STATUS_OK, error);
 }
 
-Status checkpoint_save(const ShardedState *state, const CheckpointRequest *request, Error *error) {
-    Save save = {.state = state, .request = request};
-    Status status = save_together(&save, error);
-    pool_free(&save.pool);
-    draft_close(&save.draft);
-    if (status != STATUS_OK)
-        error_prefix(error, "cannot save %s", request->folder);
-    return status;
+Status checkpoint_end(Save **save, Status written, Error *error) {
+    const char *folder = (*save)->request.folder;
+    return conclude(save, folder, end_together(*save, written, error), error);
 }

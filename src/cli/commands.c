@@ -70,7 +70,7 @@ Status query_plan(Query *query, Error *error) {
 }
 
 void query_show_examples(Query *query) {
-    const Dataset *data = query->datasets.data;
-    if (data && dataset_facts(data).examples)
-        data_summary_show(&query->display, "Data", data, query->datasets.length, "");
+    const Mixture *data = &query->datasets.data;
+    if (data->weighted || mixture_facts(data).examples)
+        data_summary_show(&query->display, "Data", data, query->datasets.length, "", 0);
 }

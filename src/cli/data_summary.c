@@ -1,6 +1,7 @@
 // Puts a dataset's facts into words.
 #include "cli/data_summary.h"
 
+#include "base/text.h"
 #include "cli/words.h"
 
 static void show_examples(Display *display, const char *label, DatasetFacts facts, int64_t seq_len,
@@ -30,8 +31,8 @@ static void show_examples(Display *display, const char *label, DatasetFacts fact
                      words_count(facts.unanswered).text, facts.unanswered == 1 ? " has" : "s have");
 }
 
-void data_summary_show(Display *display, const char *label, const Dataset *dataset, int64_t seq_len,
-                       const char *ending) {
+static void show_source(Display *display, const char *label, const Dataset *dataset,
+                        int64_t seq_len, const char *ending) {
     DatasetFacts facts = dataset_facts(dataset);
     if (facts.examples)
         show_examples(display, label, facts, seq_len, ending);
@@ -41,4 +42,26 @@ void data_summary_show(Display *display, const char *label, const Dataset *datas
         display_line(display, "%-8s %s tokens in %s row%s%s", label,
                      words_count(facts.targets).text, words_count(facts.rows).text,
                      words_plural(facts.rows), ending);
+}
+
+void data_summary_show(Display *display, const char *label, const Mixture *data, int64_t seq_len,
+                       const char *ending, int64_t rows) {
+    if (data->count == 1 && !data->weighted) {
+        show_source(display, label, data->sources[0].dataset, seq_len, ending);
+        return;
+    }
+    display_line(display, "%-8s %d source%s%s", label, data->count, words_plural(data->count),
+                 ending);
+    for (const MixedSource *source = data->sources; source < data->sources + data->count;
+         source++) {
+        char about[512] = "";
+        double share = (double)source->weight / (double)MIXTURE_WEIGHT;
+        text_append(about, sizeof about, "; from %.400s", words_escape(source->name).text);
+        if (data->weighted)
+            text_append(about, sizeof about, ", %.3g%% of the rows", 100 * share);
+        if (data->weighted && rows > 0)
+            text_append(about, sizeof about, ", %.2f epochs",
+                        share * (double)rows / (double)dataset_facts(source->dataset).rows);
+        show_source(display, "", source->dataset, seq_len, about);
+    }
 }

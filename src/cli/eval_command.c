@@ -5,19 +5,19 @@
 
 #include <math.h>
 
-static Status set_up(Query *query, Loader **loader, Error *error) {
+static Status set_up(Query *query, EvalLoaders *loaders, Error *error) {
     Engine *engine = &query->engine;
     TRY(query_plan(query, error));
-    TRY(feed_create_loader(engine, query->datasets.data, true, loader, error));
+    TRY(feed_create_eval_loaders(engine, &query->datasets.data, loaders, error));
     TRY(engine_start(engine, NULL, error));
     TRY(trace_open(engine, error));
     query_show_examples(query);
     return STATUS_OK;
 }
 
-static Status evaluate(Engine *engine, Loader *loader, Error *error) {
+static Status evaluate(Engine *engine, const EvalLoaders *loaders, Error *error) {
     Evaluation evaluation;
-    TRY(feed_evaluation(engine, loader, &(Stop){0}, &evaluation, error));
+    TRY(feed_evaluation(engine, loaders, &(Stop){0}, &evaluation, NULL, error));
     if (engine->world->rank != 0)
         return STATUS_OK;
     double loss = evaluation_loss(&evaluation);
@@ -34,10 +34,10 @@ static Status evaluate(Engine *engine, Loader *loader, Error *error) {
 int command_eval(const Options *options, const World *world) {
     Query query;
     query_open(&query, PURPOSE_EVALUATE, options, world);
-    Loader *loader = NULL;
-    int exit_status = set_up(&query, &loader, &query.error) != STATUS_OK           ? EXIT_BAD_INPUT
-                      : evaluate(&query.engine, loader, &query.error) != STATUS_OK ? EXIT_FAILED
-                                                                                   : EXIT_DONE;
-    loader_free(loader);
+    EvalLoaders loaders = {0};
+    int exit_status = set_up(&query, &loaders, &query.error) != STATUS_OK ? EXIT_BAD_INPUT
+                      : evaluate(&query.engine, &loaders, &query.error) != STATUS_OK ? EXIT_FAILED
+                                                                                     : EXIT_DONE;
+    feed_free_eval_loaders(&loaders);
     return query_close(&query, exit_status);
 }

@@ -7,12 +7,15 @@
 #include "report/report_page.h"
 
 static Status set_up(Query *query, Options *chosen, Error *error) {
-    const Engine *engine = &query->engine;
+    Engine *engine = &query->engine;
     const Options *options = engine->options;
     TRY(query_plan(query, error));
     Schedule schedule;
-    TRY(schedule_make(&schedule, options, query->datasets.data, error));
-    *chosen = schedule_chosen_options(&schedule, engine_chosen_options(engine));
+    *chosen = engine_chosen_options(engine);
+    TRY(schedule_make(&schedule, chosen, &query->datasets.data, (Phase){0}, error));
+    *chosen = schedule_chosen_options(&schedule, *chosen);
+    if (schedule_saves_on_the_way(&schedule, options, 0, engine->planning.plan.totals.seconds))
+        engine_plan_copy(engine);
     if (!options->html)
         return STATUS_OK;
     Status status = report_page_write(options->html, chosen, &engine->planning.plan, NULL, error);

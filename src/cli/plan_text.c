@@ -70,22 +70,39 @@ void plan_text_summary(const Engine *engine) {
     fflush(stdout);
 }
 
+void plan_text_saves(const Engine *engine) {
+    const Planning *planning = &engine->planning;
+    if (planning->copy_bytes > 0)
+        printf("Saves    while training goes on, from a copy of %s; a rank then takes %s%s\n",
+               text_bytes(planning->copy_bytes).text,
+               text_bytes(engine_host_memory_bytes(engine)).text,
+               engine->hardware.device == DEVICE_CUDA ? " of host memory" : "");
+    if (planning->unfit_copy_bytes > 0)
+        printf("Saves    hold training up, as there is no room for a copy of %s a rank\n",
+               text_bytes(planning->unfit_copy_bytes).text);
+    fflush(stdout);
+}
+
 static void print_figure(const char *label, ShortText figure, const char *remark) {
     printf("  %-20s%12s%s%s\n", label, figure.text, *remark ? "  " : "", remark);
 }
 
-static void print_memory(const Planning *planning) {
+static void print_part(const char *label, int64_t bytes, int64_t total) {
+    char percent[16];
+    snprintf(percent, sizeof percent, "%3.0f%%", 100 * (double)bytes / (double)total);
+    if (bytes > 0)
+        print_figure(label, text_bytes(bytes), percent);
+}
+
+static void print_memory(const Engine *engine) {
+    const Planning *planning = &engine->planning;
     const PlanTotals *totals = &planning->plan.totals;
+    int64_t total = engine_memory_bytes(engine);
     puts("\nMemory of a rank");
-    for (int kind = 0; kind < MEMORY_KIND_COUNT; kind++) {
-        char percent[16];
-        snprintf(percent, sizeof percent, "%3.0f%%",
-                 100 * (double)totals->memory[kind] / (double)totals->memory_bytes);
-        if (totals->memory[kind] > 0)
-            print_figure(memory_kind_name((MemoryKind)kind), text_bytes(totals->memory[kind]),
-                         percent);
-    }
-    print_figure("total", text_bytes(totals->memory_bytes), "");
+    for (int kind = 0; kind < MEMORY_KIND_COUNT; kind++)
+        print_part(memory_kind_name((MemoryKind)kind), totals->memory[kind], total);
+    print_part("checkpoint_copy", total - totals->memory_bytes, total);
+    print_figure("total", text_bytes(total), "");
     print_figure("limit", text_bytes(planning->memory_limit), "");
     if (planning->plan.space_bytes[SPACE_OFFLOAD] > 0)
         print_figure(*planning->offload_folder ? "in files" : "in host memory",
@@ -110,8 +127,7 @@ static void print_host_memory(const Engine *engine) {
     int64_t ranks = on_gpu ? size_min(all, USUAL_HOST_GPUS) : all;
     if (!on_gpu && ranks == 1)
         return;
-    int64_t bytes = hardware_host_bytes(&engine->hardware, &engine->planning.plan,
-                                        *engine->planning.offload_folder);
+    int64_t bytes = engine_host_memory_bytes(engine);
     puts("\nHost memory, estimated");
     print_figure("a rank", text_bytes(bytes), "");
     char label[48];
@@ -146,7 +162,8 @@ static void print_time(const Engine *engine, int64_t steps) {
 
 void plan_text_table(const Engine *engine, int64_t steps) {
     print_setting(engine);
-    print_memory(&engine->planning);
+    plan_text_saves(engine);
+    print_memory(engine);
     print_host_memory(engine);
     print_work(&engine->planning);
     print_time(engine, steps);

@@ -24,6 +24,10 @@ typedef struct {
     Tokenizer *tokenizer; // for showing rows; may be NULL
 } Tokenize;
 
+static Dataset *data_of(const Tokenize *command) {
+    return command->datasets.data.sources[0].dataset;
+}
+
 static bool is_same_file(const char *path, const char *other) {
     struct stat a, b;
     return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev &&
@@ -117,7 +121,7 @@ static Status set_up(Tokenize *command, const World *world, Error *error) {
 }
 
 static Status show_rows(Tokenize *command, Error *error) {
-    Dataset *data = command->datasets.data;
+    Dataset *data = data_of(command);
     find_tokenizer(command);
     for (int64_t row = 0; row < size_min(command->options->show, dataset_facts(data).rows); row++) {
         RowTokens tokens;
@@ -129,11 +133,11 @@ static Status show_rows(Tokenize *command, Error *error) {
 
 // Each row of a stream starts with the token that ends the one before it.
 static Status write_stream(Tokenize *command, Error *error) {
-    DatasetFacts facts = dataset_facts(command->datasets.data);
+    DatasetFacts facts = dataset_facts(data_of(command));
     for (int64_t row = 0; row < facts.rows; row++) {
         RowTokens tokens;
         int32_t repeated = row > 0;
-        TRY(dataset_read_tokens(command->datasets.data, row, &tokens, error));
+        TRY(dataset_read_tokens(data_of(command), row, &tokens, error));
         TRY(npy_append(&command->out, tokens.ids + repeated, tokens.count - repeated, error));
         progress_advance(&command->display.progress, "writing", PROGRESS_ITEMS, row + 1,
                          facts.rows);
@@ -144,7 +148,7 @@ static Status write_stream(Tokenize *command, Error *error) {
 
 static Status write_out(Tokenize *command, Error *error) {
     const char *out = command->options->out;
-    Dataset *data = command->datasets.data;
+    Dataset *data = data_of(command);
     TokenizerOptions used = model_files_tokenizer(&command->model);
     TokenizerStamp stamp = {0};
     if (command->model.has_text || dataset_facts(data).origins.chats)
@@ -164,7 +168,7 @@ static Status write_out(Tokenize *command, Error *error) {
 
 // Rows of ids do not say where a turn ends, so their run is told with --end-token.
 static Status print_json(Tokenize *command, Error *error) {
-    DatasetFacts facts = dataset_facts(command->datasets.data);
+    DatasetFacts facts = dataset_facts(data_of(command));
     TokenizerFiles files = {0};
     const char *end = NULL;
     if (facts.origins.chats &&
@@ -184,8 +188,8 @@ static Status print_json(Tokenize *command, Error *error) {
 static Status work(Tokenize *command, Error *error) {
     const Options *options = command->options;
     if (command->writes_rows || options->show != AUTO)
-        data_summary_show(&command->display, "Data", command->datasets.data,
-                          command->datasets.length, "");
+        data_summary_show(&command->display, "Data", &command->datasets.data,
+                          command->datasets.length, "", 0);
     if (options->out)
         TRY(write_out(command, error));
     if (options->json)

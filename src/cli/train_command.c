@@ -11,28 +11,37 @@
 #include <inttypes.h>
 #include <math.h>
 
+enum { MOST_SOURCES_SHOWN = 12 }; // with each eval loss; the metrics have them all
+
 static void show_data(const Job *job, Display *display) {
     const Datasets *datasets = &job->datasets;
     int64_t steps = job->schedule.steps;
     char epochs[48] = "";
-    if (!dataset_facts(datasets->data).endless)
-        snprintf(epochs, sizeof epochs, " (%.2f epochs)",
-                 (double)steps / (double)loader_steps_per_epoch(job->loader));
+    if (job->schedule.epoch_steps > 0 && !datasets->data.weighted)
+        snprintf(epochs, sizeof epochs, " (%.2f epochs%s)",
+                 (double)(steps - job->phase.step) / (double)job->schedule.epoch_steps,
+                 job->phase.step > 0 ? " in this phase" : "");
     char length[128];
     snprintf(length, sizeof length, "; %s step%s%s", words_count(steps).text, words_plural(steps),
              epochs);
-    data_summary_show(display, "Data", datasets->data, datasets->length, length);
-    if (datasets->eval_data && dataset_facts(datasets->eval_data).examples)
-        data_summary_show(display, "Eval", datasets->eval_data, datasets->length, "");
+    data_summary_show(display, "Data", &datasets->data, datasets->length, length,
+                      (steps - job->phase.step) * job->options->batch_size);
+    if (job_evaluates(job) && mixture_facts(&datasets->eval_data).examples)
+        data_summary_show(display, "Eval", &datasets->eval_data, datasets->length, "", 0);
 }
 
-static void show_eval_loss(Display *display, double loss, int64_t step, int64_t steps) {
+static void show_eval_loss(const Job *job, Display *display, double loss, int64_t step) {
+    int64_t steps = job->schedule.steps;
     char when[48];
     if (step == 0 || step == steps)
         snprintf(when, sizeof when, "%s training", step == 0 ? "before" : "after");
     else
         snprintf(when, sizeof when, "after step %" PRId64, step);
     display_line(display, "Eval loss %s: %.4f (perplexity %.5g)", when, loss, exp(loss));
+    int32_t sources = job->datasets.eval_data.count;
+    for (int32_t i = 0; sources > 1 && sources <= MOST_SOURCES_SHOWN && i < sources; i++)
+        display_line(display, "  %.4f on %s", job->eval_losses[i].loss,
+                     words_escape(job->eval_losses[i].name).text);
 }
 
 static Status set_up(Job *job, const Options *options, const World *world, Display *display,
@@ -45,16 +54,16 @@ static Status set_up(Job *job, const Options *options, const World *world, Displ
     TRY(job_start(job, error));
     if (job->origin.finished)
         return STATUS_OK;
-    // Unless it is asked for, a line for every step would flood the log of a quick run.
-    if (job->options->log_every > 1 || options_given(options, "log-every"))
-        display->log_every = job->options->log_every;
+    display->log_every = job->options->log_every;
     show_data(job, display);
+    if (world->rank == 0)
+        plan_text_saves(&job->engine);
     int64_t step = job->engine.counters.steps;
     if (job_is_resumed(job))
         display_line(display, "Resuming after step %" PRId64 ", from %s", step, job->origin.folder);
     TRY(job_begin(job, error));
-    if (job->eval_loader && step == 0)
-        show_eval_loss(display, job->evaluations.initial_loss, 0, job->schedule.steps);
+    if (job_evaluates(job) && step == 0)
+        show_eval_loss(job, display, job->evaluations.initial_loss, 0);
     return STATUS_OK;
 }
 
@@ -122,12 +131,11 @@ static Status pause_training(Job *job, Display *display, Error *error) {
 }
 
 static Status take_steps(Job *job, Display *display, Error *error) {
-    int64_t steps = job->schedule.steps;
     StepMetrics metrics;
     TRY(job_catch_up(job, &metrics, error));
     for (;;) {
         if (metrics.evaluated)
-            show_eval_loss(display, metrics.eval_loss, metrics.step, steps);
+            show_eval_loss(job, display, metrics.eval_loss, metrics.step);
         if (job_is_over(job))
             return finish_training(job, display, error);
         if (job_should_pause(job))

@@ -108,7 +108,7 @@ static Status set_schedule(Arguments *arguments, Error *error) {
         return REFUSE_FLAG(
             flag, error,
             "not offered; choose from linear, cosine, constant and constant_with_warmup. "
-            "--min-lr-ratio gives the first two a floor");
+            "--min-lr-ratio gives the first two a floor, and --schedule wsd holds and then falls");
     }
     return mention_set(arguments, flag, "schedule", name, error);
 }

@@ -23,6 +23,25 @@ static int64_t count_taken(RowRuns runs, int64_t share) {
     return taken;
 }
 
+void first_rows_divide(RowRuns runs, int64_t count) {
+    int64_t share = 0;
+    for (int64_t most = count; share < most;) {
+        int64_t middle = most - (most - share) / 2;
+        if (count_taken(runs, middle) <= count)
+            share = middle;
+        else
+            most = middle - 1;
+    }
+    // The rows that are left go to longer files at even distances.
+    int64_t left = count - count_taken(runs, share);
+    int64_t longer = count_taken(runs, share + 1) - count_taken(runs, share), seen = 0;
+    for (Range *run = runs.items; run < runs.items + runs.count; run++)
+        if (seen < longer && range_size(*run) > share) {
+            run->end = run->begin + share + (seen * left % longer < left);
+            seen++;
+        }
+}
+
 Status first_rows_choose(Pool *pool, const Dataset *dataset, int64_t count, RowRuns *runs,
                          Error *error) {
     for (Range run = {0, 0}; run.begin < dataset_facts(dataset).rows; run.begin = run.end) {
@@ -30,22 +49,7 @@ Status first_rows_choose(Pool *pool, const Dataset *dataset, int64_t count, RowR
         if (!ARRAY_PUSH(pool, runs, run))
             return FAIL_NO_MEMORY(error);
     }
-    int64_t share = 0;
-    for (int64_t most = count; share < most;) {
-        int64_t middle = most - (most - share) / 2;
-        if (count_taken(*runs, middle) <= count)
-            share = middle;
-        else
-            most = middle - 1;
-    }
-    // The rows that are left go to longer files at even distances.
-    int64_t left = count - count_taken(*runs, share);
-    int64_t longer = count_taken(*runs, share + 1) - count_taken(*runs, share), seen = 0;
-    for (Range *run = runs->items; run < runs->items + runs->count; run++)
-        if (seen < longer && range_size(*run) > share) {
-            run->end = run->begin + share + (seen * left % longer < left);
-            seen++;
-        }
+    first_rows_divide(*runs, count);
     return STATUS_OK;
 }
 

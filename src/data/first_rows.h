@@ -7,6 +7,9 @@
 
 typedef ARRAY(Range) RowRuns;
 
+// Shortens the runs until they hold at most `count` rows.
+void first_rows_divide(RowRuns runs, int64_t count);
+
 // The runs hold `count` rows, which must be fewer than the dataset has.
 Status first_rows_choose(Pool *pool, const Dataset *dataset, int64_t count, RowRuns *runs,
                          Error *error);

@@ -6,38 +6,47 @@
 #include "data/first_rows.h"
 #include "data/packing.h"
 
+typedef struct {
+    Dataset *dataset;
+    int64_t row;
+} SourceRow;
+
 struct Loader {
     Pool pool;
-    Dataset *dataset;
+    Mixture data;
     LoaderOptions options;
-    Sampler sampler;
-    RowRuns runs;    // that the sampler's rows stand for; none if they are the dataset's own
-    int64_t *rows;   // the dataset's row at each place in the current step
+    Sampler samplers[MAX_SOURCES];
+    RowRuns runs;    // that a lone source's sampler stands for; none if they are its own rows
+    SourceRow *rows; // at each place in the current step
     Packing packing; // of those
     Range own_rows;  // this rank's among the packing's rows
     BatchBuilder batch;
 };
 
-Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *options,
+Status loader_create(Loader **loader, const Mixture *data, const LoaderOptions *options,
                      Error *error) {
-    DatasetFacts facts = dataset_facts(dataset);
+    DatasetFacts facts = mixture_facts(data);
     int64_t rows = options->row_limit > 0 ? size_min(options->row_limit, facts.rows) : facts.rows;
-    int64_t step_rows = size_min(options->batch_size, rows);
+    int64_t step_rows = data->weighted ? options->batch_size : size_min(options->batch_size, rows);
     int64_t micro_batch_rows = size_min(options->micro_batch, divide_up(step_rows, options->ranks));
     int32_t packed_length =
         facts.examples ? (int32_t)size_min(options->packed_length, step_rows * facts.longest_row)
                        : 0;
 
-    Loader made = {.dataset = dataset, .options = *options};
+    Loader made = {.data = *data, .options = *options};
     made.options.packed_length = packed_length;
-    made.sampler = (Sampler){rows, options->shuffle && !facts.endless, options->seed};
-    made.rows = POOL_NEW(&made.pool, int64_t, step_rows);
+    for (int32_t i = 0; i < data->count; i++)
+        made.samplers[i] =
+            (Sampler){data->weighted ? dataset_facts(data->sources[i].dataset).rows : rows,
+                      options->shuffle && !facts.endless, options->seed};
+    made.rows = POOL_NEW(&made.pool, SourceRow, step_rows);
     packing_init(&made.packing, &made.pool, step_rows, options->ranks, error);
     batch_reserve(&made.batch, &made.pool, micro_batch_rows,
                   size_max(facts.longest_row, packed_length), error);
-    Status status = options->from_each_file && rows < facts.rows && !facts.endless
-                        ? first_rows_choose(&made.pool, dataset, rows, &made.runs, error)
-                        : STATUS_OK;
+    Status status =
+        options->from_each_file && rows < facts.rows && !facts.endless
+            ? first_rows_choose(&made.pool, data->sources[0].dataset, rows, &made.runs, error)
+            : STATUS_OK;
     *loader = made.pool.failed || status != STATUS_OK ? NULL : POOL_NEW(&made.pool, Loader, 1);
     if (!*loader) {
         pool_free(&made.pool);
@@ -53,7 +62,7 @@ void loader_free(Loader *loader) {
 }
 
 int64_t loader_steps_per_epoch(const Loader *loader) {
-    return divide_up(loader->sampler.rows, loader->options.batch_size);
+    return divide_up(loader->samplers[0].rows, loader->options.batch_size);
 }
 
 static int64_t dataset_row(const Loader *loader, int64_t row) {
@@ -62,14 +71,26 @@ static int64_t dataset_row(const Loader *loader, int64_t row) {
 
 Status loader_has_target(const Loader *loader, bool *found, Error *error) {
     RowShape shape = {0, 0};
-    for (int64_t row = 0; row < loader->sampler.rows && shape.targets == 0; row++)
-        TRY(dataset_row_shape(loader->dataset, dataset_row(loader, row), &shape, error));
+    for (int64_t row = 0; row < loader->samplers[0].rows && shape.targets == 0; row++)
+        TRY(dataset_row_shape(loader->data.sources[0].dataset, dataset_row(loader, row), &shape,
+                              error));
     *found = shape.targets > 0;
     return STATUS_OK;
 }
 
-static DataPosition wrap(const Loader *loader, DataPosition position) {
-    return position.row < loader->sampler.rows ? position : (DataPosition){position.epoch + 1, 0};
+static Status take_row(const Loader *loader, DataPlace *from, SourceRow *taken, RowShape *shape,
+                       Error *error) {
+    int32_t source = mixture_choose(&loader->data, from);
+    const Sampler *sampler = &loader->samplers[source];
+    SourcePlace *place = &from->sources[source];
+    *taken = (SourceRow){loader->data.sources[source].dataset,
+                         dataset_row(loader, sampler_row(sampler, place->next))};
+    TRY(dataset_row_shape(taken->dataset, taken->row, shape, error));
+    place->rows++;
+    place->tokens += shape->targets;
+    if (++place->next.row == sampler->rows)
+        place->next = (DataPosition){place->next.epoch + 1, 0};
+    return STATUS_OK;
 }
 
 // The first ranks take one more row each when the rows do not divide.
@@ -77,17 +98,17 @@ static int64_t first_row(int64_t rows, int64_t rank, int64_t ranks) {
     return rank * (rows / ranks) + size_min(rank, rows % ranks);
 }
 
-Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, Error *error) {
+Status loader_begin_step(Loader *loader, DataPlace *place, StepData *step, Error *error) {
     const LoaderOptions *options = &loader->options;
     Packing *packing = &loader->packing;
-    position = wrap(loader, position);
-    int32_t count = (int32_t)size_min(options->batch_size, loader->sampler.rows - position.row);
+    int64_t left = loader->samplers[0].rows - place->sources[0].next.row;
+    int32_t count =
+        loader->data.weighted ? options->batch_size : (int32_t)size_min(options->batch_size, left);
     int64_t targets = 0, positions = 0;
-    for (int32_t place = 0; place < count; place++, position.row++) {
+    for (int32_t index = 0; index < count; index++) {
         RowShape shape;
-        loader->rows[place] = dataset_row(loader, sampler_row(&loader->sampler, position));
-        TRY(dataset_row_shape(loader->dataset, loader->rows[place], &shape, error));
-        packing->examples[place].length = shape.length;
+        TRY(take_row(loader, place, &loader->rows[index], &shape, error));
+        packing->examples[index].length = shape.length;
         targets += shape.targets;
         positions += shape.length;
     }
@@ -104,7 +125,6 @@ Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, 
         .micro_batches = (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch),
         .targets = targets,
         .positions = positions,
-        .next = wrap(loader, position),
     };
     return STATUS_OK;
 }
@@ -113,7 +133,8 @@ static Status add_row(Loader *loader, PackedRow row, Error *error) {
     const PackedExample *examples = loader->packing.examples;
     for (int32_t place = row.first; place != NO_EXAMPLE; place = examples[place].next) {
         RowTokens tokens;
-        TRY(dataset_read_tokens(loader->dataset, loader->rows[place], &tokens, error));
+        TRY(dataset_read_tokens(loader->rows[place].dataset, loader->rows[place].row, &tokens,
+                                error));
         batch_add_example(&loader->batch, tokens.ids, tokens.labels + 1, tokens.shape.length,
                           place);
     }

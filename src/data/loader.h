@@ -1,9 +1,8 @@
 // Divides each step's rows among ranks and micro-batches, and reads this rank's. Every rank works
-// out the same division alone. Evaluation takes loader_steps_per_epoch steps from {0, 0}.
+// out the same division alone. Evaluation takes loader_steps_per_epoch steps from the start.
 #pragma once
 
-#include "data/dataset.h"
-#include "data/sampler.h"
+#include "data/mixture.h"
 
 typedef struct {
     int32_t batch_size;  // rows a step, over all ranks
@@ -11,31 +10,32 @@ typedef struct {
     int32_t rank, ranks;
     bool shuffle;
     uint64_t seed;
-    int64_t row_limit;     // use only the dataset's first rows; 0 for all
+    int64_t row_limit;     // use only a lone source's first rows; 0 for all
     bool from_each_file;   // and take those from the start of each file
     int32_t packed_length; // examples share rows of at most this many positions; 0 for one a row
 } LoaderOptions;
 
 typedef struct Loader Loader;
 
-// Borrows the dataset. Nothing is allocated after this.
-Status loader_create(Loader **loader, Dataset *dataset, const LoaderOptions *options, Error *error);
+// Borrows the sources' datasets. Nothing is allocated after this.
+Status loader_create(Loader **loader, const Mixture *data, const LoaderOptions *options,
+                     Error *error);
 void loader_free(Loader *loader); // NULL is allowed
 
+// These two are for a lone source.
 int64_t loader_steps_per_epoch(const Loader *loader);
-
 Status loader_has_target(const Loader *loader, bool *found, Error *error); // in any of its rows
 
 // The same on every rank.
 typedef struct {
-    int32_t rows; // the dataset's, over all ranks; below the batch size only at an epoch's end
+    int32_t rows; // the data's, over all ranks; below the batch size only at an epoch's end
     int32_t micro_batches; // from 1 to ceil(ceil(batch_size / ranks) / micro_batch)
     int64_t targets;       // over all ranks
     int64_t positions;     // likewise: all that are computed, without padding
-    DataPosition next;
 } StepData;
 
-Status loader_begin_step(Loader *loader, DataPosition position, StepData *step, Error *error);
+// Moves `place` on to the next step, or after a failure some of the way.
+Status loader_begin_step(Loader *loader, DataPlace *place, StepData *step, Error *error);
 
 // A micro-batch of the step last begun: one slot of padding if this rank has no rows left for it,
 // and after a failure the rows read so far. The slots last until the next call.

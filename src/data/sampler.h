@@ -4,7 +4,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// Where the next step starts, whatever the ranks and the batch size. A run starts at {0, 0}.
 typedef struct {
     int64_t epoch;
     int64_t row; // how many of this epoch's rows have been used

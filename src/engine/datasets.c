@@ -32,19 +32,53 @@ static Status find_tokenizer(void *context, bool lead, Error *error) {
     return STATUS_OK;
 }
 
+// Which source of --data or of --eval-data.
+typedef struct {
+    bool for_eval;
+    int32_t index;
+} Which;
+
+static const Mixture *mixture_for(const Datasets *datasets, bool for_eval) {
+    return for_eval ? &datasets->eval_data : &datasets->data;
+}
+
+static void list_sources(Mixture *mixture, Names paths, bool apart) {
+    for (int32_t i = 0; i < (apart ? paths.count : size_min(paths.count, 1)); i++)
+        if (names_find(paths, paths.items[i]) == i)
+            mixture->sources[mixture->count++] = (MixedSource){paths.items[i], .weight = 1};
+}
+
+static void list_all_sources(Datasets *datasets) {
+    const Options *options = datasets->model->options;
+    bool weighted = options->data_weights.count > 0;
+    list_sources(&datasets->data, options->data, weighted);
+    if (options->eval_split > 0)
+        datasets->eval_data = datasets->data;
+    list_sources(&datasets->eval_data, options->eval_data,
+                 options->eval_data.count <= MAX_SOURCES && !datasets->joins_eval_data &&
+                     names_find(options->eval_data, "random") < 0);
+    double weights[MAX_SOURCES];
+    options_read_weights(options, weights);
+    if (weighted)
+        mixture_set_weights(&datasets->data, weights);
+}
+
 // `cache` is room for the path that `dataset` refers to.
-static Status describe_data(const Datasets *datasets, bool for_eval, char cache[PATH_MAX],
+static Status describe_data(const Datasets *datasets, Which which, char cache[PATH_MAX],
                             DatasetOptions *dataset, Error *error) {
     const ModelFiles *model = datasets->model;
     const Options *options = model->options;
-    const Names *arguments = for_eval ? &options->eval_data : &options->data;
+    bool for_eval = which.for_eval;
+    const Names *paths = for_eval ? &options->eval_data : &options->data;
+    const Mixture *mixture = mixture_for(datasets, for_eval);
+    bool apart = mixture->count > 1;
     TRY(machine_cache_folder("token-cache", datasets->cache_fallback, cache, error));
     int64_t longest = size_min(model->facts.max_positions, MAX_SEQ_LEN);
     TokenizerOptions tokenizer = model_files_tokenizer(model);
     tokenizer.path = model_files_given_tokenizer(model);
     *dataset = (DatasetOptions){
-        .arguments = arguments->items,
-        .argument_count = arguments->count,
+        .arguments = apart ? &mixture->sources[which.index].name : paths->items,
+        .argument_count = apart ? 1 : paths->count,
         .choice = data_sources_choice(&datasets->sources, options, for_eval),
         .option = for_eval ? "--eval-data" : "--data",
         .excluded_folder = options->out,
@@ -105,74 +139,97 @@ static Status prepare_data(ModelFiles *model, DatasetOptions *dataset, Helper *h
 }
 
 // Not collective.
-static Status open_prepared(Datasets *datasets, bool for_eval, DatasetOptions dataset,
-                            Error *error) {
+static Status open_prepared(Datasets *datasets, Which which, DatasetOptions dataset, Error *error) {
     ModelFiles *model = datasets->model;
-    const Options *options = model->options;
-    Dataset **opened = for_eval ? &datasets->eval_data : &datasets->data;
+    Dataset **held_out = &datasets->eval_data.sources[which.index].dataset;
+    Dataset **opened = which.for_eval ? held_out : &datasets->data.sources[which.index].dataset;
     TRY(dataset_open(opened, &dataset, error));
-    note_origins(model, &dataset, dataset_facts(*opened), for_eval);
+    note_origins(model, &dataset, dataset_facts(*opened), which.for_eval);
     note_skipped(model, dataset.option, dataset_facts(*opened));
-    if (!for_eval && options_template_is_on(options) && !dataset_facts(*opened).origins.chats)
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "--chat-template on is for rows with messages, or with a prompt and a "
-                    "completion, and --data has none; leave the option out");
     dataset.split.held_out = true;
-    return options->eval_split > 0 ? dataset_open(&datasets->eval_data, &dataset, error)
-                                   : STATUS_OK;
+    return model->options->eval_split > 0 ? dataset_open(held_out, &dataset, error) : STATUS_OK;
 }
 
-// A stream waits until --seq-len is known.
-static Status can_open(const Datasets *datasets, bool for_eval, bool *can, Error *error) {
+static Status blame(const Datasets *datasets, Which which, Status status, Error *error) {
+    const Mixture *mixture = mixture_for(datasets, which.for_eval);
+    const char *name = mixture->sources[which.index].name;
+    if (status == STATUS_BAD_INPUT && mixture->count > 1 && !strstr(error->message, name))
+        error_prefix(error, "%s", name);
+    return status;
+}
+
+// Finds the source's files. A stream waits until --seq-len is known.
+static Status can_open(const Datasets *datasets, Which which, bool *can, Error *error) {
     const World *world = datasets->model->world;
-    *can = datasets->length != AUTO;
-    if (*can)
-        return STATUS_OK;
     char cache[PATH_MAX];
     DatasetOptions dataset;
-    Status status = describe_data(datasets, for_eval, cache, &dataset, error);
+    Status status = describe_data(datasets, which, cache, &dataset, error);
     if (status == STATUS_OK)
         status = dataset_holds_examples(&dataset, can, error);
-    TRY(world_agree(world, status, error));
-    return ranks_compare(world, *can, for_eval ? "tokens in --eval-data" : "tokens in --data",
+    TRY(blame(datasets, which, world_agree(world, status, error), error));
+    return ranks_compare(world, *can, which.for_eval ? "tokens in --eval-data" : "tokens in --data",
                          error);
 }
 
-static Status open_dataset(Datasets *datasets, bool for_eval, Helper *helper, Error *error) {
+static Status open_dataset(Datasets *datasets, Which which, Helper *helper, Error *error) {
     ModelFiles *model = datasets->model;
-    const Options *options = model->options;
-    bool can = false;
-    if (!(for_eval ? datasets->eval_data : datasets->data) &&
-        (for_eval ? options->eval_data : options->data).count > 0)
-        TRY(can_open(datasets, for_eval, &can, error));
+    bool can = datasets->length != AUTO;
+    if (mixture_for(datasets, which.for_eval)->sources[which.index].dataset)
+        return STATUS_OK;
+    if (!can)
+        TRY(can_open(datasets, which, &can, error));
     if (!can)
         return STATUS_OK;
     char cache[PATH_MAX];
     DatasetOptions dataset;
-    TRY(world_agree(model->world, describe_data(datasets, for_eval, cache, &dataset, error),
-                    error));
+    TRY(world_agree(model->world, describe_data(datasets, which, cache, &dataset, error), error));
     TRY(prepare_data(model, &dataset, helper, error));
-    return world_agree(model->world, open_prepared(datasets, for_eval, dataset, error), error);
+    return world_agree(model->world, open_prepared(datasets, which, dataset, error), error);
+}
+
+static Status open_sources(Datasets *datasets, bool for_eval, Helper *helper, Error *error) {
+    for (Which which = {for_eval, 0}; which.index < mixture_for(datasets, for_eval)->count;
+         which.index++)
+        TRY(blame(datasets, which, open_dataset(datasets, which, helper, error), error));
+    return STATUS_OK;
 }
 
 // The eval data is the smaller, so its faults show sooner.
 static Status open_data(Datasets *datasets, Error *error) {
+    const ModelFiles *model = datasets->model;
     Helper helper = {0};
-    Status status = open_dataset(datasets, true, &helper, error);
+    Status status =
+        model->options->eval_split > 0 ? STATUS_OK : open_sources(datasets, true, &helper, error);
     if (status == STATUS_OK)
-        status = open_dataset(datasets, false, &helper, error);
+        status = open_sources(datasets, false, &helper, error);
     helper_close(&helper);
-    return status;
+    TRY(status);
+    bool lacks_chats = datasets->data.count > 0 && !model->end_token.ends_turns &&
+                       options_template_is_on(model->options);
+    status = lacks_chats ? FAIL(error, STATUS_BAD_INPUT,
+                                "--chat-template on is for rows with messages, or with a prompt "
+                                "and a completion, and --data has none; leave the option out")
+                         : STATUS_OK;
+    return world_agree(model->world, status, error);
 }
 
-static uint64_t fingerprint(const Dataset *dataset) {
-    return dataset ? dataset_facts(dataset).fingerprint : 0;
+// Those of the sources that are open so far.
+static DatasetFacts facts_so_far(const Mixture *mixture) {
+    Mixture open = {.weighted = mixture->weighted};
+    for (int32_t i = 0; i < mixture->count; i++)
+        if (mixture->sources[i].dataset)
+            open.sources[open.count++] = mixture->sources[i];
+    return mixture_facts(&open);
+}
+
+static uint64_t fingerprint(const Mixture *mixture) {
+    return facts_so_far(mixture).fingerprint;
 }
 
 static Status compare_data(const Datasets *datasets, Error *error) {
-    TRY(ranks_compare(datasets->model->world, fingerprint(datasets->data), "tokens in --data",
+    TRY(ranks_compare(datasets->model->world, fingerprint(&datasets->data), "tokens in --data",
                       error));
-    return ranks_compare(datasets->model->world, fingerprint(datasets->eval_data),
+    return ranks_compare(datasets->model->world, fingerprint(&datasets->eval_data),
                          "tokens in --eval-data", error);
 }
 
@@ -194,7 +251,7 @@ Status datasets_find_files(Datasets *datasets, Pool *pool, DataFiles *files, Err
     char cache[PATH_MAX];
     DatasetOptions dataset;
     TRY(data_sources_fetch(&datasets->sources, datasets->model, error));
-    TRY(describe_data(datasets, false, cache, &dataset, error));
+    TRY(describe_data(datasets, (Which){0}, cache, &dataset, error));
     return data_files_find(pool, files, &dataset, error);
 }
 
@@ -209,8 +266,20 @@ static Status settle_date(Datasets *datasets, Error *error) {
 }
 
 int32_t datasets_written_date(const Datasets *datasets) {
-    bool in_eval = datasets->eval_data && dataset_facts(datasets->eval_data).origins.date;
-    return in_eval ? datasets->date : dataset_facts(datasets->data).origins.date;
+    return facts_so_far(&datasets->eval_data).origins.date
+               ? datasets->date
+               : facts_so_far(&datasets->data).origins.date;
+}
+
+// Of several sources, all are found before any takes hours to tokenize.
+static Status survey_sources(const Datasets *datasets, bool *all_examples, Error *error) {
+    *all_examples = true;
+    for (Which which = {false, 0}; which.index < datasets->data.count; which.index++) {
+        bool examples = false;
+        TRY(can_open(datasets, which, &examples, error));
+        *all_examples &= examples;
+    }
+    return STATUS_OK;
 }
 
 Status datasets_measure(Datasets *datasets, Error *error) {
@@ -220,31 +289,31 @@ Status datasets_measure(Datasets *datasets, Error *error) {
     TRY(settle_date(datasets, error));
     TRY(data_sources_fetch(&datasets->sources, model, error));
     datasets->length = model->options->seq_len;
-    if (datasets->length == AUTO && model->options->data.count > 0) {
-        activity_set(model->world->activity, "opening the data");
-        bool examples = false;
-        TRY(can_open(datasets, false, &examples, error));
-        if (examples)
-            TRY(open_data(datasets, error));
+    list_all_sources(datasets);
+    bool examples = false;
+    activity_set(model->world->activity, "opening the data");
+    if (datasets->data.count > (datasets->length == AUTO ? 0 : 1))
+        TRY(survey_sources(datasets, &examples, error));
+    if (examples && datasets->length == AUTO) {
+        TRY(open_data(datasets, error));
         TRY(compare_data(datasets, error));
+        datasets->length = size_max(facts_so_far(&datasets->data).longest_row,
+                                    facts_so_far(&datasets->eval_data).longest_row);
     }
-    if (datasets->data)
-        datasets->length = dataset_facts(datasets->data).longest_row;
-    if (datasets->eval_data)
-        datasets->length =
-            size_max(datasets->length, dataset_facts(datasets->eval_data).longest_row);
     return model_files_settle_length(model, &datasets->length, error);
 }
 
 static Status open_data_together(Datasets *datasets, Error *error) {
     TRY(open_data(datasets, error));
-    datasets->model->has_random_data = datasets->data && dataset_facts(datasets->data).endless;
+    datasets->model->has_random_data = facts_so_far(&datasets->data).endless;
     return compare_data(datasets, error);
 }
 
 static void close_data(Datasets *datasets) {
-    dataset_close(datasets->eval_data);
-    dataset_close(datasets->data);
+    for (int32_t i = 0; i < MAX_SOURCES; i++) {
+        dataset_close(datasets->eval_data.sources[i].dataset);
+        dataset_close(datasets->data.sources[i].dataset);
+    }
 }
 
 // A run goes on with the ids that it began with, and only its data's fingerprint says which those
@@ -252,15 +321,16 @@ static void close_data(Datasets *datasets) {
 Status datasets_open(Datasets *datasets, Error *error) {
     activity_set(datasets->model->world->activity, "opening the data");
     Status status = open_data_together(datasets, error);
-    bool differs = status == STATUS_OK ? fingerprint(datasets->data) != datasets->saved_fingerprint
+    bool differs = status == STATUS_OK ? fingerprint(&datasets->data) != datasets->saved_fingerprint
                                        : status == STATUS_BAD_INPUT;
     if (!differs || !datasets->old_rules)
         return status;
     Datasets second = *datasets;
-    second.data = second.eval_data = NULL;
+    second.data = second.eval_data = (Mixture){0};
+    list_all_sources(&second);
     datasets->model->end_token.literally = true;
     bool matches = open_data_together(&second, IGNORED_ERROR) == STATUS_OK &&
-                   fingerprint(second.data) == datasets->saved_fingerprint;
+                   fingerprint(&second.data) == datasets->saved_fingerprint;
     datasets->model->end_token.literally = matches;
     close_data(matches ? datasets : &second);
     if (matches)

@@ -2,20 +2,22 @@
 // ranks get the same status.
 #pragma once
 
+#include "data/mixture.h"
 #include "data/read/data_files.h"
 #include "engine/data_sources.h"
 
-// Set `model`, and the next four members if they apply, and zero the rest.
+// Set `model`, and the next five members if they apply, and zero the rest.
 typedef struct {
     ModelFiles *model;          // with the options and the world
     const char *cache_fallback; // a folder for tokens, if the user's cache cannot be written
     uint64_t saved_fingerprint; // on resuming, that of the run's data
     bool old_rules;             // and how the run read it, as in DatasetOptions
     int32_t date;               // and what its chat template took for today, or 0
+    bool joins_eval_data;       // and whether it evaluated all of --eval-data's paths as one
 
     DataSources sources;
-    int64_t length;            // of a row, or AUTO while that is unknown
-    Dataset *data, *eval_data; // NULL if not given
+    int64_t length;          // of a row, or AUTO while that is unknown
+    Mixture data, eval_data; // a source has no dataset until it is opened
 } Datasets;
 
 // Lists the files of --data, and reads none.

@@ -28,9 +28,11 @@ typedef enum {
 // A verified plan, and the part of the machine that it was made for.
 typedef struct {
     Plan plan;
-    int64_t threads;               // of a rank
-    int64_t memory_limit;          // --memory-limit, or a rank's part of the machine or of its GPU
-    int64_t host_memory;           // a rank's part of the machine
+    int64_t threads;      // of a rank
+    int64_t memory_limit; // --memory-limit, or a rank's part of the machine or of its GPU
+    int64_t host_memory;  // a rank's part of the machine
+    int64_t copy_bytes;   // of host memory, for a checkpoint that is written while training goes on
+    int64_t unfit_copy_bytes;      // likewise, if such a copy was wanted and does not fit
     bool exceeds_limit;            // only for PURPOSE_PLAN, and only without --memory-limit
     char offload_folder[PATH_MAX]; // empty if there are no files to offload to
     char recomputed_blocks[16];    // the plan's choice, as --recompute-modules takes it
@@ -81,6 +83,14 @@ Status engine_open(Engine *engine, const StandIn *stand_in, Error *error);
 
 // Makes a verified plan, in place of any earlier one, for rows of `length`, which may be AUTO.
 Status engine_plan(Engine *engine, int64_t length, Error *error);
+
+// Adds a copy for checkpoints to the plan's memory, if it fits and pays. It never changes the plan.
+// Not collective, but all ranks decide alike.
+void engine_plan_copy(Engine *engine);
+
+// A rank's peak memory on its device, and on its host, with any such copy. Not collective.
+int64_t engine_memory_bytes(const Engine *engine);
+int64_t engine_host_memory_bytes(const Engine *engine);
 
 // Reserves the memory, and loads the weights: those of a checked checkpoint, or with NULL the
 // model's own.

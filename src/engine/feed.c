@@ -2,36 +2,64 @@
 // that none is left waiting, and together they can still save.
 #include "engine/feed.h"
 
+#include "data/first_rows.h"
+
 #include <inttypes.h>
 
-static Status check_eval_rows(const Loader *loader, int64_t rows, Error *error) {
-    bool found = false;
-    TRY(loader_has_target(loader, &found, error));
-    return found ? STATUS_OK
-                 : FAIL(error, STATUS_BAD_INPUT,
-                        "--eval-rows %" PRId64 " takes only rows without a target; raise it", rows);
-}
-
-Status feed_create_loader(const Engine *engine, Dataset *data, bool evaluates, Loader **loader,
-                          Error *error) {
+static LoaderOptions describe_loader(const Engine *engine) {
     const Options *options = engine->options;
     const PlanOptions *plan = &engine->planning.plan.options;
-    bool limited = evaluates && options->eval_rows != AUTO;
-    LoaderOptions request = {
+    return (LoaderOptions){
         .batch_size = (int32_t)options->batch_size,
         .micro_batch = plan->micro_batch,
         .rank = engine->world->rank,
         .ranks = engine->world->size,
-        .shuffle = options->shuffle && !evaluates,
         .seed = (uint64_t)options->seed,
-        .row_limit = limited ? options->eval_rows : 0,
-        .from_each_file = !dataset_facts(data).old_rules,
         .packed_length = options->packing ? plan->length : 0,
     };
-    Status status = loader_create(loader, data, &request, error);
-    if (status == STATUS_OK && limited)
-        status = check_eval_rows(*loader, options->eval_rows, error);
-    return world_agree(engine->world, status, error);
+}
+
+Status feed_create_loader(const Engine *engine, const Mixture *data, Loader **loader,
+                          Error *error) {
+    LoaderOptions request = describe_loader(engine);
+    request.shuffle = engine->options->shuffle;
+    return world_agree(engine->world, loader_create(loader, data, &request, error), error);
+}
+
+static Status create_eval_loaders(const Engine *engine, const Mixture *data, EvalLoaders *loaders,
+                                  Error *error) {
+    int64_t limit = engine->options->eval_rows;
+    Range rows[MAX_SOURCES];
+    for (int32_t i = 0; i < data->count; i++)
+        rows[i] = (Range){0, dataset_facts(data->sources[i].dataset).rows};
+    if (limit != AUTO)
+        first_rows_divide((RowRuns){.items = rows, .count = data->count}, limit);
+    bool has_target = limit == AUTO;
+    for (int32_t i = 0; i < data->count; i++) {
+        Mixture source = mixture_of(data->sources[i].dataset);
+        LoaderOptions request = describe_loader(engine);
+        request.row_limit = rows[i].end;
+        request.from_each_file = !mixture_facts(&source).old_rules;
+        if (rows[i].end > 0)
+            TRY(loader_create(&loaders->loaders[i], &source, &request, error));
+        if (rows[i].end > 0 && !has_target)
+            TRY(loader_has_target(loaders->loaders[i], &has_target, error));
+    }
+    return has_target
+               ? STATUS_OK
+               : FAIL(error, STATUS_BAD_INPUT,
+                      "--eval-rows %" PRId64 " takes only rows without a target; raise it", limit);
+}
+
+Status feed_create_eval_loaders(const Engine *engine, const Mixture *data, EvalLoaders *loaders,
+                                Error *error) {
+    *loaders = (EvalLoaders){.count = data->count};
+    return world_agree(engine->world, create_eval_loaders(engine, data, loaders, error), error);
+}
+
+void feed_free_eval_loaders(EvalLoaders *loaders) {
+    for (int32_t i = 0; i < loaders->count; i++)
+        loader_free(loaders->loaders[i]);
 }
 
 typedef struct {
@@ -75,38 +103,62 @@ static Batch fill(void *context, int32_t index) {
     return feed->status == STATUS_OK ? batch : (Batch){1, 1, &padding};
 }
 
-static Status begin(Feed *feed, DataPosition position, StepData *data, MicroBatches *rows,
+static Status begin(Feed *feed, DataPlace *place, StepData *data, MicroBatches *rows,
                     Error *error) {
-    feed->status = loader_begin_step(feed->loader, position, data, &feed->error);
+    feed->status = loader_begin_step(feed->loader, place, data, &feed->error);
     TRY(agree(feed, error));
     *rows = (MicroBatches){data->micro_batches, data->targets, fill, approve, feed};
     return STATUS_OK;
 }
 
-Status feed_step(Engine *engine, Loader *loader, DataPosition position, double learning_rate,
+Status feed_step(Engine *engine, Loader *loader, DataPlace *place, double learning_rate,
                  StepData *data, StepOutcome *outcome, Error *error) {
     activity_set_step(engine->world->activity, engine->counters.steps + 1);
     activity_set(engine->world->activity, "reading a batch");
     Feed feed = {.engine = engine, .loader = loader};
     MicroBatches rows;
-    TRY(begin(&feed, position, data, &rows, error));
-    return engine_step(engine, &rows, learning_rate, outcome, error);
+    DataPlace next = *place;
+    TRY(begin(&feed, &next, data, &rows, error));
+    TRY(engine_step(engine, &rows, learning_rate, outcome, error));
+    *place = next;
+    return STATUS_OK;
 }
 
-Status feed_evaluation(Engine *engine, Loader *loader, Stop *stop, Evaluation *evaluation,
-                       Error *error) {
-    Feed feed = {.engine = engine, .loader = loader, .stop = stop};
-    int64_t steps = loader_steps_per_epoch(loader);
-    StepData data = {0};
-    *evaluation = (Evaluation){0};
-    for (int64_t step = 0; step < steps && !stop->agreed; step++) {
-        progress_advance(engine->progress, "Evaluating", PROGRESS_ITEMS, step, steps);
+static int64_t count_steps(const Loader *loader) {
+    return loader ? loader_steps_per_epoch(loader) : 0;
+}
+
+// `steps` holds how many of all the sources' are done, and how many there are.
+static Status evaluate_source(Feed *feed, Range *steps, Evaluation *evaluation, Error *error) {
+    DataPlace place = {0};
+    for (int64_t step = 0; step < count_steps(feed->loader) && !feed->stop->agreed; step++) {
+        progress_advance(feed->engine->progress, "Evaluating", PROGRESS_ITEMS, steps->begin++,
+                         steps->end);
+        StepData data;
         MicroBatches rows;
-        TRY(begin(&feed, data.next, &data, &rows, error));
-        Status status = engine_evaluate(engine, &rows, evaluation, error);
-        if (!stop->agreed)
+        TRY(begin(feed, &place, &data, &rows, error));
+        Status status = engine_evaluate(feed->engine, &rows, evaluation, error);
+        if (!feed->stop->agreed)
             TRY(status);
     }
-    progress_advance(engine->progress, "Evaluating", PROGRESS_ITEMS, steps, steps);
+    return STATUS_OK;
+}
+
+Status feed_evaluation(Engine *engine, const EvalLoaders *loaders, Stop *stop,
+                       Evaluation *evaluation, double *losses, Error *error) {
+    Range steps = {0, 0};
+    for (int32_t i = 0; i < loaders->count; i++)
+        steps.end += count_steps(loaders->loaders[i]);
+    *evaluation = (Evaluation){0};
+    for (int32_t i = 0; i < loaders->count; i++) {
+        Feed feed = {.engine = engine, .loader = loaders->loaders[i], .stop = stop};
+        Evaluation own = {0};
+        TRY(evaluate_source(&feed, &steps, &own, error));
+        evaluation->loss_sum += own.loss_sum;
+        evaluation->targets += own.targets;
+        if (losses)
+            losses[i] = evaluation_loss(&own);
+    }
+    progress_advance(engine->progress, "Evaluating", PROGRESS_ITEMS, steps.end, steps.end);
     return STATUS_OK;
 }

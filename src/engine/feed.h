@@ -13,15 +13,27 @@ typedef struct {
     bool agreed;
 } Stop;
 
-// Makes a loader whose micro-batches fit the engine's plan. For evaluation it takes the first
-// --eval-rows in their order.
-Status feed_create_loader(const Engine *engine, Dataset *data, bool evaluates, Loader **loader,
-                          Error *error);
+// The loaders' micro-batches fit the engine's plan.
+Status feed_create_loader(const Engine *engine, const Mixture *data, Loader **loader, Error *error);
 
-// Takes the step that begins at `position`. `data` says what it held, and where the next begins.
-Status feed_step(Engine *engine, Loader *loader, DataPosition position, double learning_rate,
+// Each source has a loader for its first rows in their order, or NULL if --eval-rows leaves it
+// none.
+typedef struct {
+    int32_t count;
+    Loader *loaders[MAX_SOURCES];
+} EvalLoaders;
+
+// Call feed_free_eval_loaders whatever the status, as may be done with a zeroed one.
+Status feed_create_eval_loaders(const Engine *engine, const Mixture *data, EvalLoaders *loaders,
+                                Error *error);
+void feed_free_eval_loaders(EvalLoaders *loaders); // not collective
+
+// Takes the step that begins at `place`, and moves that on if it succeeds. `data` says what it
+// held.
+Status feed_step(Engine *engine, Loader *loader, DataPlace *place, double learning_rate,
                  StepData *data, StepOutcome *outcome, Error *error);
 
-// Evaluates all the loader's rows. It ends early, with no result, if it sets stop->agreed.
-Status feed_evaluation(Engine *engine, Loader *loader, Stop *stop, Evaluation *evaluation,
-                       Error *error);
+// Evaluates all the loaders' rows, and gives each source's loss too unless `losses` is NULL. It
+// ends early, with no result, if it sets stop->agreed.
+Status feed_evaluation(Engine *engine, const EvalLoaders *loaders, Stop *stop,
+                       Evaluation *evaluation, double *losses, Error *error);

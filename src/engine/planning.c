@@ -2,6 +2,7 @@
 // planner.
 #include "base/disk.h"
 #include "base/text.h"
+#include "checkpoint/state_copy.h"
 #include "engine/engine.h"
 #include "engine/machine.h"
 #include "engine/ranks.h"
@@ -219,6 +220,33 @@ Status engine_plan(Engine *engine, int64_t length, Error *error) {
     snprintf(planning->recomputed_blocks, sizeof planning->recomputed_blocks, "%d",
              planning->plan.options.recompute_blocks);
     return ranks_compare(world, plan_hash(&planning->plan), "plans", error);
+}
+
+int64_t engine_memory_bytes(const Engine *engine) {
+    const Planning *planning = &engine->planning;
+    return planning->plan.totals.memory_bytes + (on_gpu(engine) ? 0 : planning->copy_bytes);
+}
+
+int64_t engine_host_memory_bytes(const Engine *engine) {
+    const Planning *planning = &engine->planning;
+    return hardware_host_bytes(&engine->hardware, &planning->plan, *planning->offload_folder) +
+           planning->copy_bytes;
+}
+
+// The copy only saves time, so it leaves a quarter of a machine that the user has not measured out
+// to its other programs and to the cache of the files that are written. A tiny checkpoint is
+// written in about the time that it takes to hand it to a thread.
+void engine_plan_copy(Engine *engine) {
+    Planning *planning = &engine->planning;
+    int64_t bytes = state_copy_bytes(&planning->plan);
+    bool limited = !on_gpu(engine) && engine->options->memory_limit != AUTO;
+    int64_t room = limited ? planning->memory_limit : planning->host_memory / 4 * 3;
+    if (limited && engine->purpose != PURPOSE_PLAN)
+        room = size_min(room, planning->host_memory);
+    if (bytes <= room - engine_host_memory_bytes(engine))
+        planning->copy_bytes = bytes < MIB ? 0 : bytes;
+    else
+        planning->unfit_copy_bytes = bytes < MIB ? 0 : bytes;
 }
 
 Options engine_chosen_options(const Engine *engine) {

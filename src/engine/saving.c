@@ -19,7 +19,9 @@ Status engine_identify(Engine *engine, const Options *chosen, uint64_t data, con
     const RunRecord *record = &saved->record;
     Stamp resumed = manifest_stamp(manifest);
     uint64_t turn[] = {engine->id, resumed.run, (uint64_t)resumed.step};
-    if (options_hash_training(&record->options, start) == engine->id)
+    bool same_phase = data == 0 || (data == record->data_fingerprint &&
+                                    chosen->set.count == record->options.set.count);
+    if (same_phase && options_hash_training(&record->options, start) == engine->id)
         engine->id = manifest->run_id != 0 ? manifest->run_id : engine->id;
     else if (manifest->counters.updates > 0)
         engine->id = XXH3_64bits(turn, sizeof turn);
@@ -39,8 +41,8 @@ Author engine_author(const Engine *engine) {
     };
 }
 
-Status engine_save(Engine *engine, const char *folder, bool replaces, const RunRecord *record,
-                   Error *error) {
+Status engine_begin_save(Engine *engine, ShardedState state, const char *folder, bool replaces,
+                         const RunRecord *record, Save **save, Error *error) {
     const World *world = engine->world;
     CheckpointRequest request = {
         .folder = folder,
@@ -52,13 +54,19 @@ Status engine_save(Engine *engine, const char *folder, bool replaces, const RunR
         .run = world->rank == 0 ? run_record_to_json(record) : NULL,
         .progress = engine->progress,
     };
-    ShardedState state = engine_state(engine);
     bool described = request.run || world->rank != 0;
     Status status = world_agree(world, described ? STATUS_OK : FAIL_NO_MEMORY(error), error);
     if (status == STATUS_OK)
-        status = checkpoint_save(&state, &request, error);
+        status = checkpoint_begin(save, &state, &request, error);
     json_decref(request.run);
     return status;
+}
+
+Status engine_save(Engine *engine, const char *folder, bool replaces, const RunRecord *record,
+                   Error *error) {
+    Save *save = NULL;
+    TRY(engine_begin_save(engine, engine_state(engine), folder, replaces, record, &save, error));
+    return checkpoint_end(&save, checkpoint_write(save, engine->progress, error), error);
 }
 
 static Status export_checkpoint(const Checkpoint *checkpoint, Export request, Error *error) {

@@ -11,7 +11,12 @@ Status engine_identify(Engine *engine, const Options *chosen, uint64_t data, con
 
 Author engine_author(const Engine *engine); // not collective
 
-// Collective. With `replaces`, the folder may hold an earlier checkpoint.
+// As checkpoint_begin, for the engine's state or a copy of it. With `replaces`, the folder may hold
+// an earlier checkpoint.
+Status engine_begin_save(Engine *engine, ShardedState state, const char *folder, bool replaces,
+                         const RunRecord *record, Save **save, Error *error);
+
+// Collective. A whole save.
 Status engine_save(Engine *engine, const char *folder, bool replaces, const RunRecord *record,
                    Error *error);
 

@@ -62,13 +62,16 @@ static Status find_used_in_stream(const ModelFiles *model, Dataset *data, bool *
     return STATUS_OK;
 }
 
-static Status list_suspects(Search *search, Dataset *data, Error *error) {
+static Status list_suspects(Search *search, const Mixture *data, Error *error) {
     const ModelFiles *model = search->model;
     bool *used = POOL_NEW(&search->pool, bool, model->facts.vocabulary);
     if (!used)
         return FAIL_NO_MEMORY(error);
-    TRY(dataset_facts(data).examples ? dataset_find_used_ids(data, used, error)
-                                     : find_used_in_stream(model, data, used, error));
+    for (int32_t i = 0; i < data->count; i++) {
+        Dataset *source = data->sources[i].dataset;
+        TRY(dataset_facts(source).examples ? dataset_find_used_ids(source, used, error)
+                                           : find_used_in_stream(model, source, used, error));
+    }
     for (int32_t i = 0; i < search->markers.count; i++) {
         int32_t id = search->markers.items[i];
         if (used[id] && token_ids_find(model->tuning.rows.ids[TABLE_EMBEDDING], id) == NONE)
@@ -146,7 +149,7 @@ static bool may_train(const ModelFiles *model, TableKind kind) {
                            graph->parameters.items[graph->tables[kind].parameter].name);
 }
 
-static Status find(Search *search, Dataset *data, Error *error) {
+static Status find(Search *search, const Mixture *data, Error *error) {
     const Graph *graph = &search->model->graph;
     TRY(list_markers(search, error));
     if (search->markers.count > 0)
@@ -198,11 +201,11 @@ static Status choose_found(const Search *search, Error *error) {
 static Status find_and_choose(Search *search, Engine *engine, Datasets *datasets, Error *error) {
     const World *world = engine->world;
     TRY(datasets_open(datasets, error));
-    if (dataset_facts(datasets->data).endless)
+    if (mixture_facts(&datasets->data).endless)
         return STATUS_OK;
     activity_set(world->activity, "looking for untrained tokens");
     TRY(model_files_open_weights(&engine->model, true, error));
-    TRY(ON_RANK_0(world, find(search, datasets->data, error), error));
+    TRY(ON_RANK_0(world, find(search, &datasets->data, error), error));
     TRY(share_found(search, error));
     if (search->found.count == 0)
         return STATUS_OK;

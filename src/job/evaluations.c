@@ -11,9 +11,9 @@
 #include <inttypes.h>
 
 uint64_t evaluations_fingerprint(const Job *job) {
-    if (!job->datasets.eval_data)
+    if (!job_evaluates(job))
         return 0;
-    uint64_t parts[] = {dataset_facts(job->datasets.eval_data).fingerprint,
+    uint64_t parts[] = {mixture_facts(&job->datasets.eval_data).fingerprint,
                         (uint64_t)job->options->eval_rows};
     return XXH3_64bits(parts, sizeof parts);
 }
@@ -33,7 +33,10 @@ static void count(EvalHistory *history, int64_t step, double loss, bool diverged
 
 static Status measure(Job *job, Evaluation *evaluation, Error *error) {
     double start = clock_seconds();
-    TRY(feed_evaluation(&job->engine, job->eval_loader, &job->stop, evaluation, error));
+    double losses[MAX_SOURCES];
+    TRY(feed_evaluation(&job->engine, &job->eval_loaders, &job->stop, evaluation, losses, error));
+    for (int32_t i = 0; i < job->eval_loaders.count; i++)
+        job->eval_losses[i] = (NamedLoss){job->datasets.eval_data.sources[i].name, losses[i]};
     job->evaluation_seconds = clock_seconds() - start;
     return STATUS_OK;
 }
@@ -148,12 +151,14 @@ Status evaluations_restore(Job *job, RunStart *start, Error *error) {
     uint64_t rows = evaluations_fingerprint(job);
     int64_t step = job->engine.counters.steps;
     *history = eval_history_empty(rows);
-    if (step == 0 || !job->eval_loader)
+    if (step == 0 || !job_evaluates(job))
         return STATUS_OK;
     if (saved->fingerprint != 0)
         *history = *saved;
     bool comparable = evaluates_the_same_rows(job);
     TRY(consult_metrics(job, start->history, comparable, error));
+    if (job->origin.begins_phase) // it has a patience of its own
+        history->misses = 0;
     bool uncounted = saved->fingerprint == rows && history->latest_step < step;
     job->owes_evaluation = job_evaluation_is_due(job) && (job->line_lacks_evaluation || uncounted);
     TRY(require_best(job, start, error));
@@ -188,10 +193,11 @@ static Status evaluate_earlier_best(Job *job, Error *error) {
 Status evaluations_begin(Job *job, Error *error) {
     EvalHistory *history = &job->evaluations;
     int64_t step = job->engine.counters.steps;
-    if (job->eval_loader && step == 0) {
+    if (job_evaluates(job) && step == 0) {
         Evaluation evaluation;
         TRY(measure(job, &evaluation, error));
         history->initial_loss = history->latest_loss = evaluation_loss(&evaluation);
+        memcpy(job->initial_eval_losses, job->eval_losses, sizeof job->eval_losses);
         return STATUS_OK;
     }
     if (!job->origin.compares_afresh)

@@ -5,8 +5,10 @@
 #include "engine/resume.h"
 #include "engine/saving.h"
 #include "engine/untrained_tokens.h"
+#include "job/checkpoints.h"
 #include "job/disk_space.h"
 #include "job/evaluations.h"
+#include "job/phase.h"
 #include "job/resume.h"
 #include "job/save.h"
 
@@ -52,13 +54,8 @@ Status job_plan(Job *job, const Options *options, const World *world, const Prog
     StandIn stand_in = resume_stand_in(job, options);
     TRY(engine_open(engine, &stand_in, error));
     job->datasets = (Datasets){.model = &engine->model, .cache_fallback = options->out};
-    if (job_is_resumed(job)) {
-        const SavedRun *saved = &job->origin.saved;
-        job->datasets.saved_fingerprint = saved->record.data_fingerprint;
-        job->datasets.old_rules = saved->record.old_rules;
-        job->datasets.date = saved->record.date;
-        job->datasets.sources.saved_pins = saved->record.hub_commits;
-    }
+    if (job_is_resumed(job))
+        resume_describe_data(job);
     TRY(datasets_measure(&job->datasets, error));
     if (job_is_resumed(job))
         return resume_plan(job, options, error);
@@ -72,8 +69,11 @@ Options job_chosen_options(const Job *job) {
 
 static void note_surprises(const Job *job) {
     Options chosen = job_chosen_options(job);
+    int64_t decay = job->schedule.decay_steps;
     if (chosen.steps > 0 && job->schedule.warmup_steps >= chosen.steps)
         progress_note(job->progress, "--warmup-steps outlasts the run, so --lr is never reached");
+    else if (chosen.schedule == SCHEDULE_WSD && decay > chosen.steps - job->schedule.warmup_steps)
+        progress_note(job->progress, "--decay-steps overlaps the warm-up, so --lr is never held");
     if (chosen.recompute == RECOMPUTE_NONE && chosen.recompute_modules)
         progress_note(job->progress, "--recompute-modules has no effect with --recompute none");
 }
@@ -85,14 +85,24 @@ static Status start_engine(Job *job, Error *error) {
         job->options->merge && path_lies_within(job->options->model, job->folder.model);
     TRY(engine_start(engine, saved, error));
     Options chosen = job_chosen_options(job);
-    uint64_t data = dataset_facts(job->datasets.data).fingerprint;
+    uint64_t data = mixture_facts(&job->datasets.data).fingerprint;
     TRY(world_agree(job->world, engine_identify(engine, &chosen, data, saved, error), error));
     if (!saved)
         return STATUS_OK;
     if (chosen.loss_scale != saved->record.options.loss_scale)
         engine->counters.scaler = loss_scaler_start(chosen.loss_scale);
-    job->position = saved->record.position;
     return STATUS_OK;
+}
+
+static Status reserve_copy(Job *job, Error *error) {
+    Engine *engine = &job->engine;
+    if (schedule_saves_on_the_way(&job->schedule, job->options, engine->counters.steps,
+                                  engine->planning.plan.totals.seconds))
+        engine_plan_copy(engine);
+    if (engine->planning.copy_bytes == 0)
+        return STATUS_OK;
+    return world_agree(job->world, state_copy_open(&job->saving.copy, engine_state(engine), error),
+                       error);
 }
 
 static Status take_folder_over(Job *job, const RunStart *start, Error *error) {
@@ -121,21 +131,26 @@ static Status check_outputs(Job *job, Error *error) {
 
 Status job_start(Job *job, Error *error) {
     TRY(datasets_open(&job->datasets, error));
-    Dataset *data = job->datasets.data, *eval_data = job->datasets.eval_data;
-    TRY(schedule_make(&job->schedule, job->options, data, error));
+    const Mixture *data = &job->datasets.data;
+    if (job_is_resumed(job))
+        TRY(phase_continue(job, error));
+    Options chosen = engine_chosen_options(&job->engine);
+    TRY(schedule_make(&job->schedule, &chosen, data, job->phase, error));
     if (job_is_resumed(job))
         TRY(resume_check_training(job, error));
-    if (job->origin.outcome != 0)
+    if (job->origin.outcome != 0 && !job->origin.begins_phase)
         job->origin.finished =
             job->origin.outcome ==
             save_outcome(job, job->origin.saved.checkpoint.manifest.counters.steps);
     if (job->origin.finished)
         return STATUS_OK;
     note_surprises(job);
-    TRY(feed_create_loader(&job->engine, data, false, &job->loader, error));
-    if (eval_data)
-        TRY(feed_create_loader(&job->engine, eval_data, true, &job->eval_loader, error));
+    TRY(feed_create_loader(&job->engine, data, &job->loader, error));
+    if (job_evaluates(job))
+        TRY(feed_create_eval_loaders(&job->engine, &job->datasets.eval_data, &job->eval_loaders,
+                                     error));
     TRY(start_engine(job, error));
+    TRY(reserve_copy(job, error));
     return check_outputs(job, error);
 }
 
@@ -151,9 +166,10 @@ Status job_begin(Job *job, Error *error) {
 }
 
 void job_close(Job *job) {
+    checkpoints_close(job);
     plots_close(&job->plots);
     file_close(&job->metrics);
-    loader_free(job->eval_loader);
+    feed_free_eval_loaders(&job->eval_loaders);
     loader_free(job->loader);
     datasets_close(&job->datasets);
     engine_close(&job->engine);

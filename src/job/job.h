@@ -6,11 +6,15 @@
 #pragma once
 
 #include "base/size.h"
+#include "base/task.h"
+#include "checkpoint/state_copy.h"
 #include "engine/feed.h"
 #include "job/run_folder.h"
 #include "job/run_lock.h"
 #include "job/schedule.h"
 #include "report/plots.h"
+
+_Static_assert((int)MAX_SOURCES <= (int)METRICS_MAX_SOURCES, "metrics must hold every source");
 
 // What a resumed run continues.
 typedef struct {
@@ -19,12 +23,29 @@ typedef struct {
     uint64_t outcome;      // from save_outcome, if it has ended and may go on from its checkpoint
     SavedRun saved;        // its checkpoint is open until the job begins
     Options options;       // the command's, over the saved ones
+    bool begins_phase;
 
     // For --keep-best.
     SavedRun best;        // if that is an earlier step; open until the job has caught up
     bool brings_best;     // it is not in --out yet
     bool compares_afresh; // the saved losses cannot be compared with those to come
 } Origin;
+
+typedef enum { SAVING_NOTHING, SAVING_SHARD, SAVING_SURPLUS } SavingStage;
+
+// The latest save.
+typedef struct {
+    StateCopy copy; // open if the plan has one
+    SavingStage stage;
+    Task task; // until it ends, it has the members below, and the job's `earlier`
+    Save *save;
+    char folder[PATH_MAX];
+
+    // These are as they were at its step.
+    Author author;
+    int64_t updates, best_step;
+    bool healthy;
+} Saving;
 
 typedef struct {
     const Options *options; // the command's, or on resuming the origin's
@@ -33,22 +54,30 @@ typedef struct {
 
     Engine engine;
     Datasets datasets;
-    Loader *loader, *eval_loader; // `eval_loader` is NULL if nothing is evaluated
-    DataPosition position;
+    Loader *loader;
+    EvalLoaders eval_loaders;
+    DataPlace place;
+    int64_t tokens; // the targets of the run's steps so far
+    Phase phase;
     Schedule schedule;
     Stop stop; // the caller may point it at a flag, and set that on any rank
 
     Origin origin;
-    int64_t saved_step;     // of this run's newest checkpoint, or NONE
+    Saving saving;
+    int64_t saved_step;     // of this run's newest whole checkpoint, or NONE
     int64_t healthy_step;   // of the newest that is known not to have diverged, or NONE
     int64_t saved_updates;  // that the newest holds, or that the run began with
     double saved_at;        // in clock_seconds; or when the run began
     int64_t peak_memory;    // the largest rank's, at the latest step
     StepMetrics unrecorded; // a line that could not be written, or zeros
 
+    // What the metrics say of each source.
+    SourceUse source_uses[MAX_SOURCES];
+    NamedLoss initial_eval_losses[MAX_SOURCES], eval_losses[MAX_SOURCES];
+
     EvalHistory evaluations;
     double evaluation_seconds;  // that the latest took
-    double save_seconds;        // likewise
+    double save_seconds;        // for which the latest held training up
     bool owes_evaluation;       // the latest step's was cut short, or has not begun
     bool line_lacks_evaluation; // that of the step that was resumed, in the metrics
 
@@ -94,6 +123,10 @@ static inline bool job_is_resumed(const Job *job) {
     return job->origin.folder[0] != '\0';
 }
 
+static inline bool job_evaluates(const Job *job) {
+    return job->datasets.eval_data.count > 0;
+}
+
 static inline bool job_is_out_of_patience(const Job *job) {
     return job->options->patience > 0 && job->evaluations.misses >= job->options->patience;
 }
@@ -118,7 +151,7 @@ static inline bool job_should_pause(const Job *job) {
 static inline bool job_evaluation_is_due(const Job *job) {
     int64_t step = job->engine.counters.steps;
     int64_t every = job->schedule.eval_every;
-    return job->eval_loader && step > 0 &&
+    return job_evaluates(job) && step > 0 &&
            (step == job->schedule.steps || (every > 0 && step % every == 0));
 }
 

@@ -43,6 +43,11 @@ static Status open_newest(Job *job, Error *error) {
                     "--resume auto: no checkpoint in %s is valid; restore one, or give --overwrite "
                     "in place of --resume to start afresh. In the newest, %s",
                     job->folder.checkpoints, first_damage.message);
+    if (job->options->new_phase)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--new-phase needs a checkpoint, and %s has none; give --resume the one that "
+                    "the phase begins from",
+                    job->folder.out);
     progress_note(job->progress, "There is no checkpoint in %s, so the run starts at step 1",
                   job->folder.out);
     return STATUS_OK;
@@ -100,6 +105,23 @@ static Status take_adapter(Job *job, Error *error) {
     return options_take_adapter(own, error);
 }
 
+static bool is_as_saved(const char *given, const char *saved) {
+    return !given || (saved && strcmp(given, saved) == 0);
+}
+
+// Without a new phase, the data's fingerprint shows whether a tokenizer gives other ids.
+static Status refuse_other_tokenizer(const Job *job, const Options *given, Error *error) {
+    const Origin *origin = &job->origin;
+    if (!given->new_phase ||
+        is_as_saved(given->tokenizer, origin->saved.record.options.tokenizer) ||
+        !folder_has(origin->folder, TOKENIZER_FILE))
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "--tokenizer %s is not what %s was trained with, and a new phase keeps the "
+                "model's tokenizer; leave it out, as the checkpoint has its own",
+                given->tokenizer, origin->folder);
+}
+
 Status resume_find(Job *job, Error *error) {
     const Options *given = job->options;
     Origin *origin = &job->origin;
@@ -114,13 +136,10 @@ Status resume_find(Job *job, Error *error) {
     TRY(world_agree(job->world, status, error));
     job->options = &origin->options;
     TRY(options_refuse_changes(job->options, &record->options, true, origin->folder, error));
+    TRY(refuse_other_tokenizer(job, given, error));
     if (origin->finished && !record->options.merge && origin->options.adapter)
         origin->options.adapter = origin->folder; // it has all that the first one had
     return STATUS_OK;
-}
-
-static bool is_as_saved(const char *given, const char *saved) {
-    return !given || (saved && strcmp(given, saved) == 0);
 }
 
 // A finished run's adapter has no config, so its model is read again. A checkpoint's tokenizer has
@@ -133,6 +152,18 @@ StandIn resume_stand_in(const Job *job, const Options *given) {
     return (StandIn){job->origin.folder, same_tokenizer,
                      same_tokenizer && is_as_saved(given->chat_template, saved->chat_template),
                      .changes_made = saved->set.count};
+}
+
+void resume_describe_data(Job *job) {
+    const RunRecord *record = &job->origin.saved.record;
+    Datasets *datasets = &job->datasets;
+    datasets->saved_fingerprint = record->data_fingerprint;
+    datasets->old_rules =
+        record->old_rules && !options_take_other_data(job->options, &record->options);
+    datasets->joins_eval_data = !record->evaluates_by_path &&
+                                job->options->eval_data.count == record->options.eval_data.count;
+    datasets->date = record->date;
+    datasets->sources.saved_pins = record->hub_commits;
 }
 
 Status resume_peek(const Options *options, SavedRun *saved, Error *error) {
@@ -174,8 +205,10 @@ Status resume_plan(Job *job, const Options *given, Error *error) {
     if (same_layout && asked.threads == AUTO && saved->threads <= cores)
         asked.threads = saved->threads;
 
-    Status status = plan_with(job, options_with_saved_plan(&asked, saved, same_layout), error);
-    bool keeps_order = same_layout && asked.micro_batch == AUTO;
+    bool same_step =
+        same_layout && asked.seq_len == saved->seq_len && asked.batch_size == saved->batch_size;
+    Status status = plan_with(job, options_with_saved_plan(&asked, saved, same_step), error);
+    bool keeps_order = same_step && asked.micro_batch == AUTO;
     if (status == STATUS_BAD_INPUT && keeps_order) {
         Options ordered = asked;
         ordered.micro_batch = saved->micro_batch;
@@ -191,25 +224,42 @@ Status resume_plan(Job *job, const Options *given, Error *error) {
     return STATUS_OK;
 }
 
+// A branch equals the run that was planned so only if its decay lies wholly after the checkpoint.
+static void note_missed_decay(const Job *job) {
+    const SavedRun *saved = &job->origin.saved;
+    const Options *before = &saved->record.options;
+    const Schedule *schedule = &job->schedule;
+    int64_t updates = saved->checkpoint.manifest.counters.updates;
+    Options now = job_chosen_options(job);
+    bool moved = now.steps != before->steps || now.decay_steps != before->decay_steps;
+    if (moved && now.schedule == SCHEDULE_WSD && updates < now.steps &&
+        updates > now.steps - schedule->decay_steps + 1)
+        progress_note(
+            job->progress,
+            "The decay of %" PRId64 " steps would have begun before this checkpoint, so "
+            "the learning rate goes to %.4g at once; --decay-steps %" PRId64 " begins it here",
+            schedule->decay_steps, schedule_learning_rate(schedule, updates), now.steps - updates);
+}
+
 // Every rank has the same options, data and record, and so the same status.
 Status resume_check_training(Job *job, Error *error) {
     const Origin *origin = &job->origin;
     const RunRecord *record = &origin->saved.record;
-    DatasetFacts facts = dataset_facts(job->datasets.data);
-    if (facts.fingerprint != record->data_fingerprint || record->position.row >= facts.rows)
-        return FAIL(
-            error, STATUS_BAD_INPUT,
-            "--data gives other tokens than %s was trained on; give the same files, "
-            "fields, tokenizer and other data options, or start a new run from its exported model",
-            origin->folder);
     int64_t step = origin->saved.checkpoint.manifest.counters.steps;
     if (!origin->finished && job->schedule.steps < step)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s is at step %" PRId64 ", beyond the run's %" PRId64
-                    "; raise --steps or --epochs, or resume from an earlier checkpoint",
+                    "; raise --steps, --tokens or --epochs, or resume from an earlier checkpoint",
                     origin->folder, step, job->schedule.steps);
+    if (!origin->finished && origin->begins_phase && job->schedule.steps == step)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "the run ends at step %" PRId64 ", so --new-phase would have no steps; raise "
+                    "--steps or --tokens, which count from the run's start, or give --epochs",
+                    step);
     Options chosen = job_chosen_options(job);
-    bool changed = options_note_changes(&chosen, &record->options, job->progress) > 0;
+    bool changed =
+        options_note_changes(&chosen, &record->options, job->progress) > 0 || origin->begins_phase;
+    note_missed_decay(job);
     if (changed && options_resume_is_auto(job->options) && path_exists(job->folder.earlier_metrics))
         return FAIL(
             error, STATUS_BAD_INPUT,

@@ -16,6 +16,7 @@ StandIn resume_stand_in(const Job *job, const Options *given);
 Status resume_describe_start(const Job *job, RunStart *start, Error *error);
 
 // These need job_is_resumed, and are in the order of set-up.
+void resume_describe_data(Job *job); // not collective
 Status resume_plan(Job *job, const Options *given, Error *error);
 Status resume_check_training(Job *job, Error *error);
 

@@ -1,32 +1,16 @@
-// When a job saves and exports, and what it may then remove.
+// When a job saves and exports.
 #include "job/save.h"
 
 #include "base/hash.h"
 #include "engine/ranks.h"
 #include "engine/resume.h"
 #include "engine/saving.h"
+#include "job/checkpoints.h"
 #include "job/evaluations.h"
 #include "options/resumed.h"
 
 #include <inttypes.h>
 #include <stdio.h>
-
-static const double SECONDS_BETWEEN_SAVES = 15 * 60;
-
-static RunRecord make_record(const Job *job) {
-    return (RunRecord){
-        .options = job_chosen_options(job),
-        .start = job->engine.start,
-        .past = job->engine.stamps,
-        .has_data = true,
-        .data_fingerprint = dataset_facts(job->datasets.data).fingerprint,
-        .old_rules = job->datasets.old_rules,
-        .hub_commits = job->datasets.sources.pins,
-        .date = datasets_written_date(&job->datasets),
-        .position = job->position,
-        .evaluations = job->evaluations,
-    };
-}
 
 // Metrics reach the disk first, so that no saved step lacks its line.
 static Status sync_metrics(Job *job, Error *error) {
@@ -38,49 +22,15 @@ static Status sync_metrics(Job *job, Error *error) {
     return world_agree(job->world, status, error);
 }
 
-static Status set_earlier_run_aside(Job *job, Error *error) {
-    return world_agree(job->world, earlier_run_set_aside(&job->earlier, &job->folder, error),
-                       error);
-}
-
-static Status write_checkpoint(Job *job, Error *error) {
-    const Counters *counters = &job->engine.counters;
-    activity_set(job->world->activity, "saving a checkpoint");
-    char folder[PATH_MAX];
-    TRY(run_folder_checkpoint(&job->folder, counters->steps, folder, error));
-    TRY(set_earlier_run_aside(job, error));
-    RunRecord record = make_record(job);
-    TRY(engine_save(&job->engine, folder, false, &record, error));
-
-    progress_note(job->progress, "Saved %s", folder);
-    job->saved_step = counters->steps;
-    job->saved_updates = counters->updates;
-    job->saved_at = clock_seconds();
-    if (health_is_good(&job->engine))
-        job->healthy_step = counters->steps;
-    return STATUS_OK;
-}
-
-static Status save(Job *job, Error *error) {
+// The next save waits for the one before, so that there is one copy, and --keep is one over at
+// most.
+static Status save(Job *job, bool in_background, Error *error) {
+    TRY(checkpoints_settle(job, error));
     if (job->saved_step == job->engine.counters.steps)
         return STATUS_OK;
     TRY(health_judge(&job->engine, error));
     TRY(sync_metrics(job, error));
-    return write_checkpoint(job, error);
-}
-
-// For when the weights as they are have been saved or exported. Only healthy ones replace anything.
-static Status remove_surplus(Job *job, Error *error) {
-    if (!health_is_good(&job->engine))
-        return STATUS_OK;
-    activity_set(job->world->activity, "removing old checkpoints");
-    Author author = engine_author(&job->engine);
-    int64_t best = job->options->keep_best ? job_result_step(job) : NONE;
-    Status status = earlier_run_delete(&job->earlier, &job->folder, job->progress, error);
-    if (status == STATUS_OK && job->world->rank == 0)
-        status =
-            run_folder_prune(&job->folder, job->options->keep, best, &author, job->progress, error);
-    return world_agree(job->world, status, error);
+    return in_background ? checkpoints_start(job, error) : checkpoints_write(job, error);
 }
 
 bool save_best_is_unsaved(const Job *job) {
@@ -96,7 +46,7 @@ Status save_bring_best(Job *job, Error *error) {
         char folder[PATH_MAX];
         activity_set(job->world->activity, "copying a checkpoint");
         TRY(run_folder_checkpoint(&job->folder, step, folder, error));
-        TRY(set_earlier_run_aside(job, error));
+        TRY(checkpoints_set_earlier_run_aside(job, error));
         TRY(ON_RANK_0(job->world,
                       checkpoint_copy(&origin->best.checkpoint, folder, job->progress, error),
                       error));
@@ -107,50 +57,67 @@ Status save_bring_best(Job *job, Error *error) {
     return STATUS_OK;
 }
 
-bool save_is_due_by_clock(const Job *job) {
-    return job->options->save_every == AUTO &&
-           clock_seconds() - job->saved_at >= SECONDS_BETWEEN_SAVES;
+SaveViews save_views(const Job *job) {
+    return (SaveViews){
+        .due_by_clock = job->options->save_every == AUTO && job->saving.stage == SAVING_NOTHING &&
+                        clock_seconds() - job->saved_at >= SECONDS_BETWEEN_SAVES,
+        .busy = task_is_busy(&job->saving.task),
+    };
+}
+
+Status job_pause(Job *job, Error *error) {
+    TRY(save(job, false, error));
+    return checkpoints_remove_surplus(job, error);
+}
+
+// A job that takes no further step has nothing to do beside a save.
+static Status save_and_go_on(Job *job, Error *error) {
+    double start = clock_seconds();
+    bool goes_on = job->saving.copy.values && !job_is_over(job) && !job_should_pause(job);
+    TRY(goes_on ? save(job, true, error) : job_pause(job, error));
+    job->save_seconds = clock_seconds() - start;
+    return STATUS_OK;
 }
 
 // Diverged weights are not saved unasked, lest they fill the disk, once a step has confirmed the
 // verdict. Nor are they the first of a run that --overwrite began.
-Status save_after_step(Job *job, const StepMetrics *metrics, bool due_by_clock, Error *error) {
+Status save_after_step(Job *job, const StepMetrics *metrics, SaveViews views, Error *error) {
     const Engine *engine = &job->engine;
+    if (job->saving.stage != SAVING_NOTHING && !views.busy)
+        TRY(checkpoints_advance(job, error));
     if (save_best_is_unsaved(job))
-        return job_pause(job, error);
+        return save_and_go_on(job, error);
     int64_t every = job->schedule.save_every;
-    bool due = due_by_clock || (every > 0 && metrics->step % every == 0);
+    bool due = views.due_by_clock || (every > 0 && metrics->step % every == 0);
     if (!due || engine->counters.scaler.hopeless_steps > 0)
         return STATUS_OK;
     TRY(health_judge(&job->engine, error));
-    bool displaces = job->options->overwrite && job->saved_step == NONE;
+    bool displaces =
+        job->options->overwrite && job->saved_step == NONE && job->saving.stage == SAVING_NOTHING;
     if (!engine->counters.diverged || !(displaces || health_step_was_bad(engine)))
-        return job_pause(job, error);
+        return save_and_go_on(job, error);
     progress_note(job->progress, "Step %" PRId64 " is not saved, as training has diverged",
                   metrics->step);
     job->saved_at = clock_seconds();
     return STATUS_OK;
 }
 
-Status job_pause(Job *job, Error *error) {
-    double start = clock_seconds();
-    TRY(save(job, error));
-    TRY(remove_surplus(job, error));
-    job->save_seconds = clock_seconds() - start;
-    return STATUS_OK;
-}
-
-// The failure may be that of the metrics, so they get one more try and no say.
+// The failure may be that of the metrics, so they get one more try and no say. If it was that of
+// saving the best step, a later checkpoint could not be resumed; an earlier one leads there again.
 void job_rescue(Job *job, Error *error) {
     const Counters *counters = &job->engine.counters;
     Error cause;
+    if (!job->engine.stranded && checkpoints_settle(job, &cause) != STATUS_OK)
+        progress_note(job->progress, "An earlier save failed: %s", cause.message);
     if (job->engine.broken || health_judge(&job->engine, &cause) != STATUS_OK || counters->diverged)
         return;
-    if (counters->updates > job->saved_updates) {
+    int64_t result = job_result_step(job);
+    bool lacks_best = result < counters->steps && result > job->saved_step;
+    if (counters->updates > job->saved_updates && !lacks_best) {
         if (job->unrecorded.step > 0)
             metrics_append(&job->metrics, &job->unrecorded, &cause);
         sync_metrics(job, &cause);
-        if (write_checkpoint(job, &cause) != STATUS_OK)
+        if (checkpoints_write(job, &cause) != STATUS_OK)
             progress_note(job->progress, "The run could not be saved: %s", cause.message);
     }
     if (job->saved_step == counters->steps) {
@@ -170,7 +137,7 @@ uint64_t save_outcome(const Job *job, int64_t saved_step) {
 
 // With an outcome, the mark only spares the same command a second export.
 static Status mark_finished(const Job *job, bool can_go_on, Error *error) {
-    RunRecord record = make_record(job);
+    RunRecord record = checkpoints_record(job);
     json_t *object = run_record_to_json(&record);
     if (can_go_on)
         object = json_with_member(object, "outcome", json_hash(save_outcome(job, job->saved_step)));
@@ -234,9 +201,10 @@ static Status write_model(Job *job, Error *error) {
 
 // The run fails, as it has not trained as it was asked to, but a good best step is still exported.
 Status save_end_diverged(Job *job, Error *error) {
+    TRY(checkpoints_settle(job, error));
     if (has_good_best(job)) {
         TRY(sync_metrics(job, error));
-        TRY(set_earlier_run_aside(job, error));
+        TRY(checkpoints_set_earlier_run_aside(job, error));
         TRY(write_model(job, error));
     }
     return fail_diverged(job, error);
@@ -260,7 +228,10 @@ static Status check_result(Job *job, Error *error) {
 Status job_finish(Job *job, Error *error) {
     const Options *options = job->options;
     TRY(check_result(job, error));
-    Status status = options->save_every == 0 ? set_earlier_run_aside(job, error) : save(job, error);
+    Status status = checkpoints_settle(job, error);
+    if (status == STATUS_OK)
+        status = options->save_every == 0 ? checkpoints_set_earlier_run_aside(job, error)
+                                          : save(job, false, error);
     if (status != STATUS_OK) {
         if (write_model(job, IGNORED_ERROR) == STATUS_OK)
             error_prefix(error, "the model is complete in %s, but the last checkpoint is not",
@@ -274,7 +245,7 @@ Status job_finish(Job *job, Error *error) {
     bool can_go_on = saved || options->save_every != 0;
     if (!can_go_on)
         TRY(ON_RANK_0(job->world, mark_finished(job, false, error), error));
-    TRY(remove_surplus(job, error));
+    TRY(checkpoints_remove_surplus(job, error));
     if (can_go_on && (options->keep_best || options->patience > 0))
         TRY(ON_RANK_0(job->world, mark_finished(job, true, error), error));
     return STATUS_OK;

@@ -3,9 +3,15 @@
 
 #include "job/job.h"
 
-bool save_is_due_by_clock(const Job *job); // this rank's opinion
+typedef struct {
+    bool due_by_clock;
+    bool busy; // with a save in the background
+} SaveViews;
 
-Status save_after_step(Job *job, const StepMetrics *metrics, bool due_by_clock, Error *error);
+SaveViews save_views(const Job *job); // this rank's
+
+// Each of the `views` is true if it is on any rank.
+Status save_after_step(Job *job, const StepMetrics *metrics, SaveViews views, Error *error);
 
 bool save_best_is_unsaved(const Job *job); // --keep-best wants the weights as they are
 

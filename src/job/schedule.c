@@ -1,4 +1,4 @@
-// Counts the steps in some epochs, and computes the learning rate's schedules.
+// Counts the steps in some epochs or tokens, and computes the learning rate's schedules.
 #include "job/schedule.h"
 
 #include "base/size.h"
@@ -9,16 +9,33 @@ enum { EVALUATIONS_TO_CHOOSE_FROM = 10 };
 
 static const double USUAL_DECAY = 0.1; // of the steps
 
-static Status count_steps(Schedule *schedule, const Options *options, Error *error) {
-    if (options->steps != AUTO || schedule->epoch_steps == 0)
+// An epoch's last step may be short, so whole epochs are counted first.
+static double steps_for_tokens(const Schedule *schedule, const Options *options,
+                               const Mixture *data, int64_t tokens) {
+    double row = data->count > 0 ? mixture_row_tokens(data) : (double)options->seq_len;
+    double step = row * (double)options->batch_size, epoch_steps = (double)schedule->epoch_steps;
+    if (schedule->epoch_steps == 0 || data->weighted)
+        return (double)tokens / step;
+    int64_t epoch = mixture_facts(data).targets, epochs = tokens / epoch;
+    return (double)epochs * epoch_steps + fmin((double)(tokens % epoch) / step, epoch_steps);
+}
+
+static Status count_steps(Schedule *schedule, const Options *options, const Mixture *data,
+                          Phase phase, Error *error) {
+    bool by_tokens = options->tokens != AUTO;
+    if (options->steps != AUTO || (schedule->epoch_steps == 0 && !by_tokens))
         return STATUS_OK;
     double epochs = options->epochs == AUTO ? 1 : options->epochs;
-    double steps = epochs * (double)schedule->epoch_steps;
-    if (steps > INT32_MAX)
-        return FAIL(error, STATUS_BAD_INPUT, "%g epochs make %.0f steps, too many; give --steps",
-                    epochs, steps);
+    double steps = by_tokens ? steps_for_tokens(schedule, options, data,
+                                                size_max(0, options->tokens - phase.tokens))
+                             : epochs * (double)schedule->epoch_steps;
+    if (steps > (double)(INT32_MAX - phase.step))
+        return by_tokens ? FAIL(error, STATUS_BAD_INPUT,
+                                "--tokens makes %.0f steps, too many; raise --batch-size", steps)
+                         : FAIL(error, STATUS_BAD_INPUT,
+                                "%g epochs make %.0f steps, too many; give --steps", epochs, steps);
     // 1.1 epochs of 50 steps are 55, though their product in binary is a little more.
-    schedule->steps = (int64_t)ceil(steps * (1 - 1e-12));
+    schedule->steps = phase.step + (int64_t)ceil(steps * (1 - 1e-12));
     return STATUS_OK;
 }
 
@@ -40,7 +57,7 @@ static double decay_asked(const Options *options) {
     return options->decay_steps == AUTO ? USUAL_DECAY : options->decay_steps;
 }
 
-Status schedule_make(Schedule *schedule, const Options *options, const Dataset *data,
+Status schedule_make(Schedule *schedule, const Options *options, const Mixture *data, Phase phase,
                      Error *error) {
     *schedule = (Schedule){
         .kind = (ScheduleKind)options->schedule,
@@ -48,13 +65,14 @@ Status schedule_make(Schedule *schedule, const Options *options, const Dataset *
         .floor_ratio = options->min_lr_ratio,
         .steps = options->steps,
     };
-    if (data && !dataset_facts(data).endless)
-        schedule->epoch_steps = divide_up(dataset_facts(data).rows, options->batch_size);
-    else if (data && (options->eval_every == EVERY_EPOCH || options->save_every == EVERY_EPOCH))
+    if (data->count > 0 && !mixture_facts(data).endless)
+        schedule->epoch_steps = divide_up(mixture_facts(data).rows, options->batch_size);
+    else if (data->count > 0 &&
+             (options->eval_every == EVERY_EPOCH || options->save_every == EVERY_EPOCH))
         return FAIL(error, STATUS_BAD_INPUT,
                     "--data random has no epochs; give --%s a number of steps",
                     options->eval_every == EVERY_EPOCH ? "eval-every" : "save-every");
-    TRY(count_steps(schedule, options, error));
+    TRY(count_steps(schedule, options, data, phase, error));
     schedule->warmup_steps = count_or_ratio(options->warmup_steps, schedule->steps);
     schedule->decay_steps = count_or_ratio(decay_asked(options), schedule->steps);
     schedule->eval_every = steps_between_evaluations(schedule, options);
@@ -74,9 +92,27 @@ Options schedule_chosen_options(const Schedule *schedule, Options chosen) {
         chosen.eval_every = schedule->eval_every;
     if (schedule->steps != AUTO) {
         chosen.epochs = AUTO;
+        chosen.tokens = AUTO;
         chosen.warmup_steps = (double)schedule->warmup_steps;
     }
     return chosen;
+}
+
+static bool comes_between(int64_t every, int64_t step, int64_t last) {
+    return every > 0 && (last - 1) / every > step / every;
+}
+
+// The time is a rough estimate, so a run of a third of the interval counts.
+bool schedule_saves_on_the_way(const Schedule *schedule, const Options *options, int64_t step,
+                               double seconds) {
+    if (schedule->steps == AUTO)
+        return options->save_every > 0 || options->save_every == EVERY_EPOCH || options->keep_best;
+    int64_t last =
+        size_min(schedule->steps, options->stop_after == AUTO ? INT64_MAX : options->stop_after);
+    return comes_between(schedule->save_every, step, last) ||
+           (options->keep_best && comes_between(schedule->eval_every, step, last)) ||
+           (schedule->save_every == AUTO &&
+            3 * seconds * (double)(last - step) >= SECONDS_BETWEEN_SAVES);
 }
 
 double schedule_learning_rate(const Schedule *schedule, int64_t updates) {

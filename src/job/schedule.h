@@ -2,8 +2,9 @@
 // update, as in transformers' schedules.
 #pragma once
 
-#include "data/dataset.h"
-#include "options/options.h"
+#include "checkpoint/run_record.h"
+
+enum { SECONDS_BETWEEN_SAVES = 15 * 60 }; // by the clock
 
 typedef struct {
     ScheduleKind kind;
@@ -18,11 +19,17 @@ typedef struct {
     int64_t save_every;  // likewise, or AUTO to go by the clock
 } Schedule;
 
-// `data` may be NULL.
-Status schedule_make(Schedule *schedule, const Options *options, const Dataset *data, Error *error);
+// `options` have their --seq-len, and `data` may have no source. --epochs count from the phase's
+// start, and --steps and --tokens from the run's.
+Status schedule_make(Schedule *schedule, const Options *options, const Mixture *data, Phase phase,
+                     Error *error);
 
 // Returns the options with the schedule's --steps, --lr, --warmup-steps and --eval-every.
 Options schedule_chosen_options(const Schedule *schedule, Options chosen);
+
+// Whether the run may save after `step` and before its last, if a step takes about `seconds`.
+bool schedule_saves_on_the_way(const Schedule *schedule, const Options *options, int64_t step,
+                               double seconds);
 
 // `updates` counts those completed, so with warm-up the first update's learning rate is 0.
 double schedule_learning_rate(const Schedule *schedule, int64_t updates);

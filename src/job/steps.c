@@ -2,30 +2,39 @@
 #include "engine/machine.h"
 #include "engine/ranks.h"
 #include "job/evaluations.h"
+#include "job/phase.h"
 #include "job/save.h"
 
 #include <inttypes.h>
 #include <math.h>
 
+// For step `step`, with nothing measured yet.
+static StepMetrics blank_metrics(const Job *job, int64_t step) {
+    const Mixture *eval_data = &job->datasets.eval_data;
+    return (StepMetrics){
+        .step = step,
+        .eval_losses = job->eval_losses,
+        .initial_eval_losses = job->initial_eval_losses,
+        .eval_loss_count = eval_data->count > 1 ? eval_data->count : 0,
+    };
+}
+
 static Status train(Job *job, StepMetrics *metrics, Error *error) {
     const Counters *counters = &job->engine.counters;
     double start = clock_seconds();
-    *metrics = (StepMetrics){
-        .step = counters->steps + 1,
-        .learning_rate = schedule_learning_rate(&job->schedule, counters->updates),
-        .scaled = counters->scaler.dynamic,
-        .has_initial_eval_loss = job->eval_loader && counters->steps == 0,
-        .initial_eval_loss = job->evaluations.initial_loss,
-    };
+    *metrics = blank_metrics(job, counters->steps + 1);
+    metrics->learning_rate = schedule_learning_rate(&job->schedule, counters->updates);
+    metrics->scaled = counters->scaler.dynamic;
+    metrics->has_initial_eval_loss = job_evaluates(job) && counters->steps == 0;
+    metrics->initial_eval_loss = job->evaluations.initial_loss;
     StepData data;
-    TRY(feed_step(&job->engine, job->loader, job->position, metrics->learning_rate, &data,
+    TRY(feed_step(&job->engine, job->loader, &job->place, metrics->learning_rate, &data,
                   &metrics->outcome, error));
     metrics->tokens = data.targets;
     metrics->input_tokens = data.positions;
-    if (job->schedule.epoch_steps > 0)
-        metrics->epoch = (double)metrics->step / (double)job->schedule.epoch_steps;
+    job->tokens += data.targets;
+    phase_measure(job, metrics);
     metrics->seconds = clock_seconds() - start;
-    job->position = data.next;
     job->owes_evaluation = job_evaluation_is_due(job);
     return STATUS_OK;
 }
@@ -40,15 +49,16 @@ static Status evaluate_if_owed(Job *job, StepMetrics *metrics, Error *error) {
 }
 
 // Each rank has its own clock and signals, so the ranks decide together.
-static Status record(Job *job, StepMetrics *metrics, bool *due_by_clock, Error *error) {
+static Status record(Job *job, StepMetrics *metrics, SaveViews *saves, Error *error) {
     activity_set(job->world->activity, "recording metrics");
-    int64_t views[] = {machine_peak_memory(), save_is_due_by_clock(job),
+    *saves = save_views(job);
+    int64_t views[] = {machine_peak_memory(), saves->due_by_clock, saves->busy,
                        job->stop.wanted && *job->stop.wanted};
     Status status = world_combine(job->world, COMBINE_MAX, views, COUNT_OF(views), error);
     TRY(engine_alone(&job->engine, status, error));
     metrics->peak_memory = job->peak_memory = views[0];
-    *due_by_clock = views[1];
-    job->stop.agreed = views[2];
+    *saves = (SaveViews){views[1], views[2]};
+    job->stop.agreed = views[3];
 
     status = job->metrics.open ? metrics_append(&job->metrics, metrics, error) : STATUS_OK;
     job->unrecorded = status == STATUS_OK ? (StepMetrics){0} : *metrics;
@@ -75,16 +85,16 @@ Status job_step(Job *job, StepMetrics *metrics, Error *error) {
         note_skip(job, metrics);
     if (status == STATUS_OK)
         status = evaluate_if_owed(job, metrics, error);
-    bool due_by_clock = false;
+    SaveViews saves;
     if (status != STATUS_OK) {
         if (!job->engine.broken)
-            record(job, metrics, &due_by_clock, IGNORED_ERROR);
+            record(job, metrics, &saves, IGNORED_ERROR);
         return status;
     }
-    TRY(record(job, metrics, &due_by_clock, error));
+    TRY(record(job, metrics, &saves, error));
     if (loss_scaler_gave_up(&job->engine.counters.scaler))
         return save_end_diverged(job, error);
-    return save_after_step(job, metrics, due_by_clock, error);
+    return save_after_step(job, metrics, saves, error);
 }
 
 static Status complete_line(Job *job, const StepMetrics *metrics, Error *error) {
@@ -94,7 +104,7 @@ static Status complete_line(Job *job, const StepMetrics *metrics, Error *error) 
 }
 
 Status job_catch_up(Job *job, StepMetrics *metrics, Error *error) {
-    *metrics = (StepMetrics){.step = job->engine.counters.steps};
+    *metrics = blank_metrics(job, job->engine.counters.steps);
     TRY(save_bring_best(job, error));
     TRY(evaluate_if_owed(job, metrics, error));
     if (metrics->evaluated && job->line_lacks_evaluation)

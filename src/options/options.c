@@ -3,6 +3,7 @@
 
 #include "base/path.h"
 #include "base/spelling.h"
+#include "data/mixture.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -146,6 +147,51 @@ static Status check_evaluation(const Options *options, Error *error) {
     return STATUS_OK;
 }
 
+void options_read_weights(const Options *options, double *weights) {
+    for (int32_t index = 0; index < options->data_weights.count; index++)
+        option_read_number(options->data_weights.items[index], &weights[index]);
+}
+
+// Metrics know each source by its path.
+static Status check_sources(const Names *paths, Error *error) {
+    if (paths->count > MAX_SOURCES)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--data-weights takes at most %d sources; give folders, or patterns in quotes",
+                    MAX_SOURCES);
+    for (int32_t index = 0; index < paths->count; index++) {
+        if (strcmp(paths->items[index], "random") == 0)
+            return FAIL(error, STATUS_BAD_INPUT, "--data random cannot have --data-weights");
+        if (names_find(*paths, paths->items[index]) != index)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--data names %s twice; name it once, with the sum of its --data-weights",
+                        paths->items[index]);
+    }
+    return STATUS_OK;
+}
+
+static Status check_weights(const Options *options, Error *error) {
+    const Names *weights = &options->data_weights;
+    bool some = false;
+    for (int32_t index = 0; index < weights->count; index++) {
+        double weight = 0;
+        if (!option_read_number(weights->items[index], &weight) || weight < 0)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--data-weights takes numbers from 0 up with spaces between, such as 0.7 "
+                        "0.3, not '%s'",
+                        weights->items[index]);
+        some |= weight > 0;
+    }
+    if (weights->count != options->data.count)
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "--data-weights has %d number%s, but --data has %d path%s; give one for each. A "
+            "folder is one path, and so is a pattern in quotes",
+            weights->count, weights->count == 1 ? "" : "s", options->data.count,
+            options->data.count == 1 ? "" : "s");
+    return some ? check_sources(&options->data, error)
+                : FAIL(error, STATUS_BAD_INPUT, "--data-weights are all 0; make one positive");
+}
+
 static Status check_data(const Options *options, Error *error) {
     bool training = options->command == COMMAND_TRAIN;
     if (options->text_field && (options->prompt_field || options->completion_field))
@@ -157,6 +203,8 @@ static Status check_data(const Options *options, Error *error) {
         options->command == COMMAND_EVAL ? &options->data : &options->eval_data;
     if (is_random(eval_data) && options->eval_rows == AUTO)
         return FAIL(error, STATUS_BAD_INPUT, "random data has no end; give --eval-rows");
+    if (options->data_weights.count > 0)
+        TRY(check_weights(options, error));
     TRY(check_below_one("eval-split", options->eval_split, error));
     if (options->eval_split > 0 && options->eval_data.count > 0)
         return FAIL(error, STATUS_BAD_INPUT, "give --eval-data or --eval-split, not both");

@@ -132,6 +132,8 @@ bool options_given(const Options *options, const char *name); // as the table sp
 // Refuses what is missing or contradictory, without touching a file.
 Status options_check(const Options *options, Error *error);
 
+void options_read_weights(const Options *options, double *weights); // of checked options
+
 Tuning options_tuning(const Options *options); // refers to the options' texts
 
 bool options_evaluates(const Options *options);      // during training: --eval-data or --eval-split

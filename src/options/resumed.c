@@ -39,7 +39,7 @@ static const char *const unhashed_options[] = {"keep-best", "patience", "determi
 
 // These belong to one command, not to the run.
 static const char *const passing_options[] = {
-    "out", "overwrite", "resume", "stop-after", "trace", "epochs", "tokens", "new-phase", NULL};
+    "out", "overwrite", "resume", "stop-after", "trace", "epochs", "new-phase", NULL};
 // clang-format on
 
 static const char *const field_options[] = {"text-field", "prompt-field", "completion-field", NULL};
@@ -56,8 +56,9 @@ static bool carries_over(const char *name, const Options *given, const Options *
         return false;
     if (text_is_among(name, field_options))
         return !given->text_field && !given->prompt_field && !given->completion_field;
-    if (strcmp(name, "steps") == 0)
-        return given->epochs == AUTO && given->tokens == AUTO;
+    if (text_is_among(name, length_options)) // a number of tokens outlasts a change of batch size
+        return given->steps == AUTO && given->epochs == AUTO && given->tokens == AUTO &&
+               (strcmp(name, "tokens") == 0 || saved->tokens == AUTO);
     if (strcmp(name, "decay-steps") == 0)
         return !options_given(given, "schedule") || given->schedule == SCHEDULE_WSD;
     if (strcmp(name, "data-weights") == 0)

@@ -41,7 +41,7 @@ static const Choice overlongs[] = {
 static const Choice bad_rows[] = {{"error", BAD_ROWS_ERROR}, {"skip", BAD_ROWS_SKIP}, {0}};
 static const Choice schedules[] = {
     {"constant", SCHEDULE_CONSTANT}, {"linear", SCHEDULE_LINEAR}, {"cosine", SCHEDULE_COSINE},
-    {"wsd", SCHEDULE_WSD}, {"warmup_stable_decay", SCHEDULE_WSD}, {0}};
+    {"wsd", SCHEDULE_WSD}, {0}};
 static const Choice prefetches[] = {
     {"pre", PREFETCH_PRE}, {"post", PREFETCH_POST}, {"off", PREFETCH_OFF}, {0}};
 static const Choice recomputes[] = {
@@ -346,8 +346,9 @@ const Option option_table[] = {
     {"eval-rows", VALUE_INTEGER, FIELD(eval_rows), ALL, RANGE(1, INFINITY),
      .help = "Evaluate only the first N rows.",
      .automatic = "all"},
-    {"log-every", VALUE_INTEGER, FIELD(log_every), TRAINING, .initial = "1", RANGE(1, INT32_MAX),
-     .help = "Print a line of the log every N steps, and for the last. The metrics keep every step."},
+    {"log-every", VALUE_INTEGER, FIELD(log_every), TRAINING, RANGE(1, INT32_MAX),
+     .help = "Print a line of the log every N steps, with their means. The metrics keep every step.",
+     .automatic = "every 5 seconds, or every step in a run of up to 200"},
     {"json", VALUE_FLAG, FIELD(json),
      COMMAND_PLAN | COMMAND_EVAL | COMMAND_GENERATE | COMMAND_TOKENIZE,
      .initial = "off", .command_line_only = true,

@@ -16,7 +16,8 @@ typedef struct {
 static Loader *create(Dataset *dataset, LoaderOptions options) {
     Error error;
     Loader *loader = NULL;
-    assert_ok(loader_create(&loader, dataset, &options, &error));
+    Mixture data = mixture_of(dataset);
+    assert_ok(loader_create(&loader, &data, &options, &error));
     return loader;
 }
 
@@ -59,12 +60,14 @@ static DataPosition check_step(Loader **loaders, const LoaderOptions *options, D
         seen.row_at[place] = -1;
 
     StepData step;
-    assert_ok(loader_begin_step(loaders[0], position, &step, &error));
+    DataPlace next = {{{.next = position}}};
+    assert_ok(loader_begin_step(loaders[0], &next, &step, &error));
     assert_int_equal(step.rows, rows);
     assert_int_equal(step.micro_batches, divide_up(most, options->micro_batch));
     for (int32_t rank = 0; rank < options->ranks; rank++) {
         StepData own;
-        assert_ok(loader_begin_step(loaders[rank], position, &own, &error));
+        assert_ok(
+            loader_begin_step(loaders[rank], &(DataPlace){{{.next = position}}}, &own, &error));
         assert_memory_equal(&own, &step, sizeof step);
         int64_t own_rows = 0;
         for (int32_t micro_batch = 0; micro_batch < step.micro_batches; micro_batch++) {
@@ -79,7 +82,7 @@ static DataPosition check_step(Loader **loaders, const LoaderOptions *options, D
     for (int64_t place = 0; place < rows; place++, position.row++)
         assert_int_equal(seen.row_at[place],
                          options->shuffle ? sampler_row(&sampler, position) : position.row);
-    return step.next;
+    return next.sources[0].next;
 }
 
 static void any_layout_uses_each_row_once_an_epoch(void **state) {
@@ -134,7 +137,8 @@ static void draw_step(uint64_t seed, int32_t ranks, int64_t first_row, RandomSte
         Loader *loader =
             create(dataset, (LoaderOptions){RANDOM_ROWS, 1, rank, ranks, .shuffle = true});
         StepData step;
-        assert_ok(loader_begin_step(loader, (DataPosition){0, first_row}, &step, &error));
+        assert_ok(
+            loader_begin_step(loader, &(DataPlace){{{.next = {0, first_row}}}}, &step, &error));
         for (int32_t micro_batch = 0; micro_batch < step.micro_batches; micro_batch++) {
             Batch batch;
             assert_ok(loader_fill(loader, micro_batch, &batch, &error));

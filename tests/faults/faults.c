@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 static struct {
-    bool active, kills, lasts;
-    const char *folder;
+    bool active, kills, lasts, holds;
+    const char *folder, *threads;
     long at;
     int log;
 } settings;
@@ -35,12 +35,16 @@ __attribute__((constructor)) static void read_settings(void) {
     settings.at = strtol(setting("FAULT_AT", "0"), NULL, 10);
     settings.kills = strcmp(setting("FAULT_EFFECT", ""), "kill") == 0;
     settings.lasts = strcmp(setting("FAULT_EFFECT", ""), "later") == 0;
+    settings.holds = strcmp(setting("FAULT_EFFECT", ""), "hold") == 0;
+    settings.threads = getenv("FAULT_THREADS");
     settings.log = open(setting("FAULT_LOG", ""), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     settings.active = true;
 }
 
 const char *fault_folder(void) {
-    return settings.active ? settings.folder : NULL;
+    bool is_first = gettid() == getpid();
+    bool watched = !settings.threads || is_first == (strcmp(settings.threads, "first") == 0);
+    return settings.active && watched ? settings.folder : NULL;
 }
 
 bool fault_counts_allocations(void) {
@@ -72,5 +76,7 @@ bool fault_strikes(const char *kind, const char *detail) {
     fault_log("fault", kind);
     if (settings.kills)
         raise(SIGKILL);
-    return true;
+    while (settings.holds && access(setting("FAULT_LOG", ""), F_OK) == 0)
+        usleep(10000);
+    return !settings.holds;
 }

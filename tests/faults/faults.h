@@ -2,10 +2,12 @@
 //
 //     FAULT_FOLDER   the events are file operations below this folder; if unset, allocations
 //     FAULT_AT       the event that goes wrong, from 1
-//     FAULT_EFFECT   "fail" it, fail it and all "later" ones, or "kill" the process just before it
+//     FAULT_EFFECT   "fail" it, fail it and all "later" ones, "kill" the process just before it, or
+//                    "hold" it for as long as the log exists
 //     FAULT_LOG      a file that gets "fault <event>" and "leaked <count>"; and without FAULT_AT,
 //                    every event
 //     FAULT_RANK     only the process of this MPI rank takes part
+//     FAULT_THREADS  only the file operations of the "first" thread are events, or of the "others"
 //     FAULT_ALONE    if set, the programs that the process starts do not take part
 #pragma once
 

@@ -19,7 +19,8 @@ from harness.jobs import MPIEXEC_ALLOWANCES
 from harness.programs import ROOT, SHARDLINE, run
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-COMMANDS = ("train", "plan", "eval", "generate", "tokenize", "export")
+PRE_TRAINING = ROOT / "docs/pre-training.md"
+COMMANDS = ("train", "plan", "eval", "generate", "tokenize", "export", "report")
 
 # Commands that match are not run, though any shardline options in them are parsed.
 NOT_RUN = [
@@ -68,7 +69,7 @@ def spans_of(page):
 
 def complaint(command, words):
     """What shardline says against the options, if anything. The empty value stops it running."""
-    last = "--out" if command == "export" else "--model"
+    last = "--out" if command in ("export", "report") else "--model"
     message = run([SHARDLINE, command, *words, f"{last}="], status=2).stderr
     return None if f"{last} needs a value that is not empty" in message else message
 
@@ -169,7 +170,9 @@ def reader(stand_ins, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(commands_of(page))], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if any(commands_of(page)) and page != PRE_TRAINING],
+    ids=lambda page: page.name,
 )
 def test_the_commands_run(page, reader):
     for command, shown in commands_of(page):
@@ -188,6 +191,49 @@ def test_the_fine_tune_ends_with_a_model_that_transformers_serves(reader):
     page = ROOT / "docs/fine-tuning.md"
     run(["bash", "-c", next(commands_of(page))[0]])
     run([sys.executable, "-c", python_of(page, "pipeline")])
+
+
+def in_miniature(text):
+    """The page's run with a thousandth of its steps, and small rows, batches and layers."""
+    small = {
+        "tokens: 2B": "tokens: 2560",
+        "batch_size: 64": "batch_size: 4",
+        "warmup_steps: 500": "warmup_steps: 1",
+    }
+    small |= {"eval_every: 1000": "eval_every: 4", "save_every: 5000": "save_every: 5"}
+    small |= {
+        "seq_len: 1024": "seq_len: 32",
+        "--seq-len 4096": "--seq-len 128",
+        "--batch-size 16": "--batch-size 1",
+    }
+    small |= {
+        "layers=8": "layers=2",
+        "step-10000": "step-10",
+        "--steps 12000": "--steps 12",
+        "--decay-steps 2000": "--decay-steps 2",
+    }
+    for written, tiny in small.items():
+        text = text.replace(written, tiny)
+    return text
+
+
+def test_pre_training_goes_from_a_corpus_to_a_model(reader):
+    (config,) = [block for kind, block in FENCE.findall(PRE_TRAINING.read_text()) if kind == "yaml"]
+    (reader / "pretrain.yaml").write_text(in_miniature(config))
+    for source, text in (("web", "To be, or not to be."), ("code", "def main(): pass")):
+        (reader / source).mkdir()
+        write_rows(reader / source / "0.jsonl", [{"text": f"{text} {row}"} for row in range(40)])
+    for command, _ in commands_of(PRE_TRAINING):
+        run(["bash", "-c", in_miniature(command)], env=MPIEXEC_ALLOWANCES)
+    run([sys.executable, "-c", python_of(PRE_TRAINING, "pipeline")])
+    planned = programs.train("planned", config="pretrain.yaml", tokens=12 * 128, decay_steps=2)
+    weights = [
+        (reader / run / "model/model.safetensors").read_bytes()
+        for run in ("cooled", planned.folder)
+    ]
+    assert weights[0] == weights[1]
+    assert len(programs.Run(reader / "long").metrics[-1]["sources"]) == 3
+    assert "--seq-len" in (reader / "compared.html").read_text()
 
 
 def python_of(page, name):

@@ -32,13 +32,15 @@ static Status work(Job *job, SavedRun *saved, const char *from, const char *to, 
         .run = saved->checkpoint.manifest.run,
     };
     ShardedState state = engine_state(engine);
-    TRY(checkpoint_save(&state, &request, error));
+    Save *save = NULL;
+    TRY(checkpoint_begin(&save, &state, &request, error));
+    TRY(checkpoint_end(&save, checkpoint_write(save, NULL, error), error));
     Evaluation evaluation = {0};
-    if (job->eval_loader)
-        TRY(feed_evaluation(engine, job->eval_loader, &job->stop, &evaluation, error));
+    if (job_evaluates(job))
+        TRY(feed_evaluation(engine, &job->eval_loaders, &job->stop, &evaluation, NULL, error));
     if (job->world->rank == 0)
         printf("{\"loss\": %.17g, \"bytes\": %" PRId64 "}\n",
-               job->eval_loader ? evaluation_loss(&evaluation) : 0, checkpoint_size(&state));
+               job_evaluates(job) ? evaluation_loss(&evaluation) : 0, checkpoint_size(&state));
     return STATUS_OK;
 }
 
