@@ -40,15 +40,17 @@ def test_parity(check: Check, shell: Shell, ranks: int, gpus: int) -> str:
     launcher = [check.program("mpiexec"), *MPIEXEC_OPTIONS, "-n", str(ranks)] if ranks > 1 else []
     plan = ["--sharding=full", "--recompute=non-reentrant", "--offload=all"] if ranks > 1 else []
     gaps = []
-    for model, precision, dropout in (
-        (check.sizes.gpt2, "fp32", 0.1),
-        (check.sizes.llama, "bf16", 0),
+    for model, precision, more in (
+        (check.sizes.gpt2, "fp32", ["--dropout=0.1"]),
+        (check.sizes.llama, "bf16", ["--dropout=0"]),
+        (check.sizes.llama, "bf16", ["--dropout=0", "--optimizer=muon", "--z-loss=0.01"]),
     ):
-        options = [f"--precision={precision}", f"--dropout={dropout}"]
+        options = [f"--precision={precision}", *more]
         sharded = [*plan, f"--reduce-precision={precision}"] if plan else []
         results = check.train(shell, model, options + sharded, gpus, launcher)
         expected = check.train(shell, model, options, 0, [])
-        gaps.append(compare(results, expected, TOLERANCE[precision], precision))
+        name = "Muon" if "--optimizer=muon" in more else precision
+        gaps.append(compare(results, expected, TOLERANCE[precision], name))
     return "largest gaps: " + ", ".join(gaps)
 
 

@@ -125,14 +125,15 @@ SL_API sl_status sl_trainer_plan_json(const sl_trainer *trainer, const char **js
 // are ignored. Positions count from a row's first token, which is never a target.
 //
 // The outputs are optional, and the same on all ranks. `loss` is the mean over all ranks' targets,
-// and `gradient_norm` is before clipping; both are NaN without targets. A step with no targets, or
-// whose loss or gradient is not finite, changes no weight, sets `skipped` to 1 and returns SL_OK.
+// with any z-loss, and `gradient_norm` is before clipping; both are NaN without targets. A step
+// with no targets, or whose loss or gradient is not finite, changes no weight, sets `skipped` to 1
+// and returns SL_OK.
 SL_API sl_status sl_trainer_step(sl_trainer *trainer, const int64_t *tokens, const int64_t *labels,
                                  const int64_t *mask, int64_t rows, int64_t length,
                                  double learning_rate, double *loss, double *gradient_norm,
                                  int *skipped);
 
-// The mean loss and the count of all ranks' targets, without dropout. Both are optional.
+// The mean loss and the count of all ranks' targets, without dropout or z-loss. Both are optional.
 SL_API sl_status sl_trainer_evaluate(sl_trainer *trainer, const int64_t *tokens,
                                      const int64_t *labels, const int64_t *mask, int64_t rows,
                                      int64_t length, double *loss, int64_t *targets);

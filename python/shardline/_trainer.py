@@ -28,7 +28,7 @@ NO_COMM_MESSAGE = (
 class Step(NamedTuple):
     """A step's result, which is the same on all ranks."""
 
-    loss: float  # the mean over all ranks' targets, before the update
+    loss: float  # the mean over all ranks' targets, with any z-loss, before the update
     grad_norm: float  # before clipping
     skipped: bool  # no weight changed: there was no target, or the gradient was not finite
 

@@ -2,6 +2,7 @@
 // communication stream, and the device's `finish` reports its failure.
 #pragma once
 
+#include "base/size.h"
 #include "comm/world.h"
 #include "device/collectives.h"
 #include "graph/rank_group.h"
@@ -11,6 +12,13 @@ typedef struct {
     void *memory;
     int64_t bytes; // at least 1 KiB for each rank of the group
 } Scratch;
+
+// Gives up to `most` bytes of a transfer, from `begin` on.
+static inline Transfer transfer_part(Transfer whole, int64_t begin, int64_t most) {
+    Range part = range_intersect((Range){begin, begin + most}, (Range){0, whole.bytes});
+    char *memory = range_size(part) > 0 ? (char *)whole.memory + begin : NULL;
+    return (Transfer){memory, range_size(part), whole.peer};
+}
 
 typedef struct Communicator Communicator;
 struct Communicator {
@@ -33,6 +41,11 @@ struct Communicator {
                             DataType reduce_dtype, Scratch scratch);
 
     void (*join_sums)(Communicator *communicator, RankGroup group, ExactSum *sum);
+
+    // Sends and receives at once, within the shard group, where peers are counted from 0. Only the
+    // peers take part, each with a transfer of the same size. A rank is its own peer for both or
+    // for neither. The two may not overlap.
+    void (*send_receive)(Communicator *communicator, Transfer out, Transfer in);
 };
 
 // Creating a communicator is collective, and `shard_group` must divide the world's size.

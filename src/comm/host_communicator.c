@@ -22,6 +22,9 @@ typedef struct {
         } gather;
         Reduction reduction;
         ExactSum *sum;
+        struct {
+            Transfer out, in;
+        } transfers;
     };
 } Call;
 
@@ -89,6 +92,15 @@ static void join_sums(Communicator *communicator, RankGroup group, ExactSum *sum
     queue(communicator, group, run_join_sums, (Call){.sum = sum});
 }
 
+static Status run_send_receive(void *argument, Error *error) {
+    const Call *call = argument;
+    return team_send_receive(call->team, call->transfers.out, call->transfers.in, error);
+}
+
+static void send_receive(Communicator *communicator, Transfer out, Transfer in) {
+    queue(communicator, GROUP_SHARD, run_send_receive, (Call){.transfers = {out, in}});
+}
+
 static void destroy(Communicator *communicator) {
     HostCommunicator *self = (HostCommunicator *)communicator;
     for (int32_t group = 0; group < COUNT_OF(self->teams); group++)
@@ -128,7 +140,8 @@ Status host_communicator_create(const World *world, int32_t shard_group, Device 
     Status status = world_agree(world, self ? STATUS_OK : FAIL_NO_MEMORY(error), error);
     if (!self)
         return status;
-    self->table = (Communicator){destroy, gather, reduce_scatter, reduce_replicas, join_sums};
+    self->table =
+        (Communicator){destroy, gather, reduce_scatter, reduce_replicas, join_sums, send_receive};
     self->device = device;
     if (status == STATUS_OK)
         status = form_teams(world, shard_group, self->teams, error);

@@ -98,6 +98,12 @@ static void join_sums(Communicator *communicator, RankGroup group, ExactSum *sum
     self->nccl->join_sums(self->device, self->groups[group], sum);
 }
 
+static void send_receive(Communicator *communicator, Transfer out, Transfer in) {
+    const NcclCommunicator *self = (NcclCommunicator *)communicator;
+    self->nccl->send_receive(self->device,
+                             out.peer == self->shard ? NULL : self->groups[GROUP_SHARD], out, in);
+}
+
 static void destroy(Communicator *communicator) {
     free(communicator);
 }
@@ -147,7 +153,7 @@ Status nccl_communicator_create(const World *world, int32_t shard_group, Device 
     if (!self)
         return status;
     *self = (NcclCommunicator){
-        .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums},
+        .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums, send_receive},
         .device = device,
         .nccl = nccl,
         .shard = world->rank % shard_group,

@@ -87,6 +87,21 @@ static void join_sums(Communicator *communicator, RankGroup group, ExactSum *sum
     to_device(self, sum, self->stage, sizeof *sum);
 }
 
+// The first half of the stage sends, and the second receives.
+static void send_receive(Communicator *communicator, Transfer out, Transfer in) {
+    const StagedCommunicator *self = (StagedCommunicator *)communicator;
+    int64_t step = STAGE_BYTES / 2;
+    for (int64_t begin = 0; begin < size_max(out.bytes, in.bytes); begin += step) {
+        Transfer sent = transfer_part(out, begin, step), received = transfer_part(in, begin, step);
+        if (sent.bytes > 0)
+            to_host(self, self->stage, sent.memory, sent.bytes);
+        self->host->send_receive(self->host, (Transfer){self->stage, sent.bytes, out.peer},
+                                 (Transfer){self->stage + step, received.bytes, in.peer});
+        if (received.bytes > 0)
+            to_device(self, received.memory, self->stage + step, received.bytes);
+    }
+}
+
 static void destroy(Communicator *communicator) {
     StagedCommunicator *self = (StagedCommunicator *)communicator;
     self->host->destroy(self->host);
@@ -111,7 +126,7 @@ Status staged_communicator_create(const World *world, int32_t shard_group, Devic
         return status;
     }
     *self = (StagedCommunicator){
-        .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums},
+        .table = {destroy, gather, reduce_scatter, reduce_replicas, join_sums, send_receive},
         .host = host,
         .device = device,
         .shard = world->rank % shard_group,

@@ -66,6 +66,29 @@ Status team_gather(const Team *team, void *whole, int64_t count, int64_t element
     return exchange(team, source, out, whole, in, part_bytes, error);
 }
 
+Status team_send_receive(const Team *team, Transfer out, Transfer in, Error *error) {
+    Message pieces[LINK_MOST_MESSAGES];
+    int32_t pending = 0;
+    for (int64_t offset = 0; offset < size_max(out.bytes, in.bytes); offset += PIECE_BYTES) {
+        Transfer sent = transfer_part(out, offset, PIECE_BYTES);
+        Transfer received = transfer_part(in, offset, PIECE_BYTES);
+        if (out.peer == team->rank && sent.bytes > 0 && received.bytes > 0) {
+            memcpy(received.memory, sent.memory, (size_t)sent.bytes);
+            pulse_beat();
+            continue;
+        }
+        if (received.bytes > 0)
+            pieces[pending++] = (Message){received.memory, (int32_t)received.bytes, in.peer, false};
+        if (sent.bytes > 0)
+            pieces[pending++] = (Message){sent.memory, (int32_t)sent.bytes, out.peer, true};
+        if (pending + 2 > LINK_MOST_MESSAGES) {
+            TRY(team->transport->exchange(team, pieces, pending, error));
+            pending = 0;
+        }
+    }
+    return pending > 0 ? team->transport->exchange(team, pieces, pending, error) : STATUS_OK;
+}
+
 // Elements `slice` of a rank's part, as a range of the whole.
 static Range slice_of_part(const Team *team, int32_t rank, int64_t count, Range slice) {
     Range part = team_part(team, rank, count);

@@ -16,6 +16,9 @@ Range team_part(const Team *team, int32_t rank, int64_t count);
 Status team_gather(const Team *team, void *whole, int64_t count, int64_t element_bytes,
                    Error *error);
 
+// As Communicator.send_receive.
+Status team_send_receive(const Team *team, Transfer out, Transfer in, Error *error);
+
 // Sums this rank's part of every rank's `whole`, in rank order. `shard` may be that part.
 typedef struct {
     float *shard;

@@ -12,6 +12,13 @@ typedef struct {
 // The GPUs that take part in a collective together. NULL stands for this GPU alone.
 typedef struct NcclGroup NcclGroup;
 
+// Bytes that go to one member of a group, or come from one. There may be none.
+typedef struct {
+    void *memory;
+    int64_t bytes;
+    int32_t peer;
+} Transfer;
+
 // A function that takes no Error queues its work on the device's communication stream. Counts are
 // in elements.
 typedef struct {
@@ -31,6 +38,8 @@ typedef struct {
     void (*all_reduce)(Device *device, NcclGroup *group, void *values, int64_t count,
                        DataType type);
     void (*join_sums)(Device *device, NcclGroup *group, ExactSum *sum);
+    // As Communicator's.
+    void (*send_receive)(Device *device, NcclGroup *group, Transfer out, Transfer in);
 
     // Casts `from` to the type of `to`, and overwrites `to` or adds to it. The two must not
     // overlap.

@@ -32,6 +32,10 @@ HOST_DEVICE static inline int64_t token_count(const OpLaunch *launch) {
 
 // AdamW as in PyTorch, or plain SGD where there are no moments, on gradient · Clipping.factor.
 // An element's result does not depend on its place in the launch.
+//
+// Muon takes two launches, which both have `direction`. The first has no `master`: it adds the
+// gradient to the momentum in `first_moment`, and writes Nesterov's direction. The second has no
+// `gradient`: it steps along the direction, which has been orthogonalised in between.
 typedef struct {
     int64_t count;
     const StepSettings *settings;
@@ -41,8 +45,19 @@ typedef struct {
     float *first_moment, *second_moment;
     bool decays;
     DataType type;
-    void *weights; // a 16-bit copy of `master`, written on a skipped step too; or NULL
+    void *weights;   // a 16-bit copy of `master`, written on a skipped step too; or NULL
+    void *direction; // of the type muon_type(type); or NULL
 } UpdateLaunch;
+
+// Replaces a matrix by the result of Muon's iteration, times 0.2 · the root of its longer side. No
+// bit of the result depends on where the matrix lies.
+typedef struct {
+    int64_t rows, columns;
+    DataType type; // fp32 or bf16; sums are fp32
+    const StepSettings *settings;
+    void *direction;
+    void *workspace; // has Target.iteration_bytes, and may hold anything
+} OrthogonaliseLaunch;
 
 typedef Status (*HostFunction)(void *argument, Error *error);
 
@@ -88,4 +103,5 @@ struct Device {
     void (*decide_clipping)(Device *device, const ExactSum *squares, const ExactSum *loss,
                             const StepSettings *settings, Clipping *clipping);
     void (*update)(Device *device, const UpdateLaunch *launch);
+    void (*orthogonalise)(Device *device, const OrthogonaliseLaunch *launch);
 };

@@ -24,6 +24,7 @@ StepSettings step_settings(const Options *options, const Counters *counters, int
         .epsilon = (float)options->adam_eps,
         .step_size = (float)(learning_rate / (1 - pow(options->beta1, t))),
         .correction2_root = (float)sqrt(1 - pow(options->beta2, t)),
+        .muon_epsilon = (float)MUON_EPSILON,
     };
 }
 

@@ -34,6 +34,7 @@ typedef struct {
     float epsilon;
     float step_size;        // learning_rate / (1 - beta1^t)
     float correction2_root; // sqrt(1 - beta2^t)
+    float muon_epsilon;     // the least norm that a direction is divided by
 } StepSettings;
 
 // The device computes these between the last micro-batch and the update.

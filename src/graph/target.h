@@ -19,6 +19,8 @@ struct Target {
     // this length.
     int64_t (*workspace_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
                                DataType type, int64_t rows, int64_t length);
+    // Gives the scratch memory for Muon's iteration on one matrix.
+    int64_t (*iteration_bytes)(const Target *target, int64_t rows, int64_t columns, DataType type);
     // Gives what libraries allocate for one op and its gradients, outside the arena. It stays with
     // the process, so the most of any op adds to the overhead. The function may be NULL.
     int64_t (*library_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,

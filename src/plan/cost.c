@@ -59,6 +59,9 @@ static int64_t moved_bytes(const Plan *plan, const Instruction *instruction) {
     case DO_LOAD:
     case DO_STORE:
         return instruction->writes[0].bytes;
+    case DO_TO_OWNERS:
+    case DO_FROM_OWNERS:
+        return size_max(instruction->reads[0].bytes, instruction->writes[0].bytes);
     case DO_REDUCE:
         return instruction->writes[1].bytes / type_size(TYPE_FP32) * reduce_size;
     case DO_REDUCE_REPLICAS:
@@ -98,12 +101,23 @@ static InstructionWork find_work(const Plan *plan, const Program *program,
     if (instruction->opcode == DO_OP)
         work.flops = fullness * options->micro_batch * options->length *
                      graph_op_flops(program_op(program, instruction), options->length);
+    if (instruction->opcode == DO_ORTHOGONALISE)
+        work.flops = plan->rounds.items[instruction->round].flops;
     return work;
 }
 
 InstructionWork instruction_work(const Plan *plan, ProgramKind kind,
                                  const Instruction *instruction) {
     return find_work(plan, &plan->programs[kind], instruction, 1);
+}
+
+// Muon's iteration has about a copy beside each matmul, for each of a rank's matrices.
+static double kernel_count(const Plan *plan, const Instruction *instruction) {
+    if (instruction->opcode != DO_ORTHOGONALISE)
+        return 1;
+    int64_t matrices =
+        divide_up(plan->rounds.items[instruction->round].matrices.count, plan->shards);
+    return 2.0 * MUON_MATMULS * (double)matrices;
 }
 
 static double instruction_seconds(const Plan *plan, const Program *program,
@@ -116,7 +130,8 @@ static double instruction_seconds(const Plan *plan, const Program *program,
         double fullness =
             (double)rows_per_rank(options) / plan->micro_batches / options->micro_batch;
         InstructionWork work = find_work(plan, program, instruction, fullness);
-        return target->instruction_seconds + work.bytes / target->memory_bytes_per_second +
+        return kernel_count(plan, instruction) * target->instruction_seconds +
+               work.bytes / target->memory_bytes_per_second +
                work.flops / target->flops_per_second[options->precision];
     }
     double bytes = (double)traffic_bytes(plan, instruction);
@@ -165,8 +180,8 @@ static Status forecast_program(const Plan *plan, const Program *program, Pool *p
 
 static void add_traffic(Plan *plan, const Instruction *instruction, int32_t runs) {
     int64_t *traffic = instruction->stream == STREAM_COPY ? &plan->totals.copied_bytes
-                       : instruction->opcode == DO_GATHER ? &plan->totals.gathered_bytes
-                                                          : &plan->totals.reduced_bytes;
+                       : instruction_reduces(instruction) ? &plan->totals.reduced_bytes
+                                                          : &plan->totals.gathered_bytes;
     int64_t bytes = 0;
     if (!size_multiply(traffic_bytes(plan, instruction), runs, &bytes) ||
         !size_add(*traffic, bytes, traffic))

@@ -29,8 +29,9 @@ const char *stream_name(Stream stream) {
 
 const char *instruction_verb(const Plan *plan, ProgramKind kind, const Instruction *instruction) {
     static const char *const verbs[] = {
-        "",      "release",     "gather", "reduce", "reduce_replicas", "load",
-        "store", "add_squares", "join",   "decide", "update"};
+        "",       "release",  "gather",      "reduce",        "reduce_replicas",
+        "load",   "store",    "add_squares", "join",          "decide",
+        "update", "momentum", "to_owners",   "orthogonalise", "from_owners"};
     _Static_assert(COUNT_OF(verbs) == OPCODE_COUNT, "every opcode has a name");
     if (instruction->opcode == DO_OP)
         return op_describe(program_op(&plan->programs[kind], instruction)->kind)->name;
@@ -46,6 +47,10 @@ void instruction_label(const Plan *plan, ProgramKind kind, const Instruction *in
         const char *module = graph->modules.items[op->module].name;
         snprintf(out, capacity, "%s%s%s%s", instruction->replay ? "replay " : "", verb,
                  *module ? " " : "", module);
+        return;
+    }
+    if (instruction->round != NONE) {
+        snprintf(out, capacity, "%s round %d", verb, instruction->round);
         return;
     }
     const Buffer *buffer = &plan->buffers.items[instruction->writes[0].buffer];
@@ -110,6 +115,17 @@ static void print_instruction(const Plan *plan, ProgramKind kind, int32_t at, FI
     fputc('\n', out);
 }
 
+static void print_round(const Plan *plan, int32_t index, FILE *out) {
+    const Round *round = &plan->rounds.items[index];
+    fprintf(out, "\nMuon's round %d: at most %.3g FLOPs on a rank\n", index, round->flops);
+    for (int32_t i = 0; i < round->matrices.count; i++) {
+        const OwnedMatrix *matrix = &round->matrices.items[i];
+        const Parameter *parameter = &plan->model.parameters.items[matrix->parameter];
+        fprintf(out, "        %s [%" PRId64 ", %" PRId64 "]: rank %d\n", parameter->name,
+                parameter->rows, parameter->columns, matrix->owner);
+    }
+}
+
 void plan_explain(const Plan *plan, FILE *out) {
     fprintf(out, "units\n");
     for (int32_t i = 0; i < plan->units.count; i++) {
@@ -117,6 +133,8 @@ void plan_explain(const Plan *plan, FILE *out) {
         fprintf(out, "%6d  %s: %d parameter groups, %" PRId64 " elements, %" PRId64 " a rank\n", i,
                 unit->name, unit->parameter_groups.count, unit->elements, unit->shard_elements);
     }
+    for (int32_t i = 0; i < plan->rounds.count; i++)
+        print_round(plan, i, out);
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         if (plan->programs[kind].count)
             fprintf(out, "\n%s\n", program_name(kind));

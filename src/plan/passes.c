@@ -39,11 +39,11 @@ Operand state_shard(const Plan *plan, const Unit *unit, StateKind kind) {
 
 Instruction new_instruction(Opcode opcode, int32_t unit) {
     Instruction instruction = {
-        .opcode = opcode, .waits = {NONE, NONE, NONE}, .op = NONE, .unit = unit};
+        .opcode = opcode, .waits = {NONE, NONE, NONE}, .op = NONE, .unit = unit, .round = NONE};
     if (opcode == DO_LOAD || opcode == DO_STORE)
         instruction.stream = STREAM_COPY;
     if (opcode == DO_GATHER || opcode == DO_REDUCE || opcode == DO_REDUCE_REPLICAS ||
-        opcode == DO_JOIN_SUMS)
+        opcode == DO_JOIN_SUMS || opcode == DO_TO_OWNERS || opcode == DO_FROM_OWNERS)
         instruction.stream = STREAM_COMMUNICATE;
     return instruction;
 }

@@ -9,6 +9,7 @@
 // These run once for a plan.
 Status derive_graphs(Plan *plan, Error *error);
 Status form_units(Plan *plan, Error *error);
+Status form_rounds(Plan *plan, Error *error);
 Status house_state(Plan *plan, Error *error);
 
 // Appends the backward ops of the gradient of the graph's loss. The graph's arrays are the pool's.
@@ -64,7 +65,7 @@ bool operand_is_offloaded(const Plan *plan, Operand operand);
 Operand state_shard(const Plan *plan, const Unit *unit, StateKind kind);
 
 Instruction new_instruction(Opcode opcode, int32_t unit);
-Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to); // gather, load, store
+Instruction new_move(Opcode opcode, int32_t unit, Operand from, Operand to); // one read, one write
 Instruction new_join(Operand sum, RankGroup rank_group);
 
 // When the pass ends, the instruction goes in before the one that has the index `position` now. At

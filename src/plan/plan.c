@@ -77,6 +77,7 @@ static Status build(bool estimate, Plan *plan, Error *error) {
 
     TRY(derive_graphs(plan, error));
     TRY(form_units(plan, error));
+    TRY(form_rounds(plan, error));
     TRY(house_state(plan, error));
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         if (plan->programs[kind].runs == 0 && (estimate || !may_run(plan, kind)))

@@ -4,6 +4,7 @@
 
 #include "base/size.h"
 #include "graph/graph.h"
+#include "graph/muon.h"
 #include "graph/rank_group.h"
 #include "graph/target.h"
 #include "plan/options.h"
@@ -66,7 +67,27 @@ typedef struct {
     // shard.
     Operand homes[STATE_KIND_COUNT];
     bool whole[STATE_KIND_COUNT];
+    // With `muon`: its round, and the element of that round's directions where its shard begins.
+    int32_t round;
+    int64_t direction_offset;
 } Unit;
+
+// A parameter that one rank of each shard group orthogonalises whole.
+typedef struct {
+    int32_t parameter;
+    int32_t owner;  // that rank's place in the group
+    int64_t offset; // in elements, within the owner's matrices
+    double flops;
+} OwnedMatrix;
+
+// Muon updates a few units at a time. In a round, a rank's *directions* are its shards of those
+// units, end to end, and its *matrices* are those that it owns. Without sharding the two are one.
+typedef struct {
+    ARRAY(OwnedMatrix) matrices;
+    int64_t direction_elements;
+    int64_t matrix_elements; // the most on any rank
+    double flops;            // likewise
+} Round;
 
 typedef struct {
     int32_t unit;
@@ -85,11 +106,16 @@ typedef enum {
     DO_ADD_SQUARES,     // gradient → squares
     DO_JOIN_SUMS,       // → loss or squares
     DO_DECIDE_CLIPPING, // squares, loss → clipping
-    DO_UPDATE,          // gradient, clipping → master, moments, 16-bit weights
+    DO_UPDATE,        // gradient or Muon's direction, clipping → master, moments, 16-bit weights
+    DO_MOMENTUM,      // gradient, clipping → direction, first moment
+    DO_TO_OWNERS,     // a round's directions → its matrices
+    DO_ORTHOGONALISE, // → a round's matrices
+    DO_FROM_OWNERS,   // a round's matrices → its directions
     OPCODE_COUNT
 } Opcode;
 
 enum { UPDATE_MASTER, UPDATE_FIRST_MOMENT, UPDATE_SECOND_MOMENT, UPDATE_WEIGHTS }; // its writes
+enum { MOMENTUM_DIRECTION, MOMENTUM_FIRST_MOMENT };
 
 // An instruction's operands are its reads, then its writes, then its workspace.
 enum { FIRST_WRITE = OP_MAX_INPUTS, WORKSPACE = FIRST_WRITE + OP_MAX_OUTPUTS, OPERAND_COUNT };
@@ -103,7 +129,8 @@ typedef struct {
     bool replay;
     bool accumulate[OP_MAX_OUTPUTS]; // adds to this write's old value
     int32_t unit;                    // or NONE
-    Range slice;                     // squares and update: elements within the rank's shard
+    int32_t round;                   // or NONE
+    Range slice; // squares, momentum and update: elements within the rank's shard
     RankGroup rank_group;
     union {
         Operand operands[OPERAND_COUNT];
@@ -139,10 +166,10 @@ typedef struct {
     int64_t memory_bytes;              // a rank's total on its device
     int64_t memory[MEMORY_KIND_COUNT]; // adds up to that
     int64_t offload_bytes;             // a rank's, in its file or in the host's memory
-    int64_t gathered_bytes;            // by one rank in a step: the sizes of the whole buffers
+    int64_t gathered_bytes;            // by one rank in a step: whole buffers, and Muon's exchanges
     int64_t reduced_bytes;             // by one rank in a step, with both halves of an all-reduce
     int64_t copied_bytes;              // to and from offload
-    double flops;                      // of all ranks in a step, recomputation included
+    double flops;                      // of all ranks in a step's ops, recomputation included
     double seconds;                    // of a step, by the cost model
 } PlanTotals;
 
@@ -159,6 +186,7 @@ typedef struct {
 
     ARRAY(Unit) units;
     ParameterGroupPlace *places; // by parameter group
+    ARRAY(Round) rounds;
     ARRAY(Buffer) buffers;
     Operand *ports; // by the model's tensor: where an input or an output lies; otherwise absent
     int32_t output; // the tensor that evaluation computes
@@ -202,6 +230,12 @@ static inline const Op *program_op(const Program *program, const Instruction *in
     return &program->graph->ops.items[instruction->op];
 }
 
+// The other collectives only move data.
+static inline bool instruction_reduces(const Instruction *instruction) {
+    return instruction->opcode == DO_REDUCE || instruction->opcode == DO_REDUCE_REPLICAS ||
+           instruction->opcode == DO_JOIN_SUMS;
+}
+
 static inline int64_t plan_tokens(const Plan *plan) { // the most in a micro-batch
     return (int64_t)plan->options.micro_batch * plan->options.length;
 }
@@ -214,6 +248,26 @@ static inline int64_t plan_tensor_bytes(const Plan *plan, const Tensor *tensor) 
 static inline Range plan_parameter_group_range(const Plan *plan, int32_t parameter_group) {
     int64_t offset = plan->places[parameter_group].offset;
     return (Range){offset, offset + plan->model.parameter_groups.items[parameter_group].elements};
+}
+
+static inline const Unit *plan_unit_of(const Plan *plan, const Parameter *parameter) {
+    return &plan->units.items[plan->places[parameter->parameter_group].unit];
+}
+
+// Gives a parameter's elements within its unit.
+static inline Range plan_parameter_range(const Plan *plan, const Parameter *parameter) {
+    return range_shift((Range){0, parameter_elements(parameter)},
+                       plan->places[parameter->parameter_group].offset + parameter->offset);
+}
+
+// Says whether AdamW trains a unit.
+static inline bool plan_uses_adamw(const Plan *plan, const Unit *unit) {
+    return plan->options.optimizer != OPTIMIZER_SGD && !unit->frozen && !unit->muon;
+}
+
+// Gives the bytes in one element of Muon's directions.
+static inline int64_t plan_direction_size(const Plan *plan) {
+    return type_size(muon_type(plan->options.precision));
 }
 
 static inline DataType plan_state_type(const Plan *plan, StateKind kind) {

@@ -182,12 +182,17 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
             linger);
 }
 
-// Each unit's reduction has until the next one's begins, so at most two gradients are whole.
-static void reduce_gradients(Sharder *sharder, int32_t *ops_until_next) {
+// Each unit's reduction has until the next one's begins, so at most two gradients are whole. Under
+// Muon a block's vectors are a unit of their own, which is too small to count as the next.
+static void reduce_gradients(Sharder *sharder, int32_t *ops_until_next, bool *has_muon_unit) {
     const Plan *plan = sharder->plan;
     const Program *program = sharder->pass->program;
+    for (int32_t i = 0; i < plan->units.count; i++)
+        has_muon_unit[plan->units.items[i].module] |= plan->units.items[i].muon;
     for (int32_t i = 0; i < plan->units.count; i++) {
-        if (sharder->uses[i].last_term != NONE)
+        const Unit *unit = &plan->units.items[i];
+        bool is_small = !unit->muon && unit->module != 0 && has_muon_unit[unit->module];
+        if (sharder->uses[i].last_term != NONE && !is_small)
             ops_until_next[sharder->uses[i].last_term] = 1;
     }
     for (int32_t at = program->count - 1, ops = 0; at >= 0; at--) {
@@ -215,6 +220,7 @@ Status gather_weights_and_reduce_gradients(Pass *pass, Error *error) {
         .load_lead = plan->options.backward_prefetch == PREFETCH_PRE ? block_op_count(graph) : 0,
     };
     int32_t *ops_until_next = POOL_NEW(&pass->pool, int32_t, program->count);
+    bool *has_muon_unit = POOL_NEW(&pass->pool, bool, graph->modules.count);
     TRY(POOL_STATUS(&pass->pool, error));
     for (int32_t i = 0; i < plan->units.count; i++)
         sharder.uses[i].last_term = NONE;
@@ -222,7 +228,7 @@ Status gather_weights_and_reduce_gradients(Pass *pass, Error *error) {
         if (program->items[at].opcode == DO_OP)
             bind_parameters(&sharder, &program->items[at], at);
     }
-    reduce_gradients(&sharder, ops_until_next);
+    reduce_gradients(&sharder, ops_until_next, has_muon_unit);
     if (pass->kind == PROGRAM_EVALUATE && plan->options.ranks > 1 &&
         graph->tensors.items[plan->output].shape.type == ELEMENT_SUM)
         insert_later(pass, program->count, AFTER_REDUCING, new_join(plan->loss, GROUP_WORLD));

@@ -35,10 +35,10 @@ static void house_unit(Plan *plan, Unit *unit) {
         house(plan, unit, STATE_MASTER, false, optimizer_away);
     }
     house(plan, unit, STATE_GRADIENT, options->sharding == SHARDING_OPTIMIZER, optimizer_away);
-    if (options->optimizer == OPTIMIZER_ADAMW) {
+    if (options->optimizer != OPTIMIZER_SGD)
         house(plan, unit, STATE_FIRST_MOMENT, false, optimizer_away);
+    if (plan_uses_adamw(plan, unit))
         house(plan, unit, STATE_SECOND_MOMENT, false, optimizer_away);
-    }
 }
 
 static Operand add_fixture(Plan *plan, const char *name, int64_t bytes) {

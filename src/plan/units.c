@@ -32,19 +32,32 @@ static void select_by_size(Plan *plan, bool *selected) {
     }
 }
 
-static bool add_unit(Plan *plan, int32_t module, bool frozen) {
+// These keep different state, so a module has a unit for each.
+typedef enum { UNIT_TRAINED, UNIT_FROZEN, UNIT_MUON, UNIT_KIND_COUNT } UnitKind;
+
+static UnitKind unit_kind(const Plan *plan, int32_t parameter_group) {
+    if (plan->model.parameter_groups.items[parameter_group].frozen || !plan->options.training)
+        return UNIT_FROZEN;
+    bool muon = plan->options.optimizer == OPTIMIZER_MUON &&
+                graph_block_of_matrices(&plan->model, parameter_group) != NONE;
+    return muon ? UNIT_MUON : UNIT_TRAINED;
+}
+
+static bool add_unit(Plan *plan, int32_t module, UnitKind kind) {
+    bool frozen = kind == UNIT_FROZEN, muon = kind == UNIT_MUON;
     const char *name = module == 0 ? "root" : plan->model.modules.items[module].name;
-    if (frozen && plan->options.training)
-        name = pool_format(&plan->pool, "%s (frozen)", name);
+    if (kind != UNIT_TRAINED && plan->options.training)
+        name = pool_format(&plan->pool, "%s (%s)", name, frozen ? "frozen" : "Muon");
     return ARRAY_PUSH(&plan->pool, &plan->units,
-                      (Unit){.name = name, .module = module, .frozen = frozen});
+                      (Unit){.name = name, .module = module, .frozen = frozen, .muon = muon});
 }
 
 Status form_units(Plan *plan, Error *error) {
     const Graph *graph = &plan->model;
     bool *selected = POOL_NEW(&plan->pool, bool, graph->modules.count);
-    // These number each module's trainable and its frozen unit, counted from 1.
-    int32_t *numbers = POOL_NEW(&plan->pool, int32_t, 2 * (int64_t)graph->modules.count);
+    // These number each module's unit of each kind, counted from 1.
+    int32_t *numbers =
+        POOL_NEW(&plan->pool, int32_t, UNIT_KIND_COUNT * (int64_t)graph->modules.count);
     plan->places = POOL_NEW(&plan->pool, ParameterGroupPlace, graph->parameter_groups.count);
     TRY(POOL_STATUS(&plan->pool, error));
 
@@ -60,10 +73,10 @@ Status form_units(Plan *plan, Error *error) {
         int32_t module = parameter_group->module;
         while (module != 0 && !selected[module])
             module = graph->modules.items[module].parent;
-        bool frozen = parameter_group->frozen || !plan->options.training;
-        int32_t *number = &numbers[2 * module + frozen];
+        UnitKind kind = unit_kind(plan, i);
+        int32_t *number = &numbers[UNIT_KIND_COUNT * module + (int32_t)kind];
         if (*number == 0) {
-            if (!add_unit(plan, module, frozen))
+            if (!add_unit(plan, module, kind))
                 return FAIL_NO_MEMORY(error);
             *number = plan->units.count;
         }

@@ -58,7 +58,7 @@ static Work work_of(const Instruction *instruction) {
     if (instruction->stream == STREAM_COPY)
         return instruction->opcode == DO_LOAD ? WORK_LOAD : WORK_STORE;
     if (instruction->stream == STREAM_COMMUNICATE)
-        return instruction->opcode == DO_GATHER ? WORK_GATHER : WORK_REDUCE;
+        return instruction_reduces(instruction) ? WORK_REDUCE : WORK_GATHER;
     if (instruction->opcode != DO_OP)
         return WORK_UPDATE;
     return instruction->replay ? WORK_REPLAY : instruction->phase ? WORK_BACKWARD : WORK_FORWARD;

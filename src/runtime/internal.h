@@ -36,3 +36,7 @@ Status executor_prepare(Runtime *runtime, Error *error);
 
 // Queues a program. `batch` gives the shape of its micro-batch, and is empty for the update.
 void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch);
+
+// These queue a DO_TO_OWNERS or a DO_FROM_OWNERS, and a DO_ORTHOGONALISE.
+void rounds_exchange(Runtime *runtime, const Instruction *instruction);
+void rounds_orthogonalise(Runtime *runtime, const Instruction *instruction);

@@ -27,7 +27,7 @@ static void every_collective_of_one_member_gives_its_input(void **state) {
         values[i] = (float)(i % 256); // exact in bf16
     void *first = rig_place(rig, values, BYTES), *gathered = rig_place(rig, NULL, BYTES);
     void *rounded = rig_place(rig, NULL, BYTES / 2), *reduced = rig_place(rig, NULL, BYTES / 2);
-    void *last = rig_place(rig, NULL, BYTES);
+    void *last = rig_place(rig, NULL, BYTES), *received = rig_place(rig, NULL, BYTES);
     ExactSum sum = {0};
     exact_sum_add(&sum, 1.5F);
     ExactSum *joined = rig_place(rig, &sum, sizeof sum);
@@ -39,8 +39,9 @@ static void every_collective_of_one_member_gives_its_input(void **state) {
     nccl->cast(device, last, TYPE_FP32, reduced, TYPE_BF16, COUNT, false);
     nccl->all_reduce(device, group, last, COUNT, TYPE_FP32);
     nccl->join_sums(device, group, joined);
+    nccl->send_receive(device, group, (Transfer){last, BYTES, 0}, (Transfer){received, BYTES, 0});
     assert_ok(device->finish(device, &error));
-    rig_fetch(rig, found, last, BYTES);
+    rig_fetch(rig, found, received, BYTES);
     assert_memory_equal(found, values, BYTES);
     rig_fetch(rig, &sum, joined, sizeof sum);
     assert_true(exact_sum_value(&sum) == 1.5);

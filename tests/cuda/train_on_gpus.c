@@ -113,6 +113,20 @@ static Status every_sharding_matches_on_both_wires(Test *test, Error *error) {
     return STATUS_OK;
 }
 
+// A rank's matrices come from all the others, in pieces of unequal size.
+static Status muon_matches(Test *test, Error *error) {
+    PlanOptions options = everything(test);
+    options.optimizer = OPTIMIZER_MUON;
+    options.recompute = RECOMPUTE_NONE;
+    for (int32_t i = 0; i < 2; i++) {
+        options.precision = i ? TYPE_FP16 : TYPE_FP32;
+        options.offload = i ? 0 : OFFLOAD_ALL;
+        TRY(prepare(test, i ? &test->gpt2 : &test->llama, &options, error));
+        TRY(match_cpu(test, i + 1, true, error));
+    }
+    return STATUS_OK;
+}
+
 // Tries the two rankings that put the waiter first. A plan that still verifies is not run, and a
 // release does nothing unless the run is paranoid.
 static Status try_without(Test *test, Instruction *item, Stream awaited, bool *missed,
@@ -171,6 +185,7 @@ static Status run_check(Test *test, const char *name, Error *error) {
     } checks[] = {{"models", models_match_in_every_type},
                   {"order", the_order_of_streams_changes_no_bit},
                   {"sharding", every_sharding_matches_on_both_wires},
+                  {"muon", muon_matches},
                   {"dag", a_random_dag_matches},
                   {"missing_wait", removing_a_wait_spoils_the_match},
                   {"failure", failed_collectives_end_the_run}};

@@ -1,5 +1,6 @@
-// The gradient's norm, clipping and the update, on every device.
+// The gradient's norm, clipping the update and Muon's iteration, on every device.
 #include "base/size.h"
+#include "graph/muon.h"
 #include "support/check.h"
 #include "support/rigs.h"
 
@@ -15,7 +16,8 @@ static const StepSettings settings = {.inverse_loss_scale = 0.25F,
                                       .one_minus_beta2 = 0.05F,
                                       .epsilon = 1e-2F,
                                       .step_size = 0.3F,
-                                      .correction2_root = 0.6F};
+                                      .correction2_root = 0.6F,
+                                      .muon_epsilon = 1e-7F};
 
 typedef struct {
     float gradient[COUNT], master[COUNT], first[COUNT], second[COUNT];
@@ -176,12 +178,134 @@ static void the_16_bit_copy_rounds_as_the_host_does(void **state) {
     }
 }
 
+static double stored_at(const void *array, DataType type, int64_t index) {
+    float value;
+    floats_from_stored(&value, (const char *)array + index * type_size(type), type, 1);
+    return value;
+}
+
+// The two launches follow each other without the iteration, and leave the direction in `second`.
+static void check_muons_launches(Rig *rig, DataType type, bool skips) {
+    State before, after;
+    draw_state(&before);
+    State *placed = rig_place(rig, &before, sizeof before);
+    Clipping clipping = {.factor = 0.5F, .skip = skips};
+    UpdateLaunch first = {.count = COUNT,
+                          .settings = rig_place(rig, &settings, sizeof settings),
+                          .clipping = rig_place(rig, &clipping, sizeof clipping),
+                          .decays = true,
+                          .type = type,
+                          .direction = placed->second};
+    UpdateLaunch second = first;
+    first.gradient = placed->gradient;
+    first.first_moment = placed->first;
+    second.master = placed->master;
+    rig->device->update(rig->device, &first);
+    rig->device->update(rig->device, &second);
+    rig_fetch(rig, &after, placed, sizeof after);
+    rig_reset(rig);
+    double tolerance = skips ? 0 : 4 * 0x1p-24, rounding = type == TYPE_FP32 ? 0 : 0x1p-8;
+    for (int i = 0; i < COUNT; i++) {
+        double gradient = before.gradient[i] * 0.5;
+        double momentum = skips ? before.first[i] : 0.95 * before.first[i] + 0.05 * gradient;
+        double direction = skips ? 0 : 0.95 * momentum + 0.05 * gradient;
+        double found = stored_at(after.second, muon_type(type), i);
+        assert_true(fabs(after.first[i] - momentum) <= tolerance);
+        assert_true(fabs(found - direction) <= tolerance + rounding * fabs(direction));
+        double master = before.master[i] * (skips ? 1 : 0.99) - 0.1 * found;
+        assert_true(fabs(after.master[i] - master) <= tolerance);
+    }
+}
+
+static void muons_two_launches_match_their_formula(void **state) {
+    Rigs *all = *state;
+    for (Rig *rig = all->rigs; rig < all->rigs + all->count; rig++)
+        for (int bits = 0; bits < 3 * 2; bits++)
+            check_muons_launches(rig, (DataType)(bits / 2), bits % 2);
+}
+
+enum { MOST_ELEMENTS = 33 * 1024 };
+
+// Runs the iteration on a matrix that lies `skew` elements into its buffer.
+static void orthogonalise(Rig *rig, OrthogonaliseLaunch launch, float *values, int64_t skew) {
+    static char stored[4 * (MOST_ELEMENTS + 1)];
+    int64_t count = launch.rows * launch.columns, size = type_size(launch.type);
+    floats_to_stored(stored + skew * size, values, launch.type, count);
+    launch.direction = (char *)rig_place(rig, stored, (count + skew) * size) + skew * size;
+    launch.settings = rig_place(rig, &settings, sizeof settings);
+    launch.workspace = rig_place(
+        rig, NULL,
+        rig->target.iteration_bytes(&rig->target, launch.rows, launch.columns, launch.type));
+    rig->device->orthogonalise(rig->device, &launch);
+    rig_fetch(rig, stored, launch.direction, count * size);
+    rig_reset(rig);
+    floats_from_stored(values, stored, launch.type, count);
+}
+
+// An element of the `index`th of some orthonormal vectors of this length.
+static double cosine(int64_t index, int64_t element, int64_t length) {
+    return sqrt(2.0 / (double)length) *
+           cos(M_PI * ((double)index + 0.5) * ((double)element + 0.5) / (double)length);
+}
+
+// Makes a matrix with known singular values, and what the iteration must make of it: it keeps the
+// singular vectors, and applies its polynomial to each value.
+static void make_matrix(int64_t rows, int64_t columns, double norm, float *matrix, float *result) {
+    int64_t side = size_min(rows, columns);
+    double squares = 0;
+    for (int64_t k = 0; k < side; k++)
+        squares += pow((double)(k + 1), -2);
+    memset(matrix, 0, (size_t)(rows * columns) * sizeof *matrix);
+    memset(result, 0, (size_t)(rows * columns) * sizeof *result);
+    for (int64_t k = 0; k < side; k++) {
+        double value = norm / sqrt(squares) / (double)(k + 1), x = value / fmax(norm, 1e-7);
+        for (int step = 0; step < 5; step++)
+            x = 3.4445 * x - 4.7750 * pow(x, 3) + 2.0315 * pow(x, 5);
+        for (int64_t i = 0; i < rows * columns; i++) {
+            double term = cosine(k, i / columns, rows) * cosine(k, i % columns, columns);
+            matrix[i] += (float)(value * term);
+            result[i] += (float)(0.2 * sqrt((double)size_max(rows, columns)) * x * term);
+        }
+    }
+}
+
+// Between steps the polynomial's slope is up to 4, so a rounding grows to tens of itself. A wrong
+// coefficient, step count or scale is a matter of 20% or more.
+static void the_iteration_maps_singular_values_wherever_its_matrix_lies(void **state) {
+    static const struct {
+        int64_t rows, columns;
+        double norm;
+    } cases[] = {{19, 45, 3}, {88, 24, 1e-3}, {37, 37, 1e-9}, {1, 7, 1}, {33, 1024, 1}, {8, 8, 0}};
+    static float matrix[MOST_ELEMENTS], expected[MOST_ELEMENTS], found[2][MOST_ELEMENTS];
+    Rigs *all = *state;
+    for (int32_t i = 0; i < COUNT_OF(cases); i++) {
+        int64_t count = cases[i].rows * cases[i].columns;
+        make_matrix(cases[i].rows, cases[i].columns, cases[i].norm, matrix, expected);
+        for (int32_t turn = 0; turn < 2 * all->count; turn++) {
+            OrthogonaliseLaunch launch = {cases[i].rows, cases[i].columns,
+                                          .type = turn % 2 ? TYPE_BF16 : TYPE_FP32};
+            for (int skew = 0; skew < 2; skew++)
+                orthogonalise(&all->rigs[turn / 2], launch,
+                              memcpy(found[skew], matrix, sizeof matrix), skew);
+            assert_memory_equal(found[0], found[1], (size_t)count * sizeof(float));
+            double distance = 0, size = 0;
+            for (int64_t at = 0; at < count; at++) {
+                distance += pow(found[0][at] - expected[at], 2);
+                size += pow(expected[at], 2);
+            }
+            assert_true(sqrt(distance) <= (turn % 2 ? 16 * 0x1p-8 : 256 * 0x1p-24) * sqrt(size));
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(squares_sum_alike_however_they_are_sharded),
         cmocka_unit_test(large_gradients_are_clipped_and_overflow_skips_the_step),
         cmocka_unit_test(updates_match_their_formula_wherever_a_launch_begins),
         cmocka_unit_test(the_16_bit_copy_rounds_as_the_host_does),
+        cmocka_unit_test(muons_two_launches_match_their_formula),
+        cmocka_unit_test(the_iteration_maps_singular_values_wherever_its_matrix_lies),
     };
     return cmocka_run_group_tests(tests, rigs_open, rigs_close);
 }

@@ -3,8 +3,11 @@
 It takes the command's options, with the same defaults, and reads rows as `--shuffle off` does.
 """
 
+import contextlib
 import functools
+import re
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import torch
@@ -65,12 +68,55 @@ def load_for_training(folder, dropout):
     return load_model(folder, attn_implementation="eager", **rates).train()
 
 
-def decay_groups(model, weight_decay):
+def trained_parameters(model):
+    """By their names in the files, which for an adapter leave out its own name."""
+    named = model.named_parameters()
+    return {name.replace(".default", ""): each for name, each in named if each.requires_grad}
+
+
+def is_muons(name, parameter):
+    return parameter.ndim == 2 and bool(re.search(r"\.(h|layers)\.\d+\.", name))
+
+
+def decay_groups(model, weight_decay, muon=False):
     decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     return [
         {"params": [parameter], "weight_decay": weight_decay if name in decayed else 0.0}
         for name, parameter in model.named_parameters()
+        if parameter.requires_grad and not (muon and is_muons(name, parameter))
     ]
+
+
+def make_muon(matrices, lr, weight_decay, **keywords):
+    return torch.optim.Muon(matrices, lr, weight_decay, adjust_lr_fn="match_rms_adamw", **keywords)
+
+
+def newton_schulz_in_fp64(gradient, coefficients, steps, epsilon):
+    a, b, c = coefficients
+    x = gradient.double()
+    x = x / x.norm().clamp(min=epsilon)
+    for _ in range(steps):
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x.float()
+
+
+def muon_iteration(exact):
+    """Within this context torch.optim.Muon iterates in fp64, or else in its own bf16."""
+    name = "torch.optim._muon._zeropower_via_newtonschulz"
+    return mock.patch(name, newton_schulz_in_fp64) if exact else contextlib.nullcontext()
+
+
+def make_optimizers(model, name, lr, weight_decay, **of_adamw):
+    groups = decay_groups(model, weight_decay, name == "muon")
+    if name == "sgd":
+        return [torch.optim.SGD(groups, lr)]
+    optimizers = [torch.optim.AdamW(groups, lr, **of_adamw)] if groups else []
+    if name == "muon":
+        trained = trained_parameters(model).items()
+        matrices = [parameter for each, parameter in trained if is_muons(each, parameter)]
+        optimizers.append(make_muon(matrices, lr, weight_decay))
+    return optimizers
 
 
 def make_schedule(optimizer, name, warmup_steps, steps, min_lr_ratio):
@@ -86,7 +132,7 @@ def make_schedule(optimizer, name, warmup_steps, steps, min_lr_ratio):
 
 
 def copy_weights(model):
-    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    return {name: each.detach().clone() for name, each in trained_parameters(model).items()}
 
 
 @functools.cache
@@ -113,19 +159,25 @@ def train(
     dropout=None,
     precision="fp32",
     loss_scale=1.0,
+    adapter=None,
+    exact_iteration=False,
 ):
     """A 16-bit `precision` means autocast. The loss scale is fixed, and must not overflow."""
     network = load_for_training(model, dropout)
+    if adapter:
+        import peft
+
+        network = peft.PeftModel.from_pretrained(network, adapter, is_trainable=True)
     rows = cut_rows(np.load(data), seq_len)
     batches = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
     steps = steps or epochs * len(batches)
 
-    groups = decay_groups(network, weight_decay)
-    if optimizer == "sgd":
-        updater = torch.optim.SGD(groups, lr)
-    else:
-        updater = torch.optim.AdamW(groups, lr, betas=(beta1, beta2), eps=adam_eps)
-    scheduler = make_schedule(updater, schedule, warmup_steps, steps, min_lr_ratio)
+    updaters = make_optimizers(
+        network, optimizer, lr, weight_decay, betas=(beta1, beta2), eps=adam_eps
+    )
+    schedulers = [
+        make_schedule(each, schedule, warmup_steps, steps, min_lr_ratio) for each in updaters
+    ]
 
     training = Training(TYPES[precision], start=copy_weights(network))
     for step in range(1, steps + 1):
@@ -135,15 +187,17 @@ def train(
         ):
             loss, count = mean_loss(network, batches[(step - 1) % len(batches)], z_loss)
         (loss * loss_scale).backward()
-        for parameter in network.parameters():
+        for parameter in trained_parameters(network).values():
             parameter.grad /= loss_scale
         norm = torch.nn.utils.clip_grad_norm_(network.parameters(), clip or float("inf"))
         training.loss.append(loss.item())
         training.grad_norm.append(norm.item())
-        training.lr.append(scheduler.get_last_lr()[0])
+        training.lr.append(schedulers[0].get_last_lr()[0])
         training.tokens.append(count)
-        updater.step()
-        updater.zero_grad()
-        scheduler.step()
+        for updater, scheduler in zip(updaters, schedulers, strict=True):
+            with muon_iteration(exact_iteration):
+                updater.step()
+            updater.zero_grad()
+            scheduler.step()
     training.weights = copy_weights(network)
     return training

@@ -176,6 +176,75 @@ static void logits_that_the_head_did_not_write_are_refused(void **state) {
     expect_refusal(fixture, "what follows the evaluation", "needs logits, but finds batch");
 }
 
+// On two ranks the four blocks make two rounds.
+static Fixture *compile_muon(void **state, int32_t ranks) {
+    PlanOptions options = toy_options(ranks);
+    options.optimizer = OPTIMIZER_MUON;
+    Fixture *fixture = compile_options(state, options);
+    fixture->program = &fixture->plan.programs[PROGRAM_UPDATE];
+    return fixture;
+}
+
+static void a_round_with_a_part_left_out_or_repeated_is_refused(void **state) {
+    static const struct {
+        int32_t ranks;
+        const char *label;
+        bool repeated;
+        const char *where, *what;
+    } cases[] = {
+        {2, "momentum h.1 (Muon)", false, "(to_owners round 0)", "needs the raw direction of h.1"},
+        {2, "momentum h.1 (Muon)", true, "(momentum h.1 (Muon))", "needs the first moment of h.1"},
+        {2, "to_owners round 1", false, "(orthogonalise round 1)", "needs the raw matrices"},
+        {2, "orthogonalise round 0", false, "(from_owners round 0)", "finds the raw matrices"},
+        {2, "orthogonalise round 0", true, "(orthogonalise round 0)", "finds the orthogonalised"},
+        {2, "from_owners round 1", false, "(update h.2 (Muon))",
+         "needs the orthogonalised direction"},
+        {1, "orthogonalise round 3", false, "(update h.3 (Muon))",
+         "finds the raw direction of h.3"},
+    };
+    for (int32_t i = 0; i < COUNT_OF(cases); i++) {
+        Fixture *fixture = compile_muon(state, cases[i].ranks);
+        if (cases[i].repeated)
+            damage_double(&fixture->plan, fixture->program, find(fixture, cases[i].label));
+        else
+            damage_drop(fixture->program, find(fixture, cases[i].label));
+        expect_refusal(fixture, cases[i].where, cases[i].what);
+        release(state);
+    }
+}
+
+static void an_iteration_without_its_wait_or_its_workspace_is_refused(void **state) {
+    Fixture *fixture = compile_muon(state, 2);
+    instruction(fixture, "from_owners round 1")->waits[STREAM_COMPUTE] = NONE;
+    expect_refusal(fixture, "(from_owners round 1)", "without a wait for instruction");
+    instruction(fixture, "orthogonalise round 0")->workspace.bytes -= 1;
+    expect_refusal(fixture, "(orthogonalise round 0)", "too small a workspace for h.0.mlp");
+}
+
+// The first and the last rank's matrices are untouched.
+static void a_wrong_table_of_owners_is_refused(void **state) {
+    Fixture *fixture = compile_muon(state, 3);
+    Round *round = &fixture->plan.rounds.items[0];
+    OwnedMatrix *matrix = &round->matrices.items[4], intact = *matrix;
+    const char *name = fixture->graph.parameters.items[matrix->parameter].name;
+    assert_int_equal(matrix->owner, 1);
+    matrix->offset--;
+    expect_refusal(fixture, name, "has no place of its own");
+    matrix->offset = round->matrix_elements - 1;
+    expect_refusal(fixture, name, "has no place of its own");
+    *matrix = (OwnedMatrix){intact.parameter, .owner = 3};
+    expect_refusal(fixture, name, "has an owner outside the shard group");
+    *matrix = intact;
+    matrix->parameter = round->matrices.items[0].parameter;
+    expect_refusal(fixture, "h.0.mlp.up.weight", "is not orthogonalised exactly once");
+    matrix->parameter = fixture->plan.rounds.items[1].matrices.items[0].parameter;
+    expect_refusal(fixture, "h.3.mlp", "is in a round that its unit is not in");
+    *matrix = intact;
+    assert_ok(plan_verify(&fixture->plan, &error));
+    fixture->plan.units.items[0].muon = true;
+    expect_refusal(fixture, "positions.weight", "is given to the wrong optimizer");
+}
+
 #define TEST(name) cmocka_unit_test_teardown(name, release)
 
 int main(void) {
@@ -196,6 +265,9 @@ int main(void) {
         TEST(an_access_outside_the_arena_is_refused),
         TEST(a_unit_left_out_of_the_update_is_refused),
         TEST(logits_that_the_head_did_not_write_are_refused),
+        TEST(a_round_with_a_part_left_out_or_repeated_is_refused),
+        TEST(an_iteration_without_its_wait_or_its_workspace_is_refused),
+        TEST(a_wrong_table_of_owners_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

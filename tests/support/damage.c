@@ -90,7 +90,7 @@ static void change_offset(Dice *dice, Plan *plan, Program *program, Operand *ope
 }
 
 static void change_field(Dice *dice, Plan *plan, Instruction *instruction) {
-    switch (dice_between(dice, 0, 6)) {
+    switch (dice_between(dice, 0, 7)) {
     case 0:
         instruction->accumulate[dice_between(dice, 0, 1)] ^= true;
         break;
@@ -108,6 +108,9 @@ static void change_field(Dice *dice, Plan *plan, Instruction *instruction) {
         break;
     case 5:
         instruction->slice = range_shift(instruction->slice, UNIT_ALIGNMENT);
+        break;
+    case 6:
+        instruction->round = dice_between(dice, NONE, plan->rounds.count);
         break;
     default:
         draw_operand(dice, instruction)->in_own_shard = false;

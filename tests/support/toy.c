@@ -360,7 +360,7 @@ void toy_draw_arithmetic(Dice *dice, PlanOptions *options) {
     while (options->ranks % options->shard_group);
     options->precision = one_in(dice, 3) ? TYPE_FP32 : (DataType)dice_between(dice, 0, 2);
     options->reduce_precision = one_in(dice, 5) ? TYPE_BF16 : TYPE_FP32;
-    options->optimizer = (Optimizer)dice_between(dice, 0, 1);
+    options->optimizer = (Optimizer)dice_between(dice, 0, 2);
 }
 
 void toy_draw_schedule(Dice *dice, PlanOptions *options) {

@@ -82,10 +82,12 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
     int32_t micro_batches =
         (int32_t)divide_up(divide_up(rows, options->ranks), options->micro_batch);
     // Adam's epsilon is large, or it would turn rounding in a tiny gradient into a whole step.
+    // So is Muon's, whose iteration would do the same with a tiny singular value.
     StepSettings settings = {.dropout_key = trial->seed + (uint64_t)step,
                              .gradient_scale = 64.0F / (float)(rows * options->length),
                              .inverse_loss_scale = 1.0F / 64,
                              .clip = 1,
+                             .z_loss = 0.01F,
                              .learning_rate = 0.1F,
                              .decay_factor = 0.999F,
                              .beta1 = 0.9F,
@@ -94,7 +96,8 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
                              .one_minus_beta2 = 0.01F,
                              .epsilon = 0.1F,
                              .step_size = 0.1F,
-                             .correction2_root = 1};
+                             .correction2_root = 1,
+                             .muon_epsilon = 10};
     const int64_t *stalls = trial->machine->stalls;
     int64_t earlier_stalls = stalls ? *stalls : 0;
     runtime_begin_step(trial->runtime, &settings);

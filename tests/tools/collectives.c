@@ -152,6 +152,24 @@ static void check_join_sums(Bench *bench, RankGroup group) {
     bench->checks++;
 }
 
+// A rank sends `unit` elements times its place modulo 3, so the two transfers of a call differ in
+// size, and some are empty.
+static void check_send_receive(Bench *bench, int64_t unit) {
+    int32_t rank = bench->world.rank, group = bench->group, place = rank % group;
+    for (int32_t distance = 0; distance < group; distance++) {
+        int32_t to = (place + distance) % group, from = (place + group - distance) % group;
+        int64_t sent = unit * ((place + 1) % 3), received = unit * ((from + 1) % 3);
+        float *out = terms(rank, sent), *in = terms(OLD_SHARD, received);
+        bench->communicator->send_receive(bench->communicator, (Transfer){out, 4 * sent, to},
+                                          (Transfer){in, 4 * received, from});
+        for (int64_t i = 0; i < received; i++)
+            REQUIRE(in[i] == term(rank - place + from, i));
+        release(bench, out, rank, sent);
+        release(bench, in, OLD_SHARD, received);
+    }
+    bench->checks++;
+}
+
 static void check_reductions(Bench *bench, int64_t count, int64_t scratch_bytes) {
     float *memory = terms(OLD_SHARD, scratch_bytes / 4);
     Scratch scratch = {memory, scratch_bytes};
@@ -168,10 +186,12 @@ static void check_communicator(Bench *bench) {
     const int64_t counts[] = {0, 1, 2, 5, 257, 1543};
     for (int32_t i = 0; i < COUNT_OF(counts); i++) {
         check_gather(bench, counts[i], i % 2);
+        check_send_receive(bench, counts[i]);
         check_reductions(bench, counts[i], KIB * bench->world.size);
     }
     // Several messages to a slice, and more than are in flight at once.
     check_reductions(bench, 70001, 4 * MIB);
+    check_send_receive(bench, bench->world.size == 2 ? 2200001 : 70001);
     if (bench->group == bench->world.size)
         check_gather(bench, 2200001 / (int64_t)size_max(1, bench->group - 1), true);
     for (RankGroup group = GROUP_SHARD; group <= GROUP_WORLD; group++)
@@ -184,6 +204,7 @@ static void check_staged(Bench *bench) {
     REQUIRE(staged_communicator_create(&bench->world, bench->group, &bench->device.table,
                                        &bench->communicator, &error) == STATUS_OK);
     check_gather(bench, 257, false);
+    check_send_receive(bench, bench->world.size == 2 ? 1500001 : 257);
     check_reductions(bench, 257, KIB);
     for (RankGroup group = GROUP_SHARD; group <= GROUP_WORLD; group++)
         check_join_sums(bench, group);

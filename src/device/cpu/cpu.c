@@ -136,16 +136,19 @@ static void run_on_team(Device *device, Job *job, const void *argument) {
     }
 }
 
+static void share_workspace(Worker *worker, void *workspace, Workspace sizes) {
+    if (!workspace)
+        return;
+    worker->shared = workspace;
+    worker->scratch = (char *)workspace + sizes.shared_bytes + worker->index * sizes.scratch_bytes;
+    worker->scratch_bytes = sizes.scratch_bytes;
+}
+
 static void launch_job(const Cpu *cpu, const void *argument, Worker *worker) {
     const OpLaunch *launch = argument;
-    Workspace sizes =
-        workspace_of(launch->kind, &launch->attributes, launch->type, launch->rows, launch->length);
-    if (launch->workspace) {
-        worker->shared = launch->workspace;
-        worker->scratch =
-            (char *)launch->workspace + sizes.shared_bytes + worker->index * sizes.scratch_bytes;
-        worker->scratch_bytes = sizes.scratch_bytes;
-    }
+    share_workspace(worker, launch->workspace,
+                    workspace_of(launch->kind, &launch->attributes, launch->type, launch->rows,
+                                 launch->length));
     Kernel *own = cpu->kernels->ops[launch->kind];
     (own ? own : cpu->kernels->light)(launch, worker);
 }
@@ -184,6 +187,17 @@ static void update_job(const Cpu *cpu, const void *argument, Worker *worker) {
 
 static void cpu_update(Device *device, const UpdateLaunch *launch) {
     run_on_team(device, update_job, launch);
+}
+
+static void orthogonalise_job(const Cpu *cpu, const void *argument, Worker *worker) {
+    const OrthogonaliseLaunch *launch = argument;
+    share_workspace(worker, launch->workspace,
+                    workspace_of_iteration(launch->rows, launch->columns, launch->type));
+    cpu->kernels->orthogonalise(launch, worker);
+}
+
+static void cpu_orthogonalise(Device *device, const OrthogonaliseLaunch *launch) {
+    run_on_team(device, orthogonalise_job, launch);
 }
 
 static Status choose_kernels(Cpu *cpu, Error *error) {
@@ -243,7 +257,8 @@ Status cpu_device_create(int32_t threads, Device **device, Error *error) {
                            .launch = cpu_launch,
                            .add_squares = cpu_add_squares,
                            .decide_clipping = cpu_decide_clipping,
-                           .update = cpu_update};
+                           .update = cpu_update,
+                           .orthogonalise = cpu_orthogonalise};
     Status status = choose_kernels(cpu, error);
     if (status == STATUS_OK)
         status = streams_create(&cpu->streams, error);

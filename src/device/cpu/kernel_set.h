@@ -27,6 +27,7 @@ typedef struct {
     void (*add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
                         const Worker *worker);
     void (*update)(const UpdateLaunch *launch, const Worker *worker);
+    void (*orthogonalise)(const OrthogonaliseLaunch *launch, Worker *worker);
 } KernelSet;
 
 extern const KernelSet kernels_baseline, kernels_avx2, kernels_avx512;

@@ -8,6 +8,12 @@ static int64_t workspace_bytes(const Target *target, OpKind kind, const OpAttrib
     return sizes.shared_bytes + target->threads * sizes.scratch_bytes;
 }
 
+static int64_t team_iteration_bytes(const Target *target, int64_t rows, int64_t columns,
+                                    DataType type) {
+    Workspace sizes = workspace_of_iteration(rows, columns, type);
+    return sizes.shared_bytes + target->threads * sizes.scratch_bytes;
+}
+
 // For each of a matmul's rows and columns, up to these counts, oneDNN packs a block of the depth.
 enum { PACKED_ROWS = 384, PACKED_COLUMNS = 10000, PACKED_DEPTH_BYTES = 1536 };
 
@@ -43,6 +49,7 @@ Target cpu_target(int32_t threads) {
         .overhead_bytes = 64 * MIB,
         .slice_elements = 4 * MIB,
         .workspace_bytes = workspace_bytes,
+        .iteration_bytes = team_iteration_bytes,
         .library_bytes = library_bytes,
         .all_reduce_gathers_fp32 = true,
         .flops_per_second = {[TYPE_FP32] = flops, [TYPE_BF16] = flops, [TYPE_FP16] = flops},

@@ -1,7 +1,7 @@
 // The size of each kernel's workspace. A kernel carves out the pieces that are named here.
 #include "device/cpu/workspace.h"
 
-#include "graph/target.h"
+#include "device/ops/orthogonalise.h"
 
 // Each chunk reads all of the head's weight, so it must be long enough to pay for that.
 enum { HEAD_CHUNK_LEAST = 128, HEAD_CHUNK_MOST = 1024, HEAD_LOGITS_FLOATS = 13 * 1000 * 1000 };
@@ -98,4 +98,11 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
     default:
         return of_floats(0, 0);
     }
+}
+
+Workspace workspace_of_iteration(int64_t rows, int64_t columns, DataType type) {
+    int64_t side = size_min(rows, columns);
+    int64_t panels = size_max(panel_floats(type, side, side, size_max(rows, columns)),
+                              panel_floats(type, rows, columns, side));
+    return of_floats(iteration_bytes(rows, columns, type) / 4, panels);
 }

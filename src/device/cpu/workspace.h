@@ -33,6 +33,9 @@ typedef struct {
 Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,
                        int64_t length);
 
+// For Muon's iteration on one matrix.
+Workspace workspace_of_iteration(int64_t rows, int64_t columns, DataType type);
+
 // The floats that a row of this width takes in a workspace: whole vectors.
 static inline int64_t padded(int64_t width) {
     return round_up(width, MOST_LANES);

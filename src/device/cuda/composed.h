@@ -8,3 +8,6 @@
 void cuda_tiled_attention(CudaContext *context, const OpLaunch *launch);
 
 void cuda_head_loss(CudaContext *context, const OpLaunch *launch);
+
+// Does what Device.orthogonalise does, in a workspace of iteration_bytes.
+void cuda_orthogonalise(CudaContext *context, const OrthogonaliseLaunch *launch);

@@ -19,7 +19,7 @@ typedef struct {
 } GpuSetup;
 
 // Goes up with any change to this table or to a type that crosses it.
-enum { CUDA_MODULE_ABI = 7 };
+enum { CUDA_MODULE_ABI = 8 };
 
 typedef struct {
     int32_t abi;         // this and `version` must stay first

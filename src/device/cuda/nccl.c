@@ -50,6 +50,10 @@ struct Nccl {
     __typeof__(ncclAllGather) *all_gather;
     __typeof__(ncclReduceScatter) *reduce_scatter;
     __typeof__(ncclAllReduce) *all_reduce;
+    __typeof__(ncclGroupStart) *group_start;
+    __typeof__(ncclGroupEnd) *group_end;
+    __typeof__(ncclSend) *send;
+    __typeof__(ncclRecv) *receive;
     NcclGroup *groups;
 };
 
@@ -64,7 +68,11 @@ static bool find_functions(Nccl *nccl, void *library) {
            (nccl->abort = dlsym(library, "ncclCommAbort")) &&
            (nccl->all_gather = dlsym(library, "ncclAllGather")) &&
            (nccl->reduce_scatter = dlsym(library, "ncclReduceScatter")) &&
-           (nccl->all_reduce = dlsym(library, "ncclAllReduce"));
+           (nccl->all_reduce = dlsym(library, "ncclAllReduce")) &&
+           (nccl->group_start = dlsym(library, "ncclGroupStart")) &&
+           (nccl->group_end = dlsym(library, "ncclGroupEnd")) &&
+           (nccl->send = dlsym(library, "ncclSend")) &&
+           (nccl->receive = dlsym(library, "ncclRecv"));
 }
 
 // The library stays loaded, as its threads may outlive its communicators.
@@ -238,6 +246,34 @@ static void join_sums(Device *device, NcclGroup *group, ExactSum *sum) {
     sum_in_place(gpu_select(device), group, sum, EXACT_SUM_WORDS, ncclInt64);
 }
 
+static bool is_accepted(ncclResult_t result) {
+    return result == ncclSuccess || result == ncclInProgress;
+}
+
+// NCCL runs the calls between a start and an end at once. Every start needs its end.
+static void send_receive(Device *device, NcclGroup *group, Transfer out, Transfer in) {
+    Gpu *gpu = gpu_select(device);
+    const Nccl *nccl = gpu->nccl;
+    if (!gpu_works(gpu) || out.bytes + in.bytes == 0)
+        return;
+    if (!group) {
+        copy_alone(gpu, in.memory, out.memory, out.bytes);
+        return;
+    }
+    ncclResult_t result = nccl->group_start();
+    if (is_accepted(result)) {
+        if (out.bytes > 0)
+            result = nccl->send(out.memory, (size_t)out.bytes, ncclUint8, out.peer,
+                                group->communicator, stream_of(gpu));
+        if (in.bytes > 0 && is_accepted(result))
+            result = nccl->receive(in.memory, (size_t)in.bytes, ncclUint8, in.peer,
+                                   group->communicator, stream_of(gpu));
+        ncclResult_t ended = nccl->group_end();
+        result = is_accepted(result) ? ended : result;
+    }
+    settle(gpu, group, result, "exchange Muon's matrices");
+}
+
 static void cast(Device *device, void *to, DataType to_type, const void *from, DataType from_type,
                  int64_t count, bool accumulate) {
     Gpu *gpu = gpu_select(device);
@@ -255,6 +291,7 @@ const NcclFunctions gpu_nccl_functions = {.load = load,
                                           .reduce_scatter = reduce_scatter,
                                           .all_reduce = all_reduce,
                                           .join_sums = join_sums,
+                                          .send_receive = send_receive,
                                           .cast = cast};
 
 #endif

@@ -112,11 +112,20 @@ static void update(Device *device, const UpdateLaunch *launch) {
     check_launch(context, "the update");
 }
 
+static void orthogonalise(Device *device, const OrthogonaliseLaunch *launch) {
+    CudaContext *context = &gpu_select(device)->context;
+    if (cuda_failed(context))
+        return;
+    cuda_orthogonalise(context, launch);
+    check_launch(context, "Muon's iteration");
+}
+
 Status gpu_open_ops(Gpu *gpu, const GpuSetup *setup, Error *error) {
     gpu->device.launch = launch_op;
     gpu->device.add_squares = add_squares;
     gpu->device.decide_clipping = decide_clipping;
     gpu->device.update = update;
+    gpu->device.orthogonalise = orthogonalise;
     TRY(matmuls_create(&gpu->context.matmuls, error));
     return fused_attention_open(setup, &gpu->context.fused_attention, error);
 }

@@ -4,6 +4,7 @@
 
 #include "device/cuda/fused_workspace.h"
 #include "device/cuda/scratch.h"
+#include "device/ops/orthogonalise.h"
 
 static int64_t workspace_bytes(OpKind kind, const OpAttributes *attributes, DataType type,
                                int64_t rows, int64_t length, bool deterministic) {
@@ -28,6 +29,12 @@ static int64_t nondeterministic_bytes(const Target *target, OpKind kind,
     return workspace_bytes(kind, attributes, type, rows, length, false);
 }
 
+static int64_t gpu_iteration_bytes(const Target *target, int64_t rows, int64_t columns,
+                                   DataType type) {
+    (void)target;
+    return iteration_bytes(rows, columns, type);
+}
+
 Target cuda_target(bool deterministic) {
     return (Target){
         .threads = 1,
@@ -36,6 +43,7 @@ Target cuda_target(bool deterministic) {
         .slice_elements = 16 * MIB,
         .collective_scratch_bytes = 32 * MIB,
         .workspace_bytes = deterministic ? deterministic_bytes : nondeterministic_bytes,
+        .iteration_bytes = gpu_iteration_bytes,
         .flops_per_second = {[TYPE_FP32] = 17e12, [TYPE_BF16] = 220e12, [TYPE_FP16] = 220e12},
         .memory_bytes_per_second = 1.6e12,
         .link_bytes_per_second = 100e9,

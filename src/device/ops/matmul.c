@@ -1,14 +1,9 @@
 // Linear layers and the head as matmuls. Each states its forward matmul, and the gradients follow.
 #include "device/ops/matmul.h"
 
-static Matrix transposed(Matrix matrix) {
-    matrix.transposed = !matrix.transposed;
-    return matrix;
-}
-
 // da = dc·bᵀ
 static Matmul gradient_of_a(Matmul forward, Matrix dc, Matrix da, bool accumulate) {
-    Matrix b = transposed(forward.b);
+    Matrix b = transpose_of(forward.b);
     return (Matmul){forward.rows, forward.depth, forward.columns, dc,  b,
                     da,           forward.scale, accumulate,      NULL};
 }
@@ -19,7 +14,7 @@ static Matmul gradient_of_b(Matmul forward, Matrix dc, Matrix db, bool accumulat
     return (Matmul){.rows = turned ? forward.columns : forward.depth,
                     .columns = turned ? forward.depth : forward.columns,
                     .depth = forward.rows,
-                    .a = transposed(turned ? dc : forward.a),
+                    .a = transpose_of(turned ? dc : forward.a),
                     .b = turned ? forward.a : dc,
                     .c = db,
                     .scale = forward.scale,
@@ -44,7 +39,7 @@ static Matmul linear_forward(const OpLaunch *launch, const void *x, const void *
                     .a = matrix_of(x, launch->type, width),
                     .b = launch->attributes.inputs_first
                              ? matrix_of(weight, launch->type, out_width)
-                             : transposed(matrix_of(weight, launch->type, width)),
+                             : transpose_of(matrix_of(weight, launch->type, width)),
                     .c = own_columns(launch, y),
                     .scale = adds ? launch->attributes.scale : 1,
                     .accumulate = adds,
@@ -63,7 +58,7 @@ static Matmul head_forward(const OpLaunch *launch, const HeadChunk *chunk, Range
                     .columns = range_size(entries),
                     .depth = launch->attributes.width,
                     .a = chunk->x,
-                    .b = transposed(table_from(launch, launch->inputs[slot], launch->type, row)),
+                    .b = transpose_of(table_from(launch, launch->inputs[slot], launch->type, row)),
                     .c = matrix_from(chunk->logits, 0, entries.begin),
                     .scale = 1};
 }

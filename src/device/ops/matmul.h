@@ -25,6 +25,11 @@ static inline Matrix matrix_of(const void *data, DataType type, int64_t stride) 
     return (Matrix){(void *)data, type, stride, false};
 }
 
+static inline Matrix transpose_of(Matrix matrix) {
+    matrix.transposed = !matrix.transposed;
+    return matrix;
+}
+
 // The part of a matrix that has this element at its top left corner.
 static inline Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
     int64_t offset =

@@ -18,6 +18,7 @@
 
 #include "base/size.h"
 #include "device/device.h"
+#include "graph/muon.h"
 
 #ifdef __CUDACC__
 #define INLINE static __device__ __forceinline__

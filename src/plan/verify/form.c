@@ -23,6 +23,8 @@ static Status check_order(const Walk *walk, const Instruction *instruction) {
         [DO_REDUCE] = STREAM_COMMUNICATE,
         [DO_REDUCE_REPLICAS] = STREAM_COMMUNICATE,
         [DO_JOIN_SUMS] = STREAM_COMMUNICATE,
+        [DO_TO_OWNERS] = STREAM_COMMUNICATE,
+        [DO_FROM_OWNERS] = STREAM_COMMUNICATE,
         [DO_LOAD] = STREAM_COPY,
         [DO_STORE] = STREAM_COPY,
     };

@@ -14,6 +14,8 @@ typedef enum {
     VALUE_LOSS,     // terms: micro-batches; joined: over all ranks
     VALUE_SQUARES,  // terms: elements; joined: over the shard group
     VALUE_CLIPPING,
+    VALUE_DIRECTION, // id: the unit; joined: orthogonalised
+    VALUE_MATRICES,  // id: the round; joined: orthogonalised
 } ValueKind;
 
 typedef struct {

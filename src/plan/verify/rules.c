@@ -8,8 +8,8 @@
 
 enum { FLOAT_SIZE = sizeof(float) };
 
-static Status locate_sized(const Walk *walk, Operand operand, int64_t bytes, const char *what,
-                           Place *place) {
+Status locate_sized(const Walk *walk, Operand operand, int64_t bytes, const char *what,
+                    Place *place) {
     *place = (Place){0};
     if (operand.bytes != bytes)
         return walk_refuse(walk, "has %" PRId64 " bytes for %s, not %" PRId64, operand.bytes, what,
@@ -41,7 +41,7 @@ static Value step_value(const Walk *walk, ValueKind kind, int64_t terms, bool jo
     return (Value){.kind = kind, .version = walk->step, .terms = {0, terms}, .joined = joined};
 }
 
-static Status read_settings(Walk *walk) {
+Status read_settings(Walk *walk) {
     return read_fixture(walk, walk->plan->settings, sizeof(StepSettings),
                         step_value(walk, VALUE_SETTINGS, 0, false));
 }
@@ -231,13 +231,17 @@ static Status check_reduce_replicas(Walk *walk, const Instruction *instruction, 
     return write_shard(walk, instruction, micro_batches, true);
 }
 
-static Status read_final_gradient(Walk *walk, const Instruction *instruction, const Unit *unit) {
+static Status begin_slice(Walk *walk, const Instruction *instruction, const Unit *unit) {
     Range slice = instruction->slice;
     if (unit->frozen || slice.begin < 0 || slice.begin % UNIT_ALIGNMENT ||
         slice.end <= slice.begin || slice.end > unit->shard_elements)
         return walk_refuse(walk, "works on no proper slice of %s", unit->name);
-    TRY(read_settings(walk));
-    return read_gradient(walk, instruction->unit, slice, instruction->reads[0],
+    return read_settings(walk);
+}
+
+static Status read_final_gradient(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    TRY(begin_slice(walk, instruction, unit));
+    return read_gradient(walk, instruction->unit, instruction->slice, instruction->reads[0],
                          (Range){0, walk->micro_batches},
                          walk->plan->options.ranks > walk->plan->shards);
 }
@@ -274,9 +278,46 @@ static Status check_decide(Walk *walk, const Instruction *instruction) {
     return walk_write(walk, place, value_at(step_value(walk, VALUE_CLIPPING, 0, false), place, 0));
 }
 
+static Status read_clipping(Walk *walk, Operand operand) {
+    return read_fixture(walk, operand, sizeof(Clipping),
+                        step_value(walk, VALUE_CLIPPING, 0, false));
+}
+
+// Reads or writes the instruction's slice of a value of this rank's shard.
+static Status visit_slice(Walk *walk, Access *access, const Instruction *instruction,
+                          Operand operand, int64_t element_size, Value value) {
+    const Unit *unit = &walk->plan->units.items[instruction->unit];
+    Range elements = range_shift(instruction->slice, walk->shard * unit->shard_elements);
+    Place place;
+    TRY(locate_sized(walk, operand, range_size(elements) * element_size, unit->name, &place));
+    return access(walk, place, value_at(value, place, elements.begin * element_size));
+}
+
+// The 16-bit weights are written without being read.
+static Status advance_state(Walk *walk, const Instruction *instruction, int32_t slot,
+                            StateKind kind) {
+    int64_t size = plan_state_size(walk->plan, kind);
+    Value value = walk_state(walk, instruction->unit, kind);
+    if (kind != STATE_WEIGHTS)
+        TRY(visit_slice(walk, walk_read, instruction, instruction->writes[slot], size, value));
+    value.version++;
+    return visit_slice(walk, walk_write, instruction, instruction->writes[slot], size, value);
+}
+
+static Status check_momentum(Walk *walk, const Instruction *instruction, const Unit *unit) {
+    if (!unit->muon)
+        return walk_refuse(walk, "works on %s, which Muon does not train", unit->name);
+    TRY(read_final_gradient(walk, instruction, unit));
+    TRY(read_clipping(walk, instruction->reads[1]));
+    TRY(advance_state(walk, instruction, MOMENTUM_FIRST_MOMENT, STATE_FIRST_MOMENT));
+    return visit_slice(walk, walk_write, instruction, instruction->writes[MOMENTUM_DIRECTION],
+                       plan_direction_size(walk->plan),
+                       walk_direction(walk, instruction->unit, false));
+}
+
 static Status check_update(Walk *walk, const Instruction *instruction, const Unit *unit) {
     const PlanOptions *options = &walk->plan->options;
-    bool adam = options->optimizer == OPTIMIZER_ADAMW;
+    bool adam = options->optimizer != OPTIMIZER_SGD && !unit->muon;
     const struct {
         StateKind kind;
         bool present;
@@ -286,23 +327,20 @@ static Status check_update(Walk *walk, const Instruction *instruction, const Uni
         [UPDATE_SECOND_MOMENT] = {STATE_SECOND_MOMENT, adam},
         [UPDATE_WEIGHTS] = {STATE_WEIGHTS, options->precision != TYPE_FP32},
     };
-    TRY(read_final_gradient(walk, instruction, unit));
-    TRY(read_fixture(walk, instruction->reads[1], sizeof(Clipping),
-                     step_value(walk, VALUE_CLIPPING, 0, false)));
-    Range elements = range_shift(instruction->slice, walk->shard * unit->shard_elements);
+    if (unit->muon) {
+        TRY(begin_slice(walk, instruction, unit));
+        TRY(visit_slice(walk, walk_read, instruction, instruction->reads[0],
+                        plan_direction_size(walk->plan),
+                        walk_direction(walk, instruction->unit, true)));
+    } else {
+        TRY(read_final_gradient(walk, instruction, unit));
+    }
+    TRY(read_clipping(walk, instruction->reads[1]));
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
-        int64_t size = states[slot].present ? plan_state_size(walk->plan, states[slot].kind) : 0;
-        Place place;
-        TRY(locate_sized(walk, instruction->writes[slot], range_size(elements) * size, unit->name,
-                         &place));
-        if (!states[slot].present)
-            continue;
-        Value value = value_at(walk_state(walk, instruction->unit, states[slot].kind), place,
-                               elements.begin * size);
-        if (slot != UPDATE_WEIGHTS)
-            TRY(walk_read(walk, place, value));
-        value.version++;
-        TRY(walk_write(walk, place, value));
+        Place absent;
+        TRY(states[slot].present
+                ? advance_state(walk, instruction, slot, states[slot].kind)
+                : locate_sized(walk, instruction->writes[slot], 0, unit->name, &absent));
     }
     return STATUS_OK;
 }
@@ -329,6 +367,10 @@ Status walk_instruction(Walk *walk, const Instruction *instruction) {
         return check_join(walk, instruction);
     case DO_DECIDE_CLIPPING:
         return check_decide(walk, instruction);
+    case DO_TO_OWNERS:
+    case DO_ORTHOGONALISE:
+    case DO_FROM_OWNERS:
+        return check_round(walk, instruction);
     default:
         break;
     }
@@ -344,6 +386,8 @@ Status walk_instruction(Walk *walk, const Instruction *instruction) {
         return check_reduce_replicas(walk, instruction, unit);
     case DO_ADD_SQUARES:
         return check_add_squares(walk, instruction, unit);
+    case DO_MOMENTUM:
+        return check_momentum(walk, instruction, unit);
     default:
         return check_update(walk, instruction, unit);
     }

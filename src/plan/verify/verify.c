@@ -6,8 +6,6 @@
 
 #include "plan/verify/walk.h"
 
-typedef Status Access(Walk *walk, Place place, Value value); // walk_read or walk_write
-
 // The host reads and writes between programs. The operand begins `skipped` bytes into the value.
 static Status host_access(Walk *walk, Access *access, Operand operand, Value value,
                           int64_t skipped) {
@@ -149,6 +147,7 @@ static Status walk_run(Walk *walk) {
     if (!memory_start(&walk->memory))
         return FAIL_NO_MEMORY(walk->error);
     TRY(read_graph(walk));
+    TRY(check_round_tables(walk));
     TRY(visit_homes(walk, walk_write));
     TRY(walk_step(walk, 0));
     if (!plan->options.training)

@@ -35,6 +35,7 @@ static Words describe(const Walk *walk, const Value *value) {
     const Plan *plan = walk->plan;
     const Graph *graph = walk_graph(walk);
     const char *ranks = value->joined ? "all ranks'" : "this rank's";
+    const char *form = value->joined ? "orthogonalised" : "raw";
     Words words = {""};
     char *out = words.text;
     size_t room = sizeof words.text;
@@ -77,6 +78,14 @@ static Words describe(const Walk *walk, const Value *value) {
         break;
     case VALUE_CLIPPING:
         snprintf(out, room, "the clipping of step %d", value->version);
+        break;
+    case VALUE_DIRECTION:
+        snprintf(out, room, "the %s direction of %s in step %d", form,
+                 plan->units.items[value->id].name, value->version);
+        break;
+    case VALUE_MATRICES:
+        snprintf(out, room, "the %s matrices of round %d in step %d", form, value->id,
+                 value->version);
         break;
     }
     return words;

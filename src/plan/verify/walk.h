@@ -50,6 +50,14 @@ Status walk_read(Walk *walk, Place place, Value expected);
 Status walk_write(Walk *walk, Place place, Value value);
 Status walk_copy(Walk *walk, Place from, Place to);
 
+typedef Status Access(Walk *walk, Place place, Value value); // walk_read or walk_write
+
+// Refuses an operand of another size, and locates one that is present.
+Status locate_sized(const Walk *walk, Operand operand, int64_t bytes, const char *what,
+                    Place *place);
+
+Status read_settings(Walk *walk);
+
 // Gives `value` as it lies at `place`, which begins `skipped_bytes` after its first element.
 static inline Value value_at(Value value, Place place, int64_t skipped_bytes) {
     value.origin = place.bytes.begin - skipped_bytes;
@@ -58,6 +66,16 @@ static inline Value value_at(Value value, Place place, int64_t skipped_bytes) {
 
 // Gives a unit's current state. In fp32, its master weights are its weights.
 Value walk_state(const Walk *walk, int32_t unit, StateKind kind);
+
+// Gives a unit's direction in the present step of Muon.
+Value walk_direction(const Walk *walk, int32_t unit, bool orthogonal);
+
+// Checks that each of Muon's matrices has one owner, and a place there. Once this passes, the
+// rounds' indices may be followed.
+Status check_round_tables(Walk *walk);
+
+// The part of walk_instruction for an exchange or an iteration of Muon's.
+Status check_round(Walk *walk, const Instruction *instruction);
 
 // Checks an instruction by itself: its stream, waits, bounds and overlaps. Once this passes, its
 // operands may be located and its indices followed.

@@ -8,7 +8,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-enum { PATH_BYTES = 4096 };
+enum { PATH_BYTES = 4096, MOST_RANKS = 16 };
 
 typedef struct Call Call;
 
@@ -17,11 +17,12 @@ struct ncclComm {
     int rank, size;
     bool blocking, aborted;
     ncclResult_t state;
-    int64_t issued, finished; // operations, which number their messages
+    int64_t issued, finished;                        // operations
+    int64_t sent[MOST_RANKS], collected[MOST_RANKS]; // number the messages of each pair
     Call *unqueued;
 };
 
-typedef enum { JOIN, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE } Kind;
+typedef enum { JOIN, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, SEND_RECEIVE } Kind;
 
 // What both ends must agree on.
 typedef struct {
@@ -37,6 +38,9 @@ struct Call {
     const char *send;
     char *receive;
     bool started, hangs;
+    // For SEND_RECEIVE, whose envelope is that of what it sends. A peer of -1 is none.
+    int to, from;
+    Envelope awaited;
 };
 
 static size_t bytes_of(Envelope envelope) {
@@ -50,26 +54,30 @@ static const char *folder(void) {
     return chosen ? chosen : "/dev/shm";
 }
 
-static char *name_message(char *path, ncclComm_t comm, int from, int to) {
+static char *name_message(char *path, ncclComm_t comm, int from, int to, int64_t number) {
     snprintf(path, PATH_BYTES, "%s/%s-%d-%d-%lld", folder(), comm->id.internal, from, to,
-             (long long)comm->finished);
+             (long long)number);
     return path;
 }
 
 static void post(ncclComm_t comm, int to, Envelope envelope, const void *data) {
     char path[PATH_BYTES], draft[PATH_BYTES];
-    FILE *file = fopen(name_message(draft, comm, -1 - comm->rank, to), "wb");
+    FILE *file = fopen(name_message(draft, comm, -1 - comm->rank, to, 0), "wb");
     REQUIRE(file && fwrite(&envelope, sizeof envelope, 1, file) == 1 &&
                 fwrite(data, 1, bytes_of(envelope), file) == bytes_of(envelope) &&
                 fclose(file) == 0,
             "cannot write %s", draft);
-    rename(draft, name_message(path, comm, comm->rank, to));
+    rename(draft, name_message(path, comm, comm->rank, to, comm->sent[to]++));
+}
+
+static bool has_posted(ncclComm_t comm, int from) {
+    char path[PATH_BYTES];
+    return access(name_message(path, comm, from, comm->rank, comm->collected[from]), F_OK) == 0;
 }
 
 static bool all_have_posted(ncclComm_t comm) {
-    char path[PATH_BYTES];
     for (int from = 0; from < comm->size; from++)
-        if (access(name_message(path, comm, from, comm->rank), F_OK) != 0)
+        if (!has_posted(comm, from))
             return false;
     return true;
 }
@@ -77,7 +85,7 @@ static bool all_have_posted(ncclComm_t comm) {
 static void collect(ncclComm_t comm, int from, Envelope envelope, void *data) {
     char path[PATH_BYTES];
     Envelope theirs;
-    FILE *file = fopen(name_message(path, comm, from, comm->rank), "rb");
+    FILE *file = fopen(name_message(path, comm, from, comm->rank, comm->collected[from]++), "rb");
     unlink(path);
     REQUIRE(file && fread(&theirs, sizeof theirs, 1, file) == 1, "cannot read %s", path);
     REQUIRE(memcmp(&theirs, &envelope, sizeof theirs) == 0,
@@ -121,6 +129,34 @@ static void combine(const Call *call) {
     free(term);
 }
 
+static bool run_collective(Call *call) {
+    ncclComm_t comm = call->comm;
+    size_t step = call->envelope.kind == REDUCE_SCATTER ? bytes_of(call->envelope) : 0;
+    for (int rank = 0; rank < comm->size && !call->started; rank++)
+        post(comm, rank, call->envelope, call->send + (size_t)rank * step);
+    call->started = true;
+    if (!all_have_posted(comm))
+        return false;
+    combine(call);
+    return true;
+}
+
+// As in NCCL, a send does not end before its receive has begun.
+static bool run_send_receive(Call *call) {
+    ncclComm_t comm = call->comm;
+    char path[PATH_BYTES];
+    if (!call->started && call->to >= 0)
+        post(comm, call->to, call->envelope, call->send);
+    call->started = true;
+    if (call->from >= 0 && has_posted(comm, call->from)) {
+        collect(comm, call->from, call->awaited, call->receive);
+        call->from = -1;
+    }
+    return call->from < 0 && (call->to < 0 || access(name_message(path, comm, comm->rank, call->to,
+                                                                  comm->sent[call->to] - 1),
+                                                     F_OK) != 0);
+}
+
 static bool run_call(void *argument) {
     Call *call = argument;
     ncclComm_t comm = call->comm;
@@ -129,13 +165,8 @@ static bool run_call(void *argument) {
             comm->state = ncclRemoteError;
             return false;
         }
-        size_t step = call->envelope.kind == REDUCE_SCATTER ? bytes_of(call->envelope) : 0;
-        for (int rank = 0; rank < comm->size && !call->started; rank++)
-            post(comm, rank, call->envelope, call->send + (size_t)rank * step);
-        call->started = true;
-        if (!all_have_posted(comm))
+        if (!(call->envelope.kind == SEND_RECEIVE ? run_send_receive : run_collective)(call))
             return false;
-        combine(call);
     }
     comm->finished++;
     return true;
@@ -151,34 +182,86 @@ static ncclResult_t make_progress(ncclComm_t comm) {
     return comm->state = ncclSuccess;
 }
 
-static ncclResult_t issue(ncclComm_t comm, Envelope envelope, const char *send, char *receive,
-                          cudaStream_t stream) {
+static ncclResult_t submit(Call call) {
     static Call last;
-    enter("a collective");
+    ncclComm_t comm = call.comm;
     REQUIRE(comm && !comm->aborted, "a call on a communicator that has ended");
     REQUIRE(comm->state != ncclInProgress, "a call on a communicator that is still in progress");
-    REQUIRE(!last.comm || last.comm->finished == last.comm->issued || last.stream == stream,
+    REQUIRE(!last.comm || last.comm->finished == last.comm->issued || last.stream == call.stream,
             "NCCL operations on two streams at once may deadlock");
     if (comm->state != ncclSuccess)
         return comm->state;
+    last = call;
+    last.hangs = comm->rank == 1 && comm->issued == setting("HARNESS_NCCL_FAILS_AT", 0);
+    comm->unqueued = memcpy(zeros(sizeof last), &last, sizeof last);
+    comm->issued++;
+    harness_counts.nccl_operations++;
+    comm->state = ncclInProgress;
+    return make_progress(comm);
+}
+
+static ncclResult_t issue(ncclComm_t comm, Envelope envelope, const char *send, char *receive,
+                          cudaStream_t stream) {
+    enter("a collective");
+    REQUIRE(comm, "a call without a communicator");
     size_t bytes = bytes_of(envelope), own = bytes * (size_t)comm->rank;
     size_t sent = bytes * (size_t)(envelope.kind == REDUCE_SCATTER ? comm->size : 1);
     size_t received = bytes * (size_t)(envelope.kind == ALL_GATHER ? comm->size : 1);
     REQUIRE(!overlap(send, sent, receive, received) ||
                 send + (sent > bytes ? own : 0) == receive + (received > bytes ? own : 0),
             "a collective's buffers overlap, but not in place");
-    int64_t doomed = setting("HARNESS_NCCL_FAILS_AT", 0);
-    last = (Call){comm,
-                  envelope,
-                  stream,
-                  device_view(send, sent, "what NCCL sends"),
-                  device_view(receive, received, "what NCCL receives"),
-                  .hangs = comm->rank == 1 && comm->issued == doomed};
-    comm->unqueued = memcpy(zeros(sizeof last), &last, sizeof last);
-    comm->issued++;
-    harness_counts.nccl_operations++;
-    comm->state = ncclInProgress;
-    return make_progress(comm);
+    return submit((Call){comm, envelope, stream, .send = device_view(send, sent, "what NCCL sends"),
+                         .receive = device_view(receive, received, "what NCCL receives")});
+}
+
+// A group has at most one send and one receive, which share a communicator and a stream.
+static Call grouped;
+static bool in_group;
+
+// nccl.h declares these two without a prototype.
+ncclResult_t ncclGroupStart(void), ncclGroupEnd(void);
+
+ncclResult_t ncclGroupStart(void) {
+    ENTER();
+    REQUIRE(!in_group, "groups within groups are not modelled");
+    grouped = (Call){.envelope.kind = SEND_RECEIVE, .to = -1, .from = -1};
+    in_group = true;
+    return ncclSuccess;
+}
+
+static void join_group(ncclComm_t comm, cudaStream_t stream, int peer, int *place) {
+    REQUIRE(in_group && *place < 0, "only one send and one receive in a group are modelled");
+    REQUIRE(!grouped.comm || (grouped.comm == comm && grouped.stream == stream),
+            "a group has two communicators or streams");
+    REQUIRE(comm && peer >= 0 && peer < comm->size, "there is no peer %d", peer);
+    grouped.comm = comm;
+    grouped.stream = stream;
+    *place = peer;
+}
+
+ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+    ENTER();
+    join_group(comm, stream, peer, &grouped.to);
+    grouped.envelope = (Envelope){SEND_RECEIVE, datatype, count};
+    grouped.send = device_view(sendbuff, bytes_of(grouped.envelope), "what NCCL sends");
+    return ncclSuccess;
+}
+
+ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+    ENTER();
+    join_group(comm, stream, peer, &grouped.from);
+    grouped.awaited = (Envelope){SEND_RECEIVE, datatype, count};
+    grouped.receive = device_view(recvbuff, bytes_of(grouped.awaited), "what NCCL receives");
+    return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd(void) {
+    ENTER();
+    REQUIRE(in_group, "a group ends that never began");
+    in_group = false;
+    return grouped.comm ? submit(grouped) : ncclSuccess;
 }
 
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
@@ -219,7 +302,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
                                     ncclConfig_t *config) {
     ENTER();
     REQUIRE(!config || config->magic == 0xcafebeef, "a config without NCCL_CONFIG_INITIALIZER");
-    REQUIRE(rank >= 0 && rank < nranks, "rank %d of %d", rank, nranks);
+    REQUIRE(rank >= 0 && rank < nranks && nranks <= MOST_RANKS, "rank %d of %d", rank, nranks);
     ncclComm_t made = *comm = zeros(sizeof *made);
     *made = (struct ncclComm){commId, rank, nranks, .blocking = !config || config->blocking != 0};
     Envelope envelope = {JOIN, ncclInt32, 1};

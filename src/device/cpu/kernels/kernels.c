@@ -23,4 +23,5 @@ const KernelSet ISA(kernels) = {
     .light = ISA(light),
     .add_squares = ISA(add_squares),
     .update = ISA(update),
+    .orthogonalise = ISA(orthogonalise),
 };

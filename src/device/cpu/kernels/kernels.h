@@ -15,6 +15,7 @@ Kernel ISA(attention), ISA(attention_backward);
 void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
                       const Worker *worker);
 void ISA(update)(const UpdateLaunch *launch, const Worker *worker);
+void ISA(orthogonalise)(const OrthogonaliseLaunch *launch, Worker *worker);
 
 // The CPU's `multiply`: it does this worker's part of a matmul, in the worker's scratch. Each of a
 // and c has b's type or is fp32. A matmul that accumulates has no bias.

@@ -10,7 +10,7 @@ extern "C" {
 #endif
 
 #include "device/cuda/scratch.h"
-#include "device/ops/matmul.h"
+#include "device/ops/orthogonalise.h"
 
 // Each of these runs a whole op, whose workspace is cuda_scratch_bytes.
 void cuda_light(cudaStream_t stream, const OpLaunch *launch); // any light op
@@ -64,12 +64,17 @@ void cuda_ungroup_heads(cudaStream_t stream, const OpLaunch *launch, const CudaG
 void cuda_softmax(cudaStream_t stream, const OpLaunch *launch, const CudaGroups *groups,
                   const CudaTile *tile);
 
-// These do what Device's functions of the same names do.
+// These do what Device's functions of the same names do. Without `settings`, the squares are those
+// of the values as they are.
 void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
                       const StepSettings *settings, ExactSum *sum);
 void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const ExactSum *loss,
                           const StepSettings *settings, Clipping *clipping);
 void cuda_update(cudaStream_t stream, const UpdateLaunch *launch);
+
+// Fills an iteration's `start`, once its `squares` have been summed.
+void cuda_start_iteration(cudaStream_t stream, const OrthogonaliseLaunch *launch,
+                          const Iteration *iteration);
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,5 @@
-// The gradient's norm and clipping, and the GPU's loop over the optimizer's update.
+// The gradient's norm and clipping, the GPU's loop over the optimizer's update, and the start of
+// Muon's iteration.
 #include "device/clipping.h"
 #include "device/cuda/kernels/bodies.cuh"
 #include "device/cuda/kernels/reduce.cuh"
@@ -18,7 +19,7 @@ __global__ void add_squares_kernel(const float *gradient, int64_t count, bool wi
     for (unsigned word = threadIdx.x; word < EXACT_SUM_WORDS; word += blockDim.x)
         of_block.words[word] = 0;
     __syncthreads();
-    float scale = settings->inverse_loss_scale;
+    float scale = settings ? settings->inverse_loss_scale : 1;
     ExactTerm pending = {0, 0}; // terms mostly fall in the word of the one before
     int64_t step = int64_t{gridDim.x} * blockDim.x * WIDE, lane = threadIdx.x % WARP;
     for (int64_t index = thread_index() * WIDE; index - lane * WIDE < count; index += step) {
@@ -60,6 +61,19 @@ template <typename P> __global__ void update_kernel(UpdateLaunch launch, Range r
         Bodies<P::size>::update_elements(&launch, P::type, {index, index + P::size});
 }
 
+__global__ void starting_factor_kernel(Iteration iteration, const StepSettings *settings) {
+    *iteration.factor = starting_factor(iteration.squares, iteration.gain, settings);
+}
+
+template <typename P>
+__global__ void start_iteration_kernel(OrthogonaliseLaunch launch, Iteration iteration) {
+    Place at = place_in_rows_of<P::size>(launch.columns);
+    if (at.row < launch.rows)
+        P::store(iteration.start.data, at.row * iteration.start.stride + at.column,
+                 P::load(launch.direction, at.row * launch.columns + at.column) *
+                     *iteration.factor);
+}
+
 } // namespace
 
 void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
@@ -77,7 +91,7 @@ void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const Ex
 
 void cuda_update(cudaStream_t stream, const UpdateLaunch *launch) {
     bool wide = allow_wide({launch->gradient, launch->master, launch->first_moment,
-                            launch->second_moment, launch->weights});
+                            launch->second_moment, launch->weights, launch->direction});
     int64_t split = wide ? launch->count / UPDATE_PACK * UPDATE_PACK : 0;
     for (bool head : {true, false}) {
         Range range = head ? Range{0, split} : Range{split, launch->count};
@@ -86,4 +100,14 @@ void cuda_update(cudaStream_t stream, const UpdateLaunch *launch) {
                            *launch, range);
         });
     }
+}
+
+void cuda_start_iteration(cudaStream_t stream, const OrthogonaliseLaunch *launch,
+                          const Iteration *iteration) {
+    launch_kernel(stream, starting_factor_kernel, extent(1), extent(1), *iteration,
+                  launch->settings);
+    with_packs(launch->type, allow_wide({launch->direction}, {launch->columns}), [&](auto packs) {
+        launch_threads(stream, start_iteration_kernel<decltype(packs)>,
+                       launch->rows * launch->columns / packs.size, *launch, *iteration);
+    });
 }
