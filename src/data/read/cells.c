@@ -1,10 +1,25 @@
 // Holds a row to its limits, and reads its values.
 #include "data/read/cells.h"
 
+#include "base/size.h"
 #include "base/text.h"
 #include "data/read/json_rows.h"
 
 #include <string.h>
+
+void cells_put_plain(Cells *row, Cursor *cursor, int stop) {
+    int32_t most =
+        (int32_t)size_min(cursor->block.count - cursor->at, RECORD_SIZE_LIMIT - row->text.count);
+    if (most <= 0)
+        return;
+    const char *bytes = cursor->block.items + cursor->at;
+    int32_t size = 0;
+    while (size < most && bytes[size] != '"' && bytes[size] != '\n' && bytes[size] != (char)stop)
+        size++;
+    bytes_append(&row->pool, &row->text, bytes, size);
+    cursor->at += size;
+    cursor->position += size;
+}
 
 Status cells_add(Cells *row, Cell cell, Error *error) {
     cell.size = row->text.count - cell.value;

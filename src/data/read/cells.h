@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
+#include "data/read/cursor.h"
 #include "data/read/records.h"
 
 enum { CELL_LIMIT = 1 << 16 }; // in a row
@@ -34,6 +35,10 @@ static inline void cells_put(Cells *row, int byte) {
     else if (ARRAY_RESERVE(&row->pool, &row->text, 1))
         row->text.items[row->text.count++] = (char)byte;
 }
+
+// A shortcut for long texts: moves some of the cursor's bytes to the row, but no quote, line break
+// or `stop`, and none beyond the row's limit.
+void cells_put_plain(Cells *row, Cursor *cursor, int stop);
 
 // Ends the value that began at cell.value.
 Status cells_add(Cells *row, Cell cell, Error *error);

@@ -18,8 +18,10 @@ static bool ends_cell(const CsvRows *rows, int byte) {
 }
 
 static void read_plain(CsvRows *rows) {
-    while (!ends_cell(rows, cursor_peek(rows->cursor)) && !rows->row->too_large)
+    while (!ends_cell(rows, cursor_peek(rows->cursor)) && !rows->row->too_large) {
         cells_put(rows->row, cursor_next(rows->cursor));
+        cells_put_plain(rows->row, rows->cursor, rows->separator);
+    }
 }
 
 // Many programs write TSV with no quoting, so `"Yes," she said` means just that.
@@ -82,6 +84,7 @@ static Status read_quoted(CsvRows *rows, Error *error) {
             return refuse_quote(rows, "is cut off, or opens a quote that is never closed;", error);
         needed_quotes |= byte == '"' || ends_cell(rows, byte);
         cells_put(rows->row, byte);
+        cells_put_plain(rows->row, cursor, rows->separator);
     }
     if (rows->separator == '\t' && !needed_quotes && !ends_cell(rows, cursor_peek(cursor)))
         return restore_quotes(rows, begin, error);

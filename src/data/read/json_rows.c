@@ -62,6 +62,8 @@ static Status refuse(JsonRows *rows, const Cell *cell, const char *expected, Err
 // Takes the rest of a string, and copies it without its closing quote.
 static bool copy_string(Cursor *cursor, Cells *row) {
     for (bool escaped = false; !row->too_large;) {
+        if (!escaped)
+            cells_put_plain(row, cursor, '\\');
         int byte = cursor_peek(cursor);
         if (byte == CURSOR_END || byte == '\n')
             break;
