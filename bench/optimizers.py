@@ -34,7 +34,7 @@ MODEL = {
 ROWS, LENGTH = 32, 128
 STEP_TOKENS = ROWS * LENGTH
 STEPS, EVAL_STEPS = 730, 24
-FIRST_LR = {"adamw": 4e-3, "muon": 8e-3}  # a sweep goes on from here by factors of 2
+FIRST_LR = {"adamw": 8e-3, "muon": 8e-3}  # a sweep goes on from here by factors of 2
 TIMED_TURNS, TIMED_STEPS = 5, 20
 
 

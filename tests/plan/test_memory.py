@@ -38,6 +38,7 @@ def options(model_folder):
         {"ranks": 2, "sharding": "optimizer"},
         {"ranks": 1, "offload": "all"},
         {"ranks": 2, "lora_rank": 4},
+        {"ranks": 2, "optimizer": "muon", "precision": "bf16"},
     ],
     ids=str,
 )

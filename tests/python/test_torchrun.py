@@ -39,7 +39,8 @@ def use_a_process_group():
 assert shardline.plan("config.json")["options"]["threads"] == 1  # the user set OMP_NUM_THREADS
 if "before" in sys.argv:
     use_a_process_group()
-with make(sharding="full") as full, make(shard_group=2, reduce_precision="bf16") as hybrid:
+of_hybrid = {"shard_group": 2, "reduce_precision": "bf16", "optimizer": "muon"}
+with make(sharding="full") as full, make(**of_hybrid) as hybrid:
     if "after" in sys.argv:
         use_a_process_group()
     record = [each.step(rows(each)) for _ in range(2) for each in (full, hybrid)]

@@ -219,7 +219,7 @@ static Call grouped;
 static bool in_group;
 
 // nccl.h declares these two without a prototype.
-ncclResult_t ncclGroupStart(void), ncclGroupEnd(void);
+ncclResult_t ncclGroupStart(void), ncclGroupEnd(void); // NOLINT(readability-redundant-declaration)
 
 ncclResult_t ncclGroupStart(void) {
     ENTER();
