@@ -186,7 +186,7 @@ static Status set_length(Arguments *arguments, Error *error) {
     if (!mention_is_whole(flag, &tokens) || tokens < 2)
         return REFUSE_FLAG(flag, error, "give a whole number of tokens, at least 2");
     TRY(mention_set_number(arguments, flag, "seq-len", tokens - 1, error));
-    return mention_of_option(arguments, "overlong")
+    return mention_of_option(arguments, "overlong") || arguments->options.stream
                ? STATUS_OK
                : mention_set(arguments, flag, "overlong", "truncate", error);
 }

@@ -63,6 +63,8 @@ static const ForeignFlag flags[] = {
      "leave it out; data is read once, into a cache on disk, in bounded memory. To join the texts "
      "of rows for pre-training, give --stream on", 0},
     {"shuffle_dataset", NO, "leave it out; each epoch is shuffled", 0},
+    {"config_overrides", NULL, "give --set, with spaces between the fields", 0},
+    {"interleave_probs", NULL, "give --data-weights", 0},
     {"data_seed", NULL, "give --seed", 0},
     {"max_?(train_)samples", NULL, "give --steps, or a fraction as --epochs", 0},
     {"block_size|model_max_length|max_seq_len|max_len|seq_length|sequence_len?(gth)|"

@@ -44,6 +44,8 @@ static const char *const passing_options[] = {
 
 static const char *const field_options[] = {"text-field", "prompt-field", "completion-field", NULL};
 
+static const char *const example_options[] = {"prompt-field", "completion-field", "overlong", NULL};
+
 bool options_take_other_data(const Options *options, const Options *saved) {
     return options->new_phase && options->data.count > 0 &&
            !option_is_same(option_named("data"), options, saved);
@@ -53,6 +55,10 @@ bool options_take_other_data(const Options *options, const Options *saved) {
 // choices may no longer fit, so they are left to options_with_saved_plan.
 static bool carries_over(const char *name, const Options *given, const Options *saved) {
     if (text_is_among(name, passing_options) || text_is_among(name, planned_options))
+        return false;
+    if (given->stream && !saved->stream &&
+        (text_is_among(name, example_options) ||
+         (strcmp(name, "chat-template") == 0 && options_template_is_on(saved))))
         return false;
     if (text_is_among(name, field_options))
         return !given->text_field && !given->prompt_field && !given->completion_field;

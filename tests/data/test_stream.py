@@ -159,7 +159,7 @@ CHAT = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "co
         (CHAT, {}, 'has "messages", but --stream on needs "text"'),
         (CHAT, {"bad_rows": "skip"}, "every row of a file is bad"),
         (CHAT, {"text_field": "messages"}, "holds a chat or another list, but --stream on"),
-        ({"text": ""}, {}, 'rows.jsonl, line 1: the field "text" is empty'),
+        ({"text": ""}, {}, "rows.jsonl has only empty texts"),
         ({"text": "a"}, {"prompt_field": "text"}, "--prompt-field is for examples"),
         ({"text": "a"}, {"completion_field": "text"}, "--completion-field is for examples"),
         ({"text": "a"}, {"overlong": "drop"}, "--overlong is for examples"),
@@ -181,7 +181,7 @@ def test_a_file_without_documents_is_refused_by_its_path(refusal, tmp_path, name
 
 def test_bad_rows_are_skipped_and_counted(tokens, refusal, model, tmp_path):
     data = tmp_path / "rows.jsonl"
-    data.write_text('{"text": "a"}\n{"text": ""}\n{"text": 1}\n{"text": "cut\n{"text": "b"}\n')
+    data.write_text('{"text": "a"}\n{"text": []}\n{"text": 1}\n{"text": "cut\n{"text": "b"}\n')
     assert "line 2" in refusal(data)
     assert tokens(data, bad_rows="skip") == as_bytes("ab")
     again = programs.shardline("tokenize", **model, data=data, stream=True, bad_rows="skip", show=1)
@@ -189,6 +189,12 @@ def test_bad_rows_are_skipped_and_counted(tokens, refusal, model, tmp_path):
     assert "--data: 3 bad rows skipped" in again.stderr
     assert 'TRAINED "<end>b<end>"' in again.stdout
     assert "--bad-rows skip" in refusal(data)
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
+def test_an_empty_text_is_no_document(tokens, tmp_path, name):
+    texts = ["", "a", *[""] * 100_000, "b", ""]
+    assert tokens(write_corpus(tmp_path / name, texts)) == as_bytes("ab")
 
 
 def test_a_row_has_a_limit_of_16_mib(tokens, refusal, tmp_path):

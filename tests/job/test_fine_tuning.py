@@ -86,5 +86,9 @@ def test_a_stopped_lora_run_on_a_spreadsheet_gives_a_model_to_serve(base, tmp_pa
     greedy = tuned.generate(input_ids=prompt, max_new_tokens=5, do_sample=False, eos_token_id=END)
     assert found["prompt_ids"] + found["ids"] == greedy[0].tolist()
 
-    for folder, words in ((halfway, "is a checkpoint"), (run.folder / "adapter", "--adapter")):
-        assert words in programs.shardline("generate", model=folder, status=2, **asking).stderr
+    refusal = programs.shardline("generate", model=run.folder / "adapter", status=2, **asking)
+    assert "--adapter" in refusal.stderr
+    refusal = programs.shardline(
+        "train", model=halfway, data="random", steps=1, out=tmp_path / "new", status=2
+    )
+    assert "is a checkpoint" in refusal.stderr

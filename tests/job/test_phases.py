@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from harness import programs
+from harness.examples import write_rows
 from harness.files import contents, write_json
 from harness.runs import CONFIG, NARROW_LLAMA, checkpoint, outcome, save_tokens, tiny_job
 from harness.tokenizer_kinds import byte_tokenizer
@@ -188,6 +189,13 @@ def test_shuffled_rows_of_another_length_begin_the_next_epoch(trunk, out):
     run = programs.Run(out)
     assert sum(run.column("tokens")[4:]) == 188 * 8
     assert run.metrics[-1]["epoch"] == 2
+
+
+def test_a_phase_may_go_from_examples_to_a_stream(job, tmp_path, train, out):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"q": "Why?", "text": "Because it is so."}] * 9)
+    job |= {"data": rows, "prompt_field": "q", "completion_field": "text", "overlong": "truncate"}
+    go_on(train(**job).folder, out, new_phase=True, stream=True, steps=5)
+    assert programs.Run(out).column("tokens")[-1] == 4 * 8
 
 
 def test_a_length_in_tokens_outlasts_a_larger_batch(job, train, out):

@@ -96,16 +96,24 @@ static Status read_rows(Documents *documents, Encoder *encoder, Chunk *chunk, Er
         if (starts)
             TRY(records_read(documents->reader, row, error));
         chunk->ends_file = row->kind == RECORD_END;
-        documents->has_good_row |= row->kind == RECORD_TEXT;
+        bool is_document = row->kind == RECORD_TEXT && row->text.size > 0;
+        documents->has_good_row |= is_document;
         if (row->kind == RECORD_BAD)
             TRY(skip_row(documents, chunk, error));
-        else if (!chunk->ends_file)
+        else if (is_document)
             TRY(take_from_row(row, starts, encoder, chunk, error));
+        else // an empty text has nothing to train, and corpora of lines have many
+            chunk->size += (int64_t)sizeof(Passage);
     }
     chunk->offset = records_offset(documents->reader);
-    return chunk->ends_file && !documents->has_good_row
+    if (!chunk->ends_file || documents->has_good_row)
+        return STATUS_OK;
+    return *documents->first_fault.message
                ? rows_refuse_all_bad(&documents->first_fault, error)
-               : STATUS_OK;
+               : FAIL(error, STATUS_BAD_INPUT,
+                      "%s has only empty texts; leave it out, or name another field with "
+                      "--text-field",
+                      chunk->path);
 }
 
 Status documents_read(Documents *documents, Encoder *encoder, Chunk *chunk, Error *error) {

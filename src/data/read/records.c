@@ -224,9 +224,6 @@ static Status read_document(RecordReader *reader, const Cell *cell, Record *reco
     TRY(cell_text(row, cell, &text, error));
     if (text.size >= MARK_SIZE && memcmp(text.bytes, mark, MARK_SIZE) == 0)
         text = (RecordText){text.bytes + MARK_SIZE, text.size - MARK_SIZE};
-    if (text.size == 0)
-        return REFUSE_ROW(row, error, "the field \"%.80s\" is empty; fill it or remove the row",
-                          cell_name(row, cell));
     *record = (Record){.kind = RECORD_TEXT, .text = text};
     return STATUS_OK;
 }
