@@ -72,7 +72,8 @@ def test_the_text_gives_the_card_the_hosts_memory_and_the_runs_time():
     assert "80.0 GiB" not in text
     assert "at the A100's rates" in text
     assert "give --gpu: h100, " in text
-    assert report["host_memory_bytes"] == GIB + report["offload_bytes"] > GIB
+    held = report["offload_bytes"] + report["checkpoint_copy_bytes"]
+    assert report["host_memory_bytes"] == GIB + held > GIB
     host = float(re.search(r"4 ranks +([\d.]+) GiB", text)[1])
     assert host == pytest.approx(4 * report["host_memory_bytes"] / GIB, abs=0.005)
     minutes, seconds = map(int, re.search(r"the run +(\d+)m(\d+)s  10,000 steps", text).groups())
