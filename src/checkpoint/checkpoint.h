@@ -51,6 +51,7 @@ Status checkpoint_begin(Save **save, const ShardedState *state, const Checkpoint
 Status checkpoint_write(Save *save, const Progress *progress, Error *error);
 Status checkpoint_end(Save **save, Status written, Error *error);
 
+void checkpoint_set_diverged(Save *save, bool diverged); // in its counters; not collective
 void checkpoint_discard(Save **save); // in place of ending it; not collective, and NULL is allowed
 
 // At least the bytes that a save takes, apart from the config, the tokenizer and `run`.

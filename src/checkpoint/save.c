@@ -167,6 +167,10 @@ static Status finish(const Save *save, Error *error) {
     return draft_publish(&save->draft, &save->request, error);
 }
 
+void checkpoint_set_diverged(Save *save, bool diverged) {
+    save->request.counters.diverged = diverged;
+}
+
 void checkpoint_discard(Save **save) {
     if (!*save)
         return;

@@ -89,9 +89,13 @@ static Status check_values(const Writer *writer, int32_t tensor, int64_t count, 
         [TYPE_FP32] = INFINITY, [TYPE_BF16] = 0x1.ffp127F, [TYPE_FP16] = 65520.0F};
     const char *name = writer->stream->tensors[tensor].name;
     DataType type = tensor_type(writer->stream, tensor);
-    for (int64_t i = 0; i < count; i++) {
+    float limit = limits[type];
+    int32_t beyond = 0; // without a branch, so that this loop is vectorised
+    for (int64_t i = 0; i < count; i++)
+        beyond |= !(fabsf(writer->values[i]) < limit);
+    for (int64_t i = 0; beyond && i < count; i++) {
         float value = writer->values[i];
-        if (fabsf(value) < limits[type])
+        if (fabsf(value) < limit)
             continue;
         if (!isfinite(value))
             return FAIL(error, STATUS_FAILED, "%s holds %g, so the model is not worth saving", name,

@@ -91,8 +91,27 @@ Status checkpoints_start(Job *job, Error *error) {
     TRY(world_agree(job->world, state_copy_take(&saving->copy, &state, error), error));
     TRY(begin(job, state, error));
     job->saved_at = clock_seconds();
+    saving->awaits_verdict = !job->engine.health.judged;
     saving->stage = SAVING_SHARD;
     task_start(&saving->task, write_shard, job);
+    return STATUS_OK;
+}
+
+// The next step measures the saved weights' loss anyway, which spares a forward pass. If that
+// leaves a doubt, they share the verdict on the weights that it gave.
+Status checkpoints_judge(Job *job, bool vouched, Error *error) {
+    Saving *saving = &job->saving;
+    Engine *engine = &job->engine;
+    bool in_doubt = saving->awaits_verdict && !vouched;
+    saving->awaits_verdict = false;
+    if (!in_doubt)
+        return STATUS_OK;
+    saving->healthy = false;
+    if (engine->broken)
+        return STATUS_OK;
+    TRY(health_judge(engine, error));
+    saving->healthy = !engine->counters.diverged;
+    checkpoint_set_diverged(saving->save, engine->counters.diverged);
     return STATUS_OK;
 }
 
@@ -111,6 +130,7 @@ Status checkpoints_advance(Job *job, Error *error) {
 }
 
 Status checkpoints_settle(Job *job, Error *error) {
+    TRY(checkpoints_judge(job, false, error));
     while (job->saving.stage != SAVING_NOTHING)
         TRY(checkpoints_advance(job, error));
     return STATUS_OK;

@@ -19,6 +19,10 @@ Status checkpoints_remove_surplus(Job *job, Error *error);
 // Copies the state, and leaves the work of those two to a thread. The job must have a copy.
 Status checkpoints_start(Job *job, Error *error);
 
+// Decides whether the weights that are being written have diverged, unless that is known. It is
+// `vouched` that they have not if the step after them had a loss, and that was not bad.
+Status checkpoints_judge(Job *job, bool vouched, Error *error);
+
 // Waits for the thread, and gives it its next work, if there is any.
 Status checkpoints_advance(Job *job, Error *error);
 

@@ -44,7 +44,7 @@ typedef struct {
     // These are as they were at its step.
     Author author;
     int64_t updates, best_step;
-    bool healthy;
+    bool healthy, awaits_verdict;
 } Saving;
 
 typedef struct {

@@ -28,7 +28,8 @@ static Status save(Job *job, bool in_background, Error *error) {
     TRY(checkpoints_settle(job, error));
     if (job->saved_step == job->engine.counters.steps)
         return STATUS_OK;
-    TRY(health_judge(&job->engine, error));
+    if (!in_background || job->engine.counters.diverged)
+        TRY(health_judge(&job->engine, error));
     TRY(sync_metrics(job, error));
     return in_background ? checkpoints_start(job, error) : checkpoints_write(job, error);
 }
@@ -83,6 +84,7 @@ static Status save_and_go_on(Job *job, Error *error) {
 // verdict. Nor are they the first of a run that --overwrite began.
 Status save_after_step(Job *job, const StepMetrics *metrics, SaveViews views, Error *error) {
     const Engine *engine = &job->engine;
+    TRY(checkpoints_judge(job, metrics->tokens > 0 && !health_step_was_bad(engine), error));
     if (job->saving.stage != SAVING_NOTHING && !views.busy)
         TRY(checkpoints_advance(job, error));
     if (save_best_is_unsaved(job))
@@ -91,10 +93,12 @@ Status save_after_step(Job *job, const StepMetrics *metrics, SaveViews views, Er
     bool due = views.due_by_clock || (every > 0 && metrics->step % every == 0);
     if (!due || engine->counters.scaler.hopeless_steps > 0)
         return STATUS_OK;
-    TRY(health_judge(&job->engine, error));
     bool displaces =
         job->options->overwrite && job->saved_step == NONE && job->saving.stage == SAVING_NOTHING;
-    if (!engine->counters.diverged || !(displaces || health_step_was_bad(engine)))
+    bool must_be_healthy = displaces || health_step_was_bad(engine);
+    if (must_be_healthy)
+        TRY(health_judge(&job->engine, error));
+    if (!must_be_healthy || !engine->counters.diverged)
         return save_and_go_on(job, error);
     progress_note(job->progress, "Step %" PRId64 " is not saved, as training has diverged",
                   metrics->step);

@@ -30,9 +30,9 @@ Range runtime_held_range(const Runtime *runtime, int32_t parameter_group) {
     return home_range(runtime, parameter_group, STATE_WEIGHTS);
 }
 
-// Stores the staging buffer in some elements' home, or loads it from there.
+// Stores `host` in some elements' home, or loads it from there.
 static Status transfer(Runtime *runtime, StateKind kind, int32_t parameter_group, Range elements,
-                       Direction direction, Error *error) {
+                       Direction direction, void *host, Error *error) {
     const Plan *plan = runtime->setup.plan;
     Device *device = runtime->setup.device;
     const Unit *unit = unit_of(runtime, parameter_group);
@@ -42,11 +42,11 @@ static Status transfer(Runtime *runtime, StateKind kind, int32_t parameter_group
     int64_t offset = runtime_offset(runtime, unit->homes[kind]) + first * size;
     int64_t bytes = range_size(elements) * size;
     if (plan->buffers.items[unit->homes[kind].buffer].space == SPACE_OFFLOAD)
-        return offload_copy(&runtime->offload, direction, offset, runtime->staging, bytes, error);
+        return offload_copy(&runtime->offload, direction, offset, host, bytes, error);
     if (direction == DIRECTION_STORE)
-        device->upload(device, runtime->arena + offset, runtime->staging, bytes);
+        device->upload(device, runtime->arena + offset, host, bytes);
     else
-        device->download(device, runtime->staging, runtime->arena + offset, bytes);
+        device->download(device, host, runtime->arena + offset, bytes);
     return STATUS_OK;
 }
 
@@ -74,7 +74,8 @@ static Status write_home(Runtime *runtime, StateKind kind, int32_t parameter_gro
         Range chunk = {begin, size_min(begin + STAGING_ELEMENTS, kept.end)};
         floats_to_stored(runtime->staging, values + (begin - elements.begin),
                          plan_state_type(runtime->setup.plan, kind), range_size(chunk));
-        TRY(transfer(runtime, kind, parameter_group, chunk, DIRECTION_STORE, error));
+        TRY(transfer(runtime, kind, parameter_group, chunk, DIRECTION_STORE, runtime->staging,
+                     error));
     }
     return STATUS_OK;
 }
@@ -113,9 +114,14 @@ Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter_gr
         kind = STATE_WEIGHTS;
     TRY(check_range(runtime, parameter_group, elements, owned_range(runtime, parameter_group, kind),
                     error));
-    for (int64_t begin = elements.begin; begin < elements.end; begin += STAGING_ELEMENTS) {
+    bool widens = plan_state_type(runtime->setup.plan, kind) != TYPE_FP32;
+    if (!widens && range_size(elements) > 0)
+        TRY(transfer(runtime, kind, parameter_group, elements, DIRECTION_LOAD, values, error));
+    for (int64_t begin = elements.begin; widens && begin < elements.end;
+         begin += STAGING_ELEMENTS) {
         Range chunk = {begin, size_min(begin + STAGING_ELEMENTS, elements.end)};
-        TRY(transfer(runtime, kind, parameter_group, chunk, DIRECTION_LOAD, error));
+        TRY(transfer(runtime, kind, parameter_group, chunk, DIRECTION_LOAD, runtime->staging,
+                     error));
         floats_from_stored(values + (begin - elements.begin), runtime->staging,
                            plan_state_type(runtime->setup.plan, kind), range_size(chunk));
     }

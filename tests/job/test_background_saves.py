@@ -7,7 +7,7 @@ import signal
 
 import pytest
 from harness import faults, jobs, programs
-from harness.files import contents, write_json
+from harness.files import contents, read_json, write_json
 from harness.runs import WIDE_CONFIG, checkpoint, outcome, saved_steps, wide_job
 
 MIB = 2**20
@@ -61,6 +61,16 @@ def test_the_best_step_is_kept_and_exported(job, tmp_path):
     assert len(saved_steps(copied)) == 2
     assert states(copied) == states(waited)
     assert outcome(copied) == outcome(waited)
+
+
+@pytest.mark.parametrize("lr", [5e5, 1e30])
+def test_weights_that_the_next_step_shows_to_have_diverged_replace_nothing(job, out, lr):
+    job |= {"schedule": "constant", "warmup_steps": 0, "save_every": 1, "keep": 1}
+    programs.train(out, **job, stop_after=3)
+    result = programs.shardline("train", out=out, resume="auto", lr=lr, status=1)
+    assert IN_BACKGROUND in result.stdout and f"--resume {checkpoint(out, 3)}" in result.stderr
+    verdicts = [read_json(checkpoint(out, step) / "manifest.json") for step in saved_steps(out)]
+    assert [(each["steps"], each["diverged"]) for each in verdicts] == [(3, False), (4, True)]
 
 
 def test_the_plan_counts_the_copy_only_where_a_save_comes_on_the_way(job):
