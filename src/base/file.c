@@ -16,6 +16,7 @@
 
 // One system call moves at most this much, so that a slow disk still gives signs of life.
 #define PIECE_BYTES (8 * MIB)
+#define PIECES_AHEAD 4
 
 #define TEMPORARY_PREFIX ".shardline-"
 #define TEMPORARY_SUFFIX ".tmp"
@@ -134,19 +135,32 @@ Status file_write(const File *file, int64_t offset, const void *data, int64_t si
     return STATUS_OK;
 }
 
-// One fsync of gigabytes would be a long silence, so pieces go to the disk first, each started
-// while the one before is waited for. An error that a wait reports, fsync would not repeat.
+// Waits for the piece at `at` to reach the disk, and starts those after it. A file system need not
+// offer that. An error that the wait reports, fsync would not repeat.
+static bool flush_piece(int descriptor, int64_t at) {
+    return (sync_file_range(descriptor, at, PIECES_AHEAD * PIECE_BYTES, SYNC_FILE_RANGE_WRITE) ==
+                0 &&
+            sync_file_range(descriptor, at, PIECE_BYTES, SYNC_FILE_RANGE_WAIT_BEFORE) == 0) ||
+           (errno != EIO && errno != ENOSPC && errno != EDQUOT);
+}
+
+Status file_drop_behind(const File *file, int64_t *dropped, Error *error) {
+    for (; *dropped + PIECES_AHEAD * PIECE_BYTES <= file->size; *dropped += PIECE_BYTES) {
+        if (!flush_piece(file->descriptor, *dropped))
+            return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
+        posix_fadvise(file->descriptor, *dropped, PIECE_BYTES, POSIX_FADV_DONTNEED);
+    }
+    return STATUS_OK;
+}
+
+// One fsync of gigabytes would be a long silence, so pieces go to the disk first.
 static bool sync_in_pieces(int descriptor) {
     struct stat facts;
     if (fstat(descriptor, &facts) != 0)
         return false;
     for (int64_t at = 0; at + PIECE_BYTES < facts.st_size; at += PIECE_BYTES) {
-        if (sync_file_range(descriptor, at, 4 * PIECE_BYTES, SYNC_FILE_RANGE_WRITE) != 0 ||
-            sync_file_range(descriptor, at, PIECE_BYTES, SYNC_FILE_RANGE_WAIT_BEFORE) != 0) {
-            if (errno == EIO || errno == ENOSPC || errno == EDQUOT)
-                return false;
-            break; // not offered here
-        }
+        if (!flush_piece(descriptor, at))
+            return false;
         pulse_beat();
     }
     bool synced = fsync(descriptor) == 0;

@@ -37,6 +37,10 @@ Status file_append(File *file, const void *data, int64_t size, Error *error); //
 Status file_append_range(File *to, const File *from, int64_t offset, int64_t bytes, Error *error);
 Status file_sync(const File *file, Error *error); // for a file that grows after its commit
 
+// For a large file that will not be read soon. Called after each append, with `*dropped` starting
+// at 0, it keeps only the file's end in the kernel's cache, whose pages are then used again.
+Status file_drop_behind(const File *file, int64_t *dropped, Error *error);
+
 // Syncs the file, renames it and syncs its folder. The file stays open.
 Status file_commit(File *file, Error *error);
 

@@ -107,6 +107,7 @@ static Status write_shard(Save *save, int32_t shard, const Progress *progress, E
         .context = save,
         .progress = progress,
         .task = "Saving a checkpoint",
+        .uncached = true,
     };
     Digest digest;
     TRY(tensors_write_file(&stream, path, &digest, error));

@@ -19,6 +19,7 @@ typedef struct {
     float *values;          // a chunk
     uint16_t *rounded;      // the same in a 16-bit type
     int64_t written, total; // of the whole stream's bytes
+    int64_t dropped;
 } Writer;
 
 static DataType tensor_type(const TensorStream *stream, int32_t tensor) {
@@ -122,6 +123,8 @@ static Status write_tensor(Writer *writer, int32_t tensor, Error *error) {
                           range);
         const void *stored = type == TYPE_FP32 ? (void *)writer->values : writer->rounded;
         TRY(append(writer, stored, bytes, error));
+        if (stream->uncached)
+            TRY(file_drop_behind(&writer->file, &writer->dropped, error));
         writer->written += bytes;
         progress_advance(stream->progress, stream->task, PROGRESS_BYTES, writer->written,
                          writer->total);

@@ -24,6 +24,7 @@ typedef struct {
     const Progress *progress;
     const char *task;      // for `progress`
     const DataType *types; // one for each tensor, in place of `type`; or NULL
+    bool uncached; // the file will not be read soon, and should not crowd out those that will
 } TensorStream;
 
 // Writes one file, whatever its size.
