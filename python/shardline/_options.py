@@ -12,7 +12,7 @@ from typing import Any
 from shardline._errors import InputError
 from shardline._library import c_text, library
 
-REPEATED = {"freeze", "train_tokens"}  # other options take several values joined with commas
+REPEATED = {"freeze", "set", "train_tokens"}  # others take several values joined with commas
 
 
 def spell(name: str, value: Any) -> list[bytes]:
@@ -23,6 +23,11 @@ def spell(name: str, value: Any) -> list[bytes]:
         return [b"on" if value else b"off"]
     if isinstance(value, numbers.Real):
         return [str(value).encode()]
+    if name == "set" and isinstance(value, dict):
+        try:
+            return [c_text(f"{field}={json.dumps(new)}", name) for field, new in value.items()]
+        except TypeError as error:
+            raise InputError(f"set takes values that JSON can hold: {error}") from None
     if isinstance(value, list | tuple | set | frozenset):
         items = value if isinstance(value, list | tuple) else sorted(value)  # in one order
         texts = [c_text(item, f"each of {name}") for item in items]

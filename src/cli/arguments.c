@@ -143,13 +143,13 @@ static Status read_config(const Flag *flag, Arguments *arguments, Error *error) 
     return config_file_read(arguments, arguments->options.config, error);
 }
 
-// A flag replaces a config's list rather than adding to it, and either way of giving the run's
-// length replaces the other.
+// A flag replaces a config's list rather than adding to it, and one way of giving the run's
+// length replaces the others.
 static Status forget_overridden(const Flag *flag, Arguments *arguments, Error *error) {
     if (!flag->meaning.option)
         return STATUS_OK;
-    size_t offset = flag->meaning.option->offset;
-    if (offset == offsetof(Options, steps) || offset == offsetof(Options, epochs)) {
+    if (text_is_among(flag->meaning.option->name, length_options)) {
+        arguments->options.tokens = AUTO;
         arguments->options.steps = AUTO;
         arguments->options.epochs = AUTO;
     }

@@ -56,6 +56,11 @@ static Status set_length(Arguments *arguments, Error *error) {
     int64_t count = -1;
     if (steps && (!mention_is_whole(steps, &count) || count == 0))
         return REFUSE_FLAG(steps, error, "give a positive number of steps, or -1 to go by epochs");
+    const Mention *tokens = mention_of_option(arguments, "tokens");
+    if (mention_overrides(tokens, mention_later(steps, epochs)))
+        return STATUS_OK;
+    if (mention_overrides(mention_later(steps, epochs), tokens))
+        arguments->options.tokens = AUTO;
     if (mention_overrides(steps, own_steps) || mention_overrides(epochs, own_steps))
         arguments->options.steps = AUTO;
     if (count > 0 && !mention_overrides(mention_later(epochs, own_epochs), steps)) {

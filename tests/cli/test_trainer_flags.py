@@ -194,6 +194,10 @@ def test_flags_stand_for_options(theirs, ours):
         ({"max_steps": 9}, "--epochs 2", "--epochs 2"),
         ({"num_train_epochs": 2}, "--steps 9", "--steps 9"),
         ({"epochs": 2}, "--max_steps 9", "--steps 9"),
+        ({"tokens": "1M"}, "--max_steps 9", "--steps 9"),
+        ({"tokens": "1M"}, "--steps 9", "--steps 9"),
+        ({"steps": 9}, "--tokens 1M", "--tokens 1M"),
+        ({"max_steps": 9}, "--tokens 1M", "--tokens 1M"),
         ({"steps": 9}, "--num_train_epochs 2", "--epochs 2"),
         ({"warmup_steps": 9}, "--lr_scheduler_type constant", "--schedule constant"),
         (

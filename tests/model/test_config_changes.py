@@ -3,9 +3,10 @@
 import json
 
 import pytest
+import shardline
 from harness import programs
 from harness.files import write_json
-from harness.runs import CONFIG, NARROW_LLAMA, outcome, tiny_job
+from harness.runs import CONFIG, IDS, NARROW_LLAMA, outcome, tiny_job
 
 LLAMA3 = {"rope_type": "llama3", "factor": 4, "low_freq_factor": 1, "high_freq_factor": 4}
 LLAMA3 |= {"original_max_position_embeddings": 4}
@@ -91,3 +92,20 @@ def test_weights_of_another_shape_are_refused(tmp_path, train):
     job |= {"model": train(**job).model, "set": "n_embd=16", "out": tmp_path / "other"}
     assert "without --from-scratch" in programs.shardline("train", **job, status=2).stderr
     programs.shardline("train", **job, from_scratch=True)
+
+
+def test_the_library_takes_changes_as_a_list_or_a_dict(tmp_path, built_library):
+    model = write_json(tmp_path / "config.json", CONFIG)
+    changes = {"n_layer": 1, "tie_word_embeddings": False}
+    wanted = programs.plan(model=write_json(tmp_path / "changed.json", CONFIG | changes))
+    for given in (changes, ["n_layer=1", "tie_word_embeddings=false"]):
+        assert shardline.plan(model, set=given)["parameters"] == wanted["parameters"]
+    with shardline.Trainer(model, set=changes, seq_len=8, batch_size=2) as trainer:
+        trainer.step(IDS, lr=1e-3)
+        trainer.save(tmp_path / "saved")
+        trainer.resume(tmp_path / "saved")
+    with (
+        shardline.Trainer(model, seq_len=8) as other,
+        pytest.raises(shardline.InputError, match="another model"),
+    ):
+        other.resume(tmp_path / "saved")
