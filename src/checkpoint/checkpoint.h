@@ -32,8 +32,6 @@ typedef struct {
     const Snapshot *description; // from export_describe; read on rank 0
     DataType export_type;        // for an export that asks for no other
     json_t *run; // an object that comes back as Manifest.run, or NULL; read on rank 0
-    // Of the format: 2 if a reader of version 1 would misuse what `run` says, and otherwise 0.
-    int32_t least_version;
     const Progress *progress;
 } CheckpointRequest;
 

@@ -102,7 +102,7 @@ static json_t *data_to_json(const RunRecord *record) {
         sources = json_with_item(sources, source_to_json(&record->sources[index]));
     DataPosition first = record->sources[0].place.next;
     // clang-format off
-    return json_pack("{so si si sI sI sI sI sI so}",
+    return json_pack("{so si si sI sI sI sI sI si so}",
         "fingerprint", json_hash(record->data_fingerprint),
         "rules", record->old_rules ? 1 : 2,
         "date", record->date,
@@ -111,6 +111,7 @@ static json_t *data_to_json(const RunRecord *record) {
         "tokens", (json_int_t)record->tokens,
         "phase_step", (json_int_t)record->phase.step,
         "phase_tokens", (json_int_t)record->phase.tokens,
+        "split_length", record->split_length,
         "sources", sources);
     // clang-format on
 }
@@ -135,6 +136,7 @@ static Status read_place(RunRecord *record, Fields *data) {
     record->tokens = record->sources[0].place.tokens;
     record->phase.step = field_integer(data, "phase_step", 0, 0, INT32_MAX);
     record->phase.tokens = field_integer(data, "phase_tokens", 0, 0, MOST_COUNTED);
+    record->split_length = (int32_t)field_integer(data, "split_length", 0, 0, MAX_SEQ_LEN);
     const json_t *list = field_find(data, "sources");
     if (list && (json_array_size(list) < 1 || json_array_size(list) > MAX_SOURCES))
         field_refuse(data, "sources", "must list 1 to %d sources", MAX_SOURCES);

@@ -40,6 +40,7 @@ typedef struct {
     SavedSource sources[MAX_SOURCES];
     int64_t tokens; // targets so far; 0 if the checkpoint does not say
     Phase phase;
+    int32_t split_length; // as in Datasets
     EvalHistory evaluations;
     bool evaluates_by_path; // rather than all of --eval-data as one
 } RunRecord;

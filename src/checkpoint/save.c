@@ -155,7 +155,6 @@ static Status begin(Save *save, Error *error) {
 
 static Status finish(const Save *save, Error *error) {
     Manifest manifest = {
-        .version = save->request.least_version,
         .counters = save->request.counters,
         .optimizer = save->state.plan->options.optimizer,
         .export_type = save->request.export_type,

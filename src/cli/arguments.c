@@ -143,10 +143,11 @@ static Status read_config(const Flag *flag, Arguments *arguments, Error *error) 
     return config_file_read(arguments, arguments->options.config, error);
 }
 
-// A flag replaces a config's list rather than adding to it, and one way of giving the run's
+// A flag replaces a config's list rather than adding to it, but for --set, where a field's last
+// change wins. And one way of giving the run's
 // length replaces the others.
 static Status forget_overridden(const Flag *flag, Arguments *arguments, Error *error) {
-    if (!flag->meaning.option)
+    if (!flag->meaning.option || flag->meaning.option->offset == offsetof(Options, set))
         return STATUS_OK;
     if (text_is_among(flag->meaning.option->name, length_options)) {
         arguments->options.tokens = AUTO;

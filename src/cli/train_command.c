@@ -40,8 +40,9 @@ static void show_eval_loss(const Job *job, Display *display, double loss, int64_
     display_line(display, "Eval loss %s: %.4f (perplexity %.5g)", when, loss, exp(loss));
     int32_t sources = job->datasets.eval_data.count;
     for (int32_t i = 0; sources > 1 && sources <= MOST_SOURCES_SHOWN && i < sources; i++)
-        display_line(display, "  %.4f on %s", job->eval_losses[i].loss,
-                     words_escape(job->eval_losses[i].name).text);
+        if (job->eval_loaders.loaders[i])
+            display_line(display, "  %.4f on %s", job->eval_losses[i].loss,
+                         words_escape(job->eval_losses[i].name).text);
 }
 
 static Status set_up(Job *job, const Options *options, const World *world, Display *display,

@@ -23,6 +23,8 @@ struct Dataset {
     int64_t stream_targets; // before any split
     HeldOut split;
     bool held_out; // which part of a split this is
+    // If not 0, the part's rows of `row_length` are joined again, and cut into rows of this length.
+    int32_t recut_length;
 };
 
 static bool is_random(const DatasetOptions *options) {
@@ -108,7 +110,9 @@ static Status open_stream(Dataset *dataset, const CacheRequest *request, Error *
     const DatasetOptions *options = request->options;
     DatasetFacts *facts = &dataset->facts;
     uint64_t contents = 0;
-    dataset->row_length = options->row_length;
+    bool keeps_split = options->split.fraction > 0 && options->split.row_length > 0;
+    int32_t row_length = keeps_split ? options->split.row_length : options->row_length;
+    dataset->row_length = row_length;
     dataset->vocabulary = options->vocabulary;
     facts->endless = is_random(options);
     if (facts->endless) {
@@ -124,11 +128,12 @@ static Status open_stream(Dataset *dataset, const CacheRequest *request, Error *
     }
     facts->contents = contents;
     dataset->stream_targets = facts->targets;
-    facts->rows = divide_up(facts->targets, options->row_length);
-    facts->longest_row = (int32_t)size_min(facts->targets, options->row_length);
+    facts->rows = divide_up(facts->targets, row_length);
+    facts->longest_row = (int32_t)size_min(facts->targets, row_length);
     facts->fingerprint =
         XXH3_64bits_withSeed(&facts->longest_row, sizeof facts->longest_row, contents);
-    dataset->ids = POOL_NEW(&dataset->pool, int32_t, (int64_t)facts->longest_row + 1);
+    int64_t longest = size_min(facts->targets, size_max(row_length, options->row_length));
+    dataset->ids = POOL_NEW(&dataset->pool, int32_t, longest + 1);
     return POOL_STATUS(&dataset->pool, error);
 }
 
@@ -293,6 +298,18 @@ static Status keep_part(Dataset *dataset, EvalSplit split, Error *error) {
     return STATUS_OK;
 }
 
+// Held-out rows stay as they were where they fit, and so their loss stays comparable.
+static void recut(Dataset *dataset, int32_t length) {
+    DatasetFacts *facts = &dataset->facts;
+    if (facts->examples || length == dataset->row_length ||
+        (dataset->held_out && length > dataset->row_length))
+        return;
+    dataset->recut_length = length;
+    facts->rows = divide_up(facts->targets, length);
+    facts->longest_row = (int32_t)size_min(facts->targets, length);
+    facts->fingerprint = XXH3_64bits_withSeed(&length, sizeof length, facts->fingerprint);
+}
+
 Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *error) {
     Pool pool = {0};
     *dataset = POOL_NEW(&pool, Dataset, 1);
@@ -309,6 +326,8 @@ Status dataset_open(Dataset **dataset, const DatasetOptions *options, Error *err
     }
     if (status == STATUS_OK && options->split.fraction > 0)
         status = keep_part(*dataset, options->split, error);
+    if (status == STATUS_OK)
+        recut(*dataset, options->row_length);
     if (status != STATUS_OK) {
         dataset_close(*dataset);
         *dataset = NULL;
@@ -332,26 +351,53 @@ static int64_t whole_row(const Dataset *dataset, int64_t row) {
     return (dataset->held_out ? held_out_row : held_out_other_row)(&dataset->split, row);
 }
 
+// Where the inputs of one of a stream's rows are, among those of its part.
+static Range part_range(const Dataset *dataset, int64_t row) {
+    int64_t length = dataset->recut_length > 0 ? dataset->recut_length : dataset->row_length;
+    return (Range){row * length, size_min((row + 1) * length, dataset->facts.targets)};
+}
+
+// Where such an input is in the stream.
+static int64_t stream_offset(const Dataset *dataset, int64_t input) {
+    int64_t length = dataset->row_length;
+    return whole_row(dataset, input / length) * length + input % length;
+}
+
 static RowShape stream_row_shape(const Dataset *dataset, int64_t row) {
-    int64_t remaining = dataset->stream_targets - row * dataset->row_length;
-    int32_t length = (int32_t)size_min(remaining, dataset->row_length);
-    return (RowShape){.length = length, .targets = length};
+    int64_t length =
+        dataset->recut_length > 0
+            ? range_size(part_range(dataset, row))
+            : size_min(dataset->stream_targets - whole_row(dataset, row) * dataset->row_length,
+                       dataset->row_length);
+    return (RowShape){.length = (int32_t)length, .targets = (int32_t)length};
 }
 
 Status dataset_row_shape(const Dataset *dataset, int64_t row, RowShape *shape, Error *error) {
-    row = whole_row(dataset, row);
     if (dataset->facts.examples)
-        return examples_row_shape(&dataset->examples, row, shape, error);
+        return examples_row_shape(&dataset->examples, whole_row(dataset, row), shape, error);
     *shape = stream_row_shape(dataset, row);
     return STATUS_OK;
 }
 
 Status dataset_row_file(const Dataset *dataset, int64_t row, int32_t *file, Error *error) {
-    row = whole_row(dataset, row);
     if (dataset->facts.examples)
-        return examples_row_file(&dataset->examples, row, file, error);
-    int64_t last = row * dataset->row_length + stream_row_shape(dataset, row).length;
+        return examples_row_file(&dataset->examples, whole_row(dataset, row), file, error);
+    int64_t last = stream_offset(dataset, part_range(dataset, row).end - 1) + 1;
     *file = token_stream_part(&dataset->tokens.stream, last);
+    return STATUS_OK;
+}
+
+// A row is its first input, and then the targets of each piece, so it has none of the other part's.
+static Status read_stream_row(Dataset *dataset, int64_t row, Error *error) {
+    Range inputs = part_range(dataset, row);
+    for (int64_t at = inputs.begin; at < inputs.end;) {
+        int64_t end = size_min(round_up(at + 1, dataset->row_length), inputs.end);
+        int64_t known = at > inputs.begin;
+        TRY(token_cache_read(&dataset->tokens, stream_offset(dataset, at) + known,
+                             (int32_t)(end - at + 1 - known),
+                             dataset->ids + (at - inputs.begin) + known, error));
+        at = end;
+    }
     return STATUS_OK;
 }
 
@@ -363,15 +409,13 @@ static int64_t random_token(const Dataset *dataset, int64_t row, int64_t positio
 }
 
 Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Error *error) {
-    row = whole_row(dataset, row);
     if (dataset->facts.examples)
-        return examples_read(&dataset->examples, row, tokens, error);
+        return examples_read(&dataset->examples, whole_row(dataset, row), tokens, error);
     RowShape shape = stream_row_shape(dataset, row);
     int32_t count = shape.length + 1;
     bool endless = dataset->facts.endless;
     if (!endless)
-        TRY(token_cache_read(&dataset->tokens, row * dataset->row_length, count, dataset->ids,
-                             error));
+        TRY(read_stream_row(dataset, row, error));
     for (int32_t i = 0; endless && i < count; i++)
         dataset->ids[i] = (int32_t)random_token(dataset, row, i);
     *tokens = (RowTokens){shape, count, dataset->ids, dataset->ids};

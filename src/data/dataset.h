@@ -29,7 +29,8 @@ typedef struct {
 typedef struct {
     double fraction; // that is held out; 0 for no split
     uint64_t seed;
-    bool held_out; // which part is wanted
+    bool held_out;      // which part is wanted
+    int32_t row_length; // at which a stream is divided, if that is not its rows' own; else 0
 } EvalSplit;
 
 typedef struct {
@@ -56,6 +57,7 @@ typedef struct {
     uint64_t seed;    // of random tokens
     int32_t threads;  // that tokenise, where one process does it all; at least 1
     const Crew *crew; // that prepares the data; NULL for a process on its own
+    int32_t siblings; // further data sets that are open beside this one and one other
     bool old_rules;   // give the rows that release 0.1.0 did, to resume a run that began on them
 } DatasetOptions;
 

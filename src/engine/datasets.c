@@ -9,6 +9,8 @@
 #include <inttypes.h>
 #include <time.h>
 
+enum { FILES_BESIDE_DATA = 1000, FILES_OF_A_SOURCE = 4 }; // that may be open
+
 typedef struct {
     ModelFiles *model;
     DatasetOptions *dataset;
@@ -30,6 +32,10 @@ static Status find_tokenizer(void *context, bool lead, Error *error) {
                     "tokenizer.json or bytes",
                     dataset->option, model->options->model);
     return STATUS_OK;
+}
+
+static int64_t most_threads(const Options *options) {
+    return options->threads == AUTO ? INT32_MAX : options->threads;
 }
 
 // Which source of --data or of --eval-data.
@@ -96,9 +102,12 @@ static Status describe_data(const Datasets *datasets, Which which, char cache[PA
         .ignored_fields = options->ignore_fields,
         .bad_rows = (BadRows)options->bad_rows,
         .chat = {options->chat_template != NULL, model->chat_template, datasets->date},
-        .split = {options->eval_split, .seed = (uint64_t)options->seed},
+        .split = {options->eval_split, .seed = (uint64_t)options->seed,
+                  .row_length = datasets->split_length},
+        .siblings = (int32_t)size_max(0, datasets->data.count + datasets->eval_data.count - 2),
         .seed = for_eval ? ~(uint64_t)options->seed : (uint64_t)options->seed,
-        .threads = machine_rank_threads(1, false), // while the host's other ranks wait
+        .threads = (int32_t)size_min(machine_rank_threads(1, false), // while the others wait
+                                     most_threads(options) * model->world->local_size),
         .old_rules = datasets->old_rules,
     };
     return STATUS_OK;
@@ -132,10 +141,13 @@ static Status prepare_data(ModelFiles *model, DatasetOptions *dataset, Helper *h
     TRY(ranks_take_turns(model->world, find_tokenizer, &(TokenizerSearch){model, dataset}, error));
     Crew crew;
     TRY(ranks_form_crew(model->world, &crew, error));
+    crew.threads = (int32_t)size_min(crew.threads, most_threads(model->options));
     DatasetOptions together = *dataset;
     together.crew = &crew;
     together.helper = helper;
-    return dataset_prepare(&together, model->progress, error);
+    TRY(dataset_prepare(&together, model->progress, error));
+    machine_return_memory();
+    return STATUS_OK;
 }
 
 // Not collective.
@@ -290,6 +302,10 @@ Status datasets_measure(Datasets *datasets, Error *error) {
     TRY(data_sources_fetch(&datasets->sources, model, error));
     datasets->length = model->options->seq_len;
     list_all_sources(datasets);
+    if (datasets->data.count + datasets->eval_data.count > 2)
+        machine_allow_files(FILES_BESIDE_DATA +
+                            FILES_OF_A_SOURCE *
+                                (int64_t)(datasets->data.count + datasets->eval_data.count));
     bool examples = false;
     activity_set(model->world->activity, "opening the data");
     if (datasets->data.count > (datasets->length == AUTO ? 0 : 1))

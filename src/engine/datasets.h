@@ -6,7 +6,7 @@
 #include "data/read/data_files.h"
 #include "engine/data_sources.h"
 
-// Set `model`, and the next five members if they apply, and zero the rest.
+// Set `model`, and the next six members if they apply, and zero the rest.
 typedef struct {
     ModelFiles *model;          // with the options and the world
     const char *cache_fallback; // a folder for tokens, if the user's cache cannot be written
@@ -14,6 +14,7 @@ typedef struct {
     bool old_rules;             // and how the run read it, as in DatasetOptions
     int32_t date;               // and what its chat template took for today, or 0
     bool joins_eval_data;       // and whether it evaluated all of --eval-data's paths as one
+    int32_t split_length;       // and the --seq-len at which it first held rows out, or 0
 
     DataSources sources;
     int64_t length;          // of a row, or AUTO while that is unknown

@@ -6,9 +6,11 @@
 #include "comm/launcher.h"
 
 #include <errno.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -124,6 +126,20 @@ int64_t machine_rank_memory(int32_t local_ranks) {
     total = limit_by_cgroups(total, "memory", memory_limit_in);
     int64_t margin = size_min(total / 10, 8 * GIB);
     return size_max(1, (total - margin) / local_ranks);
+}
+
+void machine_return_memory(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
+void machine_allow_files(int64_t count) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= (rlim_t)count)
+        return;
+    limit.rlim_cur = limit.rlim_max < (rlim_t)count ? limit.rlim_max : (rlim_t)count;
+    setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 int64_t machine_peak_memory(void) {

@@ -15,6 +15,9 @@ int32_t machine_first_core(void); // of those that this process may use
 // The machine's or cgroup's total memory, less a margin, divided among the ranks.
 int64_t machine_rank_memory(int32_t local_ranks);
 
+void machine_return_memory(void);        // that has been freed, from the allocator to the system
+void machine_allow_files(int64_t count); // to be open, as far as the hard limit does
+
 int64_t machine_peak_memory(void); // of this process, in bytes; 0 if unknown
 
 // Names a folder `name` in the user's cache folder. Where that cannot be written, it is in

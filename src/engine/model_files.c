@@ -133,8 +133,10 @@ static Status open_config(void *context, bool lead, Error *error) {
     const char *tokenizer = overruling_tokenizer(model);
     double dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : options->dropout;
     TRY(model_settle_config(&model->source, dropout, &model->config, &model->facts, error));
-    if (tokenizer)
+    if (tokenizer) {
         TRY(adopt_token_ids(model, tokenizer, error));
+        TRY(config_changes_check_tokens(&model->source, model->config, options->set, error));
+    }
     model->tuning = options_tuning(model->stand_in.trained ? model->stand_in.trained : options);
     TRY(named_tokens_place(model, error));
     return model_files_build(model, error);

@@ -15,6 +15,7 @@ RunRecord checkpoints_record(const Job *job) {
         .old_rules = job->datasets.old_rules,
         .hub_commits = job->datasets.sources.pins,
         .date = datasets_written_date(&job->datasets),
+        .split_length = job->datasets.split_length,
         .evaluations = job->evaluations,
         .evaluates_by_path = job->datasets.eval_data.count > 1,
     };

@@ -155,7 +155,11 @@ Status evaluations_restore(Job *job, RunStart *start, Error *error) {
         return STATUS_OK;
     if (saved->fingerprint != 0)
         *history = *saved;
-    bool comparable = evaluates_the_same_rows(job);
+    // Under another RoPE, an earlier step's weights are no longer the model that was evaluated.
+    bool same_model = job->options->set.count == job->origin.saved.record.options.set.count;
+    if (!same_model)
+        history->best_step = 0;
+    bool comparable = same_model && evaluates_the_same_rows(job);
     TRY(consult_metrics(job, start->history, comparable, error));
     if (job->origin.begins_phase) // it has a patience of its own
         history->misses = 0;
@@ -166,9 +170,10 @@ Status evaluations_restore(Job *job, RunStart *start, Error *error) {
         return STATUS_OK;
 
     if (options_evaluates(&job->origin.saved.record.options))
-        progress_note(job->progress,
-                      "The eval rows have changed, so the earlier eval losses no longer "
-                      "count towards the best step");
+        progress_note(
+            job->progress,
+            "The %s changed, so the earlier eval losses no longer count towards the best step",
+            same_model ? "eval rows have" : "model's config has");
     int64_t contender = job->options->keep_best ? history->best_step : 0;
     *history = eval_history_empty(rows);
     history->best_step = contender;

@@ -136,6 +136,10 @@ Status job_start(Job *job, Error *error) {
         TRY(phase_continue(job, error));
     Options chosen = engine_chosen_options(&job->engine);
     TRY(schedule_make(&job->schedule, &chosen, data, job->phase, error));
+    job->epoch_start = data->weighted
+                           ? job->phase.step
+                           : job->origin.saved.checkpoint.manifest.counters.steps -
+                                 divide_up(job->place.sources[0].next.row, chosen.batch_size);
     if (job_is_resumed(job))
         TRY(resume_check_training(job, error));
     if (job->origin.outcome != 0 && !job->origin.begins_phase)

@@ -59,6 +59,7 @@ typedef struct {
     DataPlace place;
     int64_t tokens; // the targets of the run's steps so far
     Phase phase;
+    int64_t epoch_start; // a step after which an epoch of this phase began, or would have
     Schedule schedule;
     Stop stop; // the caller may point it at a flag, and set that on any rank
 
@@ -148,11 +149,17 @@ static inline bool job_should_pause(const Job *job) {
     return job->stop.agreed || (last != AUTO && job->engine.counters.steps >= last);
 }
 
+// `asked` is the option that `every` came from.
+static inline bool job_step_is_due(const Job *job, int64_t asked, int64_t every) {
+    int64_t from = asked == EVERY_EPOCH ? job->epoch_start : 0;
+    return every > 0 && (job->engine.counters.steps - from) % every == 0;
+}
+
 static inline bool job_evaluation_is_due(const Job *job) {
     int64_t step = job->engine.counters.steps;
     int64_t every = job->schedule.eval_every;
     return job_evaluates(job) && step > 0 &&
-           (step == job->schedule.steps || (every > 0 && step % every == 0));
+           (step == job->schedule.steps || job_step_is_due(job, job->options->eval_every, every));
 }
 
 // Counts the steps still to come that are the last or, if `every` is positive, a multiple of it.

@@ -2,6 +2,7 @@
 // it.
 #include "job/phase.h"
 
+#include "base/path.h"
 #include "options/resumed.h"
 
 #include <inttypes.h>
@@ -46,28 +47,70 @@ static DataPosition carry_position(const Job *job, const SavedSource *saved, Dat
     return next.row < facts.rows ? next : (DataPosition){next.epoch + 1, 0};
 }
 
-static void begin(Job *job) {
+static bool was_a_path(const Job *job, const char *path) {
+    Names before = job->origin.saved.record.options.data;
+    for (int32_t index = 0; index < before.count; index++)
+        if (strcmp(path, before.items[index]) == 0 || path_lies_within(path, before.items[index]) ||
+            path_lies_within(before.items[index], path))
+            return true;
+    return false;
+}
+
+// `saved` is the source of the same tokens, or NULL.
+static bool holds_out_trained_rows(const Job *job, int32_t index, const SavedSource *saved) {
+    const Options *now = job->options, *before = &job->origin.saved.record.options;
+    const Mixture *data = &job->datasets.data;
+    DatasetFacts facts = dataset_facts(data->sources[index].dataset);
+    if (now->eval_split == 0)
+        return false;
+    if (saved)
+        return saved->fingerprint != facts.fingerprint &&
+               (facts.examples || now->eval_split != before->eval_split);
+    bool overlaps = false;
+    for (int32_t path = 0; path < now->data.count; path++)
+        overlaps |= (!data->weighted || path == index) && was_a_path(job, now->data.items[path]);
+    return overlaps;
+}
+
+// Such a loss is too low, so it may not choose the model or end the run.
+static Status object_to_split(const Job *job, Error *error) {
+    static const char fault[] = "--eval-split would now hold out rows that the run has trained on";
+    static const char remedy[] = "give --eval-data, or keep the sources and the split as they were";
+    if (job->options->keep_best || job->options->patience > 0)
+        return FAIL(error, STATUS_BAD_INPUT, "%s; %s", fault, remedy);
+    progress_note(job->progress, "%s, so the eval loss will be too low; %s", fault, remedy);
+    return STATUS_OK;
+}
+
+static Status begin(Job *job, Error *error) {
     const RunRecord *record = &job->origin.saved.record;
     const Mixture *data = &job->datasets.data;
     int32_t continued = 0;
+    bool tainted = false;
     for (int32_t index = 0; index < data->count; index++) {
         DatasetFacts facts = dataset_facts(data->sources[index].dataset);
         const SavedSource *saved = record->sources, *end = saved + record->source_count;
         while (saved < end && saved->fingerprint != facts.fingerprint &&
                saved->contents != facts.contents)
             saved++;
+        tainted |= holds_out_trained_rows(job, index, saved == end ? NULL : saved);
         if (saved == end)
             continue;
         job->place.sources[index] =
             (SourcePlace){carry_position(job, saved, facts), .tokens = saved->place.tokens};
         continued++;
     }
+    if (tainted)
+        TRY(object_to_split(job, error));
+    if (record->options.data_weights.count > 0 && !data->weighted)
+        progress_note(job->progress, "Changed  --data-weights to none, as --data has other paths");
     job->phase = (Phase){job->origin.saved.checkpoint.manifest.counters.steps, record->tokens};
     job->origin.begins_phase = true;
     progress_note(job->progress,
                   "A new phase begins with step %" PRId64 "; %d of its %d source%s read before",
                   job->phase.step + 1, continued, data->count,
                   data->count == 1 ? " was" : "s were");
+    return STATUS_OK;
 }
 
 static bool has_the_saved_sources(const Job *job) {
@@ -89,11 +132,8 @@ Status phase_continue(Job *job, Error *error) {
     bool same =
         same_sources && mixture_facts(&job->datasets.data).fingerprint == record->data_fingerprint;
     job->tokens = record->tokens;
-    if (job->options->new_phase &&
-        (!same || options_change_phase(job->options, &record->options))) {
-        begin(job);
-        return STATUS_OK;
-    }
+    if (job->options->new_phase && (!same || options_change_phase(job->options, &record->options)))
+        return begin(job, error);
     if (!same && same_sources)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s was trained with other --data-weights; give the same, or add --new-phase",

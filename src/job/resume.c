@@ -162,6 +162,10 @@ void resume_describe_data(Job *job) {
         record->old_rules && !options_take_other_data(job->options, &record->options);
     datasets->joins_eval_data = !record->evaluates_by_path &&
                                 job->options->eval_data.count == record->options.eval_data.count;
+    if (job->options->eval_split > 0 && record->options.eval_split > 0 &&
+        (record->split_length > 0 || job->options->seq_len != record->options.seq_len))
+        datasets->split_length =
+            record->split_length > 0 ? record->split_length : (int32_t)record->options.seq_len;
     datasets->date = record->date;
     datasets->sources.saved_pins = record->hub_commits;
 }

@@ -90,7 +90,7 @@ Status save_after_step(Job *job, const StepMetrics *metrics, SaveViews views, Er
     if (save_best_is_unsaved(job))
         return save_and_go_on(job, error);
     int64_t every = job->schedule.save_every;
-    bool due = views.due_by_clock || (every > 0 && metrics->step % every == 0);
+    bool due = views.due_by_clock || job_step_is_due(job, job->options->save_every, every);
     if (!due || engine->counters.scaler.hopeless_steps > 0)
         return STATUS_OK;
     bool displaces =

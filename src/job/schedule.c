@@ -74,7 +74,13 @@ Status schedule_make(Schedule *schedule, const Options *options, const Mixture *
                     options->eval_every == EVERY_EPOCH ? "eval-every" : "save-every");
     TRY(count_steps(schedule, options, data, phase, error));
     schedule->warmup_steps = count_or_ratio(options->warmup_steps, schedule->steps);
-    schedule->decay_steps = count_or_ratio(decay_asked(options), schedule->steps);
+    if (options->tokens != AUTO && phase.step > 0) {
+        double steps =
+            (double)phase.tokens / mixture_row_tokens(data) / (double)options->batch_size;
+        schedule->phase_step = phase.step;
+        schedule->shift = llround(steps) - phase.step;
+    }
+    schedule->decay_steps = count_or_ratio(decay_asked(options), schedule->steps + schedule->shift);
     schedule->eval_every = steps_between_evaluations(schedule, options);
     schedule->save_every =
         options->save_every == EVERY_EPOCH ? schedule->epoch_steps : options->save_every;
@@ -115,15 +121,24 @@ bool schedule_saves_on_the_way(const Schedule *schedule, const Options *options,
             3 * seconds * (double)(last - step) >= SECONDS_BETWEEN_SAVES);
 }
 
+// Counted as the steps of the latest phase are, so it may be negative.
+static int64_t end_of_warmup(const Schedule *schedule) {
+    int64_t warmup = schedule->warmup_steps;
+    if (warmup >= schedule->phase_step)
+        return warmup;
+    return warmup + (int64_t)((__int128)warmup * schedule->shift / schedule->phase_step) -
+           schedule->shift;
+}
+
 double schedule_learning_rate(const Schedule *schedule, int64_t updates) {
     if (updates < schedule->warmup_steps)
         return schedule->peak * ((double)updates / (double)schedule->warmup_steps);
     bool holds = schedule->kind == SCHEDULE_WSD;
-    int64_t first = holds ? schedule->steps - schedule->decay_steps : schedule->warmup_steps;
+    int64_t first = holds ? schedule->steps - schedule->decay_steps : end_of_warmup(schedule);
     if (schedule->kind == SCHEDULE_CONSTANT || (holds && updates <= first))
         return schedule->peak;
     int64_t span = size_max(1, schedule->steps - first);
-    int64_t done = size_min(span, updates - first);
+    int64_t done = size_max(0, size_min(span, updates - first));
     double factor = schedule->kind == SCHEDULE_COSINE
                         ? 0.5 * (1 + cos(M_PI * ((double)done / (double)span)))
                         : (double)(span - done) / (double)span;

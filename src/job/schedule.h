@@ -14,6 +14,10 @@ typedef struct {
     int64_t decay_steps; // of SCHEDULE_WSD
     int64_t steps;       // AUTO if neither --steps nor the data gives an end
 
+    // In a run of some tokens, the steps before its latest phase count as `shift` more, as if they
+    // had had this phase's size. So the learning rate goes on from where it was.
+    int64_t phase_step, shift;
+
     int64_t epoch_steps; // 0 if there is no data, or it has no end
     int64_t eval_every;  // in steps; 0 for never
     int64_t save_every;  // likewise, or AUTO to go by the clock

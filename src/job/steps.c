@@ -11,11 +11,14 @@
 // For step `step`, with nothing measured yet.
 static StepMetrics blank_metrics(const Job *job, int64_t step) {
     const Mixture *eval_data = &job->datasets.eval_data;
+    // A lone path may be one of several in an earlier phase, whose curve then goes on.
+    Names paths = job->options->eval_split > 0 ? job->options->data : job->options->eval_data;
+    bool by_path = eval_data->count > 1 || (job->phase.step > 0 && paths.count == 1);
     return (StepMetrics){
         .step = step,
         .eval_losses = job->eval_losses,
         .initial_eval_losses = job->initial_eval_losses,
-        .eval_loss_count = eval_data->count > 1 ? eval_data->count : 0,
+        .eval_loss_count = by_path ? eval_data->count : 0,
     };
 }
 

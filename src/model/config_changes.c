@@ -116,12 +116,48 @@ static Status check_known(const Config *read, const json_t *original, const char
                 meant ? meant : "", meant ? "?" : "");
 }
 
+// The reader of RoPE passes over a setting that its type does not use.
+static Status check_rope(json_t *settings, Error *error) {
+    static const char *const usual[] = {"rope_type", "type", "rope_theta", NULL};
+    static const char *const scaled[] = {"factor", "low_freq_factor", "high_freq_factor",
+                                         "original_max_position_embeddings", NULL};
+    const char *type =
+        json_text(settings, json_object_get(settings, "rope_type") ? "rope_type" : "type");
+    bool scales = type && strcmp(type, "default") != 0;
+    for (void *at = json_object_iter(settings); at; at = json_object_iter_next(settings, at)) {
+        const char *key = json_object_iter_key(at);
+        if (!text_is_among(key, usual) && !(scales && text_is_among(key, scaled)))
+            return FAIL(error, STATUS_BAD_INPUT, "RoPE of the type \"%s\" has no \"%s\"",
+                        scales ? type : "default", key);
+    }
+    return STATUS_OK;
+}
+
+static bool is_kept(const json_t *asked, const json_t *settled, const char *change) {
+    FieldName name = first_name(change);
+    const json_t *value = json_object_get(asked, name.text);
+    return json_is_null(value) || json_equal(value, json_object_get(settled, name.text));
+}
+
+Status config_changes_check_tokens(const Source *source, const json_t *settled, Names changes,
+                                   Error *error) {
+    for (int32_t index = 0; index < changes.count; index++)
+        if (text_ends_with(first_name(changes.items[index]).text, "_token_id") &&
+            !is_kept(source->config, settled, changes.items[index]))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--set %s: the tokenizer's own token overrules it; leave it out, or for "
+                        "the end token give --end-token",
+                        changes.items[index]);
+    return STATUS_OK;
+}
+
 static Status check_taken(const Config *read, const json_t *original, const char *change,
                           Error *error) {
     FieldName name = first_name(change);
     TRY(check_known(read, original, name.text, error));
-    const json_t *asked = json_object_get(read->fields.object, name.text);
-    if (json_is_null(asked) || json_equal(asked, json_object_get(read->settled, name.text)))
+    if (text_starts_with(name.text, "rope_"))
+        TRY(check_rope(json_object_get(read->fields.object, name.text), error));
+    if (is_kept(read->fields.object, read->settled, change))
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT, "another field of %s overrules it; set that one",
                 read->fields.file);

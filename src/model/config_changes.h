@@ -7,6 +7,10 @@
 // change that another field would overrule.
 Status config_changes_apply(Source *source, Names changes, Error *error);
 
+// Refuses a change of a token's id that the `settled` config, with the tokenizer's ids, has lost.
+Status config_changes_check_tokens(const Source *source, const json_t *settled, Names changes,
+                                   Error *error);
+
 bool config_changes_name_one_field(const char *first, const char *second);
 
 // Whether it changes only how far the model reaches: its greatest length, or RoPE.

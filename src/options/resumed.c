@@ -67,6 +67,10 @@ static bool carries_over(const char *name, const Options *given, const Options *
                (strcmp(name, "tokens") == 0 || saved->tokens == AUTO);
     if (strcmp(name, "decay-steps") == 0)
         return !options_given(given, "schedule") || given->schedule == SCHEDULE_WSD;
+    if (given->new_phase && strcmp(name, "eval-split") == 0)
+        return given->eval_data.count == 0;
+    if (given->new_phase && strcmp(name, "eval-data") == 0)
+        return given->eval_split == 0;
     if (strcmp(name, "data-weights") == 0)
         return !options_take_other_data(given, saved);
     if (strcmp(name, "eval-every") == 0)

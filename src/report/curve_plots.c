@@ -182,7 +182,8 @@ static void put_source(FILE *out, const Curves *curves, const SourceCurve *sourc
     chart_put_cell(out, used, AXIS_COUNT, (double)source->tokens);
     chart_put_cell(out, used, AXIS_NUMBER, source->epochs);
     chart_put_cell(out, source->has_initial_loss, AXIS_NUMBER, source->initial_loss);
-    chart_put_cell(out, source->evaluated, AXIS_NUMBER, source->loss);
+    chart_put_cell(out, source->evaluated && source->eval_step == curves->eval_step, AXIS_NUMBER,
+                   source->loss);
     fputs("</tr>\n", out);
 }
 

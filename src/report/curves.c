@@ -114,6 +114,7 @@ static void add_evaluation(Curves *curves, const StepMetrics *metrics) {
     add_value(curves, curves->points[CURVE_EVAL_LOSS], loss);
     curves->evaluated = true;
     curves->eval_loss = loss;
+    curves->eval_step = metrics->step;
     if (isfinite(loss) && (curves->best_step == 0 || loss < curves->best_loss)) {
         curves->best_step = metrics->step;
         curves->best_loss = loss;
@@ -123,6 +124,7 @@ static void add_evaluation(Curves *curves, const StepMetrics *metrics) {
         if (!source)
             continue;
         source->evaluated = true;
+        source->eval_step = metrics->step;
         source->loss = metrics->eval_losses[index].loss;
         if (source->points)
             add_value(curves, source->points, source->loss);
@@ -138,6 +140,8 @@ void curves_add(Curves *curves, const StepMetrics *metrics) {
         halve(curves);
     if (metrics->begins_phase && curves->last.step > 0 && curves->phase_count < CURVE_MAX_PHASES)
         curves->phases[curves->phase_count++] = curves_end(curves);
+    if (metrics->begins_phase)
+        curves->best_step = 0;
     curves->seconds += metrics->seconds;
     curves->tokens += metrics->tokens;
     curves->input_tokens += metrics->input_tokens;

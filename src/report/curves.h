@@ -41,6 +41,7 @@ typedef struct {
     double epochs;
     bool evaluated, has_initial_loss;
     double loss, initial_loss;
+    int64_t eval_step;  // of `loss`
     CurvePoint *points; // of its eval loss, for the first CURVE_MAX_LINES that have one; or NULL
 } SourceCurve;
 
@@ -55,8 +56,9 @@ typedef struct {
     StepMetrics last;     // without its arrays
     bool evaluated, has_initial_eval_loss;
     double initial_eval_loss, eval_loss; // the latest
-    // The lowest eval loss, and 0 for its step if there is none. A run sets its own, as metrics may
-    // hold losses on other rows.
+    int64_t eval_step;                   // of that
+    // The lowest eval loss of the latest phase, and 0 for its step if there is none. A run sets its
+    // own, as metrics may hold losses on other rows.
     int64_t best_step;
     double best_loss;
     CurvePoint points[CURVE_COUNT][CURVE_POINTS];

@@ -1,10 +1,11 @@
-// Weighted sources: whose turn it is, and which of its rows that gives.
+// Weighted sources: whose turn it is, and which of its rows that gives, also in a later phase.
 #include "base/size.h"
 #include "data/loader.h"
 #include "support/check.h"
 #include "support/data_folder.h"
 
 #include <math.h>
+#include <string.h>
 
 static void rows_stay_within_one_of_their_proportions(void **state) {
     (void)state;
@@ -89,11 +90,45 @@ static void each_source_goes_through_epochs_of_its_own_on_any_ranks(void **state
     dataset_close(data.sources[1].dataset);
 }
 
+// The data counts up, so a target tells its place.
+static void a_split_keeps_its_targets_in_rows_of_any_length(void **state) {
+    (void)state;
+    enum { TARGETS = 103, FIRST_LENGTH = 5 };
+    Error error;
+    write_counting_tokens("a.npy", 0, TARGETS + 1);
+    int32_t first_parts[TARGETS + 1] = {0};
+    for (int32_t trial = 0; trial < 40; trial++) {
+        int32_t parts[TARGETS + 1] = {0};
+        for (int32_t held_out = 0; held_out < 2; held_out++) {
+            DatasetOptions options = DATA("a.npy");
+            options.row_length = trial == 0 ? FIRST_LENGTH : trial;
+            options.split = (EvalSplit){0.3, 1, held_out, trial == 0 ? 0 : FIRST_LENGTH};
+            Dataset *dataset = prepare_and_open(&options);
+            for (int64_t row = 0; row < dataset_facts(dataset).rows; row++) {
+                RowTokens tokens;
+                assert_ok(dataset_read_tokens(dataset, row, &tokens, &error));
+                assert_in_range(tokens.shape.length, 1, options.row_length);
+                assert_int_equal(tokens.ids[0] + 1, tokens.ids[1]);
+                for (int32_t i = 1; i < tokens.count; i++)
+                    parts[tokens.ids[i]] += 1 + 2 * held_out;
+            }
+            dataset_close(dataset);
+        }
+        for (int32_t target = 1; target <= TARGETS; target++)
+            assert_true(parts[target] == 1 || parts[target] == 3);
+        if (trial == 0)
+            memcpy(first_parts, parts, sizeof parts);
+        assert_memory_equal(parts, first_parts, sizeof parts);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_stay_within_one_of_their_proportions),
         cmocka_unit_test(weights_count_only_by_their_proportions),
         cmocka_unit_test_setup_teardown(each_source_goes_through_epochs_of_its_own_on_any_ranks,
+                                        data_folder_enter, data_folder_leave),
+        cmocka_unit_test_setup_teardown(a_split_keeps_its_targets_in_rows_of_any_length,
                                         data_folder_enter, data_folder_leave),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -8,7 +8,15 @@ import pytest
 from harness import programs
 from harness.examples import write_rows
 from harness.files import contents, write_json
-from harness.runs import CONFIG, NARROW_LLAMA, checkpoint, outcome, save_tokens, tiny_job
+from harness.runs import (
+    CONFIG,
+    NARROW_LLAMA,
+    checkpoint,
+    outcome,
+    save_tokens,
+    saved_steps,
+    tiny_job,
+)
 from harness.tokenizer_kinds import byte_tokenizer
 
 
@@ -202,6 +210,56 @@ def test_a_length_in_tokens_outlasts_a_larger_batch(job, train, out):
     trunk = train(**job | {"steps": None, "tokens": 12 * 32}).folder
     go_on(trunk, out, new_phase=True, batch_size=8)
     assert programs.Run(out).column("tokens") == [32] * 4 + [64] * 4
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "wsd"])
+@pytest.mark.parametrize("batch_size", [2, 8])
+def test_a_schedule_over_tokens_goes_on_through_another_batch_size(
+    job, train, out, schedule, batch_size
+):
+    job |= {"steps": None, "tokens": 20 * 32, "schedule": schedule, "warmup_steps": 4}
+    trunk = train(**job, stop_after=8).folder
+    go_on(trunk, out, step=8, new_phase=True, batch_size=batch_size)
+    planned = train(**job | {"batch_size": batch_size, "warmup_steps": 16 // batch_size})
+    assert programs.Run(out).column("lr")[8:] == planned.column("lr")[32 // batch_size :]
+
+
+def test_epochs_of_a_phase_end_where_its_data_does(trunk, tmp_path, out):
+    (tmp_path / "b.txt").write_text("x" * 3 * 32)
+    phase = {"data": tmp_path / "b.txt", "eval_data": tmp_path / "b.txt", "steps": 11}
+    go_on(trunk, out, new_phase=True, **phase, save_every="epoch", eval_every="epoch", stop_after=8)
+    run = programs.train(out, resume="auto")
+    assert [line["step"] for line in run.metrics if "eval_losses" in line] == [4, 7, 10, 11]
+    assert saved_steps(out) == [7, 8, 10, 11]
+
+
+def test_longer_rows_keep_the_held_out_ones(job, train, out):
+    trunk = train(**job, eval_split=0.2, eval_every=4)
+    go_on(trunk.folder, out, new_phase=True, seq_len=20, lr=0, steps=6, stop_after=5)
+    run = programs.train(out, resume="auto")
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(trunk.metrics[3]["eval_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("change", [{"eval_split": 0.3}, {"data": "more"}])
+def test_a_split_of_rows_that_were_trained_on_decides_nothing(job, tmp_path, train, out, change):
+    trunk = train(**job, eval_split=0.2).folder
+    if "data" in change:
+        change = {"data": [job["data"], save_tokens(tmp_path / "b.npy", 1)]}
+    words = "hold out rows that the run has trained on"
+    assert words in go_on(trunk, out, new_phase=True, **change, keep_best=True, status=2)
+    assert words in go_on(trunk, out, new_phase=True, **change)
+    assert words not in go_on(trunk, tmp_path / "other", new_phase=True, batch_size=6)
+
+
+def test_the_best_step_is_one_of_the_config_that_is_exported(job, tmp_path, train, out):
+    job |= {"model": write_json(tmp_path / "llama.json", NARROW_LLAMA), "eval_data": job["data"]}
+    trunk = train(**job, keep_best=True, eval_every=2)
+    phase = {"new_phase": True, "set": "rope_theta=2", "lr": 0, "steps": 12}
+    go_on(trunk.folder, out, step=10, **phase)
+    record = json.loads((checkpoint(out, 12) / "manifest.json").read_text())["run"]["evaluations"]
+    exported = programs.evaluate(model=out / "model", data=job["data"], seq_len=8)["loss"]
+    assert record["best_loss"] == pytest.approx(exported, rel=1e-7)
+    assert record["best_loss"] != pytest.approx(trunk.metrics[-1]["eval_loss"], rel=1e-7)
 
 
 def test_a_phase_may_lengthen_the_models_reach(job, tmp_path, train, out):

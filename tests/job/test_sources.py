@@ -140,3 +140,17 @@ def test_a_source_without_rows_is_refused_by_name(job, tmp_path, out, monkeypatc
 def test_a_path_that_is_named_twice_is_refused(job, out):
     job |= {"data": [job["data"][0]] * 3, "out": out}
     assert "twice" in programs.shardline("train", **job, status=2).stderr
+
+
+@pytest.mark.parametrize(("sources", "files"), [(256, 1), (4, 300)])
+def test_many_sources_and_files_fit_the_usual_limit_on_open_files(tmp_path, out, sources, files):
+    folders = [tmp_path / str(number) for number in range(sources)]
+    for folder in folders:
+        folder.mkdir()
+        for number in range(files):
+            save_tokens(folder / f"{number}.npy", number)
+    job = tiny_job(tmp_path) | {"data": folders, "data_weights": [1] * sources, "steps": 1}
+    job |= {"eval_split": 0.01, "eval_rows": sources, "out": out}
+    command = [programs.SHARDLINE, "train", *programs.flags(job)]
+    programs.run(["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", *command])
+    assert len(programs.Run(out).metrics[0]["eval_losses"]) == sources

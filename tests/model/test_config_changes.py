@@ -64,6 +64,8 @@ def test_a_change_trains_and_exports_as_a_changed_file_does(
     [
         (CONFIG, "n_layers=3", "--set n_layers=3: a gpt2 model has no such field; did you mean n_"),
         (CONFIG, "rope_theta=5", "no such field"),
+        (NARROW_LLAMA, "rope_scaling.factor=8", 'type "default" has no "factor"'),
+        (NARROW_LLAMA | {"rope_scaling": LLAMA3}, "rope_scaling.facter=8", 'has no "facter"'),
         (CONFIG, "n_layer", "write FIELD=VALUE"),
         (CONFIG, "n_layer=", "write FIELD=VALUE"),
         (CONFIG, "=3", "write FIELD=VALUE"),
@@ -109,3 +111,15 @@ def test_the_library_takes_changes_as_a_list_or_a_dict(tmp_path, built_library):
         pytest.raises(shardline.InputError, match="another model"),
     ):
         other.resume(tmp_path / "saved")
+
+
+def test_a_token_id_that_the_tokenizer_overrules_is_refused(tmp_path):
+    job = tiny_job(tmp_path) | {"set": "eos_token_id=5"}
+    assert "--end-token" in programs.shardline("plan", **job, status=2).stderr
+
+
+def test_changes_on_the_command_line_add_to_those_of_a_config_file(tmp_path):
+    options = {"model": "gpt2", "set": ["n_layer=2", "n_embd=24"]}
+    both = programs.plan(config=write_json(tmp_path / "run.json", options), set="n_layer=1")
+    wanted = programs.plan(model="gpt2", set=["n_layer=1", "n_embd=24"])
+    assert both["parameters"] == wanted["parameters"]

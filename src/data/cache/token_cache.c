@@ -305,7 +305,8 @@ Status token_cache_open(CachedTokens *tokens, Pool *pool, const CacheRequest *re
     tokens->block = POOL_NEW(pool, int64_t, BLOCK_TOKENS);
     TRY(POOL_STATUS(pool, error));
     TRY(join_files(&entry, &tokens->stream, error));
-    return token_stream_hold(pool, &tokens->stream, entry.tokens_path, error);
+    return token_stream_hold(pool, &tokens->stream, entry.tokens_path, request->options->siblings,
+                             error);
 }
 
 void token_cache_close(CachedTokens *tokens) {

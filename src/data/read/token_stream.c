@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
-// A run has two streams, and libraries that use select() need descriptors below 1024.
+// These are for each of two streams, and libraries that use select() need descriptors below 1024.
 enum { MAX_HELD = 256, LIMIT_DIVISOR = 4 };
 
 Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, int64_t first,
@@ -21,10 +21,12 @@ static Status hold(Pool *pool, const TokenStream *stream, StreamPart *part, Erro
                       : FAIL_NO_MEMORY(error);
 }
 
-Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, Error *error) {
+Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, int32_t siblings,
+                         Error *error) {
     struct rlimit limit = {0};
     getrlimit(RLIMIT_NOFILE, &limit);
-    rlim_t room = limit.rlim_cur / LIMIT_DIVISOR;
+    rlim_t each = limit.rlim_cur / LIMIT_DIVISOR;
+    int64_t room = (each < MAX_HELD ? (int64_t)each : MAX_HELD) * 2 / (2 + siblings);
     NpyFile *shared_file = NULL;
     for (int32_t i = 0, others = 0; i < stream->parts.count; i++) {
         StreamPart *part = &stream->parts.items[i];
@@ -33,7 +35,7 @@ Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, Er
             if (!shared_file)
                 TRY(hold(pool, stream, part, error));
             shared_file = part->held;
-        } else if (others < MAX_HELD && (rlim_t)others < room) {
+        } else if (others < room) {
             TRY(hold(pool, stream, part, error));
             others++;
         }

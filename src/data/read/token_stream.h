@@ -27,8 +27,10 @@ Status token_stream_append(Pool *pool, TokenStream *stream, const char *path, in
                            int64_t count, Error *error);
 
 // Keeps files open until the stream is closed, so that they may be moved or deleted: `shared`, a
-// path that many parts may have, or NULL; and as many others as the limit on open files suits.
-Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, Error *error);
+// path that many parts may have, or NULL; and as many others as the limit on open files suits,
+// with `siblings` as in DatasetOptions.
+Status token_stream_hold(Pool *pool, TokenStream *stream, const char *shared, int32_t siblings,
+                         Error *error);
 
 int32_t token_stream_part(const TokenStream *stream, int64_t offset); // its index
 const char *token_stream_path(const TokenStream *stream, int64_t offset);
