@@ -160,8 +160,8 @@ void resume_describe_data(Job *job) {
     datasets->saved_fingerprint = record->data_fingerprint;
     datasets->old_rules =
         record->old_rules && !options_take_other_data(job->options, &record->options);
-    datasets->joins_eval_data = !record->evaluates_by_path &&
-                                job->options->eval_data.count == record->options.eval_data.count;
+    bool as_many = job->options->eval_data.count == record->options.eval_data.count;
+    datasets->joins_eval_data = datasets->old_rules || (as_many && !record->evaluates_by_path);
     if (job->options->eval_split > 0 && record->options.eval_split > 0 &&
         (record->split_length > 0 || job->options->seq_len != record->options.seq_len))
         datasets->split_length =

@@ -138,7 +138,7 @@ def test_curves_lie_by_tokens_and_by_time():
     write_run("sweep/quick", [5, 3], other, tokens=400, step_seconds=1)
     page = page_of("sweep/slow/", "sweep/quick")
     assert page.table("results")[1:] == [
-        ["slow", "4", "400", "8 s", "75", "2", "3.5", "3", "2"],
+        ["slow", "4", "400", "8 s", "75", "2", "3.5", "3.5", "4"],  # the best of its new phase
         ["quick", "2", "800", "2 s", "400", "3", "2", "2", "2"],
     ]
     by_tokens, by_time = page.lines("loss")
