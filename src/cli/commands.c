@@ -26,6 +26,14 @@ void command_conclude(int exit_status, Display *display, const Error *error) {
         command_print_error(error);
 }
 
+int command_end(Status status, Display *display, const Error *error) {
+    int exit_status = status == STATUS_OK          ? EXIT_DONE
+                      : status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT
+                                                   : EXIT_FAILED;
+    command_conclude(exit_status, display, error);
+    return exit_status;
+}
+
 // A full disk or a closed pipe shows only when the stream is flushed.
 Status result_flush(Error *error) {
     if (fflush(stdout) != 0 || ferror(stdout))

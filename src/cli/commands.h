@@ -27,6 +27,9 @@ void command_abort_if_stranded(const Engine *engine, Display *display, const Err
 // Clears the display, and prints the error of a command that has failed.
 void command_conclude(int exit_status, Display *display, const Error *error);
 
+// Concludes a command that has no set-up apart from its work, and gives its exit status.
+int command_end(Status status, Display *display, const Error *error);
+
 // These fail if any of a command's result could not be written to standard output. Printing
 // releases the object, and takes NULL to mean that memory ran out.
 Status result_flush(Error *error);

@@ -12,9 +12,5 @@ int command_export(const Options *options) {
     if (status == STATUS_OK)
         display_line(&display, "The %s is in %s", options->merge ? "model" : "adapter",
                      options->out);
-    int exit_status = status == STATUS_OK          ? EXIT_DONE
-                      : status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT
-                                                   : EXIT_FAILED;
-    command_conclude(exit_status, &display, &error);
-    return exit_status;
+    return command_end(status, &display, &error);
 }

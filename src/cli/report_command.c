@@ -202,9 +202,5 @@ int command_report(const Options *options) {
         options_free(&report.run_options[index]);
     }
     pool_free(&report.pool);
-    int exit_status = status == STATUS_OK          ? EXIT_DONE
-                      : status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT
-                                                   : EXIT_FAILED;
-    command_conclude(exit_status, &report.display, &error);
-    return exit_status;
+    return command_end(status, &report.display, &error);
 }

@@ -20,7 +20,7 @@ Status engine_identify(Engine *engine, const Options *chosen, uint64_t data, con
     Stamp resumed = manifest_stamp(manifest);
     uint64_t turn[] = {engine->id, resumed.run, (uint64_t)resumed.step};
     bool same_phase = data == 0 || (data == record->data_fingerprint &&
-                                    chosen->set.count == record->options.set.count);
+                                    !options_change_config(chosen, &record->options));
     if (same_phase && options_hash_training(&record->options, start) == engine->id)
         engine->id = manifest->run_id != 0 ? manifest->run_id : engine->id;
     else if (manifest->counters.updates > 0)

@@ -6,6 +6,7 @@
 #include "engine/ranks.h"
 #include "engine/resume.h"
 #include "engine/saving.h"
+#include "options/resumed.h"
 #include "options/table.h"
 
 #include <inttypes.h>
@@ -156,7 +157,7 @@ Status evaluations_restore(Job *job, RunStart *start, Error *error) {
     if (saved->fingerprint != 0)
         *history = *saved;
     // Under another RoPE, an earlier step's weights are no longer the model that was evaluated.
-    bool same_model = job->options->set.count == job->origin.saved.record.options.set.count;
+    bool same_model = !options_change_config(job->options, &job->origin.saved.record.options);
     if (!same_model)
         history->best_step = 0;
     bool comparable = same_model && evaluates_the_same_rows(job);

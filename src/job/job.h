@@ -14,8 +14,6 @@
 #include "job/schedule.h"
 #include "report/plots.h"
 
-_Static_assert((int)MAX_SOURCES <= (int)METRICS_MAX_SOURCES, "metrics must hold every source");
-
 // What a resumed run continues.
 typedef struct {
     char folder[PATH_MAX]; // the checkpoint or the finished model; empty for a fresh run

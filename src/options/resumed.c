@@ -268,8 +268,12 @@ static bool changes_any(const char *const *names, const Options *options, const 
     return false;
 }
 
+bool options_change_config(const Options *options, const Options *saved) {
+    return options->set.count > saved->set.count;
+}
+
 bool options_change_phase(const Options *options, const Options *saved) {
-    return changes_any(phase_options, options, saved) || options->set.count > saved->set.count;
+    return changes_any(phase_options, options, saved) || options_change_config(options, saved);
 }
 
 Status options_refuse_changes(const Options *options, const Options *saved, bool has_data,

@@ -22,6 +22,9 @@ Status options_refuse_changes(const Options *options, const Options *saved, bool
 // Whether --new-phase comes with other paths as --data.
 bool options_take_other_data(const Options *options, const Options *saved);
 
+// Whether merged options have changes of --set after the saved ones.
+bool options_change_config(const Options *options, const Options *saved);
+
 // Whether merged options differ from the saved ones as only a new phase's may.
 bool options_change_phase(const Options *options, const Options *saved);
 

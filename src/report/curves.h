@@ -15,9 +15,9 @@ typedef enum {
 
 enum {
     CURVE_POINTS = 400,
-    CURVE_MAX_PHASES = 64,                       // later ones get no mark
-    CURVE_MAX_SOURCES = 4 * METRICS_MAX_SOURCES, // over all phases
-    CURVE_MAX_LINES = 40,                        // in one chart
+    CURVE_MAX_PHASES = 64,               // later ones get no mark
+    CURVE_MAX_SOURCES = 4 * MAX_SOURCES, // over all phases
+    CURVE_MAX_LINES = 40,                // in one chart
 };
 
 // How far a run has come, by each measure.

@@ -11,7 +11,7 @@
 #define OPENING "{\"step\":"
 
 // A line may have three objects by path, and JSON takes up to 6 bytes for each byte of a path.
-enum { LONGEST_LINE = (16 << 10) + 3 * METRICS_MAX_SOURCES * (6 * PATH_MAX + 128) };
+enum { LONGEST_LINE = (16 << 10) + 3 * MAX_SOURCES * (6 * PATH_MAX + 128) };
 
 static Status open_walk(MetricsWalk *walk) {
     File file;
@@ -233,7 +233,7 @@ static StepMetrics from_json(int64_t step, const json_t *object) {
 static void read_sources(MetricsWalk *walk) {
     json_t *sources = json_object_get(walk->object, "sources");
     int32_t count = 0;
-    for (void *at = json_object_iter(sources); at && count < METRICS_MAX_SOURCES;
+    for (void *at = json_object_iter(sources); at && count < MAX_SOURCES;
          at = json_object_iter_next(sources, at)) {
         const json_t *use = json_object_iter_value(at);
         walk->sources[count++] = (SourceUse){
@@ -249,7 +249,7 @@ static void read_eval_losses(MetricsWalk *walk) {
     json_t *before = json_object_get(walk->object, "initial_eval_losses");
     json_t *named = after ? after : before;
     int32_t count = 0;
-    for (void *at = json_object_iter(named); at && count < METRICS_MAX_SOURCES;
+    for (void *at = json_object_iter(named); at && count < MAX_SOURCES;
          at = json_object_iter_next(named, at), count++) {
         const char *name = json_object_iter_key(at);
         walk->eval_losses[count] = (NamedLoss){name, real_of(after, name)};

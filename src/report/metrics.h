@@ -2,10 +2,9 @@
 #pragma once
 
 #include "base/file.h"
+#include "data/mixture.h"
 #include "engine/engine.h"
 #include "format/json.h"
-
-enum { METRICS_MAX_SOURCES = 256 }; // in a line, of each kind
 
 // Within an array of either, the names differ. Each is a path as it was typed, of any bytes.
 typedef struct {
@@ -60,8 +59,8 @@ typedef struct {
     Pool pool;
     Bytes line;
     json_t *object; // that line's, which owns the names
-    SourceUse sources[METRICS_MAX_SOURCES];
-    NamedLoss eval_losses[METRICS_MAX_SOURCES], initial_eval_losses[METRICS_MAX_SOURCES];
+    SourceUse sources[MAX_SOURCES];
+    NamedLoss eval_losses[MAX_SOURCES], initial_eval_losses[MAX_SOURCES];
 } MetricsWalk;
 
 bool metrics_next(MetricsWalk *walk);

@@ -12,7 +12,7 @@ static double wall_time(void) {
 }
 
 typedef struct {
-    Scalar items[16 + 3 * METRICS_MAX_SOURCES];
+    Scalar items[16 + 3 * MAX_SOURCES];
     int32_t count;
 } Scalars;
 

@@ -51,10 +51,10 @@ static void a_line_has_its_sources_and_their_losses(void **state) {
 
 static void the_longest_line_is_written_copied_and_read(void **state) {
     (void)state;
-    static char names[METRICS_MAX_SOURCES][PATH_MAX];
-    static SourceUse uses[METRICS_MAX_SOURCES];
-    static NamedLoss losses[METRICS_MAX_SOURCES];
-    for (int32_t index = 0; index < METRICS_MAX_SOURCES; index++) {
+    static char names[MAX_SOURCES][PATH_MAX];
+    static SourceUse uses[MAX_SOURCES];
+    static NamedLoss losses[MAX_SOURCES];
+    for (int32_t index = 0; index < MAX_SOURCES; index++) {
         memset(names[index], '\1', PATH_MAX - 4);
         snprintf(names[index] + PATH_MAX - 4, 4, "%03d", index);
         uses[index] = (SourceUse){names[index], INT64_MAX, 1e-100 / 3};
@@ -66,8 +66,8 @@ static void the_longest_line_is_written_copied_and_read(void **state) {
                            .sources = uses,
                            .eval_losses = losses,
                            .initial_eval_losses = losses,
-                           .source_count = METRICS_MAX_SOURCES,
-                           .eval_loss_count = METRICS_MAX_SOURCES};
+                           .source_count = MAX_SOURCES,
+                           .eval_loss_count = MAX_SOURCES};
     Error error;
     File file;
     assert_ok(metrics_create(&file, "trunk", "none", 0, &error));
@@ -78,8 +78,8 @@ static void the_longest_line_is_written_copied_and_read(void **state) {
 
     MetricsWalk walk = {"branch", .error = &error};
     assert_true(metrics_next(&walk));
-    assert_int_equal(walk.metrics.source_count, METRICS_MAX_SOURCES);
-    assert_int_equal(walk.metrics.eval_loss_count, METRICS_MAX_SOURCES);
+    assert_int_equal(walk.metrics.source_count, MAX_SOURCES);
+    assert_int_equal(walk.metrics.eval_loss_count, MAX_SOURCES);
     assert_string_equal(walk.metrics.sources[255].name, names[255]);
     assert_false(metrics_next(&walk));
 }
