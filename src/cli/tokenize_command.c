@@ -125,7 +125,7 @@ static Status show_rows(Tokenize *command, Error *error) {
     find_tokenizer(command);
     for (int64_t row = 0; row < size_min(command->options->show, dataset_facts(data).rows); row++) {
         RowTokens tokens;
-        TRY(dataset_read_tokens(data, row, &tokens, error));
+        TRY(dataset_read_tokens(data, row, 0, &tokens, error));
         TRY(row_view_print(row + 1, &tokens, command->tokenizer, error));
     }
     return result_flush(error);
@@ -137,7 +137,7 @@ static Status write_stream(Tokenize *command, Error *error) {
     for (int64_t row = 0; row < facts.rows; row++) {
         RowTokens tokens;
         int32_t repeated = row > 0;
-        TRY(dataset_read_tokens(data_of(command), row, &tokens, error));
+        TRY(dataset_read_tokens(data_of(command), row, 0, &tokens, error));
         TRY(npy_append(&command->out, tokens.ids + repeated, tokens.count - repeated, error));
         progress_advance(&command->display.progress, "writing", PROGRESS_ITEMS, row + 1,
                          facts.rows);

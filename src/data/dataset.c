@@ -408,7 +408,9 @@ static int64_t random_token(const Dataset *dataset, int64_t row, int64_t positio
     return (int64_t)(bits % (uint64_t)dataset->vocabulary);
 }
 
-Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Error *error) {
+Status dataset_read_tokens(Dataset *dataset, int64_t row, int32_t side, RowTokens *tokens,
+                           Error *error) {
+    (void)side;
     if (dataset->facts.examples)
         return examples_read(&dataset->examples, whole_row(dataset, row), tokens, error);
     RowShape shape = stream_row_shape(dataset, row);

@@ -6,6 +6,7 @@
 #include "data/read/file_choice.h"
 #include "data/read/records.h"
 #include "data/read/token_file.h"
+#include "graph/objective.h"
 #include "graph/step.h"
 #include "tokenizer/tokenizer.h"
 
@@ -45,6 +46,7 @@ typedef struct {
     TokenType token_type;        // of raw files
     bool without_bos;            // a stream's documents get no start token
     int32_t row_length;          // --seq-len
+    Objective objective;         // decides which fields make a row
     bool stream;                 // the text of each row is a document of a stream
     bool suggests_stream;        // with a note, for a large corpus that is read as examples
     RecordFields fields;         // for rows only, as are the next two
@@ -105,7 +107,8 @@ typedef struct {
 typedef struct {
     bool endless;          // random tokens: no run reaches the end, so it needs a step or row limit
     int64_t rows, targets; // in an epoch; both at least 1
-    int32_t longest_row;   // at most row_length
+    int32_t longest_row;   // at most row_length; of pairs, the longest side
+    Objective objective;   // as in the options
     uint64_t fingerprint;  // of the rows' contents; not of the files' names, times or formats
     uint64_t contents;     // likewise, but before any split, and for a stream at any row length
     bool old_rules;        // as in the options
@@ -119,6 +122,7 @@ typedef struct {
 
 DatasetFacts dataset_facts(const Dataset *dataset);
 
+// A pair's is the sum of its sides'. All positions of a side that is scored count as targets.
 typedef struct {
     int32_t length; // in positions, up to the last that has a target; may be 0
     int32_t targets;
@@ -137,7 +141,10 @@ typedef struct {
     const int32_t *labels; // from the second on: what is predicted in an id's place, or NO_TARGET
 } RowTokens;
 
-Status dataset_read_tokens(Dataset *dataset, int64_t row, RowTokens *tokens, Error *error);
+// `side` is below objective_sides. A side that is scored has shape.length + 1 labels, of which only
+// the last is not NO_TARGET: that is its class, or 0 for a reward.
+Status dataset_read_tokens(Dataset *dataset, int64_t row, int32_t side, RowTokens *tokens,
+                           Error *error);
 
 // For examples. Sets the flag, one for each id of the vocabulary, of every id that some row holds.
 Status dataset_find_used_ids(Dataset *dataset, bool *used, Error *error);

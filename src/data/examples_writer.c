@@ -29,7 +29,7 @@ Status examples_write(Dataset *dataset, const File *out, bool compress, const ch
     int result = Z_OK;
     for (int64_t number = 0; number < rows && status == STATUS_OK && result == Z_OK; number++) {
         RowTokens row = {0};
-        status = dataset_read_tokens(dataset, number, &row, error);
+        status = dataset_read_tokens(dataset, number, 0, &row, error);
         write_row(text, &row, stamp);
         gzerror(text, &result);
         *tokens += row.count;

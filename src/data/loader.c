@@ -133,7 +133,7 @@ static Status add_row(Loader *loader, PackedRow row, Error *error) {
     const PackedExample *examples = loader->packing.examples;
     for (int32_t place = row.first; place != NO_EXAMPLE; place = examples[place].next) {
         RowTokens tokens;
-        TRY(dataset_read_tokens(loader->rows[place].dataset, loader->rows[place].row, &tokens,
+        TRY(dataset_read_tokens(loader->rows[place].dataset, loader->rows[place].row, 0, &tokens,
                                 error));
         batch_add_example(&loader->batch, tokens.ids, tokens.labels + 1, tokens.shape.length,
                           place);

@@ -62,6 +62,10 @@ static Status open_prompt(void *context, bool lead, Error *error) {
     return status == STATUS_OK ? check_ids(&generation->ids, &model->facts, error) : status;
 }
 
+static int64_t token_limit(const Options *options) {
+    return options->max_new_tokens == AUTO ? 64 : options->max_new_tokens;
+}
+
 // The model's end tokens come with its weights.
 static Status begin(Generation *generation, int64_t longest, Error *error) {
     const ModelFiles *model = &generation->engine->model;
@@ -79,7 +83,7 @@ Status generation_open(Generation *generation, Engine *engine, Error *error) {
     *generation = (Generation){.engine = engine};
     TRY(ranks_take_turns(world, open_prompt, generation, error));
     TRY(ranks_compare(world, (uint64_t)generation->prompt_length, "tokens in --prompt", error));
-    int64_t longest = size_min(generation->prompt_length + engine->options->max_new_tokens,
+    int64_t longest = size_min(generation->prompt_length + token_limit(engine->options),
                                engine->model.facts.max_positions);
     TRY(engine_plan(engine, longest - 1, error)); // the model never reads the last token
     TRY(engine_start(engine, NULL, error));
@@ -101,11 +105,12 @@ static Decision decide(const Generation *generation) {
     const Options *options = generation->engine->options;
     int64_t made = generation->ids.count - generation->prompt_length;
     int32_t token = sampling_choose(generation->logits, (int32_t)facts->vocabulary,
-                                    options->temperature, (uint64_t)options->seed, made);
+                                    options->temperature == AUTO ? 0 : options->temperature,
+                                    (uint64_t)options->seed, made);
     if (token == tokenizer_end_token(generation->tokenizer) ||
         token_list_has(&generation->end_tokens, token))
         return (Decision){token, STOP_END_TOKEN};
-    if (made + 1 == options->max_new_tokens)
+    if (made + 1 == token_limit(options))
         return (Decision){token, STOP_TOKEN_LIMIT};
     bool full = generation->ids.count + 1 == facts->max_positions;
     return (Decision){token, full ? STOP_MODEL_LENGTH : STOP_NOT_YET};

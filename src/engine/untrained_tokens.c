@@ -52,7 +52,7 @@ static Status find_used_in_stream(const ModelFiles *model, Dataset *data, bool *
     int64_t stride = divide_up(facts.targets, STREAM_TOKENS);
     for (int64_t row = 0; row < facts.rows; row += stride) {
         RowTokens tokens;
-        TRY(dataset_read_tokens(data, row, &tokens, error));
+        TRY(dataset_read_tokens(data, row, 0, &tokens, error));
         for (int32_t i = 0; i < tokens.count; i++)
             used[tokens.ids[i]] = true;
         pulse_beat();

@@ -1,6 +1,7 @@
 // Which of a model's parameters are trained: all but those that --freeze names, or LoRA's adapters.
 #pragma once
 
+#include "graph/objective.h"
 #include "model/token_rows.h"
 
 #define ALL_LINEAR "all-linear"
@@ -15,6 +16,8 @@ typedef struct Tuning {
     double alpha, dropout;
     const char *targets; // ends of modules' names with commas between, or ALL_LINEAR
     TokenRows rows;      // only with adapters
+    Objective objective;
+    int32_t classes; // the outputs of a head that scores; 1 for a reward
 } Tuning;
 
 bool tuning_freezes(const Tuning *tuning, const char *parameter);

@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+static const double DEFAULT_DPO_BETA = 0.1;
+
 const char *command_name(Command command) {
     static const char *const by_bit[] = {"train",    "plan",   "eval",   "generate",
                                          "tokenize", "export", "report", "the library"};
@@ -243,6 +245,44 @@ static Status check_lora(const Options *options, Error *error) {
     return check_below_one("lora-dropout", options->lora_dropout, error);
 }
 
+static Status check_objective(const Options *options, Error *error) {
+    Objective objective = (Objective)options->objective;
+    if (options->label_field && objective != OBJECTIVE_CLASSIFY)
+        return FAIL(error, STATUS_BAD_INPUT, "--label-field needs --objective classify");
+    if (options->dpo_beta != DEFAULT_DPO_BETA && objective != OBJECTIVE_DPO)
+        return FAIL(error, STATUS_BAD_INPUT, "--dpo-beta needs --objective dpo");
+    if (!((float)options->dpo_beta > 0))
+        return FAIL(error, STATUS_BAD_INPUT, "--dpo-beta must be above 0, or nothing is learnt");
+    if (objective == OBJECTIVE_NEXT_TOKEN)
+        return STATUS_OK;
+    bool pairs = objective_sides(objective) == 2;
+    const char *other = options->stream                   ? "--stream on"
+                        : is_random(&options->data)       ? "--data random"
+                        : is_random(&options->eval_data)  ? "--eval-data random"
+                        : options->z_loss > 0             ? "--z-loss"
+                        : options->completion_field       ? "--completion-field"
+                        : pairs && options->text_field    ? "--text-field"
+                        : !pairs && options->prompt_field ? "--prompt-field"
+                                                          : NULL;
+    if (other)
+        return FAIL(error, STATUS_BAD_INPUT, "%s does not apply to --objective %s", other,
+                    option_format(option_named("objective"), options).text);
+    if (objective == OBJECTIVE_DPO && options->command == COMMAND_EVAL)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--objective dpo compares a model with the one that its run started from, "
+                    "which eval does not have; give the pairs to train, as --eval-data");
+    return STATUS_OK;
+}
+
+static Status check_generation(const Options *options, Error *error) {
+    TRY(require(options->prompt || options->chat, options,
+                "--prompt, the text to continue, or --chat", error));
+    const char *idle = options->system ? "system" : options->chat_template ? "chat-template" : NULL;
+    if (idle && !options->chat)
+        return FAIL(error, STATUS_BAD_INPUT, "--%s needs --chat", idle);
+    return STATUS_OK;
+}
+
 Tuning options_tuning(const Options *options) {
     return (Tuning){
         .freeze = options->freeze.items,
@@ -252,6 +292,7 @@ Tuning options_tuning(const Options *options) {
         .dropout = options->lora_dropout,
         .targets = options->lora_targets,
         .rows = options->token_rows,
+        .objective = (Objective)options->objective,
     };
 }
 
@@ -276,6 +317,8 @@ bool options_start_at_random(const Options *options) {
 double options_learning_rate(const Options *options) {
     if (options->lr != AUTO)
         return options->lr;
+    if (options->objective == OBJECTIVE_DPO)
+        return options->lora_rank > 0 ? 1e-5 : 1e-6;
     return options->lora_rank > 0 ? 2e-4 : options_start_at_random(options) ? 6e-4 : 5e-5;
 }
 
@@ -302,8 +345,8 @@ Status options_check(const Options *options, Error *error) {
     bool needs_model = options->command != COMMAND_TOKENIZE || !options->tokenizer;
     TRY(require(options->model || !needs_model, options,
                 "--model: a folder, a Hub name or a config.json", error));
-    bool generates = options->command == COMMAND_GENERATE;
-    TRY(require(options->prompt || !generates, options, "--prompt: the text to continue", error));
+    if (options->command == COMMAND_GENERATE)
+        TRY(check_generation(options, error));
     bool needs_data = !(options->command & (COMMAND_PLAN | COMMAND_GENERATE | COMMAND_LIBRARY));
     TRY(require(options->data.count > 0 || !needs_data, options,
                 "--data: files of text, examples or tokens, or random", error));
@@ -326,6 +369,7 @@ Status options_check(const Options *options, Error *error) {
     TRY(check_below_one("beta2", options->beta2, error));
     TRY(check_below_one("dropout", options->dropout, error));
     TRY(check_lora(options, error));
+    TRY(check_objective(options, error));
     if (options->loss_scale > 0 && options->loss_scale < 0x1p-14)
         return FAIL(error, STATUS_BAD_INPUT, "--loss-scale %g is too small; 0 turns scaling off",
                     options->loss_scale);

@@ -45,12 +45,13 @@ typedef struct {
     bool from_scratch;
 
     Names data, eval_data, data_weights;
+    int64_t objective;   // an Objective
     int64_t data_format; // a DataFormat
     int64_t token_type;  // a TokenType
     int64_t bos;         // AUTO, or 0 for off
     int64_t seq_len, batch_size, seed;
     bool shuffle, packing, stream;
-    const char *text_field, *prompt_field, *completion_field;
+    const char *text_field, *prompt_field, *completion_field, *label_field;
     Names ignore_fields;
     const char *chat_template; // "on", or a file
     int64_t overlong;          // an Overlong
@@ -62,6 +63,7 @@ typedef struct {
     int64_t optimizer;                // an Optimizer
     int64_t schedule;                 // a ScheduleKind
     double epochs, lr, beta1, beta2, adam_eps, weight_decay, min_lr_ratio, clip, dropout, z_loss;
+    double dpo_beta;
 
     Names freeze;
     int64_t lora_rank; // 0 for no LoRA
@@ -99,9 +101,10 @@ typedef struct {
     const char *resume;
     bool new_phase;
 
-    const char *prompt;
-    int64_t max_new_tokens;
-    double temperature;
+    const char *prompt, *system;
+    bool chat;
+    int64_t max_new_tokens, top_k;
+    double temperature, top_p, repetition_penalty;
 
     // For the command line alone.
     const char *config, *checkpoint;

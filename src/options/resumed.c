@@ -21,6 +21,9 @@ static const char *const state_options[] = {
 static const char *const loop_options[] = {
     "from-scratch", "seq-len", "batch-size", "shuffle", "seed", "overlong", NULL};
 
+// Neither may it change the loss, which is in the run's id only where it is not the default.
+static const char *const loss_options[] = {"objective", NULL};
+
 // A new phase has a place in the data of its own, so it may change these of them.
 static const char *const phase_options[] = {"seq-len", "batch-size", "shuffle", "overlong", NULL};
 
@@ -32,6 +35,9 @@ static const char *const stated_options[] = {
 
 // So do these, but they are in the run's id only where they are used.
 static const char *const optional_options[] = {"decay-steps", "z-loss", NULL};
+
+// So does this, where the objective is DPO.
+static const char *const dpo_options[] = {"dpo-beta", NULL};
 
 // These decide where the run ends, which step it exports, or only how sums round. A change is
 // stated, and they are no part of the run's id.
@@ -279,8 +285,10 @@ bool options_change_phase(const Options *options, const Options *saved) {
 Status options_refuse_changes(const Options *options, const Options *saved, bool has_data,
                               const char *name, Error *error) {
     char list[512] = "";
-    if (has_data)
+    if (has_data) {
+        list_changes(loss_options, options, saved, list, sizeof list);
         list_changes(loop_options, options, saved, list, sizeof list);
+    }
     Options own = *options;
     if (!has_data && (options->adapter || saved->adapter)) // the parameters' names are compared
         own.lora_targets = saved->lora_targets;
@@ -322,6 +330,7 @@ int32_t options_note_changes(const Options *options, const Options *saved,
     int32_t count = options->new_phase ? note_changes(phase_options, options, saved, progress) : 0;
     count += note_changes(stated_options, options, saved, progress);
     count += note_changes(optional_options, options, saved, progress);
+    count += note_changes(dpo_options, options, saved, progress);
     return count + note_changes(unhashed_options, options, saved, progress);
 }
 
@@ -338,6 +347,10 @@ uint64_t options_hash_training(const Options *options, uint64_t hash) {
         if (*(const double *)option_field(option_named(*name), options) > 0)
             hash =
                 hash_text(option_format(option_named(*name), options).text, hash_text(*name, hash));
+    if (options->objective != OBJECTIVE_NEXT_TOKEN)
+        for (const char *const *name = (const char *const[]){"objective", "dpo-beta", NULL}; *name;
+             name++)
+            hash = hash_text(option_format(option_named(*name), options).text, hash);
     for (int32_t index = 0; index < options->freeze.count; index++)
         hash = hash_text(options->freeze.items[index], hash);
     for (int32_t index = 0; index < options->train_tokens.count; index++)

@@ -21,6 +21,9 @@ enum { LIBRARY = COMMAND_LIBRARY };
 static const Choice switches[] = {{"on", 1}, {"off", 0}, {"true", 1}, {"false", 0}, {0}};
 static const Choice optimizers[] = {
     {"adamw", OPTIMIZER_ADAMW}, {"muon", OPTIMIZER_MUON}, {"sgd", OPTIMIZER_SGD}, {0}};
+static const Choice objectives[] = {
+    {"next-token", OBJECTIVE_NEXT_TOKEN}, {"dpo", OBJECTIVE_DPO}, {"reward", OBJECTIVE_REWARD},
+    {"classify", OBJECTIVE_CLASSIFY}, {0}};
 static const Choice token_types[] = {
     {"uint16", TOKEN_UINT16}, {"uint32", TOKEN_UINT32}, {"uint64", TOKEN_UINT64},
     {"int32", TOKEN_UINT32}, {"int64", TOKEN_UINT64}, {0}};
@@ -84,6 +87,10 @@ const Option option_table[] = {
 
     {"data", VALUE_LIST, FIELD(data), READING, .placeholder = "PATH...", .section = "Data",
      .help = "Files, folders or globs of text, examples or tokens; hf://datasets/OWNER/NAME for a data set on the Hub; or random for uniform tokens."},
+    {"objective", VALUE_CHOICE, FIELD(objective), READING, .initial = "next-token",
+     .choices = objectives,
+     .help = "The loss. dpo and reward take rows of prompt, chosen and rejected, and classify "
+             "rows of text and label."},
     {"data-weights", VALUE_LIST, FIELD(data_weights), TRAINING, .placeholder = "W...",
      .help = "One number for each --data path: the proportions in which rows are taken from them. "
              "A source that runs out starts its next epoch.",
@@ -114,16 +121,20 @@ const Option option_table[] = {
     {"completion-field", VALUE_TEXT, FIELD(completion_field), READING, .placeholder = "NAME",
      .help = "The field or column that holds what follows the prompt, and is trained.",
      .automatic = "completion, or output"},
+    {"label-field", VALUE_TEXT, FIELD(label_field), READING, .placeholder = "NAME",
+     .help = "The field or column that holds an example's class, for --objective classify.",
+     .automatic = "label"},
     {"ignore-fields", VALUE_LIST, FIELD(ignore_fields), READING, .placeholder = "NAME...",
      .help = "Fields of rows or of messages that look meant for training, and are to be left out."},
-    {"chat-template", VALUE_TEXT, FIELD(chat_template), READING, .placeholder = "on|FILE",
+    {"chat-template", VALUE_TEXT, FIELD(chat_template), READING | COMMAND_GENERATE,
+     .placeholder = "on|FILE",
      .help = "on also puts prompts with completions, and Alpaca rows, through the model's chat "
              "template. A Jinja file does the same with its own template, which is exported.",
      .automatic = "the model's template, for rows with messages"},
     {"bad-rows", VALUE_CHOICE, FIELD(bad_rows), READING, .initial = "error", .choices = bad_rows,
      .help = "Refuse a row that is malformed or lacks a field, or skip it and give the count."},
     {"seq-len", VALUE_INTEGER, FIELD(seq_len), READING | LIBRARY, RANGE(1, MAX_SEQ_LEN),
-     .help = "Input positions in a row.",
+     .help = "Input positions in a row, or in each side of a pair.",
      .automatic = "for a stream the model's, at most 1024; for examples the longest, at most the "
                   "model's"},
     {"overlong", VALUE_CHOICE, FIELD(overlong), READING, .choices = overlongs,
@@ -133,8 +144,8 @@ const Option option_table[] = {
      .help = "Lay a step's examples side by side in fewer rows, none attending to another."},
     {"batch-size", VALUE_INTEGER, FIELD(batch_size), ALL | LIBRARY, .initial = "8",
      RANGE(1, 1 << 30),
-     .help = "Examples, or rows of a stream, in an optimizer step, over all ranks. It need not "
-             "divide evenly."},
+     .help = "Examples, pairs, or rows of a stream in an optimizer step, over all ranks. It need "
+             "not divide evenly."},
     {"shuffle", VALUE_SWITCH, FIELD(shuffle), TRAINING, .initial = "on",
      .help = "Take the rows in a new random order each epoch."},
     {"seed", VALUE_INTEGER, FIELD(seed), RUNNING | LIBRARY, .initial = "0", RANGE(0, INFINITY),
@@ -153,7 +164,7 @@ const Option option_table[] = {
      .help = "Muon trains the blocks' matrices, and leaves the rest to AdamW. SGD has no momentum."},
     {"lr", VALUE_REAL, FIELD(lr), TRAINING, RANGE(0, FLT_MAX),
      .help = "The peak learning rate.",
-     .automatic = "5e-5; 2e-4 with LoRA; 6e-4 from random weights"},
+     .automatic = "5e-5; 2e-4 with LoRA; 6e-4 from random weights. For DPO 1e-6, or 1e-5 with LoRA"},
     {"beta1", VALUE_REAL, FIELD(beta1), TRAINING | LIBRARY, .initial = "0.9", RANGE(0, 1),
      .help = "AdamW's beta1; below 1."},
     {"beta2", VALUE_REAL, FIELD(beta2), TRAINING | LIBRARY, .initial = "0.999", RANGE(0, 1),
@@ -182,9 +193,11 @@ const Option option_table[] = {
     {"z-loss", VALUE_REAL, FIELD(z_loss), TRAINING | LIBRARY, .initial = "0", RANGE(0, 1),
      .help = "Add this times the squared log-sum-exp of each target's logits to the training loss, "
              "which keeps logits from drifting. 1e-4 is usual."},
+    {"dpo-beta", VALUE_REAL, FIELD(dpo_beta), TRAINING, .initial = "0.1", RANGE(0, 1e6),
+     .help = "DPO's beta, above 0. A higher one keeps the model nearer to where it started."},
     {"dropout", VALUE_REAL, FIELD(dropout), TRAINING | LIBRARY, RANGE(0, 1),
      .help = "Overrides every dropout probability of the config; below 1.",
-     .automatic = "the config's"},
+     .automatic = "the config's; 0 for --objective dpo and reward"},
 
     {"freeze", VALUE_LIST, FIELD(freeze), TRAINING | LIBRARY, .placeholder = "GLOB...",
      .section = "Frozen weights and LoRA",
@@ -216,13 +229,30 @@ const Option option_table[] = {
 
     {"prompt", VALUE_TEXT, FIELD(prompt), COMMAND_GENERATE, .placeholder = "TEXT",
      .section = "Generation",
-     .help = "The text to continue. No chat template is applied."},
-    {"max-new-tokens", VALUE_INTEGER, FIELD(max_new_tokens), COMMAND_GENERATE, .initial = "64",
-     RANGE(1, 1 << 24),
-     .help = "Stop after this many tokens, if no end token comes first."},
-    {"temperature", VALUE_REAL, FIELD(temperature), COMMAND_GENERATE, .initial = "0",
-     RANGE(0, FLT_MAX),
-     .help = "Sample from the softmax of the logits divided by this; 0 takes the likeliest token."},
+     .help = "The text to continue, or with --chat the message to answer."},
+    {"chat", VALUE_FLAG, FIELD(chat), COMMAND_GENERATE, .initial = "off",
+     .help = "Apply the chat template. Without --prompt, hold a conversation, with a message on "
+             "each line of standard input."},
+    {"system", VALUE_TEXT, FIELD(system), COMMAND_GENERATE, .placeholder = "TEXT",
+     .help = "The system message of --chat.",
+     .automatic = "the template's own, if it has one"},
+    {"max-new-tokens", VALUE_INTEGER, FIELD(max_new_tokens), COMMAND_GENERATE, RANGE(1, 1 << 24),
+     .help = "Stop after this many tokens, if no end token comes first.",
+     .automatic = "generation_config.json's, else 64, or 1024 with --chat"},
+    {"temperature", VALUE_REAL, FIELD(temperature), COMMAND_GENERATE, RANGE(0, FLT_MAX),
+     .help = "Sample from the softmax of the logits divided by this; 0 takes the likeliest token.",
+     .automatic = "generation_config.json's if that samples, else 0"},
+    {"top-p", VALUE_REAL, FIELD(top_p), COMMAND_GENERATE, RANGE(0, 1),
+     .help = "Sample among the fewest likeliest tokens whose probabilities add up to this; 1 is "
+             "off.",
+     .automatic = "generation_config.json's, else 1"},
+    {"top-k", VALUE_INTEGER, FIELD(top_k), COMMAND_GENERATE, RANGE(0, INT32_MAX),
+     .help = "Sample among this many of the likeliest tokens; 0 is off.",
+     .automatic = "generation_config.json's, else 0"},
+    {"repetition-penalty", VALUE_REAL, FIELD(repetition_penalty), COMMAND_GENERATE,
+     RANGE(FLT_MIN, FLT_MAX),
+     .help = "Above 1, make the tokens that the text already has less likely; 1 is off.",
+     .automatic = "generation_config.json's, else 1"},
 
     {"device", VALUE_CHOICE, FIELD(device), RUNNING | LIBRARY, .choices = devices,
      .section = "Processes and sharding",

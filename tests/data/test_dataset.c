@@ -19,7 +19,7 @@ static void assert_stream(DatasetOptions options, const char *expected) {
     options.row_length = LONGEST;
     Dataset *dataset = prepare_and_open(&options);
     RowTokens row;
-    assert_ok(dataset_read_tokens(dataset, 0, &row, &error));
+    assert_ok(dataset_read_tokens(dataset, 0, 0, &row, &error));
     char text[LONGEST + 2] = {(char)row.ids[0]};
     for (int32_t i = 1; i <= dataset_facts(dataset).longest_row; i++)
         text[i] = (char)(row.labels[i] == 256 ? '|' : row.labels[i]);

@@ -106,7 +106,7 @@ static void a_split_keeps_its_targets_in_rows_of_any_length(void **state) {
             Dataset *dataset = prepare_and_open(&options);
             for (int64_t row = 0; row < dataset_facts(dataset).rows; row++) {
                 RowTokens tokens;
-                assert_ok(dataset_read_tokens(dataset, row, &tokens, &error));
+                assert_ok(dataset_read_tokens(dataset, row, 0, &tokens, &error));
                 assert_in_range(tokens.shape.length, 1, options.row_length);
                 assert_int_equal(tokens.ids[0] + 1, tokens.ids[1]);
                 for (int32_t i = 1; i < tokens.count; i++)

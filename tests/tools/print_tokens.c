@@ -13,7 +13,7 @@ enum { ROW_LENGTH = 1000, FIRST_DATA = 6 };
 static Status print_rows(Dataset *dataset, Error *error) {
     for (int64_t row = 0; row < dataset_facts(dataset).rows; row++) {
         RowTokens tokens;
-        TRY(dataset_read_tokens(dataset, row, &tokens, error));
+        TRY(dataset_read_tokens(dataset, row, 0, &tokens, error));
         for (int32_t i = row > 0; i < tokens.count; i++)
             printf("%d\n", tokens.ids[i]);
     }
