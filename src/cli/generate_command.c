@@ -2,7 +2,7 @@
 // may be anything, and a token may end inside a character.
 #include "base/pool.h"
 #include "cli/commands.h"
-#include "engine/generation.h"
+#include "engine/generation/generation.h"
 
 #include <stdio.h>
 #include <utf8proc.h>

@@ -6,6 +6,7 @@
 #include "engine/ranks.h"
 #include "model/byte_tokenizer.h"
 #include "model/config_changes.h"
+#include "model/score_head.h"
 
 #include <inttypes.h>
 
@@ -93,8 +94,10 @@ Status model_files_build(ModelFiles *model, Error *error) {
         model->tuning.rows.ids[TABLE_HEAD].count = 0;
     if (json_object_update(model->source.config, model->config) != 0)
         return FAIL_NO_MEMORY(error);
+    int32_t padding_token = model->facts.padding_token;
     Status status = model_build(&model->source, DROPOUT_FROM_CONFIG, model->tuning, &model->graph,
                                 &model->facts, error);
+    model->facts.padding_token = padding_token;
     if (status == STATUS_BAD_INPUT && model->adapter.folder)
         error_prefix(error, "--adapter %s does not fit %s", model->options->adapter,
                      model->options->model);
@@ -104,19 +107,66 @@ Status model_files_build(ModelFiles *model, Error *error) {
     return named_tokens_check(model, error);
 }
 
+Status model_files_set_classes(ModelFiles *model, Names classes, Error *error) {
+    Pool *pool = &model->pool;
+    model->classes = (Names){0};
+    for (int32_t i = 0; i < classes.count; i++)
+        ARRAY_PUSH(pool, &model->classes, pool_copy_text(pool, classes.items[i]));
+    TRY(POOL_STATUS(pool, error));
+    model->tuning.classes = classes.count;
+    if (!model->config) // for tokenizing alone
+        return STATUS_OK;
+    TRY(score_head_write_classes(model->config, model->classes, error));
+    return model_files_build(model, error);
+}
+
+// TRL's RewardTrainer pads with the tokenizer's padding token, or else with its end token.
+static Status find_padding_token(ModelFiles *model, Error *error) {
+    const char *path = model_files_tokenizer(model).path;
+    TokenizerFiles files = {0};
+    Status status = !path            ? STATUS_BAD_INPUT
+                    : is_bytes(path) ? byte_tokenizer_open(&files, error)
+                                     : tokenizer_files_open(&files, path, false, error);
+    int32_t id = NONE;
+    if (status == STATUS_OK) {
+        const char *names[] = {tokenizer_files_name(&files, "pad_token"), model->options->end_token,
+                               tokenizer_files_name(&files, "eos_token")};
+        for (int32_t i = 0; i < COUNT_OF(names) && (id < 0 || id >= model->facts.vocabulary); i++)
+            id = tokenizer_files_id(&files, names[i]);
+    }
+    tokenizer_files_close(&files);
+    model->facts.padding_token =
+        id >= 0 && id < model->facts.vocabulary ? id : model->facts.eos_token;
+    return status == STATUS_BAD_INPUT ? STATUS_OK : status; // it is refused if text needs it
+}
+
+static Status open_score_head(ModelFiles *model, Error *error) {
+    bool classifies = model->tuning.objective == OBJECTIVE_CLASSIFY;
+    if (classifies && score_head_is_stored(model->config))
+        TRY(score_head_read_classes(model->config, model->source.config_name, &model->pool,
+                                    &model->classes, error));
+    model->tuning.classes = !classifies ? 1 : model->classes.count > 0 ? model->classes.count : 2;
+    return find_padding_token(model, error);
+}
+
 static Status open_config(void *context, bool lead, Error *error) {
     ModelFiles *model = context;
     const Options *options = model->options;
     if (model_files_given_tokenizer(model))
         TRY(find_tokenizer(model, lead, error));
     if (!options->model) { // for tokenizing alone, no model sets limits
-        model->facts = (ModelFacts){
-            .vocabulary = ANY_VOCABULARY, .max_positions = MAX_SEQ_LEN, .eos_token = NONE};
+        model->facts = (ModelFacts){.vocabulary = ANY_VOCABULARY,
+                                    .max_positions = MAX_SEQ_LEN,
+                                    .eos_token = NONE,
+                                    .padding_token = NONE};
         return STATUS_OK;
     }
     if (options->adapter && !model->stand_in.folder)
         TRY(open_adapter(model, error));
-    bool adds_tokens = options->train_tokens.count > 0 && !model_files_given_tokenizer(model);
+    model->tuning = options_tuning(model->stand_in.trained ? model->stand_in.trained : options);
+    bool scores = objective_scores(model->tuning.objective);
+    bool adds_tokens =
+        (scores || options->train_tokens.count > 0) && !model_files_given_tokenizer(model);
     Status status = reopen_source(model, (SourceRequest){.tokenizer = adds_tokens}, lead, error);
     const char *base = model->adapter.base_model;
     if (status == STATUS_BAD_INPUT && base && strcmp(base, options->model) == 0)
@@ -137,8 +187,9 @@ static Status open_config(void *context, bool lead, Error *error) {
         TRY(adopt_token_ids(model, tokenizer, error));
         TRY(config_changes_check_tokens(&model->source, model->config, options->set, error));
     }
-    model->tuning = options_tuning(model->stand_in.trained ? model->stand_in.trained : options);
     TRY(named_tokens_place(model, error));
+    if (scores)
+        TRY(open_score_head(model, error));
     return model_files_build(model, error);
 }
 

@@ -34,6 +34,7 @@ typedef struct {
     bool adapter_has_tokenizer;
     int64_t stored_vocabulary; // in the source's own config
     Tuning tuning;             // the options', with the rows of all tokens that are trained
+    Names classes; // a classifier's, by number; empty until its files or its data have named them
     Graph graph;
     ModelFacts facts;
     WeightReader *weights;
@@ -54,6 +55,9 @@ Status model_files_settle_length(const ModelFiles *model, int64_t *length, Error
 
 // Builds the graph again after a change of `tuning`, and closes the weights. Not collective.
 Status model_files_build(ModelFiles *model, Error *error);
+
+// Gives a classifier its classes, which are copied, and builds the graph again. Not collective.
+Status model_files_set_classes(ModelFiles *model, Names classes, Error *error);
 
 Status model_files_open_weights(ModelFiles *model, bool exports,
                                 Error *error); // unless they are open

@@ -46,7 +46,7 @@ static Status build(const Source *source, Config *config, Tuning tuning, Graph *
     *graph = (Graph){0};
     const Family *family = NULL;
     TRY(family_find(source, &family, error));
-    *config->facts = (ModelFacts){0};
+    *config->facts = (ModelFacts){.padding_token = NONE};
     forbid_other_models(config);
     Builder builder = builder_start(graph, error);
     if (!tuning.targets)

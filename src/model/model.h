@@ -9,7 +9,10 @@ typedef struct {
     int64_t vocabulary;
     int64_t max_positions;
     int32_t eos_token; // NONE if absent or beyond the vocabulary; the first of several
-    bool tied;         // the head is the token embedding
+    // Only in ModelFiles, and for an objective that scores: an example is scored at its last token
+    // that is not this one, as in transformers. NONE if there is no such token.
+    int32_t padding_token;
+    bool tied; // the head is the token embedding
 } ModelFacts;
 
 #define DROPOUT_FROM_CONFIG (-1.0F)

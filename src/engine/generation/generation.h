@@ -4,6 +4,7 @@
 
 #include "data/batch.h"
 #include "engine/engine.h"
+#include "engine/generation/sampling_defaults.h"
 
 typedef enum { STOP_NOT_YET, STOP_END_TOKEN, STOP_TOKEN_LIMIT, STOP_MODEL_LENGTH } StopReason;
 
@@ -12,11 +13,13 @@ typedef struct {
     Engine *engine;
     Tokenizer *tokenizer;
     Pool pool;
-    TokenList end_tokens; // the model's
-    Ids ids;              // the prompt's, then the new ones, an end token included
+    SamplingDefaults defaults;
+    Sampling sampling;
+    Ids ids; // the prompt's, then the new ones, an end token included
     int32_t prompt_length;
     BatchBuilder batch;
     float *logits;
+    void *scratch; // for sampling
     StopReason stop;
 } Generation;
 

@@ -1,10 +1,9 @@
 // Encodes the prompt, and adds tokens to it. Rank 0 chooses each token and when to stop, so that
 // hosts which round differently still agree.
-#include "engine/generation.h"
+#include "engine/generation/generation.h"
 
 #include "base/text.h"
 #include "engine/ranks.h"
-#include "engine/sampling.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -74,8 +73,19 @@ static Status begin(Generation *generation, int64_t longest, Error *error) {
     if (!ARRAY_RESERVE(pool, &generation->ids, longest - generation->ids.count))
         return FAIL_NO_MEMORY(error);
     TRY(batch_reserve(&generation->batch, pool, 1, longest - 1, error));
-    TRY(end_tokens_read_folder(model->options->adapter, pool, &generation->end_tokens, error));
-    return end_tokens_read(&model->source, pool, &generation->end_tokens, error);
+    const Options *options = model->options;
+    generation->scratch =
+        pool_allocate(pool, sampling_scratch_bytes((int32_t)model->facts.vocabulary), 1);
+    TRY(POOL_STATUS(pool, error));
+    Sampling *sampling = &generation->sampling;
+    *sampling = sampling_automatic();
+    sampling->repetition_penalty = options->repetition_penalty;
+    sampling->temperature = options->temperature;
+    sampling->top_k = options->top_k;
+    sampling->top_p = options->top_p;
+    sampling->max_new_tokens = token_limit(options);
+    TRY(sampling_defaults_read(&generation->defaults, model, error));
+    return sampling_settle(sampling, &generation->defaults, AUTO, model->progress, error);
 }
 
 Status generation_open(Generation *generation, Engine *engine, Error *error) {
@@ -92,6 +102,7 @@ Status generation_open(Generation *generation, Engine *engine, Error *error) {
 
 void generation_close(Generation *generation) {
     tokenizer_free(generation->tokenizer);
+    sampling_defaults_close(&generation->defaults);
     pool_free(&generation->pool);
 }
 
@@ -104,11 +115,13 @@ static Decision decide(const Generation *generation) {
     const ModelFacts *facts = &generation->engine->model.facts;
     const Options *options = generation->engine->options;
     int64_t made = generation->ids.count - generation->prompt_length;
-    int32_t token = sampling_choose(generation->logits, (int32_t)facts->vocabulary,
-                                    options->temperature == AUTO ? 0 : options->temperature,
-                                    (uint64_t)options->seed, made);
+    SampleKey key = {.seed = (uint64_t)options->seed, .position = made};
+    Sample sample =
+        sampling_choose(&generation->sampling, generation->logits, (int32_t)facts->vocabulary,
+                        generation->ids, key, generation->scratch);
+    int32_t token = sample.token;
     if (token == tokenizer_end_token(generation->tokenizer) ||
-        token_list_has(&generation->end_tokens, token))
+        sampling_ends(&generation->sampling, token))
         return (Decision){token, STOP_END_TOKEN};
     if (made + 1 == token_limit(options))
         return (Decision){token, STOP_TOKEN_LIMIT};
