@@ -14,7 +14,7 @@
 struct Tokenizer {
     Pool pool;
     Pipeline pipeline;
-    Ids prefix;
+    Ids prefix, suffix;
     int32_t end_token;
     Spellings spellings;
 };
@@ -122,7 +122,7 @@ static Status load_stages(Tokenizer *tokenizer, const TokenizerOptions *options,
     TRY(bpe_load(pool, &pipeline->bpe, &model,
                  pre_tokenizer_ends_with(&pipeline->pre, STEP_BYTES)));
     TRY(added_tokens_load(pool, &pipeline->added, files, &pipeline->normalizer, error));
-    TRY(post_processor_load(pool, &tokenizer->prefix, &root));
+    TRY(post_processor_load(pool, &tokenizer->prefix, &tokenizer->suffix, &root));
     TRY(decoder_load(pool, &tokenizer->spellings, &root, files->vocabulary, pipeline,
                      affixes_read(&model)));
     return choose_end_token(tokenizer, options, files, error);
@@ -176,6 +176,10 @@ Tokens tokenizer_missing_prefix(const Tokenizer *tokenizer, Tokens text) {
         if (i >= text.count || text.ids[i] != prefix->items[i])
             return (Tokens){prefix->items, prefix->count};
     return (Tokens){none, 0};
+}
+
+Tokens tokenizer_suffix(const Tokenizer *tokenizer) {
+    return (Tokens){tokenizer->suffix.items, tokenizer->suffix.count};
 }
 
 TokenText tokenizer_decode(const Tokenizer *tokenizer, int32_t id) {

@@ -36,6 +36,8 @@ int32_t tokenizer_end_token(const Tokenizer *tokenizer);
 // that starts with them already, as one from a chat template does.
 Tokens tokenizer_missing_prefix(const Tokenizer *tokenizer, Tokens text);
 
+Tokens tokenizer_suffix(const Tokenizer *tokenizer); // those that it puts after a text
+
 // It lasts as long as the tokenizer, has no NUL after it, and may start or end inside a character.
 typedef struct {
     const char *bytes;
