@@ -6,15 +6,18 @@
 
 static void show_examples(Display *display, const char *label, DatasetFacts facts, int64_t seq_len,
                           const char *ending) {
-    display_line(display, "%-8s %s row%s, %s target token%s; %s cut, %s dropped%s", label,
-                 words_count(facts.rows).text, words_plural(facts.rows),
-                 words_count(facts.targets).text, words_plural(facts.targets),
+    bool pairs = objective_sides(facts.objective) == 2;
+    const char *unit = pairs ? "pair" : "row";
+    display_line(display, "%-8s %s %s%s, %s %stoken%s; %s cut, %s dropped%s", label,
+                 words_count(facts.rows).text, unit, words_plural(facts.rows),
+                 words_count(facts.targets).text,
+                 objective_scores(facts.objective) ? "" : "target ", words_plural(facts.targets),
                  words_count(facts.cut).text, words_count(facts.dropped).text, ending);
     int64_t overlong = facts.cut + facts.dropped;
     if (overlong > 0)
-        display_line(display, "%-8s %s example%s did not fit in %s positions%s; see --overlong", "",
-                     words_count(overlong).text, words_plural(overlong), words_count(seq_len).text,
-                     facts.cut > 0 ? ", and lost the end" : "");
+        display_line(display, "%-8s %s %s%s did not fit in %s positions%s; see --overlong", "",
+                     words_count(overlong).text, pairs ? "pair" : "example", words_plural(overlong),
+                     words_count(seq_len).text, facts.cut > 0 ? ", and lost the end" : "");
     if (facts.divided > 0)
         display_line(display,
                      "%-8s %s text%s longer than %s positions, and split into several rows", "",
@@ -23,12 +26,30 @@ static void show_examples(Display *display, const char *label, DatasetFacts fact
     if (facts.origins.skipped > 0)
         display_line(display, "%-8s %s bad row%s skipped", "",
                      words_count(facts.origins.skipped).text, words_plural(facts.origins.skipped));
+    if (facts.left_out > 0)
+        display_line(display, "%-8s %s %s%s left out, for %s", "", words_count(facts.left_out).text,
+                     unit, words_plural(facts.left_out),
+                     pairs ? "equal sides or a side without a target" : "having no token");
     if (facts.idle > 0)
         display_line(display, "%-8s %s row%s no target; see shardline tokenize --show", "",
                      words_count(facts.idle).text, facts.idle == 1 ? " has" : "s have");
     if (facts.unanswered > 0)
         display_line(display, "%-8s %s row%s an empty completion, which teaches saying nothing", "",
                      words_count(facts.unanswered).text, facts.unanswered == 1 ? " has" : "s have");
+}
+
+static void show_classes(Display *display, Names classes, const Labels *labels) {
+    enum { MOST_LISTED = 10 };
+    char list[800] = "";
+    for (int32_t class = 0; classes.count <= MOST_LISTED && class < classes.count; class ++) {
+        int64_t rows = 0;
+        for (int32_t i = 0; i < labels->list.count; i++)
+            rows += labels->list.items[i].class == class ? labels->list.items[i].rows : 0;
+        text_append(list, sizeof list, "%s %s (%s row%s)", class > 0 ? "," : ":",
+                    words_escape(classes.items[class]).text, words_count(rows).text,
+                    words_plural(rows));
+    }
+    display_line(display, "%-8s %s classes%s", "", words_count(classes.count).text, list);
 }
 
 static void show_source(Display *display, const char *label, const Dataset *dataset,
@@ -42,6 +63,8 @@ static void show_source(Display *display, const char *label, const Dataset *data
         display_line(display, "%-8s %s tokens in %s row%s%s", label,
                      words_count(facts.targets).text, words_count(facts.rows).text,
                      words_plural(facts.rows), ending);
+    if (facts.classes.count > 0)
+        show_classes(display, facts.classes, dataset_labels(dataset));
 }
 
 void data_summary_show(Display *display, const char *label, const Mixture *data, int64_t seq_len,

@@ -68,21 +68,54 @@ static Status print_text(const RowTokens *row, Range run, const Tokenizer *token
     return status;
 }
 
-Status row_view_print(int64_t number, const RowTokens *row, const Tokenizer *tokenizer,
-                      Error *error) {
-    printf("Row %s: %s token%s, %s trained\n", words_count(number).text,
-           words_count(row->count).text, words_plural(row->count),
-           words_count(row->shape.targets).text);
+static Status print_run(const char *mark, const RowTokens *row, Range run,
+                        const Tokenizer *tokenizer, Error *error) {
+    printf("  %-7s", mark);
+    if (tokenizer)
+        TRY(print_text(row, run, tokenizer, error));
+    else
+        for (int64_t at = run.begin; at < run.end; at++)
+            printf(" %d", shown_id(row, at));
+    putchar('\n');
+    return STATUS_OK;
+}
+
+static Status print_predicted(const RowTokens *row, const Tokenizer *tokenizer, Error *error) {
+    printf(", %s trained\n", words_count(row->shape.targets).text);
     for (Range run = {0, 0}; run.begin < row->count; run.begin = run.end) {
         while (run.end < row->count && is_trained(row, run.end) == is_trained(row, run.begin))
             run.end++;
-        fputs(is_trained(row, run.begin) ? "  TRAINED" : "  context", stdout);
-        if (tokenizer)
-            TRY(print_text(row, run, tokenizer, error));
-        else
-            for (int64_t at = run.begin; at < run.end; at++)
-                printf(" %d", shown_id(row, at));
-        putchar('\n');
+        TRY(print_run(is_trained(row, run.begin) ? "TRAINED" : "context", row, run, tokenizer,
+                      error));
+    }
+    return STATUS_OK;
+}
+
+static Status print_scored(const RowTokens *row, Names classes, const Tokenizer *tokenizer,
+                           Error *error) {
+    int32_t class = row->labels[row->count];
+    if (classes.count > 0)
+        printf(", class %d \"%s\"", class, words_escape(classes.items[class]).text);
+    putchar('\n');
+    if (row->count > 1)
+        TRY(print_run("context", row, (Range){0, row->count - 1}, tokenizer, error));
+    return print_run("SCORED", row, (Range){row->count - 1, row->count}, tokenizer, error);
+}
+
+Status row_view_print(Dataset *data, int64_t row, const Tokenizer *tokenizer, Error *error) {
+    DatasetFacts facts = dataset_facts(data);
+    int32_t sides = objective_sides(facts.objective);
+    for (int32_t side = 0; side < sides; side++) {
+        RowTokens tokens;
+        TRY(dataset_read_tokens(data, row, side, &tokens, error));
+        printf("Row %s%s: %s token%s", words_count(row + 1).text,
+               sides == 1  ? ""
+               : side == 0 ? ", chosen"
+                           : ", rejected",
+               words_count(tokens.count).text, words_plural(tokens.count));
+        TRY(objective_scores(facts.objective)
+                ? print_scored(&tokens, facts.classes, tokenizer, error)
+                : print_predicted(&tokens, tokenizer, error));
     }
     return STATUS_OK;
 }

@@ -3,6 +3,5 @@
 
 #include "data/dataset.h"
 
-// `number` is from 1. Without a tokenizer, it prints ids.
-Status row_view_print(int64_t number, const RowTokens *row, const Tokenizer *tokenizer,
-                      Error *error);
+// Prints each side. Without a tokenizer, it prints ids.
+Status row_view_print(Dataset *data, int64_t row, const Tokenizer *tokenizer, Error *error);

@@ -6,6 +6,7 @@
 #include "data/examples_writer.h"
 #include "data/read/data_files.h"
 #include "format/npy.h"
+#include "options/table.h"
 #include "tokenizer/stamp.h"
 
 #include <stdlib.h>
@@ -113,6 +114,11 @@ static void find_tokenizer(Tokenize *command) {
 static Status set_up(Tokenize *command, const World *world, Error *error) {
     const Options *options = command->options;
     TRY(options_check(options, error));
+    if (options->out && options->objective != OBJECTIVE_NEXT_TOKEN)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--out does not apply to --objective %s, since a file of ids keeps no pairs or "
+                    "classes; give --show N, and train on the rows as they are",
+                    option_format(option_named("objective"), options).text);
     TRY(model_files_open(&command->model, options, NULL, world, &command->display.progress, error));
     if (options->out)
         TRY(create_out(command, error));
@@ -123,11 +129,8 @@ static Status set_up(Tokenize *command, const World *world, Error *error) {
 static Status show_rows(Tokenize *command, Error *error) {
     Dataset *data = data_of(command);
     find_tokenizer(command);
-    for (int64_t row = 0; row < size_min(command->options->show, dataset_facts(data).rows); row++) {
-        RowTokens tokens;
-        TRY(dataset_read_tokens(data, row, 0, &tokens, error));
-        TRY(row_view_print(row + 1, &tokens, command->tokenizer, error));
-    }
+    for (int64_t row = 0; row < size_min(command->options->show, dataset_facts(data).rows); row++)
+        TRY(row_view_print(data, row, command->tokenizer, error));
     return result_flush(error);
 }
 

@@ -33,6 +33,7 @@ static bool is_random(const DatasetOptions *options) {
 
 RecordRules dataset_record_rules(const DatasetOptions *options) {
     return (RecordRules){
+        .objective = options->objective,
         .fields = options->fields,
         .ignored = options->ignored_fields,
         .templated = options->chat.for_pairs,
@@ -271,6 +272,20 @@ static Status count_held_out(Dataset *dataset, DatasetFacts *held, Error *error)
     return STATUS_OK;
 }
 
+static Status count_part_labels(Dataset *dataset, Error *error) {
+    Labels *labels = &dataset->examples.labels;
+    for (int32_t i = 0; dataset->held_out && i < labels->list.count; i++)
+        labels->list.items[i].rows = 0;
+    for (int64_t row = 0; labels->list.count > 0 && row < dataset->split.count; row++) {
+        FoundLabel *found = NULL;
+        TRY(examples_row_label(&dataset->examples, held_out_row(&dataset->split, row), &found,
+                               error));
+        found->rows += dataset->held_out ? 1 : -1;
+        pulse_beat();
+    }
+    return STATUS_OK;
+}
+
 // What was cut, dropped or skipped is told with the part that is trained.
 static Status keep_part(Dataset *dataset, EvalSplit split, Error *error) {
     DatasetFacts *facts = &dataset->facts;
@@ -281,6 +296,7 @@ static Status keep_part(Dataset *dataset, EvalSplit split, Error *error) {
     dataset->split = held_out_make(facts->rows, split.fraction, split.seed);
     DatasetFacts held = {.rows = dataset->split.count,
                          .longest_row = facts->longest_row,
+                         .objective = facts->objective,
                          .contents = facts->contents,
                          .examples = facts->examples};
     TRY(count_held_out(dataset, &held, error));
@@ -295,7 +311,7 @@ static Status keep_part(Dataset *dataset, EvalSplit split, Error *error) {
     facts->idle -= held.idle;
     dataset->held_out = split.held_out;
     *facts = split.held_out ? held : *facts;
-    return STATUS_OK;
+    return count_part_labels(dataset, error);
 }
 
 // Held-out rows stay as they were where they fit, and so their loss stays comparable.
@@ -345,6 +361,29 @@ void dataset_close(Dataset *dataset) {
 
 DatasetFacts dataset_facts(const Dataset *dataset) {
     return dataset->facts;
+}
+
+const Labels *dataset_labels(const Dataset *dataset) {
+    return &dataset->examples.labels;
+}
+
+Status dataset_set_classes(Dataset *dataset, Names classes, Error *error) {
+    DatasetFacts *facts = &dataset->facts;
+    Labels *labels = &dataset->examples.labels;
+    for (FoundLabel *found = labels->list.items; found < labels->list.items + labels->list.count;
+         found++) {
+        if (classes_find(classes, &found->label, &found->class, error) != STATUS_OK) {
+            data_files_locate(&dataset->examples.files, found->file, found->line, error);
+            return STATUS_BAD_INPUT;
+        }
+        int32_t meaning[] = {found->class, classes.count};
+        facts->fingerprint = XXH3_64bits_withSeed(meaning, sizeof meaning, facts->fingerprint);
+        facts->contents = XXH3_64bits_withSeed(meaning, sizeof meaning, facts->contents);
+    }
+    for (int32_t i = 0; i < classes.count; i++)
+        ARRAY_PUSH(&dataset->pool, &facts->classes,
+                   pool_copy_text(&dataset->pool, classes.items[i]));
+    return POOL_STATUS(&dataset->pool, error);
 }
 
 static int64_t whole_row(const Dataset *dataset, int64_t row) {
@@ -410,9 +449,8 @@ static int64_t random_token(const Dataset *dataset, int64_t row, int64_t positio
 
 Status dataset_read_tokens(Dataset *dataset, int64_t row, int32_t side, RowTokens *tokens,
                            Error *error) {
-    (void)side;
     if (dataset->facts.examples)
-        return examples_read(&dataset->examples, whole_row(dataset, row), tokens, error);
+        return examples_read(&dataset->examples, whole_row(dataset, row), side, tokens, error);
     RowShape shape = stream_row_shape(dataset, row);
     int32_t count = shape.length + 1;
     bool endless = dataset->facts.endless;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/progress.h"
+#include "data/classes.h"
 #include "data/crew.h"
 #include "data/read/file_choice.h"
 #include "data/read/records.h"
@@ -47,6 +48,7 @@ typedef struct {
     bool without_bos;            // a stream's documents get no start token
     int32_t row_length;          // --seq-len
     Objective objective;         // decides which fields make a row
+    int32_t padding_token;       // the model's, at which no score is read; or -1
     bool stream;                 // the text of each row is a document of a stream
     bool suggests_stream;        // with a note, for a large corpus that is read as examples
     RecordFields fields;         // for rows only, as are the next two
@@ -118,9 +120,18 @@ typedef struct {
     int64_t cut, dropped, divided; // for being overlong
     int64_t idle;                  // rows without a target
     int64_t unanswered;            // rows with a prompt and an empty completion
+    int64_t left_out;              // pairs with equal sides, or a side that has no target
+    Names classes;                 // once they are set
 } DatasetFacts;
 
 DatasetFacts dataset_facts(const Dataset *dataset);
+
+// For OBJECTIVE_CLASSIFY. These are the labels of both parts of a split, with this part's counts.
+const Labels *dataset_labels(const Dataset *dataset);
+
+// Call it once, before such a dataset's rows are read. It refuses a label that is none of the
+// classes, and makes them part of the fingerprint.
+Status dataset_set_classes(Dataset *dataset, Names classes, Error *error);
 
 // A pair's is the sum of its sides'. All positions of a side that is scored count as targets.
 typedef struct {

@@ -8,11 +8,14 @@ from typing import Any
 from tokenizers import processors
 
 from shardline._errors import InputError
-from shardline._helper.conversation import read_conversation
+from shardline._helper.conversation import RowReader, read_conversation
 from shardline._helper.examples import Example, ExampleMaker
 from shardline._helper.fields import DECODER, OptionError
 from shardline._helper.messages import Span
+from shardline._helper.sides import read_pair, read_scored_chat
 from shardline._helper.template import IGNORE, Template
+
+Labelled = tuple["array[int]", "array[int]"]  # ids, and their labels
 
 
 def read_row(line: bytes) -> dict[str, Any]:
@@ -32,8 +35,26 @@ def tokens_in(encoding: Any, span: Span) -> tuple[int, int]:
     return first, bisect_left(tokens, span[1], first, key=lambda token: characters(token)[0])
 
 
+def start_together(sides: list[Labelled]) -> None:
+    """If a token of one side spans the end of the prompt, both are compared from its place."""
+    (ids, labels), (other_ids, other_labels) = sides
+    for at, (one, other) in enumerate(zip(ids, other_ids, strict=False)):
+        if one != other or labels[at] != IGNORE or other_labels[at] != IGNORE:
+            labels[at:], other_labels[at:] = ids[at:], other_ids[at:]
+            return
+
+
 class Chats:
-    def __init__(self, template: Template, ignored: frozenset[str], names: dict[str, str]) -> None:
+    def __init__(
+        self,
+        template: Template,
+        ignored: frozenset[str],
+        names: dict[str, str],
+        *,
+        pairs: bool = False,
+        scored: bool = False,
+    ) -> None:
+        self.pairs, self.scored = pairs, scored
         self.maker, self.ignored, self.names = ExampleMaker(template), ignored, names
         self.added = set(template.tokenizer.get_added_vocab().values())
         self.encoder = template.tokenizer.backend_tokenizer
@@ -51,7 +72,7 @@ class Chats:
                 'take "split_special_tokens" out of its tokenizer_config.json'
             )
 
-    def label(self, example: Example, encoding: Any) -> tuple["array[int]", "array[int]"]:
+    def label(self, example: Example, encoding: Any) -> Labelled:
         ids = array("i", encoding.ids)
         labels = array("i", [IGNORE]) * len(ids)
         for reply in example.replies:
@@ -62,14 +83,25 @@ class Chats:
         for span in example.untrained:
             first, end = tokens_in(encoding, span)
             labels[first:end] = array("i", [IGNORE]) * (end - first)
-        if self.bos is not None and ids[0] != self.bos:
+        if self.bos is not None and not self.scored and ids[0] != self.bos:
             ids.insert(0, self.bos)
             labels.insert(0, IGNORE)
         return ids, labels
 
+    def make_sides(self, row: dict[str, Any]) -> list[Example]:
+        reader = RowReader(row, self.ignored, self.names)
+        if not self.pairs:
+            return [self.maker.make_scored(read_scored_chat(reader))]
+        sides, shared = read_pair(reader, self.scored)
+        if self.scored:
+            return list(map(self.maker.make_scored, sides))
+        return [self.maker.make_compared(side, shared) for side in sides]
+
     def make(self, line: bytes) -> tuple[list[Example], dict[str, Any]]:
         """A row's examples, and what else there is to say of it."""
         try:
+            if self.pairs or self.scored:
+                return self.make_sides(read_row(line)), {}
             conversation = read_conversation(read_row(line), self.ignored, self.names)
             examples = self.maker.make(conversation)
         except InputError as error:
@@ -87,11 +119,12 @@ class Chats:
         entries: list[Any] = []
         numbers = array("i")
         for examples, remarks in made:
-            lengths = []
-            for example, encoding in zip(examples, islice(encodings, len(examples)), strict=True):
-                ids, labels = self.label(example, encoding)
+            labelled = list(map(self.label, examples, islice(encodings, len(examples))))
+            if labelled and self.pairs and not self.scored:
+                start_together(labelled)
+            for ids, labels in labelled:
                 numbers += ids + labels
-                lengths.append(len(ids))
+            lengths = [len(ids) for ids, _ in labelled]
             if "empty" in remarks:
                 remarks["lengths"] = lengths
             entries.append(remarks or lengths)

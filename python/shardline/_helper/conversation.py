@@ -84,6 +84,8 @@ def count_repeated(prompt: list[Message], completion: list[Message]) -> int:
 
 class RowReader:
     def __init__(self, row: dict[str, Any], ignored: frozenset[str], names: dict[str, str]) -> None:
+        for name in getattr(row, "repeated", ()):
+            raise InputError(f'the field "{names.get(name, name)}" appears twice')
         self.row, self.ignored, self.names = dict(row), ignored, dict(names)
         self.variables = self.read_variables()
         self.tools: list[Tool] = []
@@ -187,13 +189,20 @@ class RowReader:
                 f"{ignoring(field)} keeps the chat's own"
             )
 
-    def read(self) -> Conversation:
-        messages = self.read_chat()
+    def complete(self, messages: list[Message]) -> list[Message]:
+        """Adds the messages that the row has in other fields."""
         start = next((at for at, each in enumerate(messages) if each.role not in SYSTEM_ROLES), 0)
         messages[start:start] = self.read_history()
         if self.has("system"):
             self.add_system(messages)
-        messages = join_calls(messages)
+        return join_calls(messages)
+
+    def conversation(self, messages: list[Message]) -> Conversation:
+        names = {name: self.name(name) for name in ("tools", "documents", "chat_template_kwargs")}
+        return Conversation(messages, self.tools, self.read_documents(), self.variables, names)
+
+    def read(self) -> Conversation:
+        messages = self.complete(self.read_chat())
         if messages:
             messages[0].trained = False  # an opening greeting answers no prompt
         while messages and not messages[-1].trained:  # no trained token could attend to these
@@ -201,14 +210,11 @@ class RowReader:
         if not messages:
             field = self.name("messages" if "messages" in self.row else "completion")
             raise InputError(f'the field "{field}" has no reply of the assistant\'s to train on')
-        names = {name: self.name(name) for name in ("tools", "documents", "chat_template_kwargs")}
-        return Conversation(messages, self.tools, self.read_documents(), self.variables, names)
+        return self.conversation(messages)
 
 
 def read_conversation(
     row: dict[str, Any], ignored: frozenset[str], names: dict[str, str]
 ) -> Conversation:
     """The row's members have their canonical names, and `names` has the user's for them."""
-    for name in getattr(row, "repeated", ()):
-        raise InputError(f'the field "{names.get(name, name)}" appears twice')
     return RowReader(row, ignored, names).read()

@@ -5,6 +5,7 @@ rewrites earlier turns a new example begins, so every reply is trained once, aft
 that precedes it when the model is served.
 """
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -124,3 +125,24 @@ class ExampleMaker:
         for example in examples:
             check_unicode(example.text, "the row")
         return examples
+
+    def make_compared(self, conversation: Conversation, shared: int) -> Example:
+        """For DPO, which counts all that the template writes after the first `shared` messages."""
+        later = len(conversation.messages) - shared
+        (example,) = self.make(conversation)
+        start = example.replies[0][0]
+        if later > 1:
+            turns, variables = self.dialect.spell(conversation)
+            prompt = self.template.render(turns[:-later], variables, prompt=True)
+            start = len(os.path.commonprefix([prompt, example.text]))
+        return Example(example.text, [(start, len(example.text))], [])
+
+    def make_scored(self, conversation: Conversation) -> Example:
+        """The text that apply_chat_template gives, since a scoring model is served with that."""
+        self.omissions.check_variables(conversation)
+        text = self.template.render(*self.dialect.spell(conversation))
+        self.omissions.check(conversation, whole=True)
+        check_unicode(text, "the row")
+        if not text:
+            raise InputError("the chat template writes nothing for the row")
+        return Example(text, [], [])

@@ -171,15 +171,15 @@ class Omissions:
             if not is_switch and name not in self.template.words:
                 raise OptionError(not_written(field, name))
 
-    def check(self, conversation: Conversation) -> None:
-        """Everything must be in the text of at least one reply, or of its prompt."""
-        if (shape := shape_of(conversation)) in self.complete:
+    def check(self, conversation: Conversation, *, whole: bool = False) -> None:
+        """Everything must be in the text of some reply or of its prompt, or in the `whole` text."""
+        if (shape := (shape_of(conversation), whole)) in self.complete:
             return
         marker = Marker(self.dialect)
         turns, variables = self.dialect.spell(marker.conversation(conversation))
         missing = marker.errors
-        for index in reversed(conversation.replies):
-            for prompt in (False, True):
+        for index in [len(turns) - 1] if whole else reversed(conversation.replies):
+            for prompt in (False,) if whole else (False, True):
                 if missing:
                     given = turns[:index] if prompt else turns[: index + 1]
                     text = self.template.render(given, variables, prompt=prompt)

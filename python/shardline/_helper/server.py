@@ -57,7 +57,7 @@ class Server:
             self.table.close()
         self.table = None
         self.table = Table(read_path(request["path"]), request["format"], read_ignored(request))
-        return {}, b""
+        return {"classes": self.table.classes} if self.table.classes else {}, b""
 
     def read_table(self) -> Reply:
         assert self.table, "no table is open"
@@ -76,7 +76,13 @@ class Server:
             path, request.get("template"), added, request.get("by_class", False)
         )
         template = Template(tokenizer, datetime.fromisoformat(request["date"]))
-        self.chats = Chats(template, read_ignored(request), request.get("names") or {})
+        self.chats = Chats(
+            template,
+            read_ignored(request),
+            request.get("names") or {},
+            pairs=request.get("sides") == 2,
+            scored=request.get("scores", False),
+        )
         ends = {"end_token": template.end_id}
         if (call_end := self.chats.maker.dialect.call_end_id) is not None:
             ends["call_end_token"] = call_end

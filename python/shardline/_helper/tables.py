@@ -21,6 +21,7 @@ from shardline._helper.fields import plain_name
 PAYLOAD_BYTES = 1 << 20
 BUFFER_BYTES = 1 << 16  # for each column
 MOST_ROWS = 256  # at a time; a dictionary's rows are far larger than the file says
+MOST_CLASSES = 10_000  # as in the command
 ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 # How files that are often taken for tables begin.
 OTHER_STARTS = {
@@ -41,10 +42,24 @@ def rows_at_a_time(rows: int, size: int) -> int:
     return max(1, min(MOST_ROWS, rows * PAYLOAD_BYTES // max(size, 1)))
 
 
+def find_classes(schema: Any) -> dict[str, list[str]]:
+    """The names that `datasets` keeps for the numbers in each column that is a ClassLabel."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            column: [str(name).replace("\0", " ") for name in feature["names"][:MOST_CLASSES]]
+            for column, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return {}  # the numbers will do
+
+
 class Table:
     def __init__(self, path: str, kind: str, ignored: frozenset[str]) -> None:
         self.kind, self.ignored = kind.capitalize(), ignored
         self.done, self.rows = 0.0, 0
+        self.classes: dict[str, list[str]] = {}
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise InputError(f"{self.kind} is read only from a regular file; save it as one")
@@ -98,9 +113,11 @@ class Table:
         return [at for at, name in enumerate(names) if plain_name(name) not in self.ignored]
 
     def open_parquet(self) -> Any:
-        return pq.ParquetFile(
+        parquet = pq.ParquetFile(
             self.file, pre_buffer=False, buffer_size=BUFFER_BYTES, page_checksum_verification=True
         )
+        self.classes = find_classes(parquet.schema_arrow)
+        return parquet
 
     def read_parquet(self, parquet: Any) -> Batches:
         names, metadata = parquet.schema_arrow.names, parquet.metadata
@@ -118,7 +135,8 @@ class Table:
                 raise self.damaged("a row group has other rows than the footer says")
 
     def open_arrow(self, opener: Any) -> Any:
-        wanted = self.wanted(opener(self.file).schema.names)
+        schema = opener(self.file).schema
+        wanted, self.classes = self.wanted(schema.names), find_classes(schema)
         self.file.seek(0)
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=wanted)
         return opener(self.file, options=options)

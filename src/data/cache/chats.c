@@ -167,11 +167,12 @@ Status chats_start(const DatasetOptions *options, json_t *names, ExampleOrigins 
     char date[40];
     int32_t day = options->chat.date;
     snprintf(date, sizeof date, "%04d-%02d-%02d", day / 10000, day / 100 % 100, day % 100);
-    json_t *request =
-        json_pack("{ss so ss? ss so so sO sb}", "do", "template", "tokenizer",
-                  helper_path(tokenizer->path), "template", options->chat.template, "date", date,
-                  "added", helper_names(tokenizer->new_tokens), "ignored",
-                  helper_names(options->ignored_fields), "names", names, "by_class", by_class);
+    json_t *request = json_pack("{ss so ss? ss so so sO sb si sb}", "do", "template", "tokenizer",
+                                helper_path(tokenizer->path), "template", options->chat.template,
+                                "date", date, "added", helper_names(tokenizer->new_tokens),
+                                "ignored", helper_names(options->ignored_fields), "names", names,
+                                "by_class", by_class, "sides", objective_sides(options->objective),
+                                "scores", objective_scores(options->objective));
     TRY(helper_call(options->helper, request, NULL, 0, error));
     origins->chats = true;
     origins->turn_end = json_id(json_object_get(options->helper->reply, "end_token"));
@@ -215,6 +216,7 @@ Status chats_take_example(ChatReplies *replies, const json_t *length, Pool *pool
         return FAIL_NO_MEMORY(error);
     memcpy(numbers, replies->helper->payload + replies->offset, (size_t)size);
     replies->offset += (int32_t)size;
-    *record = (Record){RECORD_CHAT, record->line, .ids = numbers, numbers + count, count};
+    *record = (Record){RECORD_CHAT,     record->line, .ids = numbers,
+                       numbers + count, count,        .label = record->label};
     return STATUS_OK;
 }

@@ -19,7 +19,7 @@ typedef struct {
 
 Status chats_convert(Helper *helper, Bytes lines, ChatReplies *replies, Error *error);
 
-// A template that rewrites earlier turns makes several examples of one chat.
+// A template that rewrites earlier turns makes several examples of one chat. A pair makes two.
 typedef struct {
     const json_t *lengths; // of the examples; NULL if the chat is refused
     bool empty;            // all its replies are

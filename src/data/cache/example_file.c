@@ -30,17 +30,27 @@ Status example_file_open(File *file, const char *path, ExampleOrigins *origins, 
 }
 
 bool example_serialise(Pool *pool, Bytes *examples, const ExampleHeader *header, const int32_t *ids,
-                       const int32_t *labels) {
+                       const int32_t *labels, const Label *class) {
     int64_t size = header->count * (int64_t)sizeof *ids;
     return bytes_append(pool, examples, header, sizeof *header) &&
            bytes_append(pool, examples, ids, size) &&
-           (!(header->flags & EXAMPLE_HAS_LABELS) || bytes_append(pool, examples, labels, size));
+           (!(header->flags & EXAMPLE_HAS_LABELS) || bytes_append(pool, examples, labels, size)) &&
+           (!(header->flags & EXAMPLE_HAS_CLASS) ||
+            bytes_append(pool, examples, class, sizeof *class));
 }
 
 Status example_read_header(const File *file, int64_t offset, ExampleHeader *header, Error *error) {
     TRY(file_read(file, offset, header, sizeof *header, error));
     bool valid = header->count >= 0 && example_size(header) <= file->size - offset;
     return valid ? STATUS_OK : damaged(file, error);
+}
+
+Status example_read_class(const File *file, int64_t offset, const ExampleHeader *header,
+                          Label *class, Error *error) {
+    TRY(header->flags & EXAMPLE_HAS_CLASS ? STATUS_OK : damaged(file, error));
+    TRY(file_read(file, offset + example_size(header) - (int64_t)sizeof *class, class,
+                  sizeof *class, error));
+    return label_is_valid(class) ? STATUS_OK : damaged(file, error);
 }
 
 Status example_read(const File *file, int64_t offset, const ExampleHeader *header, Range stretch,

@@ -1,6 +1,7 @@
 // A file of tokenised examples, whole and end to end, in the byte order of the machine. It starts
-// with its own size and the examples' origins. Each example is a header, its ids, and its labels if
-// it has its own.
+// with its own size and the examples' origins. Each example is a header, its ids, its labels if
+// it has its own, and its class's Label if it has one. The sides of a pair are two examples in
+// turn.
 #pragma once
 
 #include "base/file.h"
@@ -13,6 +14,7 @@ enum {
     EXAMPLE_HAS_LABELS = 1,
     EXAMPLE_IS_TEXT = 2,
     EXAMPLE_UNANSWERED = 4, // its completion is empty
+    EXAMPLE_HAS_CLASS = 8,
 };
 
 typedef struct {
@@ -25,7 +27,8 @@ typedef struct {
 
 static inline int64_t example_size(const ExampleHeader *header) {
     int64_t numbers = (int64_t)header->count * (header->flags & EXAMPLE_HAS_LABELS ? 2 : 1);
-    return (int64_t)sizeof *header + numbers * (int64_t)sizeof(int32_t);
+    return (int64_t)sizeof *header + numbers * (int64_t)sizeof(int32_t) +
+           (header->flags & EXAMPLE_HAS_CLASS ? (int64_t)sizeof(Label) : 0);
 }
 
 // Add to a created file with file_append. Close it, or an opened one, with file_close.
@@ -35,9 +38,11 @@ Status example_file_open(File *file, const char *path, ExampleOrigins *origins, 
 
 // Adds an example to those waiting to be appended. Returns false if memory runs out.
 bool example_serialise(Pool *pool, Bytes *examples, const ExampleHeader *header, const int32_t *ids,
-                       const int32_t *labels);
+                       const int32_t *labels, const Label *class);
 
 Status example_read_header(const File *file, int64_t offset, ExampleHeader *header, Error *error);
+Status example_read_class(const File *file, int64_t offset, const ExampleHeader *header,
+                          Label *class, Error *error);
 
 // Room for one example.
 typedef struct {

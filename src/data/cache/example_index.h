@@ -4,6 +4,7 @@
 
 #include "data/cache/cache_folder.h"
 
+// A pair has one for each side.
 typedef struct {
     int64_t offset; // in the example file
     int32_t count;  // of the ids that are kept
@@ -18,7 +19,13 @@ Status example_index_write(const char *path, const File *examples, const CacheRe
 // `facts` keeps its origins. Close `index` whatever the status.
 Status example_index_open(File *index, const char *path, DatasetFacts *facts, Error *error);
 
-Status example_index_read(const File *index, int64_t row, IndexedRow *entry, Error *error);
+Status example_index_read(const File *index, const DatasetFacts *facts, int64_t row, int32_t side,
+                          IndexedRow *entry, Error *error);
+
+Status example_index_read_labels(const File *index, const DatasetFacts *facts, int32_t vocabulary,
+                                 Pool *pool, Labels *labels, Error *error);
+
+Status example_index_refuse(const File *index, Error *error); // as damaged
 
 // Sets the flags of the ids that some row holds, and leaves the others.
 Status example_index_read_used(const File *index, const DatasetFacts *facts, int32_t vocabulary,

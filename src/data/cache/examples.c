@@ -10,7 +10,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { CACHE_VERSION = 4 }; // raise it when the same files would give other examples or rows
+enum { CACHE_VERSION = 5 }; // raise it when the same files would give other examples or rows
 
 typedef struct {
     char examples[PATH_MAX], index[PATH_MAX];
@@ -37,6 +37,9 @@ static Status find_key(const CacheRequest *request, uint64_t *key, Error *error)
         hash_name(options->fields.text),
         hash_name(options->fields.prompt),
         hash_name(options->fields.completion),
+        hash_name(options->fields.label),
+        options->objective,
+        objective_scores(options->objective) ? (uint64_t)options->padding_token : 0,
         options->bad_rows,
         options->chat.for_pairs,
     };
@@ -121,7 +124,10 @@ Status examples_open(Examples *examples, Pool *pool, const CacheRequest *request
     examples->buffer.vocabulary = request->options->vocabulary;
     examples->buffer.ids = POOL_NEW(pool, int32_t, most);
     examples->buffer.labels = POOL_NEW(pool, int32_t, most);
-    return POOL_STATUS(pool, error);
+    examples->files = request->files;
+    TRY(POOL_STATUS(pool, error));
+    return example_index_read_labels(&examples->index, &examples->facts,
+                                     request->options->vocabulary, pool, &examples->labels, error);
 }
 
 void examples_close(Examples *examples) {
@@ -129,30 +135,49 @@ void examples_close(Examples *examples) {
     file_close(&examples->file);
 }
 
-static Status find_row(const Examples *examples, int64_t row, IndexedRow *entry, Error *error) {
-    TRY(example_index_read(&examples->index, row, entry, error));
+static Status find_side(const Examples *examples, int64_t row, int32_t side, IndexedRow *entry,
+                        Error *error) {
+    TRY(example_index_read(&examples->index, &examples->facts, row, side, entry, error));
+    int64_t positions = (int64_t)entry->count - !objective_scores(examples->facts.objective);
     bool valid = entry->offset >= FIRST_EXAMPLE_OFFSET && entry->offset < examples->file.size &&
-                 entry->count >= 0 && entry->count - 1 <= examples->facts.longest_row &&
-                 entry->shape.length >= 0 && entry->shape.length < size_max(1, entry->count);
-    return valid ? STATUS_OK
-                 : FAIL(error, STATUS_FAILED, "%s is damaged; delete it, and it will be made again",
-                        examples->index.path);
+                 entry->count >= 0 && positions <= examples->facts.longest_row &&
+                 entry->shape.length >= 0 && entry->shape.length <= size_max(0, positions) &&
+                 entry->shape.targets >= 0 && entry->shape.targets <= entry->shape.length;
+    return valid ? STATUS_OK : example_index_refuse(&examples->index, error);
+}
+
+static Status find_header(const Examples *examples, int64_t row, int32_t side, IndexedRow *entry,
+                          ExampleHeader *header, Error *error) {
+    TRY(find_side(examples, row, side, entry, error));
+    return example_read_header(&examples->file, entry->offset, header, error);
 }
 
 Status examples_row_shape(const Examples *examples, int64_t row, RowShape *shape, Error *error) {
-    IndexedRow entry;
-    TRY(find_row(examples, row, &entry, error));
-    *shape = entry.shape;
+    *shape = (RowShape){0, 0};
+    for (int32_t side = 0; side < objective_sides(examples->facts.objective); side++) {
+        IndexedRow entry;
+        TRY(find_side(examples, row, side, &entry, error));
+        shape->length += entry.shape.length;
+        shape->targets += entry.shape.targets;
+    }
     return STATUS_OK;
 }
 
 Status examples_row_file(const Examples *examples, int64_t row, int32_t *file, Error *error) {
-    IndexedRow entry;
     ExampleHeader header;
-    TRY(find_row(examples, row, &entry, error));
-    TRY(example_read_header(&examples->file, entry.offset, &header, error));
+    TRY(find_header(examples, row, 0, &(IndexedRow){0}, &header, error));
     *file = header.file;
     return STATUS_OK;
+}
+
+Status examples_row_label(const Examples *examples, int64_t row, FoundLabel **found, Error *error) {
+    IndexedRow entry;
+    ExampleHeader header;
+    Label label;
+    TRY(find_header(examples, row, 0, &entry, &header, error));
+    TRY(example_read_class(&examples->file, entry.offset, &header, &label, error));
+    *found = labels_find(&examples->labels, &label);
+    return *found ? STATUS_OK : example_index_refuse(&examples->index, error);
 }
 
 Status examples_find_used_ids(const Examples *examples, bool *used, Error *error) {
@@ -160,14 +185,19 @@ Status examples_find_used_ids(const Examples *examples, bool *used, Error *error
                                    used, error);
 }
 
-Status examples_read(const Examples *examples, int64_t row, RowTokens *tokens, Error *error) {
+Status examples_read(const Examples *examples, int64_t row, int32_t side, RowTokens *tokens,
+                     Error *error) {
     IndexedRow entry;
     ExampleHeader header;
     const ExampleBuffer *buffer = &examples->buffer;
-    TRY(find_row(examples, row, &entry, error));
-    TRY(example_read_header(&examples->file, entry.offset, &header, error));
+    TRY(find_header(examples, row, side, &entry, &header, error));
     Range stretch = {entry.first, (int64_t)entry.first + entry.count};
     TRY(example_read(&examples->file, entry.offset, &header, stretch, buffer, error));
+    FoundLabel *found = NULL;
+    if (examples->facts.objective == OBJECTIVE_CLASSIFY)
+        TRY(examples_row_label(examples, row, &found, error));
+    if (objective_scores(examples->facts.objective))
+        buffer->labels[entry.count] = found ? found->class : 0;
     *tokens = (RowTokens){entry.shape, entry.count, buffer->ids, buffer->labels};
     return STATUS_OK;
 }

@@ -12,13 +12,18 @@ typedef struct {
     File file, index;
     DatasetFacts facts;
     ExampleBuffer buffer;
+    DataFiles files;
+    Labels labels;
 } Examples;
 
-// The buffer lives in the pool. Call examples_close whatever the status.
+// The buffer and the labels live in the pool, and the request's files must last as long. Call
+// examples_close whatever the status.
 Status examples_open(Examples *examples, Pool *pool, const CacheRequest *request, Error *error);
 void examples_close(Examples *examples);
 
 Status examples_row_shape(const Examples *examples, int64_t row, RowShape *shape, Error *error);
 Status examples_row_file(const Examples *examples, int64_t row, int32_t *file, Error *error);
 Status examples_find_used_ids(const Examples *examples, bool *used, Error *error);
-Status examples_read(const Examples *examples, int64_t row, RowTokens *tokens, Error *error);
+Status examples_row_label(const Examples *examples, int64_t row, FoundLabel **found, Error *error);
+Status examples_read(const Examples *examples, int64_t row, int32_t side, RowTokens *tokens,
+                     Error *error);

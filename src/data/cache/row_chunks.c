@@ -24,6 +24,8 @@ static Record keep_record(Chunk *chunk, Record record) {
     record.text.bytes = keep(chunk, record.text.bytes, record.text.size, 1);
     record.prompt.bytes = keep(chunk, record.prompt.bytes, record.prompt.size, 1);
     record.completion.bytes = keep(chunk, record.completion.bytes, record.completion.size, 1);
+    record.rejected.bytes = keep(chunk, record.rejected.bytes, record.rejected.size, 1);
+    record.label = keep(chunk, record.label, record.label != NULL, sizeof *record.label);
     record.ids = keep(chunk, record.ids, record.id_count, sizeof *record.ids);
     record.labels = keep(chunk, record.labels, record.id_count, sizeof *record.labels);
     chunk->size += (int64_t)sizeof record;
@@ -110,8 +112,9 @@ static Status convert_chats(RowSource *source, Chunk *chunk, Bytes lines, Rows *
 
 static Status add_record(RowSource *source, Chunk *chunk, Record record, Bytes *chats, Rows *rows,
                          Error *error) {
-    bool has_text = record.kind == RECORD_TEXT || record.kind == RECORD_PROMPT;
-    bool blank = has_text && is_blank(record.text) && is_blank(record.completion);
+    bool has_text = record.kind != RECORD_IDS && record.kind != RECORD_CHAT;
+    bool blank = has_text && source->request->options->objective == OBJECTIVE_NEXT_TOKEN &&
+                 is_blank(record.text) && is_blank(record.completion);
     source->first_line = source->first_line ? source->first_line : record.line;
     source->kept += record.kind != RECORD_CHAT;
     source->blank += blank;

@@ -6,7 +6,9 @@
 
 typedef struct {
     Rows rows;
-    Ids ids; // of the row being encoded
+    Ids ids;      // of the row being encoded
+    Ids chosen;   // of a pair's first side, meanwhile
+    Bytes joined; // a prompt and a side
     Bytes examples;
 } RowChunk;
 
@@ -39,8 +41,8 @@ static Status add_text(const Worker *worker, RecordText text, bool opens, Chunk 
     return add_tokens(worker, tokens, opens, chunk, error);
 }
 
-static Status add_pair(const Worker *worker, const Record *record, bool old_rules, Chunk *chunk,
-                       int32_t *prompt_size, Error *error) {
+static Status add_answered(const Worker *worker, const Record *record, bool old_rules, Chunk *chunk,
+                           int32_t *prompt_size, Error *error) {
     const Ids *ids = &((RowChunk *)chunk->contents)->ids;
     RecordText prompt = record->prompt, completion = record->completion;
     if (old_rules || prompt.size == 0 || completion.size == 0) {
@@ -72,7 +74,7 @@ static Status encode_record(const Worker *worker, const Record *record, bool old
     RowChunk *rows = chunk->contents;
     bool has_prompt = record->kind == RECORD_PROMPT;
     rows->ids.count = 0;
-    TRY(has_prompt ? add_pair(worker, record, old_rules, chunk, prompt_size, error)
+    TRY(has_prompt ? add_answered(worker, record, old_rules, chunk, prompt_size, error)
                    : add_text(worker, record->text, true, chunk, error));
     if (!old_rules) // a lone first id may be a BOS that is spelled as the end token
         remove_end_token(worker->tokenizer, &rows->ids, has_prompt ? *prompt_size : 1);
@@ -99,31 +101,93 @@ static Status check_ids(const int32_t *ids, int32_t count, int32_t vocabulary, c
     return STATUS_OK;
 }
 
+// `header` lacks only the row's place.
+static Status store(const DatasetOptions *options, const Record *record, ExampleHeader header,
+                    const int32_t *ids, Chunk *chunk, Error *error) {
+    RowChunk *rows = chunk->contents;
+    header.line = record->line;
+    header.file = chunk->file;
+    header.flags |=
+        (record->labels ? EXAMPLE_HAS_LABELS : 0) | (record->label ? EXAMPLE_HAS_CLASS : 0);
+    if (objective_scores(options->objective)) { // no token is predicted
+        header.flags &= ~EXAMPLE_HAS_LABELS;
+        header.prompt_size = header.count;
+    }
+    bool given = record->kind == RECORD_IDS;
+    TRY(check_ids(ids, header.count, options->vocabulary, given ? "input_ids" : NULL, error));
+    if (record->labels)
+        TRY(check_ids(record->labels, header.count, options->vocabulary, "labels", error));
+    if (!example_serialise(&chunk->pool, &rows->examples, &header, ids, record->labels,
+                           record->label))
+        return FAIL_NO_MEMORY(error);
+    return STATUS_OK;
+}
+
+// A reward model is given whole texts when it is used, so it is trained on their ids.
+static Status encode_side(const Worker *worker, Objective objective, RecordText prompt,
+                          RecordText side, Chunk *chunk, ExampleHeader *header, Error *error) {
+    RowChunk *rows = chunk->contents;
+    Record record = {RECORD_PROMPT, .prompt = prompt, .completion = side};
+    if (prompt.size == 0 || objective_scores(objective)) {
+        rows->joined.count = 0;
+        bytes_append(&chunk->pool, &rows->joined, prompt.bytes, prompt.size);
+        bytes_append(&chunk->pool, &rows->joined, side.bytes, side.size);
+        TRY(POOL_STATUS(&chunk->pool, error));
+        record = (Record){RECORD_TEXT, .text = {rows->joined.items, rows->joined.count}};
+    }
+    TRY(encode_record(worker, &record, false, chunk, &header->prompt_size, error));
+    header->count = rows->ids.count;
+    return STATUS_OK;
+}
+
+// Where a pair has no prompt, the ids with which both sides begin are that.
+static Status add_sides(const Worker *worker, const DatasetOptions *options, const Record *record,
+                        Chunk *chunk, Error *error) {
+    RowChunk *rows = chunk->contents;
+    ExampleHeader chosen = {0}, rejected = {0};
+    TRY(encode_side(worker, options->objective, record->prompt, record->completion, chunk, &chosen,
+                    error));
+    rows->chosen.count = 0;
+    ids_append(&chunk->pool, &rows->chosen, rows->ids.items, rows->ids.count);
+    TRY(encode_side(worker, options->objective, record->prompt, record->rejected, chunk, &rejected,
+                    error));
+    if (record->prompt.size == 0) {
+        int32_t shared = 0;
+        while (shared < size_min(chosen.count, rejected.count) - 1 &&
+               rows->chosen.items[shared] == rows->ids.items[shared])
+            shared++;
+        chosen.prompt_size = rejected.prompt_size = shared;
+    }
+    TRY(store(options, record, chosen, rows->chosen.items, chunk, error));
+    return store(options, record, rejected, rows->ids.items, chunk, error);
+}
+
+// As transformers' tokenizer(text) does it: with all that the post-processor adds, and no more.
+static Status encode_for_class(const Worker *worker, RecordText text, Chunk *chunk, Error *error) {
+    ((RowChunk *)chunk->contents)->ids.count = 0;
+    TRY(add_tokens(worker, (Tokens){0}, true, chunk, error));
+    TRY(add_text(worker, text, false, chunk, error));
+    return add_tokens(worker, tokenizer_suffix(worker->tokenizer), false, chunk, error);
+}
+
 static Status add_example(const Worker *worker, const DatasetOptions *options, const Row *row,
                           Chunk *chunk, Error *error) {
     RowChunk *rows = chunk->contents;
     const Record *record = &row->record;
+    if (record->kind == RECORD_PAIR)
+        return add_sides(worker, options, record, chunk, error);
     ExampleHeader header = {
-        .line = record->line,
-        .file = chunk->file,
         .count = record->id_count,
-        .flags = (record->labels ? EXAMPLE_HAS_LABELS : 0) |
-                 (record->kind == RECORD_TEXT ? EXAMPLE_IS_TEXT : 0) |
+        .flags = (record->kind == RECORD_TEXT ? EXAMPLE_IS_TEXT : 0) |
                  (row->unanswered ? EXAMPLE_UNANSWERED : 0),
     };
-    const int32_t *ids = record->ids;
-    bool given = record->kind == RECORD_IDS;
-    if (record->kind == RECORD_TEXT || record->kind == RECORD_PROMPT) {
-        TRY(encode_record(worker, record, options->old_rules, chunk, &header.prompt_size, error));
-        ids = rows->ids.items;
-        header.count = rows->ids.count;
-    }
-    TRY(check_ids(ids, header.count, options->vocabulary, given ? "input_ids" : NULL, error));
-    if (record->labels)
-        TRY(check_ids(record->labels, header.count, options->vocabulary, "labels", error));
-    if (!example_serialise(&chunk->pool, &rows->examples, &header, ids, record->labels))
-        return FAIL_NO_MEMORY(error);
-    return STATUS_OK;
+    if (record->kind != RECORD_TEXT && record->kind != RECORD_PROMPT)
+        return store(options, record, header, record->ids, chunk, error);
+    TRY(record->label
+            ? encode_for_class(worker, record->text, chunk, error)
+            : encode_record(worker, record, options->old_rules, chunk, &header.prompt_size, error));
+    header.count = rows->ids.count;
+    return store(options, record, header, rows->ids.items, chunk, error);
 }
 
 static Status encode_chunk(const void *context, const Worker *worker, Chunk *chunk, Error *error) {

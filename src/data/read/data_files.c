@@ -326,6 +326,13 @@ static Status add_arguments(Search *search, Error *error) {
         bool is_tokens = data_format_holds_tokens(file->format);
         if (file == first || differs || (is_tokens && file->size < MIB)) // as failed downloads are
             TRY(check_contents(file, options, error));
+        if (options->objective != OBJECTIVE_NEXT_TOKEN && !data_format_holds_examples(file->format))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s is a stream of text or tokens, but this --objective needs rows of %s; "
+                        "name a JSON, CSV, TSV, Parquet or Arrow file, or give --data-format",
+                        file->path,
+                        objective_sides(options->objective) == 2 ? "\"chosen\" and \"rejected\""
+                                                                 : "\"text\" and \"label\"");
         if (differs)
             return FAIL(
                 error, STATUS_BAD_INPUT,
@@ -357,6 +364,11 @@ Status data_files_find(Pool *pool, DataFiles *files, const DatasetOptions *optio
         status = name_option(add_arguments(&search, error), options->option, error);
     pool_free(&search.scratch);
     return status;
+}
+
+void data_files_locate(const DataFiles *files, int32_t file, int64_t line, Error *error) {
+    const DataFile *found = &files->list.items[size_max(0, size_min(file, files->list.count - 1))];
+    record_locate(found->path, found->format, line, error);
 }
 
 Status data_files_check(const DataFiles *files, const DatasetOptions *options, Error *error) {

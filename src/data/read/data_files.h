@@ -22,5 +22,8 @@ typedef struct {
 // Looks into few of the files, so that it stays cheap.
 Status data_files_find(Pool *pool, DataFiles *files, const DatasetOptions *options, Error *error);
 
+// Puts a row's place before the message. The cache gives `file`, so any number is safe.
+void data_files_locate(const DataFiles *files, int32_t file, int64_t line, Error *error);
+
 // Refuses any other file that is not what it would be read as. Call it before filling a cache.
 Status data_files_check(const DataFiles *files, const DatasetOptions *options, Error *error);

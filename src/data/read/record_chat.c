@@ -25,6 +25,17 @@ bool record_is_chat(const Cells *row, const Layout *layout, const Cell *first, c
     return first->list_position || (second ? cell_has_messages(row, second) : layout->first.given);
 }
 
+static bool is_nested(const Cells *row, const Cell *cell) {
+    return cell && row->is_json && strchr("[{", *cell_value(row, cell));
+}
+
+bool pair_is_chat(const Cells *row, const Cell *prompt, const Cell *chosen, const Cell *rejected,
+                  const RecordRules *rules) {
+    return rules->templated || is_nested(row, prompt) || is_nested(row, chosen) ||
+           is_nested(row, rejected) ||
+           (cell_has_messages(row, chosen) && cell_has_messages(row, rejected));
+}
+
 static Status add_member(Cells *row, Bytes *line, const char *name, RecordText json, Error *error) {
     bytes_append(&row->pool, line, line->count == 0 ? "{\"" : ",\"", 2);
     bytes_append(&row->pool, line, name, (int64_t)strlen(name));
@@ -61,7 +72,8 @@ Status chat_line_add_cell(Cells *row, Bytes *line, const char *name, const Cell 
 
 static bool is_example_field(const Layout *layout, const char *name) {
     return field_names_match(name, layout->first.name) ||
-           (layout->second.name && field_names_match(name, layout->second.name));
+           (layout->second.name && field_names_match(name, layout->second.name)) ||
+           (layout->kind == LAYOUT_PAIR && field_names_match(name, layout->optional[0].name));
 }
 
 // Two system prompts become one name twice, which the helper refuses.

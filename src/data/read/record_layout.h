@@ -3,7 +3,14 @@
 
 #include "data/read/cells.h"
 
-typedef enum { LAYOUT_TEXT, LAYOUT_PROMPT, LAYOUT_INSTRUCTION, LAYOUT_IDS, LAYOUT_CHAT } LayoutKind;
+typedef enum {
+    LAYOUT_TEXT,
+    LAYOUT_PROMPT,
+    LAYOUT_INSTRUCTION,
+    LAYOUT_IDS,
+    LAYOUT_CHAT,
+    LAYOUT_PAIR,
+} LayoutKind;
 
 typedef struct {
     const char *name; // NULL if the layout has no such field
@@ -14,9 +21,11 @@ enum { LAYOUT_OPTIONALS = 2, LAYOUT_RIVALS = 8 };
 
 typedef struct {
     LayoutKind kind;
-    // Both are needed: text; prompt, completion; instruction, output; ids; messages.
+    // Both are needed: text; prompt, completion; instruction, output; ids; messages; chosen,
+    // rejected.
     FieldName first, second;
-    FieldName optional[LAYOUT_OPTIONALS]; // input, context; labels
+    FieldName optional[LAYOUT_OPTIONALS]; // input, context; labels; a pair's prompt
+    FieldName label;                      // needed too, beside a text or messages to classify
     const char *rivals[LAYOUT_RIVALS];    // of the sets of fields that an option chose among
 } Layout;
 
@@ -26,6 +35,10 @@ int32_t layout_count_matches(const Cells *row, const RecordRules *rules);
 // Refuses a row with no whole set of fields, or with several.
 Status layout_choose(const Cells *row, const RecordRules *rules, Layout *layout, Error *error);
 
+// Adds to a refusal the --objective that takes such a row, if the rules have another.
+void layout_offer_objective(const Cells *row, Objective objective, Error *error);
+
+RecordText field_trim(RecordText text);               // takes off the spaces around it
 bool field_names_match(const char *a, const char *b); // but for letter case and spaces around them
 bool field_is_among(const char *name, const char *const *names); // which end with NULL
 

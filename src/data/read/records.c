@@ -6,6 +6,7 @@
 #include "data/read/json_rows.h"
 #include "data/read/record_chat.h"
 #include "data/read/record_ids.h"
+#include "data/read/record_label.h"
 #include "data/read/unused_fields.h"
 
 #include <inttypes.h>
@@ -23,6 +24,9 @@ struct RecordReader {
     Bytes instruction; // with its input
     Bytes chat;
     IdRow ids;
+    bool has_prompt; // beside the first row's pair
+    Label label;
+    json_t *class_names; // the lists that a columnar file has for some columns
 };
 
 static bool is_ignored(const RecordReader *reader, const Cell *cell) {
@@ -85,7 +89,8 @@ static Status choose_layout(RecordReader *reader, Error *error) {
     TRY(layout_find_cell(row, layout->first, &cell, error));
     TRY(layout_find_cell(row, layout->second, &cell, error));
     TRY(layout_find_cell(row, layout->optional[0], &cell, error));
-    reader->ids.has_labels = cell != NULL;
+    reader->ids.has_labels = reader->has_prompt = cell != NULL;
+    TRY(layout_find_cell(row, layout->label, &cell, error));
     reader->has_layout = true;
     return STATUS_OK;
 }
@@ -120,9 +125,12 @@ static Status start(RecordReader *reader, Error *error) {
         return choose_layout(reader, error);
     }
     reader->json.by_lines = data_format_is_columnar(row->format);
-    if (reader->json.by_lines)
-        return cursor_open_columnar(&reader->cursor, rules->helper, row->path, row->format,
-                                    rules->ignored, error);
+    if (reader->json.by_lines) {
+        TRY(cursor_open_columnar(&reader->cursor, rules->helper, row->path, row->format,
+                                 rules->ignored, error));
+        reader->class_names = json_incref(json_object_get(rules->helper->reply, "classes"));
+        return STATUS_OK;
+    }
     if (rules->skips_bad) {
         TRY(cursor_open(&reader->cursor, row->path, error));
         json_rows_find_lines(&reader->json);
@@ -185,6 +193,13 @@ static Status read_instruction(RecordReader *reader, const Cell *instruction, co
     return POOL_STATUS(&row->pool, error);
 }
 
+static Status finish_chat(RecordReader *reader, Record *record, Error *error) {
+    TRY(chat_line_finish(&reader->row, &reader->layout, &reader->chat, error));
+    record->kind = RECORD_CHAT;
+    record->text = (RecordText){reader->chat.items, reader->chat.count};
+    return STATUS_OK;
+}
+
 static Status read_chat(RecordReader *reader, const Cell *first, const Cell *second, Record *record,
                         Error *error) {
     Cells *row = &reader->row;
@@ -200,10 +215,59 @@ static Status read_chat(RecordReader *reader, const Cell *first, const Cell *sec
     }
     if (second)
         TRY(chat_line_add_cell(row, line, "completion", second, error));
-    TRY(chat_line_finish(row, &reader->layout, line, error));
-    record->kind = RECORD_CHAT;
-    record->text = (RecordText){line->items, line->count};
+    return finish_chat(reader, record, error);
+}
+
+static Status read_filled(Cells *row, const Cell *cell, RecordText *text, Error *error) {
+    TRY(cell_text(row, cell, text, error));
+    if (field_trim(*text).size == 0)
+        return REFUSE_ROW(row, error, "the field \"%.80s\" is empty; fill it or remove the row",
+                          cell_name(row, cell));
     return STATUS_OK;
+}
+
+static Status read_pair(RecordReader *reader, const Cell *chosen, const Cell *rejected,
+                        Record *record, Error *error) {
+    Cells *row = &reader->row;
+    const Cell *prompt = NULL;
+    TRY((reader->has_prompt ? layout_need_cell : layout_find_cell)(row, reader->layout.optional[0],
+                                                                   &prompt, error));
+    if (prompt == chosen || prompt == rejected) {
+        row->skippable = false;
+        return REFUSE_ROW(row, error,
+                          "--prompt-field names a side of the pair; name another field");
+    }
+    bool is_chat = pair_is_chat(row, prompt, chosen, rejected, &reader->rules);
+    TRY(unused_fields_check(row, &reader->layout, is_chat, error));
+    if (is_chat) {
+        reader->chat.count = 0;
+        if (prompt)
+            TRY(chat_line_add_cell(row, &reader->chat, "prompt", prompt, error));
+        TRY(chat_line_add_cell(row, &reader->chat, "chosen", chosen, error));
+        TRY(chat_line_add_cell(row, &reader->chat, "rejected", rejected, error));
+        return finish_chat(reader, record, error);
+    }
+    record->kind = RECORD_PAIR;
+    if (prompt)
+        TRY(cell_text(row, prompt, &record->prompt, error));
+    TRY(read_filled(row, chosen, &record->completion, error));
+    return read_filled(row, rejected, &record->rejected, error);
+}
+
+static Status read_label(RecordReader *reader, const Cell *text, Record *record, Error *error) {
+    Cells *row = &reader->row;
+    const Cell *cell = NULL;
+    TRY(layout_need_cell(row, reader->layout.label, &cell, error));
+    if (cell == text) {
+        row->skippable = false;
+        return REFUSE_ROW(row, error,
+                          "the field \"%.80s\" is both text and label; give --text-field and "
+                          "--label-field different names",
+                          cell_name(row, cell));
+    }
+    record->label = &reader->label;
+    return record_read_label(row, cell, json_object_get(reader->class_names, cell_name(row, cell)),
+                             &reader->label, error);
 }
 
 // A corpus's other fields describe the document, just as they do beside a --text-field. The text is
@@ -237,6 +301,8 @@ static Status read_fields(RecordReader *reader, Record *record, Error *error) {
         return read_document(reader, first, record, error);
     if (layout->second.name)
         TRY(layout_need_cell(row, layout->second, &second, error));
+    if (layout->kind == LAYOUT_PAIR)
+        return read_pair(reader, first, second, record, error);
     if (second && first == second)
         return REFUSE_ROW(row, error,
                           "the field \"%.80s\" is both prompt and completion; give --prompt-field "
@@ -245,6 +311,8 @@ static Status read_fields(RecordReader *reader, Record *record, Error *error) {
     bool is_chat = record_is_chat(row, layout, first, second, &reader->rules);
     if (!reader->rules.old_rules)
         TRY(unused_fields_check(row, layout, is_chat, error));
+    if (layout->label.name)
+        TRY(read_label(reader, first, record, error));
     if (is_chat)
         return read_chat(reader, first, second, record, error);
     if (layout->kind == LAYOUT_IDS) {
@@ -253,7 +321,7 @@ static Status read_fields(RecordReader *reader, Record *record, Error *error) {
     }
     record->kind = second ? RECORD_PROMPT : RECORD_TEXT;
     if (!second)
-        return cell_text(row, first, &record->text, error);
+        return (record->label ? read_filled : cell_text)(row, first, &record->text, error);
     TRY(layout->kind == LAYOUT_INSTRUCTION
             ? read_instruction(reader, first, second, &record->prompt, error)
             : cell_text(row, first, &record->prompt, error));
@@ -285,6 +353,8 @@ Status records_read(RecordReader *reader, Record *record, Error *error) {
 
 json_t *records_chat_names(const RecordReader *reader) {
     const Layout *layout = &reader->layout;
+    if (layout->kind == LAYOUT_PAIR)
+        return json_pack("{so}", "prompt", json_path(layout->optional[0].name));
     if (!layout->second.name)
         return json_pack("{so}", "messages", json_path(layout->first.name));
     return json_pack("{so so}", "prompt", json_path(layout->first.name), "completion",
@@ -309,6 +379,7 @@ void records_close(RecordReader *reader) {
     if (!reader)
         return;
     cursor_close(&reader->cursor);
+    json_decref(reader->class_names);
     pool_free(&reader->row.pool);
     free(reader);
 }

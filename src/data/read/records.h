@@ -4,6 +4,7 @@
 
 #include "data/read/data_format.h"
 #include "data/read/helper.h"
+#include "graph/objective.h"
 
 #include <stdint.h>
 
@@ -11,12 +12,14 @@ enum { RECORD_SIZE_LIMIT = 16 << 20, LABEL_IGNORED = -100 }; // the limit is in 
 
 #define STAMP_FIELD "tokenizer_stamp"
 
-// These are --text-field, --prompt-field and --completion-field. Each is NULL unless given.
+// These are --text-field, --prompt-field, --completion-field and --label-field. Each is NULL unless
+// given.
 typedef struct {
-    const char *text, *prompt, *completion;
+    const char *text, *prompt, *completion, *label;
 } RecordFields;
 
 typedef struct {
+    Objective objective;
     RecordFields fields;
     Names ignored;  // --ignore-fields
     bool templated; // prompts with completions are chats too
@@ -30,6 +33,7 @@ typedef enum {
     RECORD_END, // of the file
     RECORD_TEXT,
     RECORD_PROMPT, // also from instruction, input and output
+    RECORD_PAIR,   // its completion is the chosen one; without a prompt, both are whole texts
     RECORD_IDS,
     RECORD_CHAT, // its text is a line of JSON, as the helper takes it
     RECORD_BAD,  // one to skip; the error has the reason
@@ -41,16 +45,25 @@ typedef struct {
     int32_t size;
 } RecordText;
 
+enum { MAX_CLASSES = 10000, NO_NUMBER = -1 };
+
+// A row's class, as the row gives it: by number, by name, or both if its file names the numbers.
+typedef struct {
+    int32_t number; // below MAX_CLASSES, or NO_NUMBER
+    char name[124]; // zeros fill the rest
+} Label;
+
 // A record's texts and ids last until the next read. Members of other kinds are zero.
 typedef struct {
     RecordKind kind;
     int64_t line; // where the row begins, from 1
     RecordText text;
-    RecordText prompt, completion;
+    RecordText prompt, completion, rejected;
     const int32_t *ids;    // none is negative; the caller checks them against the vocabulary
     const int32_t *labels; // NULL, or one for each id: LABEL_IGNORED or not negative
     int32_t id_count;      // may be 0
     RecordText stamp;      // of the tokenizer that made the ids, if the row has one
+    const Label *label;    // of a text or a chat, for OBJECTIVE_CLASSIFY
 } Record;
 
 typedef struct RecordReader RecordReader;

@@ -48,7 +48,7 @@ static bool is_named(const char *name, FieldName field) {
 static bool is_used(const char *name, const Layout *layout) {
     return is_named(name, layout->first) || is_named(name, layout->second) ||
            is_named(name, layout->optional[0]) || is_named(name, layout->optional[1]) ||
-           field_is_among(name, layout->rivals);
+           is_named(name, layout->label) || field_is_among(name, layout->rivals);
 }
 
 // In scripts without spaces, two characters count as a word.
@@ -73,10 +73,16 @@ static bool has_text_of(const Cells *row, const Cell *whole, const Cell *part) {
                   (size_t)(part->size - 2 * quote));
 }
 
-// Many data sets repeat a chat's first question in a field of its own.
+static bool is_copy(const Cells *row, const Cell *a, const Cell *b) {
+    return !a->dropped && strcmp(cell_value(row, a), cell_value(row, b)) == 0;
+}
+
+// Many data sets repeat a chat's first question in a field of its own, or a pair's chosen chat.
 static bool is_repeated(const Cells *row, const Layout *layout, const Cell *cell) {
     for (const Cell *used = row->cells.items; used < row->cells.items + row->cells.count; used++)
-        if (used != cell && is_used(cell_name(row, used), layout) && has_text_of(row, used, cell))
+        if (used != cell && is_used(cell_name(row, used), layout) &&
+            (has_text_of(row, used, cell) ||
+             (layout->kind == LAYOUT_PAIR && is_copy(row, used, cell))))
             return true;
     return false;
 }
@@ -97,12 +103,14 @@ static bool is_one(const char *value) {
     return strtod(value, NULL) == 1 || strncasecmp(value, "true", 4) == 0;
 }
 
-typedef enum { LOSS_NONE, LOSS_CONTENT, LOSS_WEIGHT, LOSS_VERDICT } Loss;
+typedef enum { LOSS_NONE, LOSS_CONTENT, LOSS_WEIGHT, LOSS_VERDICT, LOSS_MARGIN } Loss;
 
 static Loss judge(const Cells *row, const Layout *layout, bool is_chat, const Cell *cell) {
     const char *name = cell_name(row, cell), *value = cell_value(row, cell);
     if (field_is_among(name, weights))
         return is_one(value) ? LOSS_NONE : LOSS_WEIGHT;
+    if (layout->kind == LAYOUT_PAIR && field_names_match(name, "margin"))
+        return LOSS_MARGIN;
     if (layout->kind == LAYOUT_IDS)
         return field_is_among(name, id_contents) ? LOSS_CONTENT : LOSS_NONE;
     bool answers = is_chat || layout->second.name;
@@ -172,10 +180,15 @@ static const char *describe(const Cells *row, const Layout *layout, const Cell *
         return "gives the row a weight, but all rows count alike; repeat or remove rows";
     if (loss == LOSS_VERDICT)
         return "marks a bad answer, which would be trained as a good one; remove such rows";
+    if (loss == LOSS_MARGIN)
+        return "gives the pair a margin, which the loss does not have; remove it";
     if (layout->kind == LAYOUT_IDS)
         return "would not be used; put the targets in \"labels\", unshifted";
     if (layout->second.name && field_is_among(name, chat_extras))
         return "would not be trained; give --chat-template on to make it part of a chat";
+    if (layout->kind == LAYOUT_PAIR)
+        return "would not be trained; name it with --prompt-field if it is the prompt, or join it "
+               "to a field that is trained";
     if (layout->second.name && is_named("instruction", layout->first) &&
         field_is_among(name, (const char *const[]){"input", "context", NULL}))
         return "would not be trained; leave --prompt-field out to have it follow the instruction";
@@ -197,6 +210,8 @@ static Status refuse(const Cells *row, const Layout *layout, bool is_chat, const
     text_append(error->message, sizeof error->message,
                 ", or give --ignore-fields%s to go without %s", lost.text,
                 lost.count > 1 ? "those fields" : "it");
+    if (layout->kind != LAYOUT_PAIR && !layout->label.name)
+        layout_offer_objective(row, OBJECTIVE_NEXT_TOKEN, error);
     cells_locate(row, error);
     return STATUS_BAD_INPUT;
 }
