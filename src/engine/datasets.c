@@ -95,7 +95,7 @@ static Status describe_data(const Datasets *datasets, Which which, char cache[PA
         .without_bos = options->bos != AUTO,
         .row_length = (int32_t)(datasets->length == AUTO ? longest : datasets->length),
         .objective = (Objective)options->objective,
-        .padding_token = NONE,
+        .padding_token = model->facts.padding_token,
         .stream = options->stream,
         .suggests_stream = !for_eval && !datasets->saved_fingerprint && options->model &&
                            options_start_at_random(options),
@@ -297,6 +297,39 @@ static Status survey_sources(const Datasets *datasets, bool *all_examples, Error
     return STATUS_OK;
 }
 
+static Status choose_classes(Pool *pool, const Mixture *data, Names *classes, Error *error) {
+    Labels all = {0};
+    for (int32_t i = 0; i < data->count; i++) {
+        const Labels *labels = dataset_labels(data->sources[i].dataset);
+        for (int32_t at = 0; at < labels->list.count; at++)
+            if (!labels_find(&all, &labels->list.items[at].label))
+                TRY(labels_add(pool, &all, &labels->list.items[at], error));
+    }
+    return classes_choose(pool, &all, classes, error);
+}
+
+// Not collective. A model that has classes keeps them.
+static Status settle_classes(Datasets *datasets, Error *error) {
+    ModelFiles *model = datasets->model;
+    Pool pool = {0};
+    Names classes = {0};
+    Status status = STATUS_OK;
+    if (model->classes.count == 0) {
+        status = choose_classes(&pool, &datasets->data, &classes, error);
+        if (status == STATUS_BAD_INPUT)
+            error_prefix(error, "--data");
+        if (status == STATUS_OK)
+            status = model_files_set_classes(model, classes, error);
+    }
+    pool_free(&pool);
+    TRY(status);
+    for (int32_t i = 0; i < datasets->data.count; i++)
+        TRY(dataset_set_classes(datasets->data.sources[i].dataset, model->classes, error));
+    for (int32_t i = 0; i < datasets->eval_data.count; i++)
+        TRY(dataset_set_classes(datasets->eval_data.sources[i].dataset, model->classes, error));
+    return STATUS_OK;
+}
+
 Status datasets_measure(Datasets *datasets, Error *error) {
     ModelFiles *model = datasets->model;
     TRY(check_stream(model->options, error));
@@ -319,7 +352,12 @@ Status datasets_measure(Datasets *datasets, Error *error) {
         datasets->length = size_max(facts_so_far(&datasets->data).longest_row,
                                     facts_so_far(&datasets->eval_data).longest_row);
     }
-    return model_files_settle_length(model, &datasets->length, error);
+    TRY(model_files_settle_length(model, &datasets->length, error));
+    if (model->options->objective != OBJECTIVE_CLASSIFY || datasets->data.count == 0)
+        return STATUS_OK;
+    TRY(open_data(datasets, error));
+    TRY(compare_data(datasets, error));
+    return world_agree(model->world, settle_classes(datasets, error), error);
 }
 
 static Status open_data_together(Datasets *datasets, Error *error) {

@@ -24,7 +24,8 @@ typedef struct {
 // Lists the files of --data, and reads none.
 Status datasets_find_files(Datasets *datasets, Pool *pool, DataFiles *files, Error *error);
 
-// Settles `length`. If --seq-len leaves it to examples, it opens them to find the longest.
+// Settles `length`. If --seq-len leaves it to examples, it opens them to find the longest. It also
+// opens those that are to be classified, and gives the model their classes if it has none.
 Status datasets_measure(Datasets *datasets, Error *error);
 
 Status datasets_open(Datasets *datasets, Error *error);  // after datasets_measure
