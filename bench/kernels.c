@@ -153,7 +153,7 @@ int main(int count, char **arguments) {
     }
     Slot *slots = allocate(device, tokens * (int64_t)sizeof(Slot));
     for (int32_t t = 0; t < tokens; t++)
-        slots[t] = (Slot){t * 7919 % VOCABULARY, t * 104729 % VOCABULARY, t, 0};
+        slots[t] = (Slot){t * 7919 % VOCABULARY, t * 104729 % VOCABULARY, t, 0, 1, 0};
     StepSettings settings = {.gradient_scale = 1,
                              .inverse_loss_scale = 1,
                              .epsilon = 1e-8F,

@@ -20,6 +20,7 @@ void batch_add_example(BatchBuilder *builder, const int32_t *tokens, const int32
             .target = targets ? targets[position] : NO_TARGET,
             .position = position,
             .example = example,
+            .weight = 1,
         };
 }
 

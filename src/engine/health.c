@@ -103,8 +103,9 @@ static Status try_batch(Engine *engine, const Batch *kept, double *loss, Error *
     *loss = engine->health.last_loss;
     if (targets == 0)
         return STATUS_OK;
-    TRY(runtime_evaluate(engine->runtime, kept, loss, error));
-    *loss /= (double)targets;
+    double sums[LOSS_SUM_COUNT];
+    TRY(runtime_evaluate(engine->runtime, kept, sums, error));
+    *loss = sums[LOSS_CROSS_ENTROPY] / (double)targets;
     return STATUS_OK;
 }
 

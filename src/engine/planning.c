@@ -73,7 +73,7 @@ static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, 
     int64_t rank_rows = divide_up(rows, options->ranks);
     *plan = (PlanOptions){
         .training = training,
-        .output = predicts ? OUTPUT_LOGITS : OUTPUT_LOSS,
+        .prediction = predicts ? OUTPUT_LOGITS : NULL,
         .length = (int32_t)length,
         .batch_rows = rows,
         .unpacked = !options->packing,

@@ -58,12 +58,12 @@ Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rat
             TRY(rows->approve(rows->context, error));
         StepResult result;
         TRY(in_step(engine, runtime_end_step(engine->runtime, &result, error), error));
-        outcome->loss = result.loss_sum / (double)rows->targets;
+        outcome->loss = result.sums[LOSS_TOTAL] / (double)rows->targets;
         outcome->gradient_norm = result.gradient_norm;
         outcome->skipped = result.skipped;
         loss_scaler_record(&counters->scaler, result.skipped, isfinite(outcome->loss));
         // Divergence is judged against guessing and against evaluations, which have no z-loss.
-        health_record_step(engine, result.cross_entropy_sum / (double)rows->targets);
+        health_record_step(engine, result.sums[LOSS_CROSS_ENTROPY] / (double)rows->targets);
     }
     counters->steps++;
     counters->updates += !outcome->skipped;
@@ -80,17 +80,16 @@ Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *eva
         Batch batch = rows->fill(rows->context, index);
         if (rows->approve)
             TRY(rows->approve(rows->context, error));
-        double loss_sum = 0;
-        TRY(engine_alone(engine, runtime_evaluate(engine->runtime, &batch, &loss_sum, error),
-                         error));
+        double sums[LOSS_SUM_COUNT];
+        TRY(engine_alone(engine, runtime_evaluate(engine->runtime, &batch, sums, error), error));
         TRY(trace_append(engine, error));
-        evaluation->loss_sum += loss_sum;
+        evaluation->loss_sum += sums[LOSS_CROSS_ENTROPY];
     }
     evaluation->targets += rows->targets;
     return STATUS_OK;
 }
 
 Status engine_predict(Engine *engine, const Batch *batch, float *logits, Error *error) {
-    TRY(engine_alone(engine, runtime_predict(engine->runtime, batch, logits, error), error));
+    TRY(engine_alone(engine, runtime_predict(engine->runtime, batch, NULL, logits, error), error));
     return trace_append(engine, error);
 }

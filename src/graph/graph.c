@@ -46,17 +46,20 @@ int32_t graph_find(const Graph *graph, TensorRole role, const char *name) {
 
 double graph_op_flops(const Op *op, int64_t length) {
     const OpDescription *description = op_describe(op->kind);
-    if (!description->flops || op->outputs[0] == NONE)
+    if (!description->flops)
         return 0;
-    int32_t outputs = 1;
-    for (int32_t slot = 1; description->makes_gradients && slot < OP_MAX_OUTPUTS; slot++)
-        outputs += op->outputs[slot] != NONE && description->outputs[slot].size != DIM_CHOSEN;
-    return description->flops(&op->attributes, length) * outputs;
+    int32_t matmuls = op->outputs[0] != NONE || op->kind == OP_HEAD_VALUES_BACKWARD;
+    for (int32_t slot = 0; op_is_chunked_head(op->kind) && slot < OP_MAX_OUTPUTS; slot++) {
+        OperandSize size = description->outputs[slot].size;
+        matmuls += op->outputs[slot] != NONE && (size == DIM_WIDTH || size == DIM_TABLE);
+    }
+    return description->flops(&op->attributes, length) * matmuls;
 }
 
 // Attributes are listed, because a struct's padding would make its bytes differ. The padding token
 // is left out: it changes only a gradient, and a run may have taken it from a tokenizer. The inputs
-// imply `separate_qkv`, only devices set `first_token`, and only the planner `total_width`.
+// imply `separate_qkv` and `scores`, only devices set `first_token`, and only the planner
+// `total_width`.
 // Whatever is added here may count only in ops that use it.
 static uint64_t hash_op(const Op *op, uint64_t hash) {
     const OpAttributes *a = &op->attributes;
@@ -81,7 +84,8 @@ static uint64_t hash_op(const Op *op, uint64_t hash) {
 uint64_t graph_hash(const Graph *graph) {
     uint64_t hash = 0;
     for (int32_t i = 0; i < graph->ops.count; i++) {
-        if (graph->ops.items[i].kind != OP_HEAD_LOGITS)
+        OpKind kind = graph->ops.items[i].kind;
+        if (kind != OP_HEAD_LOGITS && kind != OP_HEAD_VALUES)
             hash = hash_op(&graph->ops.items[i], hash);
     }
     for (int32_t i = 0; i < graph->parameters.count; i++)

@@ -16,6 +16,7 @@ typedef enum {
 
 // The names of the outputs that a language model declares. Training minimises the loss.
 #define OUTPUT_LOSS "loss"
+#define OUTPUT_VALUES "values"
 #define OUTPUT_LOGITS "logits"
 
 typedef struct {

@@ -22,7 +22,7 @@ static double flops_attention_backward(const OpAttributes *attributes, int64_t l
     return 2.5 * flops_attention(attributes, length);
 }
 
-// One matmul makes the loss, and one more each gradient.
+// One matmul makes the logits, and one more each gradient.
 static double flops_head(const OpAttributes *attributes, int64_t length) {
     (void)length;
     return 2.0 * (double)attributes->width * (double)attributes->vocabulary;
@@ -62,6 +62,7 @@ static const char *fault_of_attention(const OpAttributes *attributes) {
 #define SAVED(text, ...)     {.name = (text), .form = OPERAND_SAVED, .size = __VA_ARGS__}
 #define PARAMETER(text, ...) {.name = (text), .form = OPERAND_PARAMETER, .size = __VA_ARGS__}
 #define GRADIENT(text, elements) {(text), OPERAND_GRADIENT, (elements), PRESENT_MAYBE}
+#define SUMS(text) {(text), OPERAND_SUM, DIM_LOSS_SUMS, PRESENT_ALWAYS}
 
 #define IN(slot) {FROM_INPUT, slot}
 #define OUT(slot) {FROM_OUTPUT, slot}
@@ -172,7 +173,7 @@ static const OpDescription descriptions[] = {
         .name = "head_loss", .flops = flops_head, .makes_gradients = true,
         .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE),
                    PARAMETER("chosen", DIM_CHOSEN)},
-        .outputs = {{"loss", OPERAND_SUM, DIM_TWO, PRESENT_ALWAYS},
+        .outputs = {SUMS("loss"),
                     ROWS("dx", DIM_WIDTH, PRESENT_MAYBE), GRADIENT("dweight", DIM_TABLE),
                     GRADIENT("dchosen", DIM_CHOSEN)}},
     [OP_HEAD_LOGITS] = {
@@ -195,6 +196,23 @@ static const OpDescription descriptions[] = {
         .name = "dropout", .in_place = {true, 0, 0},
         .inputs = {ROWS("x", DIM_WIDTH)}, .outputs = {ROWS("kept", DIM_WIDTH)},
         .backward = {{OP_DROPOUT, {D_OUT(0)}, 1, {0}}}},
+
+    [OP_HEAD_VALUES] = {
+        .name = "head_values", .flops = flops_head,
+        .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE),
+                   PARAMETER("chosen", DIM_CHOSEN)},
+        .outputs = {FP32("values", DIM_ONE)},
+        .backward = {{OP_HEAD_VALUES_BACKWARD, {D_OUT(0), IN(0), IN(1), IN(2)}, 3, {0, 1, 2}}}},
+    [OP_HEAD_VALUES_BACKWARD] = {
+        .name = "head_values_backward", .flops = flops_head,
+        .inputs = {FP32("dvalues", DIM_ONE), ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE),
+                   PARAMETER("chosen", DIM_CHOSEN)},
+        .outputs = {ROWS("dx", DIM_WIDTH, PRESENT_MAYBE), GRADIENT("dweight", DIM_TABLE),
+                    GRADIENT("dchosen", DIM_CHOSEN)}},
+    [OP_PAIR_LOSS] = {
+        .name = "pair_loss", .makes_gradients = true,
+        .inputs = {FP32("values", DIM_ONE)},
+        .outputs = {SUMS("loss"), FP32("dvalues", DIM_ONE, PRESENT_MAYBE)}},
 };
 // clang-format on
 
@@ -208,7 +226,9 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
     int64_t width = attributes->width, head = attributes->head_size;
     bool separate = attributes->separate_qkv;
     const int64_t sizes[] = {
+        [DIM_ONE] = 1,
         [DIM_TWO] = 2,
+        [DIM_LOSS_SUMS] = LOSS_SUM_COUNT,
         [DIM_WIDTH] = width,
         [DIM_TWO_WIDTHS] = 2 * width,
         [DIM_OUT_WIDTH] = attributes->out_width,

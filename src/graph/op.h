@@ -34,18 +34,29 @@ typedef enum {
     // gradients. A device lays out log_sums as it likes.
     OP_ATTENTION,
     OP_ATTENTION_BACKWARD,
-    // It adds each target's terms to the two sums of `loss`; see LossSum. The gradients are those
+    // It adds each target's terms to the sums of `loss`; see LossSum. The gradients are those
     // of the total times StepSettings.gradient_scale.
     OP_HEAD_LOSS,
     OP_HEAD_LOGITS, // those of the micro-batch's last slot alone
     OP_ADD,         // a (or zeros), plus scale·b in the columns from `column` on
     OP_SCALE,       // scale·(`out_width` of x's columns, from `column` on)
     OP_DROPOUT,     // its own backward op
+    // Each target's log-probability, or with `scores` its logit, and 0 where there is no target.
+    OP_HEAD_VALUES,
+    OP_HEAD_VALUES_BACKWARD,
+    // As OP_HEAD_LOSS, with the term -log sigmoid(scale·(margin - reference)) for each pair.
+    OP_PAIR_LOSS,
     OP_KIND_COUNT
 } OpKind;
 
-// The total is the cross entropy plus StepSettings.z_loss times the logits' squared log-sum-exp.
-typedef enum { LOSS_TOTAL, LOSS_CROSS_ENTROPY, LOSS_SUM_COUNT } LossSum;
+typedef enum {
+    // Each target's weight times: its cross entropy, plus StepSettings.z_loss times the logits'
+    // squared log-sum-exp.
+    LOSS_TOTAL,
+    LOSS_CROSS_ENTROPY,
+    LOSS_CORRECT, // counts the targets with the greatest logit, or the pairs above their reference
+    LOSS_SUM_COUNT
+} LossSum;
 
 typedef enum { NORM_LAYER, NORM_RMS } NormKind;
 
@@ -71,13 +82,14 @@ typedef struct {
     bool inputs_first; // linear: the weight is [in, out] (GPT-2), not [out, in]
     bool fp32;         // add, scale: all operands are fp32
     bool separate_qkv; // attention: q, k and v are three tensors
+    bool scores;       // head's values: they are logits, without the softmax
     NormKind norm;
     float epsilon;
     ActivationKind activation;
     int32_t heads, kv_heads, head_size;
     int32_t window; // a query sees this many keys, itself included; 0 for all
     Rope rope;
-    float scale; // of attention scores; of add and scale
+    float scale; // of attention scores; of add and scale; of a pair's margin
     int64_t column;
     int64_t total_width; // linear: that of the tensor that it adds to, or 0
     float dropout;       // the probability of dropping an element of x, or an attention weight
@@ -106,7 +118,9 @@ typedef enum {
 // An operand's elements, in terms of its op's attributes.
 typedef enum {
     DIM_NONE,
+    DIM_ONE,
     DIM_TWO,
+    DIM_LOSS_SUMS,
     DIM_WIDTH,
     DIM_TWO_WIDTHS,
     DIM_OUT_WIDTH,
@@ -167,8 +181,8 @@ typedef struct {
     // Says what is wrong with attributes that kernels cannot follow, or gives NULL. May be NULL.
     const char *(*find_fault)(const OpAttributes *attributes);
     // A token's FLOPs in matmuls, in rows of `length`; NULL for none. Only needed work counts
-    // (attention's causal half). With `makes_gradients`, each output that is present costs this,
-    // but for the gradient of chosen rows.
+    // (attention's causal half). In the head, each gradient that is present costs this again,
+    // but for that of chosen rows.
     double (*flops)(const OpAttributes *attributes, int64_t length);
     BackwardRule backward[OP_MAX_BACKWARD];
     Addend addend;
@@ -183,6 +197,11 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
 
 static inline bool operand_is_required(const OperandRule *rule, const OpAttributes *attributes) {
     return rule->presence == PRESENT_ALWAYS && operand_shape(rule, attributes).elements > 0;
+}
+
+// These work by chunks of targets, so that logits never exist whole.
+static inline bool op_is_chunked_head(OpKind kind) {
+    return kind == OP_HEAD_LOSS || kind == OP_HEAD_VALUES || kind == OP_HEAD_VALUES_BACKWARD;
 }
 
 // The width of a linear op's output, and of its backward ops' dy.

@@ -7,12 +7,14 @@ enum { NO_TARGET = -1 };
 
 // A slot is one input position. A micro-batch is rows × length of these. An example is a run of
 // slots whose positions count up from 0; it never crosses a row, and attends only to itself.
-// Padding is {0, NO_TARGET, 0, 0}.
+// Padding is all zeros, but for its target.
 typedef struct {
     int32_t token;
     int32_t target;   // the token to predict here, or NO_TARGET
     int32_t position; // within the example
     int32_t example;  // its place in the step's global batch, which keys its dropout masks
+    float weight;     // of its target in the loss
+    float reference;  // in a pair's first slot: the margin that the pair's own is compared with
 } Slot;
 
 typedef struct {
@@ -23,7 +25,7 @@ typedef struct {
 // The host sets these before each step.
 typedef struct {
     uint64_t dropout_key;     // random_key(seed, RANDOM_DROPOUT, step)
-    float gradient_scale;     // loss scale / the step's target count over all ranks
+    float gradient_scale;     // loss scale / what the step's loss is divided by
     float inverse_loss_scale; // 1 without loss scaling
     float clip;               // greatest gradient norm; 0 for none
     float z_loss;             // the weight of each target's squared log-sum-exp in the loss

@@ -210,7 +210,40 @@ int32_t layer_fused_linear(Builder *builder, const char *name, int32_t x, const 
     return y;
 }
 
+// A pair's loss is made from its targets' values. Any other is made by the head itself.
+static void add_loss(Builder *builder, OpAttributes shape, int32_t x, int32_t weight,
+                     int32_t chosen) {
+    const Tuning *tuning = builder->tuning;
+    bool pairs = objective_sides(tuning->objective) == 2;
+    int32_t loss = pairs ? NONE : BUILD_OP(builder, OP_HEAD_LOSS, shape, x, weight, chosen);
+    shape.scores = tuning->objective == OBJECTIVE_REWARD;
+    int32_t values = BUILD_OP(builder, OP_HEAD_VALUES, shape, x, weight, chosen);
+    if (pairs) {
+        OpAttributes margin = {.scale = shape.scores ? 1 : (float)tuning->beta};
+        loss = BUILD_OP(builder, OP_PAIR_LOSS, margin, values);
+    }
+    builder_output(builder, OUTPUT_LOSS, loss);
+    builder_output(builder, OUTPUT_VALUES, values);
+}
+
+// Its rows are classes, not tokens, so the graph's only table is the embedding's.
+static void score_head(Builder *builder, int32_t x, float init_std) {
+    const Tuning *tuning = builder->tuning;
+    OpAttributes shape = {.width = builder_width(builder, x),
+                          .vocabulary =
+                              tuning->objective == OBJECTIVE_REWARD ? 1 : tuning->classes};
+    builder->graph->tables[TABLE_HEAD] = builder->graph->tables[TABLE_EMBEDDING];
+    builder_enter(builder, MODULE_PLAIN, "score");
+    add_loss(builder, shape, x, layer_matrix(builder, shape.vocabulary, shape.width, init_std),
+             NONE);
+    builder_leave(builder);
+}
+
 void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std, bool tied) {
+    if (objective_scores(builder->tuning->objective)) {
+        score_head(builder, x, init_std);
+        return;
+    }
     OpAttributes shape = {.width = builder_width(builder, x), .vocabulary = vocabulary};
     TokenTable *table = &builder->graph->tables[TABLE_HEAD];
     builder_enter(builder, MODULE_TABLE, "lm_head");
@@ -221,7 +254,7 @@ void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std,
     shape = with_chosen_ids(shape, table);
     int32_t weight = tensor_of(builder, table->parameter);
     int32_t chosen = tensor_of(builder, table->chosen);
-    builder_output(builder, OUTPUT_LOSS, BUILD_OP(builder, OP_HEAD_LOSS, shape, x, weight, chosen));
+    add_loss(builder, shape, x, weight, chosen);
     builder_output(builder, OUTPUT_LOGITS,
                    BUILD_OP(builder, OP_HEAD_LOGITS, shape, x, weight, chosen));
     builder_leave(builder);

@@ -45,6 +45,7 @@ enum { MAX_PROJECTIONS = 3 };
 int32_t layer_fused_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
                            int32_t count, Linear linear);
 
-// Adds "lm_head", and declares the graph's outputs: the loss and the logits. A `tied` head reads
+// Adds "lm_head", or "score" if the tuning's objective scores, and declares the graph's outputs:
+// that objective's loss, the targets' values and, without scores, the logits. A `tied` head reads
 // the embedding's table.
 void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std, bool tied);

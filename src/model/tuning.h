@@ -18,6 +18,7 @@ typedef struct Tuning {
     TokenRows rows;      // only with adapters
     Objective objective;
     int32_t classes; // the outputs of a head that scores; 1 for a reward
+    double beta;     // DPO's
 } Tuning;
 
 bool tuning_freezes(const Tuning *tuning, const char *parameter);

@@ -293,6 +293,7 @@ Tuning options_tuning(const Options *options) {
         .targets = options->lora_targets,
         .rows = options->token_rows,
         .objective = (Objective)options->objective,
+        .beta = options->dpo_beta,
     };
 }
 

@@ -17,7 +17,7 @@ const char *memory_kind_name(MemoryKind kind) {
 const char *program_name(ProgramKind kind) {
     static const char *const names[] = {
         "only micro-batch", "first micro-batch", "middle micro-batch", "last micro-batch",
-        "update",           "evaluation"};
+        "update",           "evaluation",        "prediction",         "prediction with dropout"};
     _Static_assert(COUNT_OF(names) == PROGRAM_KIND_COUNT, "every program has a name");
     return names[kind];
 }

@@ -86,19 +86,32 @@ static Status select_output(Plan *plan, const char *name, Graph **part, Error *e
     return STATUS_OK;
 }
 
-Status derive_graphs(Plan *plan, Error *error) {
-    Graph *evaluation = NULL;
-    TRY(select_output(plan, plan->options.output, &evaluation, error));
-    plan->output = graph_find(evaluation, TENSOR_OUTPUT, plan->options.output);
-    for (int32_t i = 0; i < evaluation->ops.count; i++)
-        evaluation->ops.items[i].attributes.dropout = 0;
+static Status derive_forward_graph(Plan *plan, ProgramKind kind, Error *error) {
+    Graph *graph = NULL;
+    TRY(select_output(plan, kind == PROGRAM_EVALUATE ? OUTPUT_LOSS : plan->options.prediction,
+                      &graph, error));
+    for (int32_t i = 0; kind != PROGRAM_REHEARSE && i < graph->ops.count; i++)
+        graph->ops.items[i].attributes.dropout = 0;
+    plan->programs[kind].graph = graph;
+    return STATUS_OK;
+}
 
-    Graph *training = evaluation; // the programs of a step stay empty unless the plan trains
+// A program that stays empty borrows the graph of one that does not.
+Status derive_graphs(Plan *plan, Error *error) {
+    const char *prediction = plan->options.prediction;
+    plan->prediction = prediction ? graph_find(&plan->model, TENSOR_OUTPUT, prediction) : NONE;
+    for (ProgramKind kind = PROGRAM_EVALUATE; kind < PROGRAM_KIND_COUNT; kind++)
+        if (plan_has_forward_program(plan, kind))
+            TRY(derive_forward_graph(plan, kind, error));
+    const Graph *other = plan->programs[prediction ? PROGRAM_PREDICT : PROGRAM_EVALUATE].graph;
     if (plan->options.training) {
+        Graph *training = NULL;
         TRY(select_output(plan, OUTPUT_LOSS, &training, error));
         TRY(add_backward_pass(&plan->pool, training, error));
+        other = training;
     }
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++)
-        plan->programs[kind].graph = kind == PROGRAM_EVALUATE ? evaluation : training;
+        if (!plan->programs[kind].graph)
+            plan->programs[kind].graph = other;
     return STATUS_OK;
 }

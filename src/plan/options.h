@@ -28,11 +28,13 @@ typedef enum {
 
 // The strings are borrowed, and must outlive the plan.
 typedef struct {
-    bool training;      // false: the evaluation program alone, and no state but the weights
-    const char *output; // the graph's output that evaluation computes, such as OUTPUT_LOSS
-    int32_t length;     // most positions in a row
-    int64_t batch_rows; // most rows in a step, over all ranks
-    bool unpacked;      // rows may be far shorter than `length`
+    // Without `training` there is no state but the weights, and one program: that which predicts,
+    // if there is a `prediction`, and otherwise that which evaluates.
+    bool training;
+    const char *prediction; // one of the graph's outputs that is no sum, or NULL
+    int32_t length;         // most positions in a row
+    int64_t batch_rows;     // most rows in a step, over all ranks
+    bool unpacked;          // rows may be far shorter than `length`
     int32_t ranks;
     int32_t shard_group; // divides `ranks`
     Sharding sharding;

@@ -51,7 +51,7 @@ static void count_runs(Plan *plan, bool estimate) {
     bool last_differs = options->ranks > plan->shards || options->sharding == SHARDING_OPTIMIZER;
     programs[PROGRAM_UPDATE].runs = options->training;
     if (!options->training) {
-        programs[PROGRAM_EVALUATE].runs = count;
+        programs[options->prediction ? PROGRAM_PREDICT : PROGRAM_EVALUATE].runs = count;
     } else if (count == 1) {
         programs[PROGRAM_ONLY].runs = 1;
     } else if (estimate && !last_differs) {
@@ -63,9 +63,25 @@ static void count_runs(Plan *plan, bool estimate) {
     }
 }
 
-// Besides its full steps, a training run may take shorter ones, and evaluate.
+static bool has_dropout(const Graph *graph) {
+    for (int32_t i = 0; i < graph->ops.count; i++)
+        if (graph->ops.items[i].attributes.dropout > 0)
+            return true;
+    return false;
+}
+
+bool plan_has_forward_program(const Plan *plan, ProgramKind kind) {
+    const PlanOptions *options = &plan->options;
+    if (kind == PROGRAM_EVALUATE)
+        return options->training || !options->prediction;
+    return options->prediction &&
+           (kind == PROGRAM_PREDICT || (options->training && has_dropout(&plan->model)));
+}
+
+// Besides its full steps, a training run may take shorter ones.
 static bool may_run(const Plan *plan, ProgramKind kind) {
-    return plan->options.training && (plan->micro_batches > 1 || kind == PROGRAM_EVALUATE);
+    return kind >= PROGRAM_EVALUATE ? plan_has_forward_program(plan, kind)
+                                    : plan->options.training && plan->micro_batches > 1;
 }
 
 static Status build(bool estimate, Plan *plan, Error *error) {

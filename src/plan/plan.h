@@ -150,7 +150,9 @@ typedef enum {
     PROGRAM_MIDDLE,
     PROGRAM_LAST,
     PROGRAM_UPDATE,
-    PROGRAM_EVALUATE,
+    PROGRAM_EVALUATE, // this and those after it are forward passes alone
+    PROGRAM_PREDICT,
+    PROGRAM_REHEARSE, // predicts with a step's dropout, where the model has any
     PROGRAM_KIND_COUNT
 } ProgramKind;
 
@@ -188,8 +190,8 @@ typedef struct {
     ParameterGroupPlace *places; // by parameter group
     ARRAY(Round) rounds;
     ARRAY(Buffer) buffers;
-    Operand *ports; // by the model's tensor: where an input or an output lies; otherwise absent
-    int32_t output; // the tensor that evaluation computes
+    Operand *ports;     // by the model's tensor: where an input or an output lies; otherwise absent
+    int32_t prediction; // the tensor that the options name, or NONE
     // Ops read `batch` (Slots), and they and the update `settings` (StepSettings), without listing
     // them. `loss` has an ExactSum for each LossSum, `squares` is one, and `scratch` is the
     // collectives'.
@@ -218,6 +220,9 @@ uint64_t plan_hash(const Plan *plan);
 
 // Gives the program for one of a step's micro-batches, which are counted from 0.
 ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches);
+
+// Says whether the plan has one of the programs that are forward passes alone.
+bool plan_has_forward_program(const Plan *plan, ProgramKind kind);
 
 // Gives where an operand begins in its space, on the ranks that hold this shard.
 static inline int64_t plan_operand_offset(const Plan *plan, Operand operand, int32_t shard) {

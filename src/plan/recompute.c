@@ -122,7 +122,7 @@ Status order_ops(Pass *pass, Error *error) {
     const Graph *graph = program->graph;
     Listing listing = {pass, graph, .needed = POOL_NEW(&pass->pool, bool, graph->tensors.count)};
     TRY(POOL_STATUS(&pass->pool, error));
-    if (pass->kind != PROGRAM_EVALUATE) {
+    if (pass->kind < PROGRAM_EVALUATE) {
         TRY(find_regions(&listing, error));
         prepend_backward_pass(&listing);
     }

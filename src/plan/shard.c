@@ -229,8 +229,7 @@ Status gather_weights_and_reduce_gradients(Pass *pass, Error *error) {
             bind_parameters(&sharder, &program->items[at], at);
     }
     reduce_gradients(&sharder, ops_until_next, has_muon_unit);
-    if (pass->kind == PROGRAM_EVALUATE && plan->options.ranks > 1 &&
-        graph->tensors.items[plan->output].shape.type == ELEMENT_SUM)
+    if (pass->kind == PROGRAM_EVALUATE && plan->options.ranks > 1)
         insert_later(pass, program->count, AFTER_REDUCING, new_join(plan->loss, GROUP_WORLD));
     return STATUS_OK;
 }

@@ -1,4 +1,5 @@
 // Sets up a rank's memory for a plan, and runs steps and evaluations on it.
+#include "plan/explain.h"
 #include "runtime/internal.h"
 
 // Gives an upper bound on the instructions in a step or an evaluation.
@@ -109,11 +110,11 @@ static void download(Runtime *runtime, void *host, Operand operand) {
     device->download(device, host, runtime_address(runtime, operand), operand.bytes);
 }
 
-static Status finish_with_loss(Runtime *runtime, StepResult *result, Error *error) {
-    ExactSum sums[LOSS_SUM_COUNT] = {{{0}}};
-    download(runtime, sums, runtime->setup.plan->loss);
-    result->loss_sum = exact_sum_value(&sums[LOSS_TOTAL]);
-    result->cross_entropy_sum = exact_sum_value(&sums[LOSS_CROSS_ENTROPY]);
+static Status finish_with_loss(Runtime *runtime, double sums[LOSS_SUM_COUNT], Error *error) {
+    ExactSum exact[LOSS_SUM_COUNT] = {{{0}}};
+    download(runtime, exact, runtime->setup.plan->loss);
+    for (LossSum sum = 0; sum < LOSS_SUM_COUNT; sum++)
+        sums[sum] = exact_sum_value(&exact[sum]);
     return runtime->setup.device->finish(runtime->setup.device, error);
 }
 
@@ -122,24 +123,31 @@ Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error) {
     Clipping clipping = {0};
     download(runtime, &clipping, runtime->setup.plan->clipping);
     *result = (StepResult){.gradient_norm = clipping.gradient_norm, .skipped = clipping.skip};
-    return finish_with_loss(runtime, result, error);
+    return finish_with_loss(runtime, result->sums, error);
 }
 
-Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error) {
-    runtime_begin_step(runtime, &(StepSettings){0});
-    TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
-    StepResult result;
-    TRY(finish_with_loss(runtime, &result, error));
-    *loss_sum = result.cross_entropy_sum;
-    return STATUS_OK;
+static Status run_forward_pass(Runtime *runtime, ProgramKind kind, const Batch *batch,
+                               uint64_t dropout_key, Error *error) {
+    if (runtime->setup.plan->programs[kind].count == 0)
+        return FAIL(error, STATUS_FAILED, "the plan has no %s", program_name(kind));
+    runtime_begin_step(runtime, &(StepSettings){.dropout_key = dropout_key});
+    return run_micro_batch(runtime, kind, batch, error);
 }
 
-Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error *error) {
+Status runtime_evaluate(Runtime *runtime, const Batch *batch, double sums[LOSS_SUM_COUNT],
+                        Error *error) {
+    TRY(run_forward_pass(runtime, PROGRAM_EVALUATE, batch, 0, error));
+    return finish_with_loss(runtime, sums, error);
+}
+
+Status runtime_predict(Runtime *runtime, const Batch *batch, const StepSettings *step, void *output,
+                       Error *error) {
     const Plan *plan = runtime->setup.plan;
-    runtime_begin_step(runtime, &(StepSettings){0});
-    TRY(run_micro_batch(runtime, PROGRAM_EVALUATE, batch, error));
-    Operand used = plan->ports[plan->output];
-    used.bytes = tensor_bytes(plan->model.tensors.items[plan->output].shape,
+    bool rehearses = step && plan->programs[PROGRAM_REHEARSE].count > 0;
+    TRY(run_forward_pass(runtime, rehearses ? PROGRAM_REHEARSE : PROGRAM_PREDICT, batch,
+                         rehearses ? step->dropout_key : 0, error));
+    Operand used = plan->ports[plan->prediction];
+    used.bytes = tensor_bytes(plan->model.tensors.items[plan->prediction].shape,
                               plan->options.precision, (int64_t)batch->rows * batch->length);
     download(runtime, output, used);
     return runtime->setup.device->finish(runtime->setup.device, error);

@@ -30,21 +30,21 @@ Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_
                            const Batch *batch, Error *error);
 
 typedef struct {
-    double loss_sum;          // over all ranks' targets
-    double cross_entropy_sum; // the same without the z-loss
+    double sums[LOSS_SUM_COUNT]; // over all ranks
     double gradient_norm;
     bool skipped;
 } StepResult;
 
 Status runtime_end_step(Runtime *runtime, StepResult *result, Error *error);
 
-// Runs one forward pass without dropout or z-loss, between steps. The sum is over all ranks'
-// targets.
-Status runtime_evaluate(Runtime *runtime, const Batch *batch, double *loss_sum, Error *error);
+// Runs one forward pass without dropout or z-loss, between steps. The sums are over all ranks.
+Status runtime_evaluate(Runtime *runtime, const Batch *batch, double sums[LOSS_SUM_COUNT],
+                        Error *error);
 
-// Replaces runtime_evaluate where PlanOptions.output is not a sum, and gives this rank's value of
-// that output. For OUTPUT_LOGITS, that is the floats of the token after the last slot.
-Status runtime_predict(Runtime *runtime, const Batch *batch, void *output, Error *error);
+// Runs one forward pass between steps, and gives this rank's value of PlanOptions.prediction. It
+// has the dropout masks of the step with these settings, or with NULL no dropout.
+Status runtime_predict(Runtime *runtime, const Batch *batch, const StepSettings *step, void *output,
+                       Error *error);
 
 // Sets one of the graph's declared inputs for the micro-batches that follow, which have at most
 // `tokens` slots. The functions that take a Batch set the batch themselves.

@@ -22,7 +22,6 @@ static Text print_large(int32_t ranks) {
     assert_ok(model_build(&source, 0, (Tuning){0}, &graph, &facts, &error));
     PlanOptions options = {
         .training = true,
-        .output = OUTPUT_LOSS,
         .length = 8,
         .batch_rows = ranks,
         .ranks = ranks,

@@ -23,7 +23,7 @@ static Loader *create(Dataset *dataset, LoaderOptions options) {
 
 // Returns how many real rows the batch has.
 static int32_t check_batch(Batch batch, int32_t row_length, int32_t targets, Seen *seen) {
-    const Slot padding = {0, NO_TARGET, 0, 0};
+    const Slot padding = {.target = NO_TARGET};
     if (batch.slots[0].target == NO_TARGET) {
         assert_int_equal(batch.rows * batch.length, 1);
         assert_memory_equal(batch.slots, &padding, sizeof padding);
@@ -40,7 +40,7 @@ static int32_t check_batch(Batch batch, int32_t row_length, int32_t targets, See
         seen->targets += length;
         longest = size_max(longest, length);
         for (int32_t i = 0; i < batch.length; i++) {
-            Slot real = {first + i, first + i + 1, i, slots[0].example};
+            Slot real = {first + i, first + i + 1, i, slots[0].example, 1, 0};
             assert_memory_equal(&slots[i], i < length ? &real : &padding, sizeof real);
         }
     }

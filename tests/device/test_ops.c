@@ -195,6 +195,30 @@ static void the_head_matches_across_chunks(void **state) {
     check_both_ways(state, wide, 1);
 }
 
+static void values_and_scores_match(void **state) {
+    static const int32_t ids[] = {0, 3, 4, 20};
+    for (OpKind kind = OP_HEAD_VALUES; kind <= OP_HEAD_VALUES_BACKWARD; kind++) {
+        OpAttributes head = {.width = 19, .vocabulary = 803};
+        check_both_ways(state, packed(kind, 2, 17, head), 3);
+        check_both_ways(state, (OpCase){kind, head, 2, 17, .layout = LAYOUT_EMPTY}, 2);
+        head = (OpAttributes){.width = 9, .vocabulary = 21, .chosen_ids = ids, .chosen_count = 4};
+        check_both_ways(state, packed(kind, 2, 800, head), 2);
+        for (int64_t classes = 1; classes < 40; classes += 19) {
+            head = (OpAttributes){.width = 16, .vocabulary = classes, .scores = true};
+            check_both_ways(state, packed(kind, 2, classes == 1 ? 300 : 17, head), 2);
+        }
+    }
+}
+
+static void the_loss_of_pairs_matches(void **state) {
+    OpCase op = packed(OP_PAIR_LOSS, 3, 200, (OpAttributes){.scale = 0.3F});
+    check_both_ways(state, op, 3);
+    op.layout = LAYOUT_SHORT;
+    check_both_ways(state, op, 3);
+    op.layout = LAYOUT_EMPTY;
+    check_both_ways(state, op, 1);
+}
+
 static void adding_and_scaling_match(void **state) {
     for (int fp32 = 0; fp32 < 2; fp32++) {
         OpAttributes add = {45, 19, .fp32 = fp32, .scale = -1.7F, .column = 7};
@@ -307,7 +331,7 @@ static void no_op_swallows_a_nan(void **state) {
     for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
         OpCase op = whole(kind, 1, kind == OP_HEAD_LOGITS ? 1 : 9, attributes);
         op.poisoned = true;
-        op.attributes.vocabulary = kind == OP_HEAD_LOSS ? 30 : 1;
+        op.attributes.vocabulary = op_is_chunked_head(kind) ? 30 : 1;
         ActivationKind last = kind == OP_ACTIVATION ? ACTIVATION_SILU : 0;
         for (; op.attributes.activation <= last; op.attributes.activation++)
             check_op(all->rigs, all->count, op);
@@ -333,6 +357,8 @@ int main(void) {
         cmocka_unit_test(attention_matches_at_the_sizes_of_a_fused_kernel),
         cmocka_unit_test(the_head_matches),
         cmocka_unit_test(the_head_matches_across_chunks),
+        cmocka_unit_test(values_and_scores_match),
+        cmocka_unit_test(the_loss_of_pairs_matches),
         cmocka_unit_test(adding_and_scaling_match),
         cmocka_unit_test(dropout_matches_and_copies_at_rate_zero),
         cmocka_unit_test(ops_match_at_even_sizes),

@@ -69,13 +69,18 @@ static const struct {
                                 ROWS("y", 24), FP32("log_sums", 6)},
                                {ROWS("dq", 24), ROWS("dk", 12), ROWS("dv", 12)}},
     [OP_HEAD_LOSS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
-                      {{"loss", {2, ELEMENT_SUM, false}, false}, MAYBE_ROWS("dx", 7),
+                      {{"loss", {3, ELEMENT_SUM, false}, false}, MAYBE_ROWS("dx", 7),
                        GRADIENT("dweight", 77)}},
     [OP_HEAD_LOGITS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
                         {{"logits", {11, ELEMENT_FP32, false}, false}}},
     [OP_ADD] = {{MAYBE_ROWS("a", 7), ROWS("b", 5)}, {ROWS("total", 7)}},
     [OP_SCALE] = {{ROWS("x", 7)}, {ROWS("scaled", 5)}},
     [OP_DROPOUT] = {{ROWS("x", 7)}, {ROWS("kept", 7)}},
+    [OP_HEAD_VALUES] = {{ROWS("x", 7), PARAMETER("weight", 77)}, {FP32("values", 1)}},
+    [OP_HEAD_VALUES_BACKWARD] = {{FP32("dvalues", 1), ROWS("x", 7), PARAMETER("weight", 77)},
+                                 {MAYBE_ROWS("dx", 7), GRADIENT("dweight", 77)}},
+    [OP_PAIR_LOSS] = {{FP32("values", 1)},
+                      {{"loss", {3, ELEMENT_SUM, false}, false}, MAYBE_FP32("dvalues", 1)}},
 };
 // clang-format on
 

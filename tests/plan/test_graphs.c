@@ -10,8 +10,8 @@ enum { LENGTH = 6, WIDTH = 4, MOST_ELEMENTS = 1 << 14 };
 
 static Error error;
 
-static const Slot SLOTS[LENGTH] = {{3, 5, 0, 0}, {5, 1, 1, 0}, {1, 7, 2, 0},
-                                   {7, 3, 3, 0}, {2, 9, 0, 1}, {9, 4, 1, 1}};
+static const Slot SLOTS[LENGTH] = {{3, 5, 0, 0, 1, 2}, {5, 1, 1, 0, 1, 0},  {1, 7, 2, 0, 1, 0},
+                                   {7, 3, 3, 0, 1, 0}, {2, 9, 0, 1, -1, 0}, {9, 4, 1, 1, -1, 0}};
 static const Batch BATCH = {1, LENGTH, SLOTS};
 
 typedef struct {
@@ -21,12 +21,12 @@ typedef struct {
     Runtime *runtime;
 } Bench;
 
-static PlanOptions options_for(bool training, const char *output) {
+static PlanOptions options_for(bool training, const char *prediction) {
     PlanOptions options = toy_options(1);
     options.length = LENGTH;
     options.optimizer = OPTIMIZER_SGD;
     options.training = training;
-    options.output = output;
+    options.prediction = prediction;
     return options;
 }
 
@@ -83,7 +83,7 @@ static double training_loss(Bench *bench) {
     runtime_begin_step(bench->runtime, &settings);
     assert_ok(runtime_micro_batch(bench->runtime, 0, 1, &BATCH, &error));
     assert_ok(runtime_end_step(bench->runtime, &result, &error));
-    return result.loss_sum;
+    return result.sums[LOSS_TOTAL];
 }
 
 // A loss of about 25 is rounded by a few 1e-6, which a step of 0.01 turns into a few 1e-4 of slope.
@@ -115,9 +115,10 @@ static void the_gradients_of_random_dags_match_finite_differences(void **state) 
         Dice dice = {seed, 0};
         ToyShape shape = toy_draw_shape(&dice);
         shape.wiring |= 1;
+        shape.beta = 1;
         Bench bench = {0};
         assert_ok(toy_build(&shape, &bench.graph, &error));
-        start(&bench, options_for(true, OUTPUT_LOSS));
+        start(&bench, options_for(true, NULL));
         for (int32_t i = 0; i < bench.graph.parameter_groups.count; i++)
             set_parameters(&bench, i, 0);
         for (int32_t i = 0; i < bench.graph.parameter_groups.count; i++) {
@@ -195,8 +196,8 @@ static void each_program_runs_only_the_ops_of_its_output(void **state) {
     assert_ok(compile(&bench, options_for(true, OUTPUT_LOGITS)));
     assert_true(runs_op(&bench.plan, PROGRAM_ONLY, OP_HEAD_LOSS));
     assert_false(runs_op(&bench.plan, PROGRAM_ONLY, OP_HEAD_LOGITS));
-    assert_true(runs_op(&bench.plan, PROGRAM_EVALUATE, OP_HEAD_LOGITS));
-    assert_false(runs_op(&bench.plan, PROGRAM_EVALUATE, OP_HEAD_LOSS));
+    assert_true(runs_op(&bench.plan, PROGRAM_PREDICT, OP_HEAD_LOGITS));
+    assert_false(runs_op(&bench.plan, PROGRAM_PREDICT, OP_HEAD_LOSS));
     stop(&bench);
 }
 
@@ -209,7 +210,7 @@ static void an_adapter_adds_within_its_matmuls_unless_it_has_a_bias(void **state
         shape.adapter = true;
         shape.biases = biases;
         assert_ok(toy_build(&shape, &bench.graph, &error));
-        assert_ok(compile(&bench, options_for(true, OUTPUT_LOSS)));
+        assert_ok(compile(&bench, options_for(true, NULL)));
         assert_int_equal(runs_op(&bench.plan, PROGRAM_EVALUATE, OP_ADD), biases);
         assert_int_equal(runs_op(&bench.plan, PROGRAM_ONLY, OP_ADD), biases);
         assert_int_equal(runs_op(&bench.plan, PROGRAM_ONLY, OP_SCALE), biases);
@@ -241,7 +242,7 @@ static void an_input_outlasts_its_readers_and_an_output_reaches_the_host(void **
     assert_ok(runtime_write_input(bench.runtime, input, given, TOKENS, &error));
     for (int32_t repeat = 0; repeat < 2; repeat++) {
         float result[COUNT + 1] = {[COUNT] = -1};
-        assert_ok(runtime_predict(bench.runtime, &(Batch){1, TOKENS, SLOTS}, result, &error));
+        assert_ok(runtime_predict(bench.runtime, &(Batch){1, TOKENS, SLOTS}, NULL, result, &error));
         for (int32_t i = 0; i < COUNT; i++)
             assert_true(result[i] == fmaxf(0, 5 * given[i]));
         assert_true(result[COUNT] == -1);
@@ -281,9 +282,8 @@ static void a_gradient_that_would_be_lost_is_refused(void **state) {
     for (Fault fault = 0; fault <= THROUGH_BACKWARD_OP; fault++) {
         Bench bench = {0};
         build_with_fault(&bench.graph, fault);
-        assert_fails(compile(&bench, options_for(true, OUTPUT_LOSS)), STATUS_FAILED,
-                     messages[fault]);
-        assert_ok(compile(&bench, options_for(false, OUTPUT_LOSS)));
+        assert_fails(compile(&bench, options_for(true, NULL)), STATUS_FAILED, messages[fault]);
+        assert_ok(compile(&bench, options_for(false, NULL)));
         stop(&bench);
     }
 }

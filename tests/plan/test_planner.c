@@ -56,7 +56,7 @@ static void two_thousand_random_plans_verify_in_tight_arenas(void **state) {
         toy_draw_arithmetic(&dice, &options);
         toy_draw_schedule(&dice, &options);
         options.training = seed % 10 != 0;
-        options.output = seed % 10 < 2 && seed / 10 % 2 ? OUTPUT_LOGITS : OUTPUT_LOSS;
+        options.prediction = (const char *[]){NULL, OUTPUT_VALUES, OUTPUT_LOGITS}[seed % 3];
         Graph graph;
         Plan plan;
         Target target = toy_target(dice_between(&dice, 1, 3));

@@ -170,10 +170,10 @@ static void a_buffer_on_a_middle_ranks_shard_is_refused(void **state) {
 static void logits_that_the_head_did_not_write_are_refused(void **state) {
     PlanOptions options = toy_options(2);
     options.training = false;
-    options.output = OUTPUT_LOGITS;
+    options.prediction = OUTPUT_LOGITS;
     Fixture *fixture = compile_options(state, options);
-    fixture->plan.ports[fixture->plan.output].buffer = fixture->plan.batch.buffer;
-    expect_refusal(fixture, "what follows the evaluation", "needs logits, but finds batch");
+    fixture->plan.ports[fixture->plan.prediction].buffer = fixture->plan.batch.buffer;
+    expect_refusal(fixture, "what follows the prediction", "needs logits, but finds batch");
 }
 
 // On two ranks the four blocks make two rounds.

@@ -47,10 +47,14 @@ static void draw_slots(Trial *trial, Dice *dice) {
                 length = packed ? dice_between(dice, 1, longest) : op->length;
                 example++;
             }
-            Slot slot = {dice_between(dice, 0, last_token), NO_TARGET, position, example};
+            Slot slot = {dice_between(dice, 0, last_token), NO_TARGET, position, example, 1, 0};
+            if (packed) { // of either sign, and without a draw
+                slot.weight = (float)(example % 4) - 1.25F;
+                slot.reference = (float)(example % 3) - 0.75F;
+            }
             if (!packed || dice_between(dice, 0, 3) > 0)
                 slot.target = dice_between(dice, 0, last_token);
-            trial->slots[first + i] = i < used ? slot : (Slot){0, NO_TARGET, 0, 0};
+            trial->slots[first + i] = i < used ? slot : (Slot){.target = NO_TARGET};
         }
     }
 }
@@ -201,7 +205,8 @@ static double slack_of(const Rig *rig, const Trial *trial, const Buffer *output)
     bool on_gpu = text_starts_with(rig->name, "cuda");
     bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
                          (trial->op.kind == OP_ATTENTION && on_gpu) ||
-                         (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM);
+                         (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM) ||
+                         trial->op.kind == OP_HEAD_VALUES_BACKWARD;
     return 64 * rounding_of(TYPE_FP32) + (rounds_inside ? rounding_of(trial->type) : 0);
 }
 

@@ -289,24 +289,75 @@ static const double *head_row(const ReferenceOp *op, int64_t entry) {
     return entry_row(op, op->inputs[1], op->inputs[2], entry);
 }
 
-static void head_loss(const ReferenceOp *op, int64_t t) {
+// Adds the gradients of a target's value, times `dvalue`, to the three from `gradients` on.
+static void head_gradients(const ReferenceOp *op, int64_t t, double dvalue, double of_softmax,
+                           double *const *gradients) {
+    int64_t width = op->attributes.width;
+    const double *x = op->inputs[0] + t * width;
+    for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++) {
+        double dlogit = dvalue * ((entry == op->slots[t].target) -
+                                  of_softmax * exp(dot(x, head_row(op, entry), width)));
+        add_scaled(gradients[0] + t * width, dlogit, head_row(op, entry), width);
+        add_scaled(entry_row(op, gradients[1], gradients[2], entry), dlogit, x, width);
+    }
+}
+
+static void head(const ReferenceOp *op, int64_t t) {
     int64_t width = op->attributes.width, target = op->slots[t].target;
     if (target == NO_TARGET)
         return;
     const double *x = op->inputs[0] + t * width;
-    double total = 0;
-    for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++)
-        total += exp(dot(x, head_row(op, entry), width));
-    double z = log(total), entropy = z - dot(x, head_row(op, target), width);
-    op->outputs[0][LOSS_TOTAL] += entropy + op->settings.z_loss * z * z;
-    op->outputs[0][LOSS_CROSS_ENTROPY] += entropy;
+    double total = 0, wanted = dot(x, head_row(op, target), width);
+    bool is_best = true, scores = op->attributes.scores;
     for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++) {
-        double probability = exp(dot(x, head_row(op, entry), width)) / total;
-        double of_z_loss = 2 * op->settings.z_loss * z * probability;
-        double dlogit = op->settings.gradient_scale * (probability - (entry == target) + of_z_loss);
-        add_scaled(op->outputs[1] + t * width, dlogit, head_row(op, entry), width);
-        add_scaled(entry_row(op, op->outputs[2], op->outputs[3], entry), dlogit, x, width);
+        double logit = dot(x, head_row(op, entry), width);
+        total += exp(logit);
+        is_best &= logit <= wanted;
     }
+    double z = log(total), z_loss = op->settings.z_loss, weight = op->slots[t].weight;
+    if (op->kind == OP_HEAD_VALUES) {
+        op->outputs[0][t] = scores ? wanted : wanted - z;
+    } else if (op->kind == OP_HEAD_VALUES_BACKWARD) {
+        head_gradients(op, t, op->inputs[3][t], scores ? 0 : 1 / total, op->outputs);
+    } else {
+        op->outputs[0][LOSS_TOTAL] += weight * (z - wanted + z_loss * z * z);
+        op->outputs[0][LOSS_CROSS_ENTROPY] += z - wanted;
+        op->outputs[0][LOSS_CORRECT] += is_best;
+        head_gradients(op, t, -weight * op->settings.gradient_scale, (1 + 2 * z_loss * z) / total,
+                       op->outputs + 1);
+    }
+}
+
+static void head_backward(const ReferenceOp *op, int64_t t) {
+    ReferenceOp dvalues_last = *op;
+    for (int slot = 0; slot < 4; slot++)
+        dvalues_last.inputs[slot] = op->inputs[(slot + 1) % 4];
+    head(&dvalues_last, t);
+}
+
+// A pair is an example with a positive weight, and those with negative ones that follow it.
+static void pair_loss(const ReferenceOp *op, int64_t t) {
+    const Slot *slots = op->slots;
+    if (t > 0 && (slots[t].position > 0 || slots[t].weight < 0))
+        return;
+    int64_t end = t + 1, targets = 0;
+    while (end < op->tokens && (slots[end].position > 0 || slots[end].weight < 0))
+        end++;
+    double beta = op->attributes.scale, margin = -slots[t].reference;
+    for (int64_t i = t; i < end; i++) {
+        targets += slots[i].target != NO_TARGET;
+        margin += slots[i].target == NO_TARGET ? 0 : slots[i].weight * op->inputs[0][i];
+    }
+    if (targets == 0)
+        return;
+    double preferred = 1 / (1 + exp(-beta * margin));
+    op->outputs[0][LOSS_TOTAL] -= log(preferred);
+    op->outputs[0][LOSS_CROSS_ENTROPY] -= log(preferred);
+    op->outputs[0][LOSS_CORRECT] += margin > 0;
+    for (int64_t i = t; i < end; i++)
+        if (slots[i].target != NO_TARGET)
+            op->outputs[1][i] =
+                op->settings.gradient_scale * (preferred - 1) * beta * slots[i].weight;
 }
 
 static void head_logits(const ReferenceOp *op, int64_t t) {
@@ -356,11 +407,14 @@ void reference_run(const ReferenceOp *op) {
         [OP_ROPE_BACKWARD] = rope,
         [OP_ATTENTION] = attention,
         [OP_ATTENTION_BACKWARD] = attention,
-        [OP_HEAD_LOSS] = head_loss,
+        [OP_HEAD_LOSS] = head,
         [OP_HEAD_LOGITS] = head_logits,
         [OP_ADD] = add_or_scale,
         [OP_SCALE] = add_or_scale,
         [OP_DROPOUT] = dropout_alone,
+        [OP_HEAD_VALUES] = head,
+        [OP_HEAD_VALUES_BACKWARD] = head_backward,
+        [OP_PAIR_LOSS] = pair_loss,
     };
     for (int64_t t = 0; t < op->tokens; t++)
         for_token[op->kind](op, t);

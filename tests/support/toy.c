@@ -288,9 +288,15 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     builder_enter(builder, MODULE_TABLE, "head");
     table = shape->tied ? table : matrix(builder, shape->vocabulary, shape->width);
     chosen = shape->tied ? chosen : chosen_rows(builder, shape, &tables);
-    builder_output(builder, OUTPUT_LOSS, BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table, chosen));
     builder_output(builder, OUTPUT_LOGITS,
                    BUILD_OP(builder, OP_HEAD_LOGITS, tables, x, table, chosen));
+    tables.scores = shape->objective == OBJECTIVE_REWARD;
+    int32_t values = BUILD_OP(builder, OP_HEAD_VALUES, tables, x, table, chosen);
+    builder_output(builder, OUTPUT_VALUES, values);
+    builder_output(builder, OUTPUT_LOSS,
+                   objective_sides(shape->objective) == 2
+                       ? BUILD_OP(builder, OP_PAIR_LOSS, (OpAttributes){.scale = shape->beta}, values)
+                       : BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table, chosen));
     builder_leave(builder);
 
     TRY(builder_finish(builder));
@@ -334,12 +340,14 @@ ToyShape toy_draw_shape(Dice *dice) {
         shape.frozen = one_in(dice, 4) ? UINT32_MAX : dice_bits(dice);
     shape.wiring = one_in(dice, 4) ? 0 : dice_bits(dice);
     shape.chosen_rows = one_in(dice, 4);
+    shape.objective = (Objective)((shape.width + shape.hidden) % 4); // classes are like tokens
+    shape.beta = 0.05F; // a margin sums many targets, and their rounding
     return shape;
 }
 
 PlanOptions toy_options(int32_t ranks) {
     return (PlanOptions){.training = true,
-                         .output = OUTPUT_LOSS,
+                         .prediction = OUTPUT_VALUES,
                          .length = TOY_POSITIONS,
                          .batch_rows = ranks,
                          .ranks = ranks,

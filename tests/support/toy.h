@@ -1,6 +1,7 @@
 // Small models and plan options, drawn at random, for tests of the planner.
 #pragma once
 
+#include "graph/objective.h"
 #include "plan/plan.h"
 #include "support/check.h"
 
@@ -12,6 +13,8 @@ typedef struct {
     bool adapter;     // a low-rank branch beside each qkv matmul, so that gradients fan in
     bool chosen_rows; // they stand in for some of the head's, and of the embedding's, which is
                       // frozen
+    Objective objective;
+    float beta; // of a loss of pairs
     float dropout;
     uint32_t wiring; // seeds a random DAG of these parts; 0 gives a plain decoder
     uint32_t frozen; // freezes parameter group i if bit i % 32 is set, but never the last

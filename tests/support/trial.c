@@ -50,12 +50,15 @@ static void fill_row(const Trial *trial, int32_t step, int32_t row, Slot *slots)
     Dice dice = {trial->seed, (uint32_t)(step * MAX_ROWS + row + 1) << 12};
     int32_t used = dice_between(&dice, (length + 1) / 2, length);
     int32_t second = dice_between(&dice, 0, used - 1);
+    bool pairs = graph->ops.items[graph->ops.count - 1].kind == OP_PAIR_LOSS;
+    float second_weight = pairs && second > 0 ? -1 : 0.75F;
     for (int32_t at = 0; at < length; at++) {
         int32_t token = dice_between(&dice, 0, vocabulary - 1);
         int32_t target = dice_between(&dice, 0, vocabulary - 1);
-        slots[at] = at >= used    ? (Slot){0, NO_TARGET, 0, 0}
-                    : at < second ? (Slot){token, at % 3 ? target : NO_TARGET, at, 2 * row}
-                                  : (Slot){token, target, at - second, 2 * row + 1};
+        slots[at] = at >= used ? (Slot){.target = NO_TARGET}
+                    : at < second
+                        ? (Slot){token, at % 3 ? target : NO_TARGET, at, 2 * row, 1, 0.5F}
+                        : (Slot){token, target, at - second, 2 * row + 1, second_weight, 0};
     }
 }
 
@@ -72,8 +75,23 @@ static Batch fill_micro_batch(Trial *trial, int32_t step, int64_t rows, int32_t 
     }
     if (batch.rows)
         return batch;
-    trial->slots[0] = (Slot){0, NO_TARGET, 0, 0};
+    trial->slots[0] = (Slot){.target = NO_TARGET};
     return (Batch){1, 1, trial->slots};
+}
+
+// Only rank 0 has a row. Its predictions, without dropout and with it, count as part of the loss.
+static Status evaluate(Trial *trial, const StepSettings *step, Outcome *outcome, Error *error) {
+    Batch batch = fill_micro_batch(trial, TRIAL_STEPS, 1, 0);
+    double sums[LOSS_SUM_COUNT];
+    TRY(runtime_evaluate(trial->runtime, &batch, sums, error));
+    outcome->evaluation = sums[LOSS_CROSS_ENTROPY];
+    for (int drops = 0; drops < 2; drops++) {
+        float values[TOY_POSITIONS];
+        TRY(runtime_predict(trial->runtime, &batch, drops ? step : NULL, values, error));
+        for (int32_t at = 0; at < batch.length; at++)
+            outcome->evaluation += fabsf(values[at]);
+    }
+    return world_broadcast(trial->world, 0, &outcome->evaluation, sizeof(double), error);
 }
 
 static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *error) {
@@ -109,14 +127,13 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
     TRY(runtime_end_step(trial->runtime, &result, error));
     if (stalls && *stalls > earlier_stalls + 1)
         return FAIL(error, STATUS_FAILED, "the host waited in the middle of step %d", step + 1);
-    outcome->losses[step] = result.loss_sum;
+    outcome->losses[step] = result.sums[LOSS_TOTAL];
     outcome->norms[step] = result.gradient_norm;
     if (result.skipped)
         return FAIL(error, STATUS_FAILED, "step %d was not finite", step + 1);
     if (step > 0)
         return STATUS_OK;
-    Batch batch = fill_micro_batch(trial, TRIAL_STEPS, 1, 0);
-    return runtime_evaluate(trial->runtime, &batch, &outcome->evaluation, error);
+    return evaluate(trial, &settings, outcome, error);
 }
 
 // Takes each element from its last holder, so that a replica that strays is seen.

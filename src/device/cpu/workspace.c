@@ -92,6 +92,8 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
     case OP_ATTENTION_BACKWARD:
         return of_attention(attributes, rows, length, kind == OP_ATTENTION_BACKWARD);
     case OP_HEAD_LOSS:
+    case OP_HEAD_VALUES:
+    case OP_HEAD_VALUES_BACKWARD:
         return of_head(attributes, type, tokens);
     case OP_HEAD_LOGITS:
         return of_floats(0, panel_floats(type, 1, attributes->vocabulary, width));

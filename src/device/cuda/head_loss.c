@@ -5,6 +5,7 @@
 #include "device/cuda/kernels/kernels.h"
 #include "device/cuda/kernels/targets.h"
 #include "device/cuda/matmul.h"
+#include "device/ops/losses.h"
 
 static HeadChunk lay_out_chunk(const OpLaunch *launch, Matrix x, int64_t rows, bool is_first) {
     int64_t stride = cuda_logit_stride(&launch->attributes);
@@ -18,9 +19,9 @@ static HeadChunk lay_out_chunk(const OpLaunch *launch, Matrix x, int64_t rows, b
                        .is_first = is_first};
 }
 
-// `slots` has one for each of the chunk's rows. It leaves the chunk's dx in the workspace.
+// It leaves the chunk's dx in the workspace.
 static void run_chunk(CudaContext *context, const OpLaunch *launch, HeadChunk chunk,
-                      const Slot *slots) {
+                      ChunkTokens tokens) {
     // The last few vocabulary entries get matmuls of their own, so the others' suit tensor cores.
     int64_t vocabulary = launch->attributes.vocabulary;
     int64_t even = vocabulary / CUDA_SIDE_MULTIPLE * CUDA_SIDE_MULTIPLE;
@@ -35,7 +36,7 @@ static void run_chunk(CudaContext *context, const OpLaunch *launch, HeadChunk ch
         cuda_multiply(context, parts[i].logits);
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);)
         cuda_multiply(context, chosen_matmuls(launch, &chunk, run).logits);
-    cuda_cross_entropy(context->stream, launch, slots, chunk.count, chunk.logits.data);
+    cuda_cross_entropy(context->stream, launch, tokens, chunk.count, chunk.logits.data);
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);) {
         HeadMatmuls chosen = chosen_matmuls(launch, &chunk, run);
         cuda_multiply(context, chosen.dx);
@@ -57,7 +58,7 @@ static void run_all_tokens(CudaContext *context, const OpLaunch *launch) {
     for (int64_t first = 0; first < tokens && !cuda_failed(context); first += capacity) {
         int64_t rows = size_min(capacity, tokens - first);
         HeadChunk chunk = lay_out_chunk(launch, matrix_from(x, first, 0), rows, first == 0);
-        run_chunk(context, launch, chunk, launch->slots + first);
+        run_chunk(context, launch, chunk, (ChunkTokens){NULL, first});
         if (dx.data)
             cuda_cast(context->stream, matrix_from(dx, first, 0), chunk.dx, rows, width, false);
     }
@@ -88,7 +89,7 @@ static void run_targets(CudaContext *context, const OpLaunch *launch) {
     int32_t *numbers = (int32_t *)(workspace + at.numbers);
     cuda_number_targets(context->stream, launch, numbers);
     TargetRows targets = {
-        .numbers = numbers, .slots = (Slot *)(workspace + at.slots), .x = workspace + at.x};
+        .numbers = numbers, .listed = (int32_t *)(workspace + at.tokens), .x = workspace + at.x};
     while (targets.tokens.end < tokens && !cuda_failed(context)) {
         targets.count = next_targets(launch, capacity, &targets.tokens);
         targets.rows = rows_for(targets.count);
@@ -97,14 +98,15 @@ static void run_targets(CudaContext *context, const OpLaunch *launch) {
                           targets.rows, targets.tokens.begin == 0);
         targets.dx = chunk.dx.data;
         cuda_gather_targets(context->stream, launch, &targets);
-        run_chunk(context, launch, chunk, targets.slots);
-        if (launch->outputs[1])
+        run_chunk(context, launch, chunk, (ChunkTokens){targets.listed, 0});
+        if (launch->outputs[1] || launch->kind == OP_HEAD_VALUES)
             cuda_scatter_targets(context->stream, launch, &targets);
     }
 }
 
 // A chunk's capacity is a multiple of the step or all the tokens, so the rounded rows fit in it.
-void cuda_head_loss(CudaContext *context, const OpLaunch *launch) {
+void cuda_head_loss(CudaContext *context, const OpLaunch *given) {
+    const OpLaunch moved = head_launch(given), *launch = &moved;
     int64_t tokens = token_count(launch), targets = next_targets(launch, tokens, &(Range){0});
     if (rows_for(targets) < tokens)
         run_targets(context, launch);

@@ -62,6 +62,9 @@ static const struct {
     [OP_ATTENTION_BACKWARD] = {.composed = attention},
     [OP_HEAD_LOSS] = {.composed = cuda_head_loss},
     [OP_HEAD_LOGITS] = {.composed = head_logits},
+    [OP_HEAD_VALUES] = {.composed = cuda_head_loss},
+    [OP_HEAD_VALUES_BACKWARD] = {.composed = cuda_head_loss},
+    [OP_PAIR_LOSS] = {.kernel = cuda_pair_loss},
 };
 
 static void check_launch(CudaContext *context, const char *name) {

@@ -35,8 +35,8 @@ enum { CUDA_HEAD_ROW_STEP = 256 };
 
 // Byte offsets in the head's workspace, which starts with a chunk's logits and its dx, in fp32.
 typedef struct {
-    int64_t x, slots; // a chunk's copies
-    int64_t numbers;  // one for each token
+    int64_t x, tokens; // a chunk's copies, and where they are from
+    int64_t numbers;   // one for each token
     int64_t end;
 } CudaHeadScratch;
 
@@ -45,8 +45,8 @@ static inline CudaHeadScratch cuda_head_scratch(const OpAttributes *attributes, 
     int64_t rows = cuda_head_chunk(attributes, tokens), width = attributes->width;
     CudaHeadScratch at;
     at.x = round_up(4 * rows * (cuda_logit_stride(attributes) + width), BUFFER_ALIGNMENT);
-    at.slots = at.x + round_up(rows * width * type_size(type), BUFFER_ALIGNMENT);
-    at.numbers = at.slots + rows * (int64_t)sizeof(Slot);
+    at.tokens = at.x + round_up(rows * width * type_size(type), BUFFER_ALIGNMENT);
+    at.numbers = at.tokens + 4 * rows;
     at.end = at.numbers + 4 * tokens;
     return at;
 }
@@ -108,6 +108,8 @@ static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attrib
     case OP_ATTENTION_BACKWARD:
         return cuda_attention_scratch_bytes(attributes, type, rows, length, kind != OP_ATTENTION);
     case OP_HEAD_LOSS:
+    case OP_HEAD_VALUES:
+    case OP_HEAD_VALUES_BACKWARD:
         return cuda_head_scratch(attributes, type, tokens).end;
     default:
         return 0;

@@ -54,7 +54,7 @@ AddendCopy linear_addend_copy(const OpLaunch *launch);
 // Follows OP_HEAD_LOGITS's matmul, and replaces the logits of a run of chosen rows.
 Matmul chosen_logits_matmul(const OpLaunch *launch, ChosenRun run);
 
-// The tokens that OP_HEAD_LOSS works on at a time. Each has a row in every matrix.
+// The tokens that the head works on at a time. Each has a row in every matrix.
 typedef struct {
     int64_t count;
     Matrix x, dx;   // [count, width]; dx is fp32

@@ -91,30 +91,41 @@ static Status walk_program(Walk *walk, ProgramKind kind) {
     return visit_ports(walk, TENSOR_OUTPUT, walk_read);
 }
 
-// Walks a step of so many micro-batches, or with 0 an evaluation.
-static Status walk_step(Walk *walk, int32_t micro_batches) {
+static Status begin_step(Walk *walk, int32_t micro_batches) {
     const Plan *plan = walk->plan;
     walk->step++;
+    walk->micro_batch = 0;
+    walk->micro_batches = micro_batches;
     TRY(visit_fixture(walk, walk_write, plan->settings, VALUE_SETTINGS));
     TRY(visit_fixture(walk, walk_write, plan->loss, VALUE_LOSS));
-    TRY(visit_fixture(walk, walk_write, plan->squares, VALUE_SQUARES));
-    walk->micro_batches = micro_batches ? micro_batches : 1;
-    for (walk->micro_batch = 0; walk->micro_batch < walk->micro_batches; walk->micro_batch++)
-        TRY(walk_program(walk, micro_batches
-                                   ? plan_micro_batch_program(walk->micro_batch, micro_batches)
-                                   : PROGRAM_EVALUATE));
-    if (micro_batches) {
-        TRY(visit_homes(walk, walk_read));
-        TRY(walk_program(walk, PROGRAM_UPDATE));
-        walk->updates++;
-        TRY(visit_fixture(walk, walk_read, plan->clipping, VALUE_CLIPPING));
-    }
+    return visit_fixture(walk, walk_write, plan->squares, VALUE_SQUARES);
+}
+
+static Status read_loss(Walk *walk) {
     Value loss = {.kind = VALUE_LOSS,
                   .version = walk->step,
                   .terms = {0, walk->micro_batches},
-                  .joined = plan->options.ranks > 1};
-    if (micro_batches || plan->model.tensors.items[plan->output].shape.type == ELEMENT_SUM)
-        TRY(host_access(walk, walk_read, plan->loss, loss, 0));
+                  .joined = walk->plan->options.ranks > 1};
+    return host_access(walk, walk_read, walk->plan->loss, loss, 0);
+}
+
+static Status walk_forward_pass(Walk *walk, ProgramKind kind) {
+    TRY(begin_step(walk, 1));
+    TRY(walk_program(walk, kind));
+    if (kind == PROGRAM_EVALUATE)
+        TRY(read_loss(walk));
+    return visit_homes(walk, walk_read);
+}
+
+static Status walk_step(Walk *walk, int32_t micro_batches) {
+    TRY(begin_step(walk, micro_batches));
+    for (; walk->micro_batch < micro_batches; walk->micro_batch++)
+        TRY(walk_program(walk, plan_micro_batch_program(walk->micro_batch, micro_batches)));
+    TRY(visit_homes(walk, walk_read));
+    TRY(walk_program(walk, PROGRAM_UPDATE));
+    walk->updates++;
+    TRY(visit_fixture(walk, walk_read, walk->plan->clipping, VALUE_CLIPPING));
+    TRY(read_loss(walk));
     return visit_homes(walk, walk_read);
 }
 
@@ -149,7 +160,9 @@ static Status walk_run(Walk *walk) {
     TRY(read_graph(walk));
     TRY(check_round_tables(walk));
     TRY(visit_homes(walk, walk_write));
-    TRY(walk_step(walk, 0));
+    for (ProgramKind kind = PROGRAM_EVALUATE; kind < PROGRAM_KIND_COUNT; kind++)
+        if (plan_has_forward_program(plan, kind))
+            TRY(walk_forward_pass(walk, kind));
     if (!plan->options.training)
         return STATUS_OK;
     // The middle program runs twice, to follow itself. The last step starts on an old gradient.

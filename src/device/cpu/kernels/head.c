@@ -1,6 +1,7 @@
-// The head and its loss, a chunk of tokens at a time. A chunk holds copies of only those
+// The head and its losses, a chunk of tokens at a time. A chunk holds copies of only those
 // tokens that have targets, so prompts and padding cost nothing.
 #include "device/cpu/kernels/kernels.h"
+#include "device/ops/losses.h"
 
 // Moves `tokens` on to the next run that has `capacity` targets or ends the micro-batch, and
 // returns how many targets it has.
@@ -46,28 +47,45 @@ static double exponentiate(float *values, int64_t count, float shift) {
     return total;
 }
 
+static void give_value(const OpLaunch *launch, int64_t token, float value) {
+    if (launch->kind == OP_HEAD_VALUES)
+        ((float *)launch->outputs[0])[token] = value;
+}
+
 // Adds one token's losses, and writes dlogits, which may be absent. With the log-sum-exp z, they
-// are scale·((1 + 2·z_loss·z)·softmax - one-hot).
-static void cross_entropy(const OpLaunch *launch, float *logits, int32_t target, Row dlogits,
+// are dvalue·(one-hot - (1 + 2·z_loss·z)·softmax).
+static void cross_entropy(const OpLaunch *launch, float *logits, int64_t token, Row dlogits,
                           ExactSum *loss) {
     int64_t vocabulary = launch->attributes.vocabulary, count = padded(vocabulary);
-    double z_loss = launch->settings->z_loss;
+    Slot slot = launch->slots[token];
+    double z_loss = launch->kind == OP_HEAD_LOSS ? launch->settings->z_loss : 0;
     for (int64_t i = vocabulary; i < count; i++)
         logits[i] = -INFINITY;
     float greatest = greatest_of(logits, count);
-    double shortfall = (double)greatest - logits[target];
+    double shortfall = (double)greatest - logits[slot.target];
     double total = exponentiate(logits, count, greatest);
     double entropy = log(total) + shortfall, z = log(total) + greatest;
-    exact_sum_add(&loss[LOSS_TOTAL], (float)(entropy + z_loss * z * z));
+    exact_sum_add(&loss[LOSS_TOTAL], (float)(slot.weight * (entropy + z_loss * z * z)));
     exact_sum_add(&loss[LOSS_CROSS_ENTROPY], (float)entropy);
+    exact_sum_add(&loss[LOSS_CORRECT], shortfall == 0);
+    give_value(launch, token, (float)-entropy);
 
     float gain = (float)(1 + 2 * z_loss * z);
     for (int64_t i = 0; z_loss > 0 && i < dlogits.width; i += LANES)
         vector_put(logits + i, vector_at(logits + i) * gain);
-    logits[target] = (float)(logits[target] - total);
-    float factor = (float)(launch->settings->gradient_scale / total);
+    logits[slot.target] = (float)(logits[slot.target] - total);
+    float factor = (float)(-head_dvalue(launch, token) / total);
     for (int64_t i = 0; i < dlogits.width; i += LANES)
         store(dlogits, i, vector_at(logits + i) * factor);
+}
+
+static void score(const OpLaunch *launch, float *logits, int64_t token, Row dlogits) {
+    int32_t target = launch->slots[token].target;
+    give_value(launch, token, logits[target]);
+    for (int64_t i = 0; i < padded(dlogits.width); i++)
+        logits[i] = i == target ? head_dvalue(launch, token) : 0;
+    for (int64_t i = 0; i < dlogits.width; i += LANES)
+        store(dlogits, i, vector_at(logits + i));
 }
 
 static void chosen_logits(const OpLaunch *launch, const HeadChunk *chunk, Worker *worker) {
@@ -106,12 +124,14 @@ static void run_chunk(const OpLaunch *launch, const HeadChunk *chunk, Range toke
     await_team();
     if (launch->attributes.chosen_count > 0)
         chosen_logits(launch, chunk, worker);
-    bool trains = launch->outputs[1] || launch->outputs[2] || launch->outputs[3];
     for (int64_t i = own.begin; i < own.end; i++) {
         float *logits = matrix_from(chunk->logits, i, 0).data;
-        int32_t target = launch->slots[token_of_row(launch, tokens, i)].target;
-        cross_entropy(launch, logits, target,
-                      stored_row(chunk->dlogits, i, trains ? vocabulary : 0), loss);
+        int64_t token = token_of_row(launch, tokens, i);
+        Row dlogits = stored_row(chunk->dlogits, i, head_trains(launch) ? vocabulary : 0);
+        if (launch->attributes.scores)
+            score(launch, logits, token, dlogits);
+        else
+            cross_entropy(launch, logits, token, dlogits, loss);
     }
     await_team();
     if (launch->attributes.chosen_count > 0)
@@ -143,7 +163,13 @@ static void clear_gradient(const OpLaunch *launch, int slot, int64_t rows, const
         row_clear(row_of(launch->outputs[slot], TYPE_FP32, launch->attributes.width, row));
 }
 
-void ISA(head_loss)(const OpLaunch *launch, Worker *worker) {
+static void join_losses(const OpLaunch *launch, const ExactSum *own) {
+    for (LossSum sum = 0; sum < LOSS_SUM_COUNT; sum++)
+        join_from_worker((ExactSum *)launch->outputs[0] + sum, &own[sum]);
+}
+
+void ISA(head)(const OpLaunch *given, Worker *worker) {
+    const OpLaunch moved = head_launch(given), *launch = &moved;
     int64_t width = launch->attributes.width;
     int64_t capacity = head_chunk_tokens(&launch->attributes, token_count(launch));
     HeadChunk chunk = lay_out_chunk(launch, capacity, worker);
@@ -152,17 +178,31 @@ void ISA(head_loss)(const OpLaunch *launch, Worker *worker) {
         run_chunk(launch, &chunk, tokens, loss, worker);
         chunk.is_first = false;
     }
-    for (LossSum sum = 0; launch->outputs[0] && sum < LOSS_SUM_COUNT; sum++)
-        join_from_worker((ExactSum *)launch->outputs[0] + sum, &loss[sum]);
+    if (launch->kind == OP_HEAD_LOSS && launch->outputs[0])
+        join_losses(launch, loss);
 
     Range tokens = own_tokens(launch, worker);
-    for (int64_t t = tokens.begin; t < tokens.end; t++)
-        if (launch->slots[t].target == NO_TARGET)
-            row_clear(row_of(launch->outputs[1], launch->type, width, t));
+    for (int64_t t = tokens.begin; t < tokens.end; t++) {
+        if (launch->slots[t].target != NO_TARGET)
+            continue;
+        give_value(launch, t, 0);
+        row_clear(row_of(launch->outputs[1], launch->type, width, t));
+    }
     if (chunk.is_first) { // no token had a target
         clear_gradient(launch, 2, launch->attributes.vocabulary, worker);
         clear_gradient(launch, 3, launch->attributes.chosen_count, worker);
     }
+}
+
+void ISA(pair_loss)(const OpLaunch *launch, Worker *worker) {
+    ExactSum loss[LOSS_SUM_COUNT] = {{{0}}};
+    Range tokens = own_tokens(launch, worker);
+    for (int64_t t = tokens.begin; t < tokens.end; t++) {
+        LossTerms pair = pair_loss(launch, t);
+        for (LossSum sum = 0; sum < LOSS_SUM_COUNT; sum++)
+            exact_sum_add(&loss[sum], pair.terms[sum]);
+    }
+    join_losses(launch, loss);
 }
 
 void ISA(head_logits)(const OpLaunch *launch, Worker *worker) {

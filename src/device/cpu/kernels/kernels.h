@@ -8,7 +8,8 @@
 #include "device/cpu/workspace.h"
 #include "device/ops/matmul.h"
 
-Kernel ISA(light), ISA(rope), ISA(embed), ISA(linear), ISA(head_loss), ISA(head_logits);
+Kernel ISA(light), ISA(rope), ISA(embed), ISA(linear);
+Kernel ISA(head), ISA(head_logits), ISA(pair_loss);
 Kernel ISA(norm), ISA(norm_backward), ISA(qk_norm), ISA(qk_norm_backward);
 Kernel ISA(attention), ISA(attention_backward);
 

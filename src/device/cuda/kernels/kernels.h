@@ -20,6 +20,7 @@ void cuda_norm(cudaStream_t stream, const OpLaunch *launch);
 void cuda_norm_backward(cudaStream_t stream, const OpLaunch *launch);
 void cuda_qk_norm(cudaStream_t stream, const OpLaunch *launch);
 void cuda_qk_norm_backward(cudaStream_t stream, const OpLaunch *launch);
+void cuda_pair_loss(cudaStream_t stream, const OpLaunch *launch);
 
 // Makes the dbias of an OP_LINEAR_WEIGHT_BACKWARD. It uses the start of the workspace.
 void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch);
@@ -29,10 +30,17 @@ void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch);
 void cuda_cast(cudaStream_t stream, Matrix to, Matrix from, int64_t rows, int64_t columns,
                bool accumulate);
 
-// Adds the loss of an OP_HEAD_LOSS for `count` slots, given their logits in rows of
-// cuda_logit_stride. If a gradient is wanted, that of each row is left at the row's start, in the
-// launch's type.
-void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, const Slot *slots,
+// Row r of a chunk of the head is the token listed[r], which is -1 for a spare row. Without a list,
+// it is the token first + r.
+typedef struct {
+    const int32_t *listed;
+    int64_t first;
+} ChunkTokens;
+
+// Gives the losses or the values of a head_launch for `count` rows of logits, cuda_logit_stride
+// apart. If a gradient is wanted, that of each row is left at the row's start, in the launch's
+// type.
+void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, ChunkTokens tokens,
                         int64_t count, float *logits);
 
 // The attention groups that are worked on together. Group g is key head g % kv_heads of row

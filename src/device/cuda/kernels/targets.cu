@@ -44,12 +44,16 @@ template <typename P> __global__ void gather_kernel(OpLaunch launch, TargetRows 
         P::store(rows.x, row * width + column,
                  P::load_or_zeros(spare ? nullptr : launch.inputs[0], token * width + column));
     if (threadIdx.x == 0)
-        rows.slots[row] = spare ? Slot{0, NO_TARGET, 0, 0} : launch.slots[token];
+        rows.listed[row] = spare ? -1 : static_cast<int32_t>(token);
 }
 
 template <typename P> __global__ void scatter_kernel(OpLaunch launch, TargetRows rows) {
     int64_t width = launch.attributes.width, token = rows.tokens.begin + blockIdx.x;
     int64_t row = row_of_token(launch, rows, token);
+    if (launch.kind == OP_HEAD_VALUES && row < 0 && threadIdx.x == 0)
+        static_cast<float *>(launch.outputs[0])[token] = 0;
+    if (!launch.outputs[1])
+        return;
     for (int64_t column = threadIdx.x * P::size; column < width; column += blockDim.x * P::size)
         P::store(launch.outputs[1], token * width + column,
                  P::Fp32::load_or_zeros(row < 0 ? nullptr : rows.dx, row * width + column));

@@ -10,7 +10,7 @@ extern "C" {
 #include "base/size.h"
 #include "device/device.h"
 
-// Gives each token of an OP_HEAD_LOSS its number: how many tokens before it have targets.
+// Gives each token of the head its number: how many tokens before it have targets.
 void cuda_number_targets(cudaStream_t stream, const OpLaunch *launch, int32_t *numbers);
 
 // The targets among a run of tokens. They keep their order, from the chunk's first row on.
@@ -18,14 +18,15 @@ typedef struct {
     Range tokens;
     const int32_t *numbers;
     int64_t count, rows; // of targets, and of the chunk's rows; the spare rows have no target
-    Slot *slots;
+    int32_t *listed;     // each row's token
     void *x;
     const float *dx;
 } TargetRows;
 
 void cuda_gather_targets(cudaStream_t stream, const OpLaunch *launch, const TargetRows *rows);
 
-// Writes the launch's dx for the whole run, with zeros where there is no target.
+// Writes any dx of the launch for the whole run. Where there is no target, that and any value are
+// 0.
 void cuda_scatter_targets(cudaStream_t stream, const OpLaunch *launch, const TargetRows *rows);
 
 #ifdef __cplusplus
