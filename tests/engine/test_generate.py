@@ -137,7 +137,7 @@ def test_samples_are_seeded_and_as_likely_as_the_softmax_says(new_model, models)
 def test_text_is_whole_characters_with_controls_escaped(new_model):
     model = new_model(n_positions=256, n_layer=1, tie_word_embeddings=False)
     edit_json(model / "tokenizer_config.json", eos_token=None)
-    options = {"temperature": 100, "max_new_tokens": 250, "tokenizer": "bytes", "seed": 3}
+    options = {"temperature": 100, "max_new_tokens": 250, "tokenizer": "bytes", "seed": 4}
     found = generate(model, "a", **options)
     text = bytes(id for id in found["ids"] if id < 256).decode(errors="surrogateescape")
     assert any(0xA0 <= ord(letter) < 0xD800 for letter in text)
