@@ -3,6 +3,7 @@
 #include "checkpoint/shard_reader.h"
 #include "format/staged_folder.h"
 #include "model/model.h"
+#include "model/score_head.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +22,19 @@ typedef struct {
     Graph graph;
     Snapshot description;
     ShardReader reader;
+    int32_t padding_token; // of a model with a score head
 } SavedModel;
+
+static Status find_score_head(SavedModel *model, Tuning *tuning, Error *error) {
+    Source *source = &model->source;
+    Names classes;
+    TRY(score_head_read_classes(source->config, source->config_name, &source->pool, &classes,
+                                error));
+    tuning->classes = classes.count;
+    tuning->objective = classes.count == 1 ? OBJECTIVE_REWARD : OBJECTIVE_CLASSIFY;
+    TRY(score_head_write_classes(source->config, classes, error));
+    return score_head_restore_padding(source->config, &model->padding_token, error);
+}
 
 static Status open_saved_model(SavedModel *model, const char *folder, const Progress *progress,
                                Error *error) {
@@ -34,6 +47,8 @@ static Status open_saved_model(SavedModel *model, const char *folder, const Prog
     if (has_adapters(&model->checkpoint.manifest))
         TRY(run_record_read(&model->record, model->checkpoint.manifest.run, folder, error));
     Tuning tuning = options_tuning(&model->record.options);
+    if (score_head_is_stored(model->source.config))
+        TRY(find_score_head(model, &tuning, error));
     TRY(model_build(&model->source, DROPOUT_FROM_CONFIG, tuning, &model->graph, &facts, error));
     return checkpoint_match(&model->checkpoint, &model->graph, error);
 }
@@ -91,8 +106,11 @@ static Status export_saved(SavedModel *model, const Options *options, const Prog
     TRY(check_replacement(options, manifest, &request.author, error));
     char place[PATH_MAX];
     TRY(find_place(place, options->out, error));
-    DescriptionRequest described = {
-        .folder = place, .source = &model->source, .type = request.type};
+    DescriptionRequest described = {.folder = place,
+                                    .source = &model->source,
+                                    .type = request.type,
+                                    .scores = score_head_parameter(&model->graph) != NONE,
+                                    .padding_token = model->padding_token};
     TRY(export_describe(&described, &model->description, error));
     return export_model(&request, error);
 }

@@ -59,6 +59,8 @@ static Status describe_model(Engine *engine, Error *error) {
         .adapter = model->adapter.folder,
         .end_token = model->end_token,
         .type = engine->export_type,
+        .scores = objective_scores(model->tuning.objective),
+        .padding_token = model->facts.padding_token,
     };
     TRY(export_describe(&request, &engine->description, error));
     if (!model->weights) // a resumed run keeps the starting point that was saved

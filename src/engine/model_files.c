@@ -4,9 +4,9 @@
 #include "base/size.h"
 #include "engine/named_tokens.h"
 #include "engine/ranks.h"
+#include "engine/scoring.h"
 #include "model/byte_tokenizer.h"
 #include "model/config_changes.h"
-#include "model/score_head.h"
 
 #include <inttypes.h>
 
@@ -86,17 +86,24 @@ static Status open_adapter(ModelFiles *model, Error *error) {
     return adapter_open(&model->adapter, folder, error);
 }
 
+// TRL turns dropout off for pairs, and leaves the config as it is.
+float model_files_dropout(const Options *options) {
+    if (options->dropout != AUTO)
+        return (float)options->dropout;
+    return objective_sides((Objective)options->objective) == 2 ? 0 : DROPOUT_FROM_CONFIG;
+}
+
 Status model_files_build(ModelFiles *model, Error *error) {
     weights_close(model->weights);
     model->weights = NULL;
     graph_free(&model->graph);
-    if (model->facts.tied)
+    if (model->facts.tied || objective_scores(model->tuning.objective))
         model->tuning.rows.ids[TABLE_HEAD].count = 0;
     if (json_object_update(model->source.config, model->config) != 0)
         return FAIL_NO_MEMORY(error);
     int32_t padding_token = model->facts.padding_token;
-    Status status = model_build(&model->source, DROPOUT_FROM_CONFIG, model->tuning, &model->graph,
-                                &model->facts, error);
+    Status status = model_build(&model->source, model_files_dropout(model->options), model->tuning,
+                                &model->graph, &model->facts, error);
     model->facts.padding_token = padding_token;
     if (status == STATUS_BAD_INPUT && model->adapter.folder)
         error_prefix(error, "--adapter %s does not fit %s", model->options->adapter,
@@ -108,45 +115,8 @@ Status model_files_build(ModelFiles *model, Error *error) {
 }
 
 Status model_files_set_classes(ModelFiles *model, Names classes, Error *error) {
-    Pool *pool = &model->pool;
-    model->classes = (Names){0};
-    for (int32_t i = 0; i < classes.count; i++)
-        ARRAY_PUSH(pool, &model->classes, pool_copy_text(pool, classes.items[i]));
-    TRY(POOL_STATUS(pool, error));
-    model->tuning.classes = classes.count;
-    if (!model->config) // for tokenizing alone
-        return STATUS_OK;
-    TRY(score_head_write_classes(model->config, model->classes, error));
-    return model_files_build(model, error);
-}
-
-// TRL's RewardTrainer pads with the tokenizer's padding token, or else with its end token.
-static Status find_padding_token(ModelFiles *model, Error *error) {
-    const char *path = model_files_tokenizer(model).path;
-    TokenizerFiles files = {0};
-    Status status = !path            ? STATUS_BAD_INPUT
-                    : is_bytes(path) ? byte_tokenizer_open(&files, error)
-                                     : tokenizer_files_open(&files, path, false, error);
-    int32_t id = NONE;
-    if (status == STATUS_OK) {
-        const char *names[] = {tokenizer_files_name(&files, "pad_token"), model->options->end_token,
-                               tokenizer_files_name(&files, "eos_token")};
-        for (int32_t i = 0; i < COUNT_OF(names) && (id < 0 || id >= model->facts.vocabulary); i++)
-            id = tokenizer_files_id(&files, names[i]);
-    }
-    tokenizer_files_close(&files);
-    model->facts.padding_token =
-        id >= 0 && id < model->facts.vocabulary ? id : model->facts.eos_token;
-    return status == STATUS_BAD_INPUT ? STATUS_OK : status; // it is refused if text needs it
-}
-
-static Status open_score_head(ModelFiles *model, Error *error) {
-    bool classifies = model->tuning.objective == OBJECTIVE_CLASSIFY;
-    if (classifies && score_head_is_stored(model->config))
-        TRY(score_head_read_classes(model->config, model->source.config_name, &model->pool,
-                                    &model->classes, error));
-    model->tuning.classes = !classifies ? 1 : model->classes.count > 0 ? model->classes.count : 2;
-    return find_padding_token(model, error);
+    TRY(scoring_take_classes(model, classes, error));
+    return model->config ? model_files_build(model, error) : STATUS_OK; // not for tokenizing alone
 }
 
 static Status open_config(void *context, bool lead, Error *error) {
@@ -159,15 +129,17 @@ static Status open_config(void *context, bool lead, Error *error) {
                                     .max_positions = MAX_SEQ_LEN,
                                     .eos_token = NONE,
                                     .padding_token = NONE};
-        return STATUS_OK;
+        return scoring_find_padding(model, error);
     }
     if (options->adapter && !model->stand_in.folder)
         TRY(open_adapter(model, error));
     model->tuning = options_tuning(model->stand_in.trained ? model->stand_in.trained : options);
+    model->tuning.objective = (Objective)options->objective;
     bool scores = objective_scores(model->tuning.objective);
-    bool adds_tokens =
+    bool needs_tokenizer =
         (scores || options->train_tokens.count > 0) && !model_files_given_tokenizer(model);
-    Status status = reopen_source(model, (SourceRequest){.tokenizer = adds_tokens}, lead, error);
+    Status status =
+        reopen_source(model, (SourceRequest){.tokenizer = needs_tokenizer}, lead, error);
     const char *base = model->adapter.base_model;
     if (status == STATUS_BAD_INPUT && base && strcmp(base, options->model) == 0)
         error_prefix(error, "--adapter %s names the model %s", options->adapter, base);
@@ -188,8 +160,7 @@ static Status open_config(void *context, bool lead, Error *error) {
         TRY(config_changes_check_tokens(&model->source, model->config, options->set, error));
     }
     TRY(named_tokens_place(model, error));
-    if (scores)
-        TRY(open_score_head(model, error));
+    TRY(scoring_open(model, error));
     return model_files_build(model, error);
 }
 
@@ -262,6 +233,8 @@ static Status open_weights(void *context, bool lead, Error *error) {
     SourceRequest request = {.tokenizer = exports_tokenizer, .weights = true};
     TRY(reopen_source(model, request, lead, error));
     TRY(refuse_unnamed_adapter(model, error));
+    if (!model->exports)
+        scoring_note_random_head(model);
     WeightAdditions additions = {(uint64_t)options->seed,
                                  model->adapter.folder ? &model->adapter : NULL,
                                  model->stored_vocabulary};

@@ -53,6 +53,8 @@ void model_files_close(ModelFiles *model);
 // Gives an AUTO length a stream's default, and refuses more than the model allows.
 Status model_files_settle_length(const ModelFiles *model, int64_t *length, Error *error);
 
+float model_files_dropout(const Options *options); // as model_build takes it
+
 // Builds the graph again after a change of `tuning`, and closes the weights. Not collective.
 Status model_files_build(ModelFiles *model, Error *error);
 

@@ -53,7 +53,7 @@ typedef enum { MATCH_SAME, MATCH_UNKNOWN, MATCH_OTHER_CONFIG, MATCH_OTHER_WEIGHT
 // A model that cannot be opened is no failure, since the run does not need it.
 static Status match(Engine *engine, Model *model, bool same_name, Match *found, Error *error) {
     const Options *options = engine->options;
-    float dropout = options->dropout == AUTO ? DROPOUT_FROM_CONFIG : (float)options->dropout;
+    float dropout = model_files_dropout(options);
     *found = MATCH_UNKNOWN;
     Status status = model_open(model, options->model, options->set, dropout, engine, error);
     if (status != STATUS_OK)

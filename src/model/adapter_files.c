@@ -4,7 +4,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "model/source.h"
+#include "model/score_head.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -19,6 +19,7 @@
 static const char *const known_fields[] = {
     "peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias",
     "init_lora_weights", INDICES_FIELD, "base_model_name_or_path", "revision",
+    "modules_to_save",
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out",
     "inference_mode", "auto_mapping", "peft_version", "runtime_config", "ensure_weight_tying",
     "megatron_core", "qalora_group_size", "eva_config", "loftq_config", "corda_config", NULL};
@@ -33,11 +34,28 @@ static bool is_unset(const json_t *value) {
            (json_is_array(value) && json_array_size(value) == 0);
 }
 
+static const char *const tasks[] = {"CAUSAL_LM", "SEQ_CLS", NULL};
+
+// PEFT lists both names, whichever of them the model has.
+static bool lists_only_score_heads(const json_t *modules) {
+    static const char *const heads[] = {SCORE_MODULE, "classifier", NULL};
+    for (size_t i = 0; i < json_array_size(modules); i++) {
+        const char *name = json_string_value(json_array_get(modules, i));
+        if (!name || !text_is_among(name, heads))
+            return false;
+    }
+    return json_is_array(modules);
+}
+
 static void refuse_variants(Fields *fields, json_t *config) {
     if (strcmp(field_text(fields, "peft_type", ""), "LORA") != 0)
         field_refuse(fields, "peft_type", "--adapter takes only LORA; " MERGE_ADVICE);
-    if (strcmp(field_text(fields, "task_type", "CAUSAL_LM"), "CAUSAL_LM") != 0)
-        field_refuse(fields, "task_type", "--adapter takes only CAUSAL_LM");
+    if (!text_is_among(field_text(fields, "task_type", tasks[0]), tasks))
+        field_refuse(fields, "task_type", "--adapter takes only CAUSAL_LM and SEQ_CLS");
+    const json_t *whole = field_find(fields, "modules_to_save");
+    if (whole && !is_unset(whole) && !lists_only_score_heads(whole))
+        field_refuse(fields, "modules_to_save",
+                     "--adapter takes no whole module but " SCORE_MODULE "; " MERGE_ADVICE);
     if (strcmp(field_text(fields, "bias", "none"), "none") != 0)
         field_refuse(fields, "bias", "--adapter cannot train biases; " MERGE_ADVICE);
     const char *start = json_text(config, "init_lora_weights");
@@ -108,7 +126,7 @@ static Status read_fields(AdapterFiles *adapter, json_t *config, const char *pat
     return fields.status;
 }
 
-static Status read_config(AdapterFiles *adapter, Error *error) {
+static Status read_config(AdapterFiles *adapter, bool *scores, Error *error) {
     const char *folder = adapter->folder;
     char path[PATH_MAX];
     TRY(path_join(path, folder, ADAPTER_CONFIG_FILE, error));
@@ -127,6 +145,8 @@ static Status read_config(AdapterFiles *adapter, Error *error) {
     json_t *config = NULL;
     TRY(json_read_object(path, 64 * MIB, &config, error));
     Status status = read_fields(adapter, config, path, error);
+    const char *task = json_text(config, "task_type");
+    *scores = task && strcmp(task, "SEQ_CLS") == 0;
     json_decref(config);
     return status;
 }
@@ -160,7 +180,8 @@ static Status sort_tensor(AdapterFiles *adapter, const StoredTensor *tensor, Byt
     const char *name = prefixed ? tensor->name + strlen(PEFT_PREFIX) : "";
     size_t of_a = module_length(name, "." ADAPTER_A ".weight");
     size_t length = of_a + module_length(name, "." ADAPTER_B ".weight");
-    const StoredTensor **place = table_place(adapter, name);
+    const StoredTensor **place =
+        strcmp(name, SCORE_WEIGHT) == 0 ? &adapter->score : table_place(adapter, name);
     if (place && !*place && tensor->shape.rank == 2 && tensor->elements > 0) {
         *place = tensor;
     } else if (length == 0 || table_named(name, length) != NONE) {
@@ -198,10 +219,31 @@ static Status read_tensors(AdapterFiles *adapter, Error *error) {
     return STATUS_OK;
 }
 
+static Status refuse_lack(const AdapterFiles *adapter, const char *tensor, Error *error) {
+    return FAIL(error, STATUS_BAD_INPUT, "%s/" ADAPTER_TENSORS_FILE " lacks the tensor %s",
+                adapter->folder, tensor);
+}
+
+static Status read_classes(AdapterFiles *adapter, Error *error) {
+    char path[PATH_MAX];
+    json_t *fields = NULL;
+    TRY(path_join(path, adapter->folder, SCORE_CONFIG_FILE, error));
+    if (!path_exists(path))
+        return STATUS_OK;
+    TRY(json_read_object(path, 64 * MIB, &fields, error));
+    Status status = score_head_read_classes(fields, path, &adapter->pool, &adapter->classes, error);
+    json_decref(fields);
+    return status;
+}
+
 Status adapter_open(AdapterFiles *adapter, const char *folder, Error *error) {
     *adapter = (AdapterFiles){.folder = folder};
-    TRY(read_config(adapter, error));
-    return read_tensors(adapter, error);
+    bool scores = false;
+    TRY(read_config(adapter, &scores, error));
+    TRY(read_tensors(adapter, error));
+    if (adapter->score)
+        return read_classes(adapter, error);
+    return scores ? refuse_lack(adapter, SCORE_WEIGHT, error) : STATUS_OK;
 }
 
 void adapter_close(AdapterFiles *adapter) {
@@ -225,11 +267,6 @@ static Status check_shape(const AdapterFiles *adapter, const StoredTensor *tenso
                 "] that the model and " ADAPTER_CONFIG_FILE
                 " call for; give --model the model that the adapter was trained on",
                 tensors_path(&adapter->files, tensor), tensor->name, rows, columns);
-}
-
-static Status refuse_lack(const AdapterFiles *adapter, const char *tensor, Error *error) {
-    return FAIL(error, STATUS_BAD_INPUT, "%s/" ADAPTER_TENSORS_FILE " lacks the tensor %s",
-                adapter->folder, tensor);
 }
 
 // Beside a tied embedding's tensors, PEFT saves copies of them under the head's name.
@@ -289,7 +326,11 @@ Status adapter_check(const AdapterFiles *adapter, const Graph *graph, Error *err
         TRY(check_factor(adapter, &graph->parameters.items[graph->adapters.items[i].b], error));
     }
     TRY(check_table(adapter, graph, TABLE_EMBEDDING, error));
-    return check_table(adapter, graph, TABLE_HEAD, error);
+    int32_t score = score_head_parameter(graph);
+    if (score == NONE)
+        return check_table(adapter, graph, TABLE_HEAD, error);
+    const Parameter *head = &graph->parameters.items[score];
+    return check_shape(adapter, adapter->score, head->rows, head->columns, error);
 }
 
 Status adapter_fingerprint(const AdapterFiles *adapter, uint64_t *fingerprint, Error *error) {

@@ -24,6 +24,8 @@ typedef struct {
     Tuning tuning;
     TensorFiles files;
     AdapterTable tables[TABLE_COUNT];
+    const StoredTensor *score; // a whole score head, or NULL
+    Names classes;             // of that head, if the folder names them
 } AdapterFiles;
 
 // Reads the config and the tensors' names. Call adapter_close whatever the status.

@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "model/export_tokenizer.h"
 #include "model/family.h"
+#include "model/score_head.h"
 #include "model/side_files.h"
 
 // What transformers takes from config.json only so long as there is no generation_config.json.
@@ -88,8 +89,9 @@ static Status write_config(const DescriptionRequest *request, json_t *config, Er
     TRY(family_find(request->source, &family, error));
     DataType type = request->type;
     const char *dtype = type == TYPE_FP32 ? "float32" : type == TYPE_BF16 ? "bfloat16" : "float16";
-    json_t *changes = json_pack("{s[s]ssss}", "architectures", family->architecture, "dtype", dtype,
-                                "torch_dtype", dtype);
+    json_t *changes = json_pack("{s[s]ssss}", "architectures",
+                                request->scores ? family->scorer : family->architecture, "dtype",
+                                dtype, "torch_dtype", dtype);
     if (json_object_update_new(config, changes) != 0)
         return FAIL_NO_MEMORY(error);
     json_object_del(config, "_name_or_path");
@@ -101,6 +103,15 @@ static Status write_config(const DescriptionRequest *request, json_t *config, Er
     return json_write_into(request->folder, CONFIG_FILE, config, error);
 }
 
+// The source's fields for its labels may be left over from another head.
+static Status describe_score_head(const DescriptionRequest *request, json_t *config, Error *error) {
+    json_object_del(config, "num_labels");
+    json_object_del(config, "_num_labels");
+    if (!score_head_is_stored(config))
+        json_object_del(config, "problem_type");
+    return score_head_set_padding(config, request->padding_token, error);
+}
+
 static Status write_all(Description *description, Error *error) {
     const DescriptionRequest *request = description->request;
     TRY(model_settle_config(request->source, DROPOUT_FROM_CONFIG, &description->config,
@@ -108,10 +119,12 @@ static Status write_all(Description *description, Error *error) {
     const char *tokenizer = request->tokenizer ? request->tokenizer : request->source->folder;
     if (tokenizer && *tokenizer)
         TRY(tokenizer_export(&description->tokenizer, tokenizer, request->new_tokens,
-                             request->folder, description->config, &request->end_token, error));
+                             request->folder, description->config, &request->end_token,
+                             request->scores ? request->padding_token : NONE, error));
     if (request->chat_template)
         TRY(tokenizer_export_template(request->folder, request->chat_template, error));
-    TRY(write_generation_settings(description, error));
+    TRY(request->scores ? describe_score_head(request, description->config, error)
+                        : write_generation_settings(description, error));
     return write_config(request, description->config, error);
 }
 

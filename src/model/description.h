@@ -14,7 +14,9 @@ typedef struct {
     const char *chat_template; // a text to replace the tokenizer's, or NULL
     const char *adapter;       // a folder whose end tokens count too, or NULL
     EndToken end_token;
-    DataType type; // of the weights
+    DataType type;         // of the weights
+    bool scores;           // the model has a score head, whose classes the source's config names
+    int32_t padding_token; // with that, as in ModelFacts
 } DescriptionRequest;
 
 // source_open can read the folder afterwards. Describing that source again gives the same files.

@@ -4,6 +4,7 @@
 #include "format/staged_folder.h"
 #include "model/export_adapter.h"
 #include "model/export_weights.h"
+#include "model/score_head.h"
 
 static Status describe_within(StagedFolder *scratch, DescriptionRequest request,
                               Snapshot *description, Error *error) {
@@ -28,11 +29,14 @@ Status export_describe(const DescriptionRequest *request, Snapshot *description,
 static Status write_description(const Export *request, bool adapter, const char *folder,
                                 Error *error) {
     const Snapshot *description = request->description;
+    bool scores = score_head_parameter(request->graph) != NONE;
     for (int32_t index = 0; index < description->files.count; index++) {
         const SnapshotFile *file = &description->files.items[index];
-        if (!adapter || strcmp(file->name, CONFIG_FILE) != 0)
+        if (!adapter || scores || strcmp(file->name, CONFIG_FILE) != 0)
             TRY(snapshot_restore(description, file, folder, error));
     }
+    if (scores)
+        TRY(score_head_export_config(folder, adapter, error));
     return adapter ? adapter_write_config(request, folder, error) : STATUS_OK;
 }
 

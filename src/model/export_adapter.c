@@ -2,6 +2,7 @@
 #include "model/export_adapter.h"
 
 #include "base/text.h"
+#include "model/score_head.h"
 #include "model/token_rows.h"
 
 #include <math.h>
@@ -84,10 +85,11 @@ Status adapter_write_config(const Export *request, const char *folder, Error *er
     const Adapter *first = &graph->adapters.items[0];
     json_t *alpha = first->alpha == floor(first->alpha) ? json_integer((json_int_t)first->alpha)
                                                         : json_real(first->alpha);
+    bool scores = score_head_parameter(graph) != NONE;
     // clang-format off
     json_t *config = json_pack("{ss ss sI so sf so sb ss sb}",
         "peft_type", "LORA",
-        "task_type", "CAUSAL_LM",
+        "task_type", scores ? "SEQ_CLS" : "CAUSAL_LM",
         "r", (json_int_t)adapter_rank(graph, first),
         "lora_alpha", alpha,
         "lora_dropout", first->dropout,
@@ -96,6 +98,8 @@ Status adapter_write_config(const Export *request, const char *folder, Error *er
         "bias", "none",
         "inference_mode", true);
     // clang-format on
+    if (scores)
+        config = json_with_member(config, "modules_to_save", json_pack("[s]", SCORE_MODULE));
     if (graph->tables[TABLE_EMBEDDING].chosen != NONE || graph->tables[TABLE_HEAD].chosen != NONE)
         config = json_with_member(config, "trainable_token_indices", token_indices(graph));
     bool made = config && (!request->base_model || name_base_model(config, request->base_model));

@@ -3,6 +3,7 @@
 #include "model/export_tokenizer.h"
 
 #include "base/file.h"
+#include "graph/graph.h"
 #include "model/byte_tokenizer.h"
 #include "model/side_files.h"
 
@@ -24,6 +25,7 @@ typedef struct {
     const char *folder;
     const json_t *config;
     const EndToken *end;
+    int32_t padding_token;
     bool changed; // the settings must be written again
     Error *error;
 } Amendment;
@@ -106,6 +108,36 @@ static Status name_class(Amendment *amendment) {
     return is_named ? STATUS_OK : set(amendment, "tokenizer_class", json_string(class.name));
 }
 
+static Status name_token(Amendment *amendment, const char *field, const char *name) {
+    TRY(set(amendment, field, json_string(name)));
+    Error *error = amendment->error;
+    json_t *map = NULL;
+    TRY(json_read_if_present(amendment->folder, SPECIAL_TOKENS_FILE, TOKENIZER_FILE_LIMIT, &map,
+                             error));
+    if (!map)
+        return STATUS_OK;
+    map = json_with_member(map, field, json_string(name));
+    Status status = json_write_into(amendment->folder, SPECIAL_TOKENS_FILE, map, error);
+    json_decref(map);
+    return status;
+}
+
+// Padding on the left would move an example's tokens to other positions than it was trained at.
+static Status name_padding_token(Amendment *amendment) {
+    const TokenizerFiles *files = amendment->files;
+    int32_t id = amendment->padding_token;
+    if (id == NONE)
+        return STATUS_OK;
+    if (files->class.pads_left || json_text(files->settings, "padding_side"))
+        TRY(set(amendment, "padding_side", json_string("right")));
+    if (tokenizer_files_id(files, tokenizer_files_name(files, "pad_token")) == id)
+        return STATUS_OK;
+    const char *end = tokenizer_files_name(files, "eos_token");
+    const char *name =
+        tokenizer_files_id(files, end) == id ? end : tokenizer_files_added(files, id);
+    return name ? name_token(amendment, "pad_token", name) : STATUS_OK;
+}
+
 // As eos_token, transformers would make ordinary text such as a line break a special token.
 static Status name_end_token(Amendment *amendment) {
     const TokenizerFiles *files = amendment->files;
@@ -114,18 +146,7 @@ static Status name_end_token(Amendment *amendment) {
         end->known && !end->keeps_name ? tokenizer_files_special(files, end->id) : NULL;
     if (!name || tokenizer_files_id(files, tokenizer_files_name(files, "eos_token")) == end->id)
         return STATUS_OK;
-    TRY(set(amendment, "eos_token", json_string(name)));
-
-    Error *error = amendment->error;
-    json_t *map = NULL;
-    TRY(json_read_if_present(amendment->folder, SPECIAL_TOKENS_FILE, TOKENIZER_FILE_LIMIT, &map,
-                             error));
-    if (!map)
-        return STATUS_OK;
-    map = json_with_member(map, "eos_token", json_string(name));
-    Status status = json_write_into(amendment->folder, SPECIAL_TOKENS_FILE, map, error);
-    json_decref(map);
-    return status;
+    return name_token(amendment, "eos_token", name);
 }
 
 // "added_tokens_decoder" has the same entries as "added_tokens", under their ids.
@@ -162,6 +183,7 @@ static Status amend(Amendment *amendment) {
     bool had_code = json_object_get(files->settings, "auto_map");
     TRY(side_files_copy_code(from, amendment->folder, files->settings, amendment->error));
     amendment->changed = had_code && !json_object_get(files->settings, "auto_map");
+    TRY(name_padding_token(amendment));
     TRY(name_end_token(amendment));
     TRY(name_class(amendment));
     TRY(list_added_tokens(amendment));
@@ -173,7 +195,7 @@ static Status amend(Amendment *amendment) {
 
 Status tokenizer_export(TokenizerFiles *files, const char *path, Names new_tokens,
                         const char *folder, const json_t *config, const EndToken *end,
-                        Error *error) {
+                        int32_t padding_token, Error *error) {
     bool is_bytes = strcmp(path, BYTE_TOKENIZER) == 0;
     TRY(is_bytes ? byte_tokenizer_write(folder, error) : copy_files(path, folder, error));
     if (end->literally)
@@ -182,7 +204,7 @@ Status tokenizer_export(TokenizerFiles *files, const char *path, Names new_token
     if (status == STATUS_OK)
         status = tokenizer_files_add(files, new_tokens, error);
     if (status == STATUS_OK)
-        return amend(&(Amendment){files, folder, config, end, .error = error});
+        return amend(&(Amendment){files, folder, config, end, padding_token, .error = error});
     // A run without text may bring a tokenizer of any kind, which is then only copied.
     tokenizer_files_close(files);
     return status == STATUS_BAD_INPUT && !end->tokenized ? STATUS_OK : status;

@@ -8,7 +8,7 @@
 // whatever the result.
 Status tokenizer_export(TokenizerFiles *files, const char *path, Names new_tokens,
                         const char *folder, const json_t *config, const EndToken *end,
-                        Error *error);
+                        int32_t padding_token, Error *error);
 
 // Makes this text the only chat template of the tokenizer that was exported to the folder.
 Status tokenizer_export_template(const char *folder, const char *template, Error *error);

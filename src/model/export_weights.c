@@ -3,6 +3,7 @@
 #include "model/export_weights.h"
 
 #include "base/pulse.h"
+#include "model/score_head.h"
 #include "model/weights.h"
 
 enum { MERGE_COLUMNS = 512 };
@@ -132,7 +133,8 @@ static void list_table(Writer *writer, const TokenTable *table) {
         pool_format(&writer->pool, "%.*s." CHOSEN_BASE, (int)(strrchr(*name, '.') - *name), *name);
 }
 
-// A model's tensors are its own parameters. An adapter's are each A and its B, then its tables'.
+// A model's tensors are its own parameters. An adapter's are each A and its B, then its tables'
+// and any score head.
 static Status write_listed(Writer *writer, bool adapter, const StagedFolder *staged, Error *error) {
     const Export *request = writer->request;
     const Graph *graph = request->graph;
@@ -145,6 +147,8 @@ static Status write_listed(Writer *writer, bool adapter, const StagedFolder *sta
     }
     for (int32_t kind = 0; adapter && kind < graph_table_count(graph); kind++)
         list_table(writer, &graph->tables[kind]);
+    if (adapter && score_head_parameter(graph) != NONE)
+        list_tensor(writer, score_head_parameter(graph), PEFT_PREFIX);
     TRY(POOL_STATUS(&writer->pool, error));
     TensorStream stream = {
         .tensors = writer->tensors.items,

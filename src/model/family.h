@@ -7,6 +7,7 @@
 typedef struct {
     const char *model_type;   // config.json's name for it
     const char *architecture; // its class in transformers
+    const char *scorer;       // and that with a score head
     void (*build)(Builder *builder, Config *config);
     const char *lora_targets; // PEFT's default
 } Family;

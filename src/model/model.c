@@ -6,11 +6,12 @@
 #include "model/family.h"
 
 static const Family families[] = {
-    {"gpt2", "GPT2LMHeadModel", gpt2_build, "c_attn"},
-    {"llama", "LlamaForCausalLM", llama_build, "q_proj,v_proj"},
-    {"mistral", "MistralForCausalLM", mistral_build, "q_proj,v_proj"},
-    {"qwen2", "Qwen2ForCausalLM", qwen2_build, "q_proj,v_proj"},
-    {"qwen3", "Qwen3ForCausalLM", qwen3_build, "q_proj,v_proj"},
+    {"gpt2", "GPT2LMHeadModel", "GPT2ForSequenceClassification", gpt2_build, "c_attn"},
+    {"llama", "LlamaForCausalLM", "LlamaForSequenceClassification", llama_build, "q_proj,v_proj"},
+    {"mistral", "MistralForCausalLM", "MistralForSequenceClassification", mistral_build,
+     "q_proj,v_proj"},
+    {"qwen2", "Qwen2ForCausalLM", "Qwen2ForSequenceClassification", qwen2_build, "q_proj,v_proj"},
+    {"qwen3", "Qwen3ForCausalLM", "Qwen3ForSequenceClassification", qwen3_build, "q_proj,v_proj"},
 };
 
 static Fields fields_of(const Source *source, Error *error) {

@@ -2,6 +2,7 @@
 #include "model/tuning.h"
 
 #include "base/text.h"
+#include "model/score_head.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -67,12 +68,14 @@ static Status check_glob(const char *glob, const Graph *graph, Error *error) {
         if (!parameter->in_adapter && fnmatch(glob, parameter->name, 0) == 0)
             return STATUS_OK;
     }
-    bool means_tied_head = fnmatch(glob, "lm_head.weight", 0) == 0;
+    bool means_head = fnmatch(glob, "lm_head.weight", 0) == 0;
+    const char *reason = score_head_parameter(graph) != NONE
+                             ? ", as " SCORE_WEIGHT " takes its place"
+                             : ", as the head is tied to the token embedding";
     return FAIL(error, STATUS_BAD_INPUT,
                 "--freeze '%s' matches no parameter%s; this model's have names like '%s', and a "
                 "glob such as '*.mlp.*' must match the whole name",
-                glob, means_tied_head ? ", as the head is tied to the token embedding" : "",
-                example_weight(graph));
+                glob, means_head ? reason : "", example_weight(graph));
 }
 
 static Status check_target(LoraTarget target, const Tuning *tuning, const Graph *graph,
@@ -107,8 +110,9 @@ Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error) {
     // The layers fuse only parameters that are all frozen or all trained.
     for (int32_t i = 0; i < graph->parameters.count; i++) {
         const Parameter *parameter = &graph->parameters.items[i];
+        bool adapted = tuning->rank > 0 && i != score_head_parameter(graph);
         graph->parameter_groups.items[parameter->parameter_group].frozen =
-            tuning->rank > 0 ? !parameter->in_adapter : tuning_freezes(tuning, parameter->name);
+            adapted ? !parameter->in_adapter : tuning_freezes(tuning, parameter->name);
     }
     if (graph_parameter_count(graph, true) == 0)
         return FAIL(error, STATUS_BAD_INPUT,

@@ -4,7 +4,9 @@
 
 #include "base/pulse.h"
 #include "base/text.h"
+#include "model/family.h"
 #include "model/initial.h"
+#include "model/score_head.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -19,8 +21,9 @@ struct WeightReader {
     const Graph *graph;
     WeightAdditions additions;
     TensorFiles files;
-    const StoredTensor **stored;   // by parameter, except adapters'; NULL for random weights
-    int32_t head;                  // the parameter that the head reads
+    const StoredTensor **stored; // by parameter, except adapters'; NULL for random weights
+    int32_t head;                // the parameter that lm_head reads; NONE if it is dropped
+    int32_t optional;            // a score head that starts at random if the files lack it, or NONE
     const StoredTensor *head_copy; // the head's own tensor, if it is tied and stored all the same
     float *means[TABLE_COUNT];     // of the stored rows of a table that has grown
 };
@@ -117,12 +120,14 @@ static Status match_tensors(WeightReader *reader, const char *folder, Error *err
         if (tensor) {
             TRY(check_shape(reader, parameter, tensor, error));
             used[tensor - files->tensors.items] = true;
-        } else if (!missing) {
+        } else if (!missing && parameter != reader->optional) {
             missing = graph->parameters.items[parameter].name;
         }
     }
     const StoredTensor *head = tensors_find(files, HEAD_NAME);
-    if (head && head != reader->stored[reader->head]) {
+    if (head && reader->head == NONE) {
+        used[head - files->tensors.items] = true;
+    } else if (head && head != reader->stored[reader->head]) {
         TRY(check_shape(reader, reader->head, head, error));
         reader->head_copy = head;
     }
@@ -152,6 +157,10 @@ static Origin origin_in_model(const WeightReader *reader, int32_t parameter) {
                     parameter == reader->head ? reader->head_copy : NULL};
 }
 
+static bool head_is_copy(const WeightReader *reader) {
+    return reader->head != NONE && graph_ties_head(reader->graph);
+}
+
 // This is not for chosen rows, which may come from two places.
 static Origin origin_of(const WeightReader *reader, int32_t parameter) {
     const Graph *graph = reader->graph;
@@ -160,9 +169,11 @@ static Origin origin_of(const WeightReader *reader, int32_t parameter) {
     int32_t table = table_of(graph, parameter);
     if (adapter && shape->in_adapter)
         return (Origin){&adapter->files, adapter_find(adapter, shape), NULL};
+    if (adapter && adapter->score && parameter == score_head_parameter(graph))
+        return (Origin){&adapter->files, adapter->score, NULL};
     if (adapter && table != NONE && adapter->tables[table].whole)
         return (Origin){&adapter->files, adapter->tables[table].whole,
-                        graph_ties_head(graph) ? adapter->tables[TABLE_HEAD].whole : NULL};
+                        head_is_copy(reader) ? adapter->tables[TABLE_HEAD].whole : NULL};
     return origin_in_model(reader, parameter);
 }
 
@@ -233,12 +244,26 @@ static Status check_file_name(const Source *source, Error *error) {
     return fields.status;
 }
 
+// A score head takes the place of lm_head, which is dropped unless it is the embedding too.
+static Status expect_score_head(WeightReader *reader, const Source *source, Error *error) {
+    ModelFacts facts;
+    Config config = {{source->config, source->config_name, .error = error}, .facts = &facts};
+    TRY(model_read_config(source, &config, error));
+    if (!facts.tied)
+        reader->head = NONE;
+    if (!score_head_is_stored(source->config))
+        reader->optional = score_head_parameter(reader->graph);
+    return STATUS_OK;
+}
+
 static Status open_files(WeightReader *reader, const Source *source, Error *error) {
     if (!source->has_weights)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s gives a model's shape but no weights; name the model's folder instead",
                     source->config_name);
     TRY(check_file_name(source, error));
+    if (score_head_parameter(reader->graph) != NONE)
+        TRY(expect_score_head(reader, source, error));
     TRY(tensors_open_folder(&reader->files, source->folder, error));
     TRY(check_types(&reader->files, error));
     TRY(match_tensors(reader, source->folder, error));
@@ -250,8 +275,10 @@ Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, 
     *reader = malloc(sizeof **reader);
     if (!*reader)
         return FAIL_NO_MEMORY(error);
-    **reader = (WeightReader){
-        .graph = graph, .additions.seed = seed, .head = graph->tables[TABLE_HEAD].parameter};
+    **reader = (WeightReader){.graph = graph,
+                              .additions.seed = seed,
+                              .head = graph->tables[TABLE_HEAD].parameter,
+                              .optional = NONE};
     return STATUS_OK;
 }
 
@@ -294,7 +321,7 @@ static Status read_chosen_row(const WeightReader *reader, TableKind kind, int32_
         if (adapter->tables[kind].ids.items[row] != id)
             continue;
         Origin origin = {&adapter->files, adapter->tables[kind].chosen,
-                         graph_ties_head(graph) ? adapter->tables[TABLE_HEAD].chosen : NULL};
+                         head_is_copy(reader) ? adapter->tables[TABLE_HEAD].chosen : NULL};
         return read_stored(origin, range_shift(columns, row * width), out, error);
     }
     return read_plain(reader, table, range_shift(columns, id * width), out, error);
@@ -356,7 +383,7 @@ DataType weights_frozen_type(const WeightReader *reader) {
         if (!parameter_is_frozen(graph, parameter))
             continue;
         const StoredTensor *tensor = origin_of(reader, parameter).tensor;
-        if (previous && tensor->type != previous->type)
+        if (!tensor || (previous && tensor->type != previous->type))
             return TYPE_FP32;
         previous = tensor;
     }

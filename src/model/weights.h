@@ -9,7 +9,7 @@ typedef struct WeightReader WeightReader;
 
 // What a graph may have that the model's files do not.
 typedef struct {
-    uint64_t seed;               // for the initial values of new adapters
+    uint64_t seed;               // for the initial values of new adapters and score heads
     const AdapterFiles *adapter; // that has passed adapter_check; or NULL
     int64_t stored_vocabulary;   // 0 for the graph's. Further rows start at the mean of these.
 } WeightAdditions;

@@ -1,6 +1,8 @@
 // Makes what an adapter's folder says into options, so that a checkpoint needs the folder no more.
+// For eval, a score head there or in a local model also decides the objective.
 #include "format/staged_folder.h"
 #include "model/adapter_files.h"
+#include "model/score_head.h"
 #include "options/table.h"
 
 #include <stdio.h>
@@ -44,7 +46,9 @@ static Status take(Options *options, AdapterFiles *adapter, Error *error) {
     const Tuning *own = &adapter->tuning;
     TRY(take_number(options, "lora-rank", (double)own->rank, (double)options->lora_rank, error));
     TRY(take_number(options, "lora-alpha", own->alpha, options->lora_alpha, error));
-    TRY(take_number(options, "lora-dropout", own->dropout, options->lora_dropout, error));
+    bool pairs = objective_sides((Objective)options->objective) == 2; // trained without dropout
+    if (!pairs)
+        TRY(take_number(options, "lora-dropout", own->dropout, options->lora_dropout, error));
     if (!options->lora_targets)
         TRY(option_parse(option_named("lora-targets"), options, own->targets, error));
     options->token_rows = token_rows_copy(&options->pool, &own->rows);
@@ -53,9 +57,37 @@ static Status take(Options *options, AdapterFiles *adapter, Error *error) {
     return take_model(options, adapter, error);
 }
 
+// A fault in the config is left for the engine to name.
+static Status count_classes(Options *options, int64_t *count, Error *error) {
+    json_t *config = NULL;
+    Names classes = {0};
+    Status status = STATUS_OK;
+    if (options->model && path_is_folder(options->model) && !options->from_scratch)
+        status =
+            json_read_if_present(options->model, CONFIG_FILE, TOKENIZER_FILE_LIMIT, &config, error);
+    if (score_head_is_stored(config))
+        status = score_head_read_classes(config, CONFIG_FILE, &options->pool, &classes, error);
+    json_decref(config);
+    *count = classes.count;
+    return status == STATUS_BAD_INPUT ? STATUS_OK : status;
+}
+
+static Status take_objective(Options *options, const AdapterFiles *adapter, Error *error) {
+    if (options->command != COMMAND_EVAL || options_given(options, "objective"))
+        return STATUS_OK;
+    int64_t classes = adapter->score ? adapter->score->shape.sizes[0] : 0;
+    if (classes == 0)
+        TRY(count_classes(options, &classes, error));
+    if (classes == 0)
+        return STATUS_OK;
+    return options_set(options, "objective", classes == 1 ? "reward" : "classify", error);
+}
+
 Status options_take_adapter(Options *options, Error *error) {
     AdapterFiles adapter = {0};
     Status status = options->adapter ? take(options, &adapter, error) : STATUS_OK;
+    if (status == STATUS_OK)
+        status = take_objective(options, &adapter, error);
     adapter_close(&adapter);
     return status;
 }

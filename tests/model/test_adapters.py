@@ -194,7 +194,7 @@ def refusal_of(folder):
     ("field", "value"),
     [
         ("peft_type", "IA3"),
-        ("task_type", "SEQ_CLS"),
+        ("task_type", "TOKEN_CLS"),
         ("use_dora", True),
         ("rank_pattern", {"q_proj": 2}),
         ("alpha_pattern", {"q_proj": 2}),
