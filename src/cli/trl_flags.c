@@ -1,4 +1,4 @@
-// What each of TRL's flags means: its data set, its rows and its LoRA.
+// What each of TRL's flags means: its data set, its rows, its loss and its LoRA.
 #include "cli/trl_flags.h"
 
 #include "base/file.h"
@@ -177,18 +177,21 @@ static Status set_template(Arguments *arguments, Error *error) {
 }
 
 // TRL keeps the first N ids of an example. Nothing predicts the first, so they take N - 1
-// positions.
+// positions, unless the last is scored. Its reward trainer drops a pair that is longer.
 static Status set_length(Arguments *arguments, Error *error) {
     const Mention *flag = mention_of_alias(arguments, ALIAS_MAX_LENGTH);
+    Objective objective = (Objective)arguments->options.objective;
     int64_t tokens = 0;
     if (!flag)
         return STATUS_OK;
     if (!mention_is_whole(flag, &tokens) || tokens < 2)
         return REFUSE_FLAG(flag, error, "give a whole number of tokens, at least 2");
-    TRY(mention_set_number(arguments, flag, "seq-len", tokens - 1, error));
+    TRY(mention_set_number(arguments, flag, "seq-len", tokens - !objective_scores(objective),
+                           error));
     return mention_of_option(arguments, "overlong") || arguments->options.stream
                ? STATUS_OK
-               : mention_set(arguments, flag, "overlong", "truncate", error);
+               : mention_set(arguments, flag, "overlong",
+                             objective == OBJECTIVE_REWARD ? "drop" : "truncate", error);
 }
 
 // The name is Shardline's too, where packing changes no result.
@@ -200,6 +203,51 @@ static Status check_packing(const Arguments *arguments, Error *error) {
     return REFUSE_FLAG(flag, error,
                        "in TRL a batch then counts packed rows, but here it counts examples, which "
                        "are packed anyway; leave it out, and raise the batch size to match");
+}
+
+static const Mention *mention_with_value(const Arguments *arguments, const char *name) {
+    const Mention *flag = mention_named(arguments, name);
+    return flag && flag->value && *flag->value ? flag : NULL;
+}
+
+// These flags set nothing, but some of their values are true of one objective only.
+static Status check_objective(const Arguments *arguments, Error *error) {
+    Objective objective = (Objective)arguments->options.objective;
+    bool scores = objective_scores(objective);
+    if (arguments->options.resume && !mention_of_option(arguments, "objective"))
+        return STATUS_OK; // the checkpoint has it
+    const Mention *flag = mention_with_value(arguments, "loss_type");
+    bool sigmoid = flag && strcasecmp(flag->value, "sigmoid") == 0;
+    if (flag && objective != (sigmoid ? OBJECTIVE_DPO : OBJECTIVE_NEXT_TOKEN))
+        return REFUSE_FLAG(flag, error, "that is the loss of --objective %s",
+                           sigmoid ? "dpo" : "next-token");
+    flag = mention_of_alias(arguments, ALIAS_DPO_BETA);
+    if (flag && objective != OBJECTIVE_DPO)
+        return REFUSE_FLAG(flag, error, "that needs --objective dpo");
+    flag = mention_with_value(arguments, "lora_task_type");
+    if (!flag || strcasecmp(flag->value, "seq_cls") != 0)
+        flag = mention_with_value(arguments, "lora_modules_to_save");
+    flag = flag ? flag : mention_with_value(arguments, "modules_to_save");
+    if (flag && !scores)
+        return REFUSE_FLAG(flag, error, "that needs --objective reward or classify");
+    flag = mention_with_value(arguments, "pad_token");
+    if (flag && scores)
+        return REFUSE_FLAG(flag, error,
+                           "that decides which token is scored; name it as pad_token in the "
+                           "tokenizer's tokenizer_config.json");
+    return STATUS_OK;
+}
+
+// TRL then takes the dropout out of LoRA too, whatever --lora_dropout says. False is refused.
+static Status disable_dropout(Arguments *arguments, Error *error) {
+    const Mention *flag = mention_with_value(arguments, "disable_dropout");
+    if (!flag)
+        return STATUS_OK;
+    if (!mention_overrides(mention_of_option(arguments, "lora-dropout"), flag))
+        TRY(option_reset(option_named("lora-dropout"), &arguments->options, error));
+    bool is_off = objective_sides((Objective)arguments->options.objective) == 2 &&
+                  arguments->options.dropout == AUTO;
+    return is_off ? STATUS_OK : mention_set(arguments, flag, "dropout", "0", error);
 }
 
 static Status set_lora_default(Arguments *arguments, const Mention *flag, const char *name,
@@ -239,14 +287,19 @@ static Status set_lora(Arguments *arguments, Error *error) {
     if (arguments->options.lora_rank == 0) // a later source has turned it off
         return STATUS_OK;
     TRY(set_lora_default(arguments, flag, "lora-alpha", "32", error));
+    if (objective_sides((Objective)arguments->options.objective) == 2)
+        return STATUS_OK;
     return set_lora_default(arguments, flag, "lora-dropout", "0.05", error);
 }
 
 Status trl_flags_apply(Arguments *arguments, Error *error) {
+    TRY(check_objective(arguments, error));
+    TRY(mention_rename(arguments, ALIAS_DPO_BETA, error));
     TRY(set_data(arguments, error));
     TRY(set_text_field(arguments, error));
     TRY(set_template(arguments, error));
     TRY(set_length(arguments, error));
     TRY(check_packing(arguments, error));
-    return set_lora(arguments, error);
+    TRY(set_lora(arguments, error));
+    return disable_dropout(arguments, error);
 }

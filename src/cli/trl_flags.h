@@ -1,4 +1,4 @@
-// Turns the flags that `trl sft` has beside Trainer's into options.
+// Turns the flags that `trl sft`, `trl dpo` and `trl reward` have beside Trainer's into options.
 #pragma once
 
 #include "cli/mentions.h"

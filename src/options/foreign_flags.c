@@ -12,6 +12,7 @@
 #define YES "true|t|yes|y|on|1"
 #define NO "false|f|no|n|off|0"
 #define NOT_BUILT "not offered"
+#define OWN_LOSS "not offered; write such a loss in Python, for Trainer.step"
 #define WHOLE_PROMPT "only answers are trained; to train prompts too, give each row as one text"
 
 enum {
@@ -33,6 +34,7 @@ static const ForeignFlag flags[] = {
      "eval_do_concat_batches|eval_use_gather_object|?(no_)remove_unused_columns", ANY, NULL, 0},
     {"torch_compile*|torch_empty_cache_steps|use_liger_kernel|liger_kernel_config|use_cache|tf32|"
      "attn_implementation|padding_free|pad_to_multiple_of|pad_token|"
+     "precompute_ref_log_probs|precompute_ref_batch_size|"
      "trust_remote_code|low_cpu_mem_usage|enable_jit_checkpoint|ignore_bias_buffers|"
      "preprocessing_num_workers|dataset_num_proc|overwrite_cache|ddp_*|"
      "?(no_)dataloader_!(drop_last)", ANY, NULL, 0},
@@ -44,10 +46,17 @@ static const ForeignFlag flags[] = {
      "give --recompute reentrant", 0},
     {"metric_for_best_model", "loss|eval_loss", "--keep-best goes by eval loss", 0},
     {"greater_is_better", NO, "--keep-best goes by eval loss", 0},
-    {"loss_type", "nll|chunked_nll", NOT_BUILT, 0},
+    {"loss_type", "nll|chunked_nll|sigmoid", OWN_LOSS, 0},
+    {"loss_weights", "1?(.0)", OWN_LOSS, 0},
+    {"f_divergence_type", "reverse_kl", OWN_LOSS, 0},
+    {"ld_alpha", "1?(.0)", OWN_LOSS, 0},
+    {"label_smoothing|use_weighting|rpo_alpha|reference_free|center_rewards_coefficient",
+     NO "|0.0", OWN_LOSS, 0},
+    {"sync_ref_model", NO, "the reference is the model that the run starts from", 0},
+    {"disable_dropout", YES, "give --dropout the probability to train with", 0},
     {"truncation_mode", "keep_start", "give --overlong truncate or drop", 0},
     {"packing_strategy", "bfd", "give --overlong, and see --packing", 0},
-    {"lora_task_type", "causal_lm", NOT_BUILT, 0},
+    {"lora_task_type", "causal_lm|seq_cls", NOT_BUILT, 0},
     {"model_revision", "main", "give --model owner/name@revision", 0},
     {"torch_dtype|dtype", "float32|auto",
      "give --precision bf16 or fp16; master weights stay fp32", 0},
@@ -69,6 +78,11 @@ static const ForeignFlag flags[] = {
     {"max_?(train_)samples", NULL, "give --steps, or a fraction as --epochs", 0},
     {"block_size|model_max_length|max_seq_len|max_len|seq_length|sequence_len?(gth)|"
      "context_length|cutoff_len", NULL, "give --seq-len", READING},
+    {"max_@(prompt|completion)_length", NULL, "give --max_length for both together", 0},
+    {"ref_model?(_name_or_path|_init_kwargs)|ref_adapter_name", NULL,
+     "leave it out; the reference is the model that the run starts from", 0},
+    {"num_labels", NULL, "leave it out; the classes are those of --data", 0},
+    {"label_column_name", NULL, "give --label-field", 0},
     {"template", NULL, "the model's own is used; --chat-template takes another's file", READING},
     {"group_by_length|sample_packing", NO, "leave it out; see --packing", 0},
     {"label_names", NULL, "leave it out", 0},
@@ -94,7 +108,8 @@ static const ForeignFlag flags[] = {
     {"save_only_model", NO, "give --save-every 0 for the model alone", 0},
     {"?(use_)lora|peft", NULL, "give --lora-rank, such as 16", 0},
     {"lora_target?(_linear)|target_modules", NULL, "give --lora-targets names, or all-linear", 0},
-    {"?(lora_)modules_to_save", NULL, "--train-tokens trains rows of the embedding and the head", 0},
+    {"?(lora_)modules_to_save", "score", "--train-tokens trains rows of the embedding and the head",
+     0},
     {"adapter_name_or_path|lora_model_dir|adapter_path", NULL, "give --adapter", RUNNING},
     {"stage|finetuning_type", NULL, "leave it out; --lora-rank chooses LoRA", 0},
     {"load_in_[48]bit|use_bnb_nested_quant|quantization_bit", NO,
@@ -117,11 +132,16 @@ static const ForeignFlag flags[] = {
     {"push_to_hub*", NO, "upload the run's model/ with hf upload", 0},
     {"wandb_*|trackio_*", NULL, "metrics.jsonl and tensorboard/ have every step", 0},
     // These are idle without a flag above that is refused.
-    {"bnb_4bit_*|hub_*|length_column_name", ANY, NULL, 0},
+    {"bnb_4bit_*|hub_*|length_column_name|f_alpha_divergence_coef|discopop_tau|"
+     "ref_model_@(mixup_alpha|sync_steps)", ANY, NULL, 0},
 
     {"max_tokens|max_length|n_predict", NULL, "give --max-new-tokens", COMMAND_GENERATE},
-    {"top_[pk]|min_p|do_sample|num_beams|repetition_penalty", NULL,
-     "not offered; --temperature turns sampling on", COMMAND_GENERATE},
+    {"do_sample", NULL, "give --temperature: 0 takes the likeliest token, and 1 samples",
+     COMMAND_GENERATE},
+    {"min_p", NULL, "set it in the model's generation_config.json", COMMAND_GENERATE},
+    {"num_beams|no_repeat_ngram_size|typical_p", NULL, NOT_BUILT, COMMAND_GENERATE},
+    {"system_prompt", NULL, "give --system, with --chat", COMMAND_GENERATE},
+    {"interactive|conversation", NULL, "give --chat, without --prompt", COMMAND_GENERATE},
 
     {"do_predict|bf16_full_eval|fp16_*|label_smoothing_factor|neftune_noise_alpha|optim_*|"
      "eval_delay|batch_eval_metrics|include_*|save_on_each_node|ignore_data_skip|debug|"

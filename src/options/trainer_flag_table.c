@@ -82,10 +82,13 @@ const Alias alias_table[ALIAS_COUNT] = {
         .help = "A .jinja or .j2 file."},
     [ALIAS_END_TOKEN] = {"eos_token", "TOKEN", "end-token", .help = NULL},
     [ALIAS_MAX_LENGTH] = {"max_length", "N", "seq-len", .former = "max_seq_length",
-        .help = "N tokens take N - 1 positions. It also sets --overlong truncate, unless that is "
-                "given."},
+        .help = "N tokens take N - 1 positions, or N if they are scored. It also sets --overlong, "
+                "unless that is given: to drop for rewards, and otherwise to truncate."},
+    [ALIAS_DPO_BETA] = {"beta", "X", "dpo-beta",
+        .help = "It needs --objective dpo."},
     [ALIAS_PEFT] = {"use_peft", "[BOOL]", "lora-rank",
-        .help = "True gives TRL's defaults: rank 16, --lora-alpha 32 and --lora-dropout 0.05."},
+        .help = "True gives TRL's defaults: rank 16, --lora-alpha 32 and, except on pairs, "
+                "--lora-dropout 0.05."},
     [ALIAS_LORA_RANK] = {"lora_r", "N", "lora-rank",
         .help = "It needs --use_peft."},
     [ALIAS_LORA_TARGETS] = {"lora_target_modules", "NAME...", "lora-targets", .separator = ',',

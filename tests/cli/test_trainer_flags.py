@@ -151,6 +151,16 @@ def test_a_command_line_trains_as_it_does_in_trainer(
         ("--max_length 6", "--seq-len 5 --overlong truncate"),
         ("--max_seq_length 6 --overlong drop", "--seq-len 5 --overlong drop"),
         ("--max_length None --assistant_only_loss --dataset_text_field text", ""),
+        ("--objective dpo --beta 0.3 --loss_type sigmoid", "--objective dpo --dpo-beta 0.3"),
+        ("--objective dpo --max_length 6", "--objective dpo --seq-len 5 --overlong truncate"),
+        ("--objective reward --max_length 6", "--objective reward --seq-len 6 --overlong drop"),
+        ("--objective dpo --use_peft", "--objective dpo --lora-rank 16 --lora-alpha 32"),
+        (
+            "--objective reward --use_peft --lora_dropout 0.1 --disable_dropout "
+            "--lora_task_type SEQ_CLS --lora_modules_to_save score",
+            "--objective reward --lora-rank 16 --lora-alpha 32",
+        ),
+        ("--disable_dropout", "--dropout 0"),
         ("--dataset_text_field body", "--text-field body"),
         ("--use_peft", "--lora-rank 16 --lora-alpha 32 --lora-dropout 0.05"),
         ("--use_peft --lora_r 4 --lora_dropout 0", "--lora-rank 4 --lora-alpha 32"),
@@ -250,6 +260,16 @@ def test_a_config_takes_them_and_flags_override_it_under_either_name(config, wor
         ("--max_length 1", None, "at least 2"),
         ("--max_length 8 --seq-len 8", None, "means --seq-len 7, but --seq-len is 8"),
         ("--max_length 8 --packing", None, "counts packed rows"),
+        ("--beta 0.1", None, "--beta 0.1: that needs --objective dpo"),
+        ("--loss_type sigmoid", None, "the loss of --objective dpo"),
+        ("--objective dpo --loss_type nll", None, "the loss of --objective next-token"),
+        ("--objective dpo --loss_type ipo", None, "--loss_type ipo (not offered; write"),
+        ("--objective dpo --sync_ref_model", None, "the model that the run starts from"),
+        ("--objective dpo --disable_dropout False", None, "give --dropout"),
+        ("--objective dpo --disable_dropout --dropout 0.1", None, "but --dropout is 0.1"),
+        ("--objective reward --center_rewards_coefficient 0.01", None, "not offered"),
+        ("--objective reward --pad_token x", None, "decides which token is scored"),
+        ("--use_peft --lora_task_type SEQ_CLS", None, "needs --objective reward or classify"),
         ("--lora_r 8", None, "add --use_peft, or give --lora-rank"),
         ("--use_peft --lora_r 0", None, "a whole number from 1"),
         ("--use_peft False --lora-rank 8", None, "but --lora-rank is 8"),
@@ -280,16 +300,17 @@ def test_other_commands_name_their_own_option():
     assert "stands for --model" in command("eval --model_name_or_path gpt2", status=2).stderr
 
 
-def trls_fields():
-    from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, SFTConfig
+def trls_fields(*configs):
+    import trl
 
-    classes = (SFTConfig, ModelConfig, ScriptArguments, DatasetMixtureConfig)
-    return [field for each in classes for field in dataclasses.fields(each) if field.init]
+    names = (*configs, "ModelConfig", "ScriptArguments", "DatasetMixtureConfig")
+    fields = [field for name in names for field in dataclasses.fields(getattr(trl, name))]
+    return {field.name: field for field in fields if field.init}.values()
 
 
 def test_every_argument_of_trl_and_trainer_is_taken_or_refused_with_advice_that_holds():
     taken = set(re.findall(r"^  --([\w-]+)", command("train --help").stdout, re.M))
-    for field in trls_fields():
+    for field in trls_fields("SFTConfig", "DPOConfig", "RewardConfig"):
         if not {field.name, field.name.replace("_", "-")} & taken:
             refusal = command(f"train --{field.name} 7", status=2).stderr
             advice = re.fullmatch(rf".*not taken: --{field.name}(?: 7)? \((.*)\)\n", refusal)
@@ -299,11 +320,21 @@ def test_every_argument_of_trl_and_trainer_is_taken_or_refused_with_advice_that_
 
 def test_trls_defaults_are_taken_when_they_are_written_out():
     """But for training on whole conversations, and for not training, which TRL ignores."""
-    defaults = {each.name: each.default for each in trls_fields() if each.default != MISSING}
+    fields = trls_fields("SFTConfig")
+    defaults = {each.name: each.default for each in fields if each.default != MISSING}
     del defaults["assistant_only_loss"], defaults["do_train"]
     options = planned("--max_length 9", defaults)
     assert (options["lr"], options["epochs"], options["seed"]) == (2e-5, 3, 42)
     assert (options["lora_rank"], options["eval_every"], options["save_every"]) == (0, 0, 500)
+
+
+@pytest.mark.parametrize(
+    ("objective", "config", "lr"), [("dpo", "DPOConfig", 1e-6), ("reward", "RewardConfig", 1e-4)]
+)
+def test_so_are_those_of_its_trainers_on_pairs(objective, config, lr):
+    defaults = {each.name: each.default for each in trls_fields(config) if each.default != MISSING}
+    del defaults["do_train"]
+    assert planned(f"--objective {objective} --max_length 8", defaults)["lr"] == lr
 
 
 def test_a_command_line_trains_as_it_does_in_trl(models, model_folder, tmp_path):
