@@ -41,7 +41,7 @@ static volatile sig_atomic_t to_parent = -1;
 
 // The descriptors that a rank is given.
 typedef struct {
-    int output, errors, note;
+    int input, output, errors, note;
     int lifeline; // the reading end of a pipe that nobody writes to
 } Descriptors;
 
@@ -88,7 +88,9 @@ static bool adopt_descriptors(int connection, int *note) {
         return false;
     memcpy(&given, CMSG_DATA(control), sizeof given);
     *note = given.note;
-    bool adopted = dup2(given.output, STDOUT_FILENO) >= 0 && dup2(given.errors, STDERR_FILENO) >= 0;
+    bool adopted = dup2(given.input, STDIN_FILENO) >= 0 && dup2(given.output, STDOUT_FILENO) >= 0 &&
+                   dup2(given.errors, STDERR_FILENO) >= 0;
+    close(given.input);
     close(given.output);
     close(given.errors);
     return adopted && die_with(given.lifeline);
@@ -197,8 +199,8 @@ static Status attach_rank(Job *job, Error *error) {
     // A rank may have been stopped since it connected, and EPIPE is then the first news of its end.
     if (note < 0 || pipe2(ends, O_CLOEXEC) != 0 ||
         epoll_ctl(job->endings, EPOLL_CTL_ADD, connection, &ending) != 0 ||
-        (!send_descriptors(connection,
-                           (Descriptors){STDOUT_FILENO, STDERR_FILENO, note, ends[0]}) &&
+        (!send_descriptors(connection, (Descriptors){STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO,
+                                                     note, ends[0]}) &&
          errno != EPIPE))
         status = FAIL_ERRNO(error, STATUS_FAILED, "cannot connect to %d ranks", job->rank_count);
     close(ends[0]);

@@ -1,5 +1,5 @@
 // Ranks that this command starts on its own host. mpiexec starts them, but each then connects to
-// the command, its parent. Through that socket it gets the parent's standard output and error, so
+// the command, its parent. Through that socket it gets the parent's three standard streams, so
 // mpiexec's banners can be kept apart; the parent learns its process id, so signals reach it
 // without mpiexec's deadline; and it gets a lifeline, so that it cannot outlive the parent.
 #pragma once
