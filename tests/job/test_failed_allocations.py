@@ -193,6 +193,15 @@ def test_reading_chats_tables_and_bad_rows(sweep, job, tmp_path, monkeypatch):
     sweep(prepare, lambda out, _: (out / "a.jsonl").read_text())
 
 
+@pytest.mark.parametrize("objective", ["dpo", "classify"])
+def test_reading_pairs_and_classes(sweep, job, tmp_path, objective):
+    data = tmp_path / "rows.csv"
+    pairs = "prompt,chosen,rejected\na,b,a\n,ab,b\na,b,b\n"
+    data.write_text(pairs if objective == "dpo" else "text,label\na,1\nb,0\n")
+    options = {"model": job["model"], "data": data, "objective": objective, "memory_limit": "1GiB"}
+    sweep(lambda _: ["plan", "--json", *programs.flags(options)], lambda _, outcome: outcome.stdout)
+
+
 def test_drawing_a_plan(sweep, job):
     def prepare(out):
         out.mkdir()
