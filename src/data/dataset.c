@@ -240,7 +240,8 @@ static void note_reading(const CacheRequest *request) {
                       "%s is read as a stream, so the named fields do not apply to it; files of "
                       "examples end in .jsonl, .json, .csv, .tsv or .parquet",
                       options->option);
-    if (options->suggests_stream && is_corpus(request))
+    if (options->suggests_stream && options->objective == OBJECTIVE_NEXT_TOKEN &&
+        is_corpus(request))
         progress_note(request->progress,
                       "%s: each row is one example; to pre-train on the texts joined end to end, "
                       "give --stream on",

@@ -268,3 +268,31 @@ def test_the_cache_tells_objectives_and_fields_apart(show, tmp_path):
     data = write(tmp_path / "b.jsonl", [PAIR])
     assert "TRAINED" in show("dpo", None, data=data).stdout
     assert "TRAINED" not in show("reward", None, data=data).stdout
+
+
+def plan(tmp_path, **options):
+    return programs.shardline("plan", objective="classify", **byte_model(tmp_path), **options)
+
+
+@pytest.mark.parametrize("seq_len", [None, 8])
+def test_the_classes_are_those_of_all_sources(tmp_path, seq_len):
+    first = write(tmp_path / "a.jsonl", labelled("c", "c"))
+    second = write(tmp_path / "b.csv", labelled("b", "a", "a"))
+    summary = plan(tmp_path, data=[first, second], data_weights=[1, 1], seq_len=seq_len).stderr
+    assert "3 classes: a (0 rows), b (0 rows), c (2 rows)" in summary
+    assert "3 classes: a (2 rows), b (1 row), c (0 rows)" in summary
+
+
+def test_a_class_that_is_held_out_stays_a_class(tmp_path):
+    data = write(tmp_path / "a.jsonl", labelled("a", "b", "c", "d"))
+    summary = plan(tmp_path, data=data, eval_split=0.5).stderr
+    assert "4 classes" in summary
+    assert summary.count("(1 row)") == summary.count("(0 rows)") == 2
+
+
+def test_eval_data_brings_no_class_of_its_own(tmp_path):
+    data = write(tmp_path / "a.jsonl", labelled("a", "b"))
+    plan(tmp_path, data=data, eval_data=write(tmp_path / "b.jsonl", labelled("b")))
+    other = write(tmp_path / "c.jsonl", labelled("b", "c"))
+    refusal = plan(tmp_path, data=data, eval_data=other, status=2).stderr
+    assert 'c.jsonl, line 2: the label "c" is none of' in refusal

@@ -60,7 +60,7 @@ static void read_rows(DataFormat format, RecordRules rules) {
 }
 
 static bool mentions(Part part, const char *word) {
-    return memmem(part.bytes, part.size, word, strlen(word));
+    return memmem(part.data, part.size, word, strlen(word));
 }
 
 static Objective choose_objective(Part part) {

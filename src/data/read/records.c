@@ -301,7 +301,7 @@ static Status read_fields(RecordReader *reader, Record *record, Error *error) {
         return read_document(reader, first, record, error);
     if (layout->second.name)
         TRY(layout_need_cell(row, layout->second, &second, error));
-    if (layout->kind == LAYOUT_PAIR)
+    if (second && layout->kind == LAYOUT_PAIR)
         return read_pair(reader, first, second, record, error);
     if (second && first == second)
         return REFUSE_ROW(row, error,
