@@ -174,6 +174,61 @@ SL_API sl_status sl_trainer_resume(sl_trainer *trainer, const char *folder);
 // a model by an adapter. Weights that have diverged give SL_FAILED.
 SL_API sl_status sl_trainer_export(sl_trainer *trainer, const char *folder);
 
+// Generation
+
+#define SL_AUTO (-1) // a setting that follows the model's generation_config.json
+
+// Begin with SL_GENERATION_INIT, and set what you need. Settings may differ between ranks.
+typedef struct sl_generation {
+    int64_t size; // of this struct, to which later versions may add
+
+    int64_t prompts;        // how many this rank has: any number, or 0
+    const int64_t *tokens;  // the prompts', end to end
+    const int64_t *lengths; // of each prompt
+
+    int64_t max_new_tokens; // 64 if the file has none
+    // These mean what they do in transformers. Temperature 0 takes the likeliest token. A top_k,
+    // top_p or min_p that you set makes it sample, unless the temperature is 0.
+    double temperature;
+    int64_t top_k; // 0 is off
+    double top_p, min_p, repetition_penalty;
+    int64_t end_token_count; // 0 for none
+    const int64_t *end_tokens;
+
+    // The same seed gives the same samples, by each prompt's place among all ranks' prompts. With
+    // SL_AUTO each call draws anew, from the option "seed", the steps taken, and the calls since.
+    int64_t seed;
+} sl_generation;
+
+#define SL_GENERATION_INIT                                                                         \
+    {                                                                                              \
+        sizeof(sl_generation), 0, 0, 0, SL_AUTO, SL_AUTO, SL_AUTO, SL_AUTO, SL_AUTO, SL_AUTO,      \
+            SL_AUTO, 0, SL_AUTO                                                                    \
+    }
+
+typedef enum sl_stop {
+    SL_STOP_END_TOKEN = 1,
+    SL_STOP_MAX_NEW_TOKENS = 2,
+    SL_STOP_MODEL_LENGTH = 3, // with its prompt, the reply fills the model's positions
+} sl_stop;
+
+typedef struct sl_reply {
+    int64_t count; // of new tokens, an end token included; at least 1
+    const int64_t *tokens;
+    const float *logprobs; // under the model's own softmax, whatever the settings
+    sl_stop stop;
+} sl_reply;
+
+// Continues each prompt with the weights as they are now, without dropout. It changes nothing that
+// a step depends on, and neither "batch-size" nor "seq-len" limits it. `replies` receives one for
+// each of this rank's prompts. They last until the trainer's next call of this, or its end.
+//
+// The first call plans a KV cache within "memory-limit", and reserves it; so does one that needs
+// more. If not even one text fits, it gives SL_BAD_INPUT. Logits that are not finite give SL_FAILED
+// on all ranks, and the trainer remains usable. Other failures are as a step's.
+SL_API sl_status sl_trainer_generate(sl_trainer *trainer, const sl_generation *generation,
+                                     const sl_reply **replies);
+
 #ifdef __cplusplus
 }
 #endif

@@ -7,6 +7,7 @@ with shardline.Trainer(model="gpt2", sharding="full") as trainer:
 """
 
 from shardline._errors import Error, InputError, OutOfMemoryError, RunError, StateError
+from shardline._generation import Reply
 from shardline._options import plan
 from shardline._trainer import Evaluation, Step, Trainer
 
@@ -15,6 +16,7 @@ __all__ = [
     "Evaluation",
     "InputError",
     "OutOfMemoryError",
+    "Reply",
     "RunError",
     "StateError",
     "Step",

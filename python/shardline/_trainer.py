@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from shardline import _torchrun
 from shardline._batch import Batch
 from shardline._errors import Error, InputError, OutOfMemoryError, RunError, StateError
+from shardline._generation import Generation, Reply
 from shardline._library import c_text, library
 from shardline._options import c_options, learning_rate, parse_plan
 from shardline._worker import Worker
@@ -169,6 +170,47 @@ class Trainer:
         self._run(function, batch, byref(loss), byref(tokens))
         return Evaluation(loss.value, tokens.value)
 
+    def generate(
+        self,
+        prompts: Iterable[ArrayLike],
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        end_tokens: int | Iterable[int] | None = None,
+        seed: int | None = None,
+    ) -> list[Reply]:
+        """A reply to each of this rank's prompts, which are lists of ids without padding.
+
+        A setting that is None follows the model's generation_config.json. Temperature 0 takes the
+        likeliest tokens. Without a `seed`, every prompt of every call gets samples of its own.
+        """
+        function = self._library.sl_trainer_generate
+        with self._telling_others(lambda: self._call(function, None, None)):
+            generation = Generation(
+                prompts,
+                end_tokens,
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                min_p=min_p,
+                repetition_penalty=repetition_penalty,
+                seed=seed,
+            )
+
+        def work() -> list[Reply]:
+            try:
+                return generation.run(function, self._handle)
+            except (RunError, OutOfMemoryError):
+                self._worker.stranded = self._ranks > 1 and self._is_broken()
+                raise
+
+        return self._worker.call(work)
+
     def parameter_names(self, *, trainable_only: bool = False) -> list[str]:
         """The names that transformers uses, or for an adapter those in PEFT's files."""
         return list(self._trainable if trainable_only else self._shapes)
@@ -230,6 +272,13 @@ class Trainer:
         count = c_int64()
         self._library.sl_trainer_count(self._handle, name.encode(), byref(count))
         return count.value
+
+    def _is_broken(self) -> bool:
+        try:
+            self._count("steps")
+        except StateError:
+            return True
+        return False
 
     def _run(self, function: Any, batch: Batch, *arguments: Any) -> None:
         def work() -> None:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/call.h"
+#include "api/generate.h"
 #include "api/rows.h"
 
 #include <sys/types.h>
@@ -21,6 +22,7 @@ struct sl_trainer {
     Engine engine;
     char *plan_json;
     Feeder feeder;
+    Replier replier;
     double gradient_scale; // the loss scale in the gradients that are held; 0 if there are none
     bool broken;
     Error breakage; // why
@@ -39,6 +41,7 @@ Status trainer_check(const sl_trainer *trainer, Call *call);
 typedef enum {
     ACTION_STEP,
     ACTION_EVALUATE,
+    ACTION_GENERATE,
     ACTION_READ_PARAMETER,
     ACTION_READ_GRADIENT,
     ACTION_SAVE,

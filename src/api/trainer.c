@@ -12,6 +12,7 @@
 
 static void release(sl_trainer *trainer) {
     feeder_close(&trainer->feeder);
+    replier_close(&trainer->replier);
     free(trainer->plan_json);
     engine_close(&trainer->engine);
     options_free(&trainer->options);
@@ -64,6 +65,7 @@ static Status set_up(sl_trainer *trainer, const sl_options *asked, Error *error)
     TRY(world_agree(world, plan_print(engine, &trainer->plan_json, error), error));
     TRY(world_agree(world, feeder_open(&trainer->feeder, engine, error), error));
     TRY(engine_start(engine, NULL, error));
+    TRY(world_agree(world, replier_open(&trainer->replier, engine, error), error));
     Options chosen = engine_chosen_options(engine);
     TRY(engine_identify(engine, &chosen, 0, NULL, error));
     return world_agree(world, anchor_paths(trainer, error), error);
@@ -173,6 +175,7 @@ static const struct {
 } actions[] = {
     [ACTION_STEP] = {"step", "learning rates"},
     [ACTION_EVALUATE] = {"evaluate", "arguments"},
+    [ACTION_GENERATE] = {"generate", "arguments"},
     [ACTION_READ_PARAMETER] = {"read_parameter", "names"},
     [ACTION_READ_GRADIENT] = {"read_gradient", "names"},
     [ACTION_SAVE] = {"save", "folders"},

@@ -69,6 +69,7 @@ struct Device {
 
     // The memory is zeroed and aligned, and the device owns it.
     Status (*allocate)(Device *device, int64_t bytes, void **memory, Error *error);
+    void (*release)(Device *device, void *memory); // of `allocate`, early; no work may be queued
 
     // Makes events 0 to count - 1. An event may be recorded again and again; a wait is for the
     // latest record queued before it.

@@ -71,6 +71,20 @@ static Status describe_model(Engine *engine, Error *error) {
                : weights_fingerprint(model->weights, &engine->start.fingerprint, error);
 }
 
+RuntimeSetup engine_runtime_setup(const Engine *engine) {
+    const char *offload_folder = engine->planning.offload_folder;
+    return (RuntimeSetup){
+        .plan = &engine->planning.plan,
+        .device = engine->device,
+        .communicator = engine->communicator,
+        .rank = engine->world->rank,
+        .activity = engine->world->activity,
+        .offload_folder = *offload_folder ? offload_folder : NULL,
+        .paranoid = engine->options->paranoid,
+        .traced = engine->options->trace != NULL,
+    };
+}
+
 // Offload files have no names once they are open, so a folder made for them can go at once, and
 // even a killed job leaves nothing behind.
 static Status create_runtime(Engine *engine, Error *error) {
@@ -81,16 +95,7 @@ static Status create_runtime(Engine *engine, Error *error) {
                         world->local_rank == 0 && !path_is_folder(offload_folder);
     Status status = makes_folder ? folder_create(offload_folder, error) : STATUS_OK;
     status = world_agree(world, status, error);
-    RuntimeSetup setup = {
-        .plan = plan,
-        .device = engine->device,
-        .communicator = engine->communicator,
-        .rank = world->rank,
-        .activity = world->activity,
-        .offload_folder = *offload_folder ? offload_folder : NULL,
-        .paranoid = engine->options->paranoid,
-        .traced = engine->options->trace != NULL,
-    };
+    RuntimeSetup setup = engine_runtime_setup(engine);
     if (status == STATUS_OK)
         status = world_agree(world, runtime_create(&setup, &engine->runtime, error), error);
     if (makes_folder)

@@ -81,7 +81,8 @@ struct Engine {
 // or generate, --model may be a checkpoint. Call engine_close whatever the status.
 Status engine_open(Engine *engine, const StandIn *stand_in, Error *error);
 
-// Makes a verified plan, in place of any earlier one, for rows of `length`, which may be AUTO.
+// Makes a verified plan, in place of any earlier one, for rows of `length`, which may be AUTO. To
+// generate, that is the room in the KV cache; a Generator then takes over the plan's memory.
 Status engine_plan(Engine *engine, int64_t length, Error *error);
 
 // Adds a copy for checkpoints to the plan's memory, if it fits and pays. It never changes the plan.
@@ -95,6 +96,11 @@ int64_t engine_host_memory_bytes(const Engine *engine);
 // Reserves the memory, and loads the weights: those of a checked checkpoint, or with NULL the
 // model's own.
 Status engine_start(Engine *engine, const SavedRun *saved, Error *error);
+
+// For a generator: the most tokens that it reads at a time, and how the engine's runtime was set
+// up.
+int32_t engine_chunk_tokens(const Engine *engine);
+RuntimeSetup engine_runtime_setup(const Engine *engine);
 
 void engine_close(Engine *engine); // not collective
 
@@ -143,6 +149,3 @@ double evaluation_loss(const Evaluation *evaluation); // the mean; NaN without t
 // Adds the rows to `evaluation`.
 Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *evaluation,
                        Error *error);
-
-// For PURPOSE_GENERATE: the logits of the token after the batch's last slot.
-Status engine_predict(Engine *engine, const Batch *batch, float *logits, Error *error);

@@ -64,6 +64,11 @@ static void describe_recomputation(const Options *options, const Graph *graph, P
     plan->recompute_blocks = (int32_t)size_min(count, blocks);
 }
 
+// So many tokens keep the matmuls at their full speed.
+int32_t engine_chunk_tokens(const Engine *engine) {
+    return on_gpu(engine) ? 2048 : 512;
+}
+
 static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, Error *error) {
     const Options *options = engine->options;
     bool predicts = engine->purpose == PURPOSE_GENERATE;
@@ -74,7 +79,9 @@ static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, 
     *plan = (PlanOptions){
         .training = training,
         .prediction = predicts ? OUTPUT_LOGITS : NULL,
-        .length = (int32_t)length,
+        .sequences = predicts,
+        .positions = predicts ? (int32_t)length : 0,
+        .length = (int32_t)(predicts ? size_min(length, engine_chunk_tokens(engine)) : length),
         .batch_rows = rows,
         .unpacked = !options->packing,
         .ranks = (int32_t)options->ranks,

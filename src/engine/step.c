@@ -1,4 +1,4 @@
-// Runs the plan's programs: optimizer steps, evaluation and prediction.
+// Runs the plan's programs: optimizer steps and evaluation.
 #include "base/random.h"
 #include "engine/engine.h"
 
@@ -87,9 +87,4 @@ Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *eva
     }
     evaluation->targets += rows->targets;
     return STATUS_OK;
-}
-
-Status engine_predict(Engine *engine, const Batch *batch, float *logits, Error *error) {
-    TRY(engine_alone(engine, runtime_predict(engine->runtime, batch, NULL, logits, error), error));
-    return trace_append(engine, error);
 }

@@ -86,27 +86,28 @@ static int64_t message_bytes(int64_t spans_left) {
     return size_min(spans_left, SPANS_AT_ONCE) * (int64_t)sizeof(TraceSpan);
 }
 
-static Status send_spans(const Trace *trace, const Engine *engine, Error *error) {
-    Header header = {.origin = trace->origin};
-    const TraceSpan *spans = runtime_trace(engine->runtime, &header.count);
+static Status send_spans(const Engine *engine, const Runtime *runtime, Error *error) {
+    Header header = {.origin = engine->trace.origin};
+    const TraceSpan *spans = runtime_trace(runtime, &header.count);
     TRY(world_send(engine->world, 0, &header, sizeof header, error));
     for (int64_t done = 0; done < header.count; done += SPANS_AT_ONCE)
         TRY(world_send(engine->world, 0, spans + done, message_bytes(header.count - done), error));
     return STATUS_OK;
 }
 
-static Status write_all_spans(const Trace *trace, const Engine *engine, Error *error) {
+static Status write_all_spans(const Engine *engine, const Runtime *runtime, Error *error) {
     const World *world = engine->world;
+    const Trace *trace = &engine->trace;
     int64_t count = 0;
-    const TraceSpan *own = runtime_trace(engine->runtime, &count);
-    write_spans(trace->file, &engine->planning.plan, 0, trace->origin, own, count);
+    const TraceSpan *own = runtime_trace(runtime, &count);
+    write_spans(trace->file, runtime_plan(runtime), 0, trace->origin, own, count);
     for (int32_t rank = 1; rank < world->size; rank++) {
         Header header;
         TRY(world_receive(world, rank, &header, sizeof header, error));
         for (int64_t left = header.count; left > 0; left -= SPANS_AT_ONCE) {
             TraceSpan spans[SPANS_AT_ONCE];
             TRY(world_receive(world, rank, spans, message_bytes(left), error));
-            write_spans(trace->file, &engine->planning.plan, rank, header.origin, spans,
+            write_spans(trace->file, runtime_plan(runtime), rank, header.origin, spans,
                         size_min(left, SPANS_AT_ONCE));
         }
     }
@@ -114,11 +115,15 @@ static Status write_all_spans(const Trace *trace, const Engine *engine, Error *e
 }
 
 Status trace_append(Engine *engine, Error *error) {
+    return trace_append_from(engine, engine->runtime, error);
+}
+
+Status trace_append_from(Engine *engine, const Runtime *runtime, Error *error) {
     const Trace *trace = &engine->trace;
     if (!trace->path)
         return STATUS_OK;
     Status status =
-        trace->file ? write_all_spans(trace, engine, error) : send_spans(trace, engine, error);
+        trace->file ? write_all_spans(engine, runtime, error) : send_spans(engine, runtime, error);
     return world_agree(engine->world, status, error);
 }
 

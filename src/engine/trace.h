@@ -7,6 +7,7 @@
 #include <stdio.h>
 
 typedef struct Engine Engine;
+typedef struct Runtime Runtime;
 
 // Records nothing when zeroed.
 typedef struct {
@@ -22,5 +23,6 @@ Status trace_check(const char *path, Error *error);
 // --trace.
 Status trace_open(Engine *engine, Error *error);
 Status trace_append(Engine *engine, Error *error); // the spans of the latest step or evaluation
+Status trace_append_from(Engine *engine, const Runtime *runtime, Error *error); // a generator's
 
 void trace_close(Trace *trace);

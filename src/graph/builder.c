@@ -150,9 +150,10 @@ int32_t builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
         const OperandRule *rule = &description->outputs[slot];
         op.outputs[slot] = NONE;
+        TensorRole role = rule->form == OPERAND_STATE ? TENSOR_STATE : TENSOR_ACTIVATION;
         if (operand_is_required(rule, &attributes))
             op.outputs[slot] =
-                add_tensor(builder, (Tensor){full_name(builder, rule->name), TENSOR_ACTIVATION,
+                add_tensor(builder, (Tensor){full_name(builder, rule->name), role,
                                              operand_shape(rule, &attributes), NONE});
     }
     ARRAY_PUSH(&graph->pool, &graph->ops, op);

@@ -54,6 +54,9 @@ static Status check_operand(const Graph *graph, const Op *op, const char *side,
         found.per_token != wanted.per_token)
         return FAIL(error, STATUS_FAILED, "its %s `%s` must have %s, but %s has %s", side,
                     rule->name, shape_text(wanted).text, tensor->name, shape_text(found).text);
+    if ((rule->form == OPERAND_STATE) != (tensor->role == TENSOR_STATE))
+        return FAIL(error, STATUS_FAILED, "its %s `%s` and %s must both be state, or neither", side,
+                    rule->name, tensor->name);
     if (tensor->parameter_group == NONE)
         return STATUS_OK;
     if (is_transposed(graph, op, rule->size, tensor->parameter_group))

@@ -59,11 +59,11 @@ double graph_op_flops(const Op *op, int64_t length) {
 // Attributes are listed, because a struct's padding would make its bytes differ. The padding token
 // is left out: it changes only a gradient, and a run may have taken it from a tokenizer. The inputs
 // imply `separate_qkv` and `scores`, only devices set `first_token`, and only the planner
-// `total_width`.
+// `total_width` and `sequences`.
 // Whatever is added here may count only in ops that use it.
 static uint64_t hash_op(const Op *op, uint64_t hash) {
     const OpAttributes *a = &op->attributes;
-    _Static_assert(sizeof *a == 136, "list the new attribute here");
+    _Static_assert(sizeof *a == 144, "list the new attribute here");
     // clang-format off
     double values[] = {
         op->kind, (double)a->width, (double)a->out_width, (double)a->vocabulary,

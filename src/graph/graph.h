@@ -12,6 +12,7 @@ typedef enum {
     TENSOR_PARAMETER_GRADIENT, // the one kind with several writers, whose results add up
     TENSOR_INPUT,              // the host writes it before a program
     TENSOR_OUTPUT,             // the host reads it after a program
+    TENSOR_STATE,              // one op changes it in place, and it outlasts the program
 } TensorRole;
 
 // The names of the outputs that a language model declares. Training minimises the loss.

@@ -180,7 +180,7 @@ static const OpDescription descriptions[] = {
         .name = "head_logits",
         .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE),
                    PARAMETER("chosen", DIM_CHOSEN)},
-        .outputs = {{"logits", OPERAND_FIXED_FP32, DIM_VOCABULARY, PRESENT_ALWAYS}}},
+        .outputs = {{"logits", OPERAND_FIXED_FP32, DIM_LOGITS, PRESENT_ALWAYS}}},
 
     [OP_ADD] = {
         .name = "add", .in_place = {true, 0, 0}, .find_fault = fault_of_columns,
@@ -213,6 +213,12 @@ static const OpDescription descriptions[] = {
         .name = "pair_loss", .makes_gradients = true,
         .inputs = {FP32("values", DIM_ONE)},
         .outputs = {SUMS("loss"), FP32("dvalues", DIM_ONE, PRESENT_MAYBE)}},
+
+    [OP_CACHED_ATTENTION] = {
+        .name = "cached_attention", .flops = flops_attention, .find_fault = fault_of_attention,
+        .inputs = {ROWS("q", DIM_Q), ROWS("k", DIM_KV), ROWS("v", DIM_KV)},
+        .outputs = {ROWS("mixed", DIM_ALL_HEADS),
+                    {"cache", OPERAND_STATE, DIM_CACHE, PRESENT_ALWAYS}}},
 };
 // clang-format on
 
@@ -236,7 +242,7 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
         [DIM_ADDEND] = attributes->total_width,
         [DIM_TOTAL] = op_total_width(attributes),
         [DIM_MATRIX] = width * attributes->out_width,
-        [DIM_VOCABULARY] = attributes->vocabulary,
+        [DIM_LOGITS] = op_logit_rows(attributes) * attributes->vocabulary,
         [DIM_TABLE] = attributes->vocabulary * width,
         [DIM_POSITION_TABLE] = attributes->positions * width,
         [DIM_CHOSEN] = attributes->chosen_count * width,
@@ -246,6 +252,8 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
         [DIM_QKV] = op_qkv_width(attributes),
         [DIM_Q] = separate ? attributes->heads * head : op_qkv_width(attributes),
         [DIM_KV] = separate ? attributes->kv_heads * head : 0,
+        [DIM_CACHE] =
+            attributes->sequences * attributes->positions * 2 * attributes->kv_heads * head,
     };
     int64_t elements = sizes[rule->size];
     const TensorShape shapes[] = {
@@ -257,6 +265,7 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
         [OPERAND_GRADIENT] = {elements, ELEMENT_FP32, false},
         [OPERAND_FIXED_FP32] = {elements, ELEMENT_FP32, false},
         [OPERAND_SUM] = {elements, ELEMENT_SUM, false},
+        [OPERAND_STATE] = {elements, ELEMENT_RUN, false},
     };
     return shapes[rule->form];
 }

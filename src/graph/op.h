@@ -37,7 +37,7 @@ typedef enum {
     // It adds each target's terms to the sums of `loss`; see LossSum. The gradients are those
     // of the total times StepSettings.gradient_scale.
     OP_HEAD_LOSS,
-    OP_HEAD_LOGITS, // those of the micro-batch's last slot alone
+    OP_HEAD_LOGITS, // a row for each slot that has a target, up to op_logit_rows
     OP_ADD,         // a (or zeros), plus scale·b in the columns from `column` on
     OP_SCALE,       // scale·(`out_width` of x's columns, from `column` on)
     OP_DROPOUT,     // its own backward op
@@ -46,6 +46,9 @@ typedef enum {
     OP_HEAD_VALUES_BACKWARD,
     // As OP_HEAD_LOSS, with the term -log sigmoid(scale·(margin - reference)) for each pair.
     OP_PAIR_LOSS,
+    // It puts each slot's key and value into the cache, at its position in the sequence that its
+    // `example` numbers, and attends to that sequence up to there. See device/attention.h.
+    OP_CACHED_ATTENTION,
     OP_KIND_COUNT
 } OpKind;
 
@@ -76,7 +79,7 @@ typedef struct {
 // A backward op has the attributes of its forward op.
 typedef struct {
     int64_t width, out_width;
-    int64_t vocabulary, positions; // embedding, head
+    int64_t vocabulary, positions; // embedding, head; cached attention: a sequence's room
     bool has_padding_token;        // embedding: looking this one up gives its row no gradient
     int32_t padding_token;
     bool inputs_first; // linear: the weight is [in, out] (GPT-2), not [out, in]
@@ -99,6 +102,7 @@ typedef struct {
     const int32_t *chosen_ids; // embedding, head: ascending; in host memory, which the graph owns
     int32_t chosen_count;
     int32_t first_token; // embedding: that of the table's first row. It passes over other tokens.
+    int32_t sequences;   // in every op of a plan that generates, the most at once; otherwise 0
 } OpAttributes;
 
 enum { LAST_DROPOUT_SITE = 0xffff };
@@ -113,6 +117,7 @@ typedef enum {
     OPERAND_GRADIENT,   // a parameter's: fixed, in fp32, and may be added to
     OPERAND_FIXED_FP32,
     OPERAND_SUM,
+    OPERAND_STATE, // fixed, in the run's precision; an output that the op changes in place
 } OperandForm;
 
 // An operand's elements, in terms of its op's attributes.
@@ -128,7 +133,7 @@ typedef enum {
     DIM_ADDEND, // total_width
     DIM_TOTAL,  // total_width if there is one, or else out_width
     DIM_MATRIX,
-    DIM_VOCABULARY,
+    DIM_LOGITS,         // [op_logit_rows, vocabulary]
     DIM_TABLE,          // [vocabulary, width]
     DIM_POSITION_TABLE, // [positions, width]
     DIM_CHOSEN,         // [chosen_count, width]
@@ -138,6 +143,7 @@ typedef enum {
     DIM_QKV,
     DIM_Q,
     DIM_KV,
+    DIM_CACHE,
 } OperandSize;
 
 typedef enum { PRESENT_ALWAYS, PRESENT_MAYBE, PRESENT_WITH_FIRST_OUTPUT } Presence;
@@ -207,6 +213,10 @@ static inline bool op_is_chunked_head(OpKind kind) {
 // The width of a linear op's output, and of its backward ops' dy.
 static inline int64_t op_total_width(const OpAttributes *attributes) {
     return attributes->total_width ? attributes->total_width : attributes->out_width;
+}
+
+static inline int64_t op_logit_rows(const OpAttributes *attributes) {
+    return attributes->sequences > 1 ? attributes->sequences : 1;
 }
 
 HOST_DEVICE static inline int64_t op_qkv_width(const OpAttributes *attributes) {

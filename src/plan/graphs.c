@@ -1,5 +1,6 @@
 // Derives each program's graph from the model's: the ops that one output depends on, with
-// additions folded into matmuls, a backward pass for training, and no dropout for evaluation.
+// additions folded into matmuls, a backward pass for training, no dropout for evaluation, and a
+// KV cache for generation.
 #include "plan/passes.h"
 
 // Where a linear op's output is only added to another tensor, as an adapter's is, the matmul adds
@@ -86,6 +87,29 @@ static Status select_output(Plan *plan, const char *name, Graph **part, Error *e
     return STATUS_OK;
 }
 
+// Each attention's cache takes the place of its log_sums, so the tensors keep their numbers.
+static Status add_cache(Plan *plan, Graph *graph, Error *error) {
+    for (Op *op = graph->ops.items; op < graph->ops.items + graph->ops.count; op++) {
+        op->attributes.sequences = plan->options.sequences;
+        if (op->kind == OP_ATTENTION) {
+            op->kind = OP_CACHED_ATTENTION;
+            op->attributes.positions = plan->options.positions;
+            Tensor *cache = &graph->tensors.items[op->outputs[1]];
+            cache->name =
+                pool_format(&plan->pool, "%s.cache", graph->modules.items[op->module].name);
+            cache->role = TENSOR_STATE;
+            TRY(POOL_STATUS(&plan->pool, error));
+        }
+        for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+            if (op->outputs[slot] != NONE)
+                graph->tensors.items[op->outputs[slot]].shape =
+                    operand_shape(&op_describe(op->kind)->outputs[slot], &op->attributes);
+        }
+        TRY(graph_check_op(graph, op, error));
+    }
+    return STATUS_OK;
+}
+
 static Status derive_forward_graph(Plan *plan, ProgramKind kind, Error *error) {
     Graph *graph = NULL;
     TRY(select_output(plan, kind == PROGRAM_EVALUATE ? OUTPUT_LOSS : plan->options.prediction,
@@ -93,7 +117,7 @@ static Status derive_forward_graph(Plan *plan, ProgramKind kind, Error *error) {
     for (int32_t i = 0; kind != PROGRAM_REHEARSE && i < graph->ops.count; i++)
         graph->ops.items[i].attributes.dropout = 0;
     plan->programs[kind].graph = graph;
-    return STATUS_OK;
+    return plan->options.sequences ? add_cache(plan, graph, error) : STATUS_OK;
 }
 
 // A program that stays empty borrows the graph of one that does not.

@@ -26,7 +26,9 @@ typedef enum {
     OFFLOAD_ALL = 7,
 } OffloadFlag;
 
-// The strings are borrowed, and must outlive the plan.
+typedef struct Plan Plan;
+
+// The strings and the lender are borrowed, and must outlive the plan.
 typedef struct {
     // Without `training` there is no state but the weights, and one program: that which predicts,
     // if there is a `prediction`, and otherwise that which evaluates.
@@ -47,6 +49,12 @@ typedef struct {
     const char *recompute_glob; // selects the regions in place of `recompute_blocks`; or NULL
     bool offload_takes_memory;  // offloaded bytes count as the rank's own, as on tmpfs
     int64_t offload_limit;      // most offloaded bytes on a rank, for plan_search; 0 for no limit
+
+    // With `sequences`, a plan that does not train generates: its attention keeps a KV cache of so
+    // many sequences of `positions` tokens, and its micro-batch is one row of their next tokens.
+    int32_t sequences, positions;
+    const Plan *lender;  // whose weights and idle memory a guest uses, or NULL; see plan_as_guest
+    bool copies_weights; // a guest keeps whole copies of those that are sharded or offloaded
 
     // Each of these may be AUTO for plan_search.
     int32_t micro_batch;

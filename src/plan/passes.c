@@ -6,11 +6,17 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
+int64_t unsplit_offset(const Plan *plan, Space space, int64_t least, int64_t bytes) {
+    int64_t lent = space == SPACE_DEVICE ? plan_lent_bytes(plan) : 0;
+    return least < lent && least + bytes > lent ? lent : least;
+}
+
 Operand add_buffer(Plan *plan, Buffer buffer) {
     if (buffer.persistent) {
-        buffer.offset = plan->persistent_bytes[buffer.space];
-        plan->persistent_bytes[buffer.space] += round_up(buffer.bytes, BUFFER_ALIGNMENT);
-        plan->space_bytes[buffer.space] = plan->persistent_bytes[buffer.space];
+        int64_t *end = &plan->persistent_bytes[buffer.space];
+        buffer.offset = unsplit_offset(plan, buffer.space, *end, buffer.bytes);
+        *end = buffer.offset + round_up(buffer.bytes, BUFFER_ALIGNMENT);
+        plan->space_bytes[buffer.space] = *end;
     }
     if (!ARRAY_PUSH(&plan->pool, &plan->buffers, buffer))
         return (Operand){0};
@@ -64,6 +70,17 @@ Instruction new_join(Operand sum, RankGroup rank_group) {
 
 void insert_later(Pass *pass, int32_t position, int32_t priority, Instruction instruction) {
     ARRAY_PUSH(&pass->pool, &pass->insertions, (Insertion){position, priority, instruction});
+}
+
+void insert_gather(Pass *pass, int32_t position, int32_t priority, int32_t unit, Operand shard,
+                   Operand whole) {
+    if (operand_is_offloaded(pass->plan, shard)) {
+        Operand loaded = operand_own_shard(pass->plan, whole);
+        insert_later(pass, position, priority, new_move(DO_LOAD, unit, shard, loaded));
+        shard = loaded;
+    }
+    if (pass->plan->shards > 1)
+        insert_later(pass, position, priority, new_move(DO_GATHER, unit, shard, whole));
 }
 
 typedef const Insertion *InsertionPointer;

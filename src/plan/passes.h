@@ -12,6 +12,10 @@ Status form_units(Plan *plan, Error *error);
 Status form_rounds(Plan *plan, Error *error);
 Status house_state(Plan *plan, Error *error);
 
+// A guest's part of form_units and of house_state.
+Status borrow_units(Plan *plan, Error *error);
+void borrow_weights(Plan *plan);
+
 // Appends the backward ops of the gradient of the graph's loss. The graph's arrays are the pool's.
 Status add_backward_pass(Pool *pool, Graph *graph, Error *error);
 
@@ -38,6 +42,7 @@ Status offload_activations(Pass *pass, Error *error);
 Status run_in_place(Pass *pass, Error *error);
 Status gather_weights_and_reduce_gradients(Pass *pass, Error *error);
 Status schedule_update(Pass *pass, Error *error);
+Status schedule_copies(Pass *pass, Error *error);
 Status release_buffers(Pass *pass, Error *error);
 Status add_waits(Pass *pass, Error *error);
 Status add_costs(Pass *pass, Error *error);
@@ -56,6 +61,10 @@ static inline int64_t rows_per_rank(const PlanOptions *options) {
     return divide_up(options->batch_rows, options->ranks);
 }
 
+// Gives the first offset from `least` on where so many bytes lie on one side of the end of any
+// lender's arena, since the two sides are apart in memory.
+int64_t unsplit_offset(const Plan *plan, Space space, int64_t least, int64_t bytes);
+
 Operand add_buffer(Plan *plan, Buffer buffer); // gives all of it, or an absent operand
 Operand operand_part(Operand whole, Range elements, int64_t element_size);
 Operand operand_own_shard(const Plan *plan, Operand whole);
@@ -71,6 +80,10 @@ Instruction new_join(Operand sum, RankGroup rank_group);
 // When the pass ends, the instruction goes in before the one that has the index `position` now. At
 // one position, lower priorities come first, and equal ones keep their order.
 void insert_later(Pass *pass, int32_t position, int32_t priority, Instruction instruction);
+
+// Inserts what fills `whole` with a unit's weights, from the shards, which may be offloaded.
+void insert_gather(Pass *pass, int32_t position, int32_t priority, int32_t unit, Operand shard,
+                   Operand whole);
 
 // The first and the last instruction that touch a buffer, or NONE.
 typedef struct {

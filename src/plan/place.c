@@ -192,8 +192,11 @@ static Status place_space(Plan *plan, Space space, Item *items, int32_t count, i
             continue;
         best = extent;
         for (int32_t i = 0; i < count; i++)
-            plan->buffers.items[items[i].buffer].offset = base + items[i].offset;
+            plan->buffers.items[items[i].buffer].offset = items[i].offset;
     }
+    base = unsplit_offset(plan, space, base, best);
+    for (int32_t i = 0; i < count; i++)
+        plan->buffers.items[items[i].buffer].offset += base;
     plan->space_bytes[space] = size_max(plan->space_bytes[space], base + best);
     return STATUS_OK;
 }

@@ -20,6 +20,8 @@ static PassFunction *const model_passes[] = {
 static PassFunction *const update_passes[] = {schedule_update, release_buffers, add_waits,
                                               add_costs, NULL};
 
+static PassFunction *const guest_update_passes[] = {schedule_copies, add_waits, NULL};
+
 // These bounds keep every size within 64 bits.
 static Status check_sizes(const Graph *graph, const PlanOptions *options, Error *error) {
     if (options->ranks < 1 || options->shard_group < 1 || options->ranks % options->shard_group)
@@ -29,6 +31,10 @@ static Status check_sizes(const Graph *graph, const PlanOptions *options, Error 
         options->batch_rows > INT32_MAX)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--seq-len, --batch-size and --micro-batch must be from 1 to 2^31 - 1");
+    if (options->sequences &&
+        (options->training || !options->prediction || options->micro_batch > 1 ||
+         options->sequences < 0 || options->positions < 1))
+        return FAIL(error, STATUS_FAILED, "a plan with a KV cache must predict for one row");
     double width = 0;
     for (int32_t i = 0; i < graph->tensors.count; i++) {
         TensorShape shape = graph->tensors.items[i].shape;
@@ -40,6 +46,10 @@ static Status check_sizes(const Graph *graph, const PlanOptions *options, Error 
                     "a micro-batch of %" PRId64
                     " tokens is too large: lower --micro-batch or --seq-len",
                     tokens);
+    if (width * options->sequences * options->positions > 0x1p54)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "a KV cache of %d tokens is too large: ask for fewer new tokens",
+                    options->positions);
     return STATUS_OK;
 }
 
@@ -80,6 +90,8 @@ bool plan_has_forward_program(const Plan *plan, ProgramKind kind) {
 
 // Besides its full steps, a training run may take shorter ones.
 static bool may_run(const Plan *plan, ProgramKind kind) {
+    if (kind == PROGRAM_UPDATE)
+        return plan->options.copies_weights;
     return kind >= PROGRAM_EVALUATE ? plan_has_forward_program(plan, kind)
                                     : plan->options.training && plan->micro_batches > 1;
 }
@@ -98,7 +110,9 @@ static Status build(bool estimate, Plan *plan, Error *error) {
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         if (plan->programs[kind].runs == 0 && (estimate || !may_run(plan, kind)))
             continue;
-        PassFunction *const *passes = kind == PROGRAM_UPDATE ? update_passes : model_passes;
+        PassFunction *const *passes = kind != PROGRAM_UPDATE ? model_passes
+                                      : options->lender      ? guest_update_passes
+                                                             : update_passes;
         for (int32_t i = 0; passes[i]; i++)
             TRY(run_pass(passes[i], plan, kind, error));
         if (!estimate)

@@ -67,6 +67,7 @@ typedef struct {
     // shard.
     Operand homes[STATE_KIND_COUNT];
     bool whole[STATE_KIND_COUNT];
+    Operand source; // the lender's home of the weights, if a guest's own is a copy
     // With `muon`: its round, and the element of that round's directions where its shard begins.
     int32_t round;
     int64_t direction_offset;
@@ -149,7 +150,7 @@ typedef enum {
     PROGRAM_FIRST,
     PROGRAM_MIDDLE,
     PROGRAM_LAST,
-    PROGRAM_UPDATE,
+    PROGRAM_UPDATE,   // a guest's brings its copies of the weights up to date
     PROGRAM_EVALUATE, // this and those after it are forward passes alone
     PROGRAM_PREDICT,
     PROGRAM_REHEARSE, // predicts with a step's dropout, where the model has any
@@ -175,7 +176,7 @@ typedef struct {
     double seconds;                    // of a step, by the cost model
 } PlanTotals;
 
-typedef struct {
+struct Plan {
     Pool pool;
     PlanOptions options;
     Target target;
@@ -200,8 +201,11 @@ typedef struct {
 
     int64_t persistent_bytes[SPACE_COUNT]; // these come first in each space
     int64_t space_bytes[SPACE_COUNT];
+    // A guest's spaces begin with its lender's. It may only read the device's first `kept_bytes`
+    // of those, and the rest of the lender's arena is idle between the lender's programs.
+    int64_t kept_bytes;
     PlanTotals totals;
-} Plan;
+};
 
 // Compiles and verifies exactly these options, none of them AUTO. The graph must outlive the plan.
 Status plan_compile(const Graph *graph, const PlanOptions *options, const Target *target,
@@ -212,6 +216,21 @@ Status plan_compile(const Graph *graph, const PlanOptions *options, const Target
 // memory that would and what would help. An AUTO `offload` is searched only if `may_offload`.
 Status plan_search(const Graph *graph, const PlanOptions *options, const Target *target,
                    int64_t memory_limit, bool may_offload, Plan *plan, Error *error);
+
+// Gives the options of a plan that generates with another's weights, between that one's programs.
+// The caller sets `length`, `sequences`, `positions` and `copies_weights`.
+PlanOptions plan_as_guest(const Plan *lender);
+
+// Gives how much of a plan's arena is its lender's, which may be more than it uses.
+static inline int64_t plan_lent_bytes(const Plan *plan) {
+    return plan->options.lender ? plan->options.lender->space_bytes[SPACE_DEVICE] : 0;
+}
+
+static inline int64_t plan_own_arena_bytes(const Plan *plan) {
+    return size_max(0, plan->space_bytes[SPACE_DEVICE] - plan_lent_bytes(plan));
+}
+
+int64_t plan_guest_bytes(const Plan *guest); // what it adds to a rank's memory
 
 void plan_free(Plan *plan); // a zeroed plan is allowed
 

@@ -285,7 +285,7 @@ static Status refuse(const Plan *least, int64_t limit, Error *error) {
         {by_tokens && options->micro_batch > 1, "a smaller --micro-batch"},
         {by_tokens && options->training && !replays, "--recompute non-reentrant"},
         {by_tokens && replays && !options->recompute_group, "--recompute-group N"},
-        {by_tokens, "a shorter --seq-len"},
+        {by_tokens, options->sequences ? "a lower --max-new-tokens" : "a shorter --seq-len"},
         {(by_tokens || by_units) && options->precision == TYPE_FP32, "--precision bf16"},
     };
     char advice[512] = "";

@@ -46,14 +46,7 @@ static void gather_unit(Sharder *sharder, int32_t index, int32_t position, int32
     const Unit *unit = &plan->units.items[index];
     int64_t bytes = unit->elements * plan_state_size(plan, STATE_WEIGHTS);
     Operand whole = add_transient(plan, unit, MEMORY_GATHERED, bytes);
-    Operand shard = unit->homes[STATE_WEIGHTS];
-    if (operand_is_offloaded(plan, shard)) {
-        Operand loaded = operand_own_shard(plan, whole);
-        insert_later(sharder->pass, position, priority, new_move(DO_LOAD, index, shard, loaded));
-        shard = loaded;
-    }
-    if (plan->shards > 1)
-        insert_later(sharder->pass, position, priority, new_move(DO_GATHER, index, shard, whole));
+    insert_gather(sharder->pass, position, priority, index, unit->homes[STATE_WEIGHTS], whole);
     sharder->uses[index].weights = whole;
 }
 

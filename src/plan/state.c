@@ -1,5 +1,5 @@
 // Gives a home to everything that outlives a program: each unit's state, sharded and offloaded as
-// the options say, the graphs' inputs and outputs, and the step's few small buffers.
+// the options say, the graphs' inputs, outputs and state, and the step's few small buffers.
 #include "base/exact_sum.h"
 #include "graph/step.h"
 #include "plan/passes.h"
@@ -50,7 +50,8 @@ static Operand add_fixture(Plan *plan, const char *name, int64_t bytes) {
 static void house_ports(Plan *plan, const Graph *graph) {
     for (int32_t i = 0; i < plan->model.tensors.count; i++) {
         const Tensor *tensor = &graph->tensors.items[i];
-        if (plan->ports[i].bytes || (tensor->role != TENSOR_INPUT && tensor->role != TENSOR_OUTPUT))
+        if (plan->ports[i].bytes || (tensor->role != TENSOR_INPUT &&
+                                     tensor->role != TENSOR_OUTPUT && tensor->role != TENSOR_STATE))
             continue;
         plan->ports[i] = tensor->shape.type == ELEMENT_SUM
                              ? plan->loss
@@ -62,6 +63,11 @@ Status house_state(Plan *plan, Error *error) {
     const PlanOptions *options = &plan->options;
     plan->ports = POOL_NEW(&plan->pool, Operand, plan->model.tensors.count);
     TRY(POOL_STATUS(&plan->pool, error));
+    if (options->lender)
+        borrow_weights(plan);
+    for (int32_t i = 0; !options->lender && i < plan->units.count; i++)
+        house_unit(plan, &plan->units.items[i]);
+    int64_t state_end = plan->persistent_bytes[SPACE_DEVICE];
     plan->settings = add_fixture(plan, "settings", sizeof(StepSettings));
     plan->loss = add_fixture(plan, "loss", LOSS_SUM_COUNT * sizeof(ExactSum));
     plan->squares = add_fixture(plan, "squares", sizeof(ExactSum));
@@ -72,7 +78,7 @@ Status house_state(Plan *plan, Error *error) {
     int64_t scratch = size_max(4 * MIB, plan->target.collective_scratch_bytes);
     if (options->ranks > 1 && options->training)
         plan->scratch = add_fixture(plan, "scratch", size_max(scratch, options->ranks * KIB));
-    for (int32_t i = 0; i < plan->units.count; i++)
-        house_unit(plan, &plan->units.items[i]);
+    // A guest that generates takes over the KV cache of a lender that was planned to.
+    plan->kept_bytes = options->sequences ? state_end : plan->persistent_bytes[SPACE_DEVICE];
     return POOL_STATUS(&plan->pool, error);
 }

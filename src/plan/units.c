@@ -53,6 +53,8 @@ static bool add_unit(Plan *plan, int32_t module, UnitKind kind) {
 }
 
 Status form_units(Plan *plan, Error *error) {
+    if (plan->options.lender)
+        return borrow_units(plan, error);
     const Graph *graph = &plan->model;
     bool *selected = POOL_NEW(&plan->pool, bool, graph->modules.count);
     // These number each module's unit of each kind, counted from 1.

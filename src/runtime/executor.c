@@ -9,7 +9,7 @@
 // Events 0 to STREAM_COUNT - 1 join the streams. Programs share the others, as they never overlap.
 Status executor_prepare(Runtime *runtime, Error *error) {
     const Plan *plan = runtime->setup.plan;
-    int32_t most = STREAM_COUNT;
+    int32_t most = runtime->setup.lender ? runtime->setup.lender->event_count : STREAM_COUNT;
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         const Program *program = &plan->programs[kind];
         int32_t *events = runtime->events[kind] = POOL_NEW(&runtime->pool, int32_t, program->count);
@@ -26,6 +26,7 @@ Status executor_prepare(Runtime *runtime, Error *error) {
         }
         most = count > most ? count : most;
     }
+    runtime->event_count = most;
     return runtime->setup.device->create_events(runtime->setup.device, most, error);
 }
 
@@ -216,6 +217,7 @@ void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch) {
                        .host_slots = batch->slots,
                        .settings = runtime_address(runtime, plan->settings)};
 
+    runtime->uses++;
     device->record(device, STREAM_COMPUTE, STREAM_COMPUTE);
     for (Stream stream = STREAM_COMMUNICATE; stream < STREAM_COUNT; stream++)
         device->wait(device, stream, STREAM_COMPUTE);

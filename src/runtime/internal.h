@@ -10,9 +10,12 @@ enum { NAN_BYTE = 0xff }; // makes a NaN in every type
 struct Runtime {
     Pool pool;
     RuntimeSetup setup;
-    int32_t shard; // this rank's place in its shard group
-    char *arena;
-    OffloadStore offload;
+    int32_t shard;        // this rank's place in its shard group
+    char *arena;          // a guest's begins where its lender's ends
+    OffloadStore offload; // a guest's is its lender's
+    int64_t uses;         // counts the programs that have run, and the writes of state
+    int64_t lender_uses;  // a guest's lender's, at the latest runtime_refresh
+    int32_t event_count;
 
     int32_t *events[PROGRAM_KIND_COUNT]; // by instruction: the event that marks its end, or NONE
     uint32_t delays_drawn;
@@ -28,7 +31,10 @@ static inline int64_t runtime_offset(const Runtime *runtime, Operand operand) {
 
 // Gives the address of an operand on the device, or NULL if it is absent.
 static inline void *runtime_address(const Runtime *runtime, Operand operand) {
-    return operand.bytes ? runtime->arena + runtime_offset(runtime, operand) : NULL;
+    if (!operand.bytes)
+        return NULL;
+    int64_t offset = runtime_offset(runtime, operand), lent = plan_lent_bytes(runtime->setup.plan);
+    return offset < lent ? runtime->setup.lender->arena + offset : runtime->arena + (offset - lent);
 }
 
 // Numbers the events that programs need, and has the device make them.

@@ -10,17 +10,30 @@ static int64_t step_length(const Plan *plan) {
     return longest * (plan->micro_batches + 1);
 }
 
+// Under --paranoid, fills the arena with NaN from `begin` on.
+static void poison(Runtime *runtime, int64_t begin) {
+    const RuntimeSetup *setup = &runtime->setup;
+    if (!setup->paranoid)
+        return;
+    int64_t lent = plan_lent_bytes(setup->plan), own = size_max(0, begin - lent);
+    if (begin < lent)
+        setup->device->fill(setup->device, setup->lender->arena + begin, NAN_BYTE, lent - begin);
+    setup->device->fill(setup->device, runtime->arena + own, NAN_BYTE,
+                        plan_own_arena_bytes(setup->plan) - own);
+}
+
 static Status reserve(Runtime *runtime, Error *error) {
     const RuntimeSetup *setup = &runtime->setup;
     const Plan *plan = setup->plan;
     void *arena = NULL;
-    TRY(setup->device->allocate(setup->device, plan->space_bytes[SPACE_DEVICE], &arena, error));
+    TRY(setup->device->allocate(setup->device, plan_own_arena_bytes(plan), &arena, error));
     runtime->arena = arena;
-    int64_t persistent = plan->persistent_bytes[SPACE_DEVICE];
-    if (setup->paranoid)
-        setup->device->fill(setup->device, runtime->arena + persistent, NAN_BYTE,
-                            plan->space_bytes[SPACE_DEVICE] - persistent);
-    if (plan->space_bytes[SPACE_OFFLOAD])
+    runtime->lender_uses = NONE;
+    if (setup->lender)
+        runtime->offload = setup->lender->offload;
+    else
+        poison(runtime, plan->persistent_bytes[SPACE_DEVICE]);
+    if (!setup->lender && plan->space_bytes[SPACE_OFFLOAD])
         TRY(offload_open(&runtime->offload, setup->device, setup->offload_folder,
                          plan->space_bytes[SPACE_OFFLOAD], error));
     if (setup->traced)
@@ -50,8 +63,12 @@ void runtime_destroy(Runtime *runtime) {
     if (!runtime)
         return;
     // Queued work may still point into the runtime.
-    runtime->setup.device->finish(runtime->setup.device, IGNORED_ERROR);
-    offload_close(&runtime->offload);
+    Device *device = runtime->setup.device;
+    device->finish(device, IGNORED_ERROR);
+    if (!runtime->setup.lender)
+        offload_close(&runtime->offload);
+    else if (runtime->arena)
+        device->release(device, runtime->arena);
     pool_free(&runtime->pool);
 }
 
@@ -151,6 +168,44 @@ Status runtime_predict(Runtime *runtime, const Batch *batch, const StepSettings 
                               plan->options.precision, (int64_t)batch->rows * batch->length);
     download(runtime, output, used);
     return runtime->setup.device->finish(runtime->setup.device, error);
+}
+
+Status runtime_generate(Runtime *runtime, const Batch *batch, float *logits, Error *error) {
+    const Plan *plan = runtime->setup.plan;
+    const PlanOptions *options = &plan->options;
+    int64_t wanted = 0;
+    for (const Slot *slot = batch->slots; slot < batch->slots + batch->length; slot++) {
+        wanted += slot->target != NO_TARGET;
+        if (slot->example < 0 || slot->example >= options->sequences || slot->position < 0 ||
+            slot->position >= options->positions || wanted > options->sequences)
+            return FAIL(
+                error, STATUS_FAILED,
+                "position %d of sequence %d is outside the plan, which has %d sequences of %d",
+                slot->position, slot->example, options->sequences, options->positions);
+    }
+    if (options->lender && runtime_is_stale(runtime))
+        return FAIL(error, STATUS_FAILED, "the model has run since its weights were gathered");
+    TRY(run_forward_pass(runtime, PROGRAM_PREDICT, batch, 0, error));
+    Operand used = plan->ports[plan->prediction];
+    used.bytes = used.bytes / options->sequences * wanted;
+    download(runtime, logits, used);
+    return runtime->setup.device->finish(runtime->setup.device, error);
+}
+
+bool runtime_is_stale(const Runtime *guest) {
+    return guest->lender_uses != guest->setup.lender->uses;
+}
+
+Status runtime_refresh(Runtime *guest, Error *error) {
+    guest->span_count = 0;
+    guest->lender_uses = guest->setup.lender->uses;
+    poison(guest, guest->setup.plan->options.lender->kept_bytes);
+    executor_run(guest, PROGRAM_UPDATE, &(Batch){0});
+    return guest->setup.device->finish(guest->setup.device, error);
+}
+
+const Plan *runtime_plan(const Runtime *runtime) {
+    return runtime->setup.plan;
 }
 
 const TraceSpan *runtime_trace(const Runtime *runtime, int64_t *count) {

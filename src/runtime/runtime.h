@@ -16,6 +16,7 @@ typedef struct {
     bool paranoid;              // fill released memory with NaN, and delay streams at random
     bool traced;                // time every instruction, for runtime_trace
     Activity *activity;         // is told the instruction that is run or waited for; may be NULL
+    const Runtime *lender;      // that runs PlanOptions.lender, and outlives this one; or NULL
 } RuntimeSetup;
 
 // Reserves all the memory that the plan will ever use. State starts as zeros.
@@ -45,6 +46,19 @@ Status runtime_evaluate(Runtime *runtime, const Batch *batch, double sums[LOSS_S
 // has the dropout masks of the step with these settings, or with NULL no dropout.
 Status runtime_predict(Runtime *runtime, const Batch *batch, const StepSettings *step, void *output,
                        Error *error);
+
+// Runs a plan that generates, on one row. It gives the logits of each slot that has a target, in
+// their order. A slot's `example` is its sequence, all of whose earlier positions must be in the
+// cache or in the row. It is collective only if the program gathers weights.
+Status runtime_generate(Runtime *runtime, const Batch *batch, float *logits, Error *error);
+
+// Says whether a guest's lender has run or changed since runtime_refresh, or there has been none.
+bool runtime_is_stale(const Runtime *guest);
+
+// Makes a stale guest ready to run: gathers any copies of the weights. The KV cache is lost.
+Status runtime_refresh(Runtime *guest, Error *error);
+
+const Plan *runtime_plan(const Runtime *runtime);
 
 // Sets one of the graph's declared inputs for the micro-batches that follow, which have at most
 // `tokens` slots. The functions that take a Batch set the batch themselves.

@@ -82,6 +82,7 @@ static Status write_home(Runtime *runtime, StateKind kind, int32_t parameter_gro
 
 Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter_group,
                            Range elements, const float *values, Error *error) {
+    runtime->uses++;
     bool weights = kind == STATE_MASTER;
     Range allowed = weights ? runtime_held_range(runtime, parameter_group)
                             : owned_range(runtime, parameter_group, kind);

@@ -288,11 +288,57 @@ static void ops_match_on_wide_rows_and_many_tokens(void **state) {
     check_both_ways(state, whole(OP_HEAD_LOSS, 14, 300, narrow), 1);
 }
 
-static void the_last_slots_logits_match(void **state) {
+static OpCase continued(OpKind kind, int32_t sequences, int32_t length, OpAttributes attributes) {
+    attributes.sequences = sequences;
+    return (OpCase){kind, attributes, 1, length, .layout = LAYOUT_CONTINUED};
+}
+
+static void the_logits_of_each_sequences_last_slot_match(void **state) {
     OpAttributes head = {.width = 19, .vocabulary = 1403};
     check_both_ways(state, packed(OP_HEAD_LOGITS, 2, 17, head), 1);
+    check_both_ways(state, continued(OP_HEAD_LOGITS, 5, 17, head), 2);
     head = (OpAttributes){.width = 1031, .vocabulary = 24};
     check_both_ways(state, whole(OP_HEAD_LOGITS, 1, 1, head), 1);
+    check_both_ways(state, continued(OP_HEAD_LOGITS, 70, 75, head), 1);
+}
+
+// Their counts of rows meet every patch of the CPU's kernel for few rows, and exceed its limit.
+static void generations_linear_layers_match(void **state) {
+    Rigs *all = *state;
+    static const OpAttributes shapes[] = {{.width = 37, .out_width = 53},
+                                          {.width = 64, .out_width = 1111},
+                                          {.width = 3, .out_width = 2},
+                                          {8, 70, .total_width = 90, .column = 13, .scale = 0.5F}};
+    static const int32_t rows[] = {1, 2, 7, 9, 65};
+    for (int32_t i = 0; i < COUNT_OF(shapes) * COUNT_OF(rows); i++) {
+        OpCase op = continued(OP_LINEAR, 1, rows[i % COUNT_OF(rows)], shapes[i / COUNT_OF(rows)]);
+        for (int first = 0; first < 2; first++) {
+            op.attributes.inputs_first = first;
+            op.variant = (uint32_t)(i + first);
+            check_op(all->rigs, all->count, op);
+        }
+    }
+}
+
+static void cached_attention_matches(void **state) {
+    OpAttributes heads = {
+        .positions = 41, .heads = 6, .kv_heads = 2, .head_size = 10, .scale = 0.4F};
+    check_both_ways(state, continued(OP_CACHED_ATTENTION, 1, 1, heads), 1);
+    check_both_ways(state, continued(OP_CACHED_ATTENTION, 5, 24, heads), 2);
+    heads.window = 5;
+    heads.separate_qkv = true;
+    check_both_ways(state, continued(OP_CACHED_ATTENTION, 4, 21, heads), 2);
+    // These cross the tiles of queries and of keys.
+    heads =
+        (OpAttributes){.positions = 601, .heads = 1, .kv_heads = 1, .head_size = 32, .scale = 1};
+    check_both_ways(state, continued(OP_CACHED_ATTENTION, 1, 1, heads), 1);
+    check_both_ways(state, continued(OP_CACHED_ATTENTION, 1, 83, heads), 1);
+    heads.window = 270;
+    heads.heads = 2;
+    check_both_ways(state, continued(OP_CACHED_ATTENTION, 3, 20, heads), 1);
+    heads =
+        (OpAttributes){.positions = 9, .heads = 1, .kv_heads = 1, .head_size = 531, .scale = 0.1F};
+    check_both_ways(state, continued(OP_CACHED_ATTENTION, 2, 3, heads), 1);
 }
 
 static void chosen_rows_stand_in_for_the_tables(void **state) {
@@ -307,7 +353,7 @@ static void chosen_rows_stand_in_for_the_tables(void **state) {
     for (; table.width <= 24; table.width += 5) {
         check_both_ways(state, packed(OP_EMBED, 3, 19, table), 4);
         check_both_ways(state, packed(OP_HEAD_LOSS, 2, 17, table), 5);
-        check_both_ways(state, packed(OP_HEAD_LOGITS, 2, 17, table), 1);
+        check_both_ways(state, continued(OP_HEAD_LOGITS, 3, 17, table), 1);
     }
     table.chosen_count = 4;
     check_both_ways(state, packed(OP_HEAD_LOSS, 2, 800, table), 1);
@@ -330,6 +376,10 @@ static void no_op_swallows_a_nan(void **state) {
                                .dropout = 0.5F};
     for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
         OpCase op = whole(kind, 1, kind == OP_HEAD_LOGITS ? 1 : 9, attributes);
+        if (kind == OP_CACHED_ATTENTION) {
+            op = continued(kind, 3, 9, attributes);
+            op.attributes.dropout = 0;
+        }
         op.poisoned = true;
         op.attributes.vocabulary = op_is_chunked_head(kind) ? 30 : 1;
         ActivationKind last = kind == OP_ACTIVATION ? ACTIVATION_SILU : 0;
@@ -363,7 +413,9 @@ int main(void) {
         cmocka_unit_test(dropout_matches_and_copies_at_rate_zero),
         cmocka_unit_test(ops_match_at_even_sizes),
         cmocka_unit_test(ops_match_on_wide_rows_and_many_tokens),
-        cmocka_unit_test(the_last_slots_logits_match),
+        cmocka_unit_test(the_logits_of_each_sequences_last_slot_match),
+        cmocka_unit_test(generations_linear_layers_match),
+        cmocka_unit_test(cached_attention_matches),
         cmocka_unit_test(no_op_swallows_a_nan),
     };
     return cmocka_run_group_tests(tests, rigs_open, rigs_close);

@@ -16,6 +16,7 @@ static const OpAttributes ATTRIBUTES = {.width = 7,
                                         .kv_heads = 3,
                                         .head_size = 4,
                                         .scale = 1,
+                                        .sequences = 2,
                                         .separate_qkv = true};
 
 typedef struct {
@@ -72,7 +73,7 @@ static const struct {
                       {{"loss", {3, ELEMENT_SUM, false}, false}, MAYBE_ROWS("dx", 7),
                        GRADIENT("dweight", 77)}},
     [OP_HEAD_LOGITS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
-                        {{"logits", {11, ELEMENT_FP32, false}, false}}},
+                        {{"logits", {22, ELEMENT_FP32, false}, false}}},
     [OP_ADD] = {{MAYBE_ROWS("a", 7), ROWS("b", 5)}, {ROWS("total", 7)}},
     [OP_SCALE] = {{ROWS("x", 7)}, {ROWS("scaled", 5)}},
     [OP_DROPOUT] = {{ROWS("x", 7)}, {ROWS("kept", 7)}},
@@ -81,6 +82,8 @@ static const struct {
                                  {MAYBE_ROWS("dx", 7), GRADIENT("dweight", 77)}},
     [OP_PAIR_LOSS] = {{FP32("values", 1)},
                       {{"loss", {3, ELEMENT_SUM, false}, false}, MAYBE_FP32("dvalues", 1)}},
+    [OP_CACHED_ATTENTION] = {{ROWS("q", 24), ROWS("k", 12), ROWS("v", 12)},
+                             {ROWS("mixed", 24), PARAMETER("cache", 624)}},
 };
 // clang-format on
 
@@ -248,6 +251,11 @@ static void wrong_missing_and_extra_outputs_are_refused(void **state) {
                 continue;
             }
             op.outputs[slot] = declare(&builder, expected->shape);
+            if (strcmp(expected->name, "cache") == 0) {
+                expect_refusal(graph_check_op(&graph, &op, &error), kind,
+                               "its output `cache` and %s", "model.layer.given must both be state");
+                graph.tensors.items[op.outputs[slot]].role = TENSOR_STATE;
+            }
             assert_ok(graph_check_op(&graph, &op, &error));
             for (int32_t way = 0; way < WRONG_SHAPES; way++) {
                 op.outputs[slot] = declare(&builder, wrong_shape(expected->shape, way));

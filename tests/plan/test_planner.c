@@ -47,6 +47,23 @@ static PlanTotals with_recompute(Recompute mode, int32_t group) {
     return totals_of(large_shape(), options, NULL);
 }
 
+// A guest copies weights only where it is asked to, and the lender's are not whole on the device.
+static void check_guest(const Plan *lender, Dice *dice) {
+    PlanOptions options = plan_as_guest(lender);
+    options.sequences = dice_between(dice, 1, 9);
+    options.positions = dice_between(dice, 1, 300);
+    options.length = dice_between(dice, 1, 40);
+    options.copies_weights = dice_between(dice, 0, 1);
+    Plan guest;
+    assert_ok(plan_compile(&lender->model, &options, &lender->target, &guest, &error));
+    bool is_ready = !(lender->options.offload & OFFLOAD_PARAMETERS) &&
+                    (lender->shards == 1 || lender->options.sharding != SHARDING_FULL);
+    bool moves = guest.totals.gathered_bytes + guest.totals.copied_bytes > 0; // for each token
+    assert_int_equal(moves, !is_ready && !options.copies_weights);
+    assert_int_equal(guest.programs[PROGRAM_UPDATE].count > 0, !is_ready && options.copies_weights);
+    plan_free(&guest);
+}
+
 static void two_thousand_random_plans_verify_in_tight_arenas(void **state) {
     (void)state;
     for (uint64_t seed = 0; seed < 2000; seed++) {
@@ -69,6 +86,8 @@ static void two_thousand_random_plans_verify_in_tight_arenas(void **state) {
         if (20 * unused > arena - unused)
             fail_msg("seed %d: %ld of %ld bytes are never live", (int)seed, (long)unused,
                      (long)arena);
+        if (seed % 4 == 0)
+            check_guest(&plan, &dice);
         plan_free(&plan);
         graph_free(&graph);
     }

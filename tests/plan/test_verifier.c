@@ -6,7 +6,7 @@
 
 typedef struct {
     Graph graph;
-    Plan plan;
+    Plan plan, lender; // the second is empty unless the first is a guest
     Program *program;
 } Fixture;
 
@@ -37,6 +37,7 @@ static Fixture *compile(void **state, WrapPolicy wrap, Recompute recompute) {
 static int release(void **state) {
     Fixture *fixture = *state;
     plan_free(&fixture->plan);
+    plan_free(&fixture->lender);
     graph_free(&fixture->graph);
     return 0;
 }
@@ -176,6 +177,75 @@ static void logits_that_the_head_did_not_write_are_refused(void **state) {
     expect_refusal(fixture, "what follows the prediction", "needs logits, but finds batch");
 }
 
+// Its KV cache is too large for the lender's idle memory, which holds the rest.
+static Fixture *compile_guest(void **state) {
+    PlanOptions options = toy_options(2);
+    options.offload = OFFLOAD_PARAMETERS;
+    Fixture *fixture = compile_options(state, options);
+    fixture->lender = fixture->plan;
+    options = plan_as_guest(&fixture->lender);
+    options.sequences = 3;
+    options.positions = 1000;
+    options.length = 8;
+    options.copies_weights = true;
+    assert_ok(
+        plan_compile(&fixture->graph, &options, &fixture->lender.target, &fixture->plan, &error));
+    fixture->program = &fixture->plan.programs[PROGRAM_PREDICT];
+    return fixture;
+}
+
+static Buffer *written_by(const Fixture *fixture, const char *label, int32_t slot) {
+    return &fixture->plan.buffers.items[instruction(fixture, label)->writes[slot].buffer];
+}
+
+static void a_cache_that_is_not_extended_once_is_refused(void **state) {
+    Fixture *fixture = compile_guest(state);
+    int32_t at = find(fixture, "cached_attention h.1.attn");
+    damage_double(&fixture->plan, fixture->program, at);
+    expect_refusal(fixture, "needs h.1.attn.cache after 0", "finds h.1.attn.cache after 1");
+    damage_drop(fixture->program, at);
+    assert_ok(plan_verify(&fixture->plan, &error));
+    Operand *cache = &fixture->program->items[at].writes[1];
+    *cache = instruction(fixture, "cached_attention h.2.attn")->writes[1];
+    expect_refusal(fixture, "needs h.1.attn.cache", "finds h.2.attn.cache");
+    cache->bytes /= 2;
+    expect_refusal(fixture, "(cached_attention h.1.attn)", "bytes for h.1.attn.cache");
+}
+
+static void a_cache_that_does_not_last_is_refused(void **state) {
+    Fixture *fixture = compile_guest(state);
+    Buffer *cache = written_by(fixture, "cached_attention h.0.attn", 1);
+    Buffer *later = written_by(fixture, "linear h.3.mlp.up", 0), intact = *later;
+    later->offset = cache->offset + BUFFER_ALIGNMENT; // no later op of this run reads the cache
+    expect_refusal(fixture, "what follows the prediction", "needs h.0.attn.cache after 1");
+    *later = intact;
+    cache->offset = fixture->plan.space_bytes[SPACE_DEVICE];
+    fixture->plan.space_bytes[SPACE_DEVICE] += cache->bytes;
+    expect_refusal(fixture, "h.0.attn.cache", "outside the memory that lasts");
+}
+
+static void a_guest_that_would_harm_its_lender_is_refused(void **state) {
+    Fixture *fixture = compile_guest(state);
+    const Plan *lender = &fixture->lender;
+    Buffer *output = written_by(fixture, "linear h.3.mlp.up", 0);
+    output->offset =
+        lender->buffers.items[lender->units.items[1].homes[STATE_GRADIENT].buffer].offset;
+    expect_refusal(fixture, "(linear h.3.mlp.up)", "over the lender's state");
+    output->offset = lender->space_bytes[SPACE_DEVICE] - BUFFER_ALIGNMENT;
+    expect_refusal(fixture, "(linear h.3.mlp.up)", "across the end of the lender's arena");
+}
+
+static void a_guest_without_its_lenders_weights_is_refused(void **state) {
+    Fixture *fixture = compile_guest(state);
+    fixture->program = &fixture->plan.programs[PROGRAM_UPDATE];
+    Buffer *source = &fixture->plan.buffers.items[fixture->plan.units.items[1].source.buffer];
+    source->offset += BUFFER_ALIGNMENT;
+    expect_refusal(fixture, "(gather h.0)", "finds another part of it");
+    source->offset -= BUFFER_ALIGNMENT;
+    damage_drop(fixture->program, find(fixture, "gather h.2"));
+    expect_refusal(fixture, "what follows the update", "needs the weights of h.2");
+}
+
 // On two ranks the four blocks make two rounds.
 static Fixture *compile_muon(void **state, int32_t ranks) {
     PlanOptions options = toy_options(ranks);
@@ -265,6 +335,10 @@ int main(void) {
         TEST(an_access_outside_the_arena_is_refused),
         TEST(a_unit_left_out_of_the_update_is_refused),
         TEST(logits_that_the_head_did_not_write_are_refused),
+        TEST(a_cache_that_is_not_extended_once_is_refused),
+        TEST(a_cache_that_does_not_last_is_refused),
+        TEST(a_guest_that_would_harm_its_lender_is_refused),
+        TEST(a_guest_without_its_lenders_weights_is_refused),
         TEST(a_round_with_a_part_left_out_or_repeated_is_refused),
         TEST(an_iteration_without_its_wait_or_its_workspace_is_refused),
         TEST(a_wrong_table_of_owners_is_refused),

@@ -46,16 +46,18 @@ def test_the_public_names_are_the_promised_ones():
         return " ".join(name for name in dir(owner) if not name.startswith("_"))
 
     assert public(shardline) == (
-        "Error Evaluation InputError OutOfMemoryError RunError StateError Step Trainer plan torch"
+        "Error Evaluation InputError OutOfMemoryError Reply RunError StateError Step Trainer plan "
+        "torch"
     )
     assert {"shard", "full_state_dict", "gathered", "no_sync", "barrier"} == {
         name for name in shardline.torch.__all__ if name.islower()
     }
     assert public(shardline.Trainer) == (
-        "close evaluate export gradient parameter parameter_names plan rank ranks resume save "
+        "close evaluate export generate gradient parameter parameter_names plan rank ranks resume save "
         "step steps"
     )
     assert shardline.Step._fields == ("loss", "grad_norm", "skipped")
+    assert shardline.Reply._fields == ("tokens", "logprobs", "stop")
     assert shardline.Evaluation._fields == ("loss", "tokens")
 
 

@@ -59,6 +59,23 @@ static void draw_slots(Trial *trial, Dice *dice) {
     }
 }
 
+// Every other run has a single slot. The first run ends at the last position, and the second is at
+// 0.
+static void draw_continued_slots(Trial *trial, Dice *dice) {
+    const OpAttributes *attributes = &trial->op.attributes;
+    Slot *slot = trial->slots;
+    for (int32_t run = 0, left = trial->op.length; run < attributes->sequences; run++) {
+        int32_t later = attributes->sequences - 1 - run;
+        int32_t length = !later ? left : run % 2 ? 1 : dice_between(dice, 1, left - later);
+        int32_t latest = (int32_t)size_max(0, attributes->positions - length);
+        int32_t first = run == 0 ? latest : run == 1 ? 0 : dice_between(dice, 0, latest);
+        for (int32_t i = 0; i < length; i++)
+            *slot++ = (Slot){
+                .target = i + 1 < length ? NO_TARGET : 0, .position = first + i, .example = later};
+        left -= length;
+    }
+}
+
 static bool tosses(const Trial *trial, Dice *dice, int32_t one_in) {
     return trial->op.variant > 0 && dice_between(dice, 1, one_in) == 1;
 }
@@ -107,7 +124,7 @@ static Trial make_trial(OpCase op, DataType type) {
                                     .gradient_scale = 0.75F,
                                     .z_loss = op.variant % 2 ? 0.125F : 0};
     trial.slots = zeros(trial.tokens, sizeof(Slot));
-    draw_slots(&trial, &dice);
+    (op.layout == LAYOUT_CONTINUED ? draw_continued_slots : draw_slots)(&trial, &dice);
     const OpDescription *description = op_describe(op.kind);
     ReferenceOp reference = {op.kind,        op.attributes, trial.tokens, trial.slots,
                              trial.settings, {NULL},        {NULL}};
@@ -121,6 +138,8 @@ static Trial make_trial(OpCase op, DataType type) {
         set_value(&trial.inputs[0], 0, NAN);
     for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
         trial.outputs[i] = make_buffer(&trial, &description->outputs[i], &dice);
+        if (trial.outputs[i].form == OPERAND_STATE)
+            draw_values(&trial.outputs[i], op.spread != 0 ? op.spread : 1, &dice);
         reference.outputs[i] = trial.outputs[i].values;
     }
     reference_run(&reference);

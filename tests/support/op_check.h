@@ -8,6 +8,9 @@ typedef enum {
     LAYOUT_PACKED, // examples of random lengths, some slots without targets, then padding
     LAYOUT_SHORT,  // likewise, but no example has more than 12 slots
     LAYOUT_EMPTY,  // padding only
+    // One row that goes on with each of the `sequences`, by a slot or by many. Their last slots
+    // have targets.
+    LAYOUT_CONTINUED,
 } Layout;
 
 typedef struct {

@@ -361,11 +361,51 @@ static void pair_loss(const ReferenceOp *op, int64_t t) {
 }
 
 static void head_logits(const ReferenceOp *op, int64_t t) {
-    int64_t width = op->attributes.width;
-    if (t + 1 < op->tokens)
+    int64_t width = op->attributes.width, vocabulary = op->attributes.vocabulary, row = 0;
+    for (int64_t earlier = 0; earlier < t; earlier++)
+        row += op->slots[earlier].target != NO_TARGET;
+    if (op->slots[t].target == NO_TARGET || row >= op_logit_rows(&op->attributes))
         return;
-    for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++)
-        op->outputs[0][entry] = dot(op->inputs[0] + t * width, head_row(op, entry), width);
+    for (int64_t entry = 0; entry < vocabulary; entry++)
+        op->outputs[0][row * vocabulary + entry] =
+            dot(op->inputs[0] + t * width, head_row(op, entry), width);
+}
+
+// Gives the token's head `index`, counted through its queries, keys and values.
+static const double *qkv_head(const ReferenceOp *op, int64_t t, int64_t index) {
+    int64_t heads = op->attributes.heads, kv_heads = op->attributes.kv_heads;
+    int64_t size = op->attributes.head_size;
+    if (!op->attributes.separate_qkv)
+        return op->inputs[0] + (t * (heads + 2 * kv_heads) + index) * size;
+    if (index < heads)
+        return op->inputs[0] + (t * heads + index) * size;
+    return op->inputs[1 + (index - heads) / kv_heads] +
+           (t * kv_heads + (index - heads) % kv_heads) * size;
+}
+
+static void cached_attention(const ReferenceOp *op, int64_t t) {
+    const OpAttributes *attributes = &op->attributes;
+    int64_t heads = attributes->heads, kv_heads = attributes->kv_heads,
+            size = attributes->head_size;
+    int64_t position = op->slots[t].position, matrix = attributes->positions * size;
+    double *cache = op->outputs[1] + 2 * kv_heads * matrix * op->slots[t].example;
+    for (int64_t i = 0; i < 2 * kv_heads; i++)
+        memcpy(cache + i * matrix + position * size, qkv_head(op, t, heads + i),
+               (size_t)size * sizeof *cache);
+    for (int64_t head = 0; head < heads; head++) {
+        const double *keys = cache + head / (heads / kv_heads) * matrix;
+        double *mixed = op->outputs[0] + (t * heads + head) * size, total = 0;
+        for (int64_t key = 0; key <= position; key++) {
+            if (attributes->window && position - key >= attributes->window)
+                continue;
+            double weight =
+                exp(attributes->scale * dot(qkv_head(op, t, head), keys + key * size, size));
+            add_scaled(mixed, weight, keys + kv_heads * matrix + key * size, size);
+            total += weight;
+        }
+        for (int64_t i = 0; i < size; i++)
+            mixed[i] /= total;
+    }
 }
 
 static void add_or_scale(const ReferenceOp *op, int64_t t) {
@@ -408,6 +448,7 @@ void reference_run(const ReferenceOp *op) {
         [OP_ATTENTION] = attention,
         [OP_ATTENTION_BACKWARD] = attention,
         [OP_HEAD_LOSS] = head,
+        [OP_CACHED_ATTENTION] = cached_attention,
         [OP_HEAD_LOGITS] = head_logits,
         [OP_ADD] = add_or_scale,
         [OP_SCALE] = add_or_scale,

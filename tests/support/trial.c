@@ -1,13 +1,15 @@
 // Drives the runtime directly, with packed rows of uneven length.
 #include "support/trial.h"
 
+#include "plan/verify/verify.h"
 #include "runtime/runtime.h"
+#include "support/damage.h"
 #include "support/toy.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_ROWS = 64 };
+enum { MAX_ROWS = 64, MOST_LOGITS = 1024 };
 
 typedef struct {
     const TrialMachine *machine;
@@ -16,13 +18,15 @@ typedef struct {
     uint64_t seed;
     Runtime *runtime;
     Slot slots[MAX_ROWS * TOY_POSITIONS];
+    float logits[2 * MOST_LOGITS];
     float initial[TRIAL_MAX_WEIGHTS];
     int64_t bits[TRIAL_MAX_WEIGHTS];
 } Trial;
 
 static Status load(Trial *trial, Error *error) {
     const Graph *graph = &trial->plan->model;
-    if (graph_parameter_count(graph, false) > TRIAL_MAX_WEIGHTS)
+    if (graph_parameter_count(graph, false) > TRIAL_MAX_WEIGHTS ||
+        graph->ops.items[0].attributes.vocabulary > MOST_LOGITS)
         return FAIL(error, STATUS_FAILED, "the model is too large for a trial");
     Dice dice = {trial->seed, 1U << 30};
     float *values = trial->initial;
@@ -94,6 +98,91 @@ static Status evaluate(Trial *trial, const StepSettings *step, Outcome *outcome,
     return world_broadcast(trial->world, 0, &outcome->evaluation, sizeof(double), error);
 }
 
+// With `spoils`, it is the first of a few damaged plans that the verifier lets through, if any.
+static Status plan_guest(const Trial *trial, Plan *guest, Error *error) {
+    const Plan *lender = trial->plan;
+    Dice dice = {trial->seed, 1U << 29};
+    PlanOptions options = plan_as_guest(lender);
+    options.sequences = 2;
+    options.positions = lender->options.length;
+    options.length = dice_between(&dice, 2, 12);
+    options.copies_weights = (trial->seed + (uint64_t)lender->options.wrap) % 2;
+    for (int32_t tries = trial->machine->spoils ? 8 : 0;; tries--) {
+        TRY(plan_compile(&lender->model, &options, &lender->target, guest, error));
+        if (tries == 0)
+            return STATUS_OK;
+        damage_at_random(&dice, guest);
+        if (plan_verify(guest, error) == STATUS_OK)
+            return STATUS_OK;
+        plan_free(guest);
+    }
+}
+
+// Gives the logit of each slot's target less that of token 0. One sequence takes a token at a time,
+// and another as many as fit beside it, so the last of the two must agree.
+static Status read_twice(Runtime *guest, const Slot *text, int32_t length, int32_t vocabulary,
+                         float *logits, double *margins, Error *error) {
+    int32_t room = runtime_plan(guest)->options.length;
+    for (int32_t at = 0, ahead = 0; at < length; at++) {
+        Slot slots[TOY_POSITIONS] = {text[at]};
+        Batch batch = {1, 1, slots};
+        for (; batch.length < room && ahead < length; ahead++)
+            slots[batch.length++] =
+                (Slot){text[ahead].token, ahead + 1 < length ? NO_TARGET : 0, ahead, 1, 0, 0};
+        TRY(runtime_generate(guest, &batch, logits, error));
+        margins[at] = logits[text[at].target] - logits[0];
+        if (batch.length > 1 && ahead == length)
+            margins[length] = logits[vocabulary + text[length - 1].target] - logits[vocabulary];
+    }
+    return STATUS_OK;
+}
+
+// Every rank generates for one text. Its margins must be those of the lender's own forward pass,
+// and they count as part of the loss.
+static Status generate(Trial *trial, Runtime *guest, Outcome *outcome, Error *error) {
+    const PlanOptions *options = &trial->plan->options;
+    int32_t vocabulary = (int32_t)trial->plan->model.ops.items[0].attributes.vocabulary;
+    int32_t length = options->length;
+    Slot *text = trial->slots;
+    for (int32_t at = 0; at < length; at++)
+        text[at] = (Slot){(7 * at + 3) % vocabulary, 1 + 5 * at % (vocabulary - 1), at, 0, 1, 0};
+    double margins[TOY_POSITIONS + 1] = {0};
+    TRY(runtime_refresh(guest, error));
+    TRY(read_twice(guest, text, length, vocabulary, trial->logits, margins, error));
+    float values[2][TOY_POSITIONS];
+    TRY(runtime_predict(trial->runtime, &(Batch){1, length, text}, NULL, values[0], error));
+    for (int32_t at = 0; at < length; at++)
+        text[at].target = 0;
+    TRY(runtime_predict(trial->runtime, &(Batch){1, length, text}, NULL, values[1], error));
+    // The logits are of the order of 1, and in 16 bits each of some 30 ops rounds its result.
+    double tolerance = options->precision == TYPE_FP32   ? 1e-4
+                       : options->precision == TYPE_FP16 ? 0.02
+                                                         : 0.16;
+    for (int32_t at = 0; at <= length; at++) {
+        int32_t slot = at < length ? at : length - 1;
+        double wanted = values[0][slot] - values[1][slot];
+        if (!(fabs(margins[at] - wanted) <= tolerance))
+            return FAIL(error, STATUS_FAILED, "generation gives %g at %d, not %g", margins[at], at,
+                        wanted);
+        outcome->evaluation += fabs(margins[at]);
+    }
+    return STATUS_OK;
+}
+
+static Status host_guest(Trial *trial, RuntimeSetup setup, Outcome *outcome, Error *error) {
+    Plan plan;
+    Runtime *guest = NULL;
+    TRY(plan_guest(trial, &plan, error));
+    setup.plan = &plan;
+    setup.lender = trial->runtime;
+    Status status = runtime_create(&setup, &guest, error);
+    if (status == STATUS_OK)
+        status = generate(trial, guest, outcome, error);
+    runtime_destroy(guest);
+    plan_free(&plan);
+    return status;
+}
+
 static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *error) {
     const PlanOptions *options = &trial->plan->options;
     int64_t rows = step == 1 ? 1 : options->batch_rows; // a short step between two full ones
@@ -162,8 +251,11 @@ static Status train(Trial *trial, RuntimeSetup *setup, Outcome *outcome, Error *
                       trial->plan->shards, &setup->device, &setup->communicator, error));
     TRY(runtime_create(setup, &trial->runtime, error));
     TRY(load(trial, error));
-    for (int32_t step = 0; step < TRIAL_STEPS; step++)
+    for (int32_t step = 0; step < TRIAL_STEPS; step++) {
         TRY(take_step(trial, step, outcome, error));
+        if (step == 0)
+            TRY(host_guest(trial, *setup, outcome, error));
+    }
     return collect(trial, outcome, error);
 }
 

@@ -22,6 +22,7 @@ Status trial_run(const Plan *plan, const World *world, uint64_t seed, bool paran
 typedef struct {
     Hardware hardware;
     const int64_t *stalls; // counts the times that the device ran dry; a step may add 1. Or NULL
+    bool spoils;           // the plan that generates is damaged, where the verifier allows
 } TrialMachine;
 
 // The same, on something other than the CPU.

@@ -1,6 +1,7 @@
 // random_plans RANKS CASES: draws a model and options for each case, trains, and checks that
 //  - wrapping, recomputation, resharding, prefetch and offload change no bit, under --paranoid;
 //  - ranks, sharding, threads and micro-batch change only the rounding;
+//  - generation, between steps, agrees with a forward pass;
 //  - a damaged plan is refused, or changes no bit either.
 #include "cli/launch/launch.h"
 #include "plan/verify/verify.h"
@@ -58,6 +59,16 @@ static Status try_damage(Case *test, const PlanOptions *options, Error *error) {
     return status;
 }
 
+static Status try_damaged_guest(Case *test, const PlanOptions *options, Error *error) {
+    Plan plan;
+    Target target = toy_target(1);
+    TRY(plan_compile(&test->graph, options, &target, &plan, error));
+    Status status = trial_run_on(&(TrialMachine){.spoils = true}, &plan, &test->world, test->seed,
+                                 true, &test->other, error);
+    plan_free(&plan);
+    return status == STATUS_OK ? expect_identical(test, "damage to generation", error) : status;
+}
+
 static Status check_case(Case *test, Error *error) {
     PlanOptions options = toy_options(test->world.size);
     toy_draw_arithmetic(&test->dice, &options);
@@ -77,6 +88,7 @@ static Status check_case(Case *test, Error *error) {
     toy_draw_schedule(&test->dice, &options);
     TRY(run(test, &options, 1, &test->world, true, &test->other, error));
     TRY(expect_identical(test, "the schedule", error));
+    TRY(try_damaged_guest(test, &options, error));
     for (int32_t i = 0; i < DAMAGES_A_CASE; i++)
         TRY(try_damage(test, &options, error));
     return STATUS_OK;

@@ -36,15 +36,21 @@ static Streams *streams_of(Device *device) {
     return ((Cpu *)device)->streams;
 }
 
+static void cpu_release(Device *device, void *memory) {
+    Mapping **link = &((Cpu *)device)->mappings;
+    while ((*link)->memory != memory)
+        link = &(*link)->next;
+    Mapping *mapping = *link;
+    *link = mapping->next;
+    munmap(mapping->memory, mapping->bytes);
+    free(mapping);
+}
+
 static void cpu_destroy(Device *device) {
     Cpu *cpu = (Cpu *)device;
     streams_destroy(cpu->streams);
-    while (cpu->mappings) {
-        Mapping *mapping = cpu->mappings;
-        cpu->mappings = mapping->next;
-        munmap(mapping->memory, mapping->bytes);
-        free(mapping);
-    }
+    while (cpu->mappings)
+        cpu_release(device, cpu->mappings->memory);
     free(cpu);
 }
 
@@ -246,6 +252,7 @@ Status cpu_device_create(int32_t threads, Device **device, Error *error) {
     cpu->threads = threads;
     cpu->device = (Device){.destroy = cpu_destroy,
                            .allocate = cpu_allocate,
+                           .release = cpu_release,
                            .create_events = cpu_create_events,
                            .record = cpu_record,
                            .wait = cpu_wait,

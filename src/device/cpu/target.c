@@ -36,7 +36,9 @@ static int64_t library_bytes(const Target *target, OpKind kind, const OpAttribut
     int64_t bytes = target->threads * MIB; // each has a stack, and a heap with gaps
     if (kind == OP_LINEAR)
         bytes += packed_by_layer(target->threads, tokens, attributes->width, attributes->out_width);
-    else if (op_is_chunked_head(kind) || kind == OP_HEAD_LOGITS)
+    else if (kind == OP_HEAD_LOGITS && op_logit_rows(attributes) > FEW_ROWS)
+        bytes += packed_bytes(target->threads, op_logit_rows(attributes), attributes->vocabulary);
+    else if (op_is_chunked_head(kind))
         bytes += packed_by_layer(target->threads, head_chunk_tokens(attributes, tokens),
                                  attributes->width, attributes->vocabulary);
     return size_max(0, bytes - 16 * MIB); // overhead_bytes has room for that much

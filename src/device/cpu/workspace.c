@@ -66,13 +66,28 @@ static Workspace of_attention(const OpAttributes *attributes, int64_t rows, int6
     return of_floats(rows * attributes->heads * 2 * length * size, always + 5 * block + 3 * tile);
 }
 
+// A worker holds what it does for tiles, or the scores of the heads that share their keys.
+static Workspace of_cached_attention(const OpAttributes *attributes) {
+    int64_t rows = tile_key_rows(attributes->positions, true);
+    int64_t sharers = attributes->heads / attributes->kv_heads;
+    int64_t few = sharers * panel_stride(rows) + few_rows_floats(sharers, attributes->head_size);
+    return of_floats(0, size_max(few, of_attention(attributes, 1, rows, false).scratch_bytes / 4));
+}
+
+static int64_t generation_floats(DataType type, int64_t rows, int64_t columns, int64_t depth) {
+    return size_max(few_rows_floats(size_min(rows, FEW_ROWS), depth),
+                    rows > FEW_ROWS ? panel_floats(type, rows, columns, depth) : 0);
+}
+
 Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,
                        int64_t length) {
     int64_t tokens = rows * length;
     int64_t width = attributes->width, out_width = attributes->out_width;
     switch (kind) {
     case OP_LINEAR:
-        return of_floats(0, panel_floats(type, tokens, out_width, width));
+        return of_floats(0, attributes->sequences
+                                ? generation_floats(type, tokens, out_width, width)
+                                : panel_floats(type, tokens, out_width, width));
     case OP_LINEAR_BACKWARD:
         return of_floats(0, panel_floats(type, tokens, width, out_width));
     case OP_LINEAR_WEIGHT_BACKWARD:
@@ -95,8 +110,12 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
     case OP_HEAD_VALUES:
     case OP_HEAD_VALUES_BACKWARD:
         return of_head(attributes, type, tokens);
-    case OP_HEAD_LOGITS:
-        return of_floats(0, panel_floats(type, 1, attributes->vocabulary, width));
+    case OP_HEAD_LOGITS: // the team shares the x of the rows
+        return of_floats(
+            op_logit_rows(attributes) * width,
+            generation_floats(type, op_logit_rows(attributes), attributes->vocabulary, width));
+    case OP_CACHED_ATTENTION:
+        return of_cached_attention(attributes);
     default:
         return of_floats(0, 0);
     }

@@ -22,6 +22,10 @@ enum {
     TILE_QUERIES = 64,
     TILE_KEYS = 64,
     TILE_STRIDE = TILE_QUERIES + MOST_LANES, // see panel_stride
+    // Generation's matmuls of up to this many rows sum this many columns at a time.
+    FEW_ROWS = 64,
+    FEW_COLUMNS = 512,
+    FEW_STRIDE = FEW_COLUMNS + MOST_LANES,
 };
 
 typedef struct {
@@ -54,6 +58,16 @@ static inline int64_t panel_stride(int64_t width) {
 // Room for both operands of any of attention's matmuls, in bf16.
 static inline int64_t tile_pair_floats(int64_t head_size) {
     return size_max(panel_stride(head_size), TILE_STRIDE) * TILE_STRIDE;
+}
+
+// The rows for a head's keys. Behind a cache, blocks of them may begin anywhere.
+static inline int64_t tile_key_rows(int64_t length, bool cached) {
+    return padded(length) + (cached ? MOST_LANES : 0);
+}
+
+// A matmul of few rows holds their sums, and a copy of a.
+static inline int64_t few_rows_floats(int64_t rows, int64_t depth) {
+    return rows * (FEW_STRIDE + panel_stride(depth));
 }
 
 // The head computes logits for this many tokens at a time.

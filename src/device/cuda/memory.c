@@ -39,6 +39,15 @@ static Status allocate(Device *device, int64_t bytes, void **memory, Error *erro
     return cuda_failure(&gpu->context, error);
 }
 
+static void release(Device *device, void *memory) {
+    Gpu *gpu = gpu_select(device);
+    int32_t at = 0;
+    while (gpu->allocations.items[at] != memory)
+        at++;
+    gpu->allocations.items[at] = gpu->allocations.items[--gpu->allocations.count];
+    cudaFree(memory);
+}
+
 static Status allocate_pinned(Device *device, int64_t bytes, void **memory, Error *error) {
     Gpu *gpu = gpu_select(device);
     cudaError_t result = cudaHostAlloc(memory, (size_t)size_max(bytes, 1), cudaHostAllocDefault);
@@ -109,6 +118,7 @@ static void download(Device *device, void *host, const void *memory, int64_t byt
 
 Status gpu_open_memory(Gpu *gpu, Error *error) {
     gpu->device.allocate = allocate;
+    gpu->device.release = release;
     gpu->device.allocate_pinned = allocate_pinned;
     gpu->device.copy_in = copy_in;
     gpu->device.copy_out = copy_out;

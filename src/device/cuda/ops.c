@@ -37,9 +37,18 @@ static void embed(cudaStream_t stream, const OpLaunch *launch) {
 }
 
 static void head_logits(CudaContext *context, const OpLaunch *launch) {
-    cuda_multiply(context, linear_matmul(launch));
+    int64_t width = launch->attributes.width;
+    HeadChunk chunk = logits_chunk(launch);
+    if (chunk.count == 0)
+        return;
+    Matrix x = matrix_of(launch->inputs[0], launch->type, width);
+    for (LogitRun run = {0}; next_logit_run(launch, &run);)
+        cuda_cast(context->stream, matrix_from(chunk.x, run.row, 0),
+                  matrix_from(x, run.tokens.begin, 0), range_size(run.tokens), width, false);
+    Range entries = {0, launch->attributes.vocabulary};
+    cuda_multiply(context, head_matmuls(launch, &chunk, entries).logits);
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);)
-        cuda_multiply(context, chosen_logits_matmul(launch, run));
+        cuda_multiply(context, chosen_matmuls(launch, &chunk, run).logits);
 }
 
 // An op has one of the two functions, unless it is a light op.
@@ -60,6 +69,7 @@ static const struct {
     [OP_ROPE_BACKWARD] = {.kernel = cuda_rope},
     [OP_ATTENTION] = {.composed = attention},
     [OP_ATTENTION_BACKWARD] = {.composed = attention},
+    [OP_CACHED_ATTENTION] = {.kernel = cuda_cached_attention},
     [OP_HEAD_LOSS] = {.composed = cuda_head_loss},
     [OP_HEAD_LOGITS] = {.composed = head_logits},
     [OP_HEAD_VALUES] = {.composed = cuda_head_loss},

@@ -111,6 +111,8 @@ static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attrib
     case OP_HEAD_VALUES:
     case OP_HEAD_VALUES_BACKWARD:
         return cuda_head_scratch(attributes, type, tokens).end;
+    case OP_HEAD_LOGITS:
+        return op_logit_rows(attributes) * attributes->width * type_size(type);
     default:
         return 0;
     }

@@ -63,17 +63,27 @@ static Matmul head_forward(const OpLaunch *launch, const HeadChunk *chunk, Range
                     .scale = 1};
 }
 
-static Matmul last_logits(const OpLaunch *launch, Range entries, int slot, int64_t row) {
-    int64_t vocabulary = launch->attributes.vocabulary;
-    Matrix x = matrix_of(launch->inputs[0], launch->type, launch->attributes.width);
-    HeadChunk last = {.count = 1,
-                      .x = matrix_from(x, token_count(launch) - 1, 0),
-                      .logits = matrix_of(launch->outputs[0], TYPE_FP32, vocabulary)};
-    return head_forward(launch, &last, entries, slot, row);
+bool next_logit_run(const OpLaunch *launch, LogitRun *run) {
+    int64_t tokens = token_count(launch), at = run->tokens.end;
+    run->row += range_size(run->tokens);
+    while (at < tokens && launch->host_slots[at].target == NO_TARGET)
+        at++;
+    run->tokens.begin = at;
+    int64_t end = size_min(tokens, at + op_logit_rows(&launch->attributes) - run->row);
+    while (at < end && launch->host_slots[at].target != NO_TARGET)
+        at++;
+    run->tokens.end = at;
+    return range_size(run->tokens) > 0;
 }
 
-Matmul chosen_logits_matmul(const OpLaunch *launch, ChosenRun run) {
-    return last_logits(launch, run.entries, 2, run.row);
+HeadChunk logits_chunk(const OpLaunch *launch) {
+    LogitRun run = {0};
+    while (next_logit_run(launch, &run))
+        continue;
+    return (HeadChunk){.count = run.row,
+                       .x = matrix_of(launch->workspace, launch->type, launch->attributes.width),
+                       .logits =
+                           matrix_of(launch->outputs[0], TYPE_FP32, launch->attributes.vocabulary)};
 }
 
 Matmul linear_matmul(const OpLaunch *launch) {
@@ -81,8 +91,6 @@ Matmul linear_matmul(const OpLaunch *launch) {
     void *output = launch->outputs[0];
     if (launch->kind == OP_LINEAR)
         return linear_forward(launch, inputs[0], inputs[1], output, inputs[2]);
-    if (launch->kind == OP_HEAD_LOGITS)
-        return last_logits(launch, (Range){0, launch->attributes.vocabulary}, 1, 0);
     Matrix dy = own_columns(launch, inputs[0]);
     if (launch->kind == OP_LINEAR_BACKWARD) {
         Matmul forward = linear_forward(launch, NULL, inputs[1], NULL, NULL);

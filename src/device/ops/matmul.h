@@ -39,7 +39,7 @@ static inline Matrix matrix_from(Matrix matrix, int64_t row, int64_t column) {
     return matrix;
 }
 
-// The one matmul of OP_LINEAR, OP_LINEAR_BACKWARD, OP_LINEAR_WEIGHT_BACKWARD or OP_HEAD_LOGITS.
+// The one matmul of OP_LINEAR, OP_LINEAR_BACKWARD or OP_LINEAR_WEIGHT_BACKWARD.
 // It leaves out dbias, which is a sum over tokens that each device orders in its own way.
 Matmul linear_matmul(const OpLaunch *launch);
 
@@ -50,9 +50,6 @@ typedef struct {
 } AddendCopy;
 
 AddendCopy linear_addend_copy(const OpLaunch *launch);
-
-// Follows OP_HEAD_LOGITS's matmul, and replaces the logits of a run of chosen rows.
-Matmul chosen_logits_matmul(const OpLaunch *launch, ChosenRun run);
 
 // The tokens that the head works on at a time. Each has a row in every matrix.
 typedef struct {
@@ -76,3 +73,15 @@ HeadMatmuls head_matmuls(const OpLaunch *launch, const HeadChunk *chunk, Range e
 // The gradients of all runs come first and in order; then their dlogits are cleared for the
 // table's.
 HeadMatmuls chosen_matmuls(const OpLaunch *launch, const HeadChunk *chunk, ChosenRun run);
+
+// OP_HEAD_LOGITS has one chunk. A device copies each run of slots with targets to the chunk's x,
+// which begins the workspace, and multiplies for the logits alone.
+HeadChunk logits_chunk(const OpLaunch *launch);
+
+typedef struct {
+    Range tokens;
+    int64_t row; // the chunk's row of the first
+} LogitRun;
+
+// Moves on from a zeroed run to each in turn, and returns false after the last.
+bool next_logit_run(const OpLaunch *launch, LogitRun *run);

@@ -69,10 +69,8 @@ static int64_t token_limit(const Options *options) {
 static Status begin(Generation *generation, int64_t longest, Error *error) {
     const ModelFiles *model = &generation->engine->model;
     Pool *pool = &generation->pool;
-    generation->logits = POOL_NEW(pool, float, model->facts.vocabulary);
     if (!ARRAY_RESERVE(pool, &generation->ids, longest - generation->ids.count))
         return FAIL_NO_MEMORY(error);
-    TRY(batch_reserve(&generation->batch, pool, 1, longest - 1, error));
     const Options *options = model->options;
     generation->scratch =
         pool_allocate(pool, sampling_scratch_bytes((int32_t)model->facts.vocabulary), 1);
@@ -91,16 +89,19 @@ static Status begin(Generation *generation, int64_t longest, Error *error) {
 Status generation_open(Generation *generation, Engine *engine, Error *error) {
     const World *world = engine->world;
     *generation = (Generation){.engine = engine};
+    TRY(generator_check_model(engine, error));
     TRY(ranks_take_turns(world, open_prompt, generation, error));
     TRY(ranks_compare(world, (uint64_t)generation->prompt_length, "tokens in --prompt", error));
     int64_t longest = size_min(generation->prompt_length + token_limit(engine->options),
                                engine->model.facts.max_positions);
     TRY(engine_plan(engine, longest - 1, error)); // the model never reads the last token
     TRY(engine_start(engine, NULL, error));
+    TRY(generator_reserve(&generation->generator, engine, 1, longest - 1, error));
     return world_agree(world, begin(generation, longest, error), error);
 }
 
 void generation_close(Generation *generation) {
+    generator_close(&generation->generator);
     tokenizer_free(generation->tokenizer);
     sampling_defaults_close(&generation->defaults);
     pool_free(&generation->pool);
@@ -116,9 +117,9 @@ static Decision decide(const Generation *generation) {
     const Options *options = generation->engine->options;
     int64_t made = generation->ids.count - generation->prompt_length;
     SampleKey key = {.seed = (uint64_t)options->seed, .position = made};
-    Sample sample =
-        sampling_choose(&generation->sampling, generation->logits, (int32_t)facts->vocabulary,
-                        generation->ids, key, generation->scratch);
+    const float *logits = generation->generator.sequences[0].logits;
+    Sample sample = sampling_choose(&generation->sampling, logits, (int32_t)facts->vocabulary,
+                                    generation->ids, key, generation->scratch);
     int32_t token = sample.token;
     if (token == tokenizer_end_token(generation->tokenizer) ||
         sampling_ends(&generation->sampling, token))
@@ -131,18 +132,13 @@ static Decision decide(const Generation *generation) {
 
 Status generation_advance(Generation *generation, Error *error) {
     Engine *engine = generation->engine;
-    batch_add_example(&generation->batch, generation->ids.items, NULL, generation->ids.count, 0);
-    batch_end_row(&generation->batch);
-    Batch batch = batch_finish(&generation->batch);
-    TRY(engine_predict(engine, &batch, generation->logits, error));
+    generator_set(&generation->generator, 0, generation->ids);
+    TRY(generator_await(&generation->generator, 0, error));
     Decision decision = decide(generation);
     activity_set(engine->world->activity, "choosing a token");
     TRY(world_broadcast(engine->world, 0, &decision, sizeof decision, error));
     if (decision.token < 0)
-        return FAIL(
-            error, STATUS_FAILED, "the logits of %s are not finite; %s", engine->options->model,
-            engine->planning.plan.options.precision == TYPE_FP16 ? "try --precision bf16"
-                                                                 : "its weights may have diverged");
+        return generator_blame_logits(&generation->generator, error);
     generation->ids.items[generation->ids.count++] = decision.token;
     generation->stop = decision.stop;
     return STATUS_OK;

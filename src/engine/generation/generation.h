@@ -1,12 +1,9 @@
-// Continues --prompt, a token at a time. Each token is one forward pass over the whole text so far,
-// which every rank runs alike. The functions that can fail are collective.
+// Continues --prompt, a token at a time. Every rank runs the same text. The functions that can fail
+// are collective.
 #pragma once
 
-#include "data/batch.h"
-#include "engine/engine.h"
+#include "engine/generation/generator.h"
 #include "engine/generation/sampling_defaults.h"
-
-typedef enum { STOP_NOT_YET, STOP_END_TOKEN, STOP_TOKEN_LIMIT, STOP_MODEL_LENGTH } StopReason;
 
 // Closed when zeroed.
 typedef struct {
@@ -17,8 +14,7 @@ typedef struct {
     Sampling sampling;
     Ids ids; // the prompt's, then the new ones, an end token included
     int32_t prompt_length;
-    BatchBuilder batch;
-    float *logits;
+    Generator generator;
     void *scratch; // for sampling
     StopReason stop;
 } Generation;

@@ -53,6 +53,8 @@ static Status check_bounds(const Walk *walk, const Instruction *instruction, int
     if (operand.bytes < 0 || place.bytes.begin < 0 ||
         place.bytes.end > walk->plan->space_bytes[place.space])
         return walk_refuse(walk, "reaches outside the arena for %s", name);
+    if (walk_is_split(walk, place))
+        return walk_refuse(walk, "has %s across the end of the lender's arena", name);
     if (place.bytes.begin % BUFFER_ALIGNMENT)
         return walk_refuse(walk, "has %s at an unaligned address", name);
     return STATUS_OK;

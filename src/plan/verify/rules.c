@@ -97,6 +97,11 @@ static Status write_output(Walk *walk, const Instruction *instruction, int32_t s
                         instruction->accumulate[slot]);
     if (instruction->accumulate[slot])
         return walk_refuse(walk, "would add to %s, which is written once", tensor->name);
+    if (tensor->role == TENSOR_STATE) {
+        Value before = value_at(walk_tensor(walk, index), place, 0);
+        before.version--;
+        TRY(walk_read(walk, place, before));
+    }
     if (tensor->shape.type == ELEMENT_SUM)
         return advance_sum(walk, instruction->writes[slot],
                            step_value(walk, VALUE_LOSS, walk->micro_batch, false),

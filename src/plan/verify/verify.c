@@ -13,6 +13,9 @@ static Status host_access(Walk *walk, Access *access, Operand operand, Value val
     if (place.bytes.begin < 0 || place.bytes.end > walk->plan->persistent_bytes[place.space])
         return walk_refuse(walk, "finds %s outside the memory that lasts",
                            walk->plan->buffers.items[operand.buffer].name);
+    if (walk_is_split(walk, place))
+        return walk_refuse(walk, "finds %s across the end of the lender's arena",
+                           walk->plan->buffers.items[operand.buffer].name);
     return access(walk, place, value_at(value, place, skipped));
 }
 
@@ -60,7 +63,7 @@ static Status walk_instructions(Walk *walk) {
 }
 
 // The host writes a graph's inputs before each micro-batch, and reads its outputs after it. A sum
-// is read only at the end of the step.
+// is read only at the end of the step. State is visited likewise, since it must last.
 static Status visit_ports(Walk *walk, TensorRole role, Access *access) {
     const Plan *plan = walk->plan;
     for (int32_t i = 0; walk->program != PROGRAM_UPDATE && i < plan->model.tensors.count; i++) {
@@ -88,6 +91,7 @@ static Status walk_program(Walk *walk, ProgramKind kind) {
     for (Space space = 0; space < SPACE_COUNT; space++)
         TRY(walk_write(walk, (Place){space, {plan->persistent_bytes[space], INT64_MAX}},
                        (Value){0}));
+    TRY(visit_ports(walk, TENSOR_STATE, walk_read));
     return visit_ports(walk, TENSOR_OUTPUT, walk_read);
 }
 
@@ -153,13 +157,41 @@ static Status read_graph(Walk *walk) {
     return STATUS_OK;
 }
 
+// A guest finds the weights where its lender's own plan says that they are, and nothing else.
+static Status begin_guest(Walk *walk) {
+    const Plan *plan = walk->plan, *lender = plan->options.lender;
+    if (plan->shards != lender->shards || plan->options.precision != lender->options.precision ||
+        plan->space_bytes[SPACE_OFFLOAD] > lender->space_bytes[SPACE_OFFLOAD])
+        return FAIL(walk->error, STATUS_FAILED,
+                    "the verifier refuses the plan: it does not match its lender");
+    for (int32_t index = 0; index < lender->units.count; index++) {
+        const Unit *unit = &lender->units.items[index];
+        Operand home = unit->homes[STATE_WEIGHTS];
+        int64_t begin = plan_operand_offset(lender, home, walk->shard);
+        Place place = {lender->buffers.items[home.buffer].space, {begin, begin + home.bytes}};
+        int64_t skipped = unit->whole[STATE_WEIGHTS] ? 0 : walk->shard * home.bytes;
+        TRY(walk_write(walk, place,
+                       value_at(walk_state(walk, index, STATE_WEIGHTS), place, skipped)));
+    }
+    walk->read_only[SPACE_DEVICE] = lender->kept_bytes;
+    walk->read_only[SPACE_OFFLOAD] = lender->persistent_bytes[SPACE_OFFLOAD];
+    TRY(walk_program(walk, PROGRAM_UPDATE));
+    return visit_homes(walk, walk_read);
+}
+
 static Status walk_run(Walk *walk) {
     const Plan *plan = walk->plan;
     if (!memory_start(&walk->memory))
         return FAIL_NO_MEMORY(walk->error);
     TRY(read_graph(walk));
     TRY(check_round_tables(walk));
-    TRY(visit_homes(walk, walk_write));
+    TRY(plan->options.lender ? begin_guest(walk) : visit_homes(walk, walk_write));
+    // Generation runs twice, so that it follows itself.
+    if (plan->options.sequences) {
+        walk->program = PROGRAM_PREDICT;
+        TRY(visit_ports(walk, TENSOR_STATE, walk_write));
+        TRY(walk_forward_pass(walk, PROGRAM_PREDICT));
+    }
     for (ProgramKind kind = PROGRAM_EVALUATE; kind < PROGRAM_KIND_COUNT; kind++)
         if (plan_has_forward_program(plan, kind))
             TRY(walk_forward_pass(walk, kind));

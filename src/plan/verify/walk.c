@@ -47,9 +47,15 @@ static Words describe(const Walk *walk, const Value *value) {
         snprintf(out, room, "memory that instruction %d released", value->id);
         break;
     case VALUE_TENSOR:
-        snprintf(out, room, "%s",
-                 value->version == walk->micro_batch_number ? graph->tensors.items[value->id].name
-                                                            : "an earlier micro-batch's tensor");
+        if (value->id < graph->tensors.count &&
+            graph->tensors.items[value->id].role == TENSOR_STATE)
+            snprintf(out, room, "%s after %d micro-batches", graph->tensors.items[value->id].name,
+                     value->version);
+        else
+            snprintf(out, room, "%s",
+                     value->version == walk->micro_batch_number
+                         ? graph->tensors.items[value->id].name
+                         : "an earlier micro-batch's tensor");
         break;
     case VALUE_STATE:
         snprintf(out, room, "the %s of %s after %d updates", states[value->state],
@@ -163,6 +169,8 @@ Status walk_read(Walk *walk, Place place, Value expected) {
 }
 
 Status walk_write(Walk *walk, Place place, Value value) {
+    if (place.bytes.begin < walk->read_only[place.space])
+        return walk_refuse(walk, "puts %s over the lender's state", describe(walk, &value).text);
     for (int64_t address = place.bytes.begin; address < place.bytes.end;) {
         const Cell *old = memory_cell_at(&walk->memory, place.space, address);
         int32_t user = find_race(walk, &old->reads);

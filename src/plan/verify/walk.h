@@ -10,6 +10,8 @@ typedef struct {
     Memory memory;
     Pool pool;
     Error *error;
+    int64_t
+        read_only[SPACE_COUNT]; // in a guest, so many bytes of each space are its lender's state
 
     // These come from the graph. A gradient's terms are numbered in the order of the ops that make
     // them.
@@ -32,7 +34,8 @@ static inline const Graph *walk_graph(const Walk *walk) {
     return walk->plan->programs[walk->program].graph;
 }
 
-// Gives the value of an activation, an input or an output in the present micro-batch.
+// Gives the value of an activation, an input or an output in the present micro-batch, or that of
+// state once this micro-batch has changed it.
 static inline Value walk_tensor(const Walk *walk, int32_t tensor) {
     return (Value){.kind = VALUE_TENSOR, .id = tensor, .version = walk->micro_batch_number};
 }
@@ -42,6 +45,12 @@ Status walk_refuse(const Walk *walk, const char *format, ...) PRINTF_LIKE(2);
 
 // Gives the bytes of an operand that is present and in bounds.
 Place walk_locate(const Walk *walk, Operand operand);
+
+// Says whether a place runs past the end of a lender's arena, where a guest's own memory begins.
+static inline bool walk_is_split(const Walk *walk, Place place) {
+    int64_t lent = plan_lent_bytes(walk->plan);
+    return place.space == SPACE_DEVICE && place.bytes.begin < lent && place.bytes.end > lent;
+}
 
 Value walk_peek(const Walk *walk, Place place); // what its first byte holds
 

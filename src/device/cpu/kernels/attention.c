@@ -14,10 +14,12 @@ enum { DIAGONAL_KEYS = MOST_LANES };
 typedef struct {
     const OpLaunch *launch;
     const AttentionOperands *operands;
-    int64_t index, kv_index; // among the query heads, and among the key or value heads
-    int64_t first_token, length;
-    int64_t size, stride;   // head_size, and the floats from one row of it to the next
-    int64_t window;         // never 0
+    int64_t index; // among the query heads
+    int64_t first_token,
+        length;                // the token of position 0, if only in the cache; the last one's end
+    Matrix stored[PART_COUNT]; // its keys and values, with a row for each position
+    int64_t size, stride;      // head_size, and the floats from one row of it to the next
+    int64_t window;            // never 0
     float factor;           // turns a product of a query and a key into a power of two's exponent
     float *keys, *values;   // [length, stride]
     float *dkeys, *dvalues; // [length, padded(size)]; backward only
@@ -45,8 +47,7 @@ INLINE Row query_row(const Head *head, HeadMatrix matrix, int64_t position) {
 }
 
 INLINE Row kv_row(const Head *head, AttentionPart part, int64_t position) {
-    return stored_row(head_matrix(head, head->operands->parts[part], position, head->kv_index), 0,
-                      head->size);
+    return stored_row(head->stored[part], position, head->size);
 }
 
 // log_sums is [heads, tokens], to the base 2.
@@ -325,8 +326,7 @@ static void extend_keys(const Head *head, Range positions) {
         float *rows = (part == PART_KEYS ? head->keys : head->values);
         ISA(pack)
         ((Strips){rows + positions.begin * head->stride, head->stride, head->stride, 0},
-         head_matrix(head, head->operands->parts[part], positions.begin, head->kv_index),
-         range_size(positions), head->size);
+         matrix_from(head->stored[part], positions.begin, 0), range_size(positions), head->size);
     }
 }
 
@@ -337,18 +337,22 @@ static float *key_gradients(const OpLaunch *launch, const Worker *worker, int64_
     return (float *)worker->shared + row * padded(launch->attributes.head_size);
 }
 
+// With a cache, the tokens need not be the example's first.
 static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t index,
                            Range tokens) {
     const OpAttributes *attributes = &launch->attributes;
     bool backward = launch->kind == OP_ATTENTION_BACKWARD;
+    bool cached = launch->kind == OP_CACHED_ATTENTION;
+    Slot slot = launch->slots[tokens.begin];
+    int64_t earlier = cached ? slot.position : 0;
+    int64_t kv_index = index / (attributes->heads / attributes->kv_heads);
     AttentionOperands operands = attention_operands(launch);
     Wanted wanted;
     Head head = {.launch = launch,
                  .operands = &operands,
                  .index = index,
-                 .kv_index = index / (attributes->heads / attributes->kv_heads),
-                 .first_token = tokens.begin,
-                 .length = range_size(tokens),
+                 .first_token = tokens.begin - earlier,
+                 .length = earlier + range_size(tokens),
                  .size = attributes->head_size,
                  .stride = panel_stride(attributes->head_size),
                  .factor = (float)(attributes->scale * M_LOG2E),
@@ -356,20 +360,31 @@ static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t
                  .window = attributes->window ? attributes->window : INT32_MAX,
                  .scratch = worker->scratch,
                  .dropout = dropout_of(launch, index)};
-    head.keys = carve(&head.scratch, padded(head.length) * head.stride);
-    head.values = carve(&head.scratch, padded(head.length) * head.stride);
+    for (AttentionPart part = PART_KEYS; part <= PART_VALUES; part++)
+        head.stored[part] = cached ? cached_head(launch, slot.example, part, kv_index)
+                                   : head_matrix(&head, operands.parts[part], 0, kv_index);
+    head.keys = carve(&head.scratch, tile_key_rows(head.length, cached) * head.stride);
+    head.values = carve(&head.scratch, tile_key_rows(head.length, cached) * head.stride);
     if (launch->type == TYPE_BF16 && worker->pairs_bf16)
         head.pairs = carve(&head.scratch, tile_pair_floats(head.size));
     if (backward) {
         head.dkeys = key_gradients(launch, worker, index, false, tokens.begin);
         head.dvalues = key_gradients(launch, worker, index, true, tokens.begin);
     }
-    for (int64_t first = 0; first < head.length; first += TILE_QUERIES) {
+    if (earlier > 0)
+        extend_keys(&head,
+                    (Range){first_tile(&head, (Range){earlier, head.length}).keys.begin, earlier});
+    for (int64_t first = earlier; first < head.length; first += TILE_QUERIES) {
         Range queries = {first, size_min(first + TILE_QUERIES, head.length)};
         want_rows(&head, queries, backward);
         extend_keys(&head, queries);
         (backward ? backward_queries : forward_queries)(&head, queries);
     }
+}
+
+void ISA(attend_to_cache)(const OpLaunch *launch, const Worker *worker, int64_t head,
+                          Range tokens) {
+    attend_example(launch, worker, head, tokens);
 }
 
 void ISA(attention)(const OpLaunch *launch, Worker *worker) {

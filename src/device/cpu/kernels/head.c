@@ -206,8 +206,18 @@ void ISA(pair_loss)(const OpLaunch *launch, Worker *worker) {
 }
 
 void ISA(head_logits)(const OpLaunch *launch, Worker *worker) {
-    ISA(multiply)(linear_matmul(launch), worker);
+    int64_t width = launch->attributes.width;
+    HeadChunk chunk = logits_chunk(launch);
+    if (chunk.count == 0)
+        return;
+    for (LogitRun run = {0}; worker->index == 0 && next_logit_run(launch, &run);)
+        for (int64_t i = 0; i < range_size(run.tokens); i++)
+            row_copy(stored_row(chunk.x, run.row + i, width),
+                     row_of(launch->inputs[0], launch->type, width, run.tokens.begin + i));
+    await_team();
+    Range entries = {0, launch->attributes.vocabulary};
+    ISA(multiply_for_generation)(head_matmuls(launch, &chunk, entries).logits, worker);
     await_team();
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);)
-        ISA(multiply)(chosen_logits_matmul(launch, run), worker);
+        ISA(multiply_for_generation)(chosen_matmuls(launch, &chunk, run).logits, worker);
 }

@@ -17,6 +17,7 @@ const KernelSet ISA(kernels) = {
             [OP_ROPE_BACKWARD] = ISA(rope),
             [OP_ATTENTION] = ISA(attention),
             [OP_ATTENTION_BACKWARD] = ISA(attention_backward),
+            [OP_CACHED_ATTENTION] = ISA(cached_attention),
             [OP_HEAD_LOSS] = ISA(head),
             [OP_HEAD_LOGITS] = ISA(head_logits),
             [OP_HEAD_VALUES] = ISA(head),

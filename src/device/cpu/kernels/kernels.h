@@ -1,6 +1,7 @@
 // The kernels of the instruction set being compiled, and how they divide work within a team.
 #pragma once
 
+#include "device/attention.h"
 #include "device/cpu/kernel_set.h"
 #include "device/cpu/kernels/functions.h"
 #include "device/cpu/kernels/masks.h"
@@ -11,7 +12,7 @@
 Kernel ISA(light), ISA(rope), ISA(embed), ISA(linear);
 Kernel ISA(head), ISA(head_logits), ISA(pair_loss);
 Kernel ISA(norm), ISA(norm_backward), ISA(qk_norm), ISA(qk_norm_backward);
-Kernel ISA(attention), ISA(attention_backward);
+Kernel ISA(attention), ISA(attention_backward), ISA(cached_attention);
 
 void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
                       const Worker *worker);
@@ -24,6 +25,15 @@ void ISA(multiply)(Matmul matmul, Worker *worker);
 
 // Does all of a matmul whose c is fp32, without the library.
 void ISA(multiply_blocked)(Matmul matmul, float *scratch);
+
+// As `multiply`, but with a kernel of its own for up to FEW_ROWS rows, which rounds differently.
+void ISA(multiply_for_generation)(Matmul matmul, Worker *worker);
+
+// That kernel, for some of c's columns. a is not transposed, and `scratch` has few_rows_floats.
+void ISA(multiply_few)(const Matmul *matmul, Range columns, float *scratch, bool pairs_bf16);
+
+// Attends to the cache by tiles, for one query head of a run of one sequence's slots.
+void ISA(attend_to_cache)(const OpLaunch *launch, const Worker *worker, int64_t head, Range tokens);
 
 // This worker's part of `count` things, which are dealt out `grain` at a time.
 static inline Range own_part(const Worker *worker, int64_t count, int64_t grain) {
@@ -54,6 +64,14 @@ static inline void join_from_worker(ExactSum *sum, const ExactSum *own) {
 
 static inline Row stored_row(Matrix matrix, int64_t index, int64_t width) {
     return row_part(row_of(matrix.data, matrix.type, matrix.stride, index), 0, width);
+}
+
+// Gives one head's keys or values in the cache, [positions, head_size].
+static inline Matrix cached_head(const OpLaunch *launch, int64_t sequence, int32_t part,
+                                 int64_t kv_head) {
+    int64_t offset = cache_offset(&launch->attributes, sequence, part, kv_head);
+    return matrix_from(matrix_of(launch->outputs[1], launch->type, launch->attributes.head_size), 0,
+                       offset);
 }
 
 // Takes the next piece of a workspace.

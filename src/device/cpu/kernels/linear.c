@@ -24,5 +24,6 @@ void ISA(linear)(const OpLaunch *launch, Worker *worker) {
             row_copy(stored_row(copy.to, t, copy.width), stored_row(copy.from, t, copy.width));
         await_team();
     }
-    ISA(multiply)(linear_matmul(launch), worker);
+    bool generates = launch->attributes.sequences > 0;
+    (generates ? ISA(multiply_for_generation) : ISA(multiply))(linear_matmul(launch), worker);
 }

@@ -141,6 +141,25 @@ INLINE float lane_sum(Vector vector) {
     return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
 }
 
+// Stores the sums of four vectors' lanes, in fewer instructions than four of lane_sum take.
+INLINE void put_lane_sums(float *sums, Vector a, Vector b, Vector c, Vector d) {
+#ifdef X86
+    Vector ab = X86(unpacklo_ps)(a, b) + X86(unpackhi_ps)(a, b);
+    Vector cd = X86(unpacklo_ps)(c, d) + X86(unpackhi_ps)(c, d);
+    Vector all = X86(shuffle_ps)(ab, cd, 0x44) + X86(shuffle_ps)(ab, cd, 0xee);
+#if defined(__AVX512F__)
+    __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
+    _mm_storeu_ps(sums, _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1));
+#elif defined(__AVX2__)
+    _mm_storeu_ps(sums, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+#else
+    vector_put(sums, all);
+#endif
+#else
+    vector_put(sums, (Vector){lane_sum(a), lane_sum(b), lane_sum(c), lane_sum(d)});
+#endif
+}
+
 // Takes lanes from two vectors in turn, from lane `first` of each.
 INLINE Vector interleave(Vector a, Vector b, int32_t first) {
     Mask sources = (lane_numbers() >> 1) + first + (lane_numbers() & 1) * (int32_t)LANES;

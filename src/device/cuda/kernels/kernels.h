@@ -18,6 +18,7 @@ void cuda_rope(cudaStream_t stream, const OpLaunch *launch);  // and its backwar
 void cuda_embed_backward(cudaStream_t stream, const OpLaunch *launch);
 void cuda_norm(cudaStream_t stream, const OpLaunch *launch);
 void cuda_norm_backward(cudaStream_t stream, const OpLaunch *launch);
+void cuda_cached_attention(cudaStream_t stream, const OpLaunch *launch);
 void cuda_qk_norm(cudaStream_t stream, const OpLaunch *launch);
 void cuda_qk_norm_backward(cudaStream_t stream, const OpLaunch *launch);
 void cuda_pair_loss(cudaStream_t stream, const OpLaunch *launch);
