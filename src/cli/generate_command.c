@@ -1,16 +1,19 @@
-// The generate command: prints new text as it comes, or one JSON object at the end. A model's bytes
+// The generate command: prints each reply as it comes, or a JSON object at its end. A model's bytes
 // may be anything, and a token may end inside a character.
 #include "base/pool.h"
 #include "cli/commands.h"
+#include "cli/messages.h"
 #include "engine/generation/generation.h"
+#include "engine/ranks.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <utf8proc.h>
 
 typedef struct {
     Pool pool;
     bool json;
-    Bytes raw;     // of all new tokens
+    Bytes raw;     // of the reply's tokens
     int32_t taken; // how many of those have been printed, or put into `text`
     Bytes text;    // for JSON: valid UTF-8
 } Output;
@@ -57,42 +60,85 @@ static Status take_token(Output *output, const Generation *generation, Error *er
     return POOL_STATUS(&output->pool, error);
 }
 
-static json_t *ids_to_json(const int32_t *tokens, int32_t count) {
-    json_t *ids = json_array();
-    for (int32_t i = 0; i < count; i++)
-        ids = json_with_item(ids, json_integer(tokens[i]));
-    return ids;
-}
-
+// A conversation has an object on each line, so that a program can take turns with it.
 static Status print_object(const Output *output, const Generation *generation, Error *error) {
     static const char *const reasons[] = {[STOP_END_TOKEN] = "end_token",
                                           [STOP_TOKEN_LIMIT] = "max_new_tokens",
                                           [STOP_MODEL_LENGTH] = "model_length"};
-    int32_t given = generation->prompt_length;
+    const Ids *ids = &generation->ids;
+    Ids prompt = {.items = ids->items, .count = generation->prompt_length};
+    Ids reply = {.items = ids->items + prompt.count, .count = ids->count - prompt.count};
     const Bytes *text = &output->text;
     // clang-format off
-    return result_print_json(json_pack("{so so so ss}",
+    json_t *object = json_pack("{so so so ss}",
         "text", json_stringn(text->count ? text->items : "", (size_t)text->count),
-        "ids", ids_to_json(generation->ids.items + given, generation->ids.count - given),
-        "prompt_ids", ids_to_json(generation->ids.items, given),
-        "stop", reasons[generation->stop]), error);
+        "ids", token_ids_to_json(reply),
+        "prompt_ids", token_ids_to_json(prompt),
+        "stop", reasons[generation->stop]);
     // clang-format on
+    if (generation->engine->options->prompt)
+        return result_print_json(object, error);
+    char *line = object ? json_print(object, 0) : NULL;
+    json_decref(object);
+    if (!line)
+        return FAIL_NO_MEMORY(error);
+    puts(line);
+    free(line);
+    return result_flush(error);
 }
 
-static Status generate(Generation *generation, Output *output, Error *error) {
+static void note_stop(const Generation *generation) {
     const Engine *engine = generation->engine;
-    bool prints = engine->world->rank == 0;
-    while (!generation->stop) {
-        TRY(generation_advance(generation, error));
-        TRY(world_agree(engine->world, prints ? take_token(output, generation, error) : STATUS_OK,
-                        error));
-    }
-    if (output->json)
-        return prints ? print_object(output, generation, error) : STATUS_OK;
     if (generation->stop == STOP_MODEL_LENGTH)
         progress_note(engine->progress, "Stopped at the model's length, %d tokens with the prompt",
                       generation->ids.count);
+    if (generation->stop == STOP_TOKEN_LIMIT && engine->options->chat)
+        progress_note(engine->progress, "Stopped after %d tokens; see --max-new-tokens",
+                      generation->ids.count - generation->prompt_length);
+}
+
+static Status reply(Generation *generation, Output *output, Error *error) {
+    const World *world = generation->engine->world;
+    output->raw.count = output->text.count = output->taken = 0;
+    while (!generation->stop) {
+        TRY(generation_advance(generation, error));
+        TRY(ON_RANK_0(world, take_token(output, generation, error), error));
+    }
+    if (output->json)
+        return ON_RANK_0(world, print_object(output, generation, error), error);
+    note_stop(generation);
     return STATUS_OK;
+}
+
+static Status converse(Generation *generation, Messages *messages, Output *output, Error *error) {
+    const Engine *engine = generation->engine;
+    const World *world = engine->world;
+    if (world->size > 1)
+        messages_reach_terminal();
+    for (;;) {
+        const char *message = NULL;
+        activity_set(world->activity, "waiting for a message");
+        TRY(ON_RANK_0(world, messages_next(messages, engine->progress, &message, error), error));
+        bool goes_on = message != NULL;
+        TRY(world_broadcast(world, 0, &goes_on, sizeof goes_on, error));
+        if (!goes_on)
+            return STATUS_OK;
+        TRY(generation_hear(generation, message, error));
+        TRY(reply(generation, output, error));
+    }
+}
+
+static int generate(Generation *generation, Error *error) {
+    const Options *options = generation->engine->options;
+    Output output = {.json = options->json};
+    Messages messages = {0};
+    Status status = options->prompt ? reply(generation, &output, error)
+                                    : converse(generation, &messages, &output, error);
+    pool_free(&messages.pool);
+    pool_free(&output.pool);
+    return status == STATUS_OK          ? EXIT_DONE
+           : status == STATUS_BAD_INPUT ? EXIT_BAD_INPUT
+                                        : EXIT_FAILED;
 }
 
 static Status set_up(Query *query, Generation *generation, Error *error) {
@@ -106,11 +152,9 @@ int command_generate(const Options *options, const World *world) {
     Query query;
     query_open(&query, PURPOSE_GENERATE, options, world);
     Generation generation = {0};
-    Output output = {.json = options->json};
-    int exit_status = set_up(&query, &generation, &query.error) != STATUS_OK      ? EXIT_BAD_INPUT
-                      : generate(&generation, &output, &query.error) != STATUS_OK ? EXIT_FAILED
-                                                                                  : EXIT_DONE;
-    pool_free(&output.pool);
+    int exit_status = set_up(&query, &generation, &query.error) != STATUS_OK
+                          ? EXIT_BAD_INPUT
+                          : generate(&generation, &query.error);
     generation_close(&generation);
     return query_close(&query, exit_status);
 }

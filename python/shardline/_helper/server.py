@@ -19,6 +19,7 @@ from shardline._helper.template import Template
 
 if TYPE_CHECKING:
     from shardline._helper.chats import Chats
+    from shardline._helper.dialogue import Dialogue
     from shardline._helper.tables import Table
 
 UNUSED_PACKAGES = ("torch", "tensorflow", "jax", "pandas", "sklearn")
@@ -47,6 +48,7 @@ class Server:
 
     table: "Table | None" = None
     chats: "Chats"
+    dialogue: "Dialogue"
 
     def open_table(self, request: Header) -> Reply:
         try:
@@ -99,6 +101,13 @@ class Server:
             case "chats":
                 rows, examples = self.chats.convert(payload)
                 return {"rows": rows}, examples
+            case "dialogue":
+                from shardline._helper.dialogue import Dialogue
+
+                self.dialogue = Dialogue(self.chats, request["system"])
+                return {}, b""
+            case "message":
+                return {}, self.dialogue.hear(request["reply"], payload.decode())
         raise NotImplementedError(f"there is no request {request['do']!r}")
 
     def answer(self, request: Header, payload: bytes = b"") -> Reply:
