@@ -32,6 +32,7 @@
 #ifndef SHARDLINE_H
 #define SHARDLINE_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -137,6 +138,44 @@ SL_API sl_status sl_trainer_step(sl_trainer *trainer, const int64_t *tokens, con
 SL_API sl_status sl_trainer_evaluate(sl_trainer *trainer, const int64_t *tokens,
                                      const int64_t *labels, const int64_t *mask, int64_t rows,
                                      int64_t length, double *loss, int64_t *targets);
+
+// Any loss on log-probabilities
+
+// One rank's rows. Zero it, and set `size` and what you need, so that later members keep their
+// defaults: sl_batch batch = {.size = sizeof batch, .tokens = tokens, .rows = 2, .length = 16};
+typedef struct sl_batch {
+    size_t size;
+    const int64_t *tokens, *labels, *mask; // as for sl_trainer_step
+    int64_t rows, length;
+    const float *weights; // for sl_trainer_step_weighted: `rows` × `length`, all finite
+    const double *loss;   // likewise, optional: this rank's term of the loss that it reports
+    int dropout;          // for sl_trainer_logprobs: 1 applies the masks of the next step
+} sl_batch;
+
+// Fills `logprobs`, which is `rows` × `length`, with the log-probability of each label given the
+// tokens before it. It is 0 at a row's first token, at padding and where the label is SL_IGNORE.
+SL_API sl_status sl_trainer_logprobs(sl_trainer *trainer, const sl_batch *batch, float *logprobs);
+
+// As sl_trainer_step, for the loss -Σ weight·logprob over all ranks, which is divided by nothing.
+// Weights may be negative, and have no effect where sl_trainer_logprobs gives 0 by rule. Weights of
+// 0 still make a step, with a gradient of 0. A trainer with a "z-loss" gives SL_BAD_INPUT.
+SL_API sl_status sl_trainer_step_weighted(sl_trainer *trainer, const sl_batch *batch,
+                                          double learning_rate, double *loss, double *gradient_norm,
+                                          int *skipped);
+
+// Given this rank's log-probabilities, it sets the rank's term of the loss, and that term's
+// gradient by each of them, which starts as 0. It returns 0, or anything else for SL_BAD_INPUT on
+// all ranks.
+typedef int sl_loss_function(void *context, const float *logprobs, double *loss, float *gradients);
+
+// As sl_trainer_step, for the sum of the ranks' terms. It takes one more forward pass, with the
+// step's own dropout masks. The function runs on the calling thread, and must not take a step.
+SL_API sl_status sl_trainer_step_with_loss(sl_trainer *trainer, const sl_batch *batch,
+                                           sl_loss_function *function, void *context,
+                                           double learning_rate, double *loss,
+                                           double *gradient_norm, int *skipped);
+
+// Parameters and files
 
 // Not collective. Gives parameter `index`'s name and shape in transformers. A tied head is not
 // listed, and an adapter is <module>.lora_A.weight and <module>.lora_B.weight. Beside it, the

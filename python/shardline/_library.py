@@ -26,6 +26,8 @@ ARGUMENTS: dict[str, list[Any]] = {
     "sl_trainer_count": [c_void_p, c_char_p, c_void_p],
     "sl_trainer_plan_json": [c_void_p, c_void_p],
     "sl_trainer_step": [c_void_p, *ROWS, c_double, c_void_p, c_void_p, c_void_p],
+    "sl_trainer_step_weighted": [c_void_p, c_void_p, c_double, c_void_p, c_void_p, c_void_p],
+    "sl_trainer_logprobs": [c_void_p, c_void_p, c_void_p],
     "sl_trainer_evaluate": [c_void_p, *ROWS, c_void_p, c_void_p],
     "sl_trainer_generate": [c_void_p, c_void_p, c_void_p],
     "sl_trainer_parameter": [c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_void_p],

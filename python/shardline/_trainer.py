@@ -16,11 +16,12 @@ from shardline._batch import Batch
 from shardline._errors import Error, InputError, OutOfMemoryError, RunError, StateError
 from shardline._generation import Generation, Reply
 from shardline._library import c_text, library
+from shardline._loss import LossFunction, differentiate
 from shardline._options import c_options, learning_rate, parse_plan
 from shardline._worker import Worker
 
 NO_BATCH = (None, None, None, -1, -1)  # the library refuses this on all ranks
-NO_BATCH_MESSAGE = re.compile(r"there cannot be -1 rows.*")
+NO_BATCH_MESSAGE = re.compile(r"there cannot be -1 rows.*|batch is NULL")
 NO_COMM_MESSAGE = (
     "comm needs mpirun or srun, since MPI cannot connect torchrun's workers; leave it out"
 )
@@ -29,7 +30,7 @@ NO_COMM_MESSAGE = (
 class Step(NamedTuple):
     """A step's result, which is the same on all ranks."""
 
-    loss: float  # the mean over all ranks' targets, with any z-loss, before the update
+    loss: float  # over all ranks, before the update; by default the targets' mean, with any z-loss
     grad_norm: float  # before clipping
     skipped: bool  # no weight changed: there was no target, or the gradient was not finite
 
@@ -141,20 +142,52 @@ class Trainer:
         attention_mask: ArrayLike | None = None,
         *,
         lr: float | None = None,
+        weights: ArrayLike | None = None,
+        loss: LossFunction | None = None,
     ) -> Step:
         """One optimizer step on all ranks' rows. These are this rank's, and may be none.
 
         The arrays have the shape (rows, length). As in transformers, `labels` line up with
         `input_ids`, which they default to, and -100 is not trained. `attention_mask` is 0 at
         padding, on either side. `lr` is for this step only, and must be the same on all ranks.
+
+        With `weights`, the loss is -(weights * logprobs).sum() over all ranks. With `loss`, it is
+        the sum over ranks of what that function makes of the `logprobs`, as a PyTorch tensor.
         """
-        function = self._library.sl_trainer_step
-        with self._telling_others(lambda: self._call(function, *NO_BATCH, 0, None, None, None)):
+        plain = weights is None and loss is None
+        refuse = self._refuse_logprobs if loss is not None else lambda: self._refuse_step(plain)
+        with self._telling_others(refuse):
             batch = Batch(input_ids, labels, attention_mask)
             lr = self._lr if lr is None else learning_rate(lr)
-        loss, norm, skipped = c_double(), c_double(), c_int()
-        self._run(function, batch, lr, byref(loss), byref(norm), byref(skipped))
-        return Step(loss.value, norm.value, bool(skipped))
+            if weights is not None and loss is not None:
+                raise InputError("give weights or loss, not both")
+            if loss is not None and not callable(loss):
+                raise InputError(f"loss must be a function, not {type(loss).__name__}")
+            if weights is not None:
+                batch.set_weights(weights)
+        if loss is not None:
+            logprobs = self._logprobs(batch, dropout=True)
+            with self._telling_others(lambda: self._refuse_step(plain), Exception):
+                batch.loss, batch.weights = differentiate(loss, logprobs, batch)
+        total, norm, skipped = c_double(), c_double(), c_int()
+        outputs = (lr, byref(total), byref(norm), byref(skipped))
+        if plain:
+            self._run(self._library.sl_trainer_step, lambda: (*batch.arguments(), *outputs))
+        else:
+            function = self._library.sl_trainer_step_weighted
+            self._run(function, lambda: (byref(batch.struct()), *outputs))
+        return Step(total.value, norm.value, bool(skipped))
+
+    def logprobs(
+        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None
+    ) -> NDArray[np.float32]:
+        """Each token's log-probability given those before it, without dropout.
+
+        It has the shape of this rank's `input_ids`, and 0 at a row's first token and at padding.
+        """
+        with self._telling_others(self._refuse_logprobs):
+            batch = Batch(input_ids, None, attention_mask)
+        return self._logprobs(batch, dropout=False)
 
     def evaluate(
         self,
@@ -167,7 +200,7 @@ class Trainer:
         with self._telling_others(lambda: self._call(function, *NO_BATCH, None, None)):
             batch = Batch(input_ids, labels, attention_mask)
         loss, tokens = c_double(), c_int64()
-        self._run(function, batch, byref(loss), byref(tokens))
+        self._run(function, lambda: (*batch.arguments(), byref(loss), byref(tokens)))
         return Evaluation(loss.value, tokens.value)
 
     def generate(
@@ -256,11 +289,13 @@ class Trainer:
 
     @staticmethod
     @contextlib.contextmanager
-    def _telling_others(refused_call: Callable[[], object]) -> Iterator[None]:
+    def _telling_others(
+        refused_call: Callable[[], object], kind: type[Exception] = InputError
+    ) -> Iterator[None]:
         """If this rank refuses its arguments, it still makes a call, so that all ranks fail."""
         try:
             yield
-        except InputError:
+        except kind:
             with contextlib.suppress(Error):
                 refused_call()
             raise
@@ -280,12 +315,29 @@ class Trainer:
             return True
         return False
 
-    def _run(self, function: Any, batch: Batch, *arguments: Any) -> None:
+    def _refuse_step(self, plain: bool) -> None:
+        if plain:
+            self._call(self._library.sl_trainer_step, *NO_BATCH, 0, None, None, None)
+        else:
+            self._call(self._library.sl_trainer_step_weighted, None, 0, None, None, None)
+
+    def _refuse_logprobs(self) -> None:
+        self._call(self._library.sl_trainer_logprobs, None, None)
+
+    def _logprobs(self, batch: Batch, *, dropout: bool) -> NDArray[np.float32]:
+        values = np.empty(batch.tokens.shape, np.float32)
+        function = self._library.sl_trainer_logprobs
+        self._run(function, lambda: (byref(batch.struct(dropout=dropout)), values.ctypes.data))
+        return values
+
+    def _run(self, function: Any, arguments: Callable[[], tuple[Any, ...]]) -> None:
+        """`arguments` keeps alive what they point to, even if Ctrl-C interrupts this call."""
+
         def work() -> None:
             try:
-                function(self._handle, *batch.arguments(), *arguments)
+                function(self._handle, *arguments())
             except InputError as error:
-                problem = "its batch or lr was refused, and its own error says why"
+                problem = "its batch, lr or loss was refused, and its own error says why"
                 raise InputError(NO_BATCH_MESSAGE.sub(problem, str(error))) from None
             except (RunError, OutOfMemoryError):
                 self._worker.stranded = self._ranks > 1

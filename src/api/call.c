@@ -3,6 +3,7 @@
 
 #include <omp.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
 static _Thread_local Error latest_failure;
@@ -63,4 +64,22 @@ Status call_claim_thread(Call *call) {
 
 void call_claim_mpi(void) {
     mpi_process = getpid();
+}
+
+Status call_read_struct(void *own, size_t size, const void *given, const char *name, Error *error) {
+    enum { LARGEST = 4096 };
+    memset(own, 0, size);
+    if (!given)
+        return FAIL(error, STATUS_BAD_INPUT, "%s is NULL", name);
+    size_t stated = *(const size_t *)given;
+    if (stated <= sizeof stated || stated > LARGEST || stated % sizeof stated != 0)
+        return FAIL(error, STATUS_BAD_INPUT, "%s has the size %zu; set that member to its sizeof",
+                    name, stated);
+    for (size_t at = size; at < stated; at++)
+        if (((const char *)given)[at] != 0)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "%s sets a member that Shardline " SHARDLINE_VERSION " lacks; upgrade it",
+                        name);
+    memcpy(own, given, stated < size ? stated : size);
+    return STATUS_OK;
 }

@@ -28,6 +28,10 @@ sl_status call_end(Call *call, Status status); // keeps a failure's message for 
 Status call_claim_thread(Call *call);
 void call_claim_mpi(void); // once a trainer uses it
 
+// Copies a caller's struct, which begins with its size, to one of this release's `size`. Members
+// that it lacks are 0, and so must those be that this release lacks. A failure leaves all zeros.
+Status call_read_struct(void *own, size_t size, const void *given, const char *name, Error *error);
+
 #define FAIL_OUT_OF_ORDER(call, ...)                                                               \
     ((call)->out_of_order = true, FAIL(&(call)->error, STATUS_FAILED, __VA_ARGS__))
 

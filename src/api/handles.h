@@ -40,6 +40,8 @@ Status trainer_check(const sl_trainer *trainer, Call *call);
 
 typedef enum {
     ACTION_STEP,
+    ACTION_STEP_WEIGHTED,
+    ACTION_LOGPROBS,
     ACTION_EVALUATE,
     ACTION_GENERATE,
     ACTION_READ_PARAMETER,

@@ -3,6 +3,7 @@
 #include "api/rows.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <shardline.h>
 
 Status feeder_open(Feeder *feeder, Engine *engine, Error *error) {
@@ -103,8 +104,18 @@ static Status check_alignment(Alignment alignment, Error *error) {
                 "be shifted twice; give labels that line up with the tokens, or none");
 }
 
+static Status check_weights(const Rows *rows, Error *error) {
+    for (int64_t at = 0; rows->weights && at < rows->count * rows->length; at++)
+        if (!isfinite(rows->weights[at]))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "row %" PRId64 ", position %" PRId64 ": weights has %g; all must be finite",
+                        at / rows->length, at % rows->length, (double)rows->weights[at]);
+    return STATUS_OK;
+}
+
 Status feeder_check(Feeder *feeder, Rows rows, Error *error) {
     TRY(check_shape(feeder, &rows, error));
+    TRY(check_weights(&rows, error));
     if (!rows.labels)
         rows.labels = rows.tokens;
     feeder->rows = rows;
@@ -134,8 +145,13 @@ static void add_row(Feeder *feeder, int64_t row) {
         feeder->tokens[length] = (int32_t)rows->tokens[at];
         feeder->labels[length] = label == SL_IGNORE ? NO_TARGET : (int32_t)label;
     }
-    batch_add_example(&feeder->batch, feeder->tokens, feeder->labels, length,
-                      (int32_t)(feeder->first_example + row));
+    Slot *slots = batch_add_example(&feeder->batch, feeder->tokens, feeder->labels, length,
+                                    (int32_t)(feeder->first_example + row));
+    for (int32_t at = 0; rows->weights && at < length; at++) {
+        slots[at].weight = rows->weights[span.begin + at + 1];
+        if (slots[at].weight == 0) // which spares the head its work
+            slots[at].target = NO_TARGET;
+    }
 }
 
 static Batch fill_micro_batch(void *context, int32_t index) {
@@ -188,6 +204,25 @@ Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error) 
         most = size_max(most, needed[rank]);
         feeder->first_example += rank < world->rank ? counts[rank] : 0;
     }
-    *micro_batches = (MicroBatches){(int32_t)most, *targets, fill_micro_batch, NULL, feeder};
+    *micro_batches = (MicroBatches){.count = (int32_t)most,
+                                    .targets = *targets,
+                                    .terms = *targets,
+                                    .fill = fill_micro_batch,
+                                    .context = feeder};
     return STATUS_OK;
+}
+
+void feeder_take_values(void *context, const Batch *batch, const float *values) {
+    const Feeder *feeder = context;
+    int64_t row = NONE, first = 0;
+    for (int64_t at = 0; at < (int64_t)batch->rows * batch->length; at++) {
+        Slot slot = batch->slots[at];
+        if (slot.target == NO_TARGET)
+            continue;
+        if (slot.example - feeder->first_example != row) {
+            row = slot.example - feeder->first_example;
+            first = unpadded(&feeder->rows, row).begin;
+        }
+        feeder->logprobs[first + slot.position + 1] = values[at];
+    }
 }

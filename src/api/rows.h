@@ -8,6 +8,7 @@
 typedef struct {
     const int64_t *tokens, *labels, *mask;
     int64_t count, length;
+    const float *weights; // or NULL
 } Rows;
 
 typedef struct {
@@ -22,6 +23,7 @@ typedef struct {
     int64_t targets;
     int64_t packed_rows;   // of all micro-batches
     int64_t *row_starts;   // the first of `rows` in each of those, and then their count
+    float *logprobs;       // where feeder_take_values puts them; borrowed
     int64_t first_example; // this rank's first row's place among all ranks' rows
 } Feeder;
 
@@ -33,3 +35,6 @@ void feeder_close(Feeder *feeder); // also of a zeroed one
 Status feeder_check(Feeder *feeder, Rows rows, Error *error);
 
 Status feeder_divide(Feeder *feeder, MicroBatches *micro_batches, Error *error); // collective
+
+// Puts each of a micro-batch's values where its target is in the caller's arrays.
+TakeValues feeder_take_values;

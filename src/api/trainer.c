@@ -174,6 +174,8 @@ static const struct {
     const char *common; // plural
 } actions[] = {
     [ACTION_STEP] = {"step", "learning rates"},
+    [ACTION_STEP_WEIGHTED] = {"step_weighted", "learning rates"},
+    [ACTION_LOGPROBS] = {"logprobs", "choices of dropout"},
     [ACTION_EVALUATE] = {"evaluate", "arguments"},
     [ACTION_GENERATE] = {"generate", "arguments"},
     [ACTION_READ_PARAMETER] = {"read_parameter", "names"},

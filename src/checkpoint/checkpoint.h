@@ -7,6 +7,7 @@
 
 #include "checkpoint/manifest.h"
 #include "comm/world.h"
+#include "data/references.h"
 #include "model/export.h"
 #include "options/options.h"
 #include "plan/plan.h"
@@ -31,7 +32,9 @@ typedef struct {
     Counters counters;
     const Snapshot *description; // from export_describe; read on rank 0
     DataType export_type;        // for an export that asks for no other
-    json_t *run; // an object that comes back as Manifest.run, or NULL; read on rank 0
+    json_t *run;           // an object that comes back as Manifest.run, or NULL; read on rank 0
+    int32_t version;       // that a reader needs to go on with that run, or 0
+    References references; // none but for DPO; read on rank 0
     const Progress *progress;
 } CheckpointRequest;
 

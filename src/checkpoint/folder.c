@@ -6,6 +6,7 @@
 #include "base/listing.h"
 #include "base/pulse.h"
 #include "base/text.h"
+#include "checkpoint/references.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -37,7 +38,8 @@ static bool is_shard(const char *name) {
 }
 
 static bool is_usual_in_description(const char *name) {
-    bool usual = strcmp(name, CONFIG_FILE) == 0 || strcmp(name, GENERATION_FILE) == 0;
+    bool usual = strcmp(name, CONFIG_FILE) == 0 || strcmp(name, GENERATION_FILE) == 0 ||
+                 strcmp(name, REFERENCES_FILE) == 0;
     for (const char *const *file = tokenizer_file_names; *file; file++)
         usual |= strcmp(name, *file) == 0;
     return usual;

@@ -265,12 +265,9 @@ static json_t *parameters_to_json(const Manifest *manifest) {
     return list;
 }
 
-// The oldest version whose readers can use the checkpoint safely. Those of version 1 ignore the
-// options that they do not know, and so would go on without the z-loss.
+// The oldest version whose readers can use the checkpoint safely.
 static int32_t version_needed(const Manifest *manifest) {
-    const json_t *z_loss = json_object_get(json_object_get(manifest->run, "options"), "z_loss");
-    bool is_new = manifest->optimizer == OPTIMIZER_MUON || json_number_value(z_loss) > 0;
-    return (int32_t)size_max(manifest->version, is_new ? 2 : 1);
+    return (int32_t)size_max(manifest->version, manifest->optimizer == OPTIMIZER_MUON ? 2 : 1);
 }
 
 static json_t *manifest_to_json(const Manifest *manifest) {

@@ -11,7 +11,7 @@
 #define MANIFEST_FILE "manifest.json"
 
 enum {
-    MANIFEST_VERSION = 2, // the newest
+    MANIFEST_VERSION = 3, // the newest
     MANIFEST_MAX_BYTES = 32 << 20,
     MANIFEST_MAX_SHARDS = 1 << 18,
     MANIFEST_MAX_PARAMETERS = 1 << 18,
@@ -45,7 +45,7 @@ typedef ARRAY(SavedFile) SavedFiles;
 
 typedef struct {
     Pool pool;
-    int32_t version; // printing raises it to what the optimizer and the run's z-loss need
+    int32_t version; // printing raises it to what the optimizer needs
     Counters counters;
     Optimizer optimizer;
     DataType export_type;

@@ -4,6 +4,7 @@
 
 #include "checkpoint/eval_history.h"
 #include "data/mixture.h"
+#include "data/references.h"
 #include "format/author.h"
 #include "hub/hub.h"
 #include "options/options.h"
@@ -43,10 +44,19 @@ typedef struct {
     int32_t split_length; // as in Datasets
     EvalHistory evaluations;
     bool evaluates_by_path; // rather than all of --eval-data as one
+    References references;  // of DPO; a checkpoint has them in a file, so they are not read here
 } RunRecord;
 
 // NULL when memory runs out. The library's has only the options and the start.
 json_t *run_record_to_json(const RunRecord *record);
+
+// The oldest version of the format whose readers can go on with the run. Earlier ones pass over the
+// options that they do not know, and so would train with another loss.
+static inline int32_t run_record_version(const RunRecord *record) {
+    return record->options.objective != OBJECTIVE_NEXT_TOKEN ? 3
+           : record->options.z_loss > 0                      ? 2
+                                                             : 1;
+}
 
 // Messages start with `name`. Call options_free on its options whatever the status.
 Status run_record_read(RunRecord *record, json_t *object, const char *name, Error *error);

@@ -1,6 +1,7 @@
 // Saving. Rank 0 prepares a hidden folder, the first shard group's ranks each write a shard in it,
 // rank 0 adds the description and then the manifest, and gives the folder its name.
 #include "checkpoint/folder.h"
+#include "checkpoint/references.h"
 #include "model/weights.h"
 
 #include <stdlib.h>
@@ -57,6 +58,7 @@ struct Save {
     Pool pool;
     Draft draft;
     int64_t *digests; // bytes and checksum, for each shard
+    Digest references;
 
     // Each of these arrays has one item for each tensor.
     ARRAY(NamedShape) tensors;
@@ -124,6 +126,8 @@ static Status write_manifest(const Save *save, Manifest *manifest, Error *error)
         const SnapshotFile *file = &description->files.items[i];
         ARRAY_PUSH(pool, &manifest->description, (SavedFile){file->name, file->digest});
     }
+    if (save->request.references.count > 0)
+        ARRAY_PUSH(pool, &manifest->description, (SavedFile){REFERENCES_FILE, save->references});
     for (int32_t shard = 0; shard < plan->shards; shard++) {
         const int64_t *digest = &save->digests[2 * (int64_t)shard];
         SavedFile file = {shard_name(pool, shard), {digest[0], (uint64_t)digest[1]}};
@@ -155,6 +159,7 @@ static Status begin(Save *save, Error *error) {
 
 static Status finish(const Save *save, Error *error) {
     Manifest manifest = {
+        .version = save->request.version,
         .counters = save->request.counters,
         .optimizer = save->state.plan->options.optimizer,
         .export_type = save->request.export_type,
@@ -207,7 +212,10 @@ Status checkpoint_write(Save *save, const Progress *progress, Error *error) {
     const Snapshot *description = save->request.description;
     for (int32_t i = 0; rank == 0 && i < description->files.count; i++)
         TRY(snapshot_restore(description, &description->files.items[i], save->draft.path, error));
-    return STATUS_OK;
+    const References *references = &save->request.references;
+    return rank == 0 && references->count > 0
+               ? references_write(references, save->draft.path, &save->references, error)
+               : STATUS_OK;
 }
 
 static Status end_together(Save *save, Status written, Error *error) {

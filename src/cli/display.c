@@ -181,7 +181,7 @@ static ShortText brief_learning_rate(double rate) {
 static void write_figures(const Display *display, const StepMetrics *metrics, const RunView *run,
                           char *out, size_t size) {
     const StepSums *sums = &display->unlogged;
-    double loss = sums->targets > 0 ? sums->loss / sums->targets : metrics->outcome.loss;
+    double loss = sums->weight > 0 ? sums->loss / sums->weight : metrics->outcome.loss;
     double speed =
         sums->seconds > 0 ? sums->input_tokens / sums->seconds : display->tokens_per_second;
     int32_t brevity = display->brevity;
@@ -191,6 +191,9 @@ static void write_figures(const Display *display, const StepMetrics *metrics, co
     if (metrics->epoch > 0 && brevity < WITHOUT_EPOCH)
         text_append(out, size, "%sepoch %.2f", gap, metrics->epoch);
     text_append(out, size, "%sloss %.*f", gap, decimals, loss);
+    if (metrics->has_accuracy && brevity < WITHOUT_EVAL_LOSS)
+        text_append(out, size, "%saccuracy %.2f", gap,
+                    sums->weight > 0 ? sums->accuracy / sums->weight : metrics->outcome.accuracy);
     if (run->evaluated && brevity < WITHOUT_EVAL_LOSS)
         text_append(out, size, "%seval %.*f", gap, decimals, run->eval_loss);
     if (brevity < WITHOUT_LEARNING_RATE)
@@ -224,10 +227,14 @@ static void fit_figures(Display *display, const StepMetrics *metrics, const RunV
     }
 }
 
+// A loss that has an accuracy is a mean over rows, of which the steps have about as many.
 static void add_step(StepSums *sums, const StepMetrics *metrics) {
-    if (metrics->tokens > 0)
-        sums->loss += metrics->outcome.loss * (double)metrics->tokens;
-    sums->targets += (double)metrics->tokens;
+    double weight = metrics->has_accuracy ? 1 : (double)metrics->tokens;
+    if (metrics->tokens > 0) {
+        sums->loss += metrics->outcome.loss * weight;
+        sums->accuracy += metrics->outcome.accuracy * weight;
+    }
+    sums->weight += weight;
     sums->input_tokens += (double)metrics->input_tokens;
     sums->seconds += metrics->seconds;
 }

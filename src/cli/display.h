@@ -8,8 +8,8 @@
 #include <stdio.h>
 
 typedef struct {
-    double loss; // each step's, times its targets
-    double targets, input_tokens, seconds;
+    double loss, accuracy; // each step's, times its weight
+    double weight, input_tokens, seconds;
 } StepSums;
 
 typedef struct {

@@ -15,11 +15,28 @@ static Status set_up(Query *query, EvalLoaders *loaders, Error *error) {
     return STATUS_OK;
 }
 
+static Status print_accuracy(const Engine *engine, const Evaluation *evaluation, Error *error) {
+    double loss = evaluation_loss(evaluation), accuracy = evaluation_accuracy(evaluation);
+    if (engine->options->json)
+        return result_print_json(json_pack("{so so sI sI}", "loss", json_real_or_null(loss),
+                                           "accuracy", json_real_or_null(accuracy), "rows",
+                                           (json_int_t)evaluation->terms, "tokens",
+                                           (json_int_t)evaluation->targets),
+                                 error);
+    printf("loss %.4f  accuracy %.4f  on %s %s%s\n", loss, accuracy,
+           words_count(evaluation->terms).text,
+           objective_sides(engine->model.tuning.objective) == 2 ? "pair" : "example",
+           words_plural(evaluation->terms));
+    return result_flush(error);
+}
+
 static Status evaluate(Engine *engine, const EvalLoaders *loaders, Error *error) {
     Evaluation evaluation;
     TRY(feed_evaluation(engine, loaders, &(Stop){0}, &evaluation, NULL, error));
     if (engine->world->rank != 0)
         return STATUS_OK;
+    if (engine->model.tuning.objective != OBJECTIVE_NEXT_TOKEN)
+        return print_accuracy(engine, &evaluation, error);
     double loss = evaluation_loss(&evaluation);
     if (engine->options->json)
         return result_print_json(json_pack("{so so sI}", "loss", json_real_or_null(loss),

@@ -55,10 +55,11 @@ static void print_setting(const Engine *engine) {
     if (plan->shards > 1 && plan->shards < options->ranks)
         printf(" in groups of %d", plan->shards);
     printf("; %d unit%s\n", plan->units.count, words_plural(plan->units.count));
-    printf("Step     %s row%s of %s tokens, in %d micro-batch%s\n",
-           words_count(options->batch_size).text, words_plural(options->batch_size),
-           words_count(options->seq_len).text, plan->micro_batches,
-           plan->micro_batches == 1 ? "" : "es");
+    bool pairs = objective_sides((Objective)options->objective) == 2;
+    printf("Step     %s %s%s of %s tokens%s, in %d micro-batch%s\n",
+           words_count(options->batch_size).text, pairs ? "pair" : "row",
+           words_plural(options->batch_size), words_count(options->seq_len).text,
+           pairs ? " a side" : "", plan->micro_batches, plan->micro_batches == 1 ? "" : "es");
     print_choices(options);
 }
 

@@ -37,7 +37,12 @@ static void show_eval_loss(const Job *job, Display *display, double loss, int64_
         snprintf(when, sizeof when, "%s training", step == 0 ? "before" : "after");
     else
         snprintf(when, sizeof when, "after step %" PRId64, step);
-    display_line(display, "Eval loss %s: %.4f (perplexity %.5g)", when, loss, exp(loss));
+    if (!job_has_accuracy(job))
+        display_line(display, "Eval loss %s: %.4f (perplexity %.5g)", when, loss, exp(loss));
+    else if (step > 0 || job->options->objective != OBJECTIVE_DPO)
+        display_line(display, "Eval loss %s: %.4f (accuracy %.4f)", when, loss, job->eval_accuracy);
+    else
+        display_line(display, "Eval loss %s: %.4f", when, loss);
     int32_t sources = job->datasets.eval_data.count;
     for (int32_t i = 0; sources > 1 && sources <= MOST_SOURCES_SHOWN && i < sources; i++)
         if (job->eval_loaders.loaders[i])

@@ -12,8 +12,8 @@ Status batch_reserve(BatchBuilder *builder, Pool *pool, int64_t rows, int64_t le
     return POOL_STATUS(pool, error);
 }
 
-void batch_add_example(BatchBuilder *builder, const int32_t *tokens, const int32_t *targets,
-                       int32_t length, int32_t example) {
+Slot *batch_add_example(BatchBuilder *builder, const int32_t *tokens, const int32_t *targets,
+                        int32_t length, int32_t example) {
     for (int32_t position = 0; position < length; position++)
         builder->slots[builder->used++] = (Slot){
             .token = tokens[position],
@@ -22,6 +22,7 @@ void batch_add_example(BatchBuilder *builder, const int32_t *tokens, const int32
             .example = example,
             .weight = 1,
         };
+    return builder->slots + builder->used - length;
 }
 
 void batch_end_row(BatchBuilder *builder) {

@@ -16,9 +16,9 @@ typedef struct {
 Status batch_reserve(BatchBuilder *builder, Pool *pool, int64_t rows, int64_t length, Error *error);
 
 // Appends an example to the current row. `targets` may be NULL for none, and `example` is its place
-// in the step's global batch.
-void batch_add_example(BatchBuilder *builder, const int32_t *tokens, const int32_t *targets,
-                       int32_t length, int32_t example);
+// in the step's global batch. It gives the example's slots, whose weights are 1.
+Slot *batch_add_example(BatchBuilder *builder, const int32_t *tokens, const int32_t *targets,
+                        int32_t length, int32_t example);
 void batch_end_row(BatchBuilder *builder);
 
 // Pads the rows to the longest; without any, the result is one slot of padding. It lasts until the

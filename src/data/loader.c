@@ -1,13 +1,15 @@
-// Lays a step out in rows, gives each rank a run of them, and cuts that run into micro-batches.
+// Lays a step out in rows, gives each rank a run of them, and cuts that run into micro-batches. The
+// sides of a pair stay together, so that its loss needs no other micro-batch.
 #include "data/loader.h"
 
 #include "base/size.h"
 #include "data/batch.h"
 #include "data/first_rows.h"
 #include "data/packing.h"
+#include "data/references.h"
 
 typedef struct {
-    Dataset *dataset;
+    const MixedSource *source;
     int64_t row;
 } SourceRow;
 
@@ -15,6 +17,7 @@ struct Loader {
     Pool pool;
     Mixture data;
     LoaderOptions options;
+    int32_t sides;
     Sampler samplers[MAX_SOURCES];
     RowRuns runs;    // that a lone source's sampler stands for; none if they are its own rows
     SourceRow *rows; // at each place in the current step
@@ -29,11 +32,12 @@ Status loader_create(Loader **loader, const Mixture *data, const LoaderOptions *
     int64_t rows = options->row_limit > 0 ? size_min(options->row_limit, facts.rows) : facts.rows;
     int64_t step_rows = data->weighted ? options->batch_size : size_min(options->batch_size, rows);
     int64_t micro_batch_rows = size_min(options->micro_batch, divide_up(step_rows, options->ranks));
+    int32_t sides = objective_sides(facts.objective);
+    int64_t longest = (int64_t)sides * facts.longest_row;
     int32_t packed_length =
-        facts.examples ? (int32_t)size_min(options->packed_length, step_rows * facts.longest_row)
-                       : 0;
+        facts.examples ? (int32_t)size_min(options->packed_length, step_rows * longest) : 0;
 
-    Loader made = {.data = *data, .options = *options};
+    Loader made = {.data = *data, .options = *options, .sides = sides};
     made.options.packed_length = packed_length;
     for (int32_t i = 0; i < data->count; i++)
         made.samplers[i] =
@@ -41,8 +45,8 @@ Status loader_create(Loader **loader, const Mixture *data, const LoaderOptions *
                       options->shuffle && !facts.endless, options->seed};
     made.rows = POOL_NEW(&made.pool, SourceRow, step_rows);
     packing_init(&made.packing, &made.pool, step_rows, options->ranks, error);
-    batch_reserve(&made.batch, &made.pool, micro_batch_rows,
-                  size_max(facts.longest_row, packed_length), error);
+    batch_reserve(&made.batch, &made.pool, micro_batch_rows, size_max(longest, packed_length),
+                  error);
     Status status =
         options->from_each_file && rows < facts.rows && !facts.endless
             ? first_rows_choose(&made.pool, data->sources[0].dataset, rows, &made.runs, error)
@@ -83,9 +87,9 @@ static Status take_row(const Loader *loader, DataPlace *from, SourceRow *taken, 
     int32_t source = mixture_choose(&loader->data, from);
     const Sampler *sampler = &loader->samplers[source];
     SourcePlace *place = &from->sources[source];
-    *taken = (SourceRow){loader->data.sources[source].dataset,
+    *taken = (SourceRow){&loader->data.sources[source],
                          dataset_row(loader, sampler_row(sampler, place->next))};
-    TRY(dataset_row_shape(taken->dataset, taken->row, shape, error));
+    TRY(dataset_row_shape(taken->source->dataset, taken->row, shape, error));
     place->rows++;
     place->tokens += shape->targets;
     if (++place->next.row == sampler->rows)
@@ -129,15 +133,30 @@ Status loader_begin_step(Loader *loader, DataPlace *place, StepData *step, Error
     return STATUS_OK;
 }
 
+float *loader_margin(const Loader *loader, int32_t place) {
+    return &loader->rows[place].source->margins[loader->rows[place].row];
+}
+
+static Status add_side(Loader *loader, int32_t place, int32_t side, Error *error) {
+    SourceRow row = loader->rows[place];
+    RowTokens tokens;
+    TRY(dataset_read_tokens(row.source->dataset, row.row, side, &tokens, error));
+    Slot *slots = batch_add_example(&loader->batch, tokens.ids, tokens.labels + 1,
+                                    tokens.shape.length, place * loader->sides + side);
+    for (int32_t at = 0; side == 1 && at < tokens.shape.length; at++)
+        slots[at].weight = -1;
+    if (side == 0 && row.source->margins) {
+        float margin = *loader_margin(loader, place);
+        slots[0].reference = margin_is_known(margin) ? margin : NAN;
+    }
+    return STATUS_OK;
+}
+
 static Status add_row(Loader *loader, PackedRow row, Error *error) {
     const PackedExample *examples = loader->packing.examples;
-    for (int32_t place = row.first; place != NO_EXAMPLE; place = examples[place].next) {
-        RowTokens tokens;
-        TRY(dataset_read_tokens(loader->rows[place].dataset, loader->rows[place].row, 0, &tokens,
-                                error));
-        batch_add_example(&loader->batch, tokens.ids, tokens.labels + 1, tokens.shape.length,
-                          place);
-    }
+    for (int32_t place = row.first; place != NO_EXAMPLE; place = examples[place].next)
+        for (int32_t side = 0; side < loader->sides; side++)
+            TRY(add_side(loader, place, side, error));
     batch_end_row(&loader->batch);
     return STATUS_OK;
 }

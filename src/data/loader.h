@@ -12,7 +12,7 @@ typedef struct {
     uint64_t seed;
     int64_t row_limit;     // use only a lone source's first rows; 0 for all
     bool from_each_file;   // and take those from the start of each file
-    int32_t packed_length; // examples share rows of at most this many positions; 0 for one a row
+    int32_t packed_length; // examples or pairs share rows this long at most; 0 for one a row
 } LoaderOptions;
 
 typedef struct Loader Loader;
@@ -36,6 +36,9 @@ typedef struct {
 
 // Moves `place` on to the next step, or after a failure some of the way.
 Status loader_begin_step(Loader *loader, DataPlace *place, StepData *step, Error *error);
+
+// The reference margin of the pair at a place in the step last begun, in its source's `margins`.
+float *loader_margin(const Loader *loader, int32_t place);
 
 // A micro-batch of the step last begun: one slot of padding if this rank has no rows left for it,
 // and after a failure the rows read so far. The slots last until the next call.

@@ -59,6 +59,7 @@ DatasetFacts mixture_facts(const Mixture *mixture) {
         all.rows += source->weight > 0 ? facts.rows : 0;
         all.targets += source->weight > 0 ? facts.targets : 0;
         all.longest_row = (int32_t)size_max(all.longest_row, facts.longest_row);
+        all.objective = facts.objective;
         all.examples |= facts.examples;
         all.origins.date = (int32_t)size_max(all.origins.date, facts.origins.date);
     }

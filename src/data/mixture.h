@@ -11,6 +11,7 @@ typedef struct {
     const char *name; // its path, as it was typed
     Dataset *dataset;
     int64_t weight;
+    float *margins; // by row, as data/references.h has them; NULL but for DPO
 } MixedSource;
 
 // Without weights there is one source to train on, and an epoch's last step may be short. With

@@ -108,7 +108,8 @@ static Status reserve(Engine *engine, Error *error) {
     engine->counters.scaler =
         loss_scaler_start(options_loss_scale(engine->options, plan->options.precision));
     int64_t slots = (int64_t)plan->options.micro_batch * plan->options.length;
-    Status status = health_open(&engine->health, engine->model.facts.vocabulary, slots, error);
+    engine->values = POOL_NEW(&engine->pool, float, slots);
+    Status status = engine->values ? health_open(engine, slots, error) : FAIL_NO_MEMORY(error);
     TRY(world_agree(engine->world, status, error));
     TRY(hardware_open(&engine->hardware, engine->world, plan->target.threads, plan->shards,
                       &engine->device, &engine->communicator, error));
@@ -122,7 +123,7 @@ static Status read_model(void *weights, int32_t parameter, Range elements, float
 
 static Status load_model(Engine *engine, Error *error) {
     WeightReader *weights = engine->model.weights;
-    TRY(transfer_in(engine, error));
+    TRY(transfer_in(engine, weights, error));
     FrozenSource frozen = {weights_frozen_type(weights), read_model, weights};
     TRY(world_agree(engine->world, frozen_keep(engine, frozen, error), error));
     model_files_close_weights(&engine->model);

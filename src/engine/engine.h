@@ -61,6 +61,7 @@ struct Engine {
     Runtime *runtime;
     Counters counters;
     Health health;
+    float *values; // one for each slot of a micro-batch
     Trace trace;
 
     // With these, saving and exporting need none of the model's files.
@@ -119,6 +120,8 @@ ShardedState engine_state(Engine *engine);
 typedef struct {
     int32_t count;
     int64_t targets; // over all ranks
+    int64_t terms;   // of which the loss is the mean: those targets, or pairs or examples
+    bool weighted;   // the loss is the caller's own, a sum in which each target has a weight
     Batch (*fill)(void *context, int32_t index);
     // Collective, and may be NULL. It comes before a step's update, and before each micro-batch is
     // evaluated. Its failure leaves the engine as it was.
@@ -128,6 +131,7 @@ typedef struct {
 
 typedef struct {
     double loss, gradient_norm; // before clipping and the update; NaN without targets
+    double accuracy;            // the share of the terms that are right, as LOSS_CORRECT counts
     double loss_scale;          // that this step used
     bool skipped;               // nothing changed: it was not finite, or had no targets
 } StepOutcome;
@@ -136,16 +140,26 @@ Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rat
                    StepOutcome *outcome, Error *error);
 
 // What the device needs to know for the step that follows `counters`. Not collective.
-StepSettings step_settings(const Options *options, const Counters *counters, int64_t targets,
+StepSettings step_settings(const Options *options, const Counters *counters, int64_t terms,
                            double learning_rate);
 
 typedef struct {
-    double loss_sum;
-    int64_t targets;
+    double loss_sum, correct;
+    int64_t targets, terms;
 } Evaluation;
 
-double evaluation_loss(const Evaluation *evaluation); // the mean; NaN without targets
+// Both are means over the terms, and NaN without any.
+double evaluation_loss(const Evaluation *evaluation);
+double evaluation_accuracy(const Evaluation *evaluation);
 
 // Adds the rows to `evaluation`.
 Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *evaluation,
                        Error *error);
+
+// Receives a micro-batch with the value of each slot: its target's log-probability, or 0.
+typedef void TakeValues(void *context, const Batch *batch, const float *values);
+
+// For PURPOSE_TRAIN. `take` gets the rows' context. With `dropout`, the masks are those that the
+// next step would have on these rows.
+Status engine_give_values(Engine *engine, const MicroBatches *rows, bool dropout, TakeValues *take,
+                          Error *error);

@@ -3,8 +3,11 @@
 #include "engine/feed.h"
 
 #include "data/first_rows.h"
+#include "data/references.h"
+#include "graph/pairs.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 static LoaderOptions describe_loader(const Engine *engine) {
     const Options *options = engine->options;
@@ -37,6 +40,7 @@ static Status create_eval_loaders(const Engine *engine, const Mixture *data, Eva
     bool has_target = limit == AUTO;
     for (int32_t i = 0; i < data->count; i++) {
         Mixture source = mixture_of(data->sources[i].dataset);
+        source.sources[0].margins = data->sources[i].margins;
         LoaderOptions request = describe_loader(engine);
         request.row_limit = rows[i].end;
         request.from_each_file = !mixture_facts(&source).old_rules;
@@ -68,6 +72,7 @@ typedef struct {
     Stop *stop;    // NULL in a step
     Status status; // this rank's
     Error error;
+    int64_t *margins; // for feed_margins: the bits of each, by its place in the step
 } Feed;
 
 static Status agree(Feed *feed, Error *error) {
@@ -107,7 +112,13 @@ static Status begin(Feed *feed, DataPlace *place, StepData *data, MicroBatches *
                     Error *error) {
     feed->status = loader_begin_step(feed->loader, place, data, &feed->error);
     TRY(agree(feed, error));
-    *rows = (MicroBatches){data->micro_batches, data->targets, fill, approve, feed};
+    bool by_token = feed->engine->model.tuning.objective == OBJECTIVE_NEXT_TOKEN;
+    *rows = (MicroBatches){.count = data->micro_batches,
+                           .targets = data->targets,
+                           .terms = by_token ? data->targets : data->rows,
+                           .fill = fill,
+                           .approve = approve,
+                           .context = feed};
     return STATUS_OK;
 }
 
@@ -122,6 +133,56 @@ Status feed_step(Engine *engine, Loader *loader, DataPlace *place, double learni
     TRY(engine_step(engine, &rows, learning_rate, outcome, error));
     *place = next;
     return STATUS_OK;
+}
+
+static void take_margins(void *context, const Batch *batch, const float *values) {
+    Feed *feed = context;
+    int64_t count = (int64_t)batch->rows * batch->length;
+    for (int64_t at = 0; at < count;) {
+        Pair pair = pair_at(batch->slots, values, count, at);
+        if (pair.is_real)
+            feed->margins[batch->slots[at].example / 2] = float_bits(pair.margin);
+        at = pair.end;
+    }
+}
+
+// Each margin is 0 on all ranks but one.
+static Status share_margins(Feed *feed, const MicroBatches *rows, int64_t *done, Error *error) {
+    Engine *engine = feed->engine;
+    int32_t pairs = (int32_t)rows->terms;
+    TRY(engine_give_values(engine, rows, false, take_margins, error));
+    Status status = world_combine(engine->world, COMBINE_SUM, feed->margins, pairs, error);
+    TRY(engine_alone(engine, status, error));
+    for (int32_t place = 0; place < pairs; place++) {
+        float found = float_from_bits((uint32_t)feed->margins[place]);
+        float *margin = loader_margin(feed->loader, place);
+        if (!margin_is_known(found))
+            return FAIL(error, STATUS_FAILED, "the log-probabilities of %s are not finite%s",
+                        engine->options->model,
+                        engine->planning.plan.options.precision == TYPE_FP16
+                            ? "; try --precision bf16"
+                            : "");
+        *done += *margin == MARGIN_WANTED;
+        *margin = *margin == MARGIN_WANTED ? found : *margin;
+    }
+    return STATUS_OK;
+}
+
+Status feed_margins(Engine *engine, Loader *loader, DataPlace *place, int64_t *done, Error *error) {
+    Feed feed = {.engine = engine, .loader = loader};
+    MicroBatches rows;
+    StepData data;
+    TRY(begin(&feed, place, &data, &rows, error));
+    bool wanted = false;
+    for (int32_t at = 0; at < data.rows; at++)
+        wanted |= *loader_margin(loader, at) == MARGIN_WANTED;
+    if (!wanted)
+        return STATUS_OK;
+    feed.margins = calloc((size_t)data.rows, sizeof *feed.margins);
+    feed.status = feed.margins ? STATUS_OK : FAIL_NO_MEMORY(&feed.error);
+    Status status = share_margins(&feed, &rows, done, error);
+    free(feed.margins);
+    return status;
 }
 
 static int64_t count_steps(const Loader *loader) {
@@ -155,7 +216,9 @@ Status feed_evaluation(Engine *engine, const EvalLoaders *loaders, Stop *stop,
         Evaluation own = {0};
         TRY(evaluate_source(&feed, &steps, &own, error));
         evaluation->loss_sum += own.loss_sum;
+        evaluation->correct += own.correct;
         evaluation->targets += own.targets;
+        evaluation->terms += own.terms;
         if (losses)
             losses[i] = evaluation_loss(&own);
     }

@@ -33,6 +33,10 @@ void feed_free_eval_loaders(EvalLoaders *loaders); // not collective
 Status feed_step(Engine *engine, Loader *loader, DataPlace *place, double learning_rate,
                  StepData *data, StepOutcome *outcome, Error *error);
 
+// Computes the margins that the step at `place` wants, with the weights as they are. It adds their
+// number to `done`, and moves `place` on.
+Status feed_margins(Engine *engine, Loader *loader, DataPlace *place, int64_t *done, Error *error);
+
 // Evaluates all the loaders' rows, and gives each source's loss too unless `losses` is NULL. It
 // ends early, with no result, if it sets stop->agreed.
 Status feed_evaluation(Engine *engine, const EvalLoaders *loaders, Stop *stop,

@@ -2,6 +2,7 @@
 #include "engine/health.h"
 
 #include "engine/engine.h"
+#include "graph/pairs.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -13,9 +14,18 @@ static const double LEAST_RISE = 3; // near 0, a loss doubles from one batch to 
 // As fractions of the loss of uniform guessing.
 static const double HAS_LEARNT = 0.75, KNOWS_NOTHING = 0.95, FAR_WORSE = 1.25;
 
-Status health_open(Health *health, int64_t vocabulary, int64_t slots, Error *error) {
+static bool learns_pairs(const Engine *engine) {
+    return objective_sides(engine->model.tuning.objective) == 2;
+}
+
+Status health_open(Engine *engine, int64_t slots, Error *error) {
+    const ModelFiles *model = &engine->model;
+    Health *health = &engine->health;
+    int64_t choices = learns_pairs(engine)                            ? 2
+                      : model->tuning.objective == OBJECTIVE_CLASSIFY ? model->tuning.classes
+                                                                      : model->facts.vocabulary;
     Slot *both = malloc(2 * (size_t)slots * sizeof *both);
-    *health = (Health){.guessing = log((double)vocabulary),
+    *health = (Health){.guessing = log((double)choices),
                        .best_slots = both,
                        .latest_slots = both ? both + slots : NULL};
     health_restart(health, false);
@@ -46,16 +56,17 @@ void health_keep_batch(Health *health, const Batch *batch) {
 }
 
 // A checkpoint without a first loss may itself have diverged.
-void health_record_step(Engine *engine, double loss) {
+void health_record_step(Engine *engine, double loss, bool weighted) {
     Counters *counters = &engine->counters;
     Health *health = &engine->health;
-    if (counters->first_loss == 0 && isfinite(loss))
+    if (counters->first_loss == 0 && isfinite(loss) && !weighted)
         counters->first_loss =
             fmax(0, counters->updates == 0 ? loss : fmin(loss, health->guessing));
-    if (loss < health->best_loss) {
+    if (loss < health->best_loss && !weighted) {
         health->best = copy_batch(&health->latest, health->best_slots);
         health->best_loss = loss;
     }
+    health->weighted = weighted;
     health->last_loss = loss;
     health->judged = false;
 }
@@ -80,9 +91,19 @@ static double usual_loss(const Engine *engine) {
     return fmax(engine->counters.first_loss, own);
 }
 
+static bool predicts_tokens(const Engine *engine) {
+    return engine->model.tuning.objective == OBJECTIVE_NEXT_TOKEN;
+}
+
+// A few pairs or classes often do no better than guessing in a healthy run. Weights may be meant to
+// raise the cross entropy.
 static bool is_bad(const Engine *engine, double loss) {
     const Health *health = &engine->health;
     double usual = usual_loss(engine);
+    if (health->weighted)
+        return !isfinite(loss);
+    if (!predicts_tokens(engine))
+        return !(loss <= 2 * fmax(usual, health->guessing) + LEAST_RISE);
     double limit =
         fmin(fmax(2 * usual, usual + LEAST_RISE), FAR_WORSE * fmax(usual, health->guessing));
     bool had_learnt = health->began_diverged || health->best_loss < HAS_LEARNT * health->guessing;
@@ -96,16 +117,17 @@ bool health_step_was_bad(const Engine *engine) {
 
 // Measures the weights' loss on a kept batch. If that has no target, it gives the latest step's.
 static Status try_batch(Engine *engine, const Batch *kept, double *loss, Error *error) {
-    int64_t targets = 0;
-    for (int64_t slot = 0; slot < (int64_t)kept->rows * kept->length; slot++)
-        targets += kept->slots[slot].target != NO_TARGET;
-    TRY(world_combine(engine->world, COMBINE_SUM, &targets, 1, error));
+    int64_t terms = 0;
+    for (int64_t at = 0; at < (int64_t)kept->rows * kept->length; at++)
+        terms += learns_pairs(engine) ? pair_begins(kept->slots, at) && kept->slots[at].weight > 0
+                                      : kept->slots[at].target != NO_TARGET;
+    TRY(world_combine(engine->world, COMBINE_SUM, &terms, 1, error));
     *loss = engine->health.last_loss;
-    if (targets == 0)
+    if (terms == 0)
         return STATUS_OK;
     double sums[LOSS_SUM_COUNT];
     TRY(runtime_evaluate(engine->runtime, kept, sums, error));
-    *loss = sums[LOSS_CROSS_ENTROPY] / (double)targets;
+    *loss = sums[LOSS_CROSS_ENTROPY] / (double)terms;
     return STATUS_OK;
 }
 
@@ -121,7 +143,8 @@ static Status judge(Engine *engine, Error *error) {
         TRY(try_batch(engine, &health->best, &on_best, error));
         bad = is_bad(engine, on_best) &&
               (health_step_was_bad(engine) ||
-               fmin(health->loss, on_best) >= KNOWS_NOTHING * health->guessing);
+               (predicts_tokens(engine) &&
+                fmin(health->loss, on_best) >= KNOWS_NOTHING * health->guessing));
     }
     engine->counters.diverged = bad || loss_scaler_gave_up(&engine->counters.scaler);
     health->judged = true;

@@ -1,5 +1,5 @@
 // Whether training has diverged: the weights' loss is not finite, is far above the first step's, or
-// is back at that of guessing.
+// for next tokens is back at that of guessing. A loss of the caller's own need only be finite.
 // A step's loss says nothing of its own update, so the weights are tried on rows that were kept.
 #pragma once
 
@@ -21,20 +21,21 @@ typedef struct {
     double best_loss;
     bool began_diverged;
 
+    bool weighted;    // the latest step's loss was the caller's own
     double last_loss; // of the latest step with targets
     bool judged;      // Counters.diverged is that of the weights as they are
     double loss;      // that the verdict rests on
 } Health;
 
 // For micro-batches of up to `slots`. Call health_close whatever the status.
-Status health_open(Health *health, int64_t vocabulary, int64_t slots, Error *error);
+Status health_open(Engine *engine, int64_t slots, Error *error);
 void health_close(Health *health);
 
 void health_restart(Health *health, bool diverged); // when a checkpoint brings its own verdict
 
-// engine_step calls these with each step's first micro-batch, and with its loss.
+// engine_step calls these with each step's first micro-batch, and with its cross entropy.
 void health_keep_batch(Health *health, const Batch *batch);
-void health_record_step(Engine *engine, double loss);
+void health_record_step(Engine *engine, double loss, bool weighted);
 
 // An eval loss that is not finite is a verdict too. One that is only high may be overfitting.
 void health_record_evaluation(Engine *engine, double loss);

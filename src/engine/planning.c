@@ -78,10 +78,12 @@ static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, 
     int64_t rank_rows = divide_up(rows, options->ranks);
     *plan = (PlanOptions){
         .training = training,
-        .prediction = predicts ? OUTPUT_LOGITS : NULL,
+        .prediction = predicts   ? OUTPUT_LOGITS
+                      : training ? OUTPUT_VALUES
+                                 : NULL,
         .sequences = predicts,
         .positions = predicts ? (int32_t)length : 0,
-        .length = (int32_t)(predicts ? size_min(length, engine_chunk_tokens(engine)) : length),
+        .length = (int32_t)(predicts ? size_min(length, engine_chunk_tokens(engine)) : length * objective_sides((Objective)options->objective)),
         .batch_rows = rows,
         .unpacked = !options->packing,
         .ranks = (int32_t)options->ranks,
@@ -263,7 +265,7 @@ Options engine_chosen_options(const Engine *engine) {
     Options chosen = *options;
     chosen.device = engine->hardware.device;
     chosen.threads = planning->threads;
-    chosen.seq_len = plan->length;
+    chosen.seq_len = plan->length / objective_sides((Objective)options->objective);
     chosen.precision = plan->precision;
     chosen.shard_group = given_or(options->shard_group, options->ranks);
     chosen.micro_batch = given_or(options->micro_batch, plan->micro_batch);

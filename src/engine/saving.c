@@ -52,6 +52,8 @@ Status engine_begin_save(Engine *engine, ShardedState state, const char *folder,
         .description = &engine->description,
         .export_type = engine->export_type,
         .run = world->rank == 0 ? run_record_to_json(record) : NULL,
+        .version = run_record_version(record),
+        .references = record->references,
         .progress = engine->progress,
     };
     bool described = request.run || world->rank != 0;

@@ -5,13 +5,13 @@
 #include <inttypes.h>
 #include <math.h>
 
-StepSettings step_settings(const Options *options, const Counters *counters, int64_t targets,
+StepSettings step_settings(const Options *options, const Counters *counters, int64_t terms,
                            double learning_rate) {
     double t = (double)(counters->updates + 1);
     return (StepSettings){
         .dropout_key =
             random_key((uint64_t)options->seed, RANDOM_DROPOUT, (uint64_t)counters->steps + 1),
-        .gradient_scale = (float)(counters->scaler.scale / (double)targets),
+        .gradient_scale = (float)(counters->scaler.scale / (double)terms),
         .inverse_loss_scale = (float)(1 / counters->scaler.scale),
         .clip = (float)options->clip,
         .z_loss = (float)options->z_loss,
@@ -47,23 +47,28 @@ static Status in_step(Engine *engine, Status status, Error *error) {
 Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rate,
                    StepOutcome *outcome, Error *error) {
     Counters *counters = &engine->counters;
-    *outcome = (StepOutcome){
-        .loss = NAN, .gradient_norm = NAN, .loss_scale = counters->scaler.scale, .skipped = true};
+    *outcome = (StepOutcome){.loss = NAN,
+                             .gradient_norm = NAN,
+                             .accuracy = NAN,
+                             .loss_scale = counters->scaler.scale,
+                             .skipped = true};
     if (rows->targets > 0) {
-        StepSettings settings =
-            step_settings(engine->options, counters, rows->targets, learning_rate);
+        int64_t terms = rows->weighted ? 1 : rows->terms;
+        StepSettings settings = step_settings(engine->options, counters, terms, learning_rate);
         runtime_begin_step(engine->runtime, &settings);
         TRY(in_step(engine, accumulate(engine, rows, error), error));
         if (rows->approve)
             TRY(rows->approve(rows->context, error));
         StepResult result;
         TRY(in_step(engine, runtime_end_step(engine->runtime, &result, error), error));
-        outcome->loss = result.sums[LOSS_TOTAL] / (double)rows->targets;
+        outcome->loss = result.sums[LOSS_TOTAL] / (double)terms;
+        outcome->accuracy = result.sums[LOSS_CORRECT] / (double)rows->terms;
         outcome->gradient_norm = result.gradient_norm;
         outcome->skipped = result.skipped;
         loss_scaler_record(&counters->scaler, result.skipped, isfinite(outcome->loss));
         // Divergence is judged against guessing and against evaluations, which have no z-loss.
-        health_record_step(engine, result.sums[LOSS_CROSS_ENTROPY] / (double)rows->targets);
+        health_record_step(engine, result.sums[LOSS_CROSS_ENTROPY] / (double)rows->terms,
+                           rows->weighted);
     }
     counters->steps++;
     counters->updates += !outcome->skipped;
@@ -71,7 +76,11 @@ Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rat
 }
 
 double evaluation_loss(const Evaluation *evaluation) {
-    return evaluation->targets > 0 ? evaluation->loss_sum / (double)evaluation->targets : NAN;
+    return evaluation->terms > 0 ? evaluation->loss_sum / (double)evaluation->terms : NAN;
+}
+
+double evaluation_accuracy(const Evaluation *evaluation) {
+    return evaluation->terms > 0 ? evaluation->correct / (double)evaluation->terms : NAN;
 }
 
 Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *evaluation,
@@ -84,7 +93,24 @@ Status engine_evaluate(Engine *engine, const MicroBatches *rows, Evaluation *eva
         TRY(engine_alone(engine, runtime_evaluate(engine->runtime, &batch, sums, error), error));
         TRY(trace_append(engine, error));
         evaluation->loss_sum += sums[LOSS_CROSS_ENTROPY];
+        evaluation->correct += sums[LOSS_CORRECT];
     }
     evaluation->targets += rows->targets;
+    evaluation->terms += rows->terms;
+    return STATUS_OK;
+}
+
+Status engine_give_values(Engine *engine, const MicroBatches *rows, bool dropout, TakeValues *take,
+                          Error *error) {
+    StepSettings next = step_settings(engine->options, &engine->counters, 1, 0);
+    for (int32_t index = 0; rows->targets > 0 && index < rows->count; index++) {
+        Batch batch = rows->fill(rows->context, index);
+        if (rows->approve)
+            TRY(rows->approve(rows->context, error));
+        Status status =
+            runtime_predict(engine->runtime, &batch, dropout ? &next : NULL, engine->values, error);
+        TRY(engine_alone(engine, status, error));
+        take(rows->context, &batch, engine->values);
+    }
     return STATUS_OK;
 }

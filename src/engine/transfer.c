@@ -29,26 +29,26 @@ ShardedState engine_state(Engine *engine) {
                           write_state,         engine};
 }
 
-static Status load_parameter(Engine *engine, int32_t index, float *chunk, Error *error) {
+static Status load_parameter(Engine *engine, const WeightReader *weights, int32_t index,
+                             float *chunk, Error *error) {
     const Parameter *parameter = &engine->model.graph.parameters.items[index];
     int32_t group = parameter->parameter_group;
     Range whole = {parameter->offset, parameter->offset + parameter_elements(parameter)};
     Range held = range_intersect(whole, runtime_held_range(engine->runtime, group));
     for (int64_t begin = held.begin; begin < held.end; begin += EXPORT_CHUNK) {
         Range part = {begin, size_min(begin + EXPORT_CHUNK, held.end)};
-        TRY(weights_read(engine->model.weights, index, range_shift(part, -parameter->offset), chunk,
-                         error));
+        TRY(weights_read(weights, index, range_shift(part, -parameter->offset), chunk, error));
         TRY(runtime_write_state(engine->runtime, STATE_MASTER, group, part, chunk, error));
     }
     return STATUS_OK;
 }
 
-Status transfer_in(Engine *engine, Error *error) {
+Status transfer_in(Engine *engine, const WeightReader *weights, Error *error) {
     int32_t count = engine->model.graph.parameters.count;
     float *chunk = malloc(EXPORT_CHUNK * sizeof *chunk);
     Status status = chunk ? STATUS_OK : FAIL_NO_MEMORY(error);
     for (int32_t index = 0; index < count && status == STATUS_OK; index++) {
-        status = load_parameter(engine, index, chunk, error);
+        status = load_parameter(engine, weights, index, chunk, error);
         progress_advance(engine->progress, "Loading weights", PROGRESS_ITEMS, index + 1, count);
     }
     free(chunk);

@@ -4,7 +4,8 @@
 
 #include "engine/engine.h"
 
-Status transfer_in(Engine *engine, Error *error); // from the model's open weights
+// The reader's graph must have the engine's parameters.
+Status transfer_in(Engine *engine, const WeightReader *weights, Error *error);
 
 // Rank 0 writes the folder. The request's `read` and `context` are filled in here.
 Status transfer_out(Engine *engine, Export request, Error *error);

@@ -18,6 +18,7 @@ RunRecord checkpoints_record(const Job *job) {
         .split_length = job->datasets.split_length,
         .evaluations = job->evaluations,
         .evaluates_by_path = job->datasets.eval_data.count > 1,
+        .references = job->references,
     };
     phase_record(job, &record);
     return record;
@@ -42,7 +43,8 @@ static Status begin(Job *job, ShardedState state, Error *error) {
     TRY(run_folder_checkpoint(&job->folder, job->engine.counters.steps, saving->folder, error));
     TRY(checkpoints_set_earlier_run_aside(job, error));
     RunRecord record = checkpoints_record(job);
-    return engine_begin_save(&job->engine, state, saving->folder, false, &record, &saving->save,
+    bool replaces = job->saved_step == job->engine.counters.steps;
+    return engine_begin_save(&job->engine, state, saving->folder, replaces, &record, &saving->save,
                              error);
 }
 

@@ -38,6 +38,7 @@ static Status measure(Job *job, Evaluation *evaluation, Error *error) {
     TRY(feed_evaluation(&job->engine, &job->eval_loaders, &job->stop, evaluation, losses, error));
     for (int32_t i = 0; i < job->eval_loaders.count; i++)
         job->eval_losses[i] = (NamedLoss){job->datasets.eval_data.sources[i].name, losses[i]};
+    job->eval_accuracy = evaluation_accuracy(evaluation);
     job->evaluation_seconds = clock_seconds() - start;
     return STATUS_OK;
 }
@@ -196,9 +197,21 @@ static Status evaluate_earlier_best(Job *job, Error *error) {
     return STATUS_OK;
 }
 
+// DPO's starting model is its own reference, so every pair's loss is -log sigmoid(0).
+static void assume_no_preference(Job *job) {
+    job->evaluations.initial_loss = job->evaluations.latest_loss = M_LN2;
+    for (int32_t i = 0; i < job->eval_loaders.count; i++)
+        job->initial_eval_losses[i] = job->eval_losses[i] = (NamedLoss){
+            job->datasets.eval_data.sources[i].name, job->eval_loaders.loaders[i] ? M_LN2 : NAN};
+}
+
 Status evaluations_begin(Job *job, Error *error) {
     EvalHistory *history = &job->evaluations;
     int64_t step = job->engine.counters.steps;
+    if (job_evaluates(job) && step == 0 && job->options->objective == OBJECTIVE_DPO) {
+        assume_no_preference(job);
+        return STATUS_OK;
+    }
     if (job_evaluates(job) && step == 0) {
         Evaluation evaluation;
         TRY(measure(job, &evaluation, error));

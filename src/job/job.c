@@ -9,6 +9,7 @@
 #include "job/disk_space.h"
 #include "job/evaluations.h"
 #include "job/phase.h"
+#include "job/references.h"
 #include "job/resume.h"
 #include "job/save.h"
 
@@ -149,6 +150,7 @@ Status job_start(Job *job, Error *error) {
     if (job->origin.finished)
         return STATUS_OK;
     note_surprises(job);
+    TRY(references_open(job, error));
     TRY(feed_create_loader(&job->engine, data, &job->loader, error));
     if (job_evaluates(job))
         TRY(feed_create_eval_loaders(&job->engine, &job->datasets.eval_data, &job->eval_loaders,
@@ -160,6 +162,7 @@ Status job_start(Job *job, Error *error) {
 
 // What an earlier run left is touched last, when nothing else can be refused.
 Status job_begin(Job *job, Error *error) {
+    TRY(references_extend(job, error));
     TRY(evaluations_begin(job, error));
     checkpoint_close(&job->origin.saved.checkpoint);
     if (job_is_resumed(job))

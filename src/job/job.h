@@ -54,6 +54,7 @@ typedef struct {
     Datasets datasets;
     Loader *loader;
     EvalLoaders eval_loaders;
+    References references; // of DPO, in the engine's pool
     DataPlace place;
     int64_t tokens; // the targets of the run's steps so far
     Phase phase;
@@ -75,6 +76,7 @@ typedef struct {
     NamedLoss initial_eval_losses[MAX_SOURCES], eval_losses[MAX_SOURCES];
 
     EvalHistory evaluations;
+    double eval_accuracy;       // of the latest
     double evaluation_seconds;  // that the latest took
     double save_seconds;        // for which the latest held training up
     bool owes_evaluation;       // the latest step's was cut short, or has not begun
@@ -106,7 +108,8 @@ void job_close(Job *job);
 
 Options job_chosen_options(const Job *job); // with the engine's and the schedule's choices
 
-// Makes the evaluation that a resumed run still owes, if any, and keeps its best weights in --out.
+// Computes DPO's references, makes the evaluation that a resumed run still owes, if any, and keeps
+// its best weights in --out.
 Status job_catch_up(Job *job, StepMetrics *metrics, Error *error);
 
 // One step, its line of metrics, and any evaluation and checkpoint that are due after it.
@@ -124,6 +127,11 @@ static inline bool job_is_resumed(const Job *job) {
 
 static inline bool job_evaluates(const Job *job) {
     return job->datasets.eval_data.count > 0;
+}
+
+// The accuracy of next tokens says little beside their loss.
+static inline bool job_has_accuracy(const Job *job) {
+    return job->options->objective != OBJECTIVE_NEXT_TOKEN;
 }
 
 static inline bool job_is_out_of_patience(const Job *job) {

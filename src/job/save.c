@@ -34,6 +34,11 @@ static Status save(Job *job, bool in_background, Error *error) {
     return in_background ? checkpoints_start(job, error) : checkpoints_write(job, error);
 }
 
+Status save_again(Job *job, Error *error) {
+    TRY(sync_metrics(job, error));
+    return checkpoints_write(job, error);
+}
+
 bool save_best_is_unsaved(const Job *job) {
     int64_t step = job->engine.counters.steps;
     return job->options->keep_best && step > 0 && job->evaluations.best_step == step &&

@@ -3,6 +3,7 @@
 #include "engine/ranks.h"
 #include "job/evaluations.h"
 #include "job/phase.h"
+#include "job/references.h"
 #include "job/save.h"
 
 #include <inttypes.h>
@@ -16,6 +17,7 @@ static StepMetrics blank_metrics(const Job *job, int64_t step) {
     bool by_path = eval_data->count > 1 || (job->phase.step > 0 && paths.count == 1);
     return (StepMetrics){
         .step = step,
+        .has_accuracy = job_has_accuracy(job),
         .eval_losses = job->eval_losses,
         .initial_eval_losses = job->initial_eval_losses,
         .eval_loss_count = by_path ? eval_data->count : 0,
@@ -46,6 +48,7 @@ static Status evaluate_if_owed(Job *job, StepMetrics *metrics, Error *error) {
     if (!job->owes_evaluation)
         return STATUS_OK;
     TRY(evaluations_make(job, &metrics->eval_loss, error));
+    metrics->eval_accuracy = job->eval_accuracy;
     metrics->evaluated = !job->stop.agreed;
     job->owes_evaluation = !metrics->evaluated;
     return STATUS_OK;
@@ -108,6 +111,7 @@ static Status complete_line(Job *job, const StepMetrics *metrics, Error *error) 
 
 Status job_catch_up(Job *job, StepMetrics *metrics, Error *error) {
     *metrics = blank_metrics(job, job->engine.counters.steps);
+    TRY(references_complete(job, error));
     TRY(save_bring_best(job, error));
     TRY(evaluate_if_owed(job, metrics, error));
     if (metrics->evaluated && job->line_lacks_evaluation)

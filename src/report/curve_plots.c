@@ -19,6 +19,8 @@ static const struct {
     [CURVE_LEARNING_RATE] = {"lr", "Learning rate by step", "learning rate", AXIS_NUMBER, 4},
     [CURVE_NORM] = {"norm", "Gradient norm by step", "before clipping", AXIS_NUMBER, 3},
     [CURVE_SPEED] = {"speed", "Speed by step", "tokens a second, prompts included", AXIS_COUNT, 6},
+    [CURVE_ACCURACY] = {"accuracy", "Accuracy by step", "training", AXIS_NUMBER, 0},
+    [CURVE_EVAL_ACCURACY] = {"eval-accuracy", "Eval accuracy by step", "eval", AXIS_NUMBER, 2},
 };
 
 typedef struct {
@@ -207,6 +209,10 @@ void curve_plots_draw(FILE *out, const Curves *curves) {
     if (curves->steps_per_point == 0)
         return;
     draw_section(out, curves, CURVE_LOSS);
+    if (curves->last.has_accuracy)
+        draw_section(out, curves, CURVE_ACCURACY);
+    if (curves->last.has_accuracy && curves->evaluated)
+        draw_section(out, curves, CURVE_EVAL_ACCURACY);
     draw_source_losses(out, curves);
     put_sources(out, curves);
     draw_section(out, curves, CURVE_LEARNING_RATE);

@@ -156,6 +156,10 @@ void curves_add(Curves *curves, const StepMetrics *metrics) {
     add_value(curves, curves->points[CURVE_SPEED],
               (double)metrics->input_tokens / metrics->seconds);
     add_value(curves, curves->points[CURVE_LEARNING_RATE], metrics->learning_rate);
+    if (metrics->has_accuracy)
+        add_value(curves, curves->points[CURVE_ACCURACY], metrics->outcome.accuracy);
+    if (metrics->has_accuracy && metrics->evaluated)
+        add_value(curves, curves->points[CURVE_EVAL_ACCURACY], metrics->eval_accuracy);
     add_sources(curves, metrics);
     if (metrics->has_initial_eval_loss)
         add_initial_evaluation(curves, metrics);

@@ -10,6 +10,8 @@ typedef enum {
     CURVE_LEARNING_RATE,
     CURVE_NORM,
     CURVE_SPEED,
+    CURVE_ACCURACY,
+    CURVE_EVAL_ACCURACY,
     CURVE_COUNT
 } CurveKind;
 

@@ -118,6 +118,9 @@ static json_t *with_losses(json_t *object, const char *name, const NamedLoss *lo
 
 static json_t *with_evaluation(json_t *object, const StepMetrics *metrics) {
     object = json_with_member(object, "eval_loss", json_real_or_null(metrics->eval_loss));
+    if (metrics->has_accuracy)
+        object =
+            json_with_member(object, "eval_accuracy", json_real_or_null(metrics->eval_accuracy));
     return with_losses(object, "eval_losses", metrics->eval_losses, metrics->eval_loss_count);
 }
 
@@ -142,6 +145,8 @@ static json_t *to_json(const StepMetrics *metrics) {
         json_object_del(object, "epoch");
     if (!metrics->scaled)
         json_object_del(object, "loss_scale");
+    if (metrics->has_accuracy)
+        object = json_with_member(object, "accuracy", json_real_or_null(outcome->accuracy));
     if (metrics->begins_phase)
         object = json_with_member(object, "new_phase", json_true());
     object = with_sources(object, metrics);
@@ -213,6 +218,7 @@ static StepMetrics from_json(int64_t step, const json_t *object) {
         .step = step,
         .outcome = {.loss = real_of(object, "loss"),
                     .gradient_norm = real_of(object, "grad_norm"),
+                    .accuracy = real_of(object, "accuracy"),
                     .loss_scale = real_of(object, "loss_scale"),
                     .skipped = json_is_true(json_object_get(object, "skipped"))},
         .learning_rate = real_of(object, "lr"),
@@ -224,7 +230,9 @@ static StepMetrics from_json(int64_t step, const json_t *object) {
         .scaled = json_object_get(object, "loss_scale") != NULL,
         .evaluated = json_object_get(object, "eval_loss") != NULL,
         .has_initial_eval_loss = step == 1 && json_object_get(object, "initial_eval_loss"),
+        .has_accuracy = json_object_get(object, "accuracy") != NULL,
         .eval_loss = real_of(object, "eval_loss"),
+        .eval_accuracy = real_of(object, "eval_accuracy"),
         .initial_eval_loss = real_of(object, "initial_eval_loss"),
         .begins_phase = json_is_true(json_object_get(object, "new_phase")),
     };

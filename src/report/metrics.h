@@ -27,9 +27,9 @@ typedef struct {
     int64_t input_tokens; // all that were computed, without padding
     double seconds;
     int64_t peak_memory; // the largest rank's
-    bool scaled, evaluated, has_initial_eval_loss;
-    double eval_loss;         // after the update
-    double initial_eval_loss; // before it, at step 1
+    bool scaled, evaluated, has_initial_eval_loss, has_accuracy;
+    double eval_loss, eval_accuracy; // after the update
+    double initial_eval_loss;        // before it, at step 1
     bool begins_phase;
 
     // These are borrowed. If eval_loss_count is not 0, `evaluated` needs the losses, and
@@ -65,8 +65,7 @@ typedef struct {
 
 bool metrics_next(MetricsWalk *walk);
 
-// Adds eval_loss, and eval_losses if there are any, to the file's last line, which must have
-// neither.
+// Adds the evaluation's members to the file's last line, which must have none of them.
 Status metrics_add_evaluation(File *file, const StepMetrics *metrics, Error *error);
 
 // Whether a file is empty, or begins as metrics do.

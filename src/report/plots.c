@@ -44,6 +44,10 @@ static Status append_event(File *events, const StepMetrics *metrics, double time
     add(&scalars, "system/peak_rss_bytes", NULL, (double)metrics->peak_memory);
     if (metrics->epoch > 0)
         add(&scalars, "train/epoch", NULL, metrics->epoch);
+    if (metrics->has_accuracy)
+        add(&scalars, "train/accuracy", NULL, metrics->outcome.accuracy);
+    if (metrics->has_accuracy && metrics->evaluated)
+        add(&scalars, "eval/accuracy", NULL, metrics->eval_accuracy);
     if (metrics->scaled)
         add(&scalars, "train/loss_scale", NULL, metrics->outcome.loss_scale);
     if (metrics->evaluated)
