@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,17 +29,21 @@ class ChatJob(Workload):
         return [str(BUILD / "shardline"), verb, *self.flags(), *options]
 
 
+def draw_turn(dice: random.Random, sizes: Iterator[int], role: str, words: int) -> dict[str, str]:
+    """`sizes` are percentages of the average number of words."""
+    text = " ".join(dice.choices(WORDS, k=words * next(sizes) // 100 + 1))
+    return {"role": role, "content": text.capitalize() + "."}
+
+
 def write_chats(path: Path, count: int) -> Path:
     """Every second chat has two exchanges. Only the assistant's turns are targets."""
     dice = random.Random(0)
     sizes = iter(draw_lengths(4 * count, 100, 250))
-
-    def turn(role: str, words: int) -> dict[str, str]:
-        text = " ".join(dice.choices(WORDS, k=words * next(sizes) // 100 + 1))
-        return {"role": role, "content": text.capitalize() + "."}
-
     exchange = [("user", QUESTION_WORDS), ("assistant", ANSWER_WORDS)]
-    chats = ([turn(*each) for each in exchange * (1 + number % 2)] for number in range(count))
+    chats = (
+        [draw_turn(dice, sizes, *each) for each in exchange * (1 + number % 2)]
+        for number in range(count)
+    )
     path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
     return path
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from by_op import time_by_op
 from chat_job import CHAT_TRAINERS, chat_job
+from dpo_job import DPO_TRAINERS, dpo_job
 from turns import (
     BUILD,
     GPT2_124M,
@@ -30,14 +31,15 @@ from turns import (
 from variations import time_variations
 
 
-def report(timings: dict[str, Timing], seconds_per_token: float | None) -> None:
+def report(timings: dict[str, Timing], seconds_per_token: float | None, unit: str) -> None:
     """`seconds_per_token` is what a token would take at peak FLOP/s, if that is known."""
-    print(f"\n{'':26}{'median tokens/s':>16}{'range':>20}{'of the peak':>13}{'MiB a rank':>12}")
+    print(f"\n{'':26}{f'median {unit}/s':>16}{'range':>20}{'of the peak':>13}{'MiB a rank':>12}")
     for name, timing in timings.items():
-        spread = f"{min(timing.tokens_per_second):.1f} to {max(timing.tokens_per_second):.1f}"
+        speeds, form = timing.tokens_per_second, ".1f" if timing.speed >= 10 else ".3f"
+        spread = f"{min(speeds):{form}} to {max(speeds):{form}}"
         fraction = f"{timing.speed * seconds_per_token:.1%}" if seconds_per_token else ""
         memory = timing.peak_bytes / MEBIBYTE
-        print(f"{name:26}{timing.speed:16.1f}{spread:>20}{fraction:>13}{memory:12.0f}")
+        print(f"{name:26}{timing.speed:16{form}}{spread:>20}{fraction:>13}{memory:12.0f}")
     print()
     own = [name for name in timings if "shardline" in name.lower()]
     for first, name in itertools.product(own, [name for name in timings if name not in own]):
@@ -64,12 +66,13 @@ def compare(workload: Workload, trainers: dict[str, Trainer], turns: int, scratc
     if peak.flops:
         print(f"\n{peak}")
     if not workload.has_full_rows:
-        print("Only targets count as tokens. The first step's loss:")
+        print("Only targets count as tokens. " * (workload.unit == "tokens"), end="")
+        print("The first step's loss:")
         print(*(f"{name:26}{each.first_loss:16.4f}" for name, each in timings.items()), sep="\n")
     elif peak.flops:
         print(f"A token takes {workload.flops_per_token() / 1e9:.3f} GFLOP")
         seconds_per_token = workload.flops_per_token() / peak.flops
-    report(timings, seconds_per_token)
+    report(timings, seconds_per_token, workload.unit)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -81,7 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--recompute", choices=["none", "reentrant", "non-reentrant"], default="non-reentrant"
     )
-    parser.add_argument("--ranks", type=int, help="default: 2, or 1 with --chats")
+    parser.add_argument("--ranks", type=int, help="default: 2, or 1 with --chats or --dpo")
     parser.add_argument("--steps", type=int, default=2, help="timed steps a turn, after a warm-up")
     parser.add_argument(
         "--turns", type=int, default=2, help="runs of each trainer that is compared"
@@ -90,7 +93,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
-    parser.add_argument(
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument(
+        "--dpo",
+        action="store_true",
+        help="DPO on chats with SmolLM2-135M, beside TRL; "
+        "it sets the model, the batch size, recomputation and the trainers",
+    )
+    job.add_argument(
         "--chats",
         action="store_true",
         help="LoRA on packed chats with SmolLM2-135M, beside transformers and PEFT; "
@@ -106,12 +116,13 @@ def parse_arguments() -> argparse.Namespace:
         "with words, only the variations that have one in their names",
     )
     arguments = parser.parse_args()
+    arguments.is_real = arguments.chats or arguments.dpo
     if arguments.ranks is None:
-        arguments.ranks = 1 if arguments.chats else 2
+        arguments.ranks = 1 if arguments.is_real else 2
     if arguments.device != "cpu" and (arguments.by_op or arguments.variations is not None):
         parser.error("--by-op and --variations compare with a CPU's peak")
-    if arguments.chats and (arguments.model or arguments.variations is not None):
-        parser.error("--chats has its own model, and no variations")
+    if arguments.is_real and (arguments.model or arguments.variations is not None):
+        parser.error("--chats and --dpo have their own model, and no variations")
     if min(arguments.ranks, arguments.steps, arguments.turns) < 1:
         parser.error("--ranks, --steps and --turns must be at least 1")
     if arguments.batch_size % arguments.ranks:
@@ -141,7 +152,9 @@ def main() -> None:
         trainers = {name: TRAINERS[name] for name in arguments.trainers}
         if arguments.chats:
             workload, trainers = chat_job(workload, scratch), CHAT_TRAINERS
-        title = workload.model if arguments.chats else arguments.model or "GPT-2 124M"
+        if arguments.dpo:
+            workload, trainers = dpo_job(workload, scratch), DPO_TRAINERS
+        title = workload.model if arguments.is_real else arguments.model or "GPT-2 124M"
         print(title, *workload.flags()[1:])
         if arguments.by_op:
             time_by_op(trainers.get("Shardline", shardline), workload, scratch)

@@ -45,6 +45,7 @@ class Workload:
     precision: str
     lora_rank: int
     has_full_rows: ClassVar[bool] = True
+    unit: ClassVar[str] = "tokens"  # what the metrics count under that name
 
     def flags(self) -> list[str]:
         """All trainers spell their options alike."""
