@@ -27,7 +27,7 @@ NOT_RUN = [
     r"\./run|(\./test|\.ci/run|tests/(bare|fuzz|soak)/run).*",  # the tests themselves, and the Hub
     r"(sudo|cmake|cpack|pip|export|cc) .*|scripts/wheel",  # builds and installs
     r"(/usr/bin/time |bench/).*|.* OPTIONS",  # measurements
-    r"(mpirun|torchrun) .*",  # the examples, which have their own tests
+    r"(mpirun|torchrun|python examples/).*",  # the examples, which have their own tests
     r"#!/bin/bash\n#SBATCH.*",
 ]
 
@@ -116,6 +116,9 @@ def make_data(folder):
         write_rows(folder / name, [{"prompt": "Team:", "completion": " billing"}] * 3)
     (folder / "answers.csv").write_text("question,answer\nWhy?,Because.\n")
     turns = [{"role": "user", "content": "Peru?"}, {"role": "assistant", "content": "Lima."}]
+    pair = {"prompt": turns[:1], "chosen": turns[1:], "rejected": [turns[1] | {"content": "No."}]}
+    write_rows(folder / "preferences.jsonl", [pair] * 10)
+    (folder / "reviews.csv").write_text("text,label\nFine.,good\nDull.,bad\n")
     write_rows(folder / "chats.jsonl", [{"messages": turns}])
     pq.write_table(pa.table({"messages": [turns] * 4}), folder / "chats.parquet")
     ids = np.arange(1, 99, dtype=np.uint16)
