@@ -232,3 +232,12 @@ def test_only_untrained_markers_that_the_data_holds_are_chosen(shared, train, tm
     both = train(**job, model=untaught, end_token="<|turn_end|>")
     assert trained_ids(both) == [TURN_END, TOKENS - 1]
     assert trained_ids(train(**job, model=shared(adapters.make_base))) is None
+
+
+@pytest.mark.parametrize("objective", ["dpo", "reward"])
+def test_a_marker_in_a_rejected_side_is_chosen(shared, tmp_path, objective):
+    pair = {"prompt": "Q:", "chosen": "ok", "rejected": "<|turn_end|>no"}
+    job = {"model": shared(make_untaught, "zero"), "steps": 1}
+    job |= {"data": write_rows(tmp_path / "pairs.jsonl", [pair]), "objective": objective}
+    done = programs.shardline("train", **job, lora_rank=2, out=tmp_path / "run")
+    assert "Also training the rows of <|turn_end|>" in done.stdout
