@@ -55,11 +55,13 @@ def show(tmp_path):
 
 
 def classifier(tmp_path, *classes):
+    """It needs no weights, since tokenize reads none."""
     head = {
         "architectures": ["GPT2ForSequenceClassification"],
         "id2label": dict(enumerate(classes)),
     }
-    return write_json(tmp_path / "classifier.json", runs.CONFIG | head)
+    (tmp_path / "classifier").mkdir()
+    return write_json(tmp_path / "classifier/config.json", runs.CONFIG | head).parent
 
 
 def classes_in(result):
@@ -296,3 +298,14 @@ def test_eval_data_brings_no_class_of_its_own(tmp_path):
     other = write(tmp_path / "c.jsonl", labelled("b", "c"))
     refusal = plan(tmp_path, data=data, eval_data=other, status=2).stderr
     assert 'c.jsonl, line 2: the label "c" is none of' in refusal
+
+
+def test_a_run_notices_that_its_labels_changed(tmp_path, out):
+    data = write(tmp_path / "a.jsonl", labelled("a", "b", "a"))
+    job = byte_model(tmp_path) | {"objective": "classify", "data": data, "steps": 2, "out": out}
+    programs.shardline("train", **job, stop_after=1, ranks=2)
+    for labels in ("aba", "bab", "abb"):
+        write(data, labelled(*labels))
+        result = programs.shardline("train", **job, resume="auto", stop_after=1, status=None)
+        assert (result.returncode == 0) == (labels == "aba"), result.stderr
+        assert labels == "aba" or "--data" in result.stderr
