@@ -1,5 +1,6 @@
-"""Every release must open the checkpoints in fixtures/. That of version 2 has Muon and z-loss.
+"""Every release must open the checkpoints in fixtures/.
 
+That of version 2 has Muon and z-loss, and that of version 3 is of DPO.
 If these tests fail, mend the code: neither a checkpoint nor its expected.json may be made again.
 """
 
@@ -13,7 +14,7 @@ from harness.checkpoints import assert_same_tensors, read_manifest, read_state
 FIXTURES = programs.ROOT / "tests" / "fixtures"
 
 
-@pytest.fixture(params=[1, 2])
+@pytest.fixture(params=[1, 2, 3])
 def checkpoint(request):
     folder = FIXTURES / f"checkpoint-v{request.param}" / "step-3"
     assert read_manifest(folder)["version"] == request.param
@@ -37,7 +38,7 @@ def test_it_exports(checkpoint, expected, models, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_it_resumes_as_its_unbroken_run_went_on(checkpoint, expected, train, ranks):
-    inputs = {"model": checkpoint / "config.json", "data": checkpoint.with_name("data.txt")}
+    inputs = {"model": checkpoint / "config.json", "data": next(checkpoint.parent.glob("data.*"))}
     run = train(**inputs, **expected["options"], resume=checkpoint, ranks=ranks)
     assert run.column("step") == expected["step"]
     assert run.column("lr") == pytest.approx(expected["lr"], rel=1e-6, abs=0)
