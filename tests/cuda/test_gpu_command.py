@@ -4,6 +4,7 @@ import json
 
 import pytest
 from harness import adapters, programs
+from harness.examples import write_rows
 from harness.programs import CUDA_STAND_IN
 
 GPUS = {"SHARDLINE_CUDA_MODULE": CUDA_STAND_IN, "CUDA_VISIBLE_DEVICES": "0,1"}
@@ -159,3 +160,21 @@ def test_generated_tokens_match_the_cpus(job):
     machine = GPUS | {"HARNESS_GPUS": 2}
     found = programs.shardline("generate", device="cuda", ranks=2, env=machine, **options).stdout
     assert json.loads(found) == json.loads(expected)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "reward", "classify"])
+def test_objectives_match_the_cpu(job, train, tmp_path, objective):
+    words = ["to", "be", "or", "not", "that", "is"]
+    rows = [
+        {"text": word, "label": at % 3}
+        if objective == "classify"
+        else {"prompt": "say ", "chosen": word, "rejected": words[at - 1] * 2}
+        for at, word in enumerate(words)
+    ]
+    options = job(LLAMA) | {"data": write_rows(tmp_path / "rows.jsonl", rows)}
+    options |= {"objective": objective, "optimizer": "sgd", "lr": 0.05, "clip": 0}
+    expected = train(**options, device="cpu")
+    found = train(**options, device="cuda", ranks=2, env=GPUS | {"HARNESS_GPUS": 2})
+    assert found.column("loss") == pytest.approx(expected.column("loss"), abs=1e-5)
+    assert found.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=1e-4)
+    assert found.column("accuracy") == expected.column("accuracy")

@@ -46,6 +46,13 @@ def shardline(arguments, **settings):
         return Outcome(done.returncode, done.stdout, done.stderr, log.read_text().splitlines())
 
 
+def dpo_options(folder):
+    """Those that make write_job's a DPO run."""
+    rows = [{"prompt": "a", "chosen": end, "rejected": "a"} for end in ("b", "bb", "ba", "aa")]
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"objective": "dpo", "data": folder / "pairs.jsonl", "batch_size": 2}
+
+
 def train_unharmed(out, **options):
     """Trains with the library loaded and idle, so that the bits are those of a run in a sweep."""
     done = shardline(["train", *programs.flags(options | {"out": out})], folder=out)

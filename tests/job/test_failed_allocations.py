@@ -87,6 +87,17 @@ def test_resuming(sweep, job, stopped):
     sweep(prepare, result)
 
 
+def test_a_dpo_run_that_is_made_longer(sweep, job, tmp_path):
+    job = job | faults.dpo_options(tmp_path)
+    begun = faults.train_unharmed(tmp_path / "begun", **job, steps=1)
+
+    def prepare(out):
+        shutil.copytree(begun, out)
+        return ["train", *programs.flags({"resume": "auto", "steps": 2, "out": out})]
+
+    sweep(prepare, lambda out, _: faults.result_of(out))
+
+
 def test_branching_with_the_best_step(sweep, job, tmp_path):
     """Without updates, no step is better than the first."""
     options = {"eval_data": job["data"] / "1*.txt", "keep_best": True, "steps": 3, "lr": 0}

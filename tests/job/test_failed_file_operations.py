@@ -115,6 +115,17 @@ def test_saves_and_the_export_of_a_fresh_run(job, tmp_path, effect):
     check_fresh_run(job, tmp_path, effect, lambda events: numbered(events, every=True))
 
 
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_the_references_of_a_dpo_run(job, tmp_path, effect):
+    def choose(events):
+        """From the making of that file's temporary one to the sync of its folder, and removal."""
+        places = [at for at, event in numbered(events) if "references" in event]
+        assert places
+        return [(at, events[at - 1]) for place in places for at in range(place - 4, place + 2)]
+
+    check_fresh_run(job | faults.dpo_options(tmp_path), tmp_path, effect, choose)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_a_save_on_two_ranks(job, tmp_path, effect, rank):

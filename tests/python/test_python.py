@@ -53,8 +53,8 @@ def test_the_public_names_are_the_promised_ones():
         name for name in shardline.torch.__all__ if name.islower()
     }
     assert public(shardline.Trainer) == (
-        "close evaluate export generate gradient logprobs parameter parameter_names plan rank ranks "
-        "resume save step steps"
+        "close evaluate export generate gradient logprobs parameter parameter_names plan rank "
+        "ranks resume save step steps"
     )
     assert shardline.Step._fields == ("loss", "grad_norm", "skipped")
     assert shardline.Reply._fields == ("tokens", "logprobs", "stop")
