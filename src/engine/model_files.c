@@ -135,9 +135,10 @@ static Status open_config(void *context, bool lead, Error *error) {
         TRY(open_adapter(model, error));
     model->tuning = options_tuning(model->stand_in.trained ? model->stand_in.trained : options);
     model->tuning.objective = (Objective)options->objective;
-    bool scores = objective_scores(model->tuning.objective);
+    // Rows that are scored need its padding token, but a plan without data does not.
+    bool pads = objective_scores(model->tuning.objective) && options->data.count > 0;
     bool needs_tokenizer =
-        (scores || options->train_tokens.count > 0) && !model_files_given_tokenizer(model);
+        (pads || options->train_tokens.count > 0) && !model_files_given_tokenizer(model);
     Status status =
         reopen_source(model, (SourceRequest){.tokenizer = needs_tokenizer}, lead, error);
     const char *base = model->adapter.base_model;

@@ -4,8 +4,8 @@
 #include "model/end_tokens.h"
 
 // Copies the tokenizer at `path`, which may be "bytes", with any new tokens, for a model with this
-// config. `files` is left open unless there is no tokenizer.json that can be read; close it
-// whatever the result.
+// config. `padding_token`, unless it is NONE, is named as the tokenizer's. `files` is left open
+// unless there is no tokenizer.json that can be read; close it whatever the result.
 Status tokenizer_export(TokenizerFiles *files, const char *path, Names new_tokens,
                         const char *folder, const json_t *config, const EndToken *end,
                         int32_t padding_token, Error *error);

@@ -18,7 +18,9 @@ bool score_head_is_stored(const json_t *config); // says whether the config's mo
 // Reads the names of the head's outputs, with transformers' defaults. They are copied into `pool`.
 Status score_head_read_classes(const json_t *config, const char *file, Pool *pool, Names *classes,
                                Error *error);
-Status score_head_name_classes(int64_t count, Pool *pool, Names *classes, Error *error); // likewise
+
+// Gives transformers' default names: LABEL_0, LABEL_1 and so on.
+Status score_head_name_classes(int64_t count, Pool *pool, Names *classes, Error *error);
 
 Status score_head_write_classes(json_t *config, Names classes, Error *error);
 

@@ -12,7 +12,7 @@
 #define YES "true|t|yes|y|on|1"
 #define NO "false|f|no|n|off|0"
 #define NOT_BUILT "not offered"
-#define OWN_LOSS "not offered; write such a loss in Python, for Trainer.step"
+#define OWN_LOSS "not offered; write such a loss in Python, with shardline.Trainer"
 #define WHOLE_PROMPT "only answers are trained; to train prompts too, give each row as one text"
 
 enum {

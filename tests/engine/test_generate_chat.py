@@ -125,6 +125,16 @@ def test_a_conversation_that_outgrows_the_model_ends_after_its_last_reply(model)
     assert "leaves no room in the model's 512 positions; start a new one" in told
 
 
+def test_so_does_one_that_outgrows_memory(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "model")
+    edit_json(copy / "config.json", max_position_embeddings=1 << 20)
+    typed = b"Hi\n" + "猫".encode() * 200_000 + b"\n"
+    replies, told = chat(copy, typed, status=2, memory_limit="128MiB")
+    assert len(replies) == 1
+    assert "the conversation has grown too long" in told
+    assert "--memory-limit" in told
+
+
 def test_what_cannot_be_heard_is_refused(model, tmp_path):
     replies, told = chat(model, b"fine\n\nnot \xff\nfine\n", status=2)
     assert len(replies) == 1

@@ -32,7 +32,7 @@ class Outcome:
     log: list[str]
 
 
-def shardline(arguments, **settings):
+def shardline(arguments, typed=None, **settings):
     """Each keyword is one of the library's settings: at=3 for FAULT_AT."""
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "log")
@@ -42,7 +42,7 @@ def shardline(arguments, **settings):
         env |= {"OMP_THREAD_LIMIT": 1, "OMP_WAIT_POLICY": "passive"}
         # oneDNN would spend more than half of the run compiling kernels for wider vectors.
         env |= {"ONEDNN_MAX_CPU_ISA": "SSE41"}
-        done = programs.run([programs.SHARDLINE, *arguments], status=None, env=env)
+        done = programs.run([programs.SHARDLINE, *arguments], status=None, env=env, stdin=typed)
         return Outcome(done.returncode, done.stdout, done.stderr, log.read_text().splitlines())
 
 

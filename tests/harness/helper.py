@@ -49,6 +49,8 @@ while line := sys.stdin.buffer.readline():
         unread = b'{"messages": [{"role": "user"}], "system": "a"}\\n' * 2
     elif b'"read"' in line:
         payload, unread = unread, b""
+    elif b'"message"' in line:
+        payload = struct.pack("2i", 0, 1)
     rows = b",".join([b"[3]"] * chats)
     reply = b'{"done": 1, "end_token": 6, "rows": [%s], "size": %d}\\n' % (rows, len(payload))
     sys.stdout.buffer.write(reply + payload)

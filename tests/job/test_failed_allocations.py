@@ -37,8 +37,8 @@ def tried():
 def sweep(tmp_path, tried):
     """sweep(prepare, result): prepare(out) gives a command, and result(out, outcome) its result."""
 
-    def run(prepare, result):
-        whole = faults.shardline(prepare(tmp_path / "00000"))
+    def run(prepare, result, typed=None):
+        whole = faults.shardline(prepare(tmp_path / "00000"), typed)
         assert (whole.status, whole.log[-1]) == (0, "leaked 0"), whole.stderr
         expected = result(tmp_path / "00000", whole)
         assert expected, "there is no result to compare"
@@ -51,7 +51,7 @@ def sweep(tmp_path, tried):
 
         def check(case):
             out = tmp_path / f"{case[0]:05}"
-            outcome = faults.shardline(prepare(out), at=case[0])
+            outcome = faults.shardline(prepare(out), typed, at=case[0])
             assert outcome.status in (0, 1, 2), f"status {outcome.status}: {outcome.stderr}"
             assert outcome.log == ["fault allocate", "leaked 0"], outcome.log
             if outcome.status == 0:
@@ -228,3 +228,38 @@ def test_generating(sweep, stopped, tmp_path):
         lambda _: ["generate", "--json", *programs.flags(options)],
         lambda _, outcome: outcome.stdout,
     )
+
+
+def test_chatting(sweep, job, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDLINE_PYTHON", str(helper.write_mock(tmp_path / "python")))
+    monkeypatch.setenv("FAULT_ALONE", "1")
+    options = {"model": job["model"], "from_scratch": True, "chat": True, "system": "a"}
+    sweep(
+        lambda _: ["generate", "--json", *programs.flags(options), "--top-k", 3],
+        lambda _, outcome: outcome.stdout,
+        typed="a\nb\n",
+    )
+
+
+@pytest.fixture
+def classifier(job, stopped, tmp_path):
+    """A run's folder, and the options that trained it with LoRA."""
+    programs.shardline("export", checkpoint=stopped / "checkpoints/step-1", out=tmp_path / "model")
+    (tmp_path / "rows.csv").write_text("text,label\na,yes\nb,no\n")
+    job = job | {"model": tmp_path / "model", "from_scratch": None, "steps": 1}
+    job |= {"data": tmp_path / "rows.csv", "objective": "classify"}
+    return programs.train(tmp_path / "first", **job, lora_rank=1).folder, job
+
+
+def test_exporting_a_classifier(sweep, classifier):
+    checkpoint = classifier[0] / "checkpoints/step-1"
+    sweep(
+        lambda out: ["export", "--checkpoint", checkpoint, "--out", out, "--merge", "off"],
+        lambda out, _: contents(out),
+    )
+
+
+def test_evaluating_a_classifiers_adapter(sweep, classifier):
+    folder, job = classifier
+    options = {"adapter": folder / "adapter", "data": job["data"], "threads": 1}
+    sweep(lambda _: ["eval", "--json", *programs.flags(options)], lambda _, outcome: outcome.stdout)
