@@ -90,7 +90,7 @@ const Option option_table[] = {
     {"objective", VALUE_CHOICE, FIELD(objective), READING, .initial = "next-token",
      .choices = objectives,
      .help = "The loss. dpo and reward take rows of prompt, chosen and rejected, and classify "
-             "rows of text and label."},
+             "rows of text and label. eval takes it from a local model's score head."},
     {"data-weights", VALUE_LIST, FIELD(data_weights), TRAINING, .placeholder = "W...",
      .help = "One number for each --data path: the proportions in which rows are taken from them. "
              "A source that runs out starts its next epoch.",
@@ -241,14 +241,15 @@ const Option option_table[] = {
      .automatic = "generation_config.json's, else 64, or 1024 with --chat"},
     {"temperature", VALUE_REAL, FIELD(temperature), COMMAND_GENERATE, RANGE(0, FLT_MAX),
      .help = "Sample from the softmax of the logits divided by this; 0 takes the likeliest token.",
-     .automatic = "generation_config.json's if that samples, else 0"},
+     .automatic = "0, unless generation_config.json samples or --top-p or --top-k is given; then "
+                  "that file's, or 1"},
     {"top-p", VALUE_REAL, FIELD(top_p), COMMAND_GENERATE, RANGE(0, 1),
      .help = "Sample among the fewest likeliest tokens whose probabilities add up to this; 1 is "
              "off.",
      .automatic = "generation_config.json's, else 1"},
     {"top-k", VALUE_INTEGER, FIELD(top_k), COMMAND_GENERATE, RANGE(0, INT32_MAX),
      .help = "Sample among this many of the likeliest tokens; 0 is off.",
-     .automatic = "generation_config.json's, else 0"},
+     .automatic = "generation_config.json's; else 50 if that samples, or 0"},
     {"repetition-penalty", VALUE_REAL, FIELD(repetition_penalty), COMMAND_GENERATE,
      RANGE(FLT_MIN, FLT_MAX),
      .help = "Above 1, make the tokens that the text already has less likely; 1 is off.",
