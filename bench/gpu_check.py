@@ -60,6 +60,7 @@ def list_stages(sizes: Sizes, two_gpus: bool) -> list[Stage]:
         stages.append(Stage("gpu: two GPUs, NCCL", 40, partial(parity, ranks=2, gpus=2)))
     stages += [
         Stage("gpu: lengths and prompts", 60, values.test_lengths),
+        Stage("gpu: generation", 30, values.test_generation),
         Stage("gpu: not deterministic", 40, partial(long_examples, deterministic="off")),
         Stage("gpu: dropout 0.1", 35, partial(dropout, rate=0.1, packed=False)),
         Stage("gpu: windowed examples", 55, partial(values.test_examples, window=True)),

@@ -1,5 +1,6 @@
 """The stages of gpu-check that check values."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -68,6 +69,26 @@ def test_lengths(check: Check, shell: Shell) -> str:
         gaps.append(compare(results, expected, TOLERANCE["bf16"], name))
     require_fused_attention(shell)
     return "largest gaps: " + ", ".join(gaps)
+
+
+def test_generation(check: Check, shell: Shell) -> str:
+    """Against the CPU in fp32. Samples, unlike greedy tokens of a new model, are not all alike."""
+    unit, found = check.sizes.length, []
+    windowed = {"model_type": "mistral", "sliding_window": 3 * unit} | UNEVEN_ATTENTION
+    for model in (check.sizes.gpt2, check.sizes.llama | windowed):
+        prompt = (check.folder / "text.txt").read_text()[: 4 * unit]
+        command = [check.program("shardline"), "generate", f"--model={check.new_model(model)}"]
+        command += ["--tokenizer=bytes", f"--prompt={prompt}", "--precision=fp32", "--json"]
+        command += ["--temperature=0.05", f"--max-new-tokens={unit // 2}"]
+        printed = (
+            shell.run([*command, f"--device={device}"], environment)
+            for device, environment in (("cuda", check.on_gpus()), ("cpu", check.environment))
+        )
+        ids, expected = (json.loads(text[text.index("{") :])["ids"] for text in printed)
+        if ids != expected:
+            raise Failure(f"{model['model_type']}: the tokens are {ids}, not {expected}")
+        found += ids
+    return f"{len(found)} tokens, {len(set(found))} of them distinct"
 
 
 def packed_examples(check: Check) -> list[str]:

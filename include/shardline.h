@@ -219,7 +219,7 @@ SL_API sl_status sl_trainer_export(sl_trainer *trainer, const char *folder);
 
 // Begin with SL_GENERATION_INIT, and set what you need. Settings may differ between ranks.
 typedef struct sl_generation {
-    int64_t size; // of this struct, to which later versions may add
+    size_t size; // of this struct, to which later versions may add
 
     int64_t prompts;        // how many this rank has: any number, or 0
     const int64_t *tokens;  // the prompts', end to end

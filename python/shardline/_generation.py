@@ -1,8 +1,9 @@
 """Copies prompts and settings into an sl_generation, and the library's replies out."""
 
+import ctypes
 import numbers
 from collections.abc import Iterable
-from ctypes import POINTER, Structure, byref, c_double, c_float, c_int, c_int64, c_void_p, sizeof
+from ctypes import POINTER, Structure, byref, c_double, c_float, c_int, c_int64, c_void_p
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ class Reply(NamedTuple):
 
 class CGeneration(Structure):
     _fields_ = (
-        ("size", c_int64),
+        ("size", ctypes.c_size_t),
         ("prompts", c_int64),
         ("tokens", c_void_p),
         ("lengths", c_void_p),
@@ -109,7 +110,7 @@ class Generation:
         self.end_tokens = to_ids([] if ends is None else ends, "end_tokens")
         types = {field[0]: field[1] for field in CGeneration._fields_}
         self.struct = CGeneration(
-            size=sizeof(CGeneration),
+            size=ctypes.sizeof(CGeneration),
             prompts=len(rows),
             tokens=self.tokens.ctypes.data,
             lengths=self.lengths.ctypes.data,

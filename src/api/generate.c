@@ -111,8 +111,8 @@ static Status read_request(sl_trainer *trainer, const sl_generation *generation,
     REQUIRE(replies, error);
     if (generation->size != sizeof *generation)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "an sl_generation has the size %zu in this library, not %" PRId64
-                    "; begin with SL_GENERATION_INIT",
+                    "an sl_generation has the size %zu in this library, not %zu; begin with "
+                    "SL_GENERATION_INIT",
                     sizeof *generation, generation->size);
     if (generation->prompts < 0 || generation->prompts > INT32_MAX)
         return FAIL(error, STATUS_BAD_INPUT, "there cannot be %" PRId64 " prompts",

@@ -1,11 +1,12 @@
 # Tests of the shared library, which they use as any other program would.
 add_library(api_fixture OBJECT fixture.c)
 target_link_libraries(api_fixture PUBLIC shardline_library test_support)
-foreach(name test_api test_api_fork test_api_losses test_api_ranks test_api_signals test_api_sockets)
+foreach(name test_api test_api_fork test_api_generate test_api_losses test_api_ranks
+        test_api_signals test_api_sockets)
   add_executable(${name} ${name}.c)
   target_link_libraries(${name} PRIVATE api_fixture)
 endforeach()
-foreach(name test_api test_api_fork test_api_losses test_api_signals test_api_sockets)
+foreach(name test_api test_api_fork test_api_generate test_api_losses test_api_signals test_api_sockets)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 endforeach()

@@ -33,9 +33,9 @@ def gpu_check(tmp_path_factory):
     return run
 
 
-def test_the_bundle_trains_on_two_ranks_and_times(gpu_check):
-    said = gpu_check(CUDA_STAND_IN, "gpu: two ranks", "tiny: Shardline", status=0)
-    assert "2 passed, 0 failed, 0 not run" in said
+def test_the_bundle_trains_on_two_ranks_generates_and_times(gpu_check):
+    said = gpu_check(CUDA_STAND_IN, "gpu: two ranks", "generation", "tiny: Shardline", status=0)
+    assert "3 passed, 0 failed, 0 not run" in said
     assert "tokens/s" in said
     assert "Nothing ran on a GPU" in said
 

@@ -306,7 +306,7 @@ static void the_logits_of_each_sequences_last_slot_match(void **state) {
 static void generations_linear_layers_match(void **state) {
     Rigs *all = *state;
     static const OpAttributes shapes[] = {{.width = 37, .out_width = 53},
-                                          {.width = 64, .out_width = 1111},
+                                          {.width = 32, .out_width = 1111},
                                           {.width = 3, .out_width = 2},
                                           {8, 70, .total_width = 90, .column = 13, .scale = 0.5F}};
     static const int32_t rows[] = {1, 2, 7, 9, 65};
@@ -317,6 +317,10 @@ static void generations_linear_layers_match(void **state) {
             op.variant = (uint32_t)(i + first);
             check_op(all->rigs, all->count, op);
         }
+    }
+    for (int first = 0; first < 2; first++) { // more columns than a thread sums at a time
+        OpAttributes wide = {.width = 5, .out_width = 9301, .inputs_first = first};
+        check_op(all->rigs, all->count, continued(OP_LINEAR, 1, 2, wide));
     }
 }
 

@@ -55,6 +55,8 @@ def test_every_family_continues_as_in_transformers(models, model_folder, variant
     with shardline.Trainer(folder, **SHAPE | {"threads": 2}, paranoid=True) as trainer:
         replies = trainer.generate(PROMPTS, 14)
         samples = trainer.generate(PROMPTS, 14, temperature=1.5, top_k=40)
+        evaluated = trainer.logprobs([PROMPTS[3] + samples[3].tokens[:8]])[0, 4:]
+    assert samples[3].logprobs[:8] == pytest.approx(evaluated, abs=TOLERANCE)
     assert_follow(model, PROMPTS, replies, greedy=True)
     assert_follow(model, PROMPTS, samples, greedy=False)
     assert tokens_of(samples) != tokens_of(replies)

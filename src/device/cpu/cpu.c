@@ -120,12 +120,12 @@ static void run_without_subnormals(Job *job, const Cpu *cpu, const void *argumen
 #endif
 }
 
-static void run_on_team(Device *device, Job *job, const void *argument) {
+static void run_on_threads(Device *device, int32_t threads, Job *job, const void *argument) {
     const Cpu *cpu = (Cpu *)device;
     if (streams_failed(cpu->streams))
         return;
     _Atomic int64_t claimed = 0;
-#pragma omp parallel num_threads(cpu->threads)
+#pragma omp parallel num_threads(threads)
     {
         omp_set_num_threads(1); // the matrix library starts none; this ends with the region
         Worker worker = {.index = omp_get_thread_num(),
@@ -140,6 +140,10 @@ static void run_on_team(Device *device, Job *job, const void *argument) {
             streams_fail(cpu->streams, STATUS_NO_MEMORY,
                          &(Error){"a matmul failed, most likely for lack of memory"});
     }
+}
+
+static void run_on_team(Device *device, Job *job, const void *argument) {
+    run_on_threads(device, ((Cpu *)device)->threads, job, argument);
 }
 
 static void share_workspace(Worker *worker, void *workspace, Workspace sizes) {
@@ -159,8 +163,11 @@ static void launch_job(const Cpu *cpu, const void *argument, Worker *worker) {
     (own ? own : cpu->kernels->light)(launch, worker);
 }
 
+// Workers divide the tokens of an op without matmuls, so for one token a team would only wait.
 static void cpu_launch(Device *device, const OpLaunch *launch) {
-    run_on_team(device, launch_job, launch);
+    bool is_alone = launch->attributes.sequences && token_count(launch) == 1 &&
+                    !op_describe(launch->kind)->flops && launch->kind != OP_HEAD_LOGITS;
+    run_on_threads(device, is_alone ? 1 : ((Cpu *)device)->threads, launch_job, launch);
 }
 
 typedef struct {

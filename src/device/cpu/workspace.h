@@ -22,10 +22,11 @@ enum {
     TILE_QUERIES = 64,
     TILE_KEYS = 64,
     TILE_STRIDE = TILE_QUERIES + MOST_LANES, // see panel_stride
-    // Generation's matmuls of up to this many rows sum this many columns at a time.
+    // Generation's matmuls of up to so many rows sum so many columns at a time.
     FEW_ROWS = 64,
     FEW_COLUMNS = 512,
-    FEW_STRIDE = FEW_COLUMNS + MOST_LANES,
+    STREAMED_ROWS = 2,
+    STREAMED_COLUMNS = 3072,
 };
 
 typedef struct {
@@ -67,7 +68,9 @@ static inline int64_t tile_key_rows(int64_t length, bool cached) {
 
 // A matmul of few rows holds their sums, and a copy of a.
 static inline int64_t few_rows_floats(int64_t rows, int64_t depth) {
-    return rows * (FEW_STRIDE + panel_stride(depth));
+    return size_max(rows * panel_stride(FEW_COLUMNS),
+                    STREAMED_ROWS * panel_stride(STREAMED_COLUMNS)) +
+           rows * panel_stride(depth);
 }
 
 // The head computes logits for this many tokens at a time.

@@ -2,6 +2,7 @@
 #include "engine/generation/generator.h"
 
 #include "base/text.h"
+#include "engine/generation/sampling.h"
 
 #include <inttypes.h>
 
@@ -32,10 +33,12 @@ static int64_t spare_bytes(const Engine *engine) {
     return engine->planning.memory_limit - engine_memory_bytes(engine);
 }
 
-// The host's copy of one row of logits is part of the overhead.
+// The host copies the logits, and its threads sample from them. One row is part of the overhead.
 static int64_t added_bytes(const Engine *engine, const Plan *plan) {
     int64_t rows = on_gpu(engine) ? 0 : plan->options.sequences - 1;
-    return plan_guest_bytes(plan) + rows * engine->model.facts.vocabulary * (int64_t)sizeof(float);
+    int32_t vocabulary = (int32_t)engine->model.facts.vocabulary;
+    return plan_guest_bytes(plan) + rows * vocabulary * (int64_t)sizeof(float) +
+           size_min(rows, engine->planning.threads - 1) * sampling_scratch_bytes(vocabulary);
 }
 
 // Keeps the plan as the best, if it fits.

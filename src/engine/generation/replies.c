@@ -1,16 +1,14 @@
 // Deals prompts to a generator's sequences, and chooses their tokens on several threads.
 #include "engine/generation/replies.h"
 
-#include <omp.h>
-
 typedef struct {
     Generator *generator;
     const Request *request;
     int64_t begun; // of the prompts
     int64_t *rows; // by sequence: its prompt, or NONE
     Sample *samples;
-    char *scratch; // for each thread's sampling
-    int32_t threads, vocabulary;
+    char *scratch; // for sampling in each part of the sequences
+    int32_t parts, vocabulary;
     bool failed; // some logits were not finite
 } Replying;
 
@@ -29,20 +27,25 @@ static int64_t scratch_bytes(const Replying *replying) {
     return round_up(sampling_scratch_bytes(replying->vocabulary), BUFFER_ALIGNMENT);
 }
 
-static void choose_tokens(Replying *replying) {
+static void choose_token(Replying *replying, int32_t sequence, void *scratch) {
     const Request *request = replying->request;
+    const Sequence *text = &replying->generator->sequences[sequence];
+    int64_t row = replying->rows[sequence];
+    SampleKey key = {request->seed, request->first_row + row, request->replies[row].count};
+    replying->samples[sequence] = sampling_choose(&request->sampling, text->logits,
+                                                  replying->vocabulary, text->ids, key, scratch);
+}
+
+// The team has the size of the kernels' own, since OpenMP would end the threads of a larger one.
+static void choose_tokens(Replying *replying) {
     const Generator *generator = replying->generator;
-#pragma omp parallel for schedule(dynamic) num_threads(replying->threads) if (request->count > 1)
-    for (int32_t i = 0; i < generator->count; i++) {
-        const Sequence *text = &generator->sequences[i];
-        if (!text->logits)
-            continue;
-        int64_t row = replying->rows[i];
-        SampleKey key = {request->seed, request->first_row + row, request->replies[row].count};
-        replying->samples[i] =
-            sampling_choose(&request->sampling, text->logits, replying->vocabulary, text->ids, key,
-                            replying->scratch + omp_get_thread_num() * scratch_bytes(replying));
-    }
+    int32_t threads =
+        replying->request->count > 1 ? (int32_t)generator->engine->planning.threads : 1;
+#pragma omp parallel for num_threads(threads)
+    for (int32_t part = 0; part < replying->parts; part++)
+        for (int32_t i = part; i < generator->count; i += replying->parts)
+            if (generator->sequences[i].logits)
+                choose_token(replying, i, replying->scratch + part * scratch_bytes(replying));
 }
 
 static void take_token(Replying *replying, int32_t sequence) {
@@ -94,9 +97,9 @@ Status replies_generate(Generator *generator, Engine *engine, const Request *req
                          .request = request,
                          .rows = POOL_NEW(&pool, int64_t, generator->count),
                          .samples = POOL_NEW(&pool, Sample, generator->count),
-                         .threads = (int32_t)engine->planning.threads,
+                         .parts = (int32_t)size_min(engine->planning.threads, generator->count),
                          .vocabulary = (int32_t)engine->model.facts.vocabulary};
-    replying.scratch = pool_allocate(&pool, replying.threads, (size_t)scratch_bytes(&replying));
+    replying.scratch = pool_allocate(&pool, replying.parts, (size_t)scratch_bytes(&replying));
     Status status = world_agree(engine->world, POOL_STATUS(&pool, error), error);
     if (status == STATUS_OK)
         status = reply_to_all(&replying, error);
