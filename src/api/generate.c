@@ -117,7 +117,6 @@ static Status read_request(sl_trainer *trainer, const sl_generation *generation,
     if (generation->prompts < 0 || generation->prompts > INT32_MAX)
         return FAIL(error, STATUS_BAD_INPUT, "there cannot be %" PRId64 " prompts",
                     generation->prompts);
-    TRY(generator_check_model(&trainer->engine, error));
     TRY(read_settings(trainer, generation, pool, &request->sampling, error));
     const int64_t *tokens = generation->tokens, *lengths = generation->lengths;
     request->count = generation->prompts;

@@ -16,7 +16,7 @@ static void poison(Runtime *runtime, int64_t begin) {
     if (!setup->paranoid)
         return;
     int64_t lent = plan_lent_bytes(setup->plan), own = size_max(0, begin - lent);
-    if (begin < lent)
+    if (setup->lender && begin < lent)
         setup->device->fill(setup->device, setup->lender->arena + begin, NAN_BYTE, lent - begin);
     setup->device->fill(setup->device, runtime->arena + own, NAN_BYTE,
                         plan_own_arena_bytes(setup->plan) - own);

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import shardline
 import torch
+from harness import adapters
 from harness.files import edit_json
+from harness.programs import CUDA_STAND_IN
 from harness.python_jobs import python
 from model.test_families import VARIANTS
 
@@ -194,9 +196,32 @@ def test_three_ranks_generate_with_the_trained_weights_and_train_alike(
     assert len({tuple(record["equal"]) for record in records}) == 3
 
 
-def test_trained_rows_of_the_tables_are_used(models, tmp_path):
-    from harness import adapters
+ON_A_GPU = """
+import json, sys, shardline
+options, prompts, rows = json.loads(sys.argv[1])
+with shardline.Trainer(**options, device="cuda", precision="fp32") as trainer:
+    trainer.generate(prompts[:1], 1)
+    trainer.step(rows)
+    print(json.dumps(trainer.generate(prompts, 3)))
+"""
 
+
+@pytest.mark.skipif(not CUDA_STAND_IN.exists(), reason="the harness needs CUDA's headers")
+def test_a_gpu_gives_the_cpus_replies(model_folder):
+    options = SHAPE | {"model": str(model_folder("mistral", sliding_window=5))}
+    prompts, rows = draw(1, 9, 2), draw(12)
+    with shardline.Trainer(**options) as trainer:
+        trainer.step(rows)
+        expected = trainer.generate(prompts, 3)
+    given = json.dumps([options | {"offload": "all", "paranoid": True}, prompts, rows])
+    gpu = {"SHARDLINE_CUDA_MODULE": str(CUDA_STAND_IN), "CUDA_VISIBLE_DEVICES": "0"}
+    replies = json.loads(python("-c", ON_A_GPU, given, env=gpu).stdout)
+    for (tokens, logprobs, _), reply in zip(replies, expected, strict=True):
+        assert tokens == reply.tokens
+        assert logprobs == pytest.approx(reply.logprobs, abs=TOLERANCE)
+
+
+def test_trained_rows_of_the_tables_are_used(models, tmp_path):
     base = adapters.make_base(tmp_path / "base")
     prompts = [[adapters.TURN_END, 7, adapters.TURN_END]]
     options = SHAPE | LORA | {"train_tokens": ["<|turn_end|>"], "lr": 3}

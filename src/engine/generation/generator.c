@@ -13,14 +13,6 @@ static bool on_gpu(const Engine *engine) {
     return engine->hardware.device == DEVICE_CUDA;
 }
 
-Status generator_check_model(const Engine *engine, Error *error) {
-    if (graph_find(&engine->model.graph, TENSOR_OUTPUT, OUTPUT_LOGITS) != NONE)
-        return STATUS_OK;
-    return FAIL(error, STATUS_BAD_INPUT,
-                "%s has a score head, which gives no tokens; generate with a language model",
-                engine->options->model);
-}
-
 // A search for the best plan that fits.
 typedef struct {
     const Engine *engine;
@@ -162,7 +154,6 @@ static Status plan_anew(Generator *generator, Engine *engine, const int64_t aske
 
 Status generator_reserve(Generator *generator, Engine *engine, int64_t sequences, int64_t positions,
                          Error *error) {
-    TRY(generator_check_model(engine, error));
     activity_set(engine->world->activity, "planning generation");
     int64_t most = on_gpu(engine) ? MOST_GPU_SEQUENCES : MOST_CPU_SEQUENCES;
     int64_t needs[] = {size_min(size_max(sequences, 1), most), size_max(positions, 1),

@@ -29,9 +29,6 @@ typedef struct {
     float *logits;
 } Generator;
 
-// Refuses a model that gives no tokens. Not collective.
-Status generator_check_model(const Engine *engine, Error *error);
-
 // Makes ready for up to `sequences` texts at once, of which the model reads up to `positions` ids,
 // or for the most that any rank asks. Where memory is short, `count` is then lower. If not even one
 // fits, the status is STATUS_BAD_INPUT and nothing has changed. Call it again after the engine has

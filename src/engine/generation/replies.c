@@ -39,9 +39,7 @@ static void choose_token(Replying *replying, int32_t sequence, void *scratch) {
 // The team has the size of the kernels' own, since OpenMP would end the threads of a larger one.
 static void choose_tokens(Replying *replying) {
     const Generator *generator = replying->generator;
-    int32_t threads =
-        replying->request->count > 1 ? (int32_t)generator->engine->planning.threads : 1;
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(generator->engine->planning.threads) if (replying->parts > 1)
     for (int32_t part = 0; part < replying->parts; part++)
         for (int32_t i = part; i < generator->count; i += replying->parts)
             if (generator->sequences[i].logits)

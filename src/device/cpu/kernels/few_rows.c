@@ -114,7 +114,7 @@ INLINE void dot_column(const Panel *panel, int64_t left, int64_t apart, Fetch *f
 INLINE void dot_panel(const Panel *panel, DataType type, bool in_pairs) {
     int64_t patches = divide_up(panel->rows, PATCH_ROWS);
     int64_t quarter = divide_up(panel->columns, PATCH_WIDTH);
-    int64_t step = PATCH_WIDTH * (in_pairs ? 2 * LANES : LANES) * type_size(type);
+    int64_t step = type_size(type) * PATCH_WIDTH * (in_pairs ? 2 * LANES : LANES);
     int64_t bytes = PATCH_WIDTH * panel->b.stride * type_size(type);
     for (int64_t i = 0; patches == 1 && i < quarter; i++)
         dot_column(panel, i, quarter, NULL, type, in_pairs);
