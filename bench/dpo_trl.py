@@ -12,7 +12,7 @@ import trl
 from peft_job import parse_arguments
 
 
-class Clock(transformers.TrainerCallback):
+class Clock(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.began = 0.0
         self.seconds: list[float] = []

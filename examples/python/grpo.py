@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", required=True)
 parser.add_argument("--out", required=True)
-parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--questions", type=int, default=8, help="a step, over all ranks")
 parser.add_argument("--group", type=int, default=8, help="replies to each question")
 parser.add_argument("--updates", type=int, default=1, help="on each step's replies")
@@ -84,7 +84,7 @@ def train_on(trainer: shardline.Trainer, problems: list[Problem]) -> float:
     )
     for _ in range(arguments.updates):
         trainer.step(ids, ids.masked_fill(in_reply == 0, -100), mask, loss=loss)
-    return rewards.mean().item()
+    return float(rewards.mean())
 
 
 def report(trainer: shardline.Trainer, text: str) -> None:
