@@ -1,12 +1,15 @@
 // The file in which a DPO run's checkpoint keeps its references.
 #pragma once
 
-#include "checkpoint/checkpoint.h"
+#include "data/references.h"
+#include "format/digest.h"
 
 #define REFERENCES_FILE "references.safetensors"
 
-Status references_write(const References *references, const char *folder, Digest *digest,
-                        Error *error);
+// Both put `prefix` before each set's name.
+Status references_write(const References *references, const char *path, const char *prefix,
+                        Digest *digest, Error *error);
 
-// Fills the sets that a checked checkpoint has, and leaves the others as they are.
-Status references_read(const References *references, const Checkpoint *checkpoint, Error *error);
+// Takes the margins that the file knows, and leaves the others as they are.
+Status references_read(const References *references, const char *path, const char *prefix,
+                       Error *error);

@@ -212,10 +212,11 @@ Status checkpoint_write(Save *save, const Progress *progress, Error *error) {
     const Snapshot *description = save->request.description;
     for (int32_t i = 0; rank == 0 && i < description->files.count; i++)
         TRY(snapshot_restore(description, &description->files.items[i], save->draft.path, error));
-    const References *references = &save->request.references;
-    return rank == 0 && references->count > 0
-               ? references_write(references, save->draft.path, &save->references, error)
-               : STATUS_OK;
+    if (rank != 0 || save->request.references.count == 0)
+        return STATUS_OK;
+    char path[PATH_MAX];
+    TRY(path_join(path, save->draft.path, REFERENCES_FILE, error));
+    return references_write(&save->request.references, path, "", &save->references, error);
 }
 
 static Status end_together(Save *save, Status written, Error *error) {

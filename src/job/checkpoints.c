@@ -5,6 +5,7 @@
 
 #include "engine/saving.h"
 #include "job/phase.h"
+#include "job/references.h"
 
 RunRecord checkpoints_record(const Job *job) {
     RunRecord record = {
@@ -43,8 +44,7 @@ static Status begin(Job *job, ShardedState state, Error *error) {
     TRY(run_folder_checkpoint(&job->folder, job->engine.counters.steps, saving->folder, error));
     TRY(checkpoints_set_earlier_run_aside(job, error));
     RunRecord record = checkpoints_record(job);
-    bool replaces = job->saved_step == job->engine.counters.steps;
-    return engine_begin_save(&job->engine, state, saving->folder, replaces, &record, &saving->save,
+    return engine_begin_save(&job->engine, state, saving->folder, false, &record, &saving->save,
                              error);
 }
 
@@ -57,6 +57,7 @@ static Status end(Job *job, Status written, Error *error) {
     Saving *saving = &job->saving;
     TRY(checkpoint_end(&saving->save, written, error));
     progress_note(job->progress, "Saved %s", saving->folder);
+    references_drop_scores(job);
     job->saved_step = saving->author.stamp.step;
     job->saved_updates = saving->updates;
     job->saved_at = clock_seconds();

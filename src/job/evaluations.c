@@ -161,7 +161,8 @@ Status evaluations_restore(Job *job, RunStart *start, Error *error) {
     bool same_model = !options_change_config(job->options, &job->origin.saved.record.options);
     if (!same_model)
         history->best_step = 0;
-    bool comparable = same_model && evaluates_the_same_rows(job);
+    bool same_loss = job->options->dpo_beta == job->origin.saved.record.options.dpo_beta;
+    bool comparable = same_model && same_loss && evaluates_the_same_rows(job);
     TRY(consult_metrics(job, start->history, comparable, error));
     if (job->origin.begins_phase) // it has a patience of its own
         history->misses = 0;
@@ -175,7 +176,9 @@ Status evaluations_restore(Job *job, RunStart *start, Error *error) {
         progress_note(
             job->progress,
             "The %s changed, so the earlier eval losses no longer count towards the best step",
-            same_model ? "eval rows have" : "model's config has");
+            !same_model ? "model's config has"
+            : same_loss ? "eval rows have"
+                        : "loss's beta has");
     int64_t contender = job->options->keep_best ? history->best_step : 0;
     *history = eval_history_empty(rows);
     history->best_step = contender;

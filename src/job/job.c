@@ -162,7 +162,7 @@ Status job_start(Job *job, Error *error) {
 
 // What an earlier run left is touched last, when nothing else can be refused.
 Status job_begin(Job *job, Error *error) {
-    TRY(references_extend(job, error));
+    TRY(references_complete(job, error));
     TRY(evaluations_begin(job, error));
     checkpoint_close(&job->origin.saved.checkpoint);
     if (job_is_resumed(job))

@@ -100,16 +100,16 @@ Status job_plan(Job *job, const Options *options, const World *world, const Prog
 // Opens the data, loads the weights, and makes the last checks.
 Status job_start(Job *job, Error *error);
 
-// Evaluates the starting weights, and takes --out over. Until then an earlier run there is
-// untouched, so a job that is stopped leaves nothing in the way of the same command.
+// Computes DPO's references, evaluates the starting weights, and takes --out over. Until then an
+// earlier run there is untouched, so a job that is stopped leaves nothing in the way of the same
+// command.
 Status job_begin(Job *job, Error *error);
 
 void job_close(Job *job);
 
 Options job_chosen_options(const Job *job); // with the engine's and the schedule's choices
 
-// Computes DPO's references, makes the evaluation that a resumed run still owes, if any, and keeps
-// its best weights in --out.
+// Makes the evaluation that a resumed run still owes, if any, and keeps its best weights in --out.
 Status job_catch_up(Job *job, StepMetrics *metrics, Error *error);
 
 // One step, its line of metrics, and any evaluation and checkpoint that are due after it.

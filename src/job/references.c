@@ -2,13 +2,16 @@
 // equal their references to the bit.
 #include "job/references.h"
 
+#include "base/text.h"
 #include "checkpoint/references.h"
 #include "engine/ranks.h"
 #include "engine/resume.h"
 #include "engine/transfer.h"
-#include "job/save.h"
+#include "options/resumed.h"
 
 #include <inttypes.h>
+#include <stdio.h>
+#include <unistd.h>
 
 static bool needs_references(const Job *job) {
     return job->options->objective == OBJECTIVE_DPO;
@@ -35,12 +38,16 @@ static Status add_sets(Job *job, Mixture *data, const char *part, Error *error) 
     return STATUS_OK;
 }
 
+// Under another RoPE, the starting model has other margins.
 static Status open_sets(Job *job, Error *error) {
     TRY(add_sets(job, &job->datasets.data, "train", error));
     TRY(add_sets(job, &job->datasets.eval_data, "eval", error));
-    return job_is_resumed(job)
-               ? references_read(&job->references, &job->origin.saved.checkpoint, error)
-               : STATUS_OK;
+    const SavedRun *saved = &job->origin.saved;
+    if (!job_is_resumed(job) || options_change_config(job->options, &saved->record.options))
+        return STATUS_OK;
+    char path[PATH_MAX];
+    TRY(path_join(path, saved->checkpoint.folder, REFERENCES_FILE, error));
+    return references_read(&job->references, path, "", error);
 }
 
 Status references_open(Job *job, Error *error) {
@@ -94,30 +101,56 @@ static Status mark_wanted(Job *job, Error *error) {
     return STATUS_OK;
 }
 
-// Each rank has its own clock and signals, so the ranks decide together.
-static Status save_if_due(Job *job, Error *error) {
-    int64_t views[] = {save_views(job).due_by_clock, job->stop.wanted && *job->stop.wanted};
-    Status status = world_combine(job->world, COMBINE_MAX, views, COUNT_OF(views), error);
-    TRY(engine_alone(&job->engine, status, error));
-    job->stop.agreed = views[1];
-    return views[0] || views[1] ? save_again(job, error) : STATUS_OK;
+// The run's id covers its starting model, its options and its data, so no other run's scores count.
+static ShortText scores_prefix(const Job *job) {
+    ShortText prefix;
+    snprintf(prefix.text, sizeof prefix.text, "%016" PRIx64 "/", job->engine.id);
+    return prefix;
 }
 
-static Status compute_wanted(Job *job, bool saves, Error *error) {
-    static const char task[] = "Scoring pairs";
-    int64_t wanted = count_margins(job, MARGIN_WANTED), done = 0;
-    if (wanted == 0)
+// The file only saves time, so one that cannot be read is passed over.
+static Status take_scores(Job *job, Error *error) {
+    const References *sets = &job->references;
+    Status status = STATUS_OK;
+    if (job->world->rank == 0 && path_exists(job->folder.scores))
+        status = references_read(sets, job->folder.scores, scores_prefix(job).text, error);
+    TRY(world_agree(job->world, status == STATUS_BAD_INPUT ? STATUS_OK : status, error));
+    for (const ReferenceSet *set = sets->items; set < sets->items + sets->count; set++)
+        TRY(world_broadcast(job->world, 0, set->margins, set->rows * (int64_t)sizeof(float),
+                            error));
+    return STATUS_OK;
+}
+
+// Writing takes a hundredth of the time at most.
+static Status keep_scores(const Job *job, double *due, Error *error) {
+    double start = clock_seconds();
+    if (start < *due)
         return STATUS_OK;
-    progress_note(job->progress, "Scoring %" PRId64 " pair%s with the starting model, DPO's reference",
-                  wanted, wanted == 1 ? "" : "s");
+    TRY(references_write(&job->references, job->folder.scores, scores_prefix(job).text,
+                         &(Digest){0}, error));
+    *due = clock_seconds() + fmax(1, 100 * (clock_seconds() - start));
+    return STATUS_OK;
+}
+
+void references_drop_scores(const Job *job) {
+    if (job->world->rank == 0 && needs_references(job))
+        unlink(job->folder.scores);
+}
+
+static Status compute_wanted(Job *job, int64_t wanted, Error *error) {
+    static const char task[] = "Scoring pairs";
+    progress_note(job->progress,
+                  "Scoring %" PRId64 " pair%s with the starting model, DPO's reference", wanted,
+                  wanted == 1 ? "" : "s");
+    int64_t done = 0;
+    double due = 0;
     for (int32_t index = 0; index < course_count(job); index++) {
         Course course = course_at(job, index);
-        for (; course.steps > 0 && done < wanted && !job->stop.agreed; course.steps--) {
+        for (; course.steps > 0 && done < wanted; course.steps--) {
             progress_advance(job->progress, task, PROGRESS_ITEMS, done, wanted);
-            int64_t before = done;
             TRY(feed_margins(&job->engine, course.loader, &course.place, &done, error));
-            if (saves && done > before)
-                TRY(save_if_due(job, error));
+            due = done == wanted ? 0 : due;
+            TRY(ON_RANK_0(job->world, keep_scores(job, &due, error), error));
         }
     }
     progress_advance(job->progress, task, PROGRESS_ITEMS, wanted, wanted);
@@ -146,30 +179,32 @@ static Status load_start(Job *job, ModelFiles *start, Error *error) {
     return transfer_in(&job->engine, start->weights, error);
 }
 
-Status references_extend(Job *job, Error *error) {
-    if (!needs_references(job))
-        return STATUS_OK;
-    TRY(world_agree(job->world, mark_wanted(job, error), error));
+static Status compute_after_training(Job *job, int64_t wanted, Error *error) {
     Counters counters = job->engine.counters;
-    int64_t wanted = count_margins(job, MARGIN_WANTED);
-    if (counters.steps == 0 || wanted == 0)
-        return STATUS_OK;
     ModelFiles start = {0};
     Status status = load_start(job, &start, error);
     model_files_close(&start);
     if (status == STATUS_BAD_INPUT)
         error_prefix(error,
                      "DPO needs the model that the run started from, for %" PRId64
-                     " pairs that are new to it; give its place as --model, or go on with the "
+                     " pairs that are new to it; give its place as --model%s, or go on with the "
                      "saved steps and data",
-                     wanted);
+                     wanted, job->options->adapter ? " and keep --adapter where it was" : "");
     TRY(status);
-    TRY(compute_wanted(job, false, error));
+    TRY(compute_wanted(job, wanted, error));
     TRY(engine_resume(&job->engine, &job->origin.saved, error));
     job->engine.counters = counters; // with any loss scale that the command set
     return STATUS_OK;
 }
 
 Status references_complete(Job *job, Error *error) {
-    return needs_references(job) ? compute_wanted(job, true, error) : STATUS_OK;
+    if (!needs_references(job))
+        return STATUS_OK;
+    TRY(take_scores(job, error));
+    TRY(world_agree(job->world, mark_wanted(job, error), error));
+    int64_t wanted = count_margins(job, MARGIN_WANTED);
+    if (wanted == 0)
+        return STATUS_OK;
+    return job->engine.counters.updates == 0 ? compute_wanted(job, wanted, error)
+                                             : compute_after_training(job, wanted, error);
 }

@@ -8,10 +8,9 @@
 // Gives each source its margins, with those that the checkpoint has. It comes before the loaders.
 Status references_open(Job *job, Error *error);
 
-// Computes those that a run lacks although it has taken steps, as it has been given more steps or
-// other data. The starting model is loaded for that, and then the checkpoint again.
-Status references_extend(Job *job, Error *error);
-
-// Computes those that are still wanted before the first step. That may take hours, so it saves by
-// the clock, and if it is stopped.
+// Computes those that the run lacks. If it has trained already, the starting model is loaded for
+// that, and then the checkpoint again. This may take hours, so they are kept in --out as they come,
+// for the same command to go on from.
 Status references_complete(Job *job, Error *error);
+
+void references_drop_scores(const Job *job); // removes that file; not collective

@@ -19,6 +19,7 @@ Status run_folder_name(RunFolder *folder, const char *out, Error *error) {
     TRY(path_join(folder->metrics, out, "metrics.jsonl", error));
     TRY(path_join(folder->checkpoints, out, "checkpoints", error));
     TRY(path_join(folder->earlier_metrics, out, ".shardline-earlier-metrics.jsonl", error));
+    TRY(path_join(folder->scores, out, ".shardline-scores.safetensors", error));
     return path_join(folder->finished, out, ".shardline-finished.json", error);
 }
 

@@ -14,6 +14,7 @@ typedef struct {
     char metrics[PATH_MAX];
     char checkpoints[PATH_MAX];
     char finished[PATH_MAX]; // the record of a run whose checkpoints do not show its end
+    char scores[PATH_MAX];   // DPO's references, until a checkpoint or the end makes them needless
     // The metrics of a run that --overwrite has begun to replace. While this file exists, the
     // checkpoints are that run's.
     char earlier_metrics[PATH_MAX];

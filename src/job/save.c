@@ -7,6 +7,7 @@
 #include "engine/saving.h"
 #include "job/checkpoints.h"
 #include "job/evaluations.h"
+#include "job/references.h"
 #include "options/resumed.h"
 
 #include <inttypes.h>
@@ -32,11 +33,6 @@ static Status save(Job *job, bool in_background, Error *error) {
         TRY(health_judge(&job->engine, error));
     TRY(sync_metrics(job, error));
     return in_background ? checkpoints_start(job, error) : checkpoints_write(job, error);
-}
-
-Status save_again(Job *job, Error *error) {
-    TRY(sync_metrics(job, error));
-    return checkpoints_write(job, error);
 }
 
 bool save_best_is_unsaved(const Job *job) {
@@ -248,6 +244,7 @@ Status job_finish(Job *job, Error *error) {
         return status;
     }
     TRY(write_model(job, error));
+    references_drop_scores(job);
     bool saved = job->saved_step == job->engine.counters.steps;
     if (!saved)
         TRY(sync_metrics(job, error));

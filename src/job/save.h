@@ -18,9 +18,6 @@ bool save_best_is_unsaved(const Job *job); // --keep-best wants the weights as t
 // Copies the best step's checkpoint into --out, for a run that resumes from elsewhere.
 Status save_bring_best(Job *job, Error *error);
 
-// Saves before the first step, in place of any checkpoint that this step has already.
-Status save_again(Job *job, Error *error);
-
 // A hash of all that decides where a run ends and what it exports, given its newest checkpoint.
 uint64_t save_outcome(const Job *job, int64_t saved_step);
 

@@ -3,7 +3,6 @@
 #include "engine/ranks.h"
 #include "job/evaluations.h"
 #include "job/phase.h"
-#include "job/references.h"
 #include "job/save.h"
 
 #include <inttypes.h>
@@ -111,7 +110,6 @@ static Status complete_line(Job *job, const StepMetrics *metrics, Error *error) 
 
 Status job_catch_up(Job *job, StepMetrics *metrics, Error *error) {
     *metrics = blank_metrics(job, job->engine.counters.steps);
-    TRY(references_complete(job, error));
     TRY(save_bring_best(job, error));
     TRY(evaluate_if_owed(job, metrics, error));
     if (metrics->evaluated && job->line_lacks_evaluation)

@@ -1,7 +1,8 @@
 """DPO's references are computed once, for the pairs that a run needs, and survive it."""
 
+import re
 import shutil
-import signal
+import time
 
 import numpy as np
 import pytest
@@ -85,25 +86,45 @@ def test_a_damaged_file_of_references_is_passed_over(job, train):
     assert runs.outcome(run.folder) == runs.outcome(whole.folder)
 
 
-def stop_while_scoring(options):
+def test_a_phase_with_another_rope_scores_every_pair_again(job, train):
+    short, long = train(**job, steps=2), train(**job, steps=7, stop_after=2)
+    for run in (short, long):
+        programs.train(run.folder, resume="auto", new_phase=True, set="rope_theta=5", steps=5)
+    assert short.column("loss") == long.column("loss")
+
+
+def test_eval_losses_under_another_beta_do_not_end_a_run(job, train):
+    job |= {"eval_data": job["data"], "eval_every": 1, "patience": 2, "keep_best": True}
+    run = train(**job, steps=3)
+    done = programs.shardline("train", out=run.folder, resume="auto", steps=7, dpo_beta=0.001)
+    assert "The loss's beta has changed" in done.stdout
+    assert len(run.metrics) == 7
+
+
+def kill_while_scoring(options):
+    """Gives the number of pairs that the command set out to score."""
+    scores = options["out"] / ".shardline-scores.safetensors"
+    before = scores.exists() and scores.read_bytes()
     with runs.training(**options) as process:
-        runs.read_until(process, "Scoring")
-        process.send_signal(signal.SIGTERM)
-        status, output = runs.finish(process)
-    assert status == 75, output
-    assert "Stopped after step 0" in output
-    return known(options["out"], 0)
+        line = next(line for line in process.stdout if line.startswith("Scoring"))
+        while (scores.exists() and scores.read_bytes()) == before and process.poll() is None:
+            time.sleep(0.005)
+    return int(re.search(r"\d+", line)[0])
 
 
-def test_each_stop_before_the_first_step_keeps_what_was_scored(job, train, out):
-    count = 12000
-    write_rows(job["data"], pairs(count=count))
-    job |= {"threads": 1, "resume": "auto"}
-    first = stop_while_scoring(job | {"out": out})
-    assert 0 < first < stop_while_scoring(job | {"out": out}) < count
-    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-0"]
-    programs.train(out, **job, stop_after=2)
-    whole = train(**job, stop_after=2)
+@pytest.mark.parametrize("trained", [0, 2])
+def test_a_kill_loses_few_scores_and_another_run_takes_none(job, train, out, trained):
+    write_rows(job["data"], pairs(count=6000))
+    job |= {"threads": 1, "stop_after": 4}
+    if trained:
+        programs.train(out, **job, steps=trained)
+        job |= {"resume": "auto", "epochs": 1}
+    first = kill_while_scoring(job | {"out": out, "lr": 1})
+    assert kill_while_scoring(job | {"out": out}) == first
+    assert kill_while_scoring(job | {"out": out}) < first
+    programs.train(out, **job)
+    assert not list(out.glob(".*"))
+    whole = train(**job)
     for name in ("references.safetensors", "shard-00000.safetensors"):
-        found, wanted = (runs.checkpoint(each, 2) / name for each in (out, whole.folder))
+        found, wanted = (runs.checkpoint(each, 4) / name for each in (out, whole.folder))
         assert found.read_bytes() == wanted.read_bytes()
