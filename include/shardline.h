@@ -164,8 +164,8 @@ SL_API sl_status sl_trainer_step_weighted(sl_trainer *trainer, const sl_batch *b
                                           int *skipped);
 
 // Given this rank's log-probabilities, it sets the rank's term of the loss, and that term's
-// gradient by each of them, which starts as 0. It returns 0, or anything else for SL_BAD_INPUT on
-// all ranks.
+// gradient by each of them, which starts as 0 and must be finite. It returns 0, or anything else
+// for SL_BAD_INPUT on all ranks.
 typedef int sl_loss_function(void *context, const float *logprobs, double *loss, float *gradients);
 
 // As sl_trainer_step, for the sum of the ranks' terms. It takes one more forward pass, with the

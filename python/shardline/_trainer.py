@@ -179,14 +179,19 @@ class Trainer:
         return Step(total.value, norm.value, bool(skipped))
 
     def logprobs(
-        self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        *,
+        labels: ArrayLike | None = None,
     ) -> NDArray[np.float32]:
         """Each token's log-probability given those before it, without dropout.
 
-        It has the shape of this rank's `input_ids`, and 0 at a row's first token and at padding.
+        It has the shape of this rank's `input_ids`, and 0 at a row's first token, at padding, and
+        where `labels` has -100.
         """
         with self._telling_others(self._refuse_logprobs):
-            batch = Batch(input_ids, None, attention_mask)
+            batch = Batch(input_ids, labels, attention_mask)
         return self._logprobs(batch, dropout=False)
 
     def evaluate(

@@ -14,10 +14,14 @@ static void show_examples(Display *display, const char *label, DatasetFacts fact
                  objective_scores(facts.objective) ? "" : "target ", words_plural(facts.targets),
                  words_count(facts.cut).text, words_count(facts.dropped).text, ending);
     int64_t overlong = facts.cut + facts.dropped;
+    char fate[96] = ""; // rows are as long as the limit only if some were cut to it
+    if (facts.cut > 0)
+        snprintf(fate, sizeof fate, " in %s positions, and lost the end",
+                 words_count(seq_len).text);
     if (overlong > 0)
-        display_line(display, "%-8s %s %s%s did not fit in %s positions%s; see --overlong", "",
+        display_line(display, "%-8s %s %s%s did not fit%s; see --overlong", "",
                      words_count(overlong).text, pairs ? "pair" : "example", words_plural(overlong),
-                     words_count(seq_len).text, facts.cut > 0 ? ", and lost the end" : "");
+                     fate);
     if (facts.divided > 0)
         display_line(display,
                      "%-8s %s text%s longer than %s positions, and split into several rows", "",

@@ -56,12 +56,16 @@ static void number_classes(Pool *pool, const Labels *labels, int32_t count, Name
 
 Status classes_choose(Pool *pool, const Labels *labels, Names *classes, Error *error) {
     const FoundLabel *found = labels->list.items;
+    const Label *kept = NULL; // the first that some row keeps
     int32_t greatest = NO_NUMBER;
     bool several = false;
     for (int32_t i = 0; i < labels->list.count; i++) {
         const Label *label = &found[i].label;
         greatest = (int32_t)size_max(greatest, label->number);
-        several |= label->number != found->label.number || (label->number == NO_NUMBER && i > 0);
+        if (found[i].rows > 0 && kept)
+            several |= label->number != kept->number || label->number == NO_NUMBER;
+        else if (found[i].rows > 0)
+            kept = label;
     }
     *classes = (Names){0};
     number_classes(pool, labels, greatest + 1, classes);
@@ -70,11 +74,12 @@ Status classes_choose(Pool *pool, const Labels *labels, Names *classes, Error *e
     TRY(POOL_STATUS(pool, error));
     if (greatest == NO_NUMBER)
         names_sort(*classes);
-    if (!several)
+    if (kept && !several)
         return FAIL(error, STATUS_BAD_INPUT,
-                    "every row has the class \"%s\", and one class only leaves nothing to learn; "
+                    "every row that is trained has the class \"%s\", and one class only leaves "
+                    "nothing to learn; "
                     "add rows of another, or name another field with --label-field",
-                    classes->items[classes->count - 1]);
+                    kept->number == NO_NUMBER ? kept->name : classes->items[kept->number]);
     return STATUS_OK;
 }
 

@@ -26,7 +26,7 @@ FoundLabel *labels_find(const Labels *labels, const Label *label); // NULL if it
 Status labels_add(Pool *pool, Labels *labels, const FoundLabel *found, Error *error);
 
 // Numbers keep their places, and names are sorted. If there are both, only the numbers count.
-// Refuses a single class. The names last as long as the pool and the labels do.
+// Refuses labels of which only one has rows. The names last as long as the pool and the labels do.
 Status classes_choose(Pool *pool, const Labels *labels, Names *classes, Error *error);
 
 // Refuses a label that is none of the classes.

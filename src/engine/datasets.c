@@ -301,9 +301,15 @@ static Status choose_classes(Pool *pool, const Mixture *data, Names *classes, Er
     Labels all = {0};
     for (int32_t i = 0; i < data->count; i++) {
         const Labels *labels = dataset_labels(data->sources[i].dataset);
-        for (int32_t at = 0; at < labels->list.count; at++)
-            if (!labels_find(&all, &labels->list.items[at].label))
-                TRY(labels_add(pool, &all, &labels->list.items[at], error));
+        bool is_taken = !data->weighted || data->sources[i].weight > 0;
+        for (int32_t at = 0; at < labels->list.count; at++) {
+            FoundLabel found = labels->list.items[at], *known = labels_find(&all, &found.label);
+            found.rows = is_taken ? found.rows : 0;
+            if (known)
+                known->rows += found.rows;
+            else
+                TRY(labels_add(pool, &all, &found, error));
+        }
     }
     return classes_choose(pool, &all, classes, error);
 }

@@ -6,11 +6,6 @@
 #include "model/score_head.h"
 
 Status scoring_take_classes(ModelFiles *model, Names classes, Error *error) {
-    if (model->classes.count > 0 && model->classes.count != classes.count)
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "the data has %d classes, but the model's score head has %d; start from a "
-                    "language model, which gets a new head",
-                    classes.count, model->classes.count);
     Pool *pool = &model->pool;
     model->classes = (Names){0};
     for (int32_t i = 0; i < classes.count; i++)
@@ -56,6 +51,13 @@ Status scoring_find_padding(ModelFiles *model, Error *error) {
 static bool model_has_head(const ModelFiles *model) {
     return score_head_is_stored(model->config) &&
            (model->stand_in.folder || !options_start_at_random(model->options));
+}
+
+// A trained head reads where its config has always had it read, whatever the tokenizer pads with.
+static bool has_own_padding(const ModelFiles *model) {
+    const json_t *id = json_object_get(model->config, "pad_token_id");
+    return model_has_head(model) && json_is_integer(id) && json_integer_value(id) >= 0 &&
+           json_integer_value(id) < model->facts.vocabulary;
 }
 
 // Gives none if neither the adapter nor the model has a head.
@@ -109,7 +111,8 @@ Status scoring_open(ModelFiles *model, Error *error) {
     else if (objective == OBJECTIVE_CLASSIFY)
         TRY(scoring_take_classes(model, classes, error));
     TRY(score_head_write_classes(model->config, classes, error));
-    return model->stand_in.folder
+    bool keeps_padding = model->stand_in.folder || has_own_padding(model);
+    return keeps_padding
                ? score_head_restore_padding(model->config, &model->facts.padding_token, error)
                : scoring_find_padding(model, error);
 }

@@ -167,6 +167,18 @@ def test_dpo_refuses_a_reply_that_is_marked_untrained(show, chat_model):
         ("classify", labelled(0, 1, "[0, 1]"), {}, 'line 3: the field "label" is a list'),
         ("classify", labelled(0, 1, "a"), {}, 'line 3: the label "a" is a name'),
         ("classify", labelled(3, 3.0), {}, 'the class "3", and one class only'),
+        (
+            "classify",
+            [*labelled("b", "b"), {"text": "long" * 9, "label": "a"}],
+            {"overlong": "drop", "seq_len": 20},
+            'the class "b", and one class only',
+        ),
+        (
+            "classify",
+            [{"premise": "a", "hypothesis": "b", "label": 0}],
+            {"text_field": "premise"},
+            "--ignore-fields hypothesis",
+        ),
         ("classify", labelled("a", " a"), {}, 'the class "a", and one class only'),
         ("classify", labelled(*(f"c{at}" for at in range(10_001))), {}, "limit of 10000 classes"),
     ],
@@ -216,8 +228,9 @@ def test_a_text_to_classify_is_never_split(show):
     rows = [{"text": "abc", "label": 0}, {"text": "abcd", "label": 1}]
     assert "line 2: the example takes 4" in show("classify", rows, seq_len=3, status=2).stderr
     assert show("classify", rows, seq_len=3, overlong="truncate").stdout.count('SCORED  "c"') == 2
+    rows.append({"text": "c", "label": 2})
     dropped = show("classify", rows, seq_len=3, overlong="drop").stderr
-    assert "2 classes: 0 (1 row), 1 (0 rows)" in dropped
+    assert "3 classes: 0 (1 row), 1 (0 rows), 2 (1 row)" in dropped
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])

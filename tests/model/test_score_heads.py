@@ -161,16 +161,19 @@ def test_only_the_first_configs_padding_row_is_left_untrained_also_on_resuming(
     assert [field for field in config_of(rest.model) if "pad_token" in field] == ["pad_token_id"]
 
 
-def test_transformers_classifier_is_tuned_on_with_its_own_head(new_model, job, train):
+@pytest.mark.parametrize("padding", [PADDING, END])
+def test_transformers_classifier_is_tuned_on_with_its_own_head(new_model, job, train, padding):
+    """It is read where its config says, although the tokenizer pads with another token."""
     base, options = new_model(pad_token="<pad>"), job("classify")
     labels = dict(enumerate(reversed(LABELS)))
     ids = {name: number for number, name in labels.items()}
-    model = CLASSIFIER.from_pretrained(base, id2label=labels, label2id=ids, pad_token_id=PADDING)
+    model = CLASSIFIER.from_pretrained(base, id2label=labels, label2id=ids, pad_token_id=padding)
     model.score.weight.data.normal_()
     model.save_pretrained(base)
     run = train(model=base, **options)
     assert run.column("loss")[0] == pytest.approx(loss_of(model, run.model).item(), abs=1e-5)
-    assert load(run.model).config.id2label == labels
+    config = load(run.model).config
+    assert (config.id2label, config.pad_token_id) == (labels, padding)
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,7 @@ def test_equal_weights_make_the_plain_step_and_labels_leave_tokens_out(trainer):
     labels = np.where(np.arange(LENGTH) < 4, -100, ids)
     count = (labels != -100).sum()
     plain = trainer.step(ids, labels, lr=0)
+    assert -trainer.logprobs(ids, labels=labels).sum() / count == pytest.approx(plain.loss)
     weights = torch.full(ids.shape, 1 / count)
     assert trainer.step(ids, labels, weights=weights, lr=0) == pytest.approx(plain, rel=1e-6)
     mean = trainer.step(ids, labels, loss=lambda logprobs: -logprobs.sum() / count, lr=0)

@@ -293,10 +293,11 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     tables.scores = shape->objective == OBJECTIVE_REWARD;
     int32_t values = BUILD_OP(builder, OP_HEAD_VALUES, tables, x, table, chosen);
     builder_output(builder, OUTPUT_VALUES, values);
-    builder_output(builder, OUTPUT_LOSS,
-                   objective_sides(shape->objective) == 2
-                       ? BUILD_OP(builder, OP_PAIR_LOSS, (OpAttributes){.scale = shape->beta}, values)
-                       : BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table, chosen));
+    builder_output(
+        builder, OUTPUT_LOSS,
+        objective_sides(shape->objective) == 2
+            ? BUILD_OP(builder, OP_PAIR_LOSS, (OpAttributes){.scale = shape->beta}, values)
+            : BUILD_OP(builder, OP_HEAD_LOSS, tables, x, table, chosen));
     builder_leave(builder);
 
     TRY(builder_finish(builder));

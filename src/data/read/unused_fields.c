@@ -23,6 +23,10 @@ static const char *const contents[] = {
     "dialog", "dialogue", "turns", "tool_calls", "function_call",
     "image", "images", "video", "videos", "audio", "audios", NULL};
 
+// Beside a text with a class, these are the second of two texts that are judged together.
+static const char *const second_texts[] = {
+    "text_pair", "text_b", "text2", "hypothesis", "sentence2", "question2", NULL};
+
 // These names hold a label, such as a user's id, unless the value is a list or has several words.
 static const char *const doubtful[] = {"user", "assistant", "conversation", "chat", "turns", NULL};
 
@@ -111,6 +115,8 @@ static Loss judge(const Cells *row, const Layout *layout, bool is_chat, const Ce
         return is_one(value) ? LOSS_NONE : LOSS_WEIGHT;
     if (layout->kind == LAYOUT_PAIR && field_names_match(name, "margin"))
         return LOSS_MARGIN;
+    if (layout->label.name && field_is_among(name, second_texts))
+        return LOSS_CONTENT;
     if (layout->kind == LAYOUT_IDS)
         return field_is_among(name, id_contents) ? LOSS_CONTENT : LOSS_NONE;
     bool answers = is_chat || layout->second.name;
