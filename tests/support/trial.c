@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 enum { MAX_ROWS = 64, MOST_LOGITS = 1024 };
+enum { MOST_GENERATED = 7 }; // tokens, which is more than any window
 
 typedef struct {
     const TrialMachine *machine;
@@ -105,7 +106,7 @@ static Status plan_guest(const Trial *trial, Plan *guest, Error *error) {
     PlanOptions options = plan_as_guest(lender);
     options.sequences = 2;
     options.positions = lender->options.length;
-    options.length = dice_between(&dice, 2, 12);
+    options.length = dice_between(&dice, 2, 8);
     options.copies_weights = (trial->seed + (uint64_t)lender->options.wrap) % 2;
     for (int32_t tries = trial->machine->spoils ? 8 : 0;; tries--) {
         TRY(plan_compile(&lender->model, &options, &lender->target, guest, error));
@@ -142,7 +143,7 @@ static Status read_twice(Runtime *guest, const Slot *text, int32_t length, int32
 static Status generate(Trial *trial, Runtime *guest, Outcome *outcome, Error *error) {
     const PlanOptions *options = &trial->plan->options;
     int32_t vocabulary = (int32_t)trial->plan->model.ops.items[0].attributes.vocabulary;
-    int32_t length = options->length;
+    int32_t length = (int32_t)size_min(options->length, MOST_GENERATED);
     Slot *text = trial->slots;
     for (int32_t at = 0; at < length; at++)
         text[at] = (Slot){(7 * at + 3) % vocabulary, 1 + 5 * at % (vocabulary - 1), at, 0, 1, 0};

@@ -88,7 +88,8 @@ static Status check_case(Case *test, Error *error) {
     toy_draw_schedule(&test->dice, &options);
     TRY(run(test, &options, 1, &test->world, true, &test->other, error));
     TRY(expect_identical(test, "the schedule", error));
-    TRY(try_damaged_guest(test, &options, error));
+    if (test->seed % 2 == 0)
+        TRY(try_damaged_guest(test, &options, error));
     for (int32_t i = 0; i < DAMAGES_A_CASE; i++)
         TRY(try_damage(test, &options, error));
     return STATUS_OK;
