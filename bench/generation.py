@@ -4,7 +4,8 @@
 
 Tokens are greedy and nothing ends a reply early. A speed counts the new tokens, and its time
 includes reading the prompts. llama.cpp needs `llama-bench` on the PATH, the `gguf` package and a
-Llama model; it gets the same weights in the same precision. Run it on a quiet machine.
+Llama model; it gets the same weights in the same precision. Beside bf16 it also gets fp16, since
+some of its builds have no vector code for bf16. Run it on a quiet machine.
 """
 
 import argparse
@@ -29,6 +30,7 @@ Prompts = list[list[int]]
 Figures = dict[str, float]
 PROMPT, NEW_TOKENS = 32, 128
 CASES = {"1 prompt": [PROMPT], "16 prompts": list(range(PROMPT - 15, PROMPT + 17, 2))}  # lengths
+GGUF_TYPES = {"fp32": ["F32"], "bf16": ["BF16", "F16"]}
 LATE, LATE_TOKENS = 1000, 40  # the time of the 1,000th token is the mean of so many around it
 
 
@@ -102,7 +104,7 @@ def time_transformers(arguments: argparse.Namespace) -> Figures:
 
 
 def write_gguf(arguments: argparse.Namespace) -> Figures:
-    """llama-bench reads no text, so the file has no tokenizer."""
+    """llama-bench reads no text, so the file has no tokenizer. It is named for its type."""
     gguf = importlib.import_module("gguf")
     model = load_model(arguments)
     config = model.config
@@ -123,8 +125,7 @@ def write_gguf(arguments: argparse.Namespace) -> Figures:
         if name.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE turns neighbours
             halves = values.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        narrow = values.ndim == 2 and arguments.precision[0] == "bf16"
-        kind = gguf.GGMLQuantizationType.BF16 if narrow else gguf.GGMLQuantizationType.F32
+        kind = gguf.GGMLQuantizationType[Path(arguments.gguf).stem if values.ndim == 2 else "F32"]
         stored = gguf.quantize(values, kind)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored, raw_dtype=kind)
     writer.write_header_to_file()
@@ -207,15 +208,15 @@ def report(precision: str, turns: dict[str, list[Figures]]) -> None:
         )
 
 
-def compare(arguments: argparse.Namespace, precision: str, file: Path | None) -> None:
-    if file:
+def compare(arguments: argparse.Namespace, precision: str, files: list[Path]) -> None:
+    for file in files:
         take_turn("gguf", arguments, precision, "--gguf", file)
     turns: dict[str, list[Figures]] = defaultdict(list)
     for _ in range(arguments.rounds):
         for name in ("Shardline", "transformers"):
             turns[name].append(take_turn(name, arguments, precision))
-        if file:
-            turns["llama.cpp"].append(time_llama_cpp(file, arguments.threads))
+        for file in files:
+            turns[f"llama.cpp, {file.stem}"].append(time_llama_cpp(file, arguments.threads))
         if arguments.device == "cpu":
             threads = str(arguments.threads)
             turns["memory"].append(
@@ -244,7 +245,8 @@ def main() -> None:
         print(f"llama.cpp is left out: {obstacle}")
     for precision in arguments.precision:
         with tempfile.TemporaryDirectory() as folder:
-            compare(arguments, precision, None if obstacle else Path(folder, "model.gguf"))
+            kinds = [] if obstacle else GGUF_TYPES[precision]
+            compare(arguments, precision, [Path(folder, f"{kind}.gguf") for kind in kinds])
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ static inline int64_t attention_part_stride(const OpAttributes *attributes, int3
 // The cache is [sequences, keys or values, kv_heads, positions, head_size]. This gives the element
 // at which one head's keys or values begin.
 HOST_DEVICE static inline int64_t cache_offset(const OpAttributes *attributes, int64_t sequence,
-                                               int32_t part, int64_t kv_head) {
+                                               AttentionPart part, int64_t kv_head) {
     int64_t matrix = (2 * sequence + (part == PART_VALUES)) * attributes->kv_heads + kv_head;
     return matrix * attributes->positions * attributes->head_size;
 }

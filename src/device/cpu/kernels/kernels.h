@@ -67,7 +67,7 @@ static inline Row stored_row(Matrix matrix, int64_t index, int64_t width) {
 }
 
 // Gives one head's keys or values in the cache, [positions, head_size].
-static inline Matrix cached_head(const OpLaunch *launch, int64_t sequence, int32_t part,
+static inline Matrix cached_head(const OpLaunch *launch, int64_t sequence, AttentionPart part,
                                  int64_t kv_head) {
     int64_t offset = cache_offset(&launch->attributes, sequence, part, kv_head);
     return matrix_from(matrix_of(launch->outputs[1], launch->type, launch->attributes.head_size), 0,

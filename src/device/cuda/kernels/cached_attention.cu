@@ -15,7 +15,7 @@ __global__ void extend_kernel(OpLaunch launch, HeadMatrix keys, HeadMatrix value
     int64_t token = blockIdx.x, size = attributes.head_size, width = attributes.kv_heads * size;
     Slot slot = launch.slots[token];
     HeadMatrix from = blockIdx.y == 0 ? keys : values;
-    int32_t part = blockIdx.y == 0 ? PART_KEYS : PART_VALUES;
+    AttentionPart part = blockIdx.y == 0 ? PART_KEYS : PART_VALUES;
     for (int64_t column = threadIdx.x * P::size; column < width; column += blockDim.x * P::size) {
         int64_t head = cache_offset(&attributes, slot.example, part, column / size);
         P::store(launch.outputs[1], head + slot.position * size + column % size,
