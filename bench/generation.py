@@ -4,8 +4,8 @@
 
 Tokens are greedy and nothing ends a reply early. A speed counts the new tokens, and its time
 includes reading the prompts. llama.cpp needs `llama-bench` on the PATH, the `gguf` package and a
-Llama model; it gets the same weights in the same precision. Beside bf16 it also gets fp16, since
-some of its builds have no vector code for bf16. Run it on a quiet machine.
+Llama model; it gets the same weights in the same precision, and beside bf16 also in its usual fp16.
+Build it for this processor: conda-forge's has no AVX. Run it all on a quiet machine.
 """
 
 import argparse
