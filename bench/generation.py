@@ -201,10 +201,11 @@ def report(precision: str, turns: dict[str, list[Figures]]) -> None:
     )
     if "memory" in turns:
         used = median("Shardline", "parameters") * (4 if precision == "fp32" else 2) / early
-        best = max(each["bytes"] for each in turns["memory"])
+        rates, usual = [each["bytes"] / 1e9 for each in turns["memory"]], median("memory", "bytes")
         print(
-            f"The 10th token reads the weights at {used / 1e9:.1f} GB/s, {used / best:.0%} of the "
-            f"{best / 1e9:.1f} GB/s at which these threads read memory."
+            f"The 10th token reads the weights at {used / 1e9:.1f} GB/s, {used / usual:.0%} of the "
+            f"{usual / 1e9:.1f} GB/s ({min(rates):.1f} to {max(rates):.1f}) at which these "
+            "threads read memory."
         )
 
 
