@@ -107,13 +107,7 @@ static Status read_prompt(const Engine *engine, const Sampling *sampling, const 
 static Status read_request(sl_trainer *trainer, const sl_generation *generation,
                            const sl_reply *const *replies, Pool *pool, Request *request,
                            Error *error) {
-    REQUIRE(generation, error);
     REQUIRE(replies, error);
-    if (generation->size != sizeof *generation)
-        return FAIL(error, STATUS_BAD_INPUT,
-                    "an sl_generation has the size %zu in this library, not %zu; begin with "
-                    "SL_GENERATION_INIT",
-                    sizeof *generation, generation->size);
     if (generation->prompts < 0 || generation->prompts > INT32_MAX)
         return FAIL(error, STATUS_BAD_INPUT, "there cannot be %" PRId64 " prompts",
                     generation->prompts);
@@ -159,12 +153,15 @@ static uint64_t next_seed(sl_trainer *trainer) {
     return random_key(of_step, RANDOM_SAMPLE, (uint64_t)replier->draws);
 }
 
-static Status generate(sl_trainer *trainer, const sl_generation *generation,
-                       const sl_reply **replies, Pool *pool, Call *call) {
+static Status generate(sl_trainer *trainer, const sl_generation *asked, const sl_reply **replies,
+                       Pool *pool, Call *call) {
     Error *error = &call->error;
     TRY(trainer_check(trainer, call));
     Request request = {0};
-    Status verdict = read_request(trainer, generation, replies, pool, &request, error);
+    sl_generation generation;
+    Status verdict = call_read_struct(&generation, sizeof generation, asked, "generation", error);
+    if (verdict == STATUS_OK)
+        verdict = read_request(trainer, &generation, replies, pool, &request, error);
     sl_reply *given = POOL_NEW(pool, sl_reply, request.count);
     int64_t *counts = POOL_NEW(pool, int64_t, trainer->world.size + 1);
     verdict = verdict == STATUS_OK ? POOL_STATUS(pool, error) : verdict;
@@ -172,8 +169,8 @@ static Status generate(sl_trainer *trainer, const sl_generation *generation,
 
     Replier *replier = &trainer->replier;
     uint64_t own_seed = next_seed(trainer);
-    request.seed = generation->seed == AUTO ? own_seed : (uint64_t)generation->seed;
-    bool draws = generation->seed == AUTO && request.sampling.temperature > 0 && request.count > 0;
+    request.seed = generation.seed == AUTO ? own_seed : (uint64_t)generation.seed;
+    bool draws = generation.seed == AUTO && request.sampling.temperature > 0 && request.count > 0;
     Status status = number_prompts(&trainer->engine, &request, counts, &draws, error);
     if (status == STATUS_OK)
         status = replies_generate(&replier->generator, &trainer->engine, &request, error);

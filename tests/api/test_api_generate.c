@@ -49,7 +49,7 @@ static void a_struct_that_is_not_whole_is_refused(void **state) {
     assert_refused(sl_trainer_generate(NULL, &good, &replies), "trainer is NULL");
     assert_refused(sl_trainer_generate(trainer, NULL, &replies), "generation is NULL");
     assert_refused(sl_trainer_generate(trainer, &good, NULL), "replies is NULL");
-    assert_refused(sl_trainer_generate(trainer, &bad, &replies), "begin with SL_GENERATION_INIT");
+    assert_refused(sl_trainer_generate(trainer, &bad, &replies), "generation has the size");
     bad = good;
     bad.tokens = NULL;
     assert_refused(sl_trainer_generate(trainer, &bad, &replies), "tokens is NULL");
