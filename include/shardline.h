@@ -237,12 +237,16 @@ typedef struct sl_generation {
     // The same seed gives the same samples, by each prompt's place among all ranks' prompts. With
     // SL_AUTO each call draws anew, from the option "seed", the steps taken, and the calls since.
     int64_t seed;
+
+    // Optional. It receives the names of the file's fields that would change the text and are not
+    // obeyed, such as num_beams, or "". They last as long as the trainer.
+    const char **ignored;
 } sl_generation;
 
 #define SL_GENERATION_INIT                                                                         \
     {                                                                                              \
         sizeof(sl_generation), 0, 0, 0, SL_AUTO, SL_AUTO, SL_AUTO, SL_AUTO, SL_AUTO, SL_AUTO,      \
-            SL_AUTO, 0, SL_AUTO                                                                    \
+            SL_AUTO, 0, SL_AUTO, 0                                                                 \
     }
 
 typedef enum sl_stop {
@@ -263,8 +267,8 @@ typedef struct sl_reply {
 // each of this rank's prompts. They last until the trainer's next call of this, or its end.
 //
 // The first call plans a KV cache within "memory-limit", and reserves it; so does one that needs
-// more. If not even one text fits, it gives SL_BAD_INPUT. Logits that are not finite give SL_FAILED
-// on all ranks, and the trainer remains usable. Other failures are as a step's.
+// more, or far less. If not even one text fits, it gives SL_BAD_INPUT. Logits that are not finite
+// give SL_FAILED on all ranks, and the trainer remains usable. Other failures are as a step's.
 SL_API sl_status sl_trainer_generate(sl_trainer *trainer, const sl_generation *generation,
                                      const sl_reply **replies);
 

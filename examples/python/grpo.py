@@ -28,6 +28,8 @@ parser.add_argument("--updates", type=int, default=1, help="on each step's repli
 parser.add_argument("--lr", type=float, default=2e-5)
 parser.add_argument("--precision")
 arguments = parser.parse_args()
+if arguments.group < 2:
+    parser.error("--group must be at least 2, since replies are compared")
 
 REPLY_TOKENS, LONGEST_ROW, CLIP = 3, 64, 0.2
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
@@ -96,6 +98,8 @@ start = time.monotonic()
 options = {"lr": arguments.lr, "precision": arguments.precision, "seq_len": LONGEST_ROW}
 rows_a_step = arguments.questions * arguments.group
 with shardline.Trainer(arguments.model, batch_size=rows_a_step, dropout=0, **options) as trainer:
+    if arguments.questions % trainer.ranks:
+        parser.error("--questions must be a multiple of the ranks")
     dice = random.Random(trainer.rank)
     report(trainer, f"held-out reward before: {sample(trainer, HELD_OUT)[1].mean():.3f}")
     for step in range(1, arguments.steps + 1):

@@ -39,6 +39,7 @@ class CGeneration(Structure):
         ("end_token_count", c_int64),
         ("end_tokens", c_void_p),
         ("seed", c_int64),
+        ("ignored", POINTER(ctypes.c_char_p)),
     )
 
 
@@ -89,7 +90,8 @@ def to_setting(name: str, value: Any, whole: bool) -> float:
         return AUTO
     kind = numbers.Integral if whole else numbers.Real
     number: Any = value
-    if isinstance(value, bool) or not isinstance(value, kind) or number < 0 or number >= 2**63:
+    limit = 2**63 if whole else 2**128
+    if isinstance(value, bool) or not isinstance(value, kind) or number < 0 or number >= limit:
         wanted = "an integer" if whole else "a finite number"
         raise InputError(f"{name} must be {wanted} that is not negative, or None, not {value!r}")
     return int(number) if whole else float(number)
@@ -105,11 +107,17 @@ class Generation:
         self.tokens = np.concatenate([np.zeros(0, np.int64), *rows])
         self.lengths = np.array([len(row) for row in rows], np.int64)
         ends = [end_tokens] if isinstance(end_tokens, numbers.Integral) else end_tokens
-        if isinstance(ends, set | frozenset):
+        if (
+            isinstance(ends, Iterable)
+            and not isinstance(ends, str | bytes)
+            and not hasattr(ends, "shape")
+        ):
             ends = list(ends)
         self.end_tokens = to_ids([] if ends is None else ends, "end_tokens")
         types = {field[0]: field[1] for field in CGeneration._fields_}
+        self.ignored = ctypes.c_char_p()
         self.struct = CGeneration(
+            ignored=ctypes.pointer(self.ignored),
             size=ctypes.sizeof(CGeneration),
             prompts=len(rows),
             tokens=self.tokens.ctypes.data,

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_char_p, c_double, c_int, c_int64, c_void_p
 from typing import Any, NamedTuple
@@ -247,7 +248,11 @@ class Trainer:
                 self._worker.stranded = self._ranks > 1 and self._is_broken()
                 raise
 
-        return self._worker.call(work)
+        replies = self._worker.call(work)
+        if ignored := generation.ignored.value:
+            problem = f"generation_config.json sets {ignored.decode()}, which Shardline lacks"
+            warnings.warn(f"{problem}; the replies are made without", stacklevel=2)
+        return replies
 
     def parameter_names(self, *, trainable_only: bool = False) -> list[str]:
         """The names that transformers uses, or for an adapter those in PEFT's files."""

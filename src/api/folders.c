@@ -63,7 +63,6 @@ static Status open_checked(const Engine *engine, SavedRun *saved, const char *fo
 
 static Status load(sl_trainer *trainer, const SavedRun *saved, Error *error) {
     trainer->gradient_scale = 0;
-    trainer->replier.draws = 0;
     TRY(engine_resume(&trainer->engine, saved, error));
     trainer->engine.id = manifest_stamp(&saved->checkpoint.manifest).run;
     return remember_stamp(&trainer->engine, error);

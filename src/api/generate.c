@@ -142,15 +142,12 @@ static Status number_prompts(Engine *engine, Request *request, int64_t *counts, 
     return STATUS_OK;
 }
 
-// A checkpoint has the steps, so samples repeat after a resume without any state of their own.
-static uint64_t next_seed(sl_trainer *trainer) {
-    Replier *replier = &trainer->replier;
-    if (replier->steps != trainer->engine.counters.steps)
-        replier->draws = 0;
-    replier->steps = trainer->engine.counters.steps;
+// A checkpoint has both counters, so samples repeat after a resume.
+static uint64_t next_seed(const sl_trainer *trainer) {
+    const Counters *counters = &trainer->engine.counters;
     uint64_t of_step =
-        random_key((uint64_t)trainer->options.seed, RANDOM_SAMPLE, (uint64_t)replier->steps);
-    return random_key(of_step, RANDOM_SAMPLE, (uint64_t)replier->draws);
+        random_key((uint64_t)trainer->options.seed, RANDOM_SAMPLE, (uint64_t)counters->steps);
+    return random_key(of_step, RANDOM_SAMPLE, (uint64_t)counters->draws);
 }
 
 static Status generate(sl_trainer *trainer, const sl_generation *asked, const sl_reply **replies,
@@ -175,7 +172,9 @@ static Status generate(sl_trainer *trainer, const sl_generation *asked, const sl
     if (status == STATUS_OK)
         status = replies_generate(&replier->generator, &trainer->engine, &request, error);
     TRY(trainer_settle_engine(trainer, status, error));
-    replier->draws += draws;
+    trainer->engine.counters.draws += draws;
+    if (generation.ignored)
+        *generation.ignored = replier->defaults.unbuilt;
     for (int64_t i = 0; i < request.count; i++) {
         const Reply *reply = &request.replies[i];
         given[i] = (sl_reply){reply->count, reply->tokens, reply->logprobs, (sl_stop)reply->stop};

@@ -9,8 +9,6 @@ typedef struct {
     SamplingDefaults defaults;
     Generator generator;
     Pool replies; // the latest call's
-    // So many calls have sampled without a seed of their own since the trainer had taken `steps`.
-    int64_t draws, steps;
 } Replier;
 
 // Reads the generation settings of an engine that has started, since its files may go.

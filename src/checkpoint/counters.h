@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     int64_t steps;   // taken, skipped ones included
     int64_t updates; // applied: Adam's t, and the place in a schedule
+    int64_t draws;   // the library's calls since the latest step that sampled without a seed
     LossScaler scaler;
     double first_loss; // 0 until a step has had one
     bool diverged;

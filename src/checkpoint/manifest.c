@@ -104,6 +104,7 @@ static void read_progress(Fields *top, Counters *counters) {
     counters->scaler.clean_steps = read_count(&fields, "clean_steps", 0);
     counters->scaler.hopeless_steps = read_count(&fields, "hopeless_steps", 0);
     top->status = fields.status;
+    counters->draws = field_integer(top, "draws", 0, 0, MAX_COUNT);
     counters->first_loss = field_real(top, "first_loss", 0, 0, DBL_MAX);
     counters->diverged = field_flag(top, "diverged", false);
 }
@@ -298,7 +299,8 @@ static json_t *manifest_to_json(const Manifest *manifest) {
     // clang-format on
     if (root && json_array_size(json_object_get(root, NESTED_FIELD)) == 0)
         json_object_del(root, NESTED_FIELD);
-    return root;
+    int64_t draws = manifest->counters.draws;
+    return draws > 0 ? json_with_member(root, "draws", json_integer(draws)) : root;
 }
 
 // A checkpoint that cannot be opened must not take the place of one that can.

@@ -114,7 +114,7 @@ static Status converse(Generation *generation, Messages *messages, Output *outpu
     const Engine *engine = generation->engine;
     const World *world = engine->world;
     if (world->size > 1)
-        messages_reach_terminal();
+        messages_reach_terminal(messages);
     for (;;) {
         const char *message = NULL;
         activity_set(world->activity, "waiting for a message");

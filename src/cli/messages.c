@@ -9,6 +9,7 @@
 #include <inttypes.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -19,9 +20,24 @@ enum { READ_SIZE = 64 * KIB, LINE_LIMIT = 8 * MIB, POLL_MILLISECONDS = 20 };
 
 // The ranks are outside the foreground process group, where reading their controlling terminal
 // would stop them. The command still gets the terminal's signals, and passes them on.
-void messages_reach_terminal(void) {
+void messages_reach_terminal(Messages *messages) {
     if (isatty(STDIN_FILENO) && getsid(0) != getpid() && tcgetpgrp(STDIN_FILENO) != getpgrp())
-        ioctl(STDIN_FILENO, TIOCNOTTY);
+        messages->detached = ioctl(STDIN_FILENO, TIOCNOTTY) == 0;
+}
+
+// What is typed then belongs to the shell. A rank that has left the terminal can no longer ask it.
+static bool command_is_in_background(void) {
+    char path[32], status[512];
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)getppid());
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    status[fread(status, 1, sizeof status - 1, file)] = '\0';
+    fclose(file);
+    const char *field = strrchr(status, ')');
+    for (int skipped = 0; field && skipped < 6; skipped++) // to the terminal's foreground group
+        field = strchr(field + 1, ' ');
+    return field && strtol(field, NULL, 10) != getpgid(getppid());
 }
 
 // A last line without a line break gets one.
@@ -32,6 +48,10 @@ static Status read_more(Messages *messages, Error *error) {
     while (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, POLL_MILLISECONDS) == 0)
         pulse_beat();
     pulse_beat();
+    if (messages->detached && command_is_in_background()) {
+        pulse_sleep(POLL_MILLISECONDS / 1e3);
+        return STATUS_OK;
+    }
     ssize_t size = read(STDIN_FILENO, pending->items + pending->count, READ_SIZE);
     if (size < 0 && errno != EINTR && errno != EAGAIN)
         return FAIL_ERRNO(error, STATUS_BAD_INPUT, "cannot read a message from standard input");

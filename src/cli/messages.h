@@ -11,10 +11,11 @@ typedef struct {
     int32_t taken;
     int64_t line;
     bool ended;
+    bool detached; // from the controlling terminal
 } Messages;
 
 // Lets a rank that this program has started read the command's terminal.
-void messages_reach_terminal(void);
+void messages_reach_terminal(Messages *messages);
 
 // Waits for the next line that is not blank, for however long. The message is UTF-8, and lasts
 // until the next call. It is NULL at the end of the input.

@@ -70,6 +70,8 @@ struct Device {
     // The memory is zeroed and aligned, and the device owns it.
     Status (*allocate)(Device *device, int64_t bytes, void **memory, Error *error);
     void (*release)(Device *device, void *memory); // of `allocate`, early; no work may be queued
+    // Says that most of these bytes may never be touched. It is NULL where that saves nothing.
+    void (*expect_sparse)(void *memory, int64_t bytes);
 
     // Makes events 0 to count - 1. An event may be recorded again and again; a wait is for the
     // latest record queued before it.

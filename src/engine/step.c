@@ -71,6 +71,7 @@ Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rat
                            rows->weighted);
     }
     counters->steps++;
+    counters->draws = 0;
     counters->updates += !outcome->skipped;
     return STATUS_OK;
 }

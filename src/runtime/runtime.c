@@ -22,6 +22,16 @@ static void poison(Runtime *runtime, int64_t begin) {
                         plan_own_arena_bytes(setup->plan) - own);
 }
 
+// Most texts end long before their room in a large KV cache does.
+static void spare_caches(const Runtime *runtime) {
+    const Plan *plan = runtime->setup.plan;
+    const Device *device = runtime->setup.device;
+    const Tensor *tensors = plan->programs[PROGRAM_PREDICT].graph->tensors.items;
+    for (int32_t i = 0; device->expect_sparse && i < plan->model.tensors.count; i++)
+        if (tensors[i].role == TENSOR_STATE && plan->ports[i].bytes > 16 * MIB)
+            device->expect_sparse(runtime_address(runtime, plan->ports[i]), plan->ports[i].bytes);
+}
+
 static Status reserve(Runtime *runtime, Error *error) {
     const RuntimeSetup *setup = &runtime->setup;
     const Plan *plan = setup->plan;
@@ -29,6 +39,7 @@ static Status reserve(Runtime *runtime, Error *error) {
     TRY(setup->device->allocate(setup->device, plan_own_arena_bytes(plan), &arena, error));
     runtime->arena = arena;
     runtime->lender_uses = NONE;
+    spare_caches(runtime);
     if (setup->lender)
         runtime->offload = setup->lender->offload;
     else

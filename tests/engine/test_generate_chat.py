@@ -3,7 +3,9 @@
 import json
 import os
 import pty
+import re
 import select
+import shlex
 import shutil
 import signal
 import subprocess
@@ -135,6 +137,19 @@ def test_so_does_one_that_outgrows_memory(model, tmp_path):
     assert "--memory-limit" in told
 
 
+def test_a_reply_begins_without_room_for_all_that_it_might_say(model, tmp_path):
+    """The limit is the least with which the command starts, which leaves room for 1,024 tokens."""
+    shape = json.loads((model / "config.json").read_text())
+    shape |= {"max_position_embeddings": 4096, "num_hidden_layers": 16, "head_dim": 64}
+    copy = shutil.copytree(model, tmp_path / "model")
+    (copy / "config.json").write_text(json.dumps(shape))
+    edit_json(copy / "generation_config.json", eos_token_id=list(range(shape["vocab_size"])))
+    options = {"from_scratch": True, "offload": "none", "max_new_tokens": None}
+    refusal = chat(copy, b"", status=2, memory_limit="1MiB", **options)[1]
+    least = re.search(r"--memory-limit (\d+\w+)", refusal)[1]
+    assert len(chat(copy, "猫".encode() * 200 + b"\n", memory_limit=least, **options)[0]) == 1
+
+
 def test_what_cannot_be_heard_is_refused(model, tmp_path):
     replies, told = chat(model, b"fine\n\nnot \xff\nfine\n", status=2)
     assert len(replies) == 1
@@ -181,6 +196,26 @@ def test_a_terminal_waits_for_its_user(model, ranks, key, status):
         assert b"Stopped after 2 tokens" in terminal.read_to_prompt()
         terminal.type(key)
         assert terminal.process.wait(TIMEOUT_SECONDS) == status
+    finally:
+        terminal.process.kill()
+        os.close(terminal.descriptor)
+
+
+def test_a_chat_in_the_background_leaves_the_terminal_to_the_shell(model, tmp_path):
+    chatting = shlex.join(map(str, command(model, ranks=2, max_new_tokens=2)))
+    waiting = f"until [ -e {shlex.quote(str(tmp_path / 'typed'))} ]; do sleep 0.05; done"
+    script = f'{chatting} & {waiting}; read line; printf "shell: $line\\n> "; fg >/dev/null'
+    terminal = Terminal(["bash", "-mc", script])
+    try:
+        terminal.read_to_prompt()
+        terminal.type(b"ls\n")
+        time.sleep(0.5)
+        (tmp_path / "typed").touch()
+        assert b"shell: ls" in terminal.read_to_prompt()
+        terminal.type(b"Hello\n")
+        assert b"Stopped after 2 tokens" in terminal.read_to_prompt()
+        terminal.type(b"\x04")
+        assert terminal.process.wait(TIMEOUT_SECONDS) == 0
     finally:
         terminal.process.kill()
         os.close(terminal.descriptor)

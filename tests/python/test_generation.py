@@ -1,9 +1,11 @@
 """Trainer.generate against transformers, in every layout, and beside training."""
 
 import json
+import os
 import pickle
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,7 +124,36 @@ def test_samples_differ_but_a_script_repeats_and_resumes(model_folder, tmp_path)
         assert sample(trainer) != first[:3]
     with shardline.Trainer(model_folder(), **SHAPE) as trainer:
         trainer.resume(tmp_path / "saved")
-        assert sample(trainer) + sample(trainer) == first[6:]
+        assert sample(trainer) == first[6:9]
+        trainer.save(tmp_path / "between")
+    with shardline.Trainer(model_folder(), **SHAPE) as trainer:
+        trainer.resume(tmp_path / "between")
+        assert sample(trainer) == first[9:]
+
+
+def test_fields_that_are_not_obeyed_give_a_warning(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
+    edit_json(folder / "generation_config.json", num_beams=4)
+    with shardline.Trainer(folder, **SHAPE) as trainer, pytest.warns(match="sets num_beams"):
+        trainer.generate(PROMPTS, 2, end_tokens={3: None}.keys(), temperature=3e38)
+
+
+def test_a_large_cache_takes_only_the_memory_that_is_used_and_is_given_back(model_folder):
+    """Its 64 texts of 40,000 tokens have 625 MiB of keys and values."""
+
+    def sizes():
+        pages = Path("/proc/self/statm").read_text().split()[:2]
+        return np.array(pages, int) * os.sysconf("SC_PAGESIZE") / 2**20
+
+    folder = model_folder("llama", max_position_embeddings=40001)
+    with shardline.Trainer(folder, **SHAPE) as trainer:
+        trainer.generate(PROMPTS, 2)
+        before = sizes()
+        trainer.generate([[5]] * 64, 40000, end_tokens=range(301))
+        mapped, resident = sizes() - before
+        assert mapped > 600 and resident < 200
+        trainer.generate([[5]], 40000, end_tokens=range(301))
+        assert (sizes() - before)[0] < 200
 
 
 # Each case trains twice, and generates around each step of the second time.

@@ -76,7 +76,7 @@ int main(int count, const char **arguments) {
             ignored[ignored_count++] = *at + strlen("ignore=");
     RecordRules rules = {
         .fields = {find_setting(settings, "text="), find_setting(settings, "prompt="),
-                   find_setting(settings, "completion=")},
+                   find_setting(settings, "completion="), NULL},
         .ignored = {ignored, .count = ignored_count},
         .templated = find_setting(settings, "templated"),
         .skips_bad = find_setting(settings, "skip"),

@@ -12,6 +12,7 @@
 #include <omp.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -71,6 +72,12 @@ static Status cpu_allocate(Device *device, int64_t bytes, void **memory, Error *
     cpu->mappings = mapping;
     *memory = mapped;
     return STATUS_OK;
+}
+
+// A huge page would become resident whole, for the first bytes that are written in it.
+static void cpu_expect_sparse(void *memory, int64_t bytes) {
+    uintptr_t skipped = (uintptr_t)memory % (uintptr_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)memory - skipped, (size_t)bytes + skipped, MADV_NOHUGEPAGE);
 }
 
 static Status cpu_create_events(Device *device, int32_t count, Error *error) {
@@ -260,6 +267,7 @@ Status cpu_device_create(int32_t threads, Device **device, Error *error) {
     cpu->device = (Device){.destroy = cpu_destroy,
                            .allocate = cpu_allocate,
                            .release = cpu_release,
+                           .expect_sparse = cpu_expect_sparse,
                            .create_events = cpu_create_events,
                            .record = cpu_record,
                            .wait = cpu_wait,

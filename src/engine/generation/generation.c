@@ -134,15 +134,20 @@ static int64_t positions_for(const Generation *generation, int64_t new_tokens) {
     return size_max(size_min(generation->ids.count + new_tokens, most) - 1, 1);
 }
 
-// A limit in generation_config.json may be vast, so the KV cache then grows with the reply.
+// A limit that the user did not give may be far beyond the reply, so the KV cache then grows with
+// the reply, in smaller steps where memory is short.
 static Status make_room(Generation *generation, Error *error) {
     Engine *engine = generation->engine;
+    bool grows = engine->options->max_new_tokens == AUTO;
     int64_t made = generation->ids.count - generation->prompt_length;
     int64_t left = generation->sampling.max_new_tokens - made;
-    if (engine->options->max_new_tokens == AUTO)
-        left = size_min(left, CHAT_NEW_TOKENS);
-    Status status = generator_reserve(&generation->generator, engine, 1,
-                                      positions_for(generation, left), error);
+    left = grows ? size_min(left, CHAT_NEW_TOKENS) : left;
+    Status status = STATUS_OK;
+    do {
+        status = generator_reserve(&generation->generator, engine, 1,
+                                   positions_for(generation, left), error);
+        left /= 4;
+    } while (status == STATUS_BAD_INPUT && grows && left > 0);
     if (status == STATUS_BAD_INPUT && generation->turn > 0)
         error_prefix(error, "the conversation has grown too long");
     return status;

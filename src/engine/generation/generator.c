@@ -9,6 +9,13 @@
 // Beyond these counts of sequences, a token costs no less, and they only take memory.
 enum { MOST_CPU_SEQUENCES = 64, MOST_GPU_SEQUENCES = 256, LEAST_CHUNK = 16 };
 
+// A KV cache of more tokens than this is not kept, or grown, far beyond what a call needs.
+enum { SMALL_CACHE = 16384, MOST_EXCESS = 4 };
+
+static bool is_excessive(int64_t tokens, int64_t needed) {
+    return tokens > SMALL_CACHE && tokens > MOST_EXCESS * needed;
+}
+
 static bool on_gpu(const Engine *engine) {
     return engine->hardware.device == DEVICE_CUDA;
 }
@@ -94,7 +101,8 @@ static Status fit(Fitting *fitting, const Generator *old, int64_t sequences, int
         int64_t roomy = positions <= old->positions ? old->positions : positions + positions / 2;
         options.sequences = (int32_t)size_max(sequences, old->count);
         options.positions = (int32_t)size_min(roomy, engine->model.facts.max_positions);
-        TRY(try_plan(fitting, options, &fits));
+        if (!is_excessive((int64_t)options.sequences * options.positions, sequences * positions))
+            TRY(try_plan(fitting, options, &fits));
     }
     options.sequences = (int32_t)sequences;
     options.positions = (int32_t)positions;
@@ -160,8 +168,10 @@ Status generator_reserve(Generator *generator, Engine *engine, int64_t sequences
                        !generator->runtime || runtime_is_stale(generator->runtime)};
     TRY(engine_alone(
         engine, world_combine(engine->world, COMBINE_MAX, needs, COUNT_OF(needs), error), error));
-    bool serves = (needs[0] <= generator->count && needs[1] <= generator->positions) ||
-                  memcmp(needs, generator->asked, sizeof generator->asked) == 0;
+    bool suits =
+        needs[0] <= generator->count && needs[1] <= generator->positions &&
+        !is_excessive((int64_t)generator->count * generator->positions, needs[0] * needs[1]);
+    bool serves = suits || memcmp(needs, generator->asked, sizeof generator->asked) == 0;
     if (!serves)
         TRY(plan_anew(generator, engine, needs, error));
     else if (!needs[2])

@@ -138,7 +138,8 @@ Status sampling_settle(Sampling *sampling, SamplingDefaults *defaults, int64_t n
     }
     const Sampling given = *sampling, stored = defaults->stored;
     bool unlimited = given.max_new_tokens == AUTO && stored.max_new_tokens == AUTO;
-    note_unbuilt(defaults, unlimited ? new_tokens : AUTO, progress);
+    if (progress)
+        note_unbuilt(defaults, unlimited ? new_tokens : AUTO, progress);
     bool filters = given.top_k != AUTO || given.top_p != AUTO || given.min_p != AUTO;
     double usual = first_set(AUTO, stored.temperature, 1);
     double temperature = filters ? (usual > 0 ? usual : 1) : defaults->samples ? usual : 0;

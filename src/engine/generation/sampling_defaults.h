@@ -24,6 +24,7 @@ void sampling_defaults_close(SamplingDefaults *defaults);
 
 // Fills in each AUTO field; `new_tokens` is the limit if the file has none. A top_k, top_p or min_p
 // that is given makes it sample, unless the temperature is 0. The end tokens are then borrowed from
-// `defaults`. The first call notes what is not obeyed. The caller checks its own values' ranges.
+// `defaults`. The first call with a `progress` notes what is not obeyed. The caller checks its own
+// values' ranges.
 Status sampling_settle(Sampling *sampling, SamplingDefaults *defaults, int64_t new_tokens,
                        const Progress *progress, Error *error);

@@ -10,8 +10,8 @@ typedef struct {
     Memory memory;
     Pool pool;
     Error *error;
-    int64_t
-        read_only[SPACE_COUNT]; // in a guest, so many bytes of each space are its lender's state
+    // In a guest, so many bytes of each space are its lender's state.
+    int64_t read_only[SPACE_COUNT];
 
     // These come from the graph. A gradient's terms are numbered in the order of the ops that make
     // them.

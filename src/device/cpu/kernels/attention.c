@@ -14,9 +14,9 @@ enum { DIAGONAL_KEYS = MOST_LANES };
 typedef struct {
     const OpLaunch *launch;
     const AttentionOperands *operands;
-    int64_t index; // among the query heads
-    int64_t first_token,
-        length;                // the token of position 0, if only in the cache; the last one's end
+    int64_t index;             // among the query heads
+    int64_t first_token;       // that of position 0, even if that is only in the cache
+    int64_t length;            // the last position's end
     Matrix stored[PART_COUNT]; // its keys and values, with a row for each position
     int64_t size, stride;      // head_size, and the floats from one row of it to the next
     int64_t window;            // never 0
