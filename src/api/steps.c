@@ -3,6 +3,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <string.h>
 #include <xxhash.h>
 
 typedef struct {
@@ -137,8 +138,8 @@ static Status give_logprobs(sl_trainer *trainer, const sl_batch *batch, Status v
         verdict = check_logprobs(trainer, batch, owner, logprobs, error);
     bool dropout = batch->dropout != 0;
     TRY(trainer_meet(trainer, ACTION_LOGPROBS, verdict, &dropout, sizeof dropout, call));
-    for (int64_t at = 0; at < batch->rows * batch->length; at++)
-        (*logprobs)[at] = 0;
+    if (*logprobs) // which a rank without rows need not give
+        memset(*logprobs, 0, (size_t)(batch->rows * batch->length) * sizeof(float));
     trainer->feeder.logprobs = *logprobs;
     MicroBatches rows;
     Status status = feeder_divide(&trainer->feeder, &rows, error);
@@ -168,7 +169,7 @@ sl_status sl_trainer_step_with_loss(sl_trainer *trainer, const sl_batch *batch,
     own.dropout = 1;
     sl_status status =
         call_end(&call, give_logprobs(trainer, &own, verdict, &pool, &logprobs, &call));
-    if (status == SL_OK && function) {
+    if (status == SL_OK && function && logprobs) {
         double term = 0;
         float *weights = logprobs + own.rows * own.length;
         int code = function(context, logprobs, &term, weights);

@@ -4,6 +4,7 @@
 #include "base/pulse.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "cli/launch/local.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -27,8 +28,9 @@ void messages_reach_terminal(Messages *messages) {
 
 // What is typed then belongs to the shell. A rank that has left the terminal can no longer ask it.
 static bool command_is_in_background(void) {
+    pid_t command = local_rank_parent();
     char path[32], status[512];
-    snprintf(path, sizeof path, "/proc/%d/stat", (int)getppid());
+    snprintf(path, sizeof path, "/proc/%d/stat", (int)command);
     FILE *file = fopen(path, "re");
     if (!file)
         return false;
@@ -37,7 +39,8 @@ static bool command_is_in_background(void) {
     const char *field = strrchr(status, ')');
     for (int skipped = 0; field && skipped < 6; skipped++) // to the terminal's foreground group
         field = strchr(field + 1, ' ');
-    return field && strtol(field, NULL, 10) != getpgid(getppid());
+    long foreground = field ? strtol(field, NULL, 10) : 0; // -1 once the terminal has hung up
+    return foreground > 0 && foreground != getpgid(command);
 }
 
 // A last line without a line break gets one.

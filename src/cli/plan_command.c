@@ -30,7 +30,7 @@ static Status show(Query *query, const Options *chosen, Error *error) {
     if (chosen->json)
         return result_print_json(plan_to_json(engine, chosen), error);
     plan_text_table(engine, chosen->steps);
-    bool on_gpu = engine->hardware.device == DEVICE_CUDA;
+    bool on_gpu = engine_on_gpu(engine);
     if (engine->planning.exceeds_limit)
         printf("\nEven this lean plan exceeds a rank's part of %s, %s.\nGive --memory-limit to "
                "plan for other machines%s.\n",

@@ -77,7 +77,7 @@ void plan_text_saves(const Engine *engine) {
         printf("Saves    while training goes on, from a copy of %s; a rank then takes %s%s\n",
                text_bytes(planning->copy_bytes).text,
                text_bytes(engine_host_memory_bytes(engine)).text,
-               engine->hardware.device == DEVICE_CUDA ? " of host memory" : "");
+               engine_on_gpu(engine) ? " of host memory" : "");
     if (planning->unfit_copy_bytes > 0)
         printf("Saves    hold training up, as there is no room for a copy of %s a rank\n",
                text_bytes(planning->unfit_copy_bytes).text);
@@ -123,7 +123,7 @@ static void print_work(const Planning *planning) {
 }
 
 static void print_host_memory(const Engine *engine) {
-    bool on_gpu = engine->hardware.device == DEVICE_CUDA;
+    bool on_gpu = engine_on_gpu(engine);
     int64_t all = engine->options->ranks;
     int64_t ranks = on_gpu ? size_min(all, USUAL_HOST_GPUS) : all;
     if (!on_gpu && ranks == 1)

@@ -78,6 +78,10 @@ struct Engine {
     bool stranded; // this rank failed while the others may be waiting for it: end the whole job
 };
 
+static inline bool engine_on_gpu(const Engine *engine) {
+    return engine->hardware.device == DEVICE_CUDA;
+}
+
 // Checks the options, chooses the device, and builds the graph. `stand_in` may be NULL. To evaluate
 // or generate, --model may be a checkpoint. Call engine_close whatever the status.
 Status engine_open(Engine *engine, const StandIn *stand_in, Error *error);

@@ -10,10 +10,6 @@
 #include <math.h>
 #include <stdio.h>
 
-static bool on_gpu(const Engine *engine) {
-    return engine->hardware.device == DEVICE_CUDA;
-}
-
 static int64_t given_or(int64_t option, int64_t otherwise) {
     return option == AUTO ? otherwise : option;
 }
@@ -36,7 +32,8 @@ static Status divide_machine(Engine *engine, Error *error) {
     Planning *planning = &engine->planning;
     planning->threads = given_or(engine->options->threads, parts[0]);
     planning->host_memory = parts[1];
-    planning->memory_limit = given_or(engine->options->memory_limit, parts[on_gpu(engine) ? 2 : 1]);
+    planning->memory_limit =
+        given_or(engine->options->memory_limit, parts[engine_on_gpu(engine) ? 2 : 1]);
     return STATUS_OK;
 }
 
@@ -44,7 +41,7 @@ static Status name_offload_folder(const Engine *engine, char out[PATH_MAX], Erro
     const Options *options = engine->options;
     if (options->offload_dir)
         return path_copy(out, options->offload_dir, error);
-    if (on_gpu(engine))
+    if (engine_on_gpu(engine))
         return STATUS_OK;
     if (options->out || engine->purpose == PURPOSE_PLAN)
         return path_join(out, options->out ? options->out : ".", "offload", error);
@@ -66,7 +63,7 @@ static void describe_recomputation(const Options *options, const Graph *graph, P
 
 // So many tokens keep the matmuls at their full speed.
 int32_t engine_chunk_tokens(const Engine *engine) {
-    return on_gpu(engine) ? 2048 : 512;
+    return engine_on_gpu(engine) ? 2048 : 512;
 }
 
 static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, Error *error) {
@@ -90,7 +87,8 @@ static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, 
         .ranks = (int32_t)options->ranks,
         .shard_group = (int32_t)given_or(options->shard_group, options->ranks),
         .sharding = (Sharding)options->sharding,
-        .precision = (DataType)given_or(options->precision, on_gpu(engine) ? TYPE_BF16 : TYPE_FP32),
+        .precision =
+            (DataType)given_or(options->precision, engine_on_gpu(engine) ? TYPE_BF16 : TYPE_FP32),
         .reduce_precision = (DataType)options->reduce_precision,
         .optimizer = (Optimizer)options->optimizer,
         .micro_batch = (int32_t)size_min(options->micro_batch, rank_rows),
@@ -121,7 +119,7 @@ static Status search(Planning *planning, const Engine *engine, const PlanOptions
     const Graph *graph = &engine->model.graph;
     Target target = hardware_target(&engine->hardware, (int32_t)planning->threads);
     bool limited = engine->options->memory_limit != AUTO;
-    bool may_offload = limited || on_gpu(engine);
+    bool may_offload = limited || engine_on_gpu(engine);
     Status status = plan_search(graph, asked, &target, planning->memory_limit, may_offload,
                                 &planning->plan, error);
     if (status != STATUS_BAD_INPUT || limited || engine->purpose != PURPOSE_PLAN)
@@ -214,17 +212,18 @@ Status engine_plan(Engine *engine, int64_t length, Error *error) {
         status = describe(engine, length, &asked, error);
     TRY(world_agree(world, status, error));
 
-    int64_t in_memory = (on_gpu(engine) && !engine->options->offload_dir) ||
+    int64_t in_memory = (engine_on_gpu(engine) && !engine->options->offload_dir) ||
                         disk_holding(planning->offload_folder).in_memory;
     TRY(world_combine(world, COMBINE_MAX, &in_memory, 1, error));
-    asked.offload_takes_memory = in_memory && !on_gpu(engine);
+    asked.offload_takes_memory = in_memory && !engine_on_gpu(engine);
     int64_t rooms[ROOM_COUNT];
     TRY(measure_disk(engine, rooms, error));
 
     status = search(planning, engine, &asked, error);
     if (status == STATUS_OK && *planning->offload_folder)
         status = fit_disk(engine, asked, rooms, error);
-    if (status == STATUS_OK && in_memory && on_gpu(engine) && engine->purpose != PURPOSE_PLAN)
+    if (status == STATUS_OK && in_memory && engine_on_gpu(engine) &&
+        engine->purpose != PURPOSE_PLAN)
         status = fit_host_memory(engine, asked, error);
     TRY(world_agree(world, status, error));
     snprintf(planning->recomputed_blocks, sizeof planning->recomputed_blocks, "%d",
@@ -234,7 +233,7 @@ Status engine_plan(Engine *engine, int64_t length, Error *error) {
 
 int64_t engine_memory_bytes(const Engine *engine) {
     const Planning *planning = &engine->planning;
-    return planning->plan.totals.memory_bytes + (on_gpu(engine) ? 0 : planning->copy_bytes);
+    return planning->plan.totals.memory_bytes + (engine_on_gpu(engine) ? 0 : planning->copy_bytes);
 }
 
 int64_t engine_host_memory_bytes(const Engine *engine) {
@@ -249,7 +248,7 @@ int64_t engine_host_memory_bytes(const Engine *engine) {
 void engine_plan_copy(Engine *engine) {
     Planning *planning = &engine->planning;
     int64_t bytes = state_copy_bytes(&planning->plan);
-    bool limited = !on_gpu(engine) && engine->options->memory_limit != AUTO;
+    bool limited = !engine_on_gpu(engine) && engine->options->memory_limit != AUTO;
     int64_t room = limited ? planning->memory_limit : planning->host_memory / 4 * 3;
     if (limited && engine->purpose != PURPOSE_PLAN)
         room = size_min(room, planning->host_memory);

@@ -296,7 +296,7 @@ def refusal(work):
 trainer = make()
 odd = trainer.rank == 1
 said = refusal(lambda: trainer.step([[1], [2, 3]] if odd else ids))
-assert ("one length" if odd else "rank 1: its batch or lr was refused") in said, said
+assert ("one length" if odd else "rank 1: its batch, lr or loss was refused") in said, said
 assert "rank 1" in refusal(lambda: trainer.evaluate([[1, 999]] if odd else ids))
 assert refusal(lambda: trainer.parameter(None if odd else norm))
 assert refusal(lambda: trainer.save(None if odd else sys.argv[2]))

@@ -131,6 +131,12 @@ void local_rank_report_joined(void) {
     tell_parent(JOINED);
 }
 
+pid_t local_rank_parent(void) {
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    return getsockopt(to_parent, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
+}
+
 void local_rank_report_exit(int exit_status) {
     tell_parent((uint8_t)exit_status);
 }

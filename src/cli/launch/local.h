@@ -8,6 +8,7 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 // In the parent. Exits as the ranks did, and returns only with a failure they could not report.
 Status local_job_run(int32_t ranks, char *program, char **arguments, Error *error);
@@ -19,6 +20,7 @@ bool local_rank_is_unattached(void);
 // Otherwise it is a memfd for a WatchdogNote, which the parent reads if the rank ends early.
 Status local_rank_attach(int *note, Error *error);
 void local_rank_report_joined(void);
+pid_t local_rank_parent(void); // 0 if there is none
 
 // Once a rank has ended with any status but 0, the parent kills the rest. Safe in a signal handler.
 void local_rank_report_exit(int exit_status);

@@ -105,11 +105,11 @@ static void run_targets(CudaContext *context, const OpLaunch *launch) {
 }
 
 // A chunk's capacity is a multiple of the step or all the tokens, so the rounded rows fit in it.
-void cuda_head_loss(CudaContext *context, const OpLaunch *given) {
-    const OpLaunch moved = head_launch(given), *launch = &moved;
-    int64_t tokens = token_count(launch), targets = next_targets(launch, tokens, &(Range){0});
+void cuda_head_loss(CudaContext *context, const OpLaunch *launch) {
+    const OpLaunch head = head_launch(launch);
+    int64_t tokens = token_count(&head), targets = next_targets(&head, tokens, &(Range){0});
     if (rows_for(targets) < tokens)
-        run_targets(context, launch);
+        run_targets(context, &head);
     else
-        run_all_tokens(context, launch);
+        run_all_tokens(context, &head);
 }

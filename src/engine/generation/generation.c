@@ -202,12 +202,8 @@ static Decision decide(const Generation *generation) {
                                     (int32_t)engine->model.facts.vocabulary, generation->ids, key,
                                     generation->scratch)
                         .token;
-    if (sampling_ends(sampling, token))
-        return (Decision){token, STOP_END_TOKEN};
-    if (made + 1 == sampling->max_new_tokens)
-        return (Decision){token, STOP_TOKEN_LIMIT};
-    bool full = generation->ids.count + 1 == engine->model.facts.max_positions;
-    return (Decision){token, full ? STOP_MODEL_LENGTH : STOP_NOT_YET};
+    int64_t room = engine->model.facts.max_positions - generation->prompt_length;
+    return (Decision){token, sampling_stop(sampling, token, made + 1, room)};
 }
 
 Status generation_advance(Generation *generation, Error *error) {

@@ -16,10 +16,6 @@ static bool is_excessive(int64_t tokens, int64_t needed) {
     return tokens > SMALL_CACHE && tokens > MOST_EXCESS * needed;
 }
 
-static bool on_gpu(const Engine *engine) {
-    return engine->hardware.device == DEVICE_CUDA;
-}
-
 // A search for the best plan that fits.
 typedef struct {
     const Engine *engine;
@@ -34,7 +30,7 @@ static int64_t spare_bytes(const Engine *engine) {
 
 // The host copies the logits, and its threads sample from them. One row is part of the overhead.
 static int64_t added_bytes(const Engine *engine, const Plan *plan) {
-    int64_t rows = on_gpu(engine) ? 0 : plan->options.sequences - 1;
+    int64_t rows = engine_on_gpu(engine) ? 0 : plan->options.sequences - 1;
     int32_t vocabulary = (int32_t)engine->model.facts.vocabulary;
     return plan_guest_bytes(plan) + rows * vocabulary * (int64_t)sizeof(float) +
            size_min(rows, engine->planning.threads - 1) * sampling_scratch_bytes(vocabulary);
@@ -163,7 +159,7 @@ static Status plan_anew(Generator *generator, Engine *engine, const int64_t aske
 Status generator_reserve(Generator *generator, Engine *engine, int64_t sequences, int64_t positions,
                          Error *error) {
     activity_set(engine->world->activity, "planning generation");
-    int64_t most = on_gpu(engine) ? MOST_GPU_SEQUENCES : MOST_CPU_SEQUENCES;
+    int64_t most = engine_on_gpu(engine) ? MOST_GPU_SEQUENCES : MOST_CPU_SEQUENCES;
     int64_t needs[] = {size_min(size_max(sequences, 1), most), size_max(positions, 1),
                        !generator->runtime || runtime_is_stale(generator->runtime)};
     TRY(engine_alone(

@@ -5,8 +5,6 @@
 
 #include "engine/engine.h"
 
-typedef enum { STOP_NOT_YET, STOP_END_TOKEN, STOP_TOKEN_LIMIT, STOP_MODEL_LENGTH } StopReason;
-
 // One text's place in the cache. Callers only read it.
 typedef struct {
     Ids ids;

@@ -54,10 +54,7 @@ static void take_token(Replying *replying, int32_t sequence) {
     reply->tokens[reply->count] = sample.token;
     reply->logprobs[reply->count++] = sample.logprob;
     int64_t room = reply_room(replying->generator->engine, sampling, reply->prompt.count);
-    reply->stop = sampling_ends(sampling, sample.token)      ? STOP_END_TOKEN
-                  : reply->count == sampling->max_new_tokens ? STOP_TOKEN_LIMIT
-                  : reply->count == room                     ? STOP_MODEL_LENGTH
-                                                             : STOP_NOT_YET;
+    reply->stop = sampling_stop(sampling, sample.token, reply->count, room);
     if (reply->stop || replying->failed)
         begin_next(replying, sequence);
     else

@@ -28,11 +28,13 @@ int64_t sampling_scratch_bytes(int32_t vocabulary) {
     return 3 * ((int64_t)vocabulary + LANES) * (int64_t)sizeof(float);
 }
 
-bool sampling_ends(const Sampling *sampling, int32_t token) {
+StopReason sampling_stop(const Sampling *sampling, int32_t token, int64_t count, int64_t room) {
     for (int32_t i = 0; i < sampling->end_tokens.count; i++)
         if (sampling->end_tokens.items[i] == token)
-            return true;
-    return false;
+            return STOP_END_TOKEN;
+    if (count == sampling->max_new_tokens)
+        return STOP_TOKEN_LIMIT;
+    return count == room ? STOP_MODEL_LENGTH : STOP_NOT_YET;
 }
 
 // Lanes beyond the end hold `rest`.

@@ -38,4 +38,7 @@ int64_t sampling_scratch_bytes(int32_t vocabulary);
 Sample sampling_choose(const Sampling *sampling, const float *logits, int32_t vocabulary,
                        Ids earlier, SampleKey key, void *scratch);
 
-bool sampling_ends(const Sampling *sampling, int32_t token); // says whether it is an end token
+typedef enum { STOP_NOT_YET, STOP_END_TOKEN, STOP_TOKEN_LIMIT, STOP_MODEL_LENGTH } StopReason;
+
+// Says whether a reply ends with `token`, its `count`th, when the model has `room` for so many.
+StopReason sampling_stop(const Sampling *sampling, int32_t token, int64_t count, int64_t room);
