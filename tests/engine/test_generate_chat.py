@@ -219,3 +219,18 @@ def test_a_chat_in_the_background_leaves_the_terminal_to_the_shell(model, tmp_pa
     finally:
         terminal.process.kill()
         os.close(terminal.descriptor)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_reader_that_leaves_ends_the_chat_quietly(model, ranks):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as output:
+        done = subprocess.run(
+            command(model, ranks=ranks),
+            input=b"Hello\n",
+            stdout=output,
+            stderr=subprocess.PIPE,
+            timeout=TIMEOUT_SECONDS,
+        )
+    assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")

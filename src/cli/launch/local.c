@@ -353,6 +353,8 @@ static Status conclude(const Job *job, int32_t joined, Error *error) {
         end_by_signal(code % 128, started);
     if (started && ours)
         exit(code);
+    if (started && code % 128 == SIGPIPE) // our output's reader has gone, as `head` does
+        end_by_signal(SIGPIPE, started);
 
     if (!started && code % 128 == SIGBUS) // MPICH can keep its files nowhere else
         return FAIL(error, STATUS_FAILED,
