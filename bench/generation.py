@@ -31,7 +31,8 @@ Figures = dict[str, float]
 PROMPT, NEW_TOKENS = 32, 128
 CASES = {"1 prompt": [PROMPT], "16 prompts": list(range(PROMPT - 15, PROMPT + 17, 2))}  # lengths
 GGUF_TYPES = {"fp32": ["F32"], "bf16": ["BF16", "F16"]}
-LATE, LATE_TOKENS = 1000, 40  # the time of the 1,000th token is the mean of so many around it
+EARLY, LATE, AROUND = 10, 1000, 9  # a token's time is the median of those AROUND it
+COUNTING = "1, 2, 3, 4, 5, 6, 7, 8,"  # a prompt that a model continues without end
 
 
 def draw(lengths: list[int]) -> Prompts:
@@ -64,16 +65,30 @@ def time_shardline(arguments: argparse.Namespace) -> Figures:
             return trainer.generate(prompts, count, temperature=0, end_tokens=[])
 
         figures = time_cases(generate)
-        long = draw([LATE - LATE_TOKENS // 2])
-        generate(long, LATE_TOKENS + 1)
+        long = draw([LATE])
+        generate(long, 1)
         prefill = seconds(generate, long, 1)
-        figures["late"] = (seconds(generate, long, LATE_TOKENS + 1) - prefill) / LATE_TOKENS
-        figures["early"] = seconds(generate, draw([1]), 19) / 19
         trainer.evaluate(long)
         figures["prefill"] = len(long[0]) / prefill
         figures["evaluate"] = len(long[0]) / seconds(trainer.evaluate, long)
         figures["parameters"] = trainer.plan["parameters"]
         return figures
+
+
+def time_tokens(arguments: argparse.Namespace, precision: str) -> Figures:
+    """The seconds between tokens, as the command prints them."""
+    given = [f"--{each}={getattr(arguments, each)}" for each in ("model", "threads", "device")]
+    given += [f"--precision={precision}", f"--prompt={COUNTING}", "--temperature=0"]
+    command = [str(BUILD / "shardline"), "generate", *given, f"--max-new-tokens={LATE + AROUND}"]
+    times = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0) as process:
+        while process.stdout and process.stdout.read(4096):
+            times.append(time.perf_counter())
+    if process.returncode != 0 or len(times) < LATE - AROUND:
+        raise SystemExit(f"{' '.join(command)} printed only {len(times)} tokens")
+    gaps = np.diff(times)
+    early, late = gaps[EARLY - AROUND - 1 : EARLY + AROUND], gaps[-2 * AROUND - 1 :]
+    return {"early": statistics.median(early), "late": statistics.median(late)}
 
 
 def load_model(arguments: argparse.Namespace) -> Any:
@@ -190,22 +205,29 @@ def report(precision: str, turns: dict[str, list[Figures]]) -> None:
 
     print(f"\n| Tokens/s in {precision}: median (range) | {' | '.join(CASES)} |\n|---|---|---|")
     for name in turns:
-        if name != "memory":
-            print(f"| {name} | {' | '.join(cell(name, case) for case in CASES)} |")
-    early, late = median("Shardline", "early"), median("Shardline", "late")
-    print(
-        f"\nThe 10th token takes {early * 1e3:.2f} ms, and the 1,000th {late * 1e3:.2f} ms, "
-        f"{late / early:.2f} times as long. A long prompt is read at "
-        f"{median('Shardline', 'prefill'):.0f} tokens/s, and evaluated at "
-        f"{median('Shardline', 'evaluate'):.0f}."
-    )
-    if "memory" in turns:
-        used = median("Shardline", "parameters") * (4 if precision == "fp32" else 2) / early
-        rates, usual = [each["bytes"] / 1e9 for each in turns["memory"]], median("memory", "bytes")
+        print(f"| {name} | {' | '.join(cell(name, case) for case in CASES)} |")
+    report_tokens(precision, turns["Shardline"])
+
+
+def report_tokens(precision: str, turns: list[Figures]) -> None:
+    """Ratios are taken within a round."""
+    size = 4 if precision == "fp32" else 2
+    rows = {
+        "The 10th token, ms": [each["early"] * 1e3 for each in turns],
+        "The 1,000th token, ms": [each["late"] * 1e3 for each in turns],
+        "Their ratio": [each["late"] / each["early"] for each in turns],
+        "A long prompt is read at, tokens/s": [each["prefill"] for each in turns],
+        "It is evaluated at, tokens/s": [each["evaluate"] for each in turns],
+    }
+    if "bytes" in turns[0]:
+        rows["These threads read memory at, GB/s"] = [each["bytes"] / 1e9 for each in turns]
+        rows["The 10th token reads the weights at, % of that"] = [
+            100 * each["parameters"] * size / each["early"] / each["bytes"] for each in turns
+        ]
+    print(f"\n| One prompt in {precision} | Median (range) |\n|---|---|")
+    for name, values in rows.items():
         print(
-            f"The 10th token reads the weights at {used / 1e9:.1f} GB/s, {used / usual:.0%} of the "
-            f"{usual / 1e9:.1f} GB/s ({min(rates):.1f} to {max(rates):.1f}) at which these "
-            "threads read memory."
+            f"| {name} | {statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g}) |"
         )
 
 
@@ -220,9 +242,10 @@ def compare(arguments: argparse.Namespace, precision: str, files: list[Path]) ->
             turns[f"llama.cpp, {file.stem}"].append(time_llama_cpp(file, arguments.threads))
         if arguments.device == "cpu":
             threads = str(arguments.threads)
-            turns["memory"].append(
-                output_of([BUILD / "bench_peak", "read"], OMP_NUM_THREADS=threads)
+            turns["Shardline"][-1] |= output_of(
+                [BUILD / "bench_peak", "read"], OMP_NUM_THREADS=threads
             )
+        turns["Shardline"][-1] |= time_tokens(arguments, precision)  # before the bandwidth drifts
     report(precision, turns)
 
 
