@@ -70,7 +70,7 @@ def write_rows(path, rows):
 
 def trl_trainer(objective, model, folder, rows, out, **settings):
     """DPO's reference is a second copy of `folder`'s model, or with PEFT's the one beneath."""
-    huggingface_hub.constants.HF_HUB_OFFLINE = True  # TRL would report its use
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report its use
     datasets.disable_progress_bars()
     kind, config = (
         (trl.DPOTrainer, trl.DPOConfig)
