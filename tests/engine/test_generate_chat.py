@@ -17,6 +17,7 @@ import transformers
 from harness import chat_templates, models, programs
 from harness.chat_templates import KINDS, assistant, said, user
 from harness.files import edit_json
+from harness.jobs import hear_signals
 from harness.programs import SHARDLINE, TIMEOUT_SECONDS
 
 MESSAGES = ["Hello there", " Grüße, 猫 ", "And then?"]
@@ -167,7 +168,7 @@ class Terminal:
     def __init__(self, words):
         self.descriptor, own = pty.openpty()
         self.process = subprocess.Popen(
-            ["setsid", "--ctty", *words], stdin=own, stdout=own, stderr=own
+            ["setsid", "--ctty", *words], stdin=own, stdout=own, stderr=own, preexec_fn=hear_signals
         )
         os.close(own)
 

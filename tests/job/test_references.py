@@ -2,11 +2,11 @@
 
 import re
 import shutil
-import time
+import signal
 
 import numpy as np
 import pytest
-from harness import preferences, programs, runs
+from harness import faults, preferences, programs, runs
 from harness.checkpoints import read_manifest
 from harness.files import contents
 from harness.preferences import pairs, write_rows
@@ -101,30 +101,33 @@ def test_eval_losses_under_another_beta_do_not_end_a_run(job, train):
     assert len(run.metrics) == 7
 
 
-def kill_while_scoring(options):
-    """Gives the number of pairs that the command set out to score."""
-    scores = options["out"] / ".shardline-scores.safetensors"
-    before = scores.exists() and scores.read_bytes()
-    with runs.training(**options) as process:
-        line = next(line for line in process.stdout if line.startswith("Scoring"))
-        while (scores.exists() and scores.read_bytes()) == before and process.poll() is None:
-            time.sleep(0.005)
-    return int(re.search(r"\d+", line)[0])
+def kill_while_scoring(out, **options):
+    """Kills it once it has kept its first scores. Gives how many pairs it set out to score."""
+    rehearsal = out.with_name("rehearsal")
+    if out.exists():
+        shutil.copytree(out, rehearsal)
+    arguments = ["train", *programs.flags(options), "--out"]
+    events = faults.shardline([*arguments, rehearsal], folder=rehearsal).log
+    shutil.rmtree(rehearsal)
+    kept = events.index(f"rename {rehearsal}/.shardline-scores.safetensors") + 1
+    done = faults.shardline([*arguments, out], folder=out, at=kept + 1, effect="kill")
+    assert done.status == -signal.SIGKILL
+    return int(re.search(r"Scoring (\d+)", done.stdout)[1])
 
 
 @pytest.mark.parametrize("trained", [0, 2])
-def test_a_kill_loses_few_scores_and_another_run_takes_none(job, train, out, trained):
-    write_rows(job["data"], pairs(count=6000))
+def test_a_kill_loses_few_scores_and_another_run_takes_none(job, out, tmp_path, trained):
     job |= {"threads": 1, "stop_after": 4}
     if trained:
-        programs.train(out, **job, steps=trained)
+        faults.train_unharmed(out, **job, steps=trained)
         job |= {"resume": "auto", "epochs": 1}
-    first = kill_while_scoring(job | {"out": out, "lr": 1})
-    assert kill_while_scoring(job | {"out": out}) == first
-    assert kill_while_scoring(job | {"out": out}) < first
-    programs.train(out, **job)
+    wanted = 30 - 4 * trained
+    assert kill_while_scoring(out, **job | {"lr": 1}) == wanted
+    assert kill_while_scoring(out, **job) == wanted
+    assert kill_while_scoring(out, **job) == wanted - 4
+    faults.train_unharmed(out, **job)
     assert not list(out.glob(".*"))
-    whole = train(**job)
+    whole = faults.train_unharmed(tmp_path / "whole", **job)
     for name in ("references.safetensors", "shard-00000.safetensors"):
-        found, wanted = (runs.checkpoint(each, 4) / name for each in (out, whole.folder))
-        assert found.read_bytes() == wanted.read_bytes()
+        found, unbroken = (runs.checkpoint(each, 4) / name for each in (out, whole))
+        assert found.read_bytes() == unbroken.read_bytes()
