@@ -51,6 +51,27 @@ def assert_follow(model, prompts, replies, *, greedy, tolerance=TOLERANCE):
         assert not greedy or reply.tokens == every.argmax(-1).tolist()
 
 
+def assert_follow_in_bf16(model, prompts, replies):
+    """One token's rounding is luck, so all of them together are held to PyTorch's own error.
+
+    Over 90 tokens, the two distances from fp32 differ by about a tenth.
+    """
+
+    def own_logprobs():
+        return torch.cat(
+            [
+                logprobs_of(model, prompt, reply.tokens)[range(len(reply.tokens)), reply.tokens]
+                for prompt, reply in zip(prompts, replies, strict=True)
+            ]
+        )
+
+    exact = own_logprobs()
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs = own_logprobs()
+    ours = torch.tensor([value for reply in replies for value in reply.logprobs])
+    assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_family_continues_as_in_transformers(models, model_folder, variant):
     family, fields = VARIANTS[variant]
@@ -212,12 +233,14 @@ def test_three_ranks_generate_with_the_trained_weights_and_train_alike(
     untrained = models.load_model(given["model"])
     for name in LAYOUTS:
         model = models.load_model(tmp_path / name)
-        # In bf16 each of some 20 ops rounds by 2^-8, and near ties may fall either way.
-        tolerance = 0.03 if name == "bf16" else TOLERANCE
-        for own, record in zip(prompts, records, strict=True):
-            replies, samples = record[name]
-            assert_follow(model, own, replies, greedy=name != "bf16", tolerance=tolerance)
-            assert_follow(model, own, samples, greedy=False, tolerance=tolerance)
+        replies, samples = (
+            [reply for record in records for reply in record[name][kind]] for kind in (0, 1)
+        )
+        if name == "bf16":  # where near ties may fall either way
+            assert_follow_in_bf16(model, 2 * PROMPTS, replies + samples)
+        else:
+            assert_follow(model, PROMPTS, replies, greedy=True)
+            assert_follow(model, PROMPTS, samples, greedy=False)
         with pytest.raises(AssertionError):
             assert_follow(untrained, prompts[0], records[0][name][1], greedy=False, tolerance=0.05)
     for record in records:
