@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from harness import faults, preferences, programs, runs
 from harness.checkpoints import read_manifest
 from harness.files import contents
 from harness.preferences import pairs, write_rows
+from job.test_failed_file_operations import operations, strike
 from safetensors.numpy import load_file
 
 
@@ -107,11 +107,10 @@ def kill_while_scoring(out, **options):
     if out.exists():
         shutil.copytree(out, rehearsal)
     arguments = ["train", *programs.flags(options), "--out"]
-    events = faults.shardline([*arguments, rehearsal], folder=rehearsal).log
+    events = operations([*arguments, rehearsal], rehearsal)
     shutil.rmtree(rehearsal)
-    kept = events.index(f"rename {rehearsal}/.shardline-scores.safetensors") + 1
-    done = faults.shardline([*arguments, out], folder=out, at=kept + 1, effect="kill")
-    assert done.status == -signal.SIGKILL
+    kept = events.index("rename /.shardline-scores.safetensors") + 1
+    done = strike([*arguments, out], out, kept + 1, "kill")
     return int(re.search(r"Scoring (\d+)", done.stdout)[1])
 
 
