@@ -233,6 +233,8 @@ def test_three_ranks_generate_with_the_trained_weights_and_train_alike(
     untrained = models.load_model(given["model"])
     for name in LAYOUTS:
         model = models.load_model(tmp_path / name)
+        for own, record in zip(prompts, records, strict=True):
+            assert [len(each) for each in record[name]] == [len(own)] * 2
         replies, samples = (
             [reply for record in records for reply in record[name][kind]] for kind in (0, 1)
         )
