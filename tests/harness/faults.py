@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -44,6 +45,24 @@ def shardline(arguments, typed=None, **settings):
         env |= {"ONEDNN_MAX_CPU_ISA": "SSE41"}
         done = programs.run([programs.SHARDLINE, *arguments], status=None, env=env, stdin=typed)
         return Outcome(done.returncode, done.stdout, done.stderr, log.read_text().splitlines())
+
+
+def operations(arguments, out, **settings):
+    """The file operations of an unbroken command, with paths from `out` on."""
+    whole = shardline(arguments, folder=out, **settings)
+    assert whole.status == 0, whole.stderr
+    return [line.replace(str(out), "") for line in whole.log]
+
+
+def strike(arguments, out, at, effect, **settings):
+    outcome = shardline(arguments, folder=out, at=at, effect=effect, **settings)
+    assert len(outcome.log) == 1, "the operation never came"
+    if effect == "kill":
+        assert outcome.status == -signal.SIGKILL if not settings else outcome.status != 0
+    elif outcome.status != 0:
+        assert outcome.status in (1, 2), outcome.stderr
+        assert str(out) in outcome.stderr, f"no file is named: {outcome.stderr}"
+    return outcome
 
 
 def dpo_options(folder):

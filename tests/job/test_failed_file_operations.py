@@ -6,7 +6,6 @@ file, the first and last are. SHARDLINE_EVERY_FAULT=1 tries them all, and a disk
 
 import re
 import shutil
-import signal
 
 import pytest
 from harness import faults, programs
@@ -30,27 +29,9 @@ def train(job, out, **changes):
     return ["train", *programs.flags(job | changes | {"out": out})]
 
 
-def operations(arguments, out, **settings):
-    """The file operations of an unbroken command, with paths from `out` on."""
-    whole = faults.shardline(arguments, folder=out, **settings)
-    assert whole.status == 0, whole.stderr
-    return [line.replace(str(out), "") for line in whole.log]
-
-
 def numbered(events, every=faults.EVERY):
     around = zip(["", *events], events, [*events[1:], ""], strict=False)
     return [(at, three[1]) for at, three in enumerate(around, 1) if every or len(set(three)) > 1]
-
-
-def strike(arguments, out, at, effect, **settings):
-    outcome = faults.shardline(arguments, folder=out, at=at, effect=effect, **settings)
-    assert len(outcome.log) == 1, "the operation never came"
-    if effect == "kill":
-        assert outcome.status == -signal.SIGKILL if not settings else outcome.status != 0
-    elif outcome.status != 0:
-        assert outcome.status in (1, 2), outcome.stderr
-        assert str(out) in outcome.stderr, f"no file is named: {outcome.stderr}"
-    return outcome
 
 
 def litter(out):
@@ -83,7 +64,7 @@ def assert_resumes(arguments, out, expected):
 
 
 def check_fresh_run(job, tmp_path, effect, choose, **settings):
-    events = operations(train(job, tmp_path / "whole"), tmp_path / "whole", **settings)
+    events = faults.operations(train(job, tmp_path / "whole"), tmp_path / "whole", **settings)
     expected = faults.result_of(tmp_path / "whole")
     plots = faults.plots_of(tmp_path / "whole")
     notes = plot_notes(events)
@@ -91,7 +72,7 @@ def check_fresh_run(job, tmp_path, effect, choose, **settings):
     def check(case):
         at, event = case
         out = tmp_path / str(at)
-        outcome = strike(train(job, out), out, at, effect, **settings)
+        outcome = faults.strike(train(job, out), out, at, effect, **settings)
         if effect == "fail" and at in notes:
             assert outcome.status == 0, f"a plot ended the run: {outcome.stderr}"
             assert outcome.stdout.count(notes[at]) == 1, f"it was not noted: {outcome.stdout}"
@@ -144,12 +125,12 @@ def test_going_back_to_an_earlier_checkpoint(job, finished, tmp_path, effect):
         shutil.copytree(finished, out)
         return train(job, out, resume=out / "checkpoints/step-1")
 
-    events = operations(prepare(tmp_path / "whole"), tmp_path / "whole")
+    events = faults.operations(prepare(tmp_path / "whole"), tmp_path / "whole")
     expected = faults.result_of(finished)
 
     def check(case):
         out = tmp_path / str(case[0])
-        strike(prepare(out), out, case[0], effect)
+        faults.strike(prepare(out), out, case[0], effect)
         assert_resumes(train(job, out), out, expected)
         shutil.rmtree(out)
 
@@ -166,13 +147,13 @@ def test_an_export_that_replaces_another(finished, tmp_path, effect):
         shutil.copytree(finished / "model", out / "model")
         return export(out)
 
-    events = operations(prepare(tmp_path / "whole"), tmp_path / "whole")
+    events = faults.operations(prepare(tmp_path / "whole"), tmp_path / "whole")
     old, new = contents(finished / "model"), contents(tmp_path / "whole/model")
     assert old != new
 
     def check(case):
         out = tmp_path / str(case[0])
-        outcome = strike(prepare(out), out, case[0], effect)
+        outcome = faults.strike(prepare(out), out, case[0], effect)
         allowed = [new] if outcome.status == 0 else [old, new]
         assert contents(out / "model") in allowed, "the model is neither old nor new"
         again = faults.shardline(export(out), folder=out)
@@ -186,7 +167,7 @@ def test_an_export_that_replaces_another(finished, tmp_path, effect):
 def test_all_is_synced_before_it_gets_its_name_and_before_an_old_checkpoint_goes(job, tmp_path):
     """A kill leaves the kernel's caches whole, so only the order shows what a power cut would."""
     unsynced = set()
-    for event in operations(train(job, tmp_path / "run"), tmp_path / "run"):
+    for event in faults.operations(train(job, tmp_path / "run"), tmp_path / "run"):
         operation, _, path = event.partition(" ")
         if operation == "sync":
             unsynced.discard(path)

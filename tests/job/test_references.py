@@ -9,7 +9,6 @@ from harness import faults, preferences, programs, runs
 from harness.checkpoints import read_manifest
 from harness.files import contents
 from harness.preferences import pairs, write_rows
-from job.test_failed_file_operations import operations, strike
 from safetensors.numpy import load_file
 
 
@@ -107,10 +106,10 @@ def kill_while_scoring(out, **options):
     if out.exists():
         shutil.copytree(out, rehearsal)
     arguments = ["train", *programs.flags(options), "--out"]
-    events = operations([*arguments, rehearsal], rehearsal)
+    events = faults.operations([*arguments, rehearsal], rehearsal)
     shutil.rmtree(rehearsal)
     kept = events.index("rename /.shardline-scores.safetensors") + 1
-    done = strike([*arguments, out], out, kept + 1, "kill")
+    done = faults.strike([*arguments, out], out, kept + 1, "kill")
     return int(re.search(r"Scoring (\d+)", done.stdout)[1])
 
 
