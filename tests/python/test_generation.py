@@ -43,10 +43,14 @@ def logprobs_of(model, prompt, tokens):
     return logits.double().log_softmax(-1)
 
 
+def at_tokens(every, tokens):
+    return every[range(len(tokens)), tokens]
+
+
 def assert_follow(model, prompts, replies, *, greedy, tolerance=TOLERANCE):
     for prompt, reply in zip(prompts, replies, strict=True):
         every = logprobs_of(model, prompt, reply.tokens)
-        own = every.gather(1, torch.tensor(reply.tokens)[:, None])[:, 0]
+        own = at_tokens(every, reply.tokens)
         assert reply.logprobs == pytest.approx(own.tolist(), abs=tolerance)
         assert not greedy or reply.tokens == every.argmax(-1).tolist()
 
@@ -60,7 +64,7 @@ def assert_follow_in_bf16(model, prompts, replies):
     def own_logprobs():
         return torch.cat(
             [
-                logprobs_of(model, prompt, reply.tokens)[range(len(reply.tokens)), reply.tokens]
+                at_tokens(logprobs_of(model, prompt, reply.tokens), reply.tokens)
                 for prompt, reply in zip(prompts, replies, strict=True)
             ]
         )
