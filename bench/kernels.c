@@ -130,8 +130,10 @@ static void time_ops(const Bench *bench) {
     for (int32_t i = 0; i < COUNT_OF(others); i++)
         time_op(bench, others[i], model, "");
     model.width *= 4;
-    for (OpKind kind = OP_ACTIVATION; kind <= OP_SWIGLU_BACKWARD; kind++)
+    for (OpKind kind = OP_ACTIVATION; kind <= OP_GLU_BACKWARD; kind++) {
+        model.activation = kind < OP_GLU ? ACTIVATION_GELU_TANH : ACTIVATION_SILU;
         time_op(bench, kind, model, "");
+    }
     time_update(bench);
 }
 

@@ -108,6 +108,7 @@ static Status export_saved(SavedModel *model, const Options *options, const Prog
     TRY(find_place(place, options->out, error));
     DescriptionRequest described = {.folder = place,
                                     .source = &model->source,
+                                    .graph = &model->graph,
                                     .type = request.type,
                                     .scores = score_head_parameter(&model->graph) != NONE,
                                     .padding_token = model->padding_token};

@@ -50,9 +50,11 @@ static Status describe_model(Engine *engine, Error *error) {
     char folder[PATH_MAX];
     TRY(model_files_find_end_token(model, error));
     TRY(scratch_folder(engine->options, folder, error));
+    bool has_weights = model->stand_in.folder || !options_start_at_random(engine->options);
     DescriptionRequest request = {
         .folder = folder,
         .source = &model->source,
+        .graph = has_weights ? &model->graph : NULL,
         .tokenizer = model_files_given_tokenizer(model),
         .new_tokens = engine->options->train_tokens,
         .chat_template = model->chat_template,

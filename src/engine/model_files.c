@@ -7,6 +7,7 @@
 #include "engine/scoring.h"
 #include "model/byte_tokenizer.h"
 #include "model/config_changes.h"
+#include "model/wrapper.h"
 
 #include <inttypes.h>
 
@@ -151,6 +152,8 @@ static Status open_config(void *context, bool lead, Error *error) {
             &model->source,
             (Names){.items = options->set.items + made, .count = options->set.count - made},
             error));
+    if (!model->stand_in.folder && options_start_at_random(options))
+        TRY(wrapper_drop(model->source.config, error));
     if (!model->stand_in.folder)
         TRY(model_check_spelling(&model->source, error));
     const char *tokenizer = overruling_tokenizer(model);

@@ -2,6 +2,7 @@
 #include "engine/model_match.h"
 
 #include "model/config_changes.h"
+#include "model/wrapper.h"
 
 typedef struct {
     Source source;
@@ -15,6 +16,8 @@ static Status model_open(Model *model, const char *name, Names changes, float dr
     ModelFacts facts;
     TRY(source_open(&model->source, &(SourceRequest){.name = name, .cache_only = true}, error));
     TRY(config_changes_apply(&model->source, changes, error));
+    if (!wrapper_of(engine->model.source.config))
+        TRY(wrapper_drop(model->source.config, error));
     TRY(model_build(&model->source, dropout, (Tuning){0}, &model->graph, &facts, error));
     model->stored_vocabulary = facts.vocabulary;
     graph_free(&model->graph);

@@ -26,7 +26,14 @@ static DataType tensor_type(const TensorStream *stream, int32_t tensor) {
     return stream->types ? stream->types[tensor] : stream->type;
 }
 
+static const StoredTensor *original_of(const TensorStream *stream, int32_t tensor) {
+    return stream->copied ? tensors_find(stream->copied, stream->tensors[tensor].name) : NULL;
+}
+
 static int64_t tensor_bytes(const TensorStream *stream, int32_t tensor) {
+    const StoredTensor *original = original_of(stream, tensor);
+    if (original)
+        return range_size(original->bytes);
     const Shape *shape = &stream->tensors[tensor].shape;
     int64_t bytes = type_size(tensor_type(stream, tensor));
     for (int32_t axis = 0; axis < shape->rank; axis++)
@@ -54,8 +61,10 @@ static json_t *make_header(const TensorStream *stream, int32_t first, int32_t en
     json_int_t offset = 0;
     for (int32_t tensor = first; tensor < end; tensor++) {
         json_int_t next = offset + tensor_bytes(stream, tensor);
+        const StoredTensor *original = original_of(stream, tensor);
+        const char *dtype = original ? original->dtype : tensors_dtype(tensor_type(stream, tensor));
         json_t *entry =
-            json_pack("{sssos[II]}", "dtype", tensors_dtype(tensor_type(stream, tensor)), "shape",
+            json_pack("{sssos[II]}", "dtype", dtype, "shape",
                       shape_to_json(&stream->tensors[tensor].shape), "data_offsets", offset, next);
         header = json_with_member(header, stream->tensors[tensor].name, entry);
         offset = next;
@@ -108,8 +117,32 @@ static Status check_values(const Writer *writer, int32_t tensor, int64_t count, 
     return STATUS_OK;
 }
 
+static Status append_values(Writer *writer, const void *values, int64_t bytes, Error *error) {
+    const TensorStream *stream = writer->stream;
+    TRY(append(writer, values, bytes, error));
+    if (stream->uncached)
+        TRY(file_drop_behind(&writer->file, &writer->dropped, error));
+    writer->written += bytes;
+    progress_advance(stream->progress, stream->task, PROGRESS_BYTES, writer->written,
+                     writer->total);
+    return STATUS_OK;
+}
+
+static Status copy_tensor(Writer *writer, const StoredTensor *original, Error *error) {
+    const File *from = &writer->stream->copied->files.items[original->file];
+    for (int64_t at = original->bytes.begin; at < original->bytes.end; at += TENSORS_CHUNK) {
+        int64_t bytes = size_min(TENSORS_CHUNK, original->bytes.end - at);
+        TRY(file_read(from, at, writer->values, bytes, error));
+        TRY(append_values(writer, writer->values, bytes, error));
+    }
+    return STATUS_OK;
+}
+
 static Status write_tensor(Writer *writer, int32_t tensor, Error *error) {
     const TensorStream *stream = writer->stream;
+    const StoredTensor *original = original_of(stream, tensor);
+    if (original)
+        return copy_tensor(writer, original, error);
     DataType type = tensor_type(stream, tensor);
     int64_t elements = tensor_bytes(stream, tensor) / type_size(type);
     for (int64_t begin = 0; begin < elements; begin += TENSORS_CHUNK) {
@@ -122,12 +155,7 @@ static Status write_tensor(Writer *writer, int32_t tensor, Error *error) {
             round_weights(writer->rounded, writer->values, type, stream->tensors[tensor].name,
                           range);
         const void *stored = type == TYPE_FP32 ? (void *)writer->values : writer->rounded;
-        TRY(append(writer, stored, bytes, error));
-        if (stream->uncached)
-            TRY(file_drop_behind(&writer->file, &writer->dropped, error));
-        writer->written += bytes;
-        progress_advance(stream->progress, stream->task, PROGRESS_BYTES, writer->written,
-                         writer->total);
+        TRY(append_values(writer, stored, bytes, error));
     }
     return STATUS_OK;
 }

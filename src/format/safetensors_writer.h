@@ -24,6 +24,8 @@ typedef struct {
     const Progress *progress;
     const char *task;      // for `progress`
     const DataType *types; // one for each tensor, in place of `type`; or NULL
+    // A tensor that has its name among these is copied byte for byte, in its own type; or NULL.
+    const TensorFiles *copied;
     bool uncached; // the file will not be read soon, and should not crowd out those that will
 } TensorStream;
 

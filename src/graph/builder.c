@@ -140,7 +140,7 @@ int32_t builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
         return NONE;
     Graph *graph = builder->graph;
     const OpDescription *description = op_describe(kind);
-    if (kind == OP_NORM || kind == OP_ATTENTION)
+    if (kind == OP_NORM || kind == OP_RESIDUAL || kind == OP_ATTENTION)
         attributes.dropout_site = builder->dropout_sites++;
     if (kind == OP_DROPOUT)
         attributes.dropout_site = LAST_DROPOUT_SITE - builder->dropout_ops++ % LAST_DROPOUT_SITE;
@@ -180,6 +180,11 @@ void builder_adapter(Builder *builder, Adapter adapter) {
     graph->parameters.items[adapter.a].in_adapter = graph->parameters.items[adapter.b].in_adapter =
         true;
     ARRAY_PUSH(&graph->pool, &graph->adapters, adapter);
+}
+
+void builder_carry(Builder *builder, const char *prefix) {
+    if (!has_failed(builder))
+        ARRAY_PUSH(&builder->graph->pool, &builder->graph->carried, full_name(builder, prefix));
 }
 
 int64_t builder_width(const Builder *builder, int32_t tensor) {

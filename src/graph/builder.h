@@ -54,4 +54,7 @@ int32_t builder_result(Builder *builder, int32_t slot); // any output of the lat
 // Records the adapter whose A and B are the latest two parameters; those fields are filled in here.
 void builder_adapter(Builder *builder, Adapter adapter);
 
+// Adds to Graph.carried. The prefix is relative to the current module.
+void builder_carry(Builder *builder, const char *prefix);
+
 int64_t builder_width(const Builder *builder, int32_t tensor); // 0 for NONE

@@ -56,29 +56,43 @@ double graph_op_flops(const Op *op, int64_t length) {
     return description->flops(&op->attributes, length) * matmuls;
 }
 
+// Each of these counts only in an op that sets it, so that adding one changes no stored hash.
+static uint64_t hash_rare_attributes(const OpAttributes *a, uint64_t hash) {
+    const Rope *rope = &a->rope;
+    const double values[] = {
+        a->adds_one,       a->cap,          rope->kind,         rope->unrotated,
+        rope->still_pairs, rope->amplitude, rope->query_growth, rope->interleaved};
+    for (size_t i = 0; i < sizeof values / sizeof *values; i++)
+        if (values[i] != 0)
+            hash = XXH3_64bits_withSeed(&values[i], sizeof *values, hash + i);
+    if (a->chosen_count > 0)
+        hash = XXH3_64bits_withSeed(a->chosen_ids, (size_t)a->chosen_count * sizeof(int32_t), hash);
+    size_t divisors = rope->divisors ? 2 * (size_t)op_rope_pairs(a) : 0;
+    return divisors ? XXH3_64bits_withSeed(rope->divisors, divisors * sizeof(float), hash) : hash;
+}
+
 // Attributes are listed, because a struct's padding would make its bytes differ. The padding token
 // is left out: it changes only a gradient, and a run may have taken it from a tokenizer. The inputs
 // imply `separate_qkv` and `scores`, only devices set `first_token`, and only the planner
 // `total_width` and `sequences`.
-// Whatever is added here may count only in ops that use it.
 static uint64_t hash_op(const Op *op, uint64_t hash) {
     const OpAttributes *a = &op->attributes;
-    _Static_assert(sizeof *a == 144, "list the new attribute here");
+    _Static_assert(sizeof *a == 192, "list the new attribute in hash_rare_attributes");
+    // Stored hashes have 0 for a gate of SiLU.
+    unsigned activation = op->kind == OP_GLU ? ACTIVATION_SILU - a->activation : a->activation;
     // clang-format off
     double values[] = {
         op->kind, (double)a->width, (double)a->out_width, (double)a->vocabulary,
         (double)a->positions, a->inputs_first,
-        a->fp32, a->norm, a->epsilon, a->activation, a->heads, a->kv_heads, a->head_size, a->window,
-        a->rope.theta, a->rope.factor, a->rope.low_frequency_factor, a->rope.high_frequency_factor,
+        a->fp32, a->norm, a->epsilon, activation, a->heads, a->kv_heads, a->head_size, a->window,
+        a->rope.theta, a->rope.factor, a->rope.low, a->rope.high,
         a->rope.original_length, a->scale, (double)a->column, a->dropout, a->dropout_site};
     // clang-format on
     size_t inputs = OP_MAX_INPUTS;
     while (inputs > 5 && op->inputs[inputs - 1] == NONE) // stored hashes cover five slots
         inputs--;
     hash = XXH3_64bits_withSeed(op->inputs, inputs * sizeof *op->inputs, hash);
-    if (a->chosen_count > 0)
-        hash = XXH3_64bits_withSeed(a->chosen_ids, (size_t)a->chosen_count * sizeof(int32_t), hash);
-    return XXH3_64bits_withSeed(values, sizeof values, hash);
+    return XXH3_64bits_withSeed(values, sizeof values, hash_rare_attributes(a, hash));
 }
 
 uint64_t graph_hash(const Graph *graph) {

@@ -34,14 +34,20 @@ typedef struct {
 
 // One tensor of a model's files: what PyTorch calls a parameter.
 typedef struct {
-    const char *name; // as transformers saves it
+    const char *name; // as transformers' modules give it; see also Renaming
     int64_t rows;     // 0 for a vector
     int64_t columns;
     Initial initial;
     int32_t parameter_group;
     int64_t offset;  // of its first element within its parameter group
     bool in_adapter; // it is LoRA's, so the base model's files do not have it
+    bool is_buffer;  // the files have it, but it is never trained
 } Parameter;
+
+// How some parameters' names begin, and how they begin in the files that transformers saves.
+typedef struct {
+    const char *name, *stored;
+} Renaming;
 
 // LoRA's branch beside a linear layer, which adds alpha / rank · B·A·dropout(x) to its output.
 typedef struct {
@@ -102,6 +108,8 @@ typedef struct {
     ARRAY(Adapter) adapters;
     TokenTable tables[TABLE_COUNT]; // of a language model
     bool adapter_has_tables;        // they are frozen, but they are not the base model's
+    const Renaming *renamings;      // static, with a zeroed one last; or NULL
+    Names carried; // how the names of those tensors in the model's files begin that it never reads
     int32_t forward_count;
     int32_t batch; // the input of Slots, which every op may read without listing it
 } Graph;

@@ -44,7 +44,19 @@ static const char *fault_of_linear(const OpAttributes *attributes) {
 }
 
 static const char *fault_of_rope(const OpAttributes *attributes) {
-    return attributes->head_size % 2 == 0 ? NULL : "`head_size` must be even";
+    const Rope *rope = &attributes->rope;
+    int32_t rotated = attributes->head_size - rope->unrotated;
+    if (rope->unrotated < 0 || rotated <= 0 || rotated % 2 != 0)
+        return "the rotated part of `head_size` must be even";
+    if (rope->query_growth != 0 && rope->unrotated > 0)
+        return "queries that grow must be rotated whole";
+    if ((rope->kind == ROPE_LONG || rope->query_growth != 0) && rope->original_length < 1)
+        return "its RoPE needs `original_length`";
+    return rope->kind != ROPE_LONG || rope->divisors ? NULL : "its RoPE needs `divisors`";
+}
+
+static const char *fault_of_grouping(const OpAttributes *attributes) {
+    return attributes->kv_heads == attributes->heads ? NULL : "`kv_heads` must equal `heads`";
 }
 
 static const char *fault_of_attention(const OpAttributes *attributes) {
@@ -52,6 +64,10 @@ static const char *fault_of_attention(const OpAttributes *attributes) {
     if (!divides)
         return "`kv_heads` must divide `heads`";
     return attributes->scale > 0 ? NULL : "`scale` must be positive";
+}
+
+static const char *fault_of_values(const OpAttributes *attributes) {
+    return attributes->scores && attributes->cap != 0 ? "`scores` take no `cap`" : NULL;
 }
 
 // clang-format off
@@ -103,7 +119,7 @@ static const OpDescription descriptions[] = {
 
     [OP_NORM] = {
         .name = "norm", .in_place = {true, 1, 1},
-        .inputs = {ROWS("x", DIM_WIDTH), FP32("residual", DIM_WIDTH, PRESENT_MAYBE),
+        .inputs = {ROWS("x", DIM_WIDTH, PRESENT_MAYBE), FP32("residual", DIM_WIDTH, PRESENT_MAYBE),
                    PARAMETER("weight", DIM_WIDTH), PARAMETER("bias", DIM_WIDTH, PRESENT_MAYBE)},
         .outputs = {ROWS("out", DIM_WIDTH), FP32("sum", DIM_WIDTH), SAVED("statistics", DIM_TWO)},
         .backward = {{OP_NORM_BACKWARD, {D_OUT(0), D_OUT(1), OUT(1), OUT(2), IN(2)},
@@ -126,25 +142,26 @@ static const OpDescription descriptions[] = {
         .inputs = {ROWS("dy", DIM_WIDTH), ROWS("x", DIM_WIDTH)},
         .outputs = {ROWS("dx", DIM_WIDTH)}},
 
-    [OP_SWIGLU] = {
-        .name = "swiglu",
+    [OP_GLU] = {
+        .name = "glu",
         .inputs = {ROWS("x", DIM_TWO_WIDTHS)}, .outputs = {ROWS("gated", DIM_WIDTH)},
-        .backward = {{OP_SWIGLU_BACKWARD, {D_OUT(0), IN(0)}, 1, {0}}}},
-    [OP_SWIGLU_BACKWARD] = {
-        .name = "swiglu_backward", .in_place = {true, 0, 1},
+        .backward = {{OP_GLU_BACKWARD, {D_OUT(0), IN(0)}, 1, {0}}}},
+    [OP_GLU_BACKWARD] = {
+        .name = "glu_backward", .in_place = {true, 0, 1},
         .inputs = {ROWS("dy", DIM_WIDTH), ROWS("x", DIM_TWO_WIDTHS)},
         .outputs = {ROWS("dx", DIM_TWO_WIDTHS)}},
 
     [OP_QK_NORM] = {
         .name = "qk_norm",
-        .inputs = {ROWS("x", DIM_QKV), PARAMETER("query_weight", DIM_HEAD),
-                   PARAMETER("key_weight", DIM_HEAD)},
+        .inputs = {ROWS("x", DIM_QKV), PARAMETER("query_weight", DIM_HEAD, PRESENT_MAYBE),
+                   PARAMETER("key_weight", DIM_HEAD, PRESENT_MAYBE)},
         .outputs = {ROWS("normed", DIM_QKV)},
         .backward = {{OP_QK_NORM_BACKWARD, {D_OUT(0), IN(0), IN(1), IN(2)}, 3, {0, 1, 2}}}},
     [OP_QK_NORM_BACKWARD] = {
         .name = "qk_norm_backward",
-        .inputs = {ROWS("dy", DIM_QKV), ROWS("x", DIM_QKV), PARAMETER("query_weight", DIM_HEAD),
-                   PARAMETER("key_weight", DIM_HEAD)},
+        .inputs = {ROWS("dy", DIM_QKV), ROWS("x", DIM_QKV),
+                   PARAMETER("query_weight", DIM_HEAD, PRESENT_MAYBE),
+                   PARAMETER("key_weight", DIM_HEAD, PRESENT_MAYBE)},
         .outputs = {ROWS("dx", DIM_QKV, PRESENT_MAYBE), GRADIENT("dquery_weight", DIM_HEAD),
                     GRADIENT("dkey_weight", DIM_HEAD)}},
 
@@ -198,7 +215,7 @@ static const OpDescription descriptions[] = {
         .backward = {{OP_DROPOUT, {D_OUT(0)}, 1, {0}}}},
 
     [OP_HEAD_VALUES] = {
-        .name = "head_values", .flops = flops_head,
+        .name = "head_values", .flops = flops_head, .find_fault = fault_of_values,
         .inputs = {ROWS("x", DIM_WIDTH), PARAMETER("weight", DIM_TABLE),
                    PARAMETER("chosen", DIM_CHOSEN)},
         .outputs = {FP32("values", DIM_ONE)},
@@ -219,6 +236,27 @@ static const OpDescription descriptions[] = {
         .inputs = {ROWS("q", DIM_Q), ROWS("k", DIM_KV), ROWS("v", DIM_KV)},
         .outputs = {ROWS("mixed", DIM_ALL_HEADS),
                     {"cache", OPERAND_STATE, DIM_CACHE, PRESENT_ALWAYS}}},
+
+    [OP_RESIDUAL] = {
+        .name = "residual", .in_place = {true, 1, 1},
+        .inputs = {ROWS("x", DIM_WIDTH), FP32("residual", DIM_WIDTH, PRESENT_MAYBE),
+                   PARAMETER("factor", DIM_ONE, PRESENT_MAYBE)},
+        .outputs = {ROWS("out", DIM_WIDTH), FP32("sum", DIM_WIDTH)},
+        .backward = {{OP_RESIDUAL_BACKWARD, {D_OUT(0), D_OUT(1), IN(2)}, 2, {0, 1}}}},
+    [OP_RESIDUAL_BACKWARD] = {
+        .name = "residual_backward", .in_place = {true, 1, 1},
+        .inputs = {ROWS("dy", DIM_WIDTH, PRESENT_MAYBE), FP32("dsum", DIM_WIDTH, PRESENT_MAYBE),
+                   PARAMETER("factor", DIM_ONE, PRESENT_MAYBE)},
+        .outputs = {ROWS("dx", DIM_WIDTH, PRESENT_MAYBE),
+                    FP32("dresidual", DIM_WIDTH, PRESENT_MAYBE)}},
+
+    [OP_GROUP_QKV] = {
+        .name = "group_qkv", .find_fault = fault_of_grouping,
+        .inputs = {ROWS("x", DIM_QKV)}, .outputs = {ROWS("grouped", DIM_QKV)},
+        .backward = {{OP_GROUP_QKV_BACKWARD, {D_OUT(0)}, 1, {0}}}},
+    [OP_GROUP_QKV_BACKWARD] = {
+        .name = "group_qkv_backward", .find_fault = fault_of_grouping,
+        .inputs = {ROWS("dy", DIM_QKV)}, .outputs = {ROWS("dx", DIM_QKV)}},
 };
 // clang-format on
 

@@ -16,15 +16,17 @@ typedef enum {
     OP_LINEAR,
     OP_LINEAR_BACKWARD,
     OP_LINEAR_WEIGHT_BACKWARD,
-    // sum = dropout(x) + residual, and out = norm(sum). The statistics are the mean or 0, and
-    // 1 / the standard deviation.
+    // sum = op_scale·dropout(x) + residual, and out = norm(sum). The statistics are the mean or 0,
+    // and 1 / the standard deviation.
     OP_NORM,
     OP_NORM_BACKWARD,
     OP_ACTIVATION,
     OP_ACTIVATION_BACKWARD,
-    OP_SWIGLU, // silu(gate)·up, where x holds gate and then up
-    OP_SWIGLU_BACKWARD,
-    OP_QK_NORM, // RMSNorm of each query and key head in a fused qkv
+    OP_GLU, // activation(gate)·up, where x holds gate and then up
+    OP_GLU_BACKWARD,
+    // RMSNorm of each query and key head in a fused qkv, or with `kv_heads` 0 of each head in any
+    // tensor. An absent weight is all ones.
+    OP_QK_NORM,
     OP_QK_NORM_BACKWARD,
     // It rotates the queries and keys of a fused qkv by their slot's position. With `kv_heads` 0,
     // it rotates a tensor of queries or of keys alone.
@@ -49,6 +51,12 @@ typedef enum {
     // It puts each slot's key and value into the cache, at its position in the sequence that its
     // `example` numbers, and attends to that sequence up to there. See device/attention.h.
     OP_CACHED_ATTENTION,
+    // OP_NORM's sum without the norm, times `factor`, a parameter that is never trained. `out` is
+    // the sum in the run's precision.
+    OP_RESIDUAL,
+    OP_RESIDUAL_BACKWARD,
+    OP_GROUP_QKV, // makes a fused qkv of a row in which each head has its query, key and value
+    OP_GROUP_QKV_BACKWARD,
     OP_KIND_COUNT
 } OpKind;
 
@@ -70,10 +78,22 @@ typedef enum {
     ACTIVATION_SILU,
 } ActivationKind;
 
+// device/rope.h has each kind's frequencies.
+typedef enum { ROPE_PLAIN, ROPE_LINEAR, ROPE_YARN, ROPE_LONG } RopeKind;
+
 typedef struct {
     float theta;
-    float factor; // of llama3 scaling, which the next three belong to; 0 for none
-    float low_frequency_factor, high_frequency_factor, original_length;
+    float factor; // of the scaling. ROPE_PLAIN has llama3's, with the next three, unless this is 0.
+    float low, high; // where the blend begins and ends: llama3's two factors, or YaRN's two pairs
+    float original_length;
+    RopeKind kind;
+    int32_t unrotated;   // the elements at a head's end that pass unchanged
+    int32_t still_pairs; // the last pairs, whose frequency is 0
+    const float
+        *divisors;      // ROPE_LONG: [short or long, pairs]; in host memory, which the graph owns
+    float amplitude;    // of the sines and cosines; 0 for 1
+    float query_growth; // queries grow by this times ln(1 + ⌊position / original_length⌋)
+    bool interleaved;   // a pair is two neighbours, and not half of the rotated elements apart
 } Rope;
 
 // A backward op has the attributes of its forward op.
@@ -86,17 +106,19 @@ typedef struct {
     bool fp32;         // add, scale: all operands are fp32
     bool separate_qkv; // attention: q, k and v are three tensors
     bool scores;       // head's values: they are logits, without the softmax
+    bool adds_one;     // norms: they multiply by 1 + weight
     NormKind norm;
     float epsilon;
     ActivationKind activation;
     int32_t heads, kv_heads, head_size;
     int32_t window; // a query sees this many keys, itself included; 0 for all
     Rope rope;
-    float scale; // of attention scores; of add and scale; of a pair's margin
+    float scale; // of attention scores; of add and scale; of a pair's margin; see also op_scale
+    float cap;   // unless 0, attention's scaled scores or the logits become cap·tanh(x / cap)
     int64_t column;
     int64_t total_width; // linear: that of the tensor that it adds to, or 0
     float dropout;       // the probability of dropping an element of x, or an attention weight
-    // In forward order, norms and attentions count up from 0, and dropout ops down from
+    // In forward order, norms, residuals and attentions count up from 0, and dropout ops down from
     // LAST_DROPOUT_SITE, so that adding those changes no other mask.
     uint32_t dropout_site;
     const int32_t *chosen_ids; // embedding, head: ascending; in host memory, which the graph owns
@@ -208,6 +230,21 @@ static inline bool operand_is_required(const OperandRule *rule, const OpAttribut
 // These work by chunks of targets, so that logits never exist whole.
 static inline bool op_is_chunked_head(OpKind kind) {
     return kind == OP_HEAD_LOSS || kind == OP_HEAD_VALUES || kind == OP_HEAD_VALUES_BACKWARD;
+}
+
+// The factor on the x of a norm or a residual, and on the head's logits, where 0 stands for 1.
+HOST_DEVICE static inline float op_scale(const OpAttributes *attributes) {
+    return attributes->scale != 0 ? attributes->scale : 1;
+}
+
+// What a norm adds to its weight, which is zeros if absent. Adding -0 changes no bit.
+HOST_DEVICE static inline float op_weight_offset(const OpAttributes *attributes,
+                                                 const void *weight) {
+    return attributes->adds_one || !weight ? 1.0F : -0.0F;
+}
+
+HOST_DEVICE static inline int32_t op_rope_pairs(const OpAttributes *attributes) {
+    return (attributes->head_size - attributes->rope.unrotated) / 2;
 }
 
 // The width of a linear op's output, and of its backward ops' dy.

@@ -14,7 +14,9 @@ typedef struct {
     int32_t position; // within the example
     int32_t example;  // its place in the step's global batch, which keys its dropout masks
     float weight;     // of its target in the loss
-    float reference;  // in a pair's first slot: the margin that the pair's own is compared with
+    // In a pair's first slot, the margin that the pair's own is compared with. In generation, how
+    // many tokens its sequence has so far.
+    float reference;
 } Slot;
 
 typedef struct {

@@ -78,7 +78,8 @@ static bool names_module(const char *name, size_t length, const char *module) {
 
 // Gives the table that a module with the first `length` bytes of this name holds, or NONE.
 static int32_t table_named(const char *name, size_t length) {
-    if (names_module(name, length, "embed_tokens") || names_module(name, length, "wte"))
+    if (names_module(name, length, "embed_tokens") || names_module(name, length, "wte") ||
+        names_module(name, length, "embed_in"))
         return TABLE_EMBEDDING;
     return names_module(name, length, "lm_head") ? TABLE_HEAD : NONE;
 }

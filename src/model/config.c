@@ -8,9 +8,17 @@
 #include <float.h>
 
 const json_t *config_find(Config *config, const char *name) {
-    if (config->name_count < COUNT_OF(config->names))
+    bool is_new = true;
+    for (int32_t i = 0; i < config->name_count; i++)
+        is_new &= strcmp(name, config->names[i]) != 0;
+    if (is_new && config->name_count < COUNT_OF(config->names))
         config->names[config->name_count++] = name;
     return field_find(&config->fields, name);
+}
+
+void config_allow(Config *config, const char *name) {
+    if (field_find(&config->fields, name))
+        config_find(config, name);
 }
 
 void config_settle(Config *config, const char *name, json_t *value) {
@@ -35,14 +43,15 @@ int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t
     return config_integer(config, name, fallback, 1, most);
 }
 
-static float read_real(Config *config, const char *name, double fallback, double low, double high) {
+static double read_real(Config *config, const char *name, double fallback, double low,
+                        double high) {
     if (takes_default(config, name))
         config_settle(config, name, json_real(fallback));
-    return (float)field_real(&config->fields, name, fallback, low, high);
+    return field_real(&config->fields, name, fallback, low, high);
 }
 
 float config_dropout(Config *config, const char *name, double fallback) {
-    float rate = read_real(config, name, fallback, 0, 1);
+    float rate = (float)read_real(config, name, fallback, 0, 1);
     if (rate >= 1)
         field_refuse(&config->fields, name, "a dropout rate must be less than 1");
     if (config->dropout < 0)
@@ -53,17 +62,49 @@ float config_dropout(Config *config, const char *name, double fallback) {
 }
 
 float config_epsilon(Config *config, const char *name, double fallback) {
-    return read_real(config, name, fallback, FLT_MIN, 1);
+    return (float)read_real(config, name, fallback, FLT_MIN, 1);
 }
 
 float config_init_std(Config *config) {
-    return read_real(config, "initializer_range", 0.02, 0, 100);
+    return (float)read_real(config, "initializer_range", 0.02, 0, 100);
+}
+
+double config_factor(Config *config, const char *name, double fallback) {
+    return read_real(config, name, fallback, 1e-9, 1e9);
+}
+
+float config_cap(Config *config, const char *name, double fallback) {
+    bool is_none = !config_find(config, name) && (fallback == 0 || config_is_null(config, name));
+    return is_none ? 0 : (float)config_factor(config, name, fallback);
 }
 
 const char *config_text(Config *config, const char *name, const char *fallback) {
     if (takes_default(config, name))
         config_settle(config, name, json_string(fallback));
     return field_text(&config->fields, name, fallback);
+}
+
+ActivationKind config_activation(Config *config, const char *name, const char *fallback) {
+    static const struct {
+        const char *name;
+        ActivationKind kind;
+    } known[] = {
+        {"gelu_new", ACTIVATION_GELU_TANH},
+        {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
+        {"gelu_fast", ACTIVATION_GELU_TANH},
+        {"gelu", ACTIVATION_GELU_ERF},
+        {"gelu_python", ACTIVATION_GELU_ERF},
+        {"relu", ACTIVATION_RELU},
+        {"silu", ACTIVATION_SILU},
+        {"swish", ACTIVATION_SILU},
+    };
+    const char *text = config_text(config, name, fallback);
+    for (int32_t i = 0; i < COUNT_OF(known); i++)
+        if (strcmp(text, known[i].name) == 0)
+            return known[i].kind;
+    field_refuse(&config->fields, name,
+                 "the supported activations are gelu_new, gelu, relu and silu" OTHER_MODELS);
+    return ACTIVATION_SILU;
 }
 
 bool config_is_null(const Config *config, const char *name) {
@@ -99,71 +140,14 @@ void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback) {
     config->facts->eos_token = config_token(config, "eos_token_id", eos_fallback);
 }
 
-static bool is_unset(const json_t *value) {
+bool config_is_unset(const json_t *value) {
     return !value || json_is_null(value) || json_is_false(value) ||
            (json_is_object(value) && json_object_size(value) == 0);
 }
 
 void config_forbid(Config *config, const char *name, const char *feature) {
-    if (!is_unset(config_find(config, name)))
-        field_refuse(&config->fields, name, "%s not supported", feature);
-}
-
-// Names the field that holds RoPE's settings. The older wins, as in transformers.
-static const char *rope_field(const json_t *config) {
-    return is_unset(json_object_get(config, "rope_scaling")) ? "rope_parameters" : "rope_scaling";
-}
-
-static const char *rope_type_field(const json_t *settings) {
-    return json_object_get(settings, "rope_type") ? "rope_type" : "type";
-}
-
-static void forbid_partial_rotation(Fields *fields) {
-    if (field_real(fields, "partial_rotary_factor", 1, 0, 1) != 1)
-        field_refuse(fields, "partial_rotary_factor", "rotating part of a head is not supported");
-}
-
-// All four fields are required: a fallback of 0 is out of range.
-static void read_llama3_scaling(Fields *settings, Rope *rope) {
-    rope->factor = (float)field_real(settings, "factor", 0, 1, 1e9);
-    rope->low_frequency_factor = (float)field_real(settings, "low_freq_factor", 0, 1e-9, 1e9);
-    rope->high_frequency_factor = (float)field_real(settings, "high_freq_factor", 0, 1e-9, 1e9);
-    rope->original_length =
-        (float)field_integer(settings, "original_max_position_embeddings", 0, 1, MAX_POSITIONS);
-    if (rope->high_frequency_factor <= rope->low_frequency_factor)
-        field_refuse(settings, "high_freq_factor", "must be greater than low_freq_factor");
-}
-
-Rope config_rope(Config *config) {
-    Fields *top = &config->fields;
-    const char *holder = rope_field(top->object);
-    const json_t *newer = config_find(config, "rope_parameters");
-    const json_t *older = config_find(config, "rope_scaling");
-    const json_t *object = is_unset(older) ? newer : older;
-    if (object && !json_is_object(object))
-        field_refuse(top, holder, "must be an object or null");
-    forbid_partial_rotation(top);
-    double theta = field_real(top, "rope_theta", 10000, 1, 1e30);
-
-    Fields settings = {object, top->file, holder, top->status, top->error};
-    Rope rope = {.theta = (float)field_real(&settings, "rope_theta", theta, 1, 1e30)};
-    forbid_partial_rotation(&settings);
-    const char *type = field_text(&settings, rope_type_field(object), "default");
-    if (strcmp(type, "llama3") == 0)
-        read_llama3_scaling(&settings, &rope);
-    else if (strcmp(type, "default") != 0)
-        field_refuse(&settings, rope_type_field(object),
-                     "only the RoPE types \"default\" and \"llama3\" are supported");
-    top->status = settings.status;
-    if (takes_default(config, "rope_theta") && !field_find(&settings, "rope_theta"))
-        config_settle(config, "rope_theta", json_real(theta));
-    if (field_find(&settings, "full_attention") || field_find(&settings, "sliding_attention"))
-        field_refuse(top, holder, "RoPE that differs between layers is not supported");
-    const char *length = "original_max_position_embeddings";
-    if (rope.factor > 0 && field_find(top, length) &&
-        !json_equal(field_find(top, length), field_find(&settings, length)))
-        field_refuse(top, length, "\"%s\" gives another value", holder);
-    return rope;
+    if (!config_is_unset(config_find(config, name)))
+        field_refuse(&config->fields, name, "%s not supported" OTHER_MODELS, feature);
 }
 
 // For example, "rms_norm_eps" abbreviates the last word of "rms_norm_epsilon".
@@ -188,7 +172,7 @@ static bool is_near_miss(const json_t *object, const Hint *hint) {
     return hint->distance <= (nearest < 12 ? 1 : 2) && typed + 2 >= nearest;
 }
 
-static void refuse_near_misses(Fields *fields, const char *const *names, int32_t count) {
+void config_refuse_near_misses(Fields *fields, const char *const *names, int32_t count) {
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach((json_t *)fields->object, key, value) {
@@ -202,28 +186,4 @@ static void refuse_near_misses(Fields *fields, const char *const *names, int32_t
             field_refuse(fields, key, "there is no such field; write \"%s\", or remove it",
                          hint.nearest);
     }
-}
-
-void config_check_spelling(Config *config) {
-    static const char *const rope_names[] = {"rope_theta", "rope_type", "type"};
-    Fields *top = &config->fields;
-    refuse_near_misses(top, config->names, config->name_count);
-    const char *holder = rope_field(top->object);
-    Fields rope = {field_find(top, holder), top->file, holder, top->status, top->error};
-    refuse_near_misses(&rope, rope_names, COUNT_OF(rope_names));
-    top->status = rope.status;
-}
-
-Status config_respell_rope(json_t *config, Error *error) {
-    json_t *settings = json_incref(json_object_get(config, rope_field(config)));
-    json_t *theta = json_object_get(settings, "rope_theta");
-    const char *type = json_string_value(json_object_get(settings, rope_type_field(settings)));
-    json_object_del(config, "rope_parameters");
-    json_object_del(config, "rope_scaling");
-    bool failed = json_is_number(theta) && json_object_set(config, "rope_theta", theta) != 0;
-    json_object_del(settings, "rope_theta");
-    if (type && strcmp(type, "default") != 0)
-        failed |= json_object_set(config, "rope_scaling", settings) != 0;
-    json_decref(settings);
-    return failed ? FAIL_NO_MEMORY(error) : STATUS_OK;
 }

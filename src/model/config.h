@@ -3,6 +3,10 @@
 
 #include "model/model.h"
 
+// Ends the refusal of a model that transformers has, and the engine does not.
+#define OTHER_MODELS "; shardline.torch trains any PyTorch model"
+#define PER_LAYER_CONFIG "per_layer_config"
+
 typedef struct {
     Fields fields;
     double dropout;    // replaces every dropout rate, unless negative
@@ -17,6 +21,9 @@ enum { MAX_HEADS = 65535, MAX_LAYERS = 16384, MAX_SIZE = 1 << 24, MAX_POSITIONS 
 // Gives NULL if the field is absent or null.
 const json_t *config_find(Config *config, const char *name);
 
+// Lets a field pass that looks like a misspelling, but that published configs have.
+void config_allow(Config *config, const char *name);
+
 // Takes `value`, which is NULL if memory ran out, and puts it in the settled config.
 void config_settle(Config *config, const char *name, json_t *value);
 
@@ -26,7 +33,10 @@ int32_t config_integer(Config *config, const char *name, int32_t fallback, int32
 int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most);
 float config_dropout(Config *config, const char *name, double fallback);
 float config_epsilon(Config *config, const char *name, double fallback);
-float config_init_std(Config *config); // of initial weights
+float config_init_std(Config *config);                                   // of initial weights
+double config_factor(Config *config, const char *name, double fallback); // which is positive
+float config_cap(Config *config, const char *name, double fallback);     // 0 for none, as null is
+ActivationKind config_activation(Config *config, const char *name, const char *fallback);
 bool config_flag(Config *config, const char *name, bool fallback);
 const char *config_text(Config *config, const char *name, const char *fallback);
 
@@ -38,14 +48,10 @@ void config_tokens(Config *config, int32_t bos_fallback, int32_t eos_fallback);
 // This serves fields in which null means something other than absence.
 bool config_is_null(const Config *config, const char *name);
 
-// Refuses `name` unless it is absent, false or empty. `feature` says what it would turn on.
+bool config_is_unset(const json_t *value); // it is absent, null, false or an empty object
+
+// Refuses `name` unless it is unset. `feature` says what it would turn on.
 void config_forbid(Config *config, const char *name, const char *feature);
 
-// Reads either spelling: `rope_theta` and `rope_scaling`, or transformers 5's `rope_parameters`.
-Rope config_rope(Config *config);
-
-// Once all is read, refuses a field whose name is a near miss of one that was looked for.
-void config_check_spelling(Config *config);
-
-// Rewrites RoPE in the first spelling, since transformers 4 silently ignores the second.
-Status config_respell_rope(json_t *config, Error *error);
+// Refuses a field that is not one of these names, but nearly.
+void config_refuse_near_misses(Fields *fields, const char *const *names, int32_t count);

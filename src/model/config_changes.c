@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "base/spelling.h"
 #include "base/text.h"
-#include "model/family.h"
+#include "model/wrapper.h"
 
 #include <stdio.h>
 #include <strings.h>
@@ -26,8 +26,13 @@ bool config_changes_name_one_field(const char *first, const char *second) {
 }
 
 bool config_change_is_of_length(const char *change) {
-    static const char *const names[] = {"max_position_embeddings", "rope_theta", "rope_scaling",
-                                        "rope_parameters", NULL};
+    static const char *const names[] = {"max_position_embeddings",
+                                        "rope_theta",
+                                        "rope_scaling",
+                                        "rope_parameters",
+                                        "rope_local_base_freq",
+                                        "rotary_emb_base",
+                                        NULL};
     return text_is_among(first_name(change).text, names);
 }
 
@@ -64,40 +69,60 @@ static Status put(json_t *object, const char *change, Error *error) {
 
 // In the newer spelling, rope_parameters would overrule these. A field that goes is left as null,
 // since the run's config is later laid over the file's.
-static Status prepare_rope(json_t *config, const char *name, Error *error) {
+static Status prepare_rope(json_t *config, const RopeRules *rules, const char *name, Error *error) {
     if (strcmp(name, "rope_parameters") == 0 &&
         json_object_size(json_object_get(config, "rope_scaling")) > 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "the config's \"rope_scaling\" overrules it; set that, or rope_theta");
-    if (strcmp(name, "rope_theta") != 0 && strcmp(name, "rope_scaling") != 0)
+    if (!rope_is_older_field(rules, name))
         return STATUS_OK;
-    TRY(config_respell_rope(config, error));
+    TRY(rope_respell(config, rules, error));
+    if (json_is_object(json_object_get(config, "rope_parameters")) || rules->usual)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "this model's RoPE is in \"rope_parameters\"; set that, or a part of it");
     if (!json_object_get(config, "rope_scaling"))
         TRY(json_put(config, "rope_scaling", json_null(), error));
     return json_put(config, "rope_parameters", json_null(), error);
 }
 
-// transformers lists the layers' types in a config even where all are alike.
-static Status fit_layer_types(json_t *config, Error *error) {
-    json_t *types = json_object_get(config, "layer_types");
-    json_t *first = json_array_get(types, 0);
-    int32_t layers = json_id(json_object_get(config, "num_hidden_layers"));
-    bool alike = first && layers > 0 && layers <= MAX_LAYERS;
-    for (size_t layer = 1; layer < json_array_size(types); layer++)
-        alike &= json_equal(first, json_array_get(types, layer));
-    if (!alike)
-        return STATUS_OK;
-    json_t *fitted = json_array();
-    for (int32_t layer = 0; layer < layers; layer++)
-        fitted = json_with_item(fitted, json_incref(first));
-    return json_put(config, "layer_types", fitted, error);
+static bool repeats_every(const json_t *list, size_t period) {
+    bool repeats = true;
+    for (size_t i = period; i < json_array_size(list); i++)
+        repeats &= json_equal(json_array_get(list, i), json_array_get(list, i - period));
+    return repeats;
 }
 
-static Status apply(json_t *config, const char *change, Error *error) {
+// transformers lists each layer in a config even where they follow a pattern. A list is cut, or
+// continued if its pattern shows at least twice.
+static Status fit_list(json_t *config, const char *name, Error *error) {
+    json_t *list = json_object_get(config, name);
+    int32_t layers = json_id(json_object_get(config, "num_hidden_layers"));
+    size_t size = json_array_size(list), period = 1;
+    if (size == 0 || size > MAX_LAYERS || layers <= 0 || layers > MAX_LAYERS)
+        return STATUS_OK;
+    while (!repeats_every(list, period))
+        period++;
+    if ((size_t)layers > size && period > 1 && 2 * period > size)
+        return STATUS_OK;
+    json_t *fitted = json_array();
+    for (size_t layer = 0; layer < (size_t)layers; layer++)
+        fitted = json_with_item(fitted, json_incref(json_array_get(list, layer % period)));
+    return json_put(config, name, fitted, error);
+}
+
+static Status apply(Source *source, const char *change, Error *error) {
     FieldName name = first_name(change);
-    TRY(prepare_rope(config, name.text, error));
-    TRY(put(config, change, error));
-    return strcmp(name.text, "num_hidden_layers") == 0 ? fit_layer_types(config, error) : STATUS_OK;
+    const Family *family = NULL;
+    if (family_find(source, &family, IGNORED_ERROR) == STATUS_OK) // a change may yet set the type
+        TRY(prepare_rope(source->config, &family->rope, name.text, error));
+    if (wrapper_of(source->config) && strcmp(name.text, "text_config") == 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "name the language model's fields without \"text_config.\"");
+    TRY(put(source->config, change, error));
+    if (strcmp(name.text, "num_hidden_layers") != 0)
+        return STATUS_OK;
+    TRY(fit_list(source->config, "layer_types", error));
+    return fit_list(source->config, "no_rope_layers", error);
 }
 
 static Status check_known(const Config *read, const json_t *original, const char *name,
@@ -114,23 +139,6 @@ static Status check_known(const Config *read, const json_t *original, const char
     return FAIL(error, STATUS_BAD_INPUT, "a %s model has no such field%s%s%s",
                 json_text(read->fields.object, "model_type"), meant ? "; did you mean " : "",
                 meant ? meant : "", meant ? "?" : "");
-}
-
-// The reader of RoPE passes over a setting that its type does not use.
-static Status check_rope(json_t *settings, Error *error) {
-    static const char *const usual[] = {"rope_type", "type", "rope_theta", NULL};
-    static const char *const scaled[] = {"factor", "low_freq_factor", "high_freq_factor",
-                                         "original_max_position_embeddings", NULL};
-    const char *type =
-        json_text(settings, json_object_get(settings, "rope_type") ? "rope_type" : "type");
-    bool scales = type && strcmp(type, "default") != 0;
-    for (void *at = json_object_iter(settings); at; at = json_object_iter_next(settings, at)) {
-        const char *key = json_object_iter_key(at);
-        if (!text_is_among(key, usual) && !(scales && text_is_among(key, scaled)))
-            return FAIL(error, STATUS_BAD_INPUT, "RoPE of the type \"%s\" has no \"%s\"",
-                        scales ? type : "default", key);
-    }
-    return STATUS_OK;
 }
 
 static bool is_kept(const json_t *asked, const json_t *settled, const char *change) {
@@ -156,7 +164,7 @@ static Status check_taken(const Config *read, const json_t *original, const char
     FieldName name = first_name(change);
     TRY(check_known(read, original, name.text, error));
     if (text_starts_with(name.text, "rope_"))
-        TRY(check_rope(json_object_get(read->fields.object, name.text), error));
+        TRY(rope_check_used(json_object_get(read->fields.object, name.text), error));
     if (is_kept(read->fields.object, read->settled, change))
         return STATUS_OK;
     return FAIL(error, STATUS_BAD_INPUT, "another field of %s overrules it; set that one",
@@ -172,7 +180,7 @@ static Status blame(const char *change, Status status, Error *error) {
 static Status apply_all(Source *source, const json_t *original, Names changes, Config *read,
                         Error *error) {
     for (int32_t index = 0; index < changes.count; index++)
-        TRY(blame(changes.items[index], apply(source->config, changes.items[index], error), error));
+        TRY(blame(changes.items[index], apply(source, changes.items[index], error), error));
     read->settled = json_deep_copy(source->config);
     Status status = read->settled ? model_read_config(source, read, error) : FAIL_NO_MEMORY(error);
     if (status == STATUS_BAD_INPUT)

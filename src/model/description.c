@@ -3,10 +3,11 @@
 #include "model/description.h"
 
 #include "base/size.h"
+#include "model/carried.h"
 #include "model/export_tokenizer.h"
-#include "model/family.h"
 #include "model/score_head.h"
 #include "model/side_files.h"
+#include "model/wrapper.h"
 
 // What transformers takes from config.json only so long as there is no generation_config.json.
 // clang-format off
@@ -84,23 +85,36 @@ static Status write_generation_settings(Description *description, Error *error) 
 }
 
 // transformers 5 reads "dtype", and most of version 4 reads "torch_dtype".
-static Status write_config(const DescriptionRequest *request, json_t *config, Error *error) {
+static Status write_config(Description *description, Error *error) {
+    const DescriptionRequest *request = description->request;
+    json_t *config = description->config;
     const Family *family = NULL;
+    Classes classes;
     TRY(family_find(request->source, &family, error));
+    TRY(family_find_classes(request->source, &classes, error));
     DataType type = request->type;
     const char *dtype = type == TYPE_FP32 ? "float32" : type == TYPE_BF16 ? "bfloat16" : "float16";
     json_t *changes = json_pack("{s[s]ssss}", "architectures",
-                                request->scores ? family->scorer : family->architecture, "dtype",
+                                request->scores ? classes.scorer : classes.architecture, "dtype",
                                 dtype, "torch_dtype", dtype);
     if (json_object_update_new(config, changes) != 0)
         return FAIL_NO_MEMORY(error);
     json_object_del(config, "_name_or_path");
     json_object_del(config, "transformers_weights"); // names the source's file of weights
-    TRY(config_respell_rope(config, error));
+    TRY(rope_respell(config, &family->rope, error));
     if (request->end_token.known)
         TRY(end_token_put_first(config, request->end_token.id, false, error));
     TRY(side_files_copy_code(request->source->folder, request->folder, config, error));
-    return json_write_into(request->folder, CONFIG_FILE, config, error);
+    TRY(wrapper_wrap(&description->config, error));
+    return json_write_into(request->folder, CONFIG_FILE, description->config, error);
+}
+
+static Status carry_over(const DescriptionRequest *request, Error *error) {
+    const char *from = request->source->folder;
+    for (const char *const *name = processor_file_names;
+         wrapper_of(request->source->config) && *name; name++)
+        TRY(side_file_copy(from, request->folder, *name, error));
+    return carried_write(request->graph, from, request->folder, error);
 }
 
 // The source's fields for its labels may be left over from another head.
@@ -125,7 +139,9 @@ static Status write_all(Description *description, Error *error) {
         TRY(tokenizer_export_template(request->folder, request->chat_template, error));
     TRY(request->scores ? describe_score_head(request, description->config, error)
                         : write_generation_settings(description, error));
-    return write_config(request, description->config, error);
+    if (request->graph)
+        TRY(carry_over(request, error));
+    return write_config(description, error);
 }
 
 Status description_write(const DescriptionRequest *request, Error *error) {

@@ -1,12 +1,15 @@
-// A model's description: the files of its Hugging Face folder other than the weights.
+// A model's description: the files of its Hugging Face folder other than the weights that are
+// trained.
 #pragma once
 
 #include "base/floats.h"
+#include "graph/graph.h"
 #include "model/end_tokens.h"
 
 typedef struct {
     const char *folder;   // exists, and is empty
     const Source *source; // its config and generation_config.json
+    const Graph *graph; // whose carried tensors the source's folder has; NULL if it has no weights
     // A folder with a tokenizer's files, a tokenizer's JSON file, or "bytes". NULL for the
     // source's, if it has one; "" for none.
     const char *tokenizer;

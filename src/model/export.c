@@ -2,6 +2,7 @@
 #include "model/export.h"
 
 #include "format/staged_folder.h"
+#include "model/carried.h"
 #include "model/export_adapter.h"
 #include "model/export_weights.h"
 #include "model/score_head.h"
@@ -32,7 +33,9 @@ static Status write_description(const Export *request, bool adapter, const char 
     bool scores = score_head_parameter(request->graph) != NONE;
     for (int32_t index = 0; index < description->files.count; index++) {
         const SnapshotFile *file = &description->files.items[index];
-        if (!adapter || scores || strcmp(file->name, CONFIG_FILE) != 0)
+        bool is_of_model = strcmp(file->name, CARRIED_FILE) == 0 ||
+                           (strcmp(file->name, CONFIG_FILE) == 0 && !scores);
+        if (!adapter || !is_of_model)
             TRY(snapshot_restore(description, file, folder, error));
     }
     if (scores)

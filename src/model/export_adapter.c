@@ -21,8 +21,9 @@ static const char *last_two_parts(const char *name) {
     return dot;
 }
 
+// The modules that are only carried may have layers of the same name.
 static bool all_are_adapted(const Graph *graph, const char *ending) {
-    int32_t without = 0;
+    int32_t without = graph->carried.count;
     for (int32_t i = 0; i < graph->parameters.count; i++)
         without += text_ends_with(graph->parameters.items[i].name, ending);
     for (int32_t i = 0; i < graph->adapters.count; i++)

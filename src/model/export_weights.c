@@ -3,8 +3,11 @@
 #include "model/export_weights.h"
 
 #include "base/pulse.h"
+#include "model/carried.h"
 #include "model/score_head.h"
 #include "model/weights.h"
+
+#include <unistd.h>
 
 enum { MERGE_COLUMNS = 512 };
 static const int64_t DEFAULT_FILE_LIMIT = 5000000000;
@@ -13,7 +16,8 @@ typedef struct {
     const Export *request;
     Pool pool;
     ARRAY(NamedShape) tensors;
-    Ids parameters;         // the graph's, for each tensor
+    Ids parameters; // the graph's, for each tensor that is not carried
+    TensorFiles carried;
     const Adapter *adapter; // the one that is held, or NULL
     Pool factors;
     float *a, *b; // [rank, in] and [rank, out]
@@ -111,9 +115,13 @@ static Status read_merged(void *context, int32_t tensor, Range elements, float *
     return STATUS_OK;
 }
 
-static void list_tensor(Writer *writer, int32_t index, const char *prefix) {
-    const Parameter *parameter = &writer->request->graph->parameters.items[index];
-    const char *name = pool_format(&writer->pool, "%s%s", prefix, parameter->name);
+// PEFT names a tensor after its module, whatever the model's own files call it.
+static void list_tensor(Writer *writer, int32_t index, bool adapter) {
+    const Graph *graph = writer->request->graph;
+    const Parameter *parameter = &graph->parameters.items[index];
+    const char *name =
+        adapter ? pool_format(&writer->pool, PEFT_PREFIX "%s", parameter->name)
+                : pool_copy_text(&writer->pool, parameter_stored_name(graph, parameter->name).text);
     ARRAY_PUSH(&writer->pool, &writer->tensors, (NamedShape){name, parameter_shape(parameter)});
     ARRAY_PUSH(&writer->pool, &writer->parameters, index);
 }
@@ -122,10 +130,10 @@ static void list_tensor(Writer *writer, int32_t index, const char *prefix) {
 static void list_table(Writer *writer, const TokenTable *table) {
     const Graph *graph = writer->request->graph;
     if (table->chosen != NONE)
-        list_tensor(writer, table->chosen, PEFT_PREFIX);
+        list_tensor(writer, table->chosen, true);
     if (!graph->adapter_has_tables)
         return;
-    list_tensor(writer, table->parameter, PEFT_PREFIX);
+    list_tensor(writer, table->parameter, true);
     if (table->chosen == NONE || writer->pool.failed)
         return;
     const char **name = &writer->tensors.items[writer->tensors.count - 1].name;
@@ -133,27 +141,44 @@ static void list_table(Writer *writer, const TokenTable *table) {
         pool_format(&writer->pool, "%.*s." CHOSEN_BASE, (int)(strrchr(*name, '.') - *name), *name);
 }
 
-// A model's tensors are its own parameters. An adapter's are each A and its B, then its tables'
-// and any score head.
+// The description has put them in a file of their own, which loaders would not look for.
+static Status list_carried(Writer *writer, const char *folder, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, CARRIED_FILE, error));
+    if (!path_exists(path))
+        return STATUS_OK;
+    TRY(tensors_open_file(&writer->carried, path, error));
+    for (int32_t i = 0; i < writer->carried.tensors.count; i++) {
+        const StoredTensor *tensor = &writer->carried.tensors.items[i];
+        ARRAY_PUSH(&writer->pool, &writer->tensors, (NamedShape){tensor->name, tensor->shape});
+    }
+    return unlink(path) == 0 ? STATUS_OK
+                             : FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", path);
+}
+
+// A model's tensors are its own parameters, and those that it carries. An adapter's are each A and
+// its B, then its tables' and any score head.
 static Status write_listed(Writer *writer, bool adapter, const StagedFolder *staged, Error *error) {
     const Export *request = writer->request;
     const Graph *graph = request->graph;
     for (int32_t i = 0; !adapter && i < graph->parameters.count; i++)
         if (!graph->parameters.items[i].in_adapter)
-            list_tensor(writer, i, "");
+            list_tensor(writer, i, false);
     for (int32_t i = 0; adapter && i < graph->adapters.count; i++) {
-        list_tensor(writer, graph->adapters.items[i].a, PEFT_PREFIX);
-        list_tensor(writer, graph->adapters.items[i].b, PEFT_PREFIX);
+        list_tensor(writer, graph->adapters.items[i].a, true);
+        list_tensor(writer, graph->adapters.items[i].b, true);
     }
     for (int32_t kind = 0; adapter && kind < graph_table_count(graph); kind++)
         list_table(writer, &graph->tables[kind]);
     if (adapter && score_head_parameter(graph) != NONE)
-        list_tensor(writer, score_head_parameter(graph), PEFT_PREFIX);
+        list_tensor(writer, score_head_parameter(graph), true);
+    TRY(list_carried(writer, staged->path, error));
     TRY(POOL_STATUS(&writer->pool, error));
     TensorStream stream = {
         .tensors = writer->tensors.items,
         .count = writer->tensors.count,
         .type = adapter ? TYPE_FP32 : request->type,
+        .copied = &writer->carried,
         .read = read_merged,
         .context = writer,
         .progress = request->progress,
@@ -171,6 +196,7 @@ Status export_weights(const Export *request, bool adapter, const StagedFolder *s
                       Error *error) {
     Writer writer = {.request = request};
     Status status = write_listed(&writer, adapter, staged, error);
+    tensors_close(&writer.carried);
     pool_free(&writer.factors);
     pool_free(&writer.pool);
     return status;

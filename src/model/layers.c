@@ -17,6 +17,13 @@ int32_t layer_vector(Builder *builder, const char *name, int64_t width, float va
     return builder_parameter(builder, (ParameterSpec){name, 0, width, {INITIAL_CONSTANT, value}});
 }
 
+int32_t layer_buffer(Builder *builder, const char *name, float value) {
+    int32_t tensor = layer_vector(builder, name, 1, value);
+    if (tensor != NONE)
+        builder->graph->parameters.items[builder->graph->parameters.count - 1].is_buffer = true;
+    return tensor;
+}
+
 // Adds a table to the current module, with any rows that the tuning trains in place of its own.
 static void add_table(Builder *builder, TableKind kind, OpAttributes shape, float init_std) {
     Graph *graph = builder->graph;
@@ -58,16 +65,28 @@ int32_t layer_embedding(Builder *builder, const char *name, OpAttributes shape, 
     return h;
 }
 
-Hidden layer_norm(Builder *builder, const char *name, Hidden x, NormKind kind, float epsilon,
-                  float dropout) {
-    OpAttributes norm = {
-        .width = builder_width(builder, x.h), .norm = kind, .epsilon = epsilon, .dropout = dropout};
+static OpAttributes sum_of(const Builder *builder, Hidden x) {
+    return (OpAttributes){.width = builder_width(builder, x.h == NONE ? x.residual : x.h),
+                          .scale = x.scale,
+                          .dropout = x.dropout};
+}
+
+Hidden layer_norm(Builder *builder, const char *name, Hidden x, Norm norm) {
+    OpAttributes sum = sum_of(builder, x);
+    sum.norm = norm.kind;
+    sum.epsilon = norm.epsilon;
+    sum.adds_one = norm.adds_one;
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t weight = layer_vector(builder, "weight", norm.width, 1);
-    int32_t bias = kind == NORM_LAYER ? layer_vector(builder, "bias", norm.width, 0) : NONE;
-    int32_t h = BUILD_OP(builder, OP_NORM, norm, x.h, x.residual, weight, bias);
+    int32_t weight = layer_vector(builder, "weight", sum.width, norm.adds_one ? 0 : 1);
+    int32_t bias = norm.bias ? layer_vector(builder, "bias", sum.width, 0) : NONE;
+    int32_t h = BUILD_OP(builder, OP_NORM, sum, x.h, x.residual, weight, bias);
     builder_leave(builder);
-    return (Hidden){h, builder_result(builder, 1)};
+    return (Hidden){h, .residual = builder_result(builder, 1)};
+}
+
+Hidden layer_residual(Builder *builder, Hidden x, int32_t factor) {
+    int32_t h = BUILD_OP(builder, OP_RESIDUAL, sum_of(builder, x), x.h, x.residual, factor);
+    return (Hidden){h, .residual = builder_result(builder, 1)};
 }
 
 typedef struct {
@@ -239,18 +258,21 @@ static void score_head(Builder *builder, int32_t x, float init_std) {
     builder_leave(builder);
 }
 
-void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std, bool tied) {
+void layer_head(Builder *builder, int32_t x, Head head) {
     if (objective_scores(builder->tuning->objective)) {
-        score_head(builder, x, init_std);
+        score_head(builder, x, head.init_std);
         return;
     }
-    OpAttributes shape = {.width = builder_width(builder, x), .vocabulary = vocabulary};
+    OpAttributes shape = {.width = builder_width(builder, x),
+                          .vocabulary = head.vocabulary,
+                          .scale = head.scale,
+                          .cap = head.cap};
     TokenTable *table = &builder->graph->tables[TABLE_HEAD];
     builder_enter(builder, MODULE_TABLE, "lm_head");
-    if (tied)
+    if (head.tied)
         *table = builder->graph->tables[TABLE_EMBEDDING];
     else
-        add_table(builder, TABLE_HEAD, shape, init_std);
+        add_table(builder, TABLE_HEAD, shape, head.init_std);
     shape = with_chosen_ids(shape, table);
     int32_t weight = tensor_of(builder, table->parameter);
     int32_t chosen = tensor_of(builder, table->chosen);

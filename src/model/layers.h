@@ -4,24 +4,37 @@
 
 #include "graph/builder.h"
 
-// This is what goes from one layer to the next. The residual stream is dropout(h) + residual, but
-// that sum is left to the next norm, which forms it on its way.
+// This is what goes from one layer to the next. The residual stream is scale·dropout(h) + residual,
+// but that sum is left to the next norm, which forms it on its way.
 typedef struct {
-    int32_t h;
+    int32_t h;        // NONE if the residual is all of it
     int32_t residual; // NONE before the first norm
+    float scale;      // 0 for 1
+    float dropout;
 } Hidden;
 
-// These two add a parameter to the current module. A matrix is named "weight".
+// These add a parameter to the current module. A matrix is named "weight", and a buffer is one
+// number that is never trained.
 int32_t layer_matrix(Builder *builder, int64_t rows, int64_t columns, float init_std);
 int32_t layer_vector(Builder *builder, const char *name, int64_t width, float value);
+int32_t layer_buffer(Builder *builder, const char *name, float value);
 
 // `shape` gives vocabulary, width and positions. `position_table` may be NONE.
 int32_t layer_embedding(Builder *builder, const char *name, OpAttributes shape, float init_std,
                         int32_t position_table);
 
-// Returns the normalised sum, and the sum as the new residual. LayerNorm has a bias; RMSNorm none.
-Hidden layer_norm(Builder *builder, const char *name, Hidden x, NormKind kind, float epsilon,
-                  float dropout);
+typedef struct {
+    NormKind kind;
+    float epsilon;
+    bool bias;
+    bool adds_one; // to its weight, which therefore starts at 0
+} Norm;
+
+// Returns the normalised sum, and the sum as the new residual.
+Hidden layer_norm(Builder *builder, const char *name, Hidden x, Norm norm);
+
+// Returns the sum as both, times the buffer `factor` unless that is NONE. It opens no module.
+Hidden layer_residual(Builder *builder, Hidden x, int32_t factor);
 
 typedef struct {
     bool bias;
@@ -45,7 +58,13 @@ enum { MAX_PROJECTIONS = 3 };
 int32_t layer_fused_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
                            int32_t count, Linear linear);
 
+typedef struct {
+    int64_t vocabulary;
+    float init_std;
+    bool tied;        // it reads the embedding's table
+    float scale, cap; // of the logits, as in OpAttributes; a score head has neither
+} Head;
+
 // Adds "lm_head", or "score" if the tuning's objective scores, and declares the graph's outputs:
-// that objective's loss, the targets' values and, without scores, the logits. A `tied` head reads
-// the embedding's table.
-void layer_head(Builder *builder, int32_t x, int64_t vocabulary, float init_std, bool tied);
+// that objective's loss, the targets' values and, without scores, the logits.
+void layer_head(Builder *builder, int32_t x, Head head);

@@ -8,7 +8,8 @@
 typedef struct {
     int64_t vocabulary;
     int64_t max_positions;
-    int32_t eos_token; // NONE if absent or beyond the vocabulary; the first of several
+    int64_t short_length; // all of a longer text has other RoPE frequencies; 0 if none has
+    int32_t eos_token;    // NONE if absent or beyond the vocabulary; the first of several
     // Only in ModelFiles, and for an objective that scores: an example is scored at its last token
     // that is not this one, as in transformers. NONE if there is no such token.
     int32_t padding_token;

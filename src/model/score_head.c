@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #define PADDING_FIELD "pad_token_id"
-#define FIRST_PADDING_FIELD "first_pad_token_id"
 
 int32_t score_head_parameter(const Graph *graph) {
     int32_t last = graph->parameters.count - 1;

@@ -5,6 +5,7 @@
 #include "graph/graph.h"
 #include "model/source.h"
 
+#define FIRST_PADDING_FIELD "first_pad_token_id"
 #define SCORE_MODULE "score"
 #define SCORE_WEIGHT SCORE_MODULE ".weight"
 

@@ -8,6 +8,7 @@
 #include "model/adapter_files.h"
 #include "model/model.h"
 #include "model/side_files.h"
+#include "model/wrapper.h"
 
 #include <stdio.h>
 
@@ -54,7 +55,8 @@ static Status open_known_shape(Source *source, const KnownModel *known, Error *e
 static Status read_config(Source *source, const char *path, Error *error) {
     source->config_name = pool_copy_text(&source->pool, path);
     TRY(POOL_STATUS(&source->pool, error));
-    return json_read_object(path, 4 * MIB, &source->config, error);
+    TRY(json_read_object(path, 4 * MIB, &source->config, error));
+    return wrapper_unwrap(&source->config, path, error);
 }
 
 static Status refuse_pickle(const char *name, Error *error) {
@@ -172,6 +174,9 @@ static Status fetch_weights(Source *source, Hub *hub, const char *name, Error *e
     bool indexed = is_cached(hub, TENSORS_INDEX);
     HubNeed need = need_unless(hub, indexed || is_cached(hub, TENSORS_FILE));
     TRY(fetch_config_companions(hub, need, error));
+    for (const char *const *file = processor_file_names; wrapper_of(source->config) && *file;
+         file++)
+        TRY(hub_fetch(hub, *file, need, NULL, error));
     bool found = false;
     // transformers would load an adapter that lies beside the weights.
     TRY(hub_fetch(hub, ADAPTER_CONFIG_FILE, HUB_IF_REACHABLE, &found, error));

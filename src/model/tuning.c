@@ -112,7 +112,8 @@ Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error) {
         const Parameter *parameter = &graph->parameters.items[i];
         bool adapted = tuning->rank > 0 && i != score_head_parameter(graph);
         graph->parameter_groups.items[parameter->parameter_group].frozen =
-            adapted ? !parameter->in_adapter : tuning_freezes(tuning, parameter->name);
+            parameter->is_buffer ||
+            (adapted ? !parameter->in_adapter : tuning_freezes(tuning, parameter->name));
     }
     if (graph_parameter_count(graph, true) == 0)
         return FAIL(error, STATUS_BAD_INPUT,

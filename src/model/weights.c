@@ -4,12 +4,14 @@
 
 #include "base/pulse.h"
 #include "base/text.h"
+#include "model/carried.h"
 #include "model/family.h"
 #include "model/initial.h"
 #include "model/score_head.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -36,28 +38,48 @@ static int32_t table_of(const Graph *graph, int32_t parameter) {
     return NONE;
 }
 
+StoredName parameter_stored_name(const Graph *graph, const char *name) {
+    Renaming found = {"", ""};
+    for (const Renaming *renaming = graph->renamings; renaming && renaming->name; renaming++)
+        if (text_starts_with(name, renaming->name))
+            found = *renaming;
+    StoredName stored;
+    snprintf(stored.text, sizeof stored.text, "%s%s", found.stored, name + strlen(found.name));
+    return stored;
+}
+
+static const StoredTensor *find_named(const WeightReader *reader, const char *name) {
+    const StoredTensor *tensor =
+        tensors_find(&reader->files, parameter_stored_name(reader->graph, name).text);
+    return tensor ? tensor : tensors_find(&reader->files, name);
+}
+
 // A model saved without its head, as the original GPT-2 was, lacks the first part of each name.
 // Of two tied tensors a file may hold either, or both.
 static const StoredTensor *find_stored(const WeightReader *reader, int32_t parameter) {
     const char *name = reader->graph->parameters.items[parameter].name;
-    const StoredTensor *tensor = tensors_find(&reader->files, name);
+    const StoredTensor *tensor = find_named(reader, name);
     if (!tensor && strchr(name, '.'))
         tensor = tensors_find(&reader->files, strchr(name, '.') + 1);
     if (!tensor && parameter == reader->head)
-        tensor = tensors_find(&reader->files, HEAD_NAME);
+        tensor = find_named(reader, HEAD_NAME);
     return tensor;
 }
 
 // Older versions of transformers saved these constants. The leading dots spare c_attn.bias.
-static bool is_buffer(const char *name) {
-    return text_ends_with(name, ".attn.bias") || text_ends_with(name, ".attn.masked_bias") ||
-           text_ends_with(name, ".rotary_emb.inv_freq");
+static bool is_unread(const Graph *graph, const char *name) {
+    static const char *const endings[] = {".attn.bias", ".attn.masked_bias", ".attention.bias",
+                                          ".attention.masked_bias", ".rotary_emb.inv_freq"};
+    for (int32_t i = 0; i < COUNT_OF(endings); i++)
+        if (text_ends_with(name, endings[i]))
+            return true;
+    return carried_includes(graph, name);
 }
 
-static Status check_types(const TensorFiles *files, Error *error) {
+static Status check_types(const TensorFiles *files, const Graph *graph, Error *error) {
     for (int32_t i = 0; i < files->tensors.count; i++) {
         const StoredTensor *tensor = &files->tensors.items[i];
-        if (!tensor->readable && !is_buffer(tensor->name))
+        if (!tensor->readable && !is_unread(graph, tensor->name))
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: tensor %s has type %s; only F32, BF16 and F16 can be trained, so use "
                         "a copy of the model in one of those, not a quantised one",
@@ -99,7 +121,7 @@ static Status check_shape(const WeightReader *reader, int32_t parameter, const S
 static const StoredTensor *find_unknown(const WeightReader *reader, const bool *used) {
     for (int32_t i = 0; i < reader->files.tensors.count; i++) {
         const StoredTensor *tensor = &reader->files.tensors.items[i];
-        if (!used[i] && tensor != reader->head_copy && !is_buffer(tensor->name))
+        if (!used[i] && tensor != reader->head_copy && !is_unread(reader->graph, tensor->name))
             return tensor;
     }
     return NULL;
@@ -124,7 +146,7 @@ static Status match_tensors(WeightReader *reader, const char *folder, Error *err
             missing = graph->parameters.items[parameter].name;
         }
     }
-    const StoredTensor *head = tensors_find(files, HEAD_NAME);
+    const StoredTensor *head = find_named(reader, HEAD_NAME);
     if (head && reader->head == NONE) {
         used[head - files->tensors.items] = true;
     } else if (head && head != reader->stored[reader->head]) {
@@ -135,8 +157,8 @@ static Status match_tensors(WeightReader *reader, const char *folder, Error *err
     if (missing)
         return FAIL(error, STATUS_BAD_INPUT,
                     "the weights in %s lack tensor %s, which config.json calls for%s%s", folder,
-                    missing, unknown ? ", and have the unknown tensor " : "",
-                    unknown ? unknown->name : "");
+                    parameter_stored_name(graph, missing).text,
+                    unknown ? ", and have the unknown tensor " : "", unknown ? unknown->name : "");
     if (unknown)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s has the unknown tensor %s: the model that config.json describes has no "
@@ -265,7 +287,7 @@ static Status open_files(WeightReader *reader, const Source *source, Error *erro
     if (score_head_parameter(reader->graph) != NONE)
         TRY(expect_score_head(reader, source, error));
     TRY(tensors_open_folder(&reader->files, source->folder, error));
-    TRY(check_types(&reader->files, error));
+    TRY(check_types(&reader->files, reader->graph, error));
     TRY(match_tensors(reader, source->folder, error));
     TRY(find_mean(reader, TABLE_EMBEDDING, error));
     return graph_ties_head(reader->graph) ? STATUS_OK : find_mean(reader, TABLE_HEAD, error);

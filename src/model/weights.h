@@ -38,4 +38,9 @@ DataType weights_frozen_type(const WeightReader *reader);
 
 void weights_close(WeightReader *reader); // NULL is allowed
 
-Shape parameter_shape(const Parameter *parameter); // as files give it
+typedef struct {
+    char text[512];
+} StoredName;
+
+StoredName parameter_stored_name(const Graph *graph, const char *name); // as transformers saves it
+Shape parameter_shape(const Parameter *parameter);                      // as files give it

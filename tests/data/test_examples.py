@@ -46,7 +46,7 @@ def expected_training(model, rows_json, batch_size, steps):
     updater = torch.optim.SGD(network.parameters(), SGD["lr"])
     training = reference.Training(torch.float32, start=reference.copy_weights(network))
     for step in range(1, steps + 1):
-        with shardline_masks(network.config.model_type, 0, step):
+        with shardline_masks(network.config, 0, step):
             loss, count = labelled_loss(network, batches[(step - 1) % len(batches)])
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(network.parameters(), float("inf"))

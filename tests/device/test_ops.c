@@ -26,6 +26,11 @@ static OpCase whole(OpKind kind, int32_t rows, int32_t length, OpAttributes attr
     return (OpCase){kind, attributes, rows, length, .layout = LAYOUT_WHOLE};
 }
 
+static OpCase continued(OpKind kind, int32_t sequences, int32_t length, OpAttributes attributes) {
+    attributes.sequences = sequences;
+    return (OpCase){kind, attributes, 1, length, .layout = LAYOUT_CONTINUED};
+}
+
 static void embeddings_match(void **state) {
     OpAttributes embed = {.width = 37, .vocabulary = 11, .positions = 20};
     check_both_ways(state, packed(OP_EMBED, 2, 19, embed), 4);
@@ -94,6 +99,18 @@ static void norms_match_with_and_without_dropout(void **state) {
     }
 }
 
+// The second width takes a GPU's wide packs.
+static void norms_and_residuals_match_with_a_scale_and_one_plus_the_weight(void **state) {
+    for (int64_t width = 37; width <= 40; width += 3) {
+        OpAttributes sum = {width, .epsilon = 1e-2F, .adds_one = true, .scale = 2.5F};
+        sum.norm = NORM_RMS;
+        check_both_ways(state, packed(OP_NORM, 2, 7, sum), 6);
+        check_both_ways(state, packed(OP_RESIDUAL, 2, 7, sum), 8);
+        sum.dropout = 0.3F;
+        check_both_ways(state, packed(OP_RESIDUAL, 2, 7, sum), 3);
+    }
+}
+
 static void activations_match_near_zero_and_in_their_tails(void **state) {
     const float spreads[] = {0.5F, 4, 120};
     for (int32_t i = 0; i < COUNT_OF(spreads); i++) {
@@ -102,31 +119,74 @@ static void activations_match_near_zero_and_in_their_tails(void **state) {
         for (ActivationKind kind = 0; kind <= ACTIVATION_SILU; kind++) {
             op.attributes.activation = kind;
             check_both_ways(state, op, 2);
+            OpCase gated = op;
+            gated.kind = OP_GLU;
+            gated.spread = fminf(op.spread, 30); // three factors must fit fp16
+            check_both_ways(state, gated, 2);
         }
-        op.kind = OP_SWIGLU;
-        op.spread = fminf(op.spread, 30); // three factors must fit fp16
-        check_both_ways(state, op, 2);
     }
 }
 
 static void head_norms_and_rotations_match(void **state) {
     OpAttributes heads = {.heads = 4, .kv_heads = 2, .head_size = 38, .epsilon = 1e-2F};
-    heads.rope = (Rope){500000, 8, 1, 4, 64};
+    heads.rope = (Rope){500000, 8, 1, 4, .original_length = 64};
     check_both_ways(state, packed(OP_QK_NORM, 2, 5, heads), 4);
     check_both_ways(state, packed(OP_ROPE, 2, 40, heads), 3);
+}
+
+static void head_norms_match_with_one_plus_the_weight_and_without_keys(void **state) {
+    OpAttributes heads = {.heads = 3, .kv_heads = 1, .head_size = 14, .epsilon = 1e-2F};
+    heads.adds_one = true;
+    check_both_ways(state, packed(OP_QK_NORM, 2, 5, heads), 5);
+    heads.kv_heads = 0;
+    heads.head_size = 24;
+    check_both_ways(state, packed(OP_QK_NORM, 2, 5, heads), 5);
+}
+
+// Each size is a head's and its unrotated part's. The last has more pairs than one GPU launch.
+static void partial_interleaved_and_scaled_rotations_match(void **state) {
+    const int32_t sizes[][2] = {{38, 0}, {47, 9}, {64, 16}, {48, 0}, {288, 16}};
+    float divisors[288];
+    for (int32_t i = 0; i < COUNT_OF(divisors); i++)
+        divisors[i] = 1 + (float)(i % 7);
+    for (int32_t i = 0; i < 2 * COUNT_OF(sizes); i++) {
+        OpAttributes heads = {
+            .positions = 30, .heads = 2, .kv_heads = 1, .head_size = sizes[i / 2][0]};
+        heads.rope = (Rope){100,
+                            .original_length = 9,
+                            .kind = ROPE_LONG,
+                            .unrotated = sizes[i / 2][1],
+                            .divisors = divisors,
+                            .amplitude = 1.25F,
+                            .interleaved = i % 2};
+        heads.rope.query_growth = heads.rope.unrotated ? 0 : 0.5F;
+        check_both_ways(state, packed(OP_ROPE, 2, 24, heads), 4);
+        check_both_ways(state, continued(OP_ROPE, 4, 17, heads), 1);
+        heads.rope =
+            (Rope){100, 4, 2, 9, .kind = ROPE_YARN, .still_pairs = 3, .interleaved = i % 2};
+        heads.head_size -= heads.head_size % 2;
+        check_both_ways(state, packed(OP_ROPE, 1, 9, heads), 1);
+    }
+}
+
+static void heads_are_grouped_into_queries_keys_and_values(void **state) {
+    for (int32_t size = 21; size <= 24; size += 3) {
+        OpAttributes heads = {.heads = 3, .kv_heads = 3, .head_size = size};
+        check_both_ways(state, packed(OP_GROUP_QKV, 2, 5, heads), 1);
+    }
 }
 
 // The expected values are transformers' inv_freq for Llama 3.2: kept, blended and divided.
 static void rope_frequencies_are_those_of_transformers(void **state) {
     (void)state;
-    Rope rope = {500000, 32, 1, 4, 8192};
+    OpAttributes heads = {.head_size = 64, .rope = {500000, 32, 1, 4, .original_length = 8192}};
     const struct {
         int32_t pair;
         float frequency;
     } expected[] = {{1, 6.636012793e-01F},  {14, 3.211446106e-03F}, {15, 1.290548011e-03F},
                     {17, 9.708286234e-05F}, {18, 1.946163866e-05F}, {31, 9.418306490e-08F}};
     for (int32_t i = 0; i < COUNT_OF(expected); i++) {
-        float ratio = rope_frequency(&rope, 64, expected[i].pair) / expected[i].frequency;
+        float ratio = rope_frequency(&heads, expected[i].pair, false) / expected[i].frequency;
         assert_true(fabsf(ratio - 1) <= 0x1p-22F);
     }
 }
@@ -248,7 +308,7 @@ static void ops_match_at_even_sizes(void **state) {
                                .rope = {.theta = 100},
                                .dropout = 0.25F};
     const OpKind kinds[] = {OP_EMBED,     OP_LINEAR,  OP_NORM,   OP_ACTIVATION,
-                            OP_SWIGLU,    OP_QK_NORM, OP_ROPE,   OP_ATTENTION,
+                            OP_GLU,       OP_QK_NORM, OP_ROPE,   OP_ATTENTION,
                             OP_HEAD_LOSS, OP_ADD,     OP_DROPOUT};
     for (int32_t i = 0; i < COUNT_OF(kinds); i++) {
         OpCase op = packed(kinds[i], 2, 24, even);
@@ -286,11 +346,6 @@ static void ops_match_on_wide_rows_and_many_tokens(void **state) {
     check_both_ways(state, whole(OP_ATTENTION, 1027, 2, narrow), 1);
     narrow.vocabulary = 5;
     check_both_ways(state, whole(OP_HEAD_LOSS, 14, 300, narrow), 1);
-}
-
-static OpCase continued(OpKind kind, int32_t sequences, int32_t length, OpAttributes attributes) {
-    attributes.sequences = sequences;
-    return (OpCase){kind, attributes, 1, length, .layout = LAYOUT_CONTINUED};
 }
 
 static void the_logits_of_each_sequences_last_slot_match(void **state) {
@@ -345,6 +400,25 @@ static void cached_attention_matches(void **state) {
     check_both_ways(state, continued(OP_CACHED_ATTENTION, 2, 3, heads), 1);
 }
 
+// Under the greater cap, scores and logits lie where tanh is nearly straight.
+static void soft_caps_match_in_attention_and_in_the_head(void **state) {
+    const float caps[] = {0.7F, 50};
+    for (int32_t i = 0; i < COUNT_OF(caps); i++) {
+        OpAttributes heads = {.positions = 41, .heads = 4, .kv_heads = 2, .head_size = 16};
+        heads.scale = 0.6F;
+        heads.cap = caps[i];
+        check_both_ways(state, packed(OP_ATTENTION, 2, 100, heads), 1);
+        check_both_ways(state, continued(OP_CACHED_ATTENTION, 4, 30, heads), 1);
+        heads.window = 20;
+        heads.dropout = 0.25F;
+        check_both_ways(state, whole(OP_ATTENTION, 1, 90, heads), 1);
+        OpAttributes head = {.width = 19, .vocabulary = 203, .scale = 0.6F, .cap = caps[i]};
+        check_both_ways(state, packed(OP_HEAD_LOSS, 2, 17, head), 3);
+        check_both_ways(state, packed(OP_HEAD_VALUES, 2, 17, head), 2);
+        check_both_ways(state, continued(OP_HEAD_LOGITS, 3, 17, head), 1);
+    }
+}
+
 static void chosen_rows_stand_in_for_the_tables(void **state) {
     static const int32_t ids[] = {0, 3, 4, 5, 8, 16, 17, 18, 19, 20, 21, 22, 23, 26};
     OpAttributes table = {.width = 19,
@@ -385,9 +459,14 @@ static void no_op_swallows_a_nan(void **state) {
             op.attributes.dropout = 0;
         }
         op.poisoned = true;
+        if (kind == OP_GROUP_QKV || kind == OP_GROUP_QKV_BACKWARD)
+            op.attributes.kv_heads = 2;
         op.attributes.vocabulary = op_is_chunked_head(kind) ? 30 : 1;
         ActivationKind last = kind == OP_ACTIVATION ? ACTIVATION_SILU : 0;
         for (; op.attributes.activation <= last; op.attributes.activation++)
+            check_op(all->rigs, all->count, op);
+        op.attributes.cap = 5;
+        if (op_describe(kind)->flops || kind == OP_HEAD_LOGITS)
             check_op(all->rigs, all->count, op);
     }
 }
@@ -420,6 +499,11 @@ int main(void) {
         cmocka_unit_test(the_logits_of_each_sequences_last_slot_match),
         cmocka_unit_test(generations_linear_layers_match),
         cmocka_unit_test(cached_attention_matches),
+        cmocka_unit_test(norms_and_residuals_match_with_a_scale_and_one_plus_the_weight),
+        cmocka_unit_test(head_norms_match_with_one_plus_the_weight_and_without_keys),
+        cmocka_unit_test(partial_interleaved_and_scaled_rotations_match),
+        cmocka_unit_test(heads_are_grouped_into_queries_keys_and_values),
+        cmocka_unit_test(soft_caps_match_in_attention_and_in_the_head),
         cmocka_unit_test(no_op_swallows_a_nan),
     };
     return cmocka_run_group_tests(tests, rigs_open, rigs_close);

@@ -45,7 +45,7 @@ static const struct {
     [OP_LINEAR_BACKWARD] = {{ROWS("dy", 5), PARAMETER("weight", 35), MAYBE_ROWS("addend", 7)}, {ROWS("dx", 7)}},
     [OP_LINEAR_WEIGHT_BACKWARD] = {{ROWS("dy", 5), MAYBE_ROWS("x", 7)},
                                    {GRADIENT("dweight", 35), GRADIENT("dbias", 5)}},
-    [OP_NORM] = {{ROWS("x", 7), MAYBE_FP32("residual", 7), PARAMETER("weight", 7),
+    [OP_NORM] = {{MAYBE_ROWS("x", 7), MAYBE_FP32("residual", 7), PARAMETER("weight", 7),
                   MAYBE_PARAMETER("bias", 7)},
                  {ROWS("out", 7), FP32("sum", 7), FP32("statistics", 2)}},
     [OP_NORM_BACKWARD] = {{ROWS("dy", 7), MAYBE_FP32("dsum", 7), FP32("sum", 7),
@@ -54,12 +54,13 @@ static const struct {
                            GRADIENT("dbias", 7)}},
     [OP_ACTIVATION] = {{ROWS("x", 7)}, {ROWS("out", 7)}},
     [OP_ACTIVATION_BACKWARD] = {{ROWS("dy", 7), ROWS("x", 7)}, {ROWS("dx", 7)}},
-    [OP_SWIGLU] = {{ROWS("x", 14)}, {ROWS("gated", 7)}},
-    [OP_SWIGLU_BACKWARD] = {{ROWS("dy", 7), ROWS("x", 14)}, {ROWS("dx", 14)}},
-    [OP_QK_NORM] = {{ROWS("x", 48), PARAMETER("query_weight", 4), PARAMETER("key_weight", 4)},
+    [OP_GLU] = {{ROWS("x", 14)}, {ROWS("gated", 7)}},
+    [OP_GLU_BACKWARD] = {{ROWS("dy", 7), ROWS("x", 14)}, {ROWS("dx", 14)}},
+    [OP_QK_NORM] = {{ROWS("x", 48), MAYBE_PARAMETER("query_weight", 4),
+                     MAYBE_PARAMETER("key_weight", 4)},
                     {ROWS("normed", 48)}},
-    [OP_QK_NORM_BACKWARD] = {{ROWS("dy", 48), ROWS("x", 48), PARAMETER("query_weight", 4),
-                              PARAMETER("key_weight", 4)},
+    [OP_QK_NORM_BACKWARD] = {{ROWS("dy", 48), ROWS("x", 48), MAYBE_PARAMETER("query_weight", 4),
+                              MAYBE_PARAMETER("key_weight", 4)},
                              {MAYBE_ROWS("dx", 48), GRADIENT("dquery_weight", 4),
                               GRADIENT("dkey_weight", 4)}},
     [OP_ROPE] = {{ROWS("x", 48)}, {ROWS("rotated", 48)}},
@@ -84,6 +85,13 @@ static const struct {
                       {{"loss", {3, ELEMENT_SUM, false}, false}, MAYBE_FP32("dvalues", 1)}},
     [OP_CACHED_ATTENTION] = {{ROWS("q", 24), ROWS("k", 12), ROWS("v", 12)},
                              {ROWS("mixed", 24), PARAMETER("cache", 624)}},
+    [OP_RESIDUAL] = {{ROWS("x", 7), MAYBE_FP32("residual", 7), MAYBE_PARAMETER("factor", 1)},
+                     {ROWS("out", 7), FP32("sum", 7)}},
+    [OP_RESIDUAL_BACKWARD] = {{MAYBE_ROWS("dy", 7), MAYBE_FP32("dsum", 7),
+                               MAYBE_PARAMETER("factor", 1)},
+                              {MAYBE_ROWS("dx", 7), MAYBE_FP32("dresidual", 7)}},
+    [OP_GROUP_QKV] = {{ROWS("x", 72)}, {ROWS("grouped", 72)}},
+    [OP_GROUP_QKV_BACKWARD] = {{ROWS("dy", 72)}, {ROWS("dx", 72)}},
 };
 // clang-format on
 
@@ -99,6 +107,8 @@ typedef struct {
 
 static Attempt right_attempt(OpKind kind) {
     Attempt attempt = {.kind = kind, .attributes = ATTRIBUTES};
+    if (kind == OP_GROUP_QKV || kind == OP_GROUP_QKV_BACKWARD)
+        attempt.attributes.kv_heads = ATTRIBUTES.heads;
     while (OPERANDS[kind].inputs[attempt.input_count].name) {
         attempt.inputs[attempt.input_count] = OPERANDS[kind].inputs[attempt.input_count].shape;
         attempt.input_count++;

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from harness.models import read_weights
+from harness.models import read_parameters, read_weights
 
 # fp32 sums taken in another order differ by about 1e-7 a step; these leave room for that to grow
 # over ten steps, and for nothing else.
@@ -31,7 +31,7 @@ def assert_moved_alike(weights, expected, start):
 
 
 def assert_weights_match(run, expected):
-    assert_moved_alike(read_weights(run.model), expected.weights, expected.start)
+    assert_moved_alike(read_parameters(run.model), expected.weights, expected.start)
 
 
 def assert_matches(run, expected):
@@ -59,7 +59,7 @@ def distance(weights, others):
 
 def assert_as_close_as_autocast(run, exact, autocast):
     """A 16-bit run's weights may stray from fp32 twice as far as PyTorch's own 16-bit run's do."""
-    ours = distance(read_weights(run.model), exact.weights)
+    ours = distance(read_parameters(run.model), exact.weights)
     theirs = distance(autocast.weights, exact.weights)
     assert theirs < 0.1 * distance(exact.start, exact.weights), "too noisy a case to judge"
     assert ours <= 2 * theirs

@@ -35,14 +35,37 @@ def kept(seed, step, site, rate, shape):
     return bits >= int(rate * 65536 + 0.5)
 
 
-def shardline_masks(family, seed, step):
-    """A context in which one forward pass of a transformers model draws Shardline's masks.
+# A block's sites are its norms, its bare residual sums and its attention, in order. Each entry has
+# their count, and those at which transformers calls dropout. A norm's site masks what joins the
+# residual just before it, so the last of a block's may be the next block's first.
+BLOCK_SITES = {
+    "gpt2": (3, [1, 2, 3]),
+    "gpt_neox": (3, [1, 2, 3]),
+    "parallel gpt_neox": (4, [1, 3, 4]),
+    "phi3": (3, [1, 2, 3]),
+    "cohere2": (3, [1]),
+    "gemma2": (5, [1]),
+    "gemma3_text": (5, [1]),
+    "glm4": (5, [1]),
+    "olmo2": (7, [3]),
+    "olmo3": (7, [3]),
+    "gemma4_text": (8, [1]),  # with per-layer embeddings
+}
 
-    A block has three sites: its first norm, attention, its second norm. A norm's site masks what
-    joins the residual just before it. So GPT-2 calls dropout once a site, in order, while the
-    Llama family calls it in attention only.
-    """
-    sites = itertools.count() if family == "gpt2" else itertools.count(1, 3)
+
+def dropout_sites(config):
+    family = config.model_type
+    parallel = getattr(config, "use_parallel_residual", False)
+    count, within = BLOCK_SITES.get("parallel " * parallel + family, (3, [1]))
+    if family in ("gpt2", "gpt_neox"):
+        yield 0  # the embedding's
+    for first in itertools.count(0, count):
+        yield from (first + site for site in within)
+
+
+def shardline_masks(config, seed, step):
+    """A context in which one forward pass of a transformers model draws Shardline's masks."""
+    sites = dropout_sites(config)
 
     def dropout(x, p, training, inplace=False):
         site = next(sites)

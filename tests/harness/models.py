@@ -1,5 +1,6 @@
 """Makes small Hugging Face model folders and token files, and reads weights back."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -32,33 +33,90 @@ LLAMA_SHAPE = {
     "num_hidden_layers": 2,
     "max_position_embeddings": 64,
 }
+VISION_SHAPE = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "patch_size": 4,
+}
+# Gemma 4's vision tower has scalars that are infinite.
+VISION_FIELDS = {
+    "gemma3": {"image_size": 16},
+    "mistral3": {"image_size": 16},
+    "gemma4": {"num_key_value_heads": 2, "position_embedding_size": 8, "use_clipped_linears": True},
+}
+
+
+def make_config(family, **fields):
+    """The fields of a wrapper are those of its text side, whose type may be given as `text`."""
+    fields = NO_SPECIAL_TOKENS | (GPT2_SHAPE if family == "gpt2" else LLAMA_SHAPE) | fields
+    fields = copy.deepcopy(fields)  # transformers fills in the dicts that it is given
+    if family not in VISION_FIELDS:
+        return transformers.AutoConfig.for_model(family, **fields)
+    if "text" in fields:
+        fields["model_type"] = fields.pop("text")
+    return transformers.AutoConfig.for_model(
+        family,
+        text_config=fields,
+        vision_config=VISION_SHAPE | VISION_FIELDS[family],
+        tie_word_embeddings=fields.get("tie_word_embeddings", True),
+    )
+
+
+def loader_of(config):
+    is_wrapper = config.model_type in VISION_FIELDS
+    return (
+        transformers.AutoModelForImageTextToText
+        if is_wrapper
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def is_of_text(name):
+    return not any(word in name for word in ("vision", "multi_modal"))
 
 
 def make_model(folder, family="gpt2", *, seed=0, dtype=torch.float32, shard_size="1GB", **fields):
     """Saves a random model of `family` (a model_type); `fields` change its config.
 
     Fresh models have zero biases, unit norm weights and nearly uniform attention, which would hide
-    many faults. Here every parameter matters.
+    many faults. Here every parameter matters. Vectors stay near where they start, or training would
+    be so unsteady that PyTorch's own roundings grew beyond any tolerance.
     """
-    shape = GPT2_SHAPE if family == "gpt2" else LLAMA_SHAPE
-    config = transformers.AutoConfig.for_model(family, **(NO_SPECIAL_TOKENS | shape | fields))
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    config = make_config(family, **fields)
+    model = loader_of(config).from_config(config)
     generator = torch.Generator().manual_seed(seed)
+    width = config.get_text_config().hidden_size
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_norm = parameter.ndim == 1 and name.endswith("weight")
-            std = 0.2 if parameter.ndim == 1 else 0.7 * config.hidden_size**-0.5
-            parameter.normal_(1.0 if is_norm else 0.0, std, generator=generator)
+            if parameter.ndim > 1:
+                parameter.normal_(0, 0.7 * width**-0.5, generator=generator)
+                continue
+            parameter.normal_(parameter[0].round().item(), 0.2, generator=generator)
+            if family.startswith("gemma4") and ("q_norm" in name or ".post_" in name):
+                parameter *= 0.4  # its scores have no scale, and it has three branches
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5, generator=generator)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return Path(folder)
 
 
 def load_model(folder, **keywords):
-    """Loads a folder in fp32, and insists that its keys are exactly the model's."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    """Loads a folder in fp32, and insists that its keys are exactly the model's.
+
+    Only its text side is trainable. Only eager attention has soft caps.
+    """
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if config.model_type == "gemma2":
+        keywords["attn_implementation"] = "eager"
+    model, report = loader_of(config).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, **keywords
     )
     assert not any(report.values()), report
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(is_of_text(name))
     return model
 
 
@@ -67,6 +125,18 @@ def read_weights(folder):
     files = sorted(Path(folder).glob("*.safetensors"))
     assert files, f"{folder} has no weights"
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def read_parameters(folder):
+    """Those of read_weights that are trained, by the names of their modules."""
+    renamed = {"language_model.model.": "model.language_model."}
+    renamed |= {"language_model.lm_head.": "lm_head.", "embed_out.": "lm_head."}
+    parameters = {}
+    for name, tensor in read_weights(folder).items():
+        stored = next((start for start in renamed if name.startswith(start)), "")
+        if is_of_text(name) and not name.endswith("layer_scalar"):
+            parameters[renamed.get(stored, "") + name.removeprefix(stored)] = tensor
+    return parameters
 
 
 def make_tokens(folder, count, vocabulary, *, seed=0, dtype=np.int32):

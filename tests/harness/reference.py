@@ -20,7 +20,11 @@ from harness.models import load_model
 
 NO_TARGET = -100
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-DROPOUT_FIELDS = {"gpt2": ("embd_pdrop", "attn_pdrop", "resid_pdrop")}
+DROPOUT_FIELDS = {
+    "gpt2": ("embd_pdrop", "attn_pdrop", "resid_pdrop"),
+    "gpt_neox": ("attention_dropout", "hidden_dropout"),
+    "phi3": ("attention_dropout", "resid_pdrop"),
+}
 
 
 @dataclass
@@ -57,8 +61,11 @@ def mean_loss(model, rows, z_loss=0.0):
 
 @torch.no_grad()
 def evaluate(model, tokens, length):
-    loss, count = mean_loss(load_model(model).eval(), cut_rows(tokens, length))
-    return loss.item(), count
+    """Row by row, since longrope would give a short row the frequencies of the long ones."""
+    network = load_model(model).eval()
+    losses = [mean_loss(network, [row]) for row in cut_rows(tokens, length)]
+    total = sum(count for _, count in losses)
+    return sum(loss.item() * count for loss, count in losses) / total, total
 
 
 def load_for_training(folder, dropout):
@@ -182,7 +189,7 @@ def train(
     training = Training(TYPES[precision], start=copy_weights(network))
     for step in range(1, steps + 1):
         with (
-            shardline_masks(network.config.model_type, seed, step),
+            shardline_masks(network.config, seed, step),
             torch.autocast("cpu", TYPES[precision], enabled=precision != "fp32"),
         ):
             loss, count = mean_loss(network, batches[(step - 1) % len(batches)], z_loss)

@@ -6,33 +6,9 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from harness import compare, programs, reference
+from harness import compare, reference
+from harness.families import LLAMA3, TYPES, VARIANTS
 from safetensors.torch import save_file
-
-LLAMA3_SCALING = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
-
-VARIANTS = {
-    "llama 2": ("llama", {"num_key_value_heads": 4}),
-    "grouped queries, in several files": ("llama", {"shard_size": "30KB"}),
-    "tied, one key head": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "head size, epsilon": ("llama", {"head_dim": 12, "rms_norm_eps": 1e-2}),
-    "attention dropout": ("llama", {"attention_dropout": 0.2}),
-    "mistral": ("mistral", {"sliding_window": 5}),
-    "qwen2": ("qwen2", QWEN_WINDOW),
-    "qwen3": ("qwen3", {"head_dim": 16, "attention_dropout": 0.1}),
-    "gpt2, exact gelu": ("gpt2", {"activation_function": "gelu", "n_inner": 50}),
-    "gpt2, scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-    "gpt2, unscaled": ("gpt2", {"scale_attn_weights": False, "layer_norm_epsilon": 1e-2}),
-    "gpt2, untied": ("gpt2", {"tie_word_embeddings": False}),
-}
 
 
 def assert_export_has_the_trainers_loss(run, data, length):
@@ -45,7 +21,9 @@ def test_training_and_export_match_transformers(check_parity, sgd_case, token_fi
     family, fields = VARIANTS[variant]
     maths = sgd_case(family, **fields) | {"weight_decay": 0.01}
     eval_data = token_file(100, 211, seed=1)
-    run = check_parity(maths, eval_data=eval_data, ranks=3, recompute="non-reentrant")
+    ranks, recompute = (2, "reentrant") if variant in TYPES else (3, "non-reentrant")
+    run = check_parity(maths, eval_data=eval_data, ranks=ranks, recompute=recompute)
+    assert compare.read_weights(run.model).keys() == compare.read_weights(maths["model"]).keys()
     assert_export_has_the_trainers_loss(run, eval_data, 19)
 
 
@@ -61,8 +39,8 @@ def with_config(model, folder, **fields):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"rope_theta": 500000.0, "rope_scaling": LLAMA3_SCALING},
-        {"rope_parameters": LLAMA3_SCALING | {"rope_theta": 500000.0}},
+        {"rope_theta": 500000.0, "rope_scaling": LLAMA3},
+        {"rope_parameters": LLAMA3 | {"rope_theta": 500000.0}},
     ],
     ids=["version 4", "version 5"],
 )
@@ -75,13 +53,6 @@ def test_rope_settings_hold_in_either_spelling(check_parity, sgd_case, tmp_path,
     exported = json.loads((run.model / "config.json").read_text())
     assert exported["rope_theta"] == 500000
     assert exported["rope_scaling"]["factor"] == 8
-
-
-def test_an_unknown_rope_type_is_refused_by_name(sgd_case, tmp_path):
-    options = sgd_case("llama")
-    yarn = {"rope_type": "yarn", "factor": 4.0}
-    options["model"] = with_config(options["model"], tmp_path / "model", rope_scaling=yarn)
-    assert "yarn" in programs.shardline("train", status=2, out=tmp_path / "run", **options).stderr
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_weights_and_functions_give_pytorchs_gradients(model_folder, tmp_path, r
     (tmp_path / "cases").write_bytes(pickle.dumps(cases))
     python("-c", REPLAY, tmp_path, ranks=ranks)
     records = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(ranks)]
-    for name, (family, _, _) in CASES.items():
+    for name in CASES:
         model = models.load_model(cases[name]["model"], attn_implementation="eager")
         optimizer = torch.optim.SGD(model.parameters(), OPTIONS["lr"])
         for step in (1, 2):
@@ -82,7 +82,7 @@ def test_weights_and_functions_give_pytorchs_gradients(model_folder, tmp_path, r
             assert found.dtype == np.float32
             wanted = logprobs_of(model.eval(), ids, mask).detach().numpy()
             np.testing.assert_allclose(found, wanted, rtol=0, atol=compare.LOSS_TOLERANCE)
-            with shardline_masks(family, SEED, step):
+            with shardline_masks(model.config, SEED, step):
                 logprobs = logprobs_of(model.train(), ids, mask)
             weighted = -(logprobs * torch.as_tensor(numbers)).sum()
             loss = weighted if step == 1 else own_loss(logprobs, numbers)

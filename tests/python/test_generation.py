@@ -12,10 +12,10 @@ import pytest
 import shardline
 import torch
 from harness import adapters
+from harness.families import VARIANTS
 from harness.files import edit_json
 from harness.programs import CUDA_STAND_IN
 from harness.python_jobs import python
-from model.test_families import VARIANTS
 
 pytestmark = pytest.mark.usefixtures("built_library")
 

@@ -70,8 +70,10 @@ static void draw_continued_slots(Trial *trial, Dice *dice) {
         int32_t latest = (int32_t)size_max(0, attributes->positions - length);
         int32_t first = run == 0 ? latest : run == 1 ? 0 : dice_between(dice, 0, latest);
         for (int32_t i = 0; i < length; i++)
-            *slot++ = (Slot){
-                .target = i + 1 < length ? NO_TARGET : 0, .position = first + i, .example = later};
+            *slot++ = (Slot){.target = i + 1 < length ? NO_TARGET : 0,
+                             .position = first + i,
+                             .example = later,
+                             .reference = (float)(first + length)};
         left -= length;
     }
 }

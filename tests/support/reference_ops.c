@@ -22,6 +22,19 @@ static void add_scaled(double *to, double scale, const double *from, int64_t cou
         to[i] += scale * from[i];
 }
 
+static double scale_or_one(const ReferenceOp *op) {
+    return op->attributes.scale != 0 ? op->attributes.scale : 1;
+}
+
+static double capped(const ReferenceOp *op, double x) {
+    double cap = op->attributes.cap;
+    return cap > 0 ? cap * tanh(x / cap) : x;
+}
+
+static double cap_slope(const ReferenceOp *op, double x) {
+    return op->attributes.cap > 0 ? pow(cosh(x / op->attributes.cap), -2) : 1;
+}
+
 static double dropout(const ReferenceOp *op, int64_t token, int64_t head, int64_t column) {
     float rate = op->attributes.dropout;
     RandomBlock block = dropout_block(op->settings.dropout_key, op->attributes.dropout_site,
@@ -102,15 +115,39 @@ static double unit(Norm norm, double x) {
     return (x - norm.mean) * norm.reciprocal;
 }
 
+static double norm_weight(const ReferenceOp *op, const double *weight, int64_t i) {
+    return weight ? weight[i] + op->attributes.adds_one : 1;
+}
+
 // Multiplies dy by the whole Jacobian.
-static void add_norm_gradients(Norm norm, const double *dy, const double *x, const double *weight,
-                               double *dx, double *dweight) {
+static void add_norm_gradients(const ReferenceOp *op, Norm norm, const double *dy, const double *x,
+                               const double *weight, double *dx, double *dweight) {
     for (int64_t i = 0; i < norm.width; i++) {
         dweight[i] += dy[i] * unit(norm, x[i]);
         for (int64_t j = 0; j < norm.width; j++) {
             double shared = (norm.kind == NORM_LAYER) + unit(norm, x[i]) * unit(norm, x[j]);
-            dx[j] += dy[i] * weight[i] * norm.reciprocal * ((i == j) - shared / (double)norm.width);
+            dx[j] += dy[i] * norm_weight(op, weight, i) * norm.reciprocal *
+                     ((i == j) - shared / (double)norm.width);
         }
+    }
+}
+
+static double residual_sum(const ReferenceOp *op, int64_t t, int64_t i) {
+    int64_t index = t * op->attributes.width + i;
+    return scale_or_one(op) * at(op->inputs[0], index) * dropout(op, t, 0, i) +
+           at(op->inputs[1], index);
+}
+
+static void residual(const ReferenceOp *op, int64_t t) {
+    double factor = op->inputs[2] ? op->inputs[2][0] : 1;
+    for (int64_t i = 0; i < op->attributes.width; i++) {
+        int64_t index = t * op->attributes.width + i;
+        if (op->kind == OP_RESIDUAL) {
+            op->outputs[0][index] = op->outputs[1][index] = factor * residual_sum(op, t, i);
+            continue;
+        }
+        op->outputs[1][index] = factor * (at(op->inputs[0], index) + at(op->inputs[1], index));
+        op->outputs[0][index] = op->outputs[1][index] * scale_or_one(op) * dropout(op, t, 0, i);
     }
 }
 
@@ -118,10 +155,10 @@ static void norm_forward(const ReferenceOp *op, int64_t t) {
     int64_t width = op->attributes.width, first = t * width;
     double *y = op->outputs[0] + first, *sum = op->outputs[1] + first;
     for (int64_t i = 0; i < width; i++)
-        sum[i] = op->inputs[0][first + i] * dropout(op, t, 0, i) + at(op->inputs[1], first + i);
+        sum[i] = residual_sum(op, t, i);
     Norm norm = norm_of(sum, width, op->attributes.norm, op->attributes.epsilon);
     for (int64_t i = 0; i < width; i++)
-        y[i] = unit(norm, sum[i]) * op->inputs[2][i] + at(op->inputs[3], i);
+        y[i] = unit(norm, sum[i]) * norm_weight(op, op->inputs[2], i) + at(op->inputs[3], i);
     op->outputs[2][2 * t] = norm.mean;
     op->outputs[2][2 * t + 1] = norm.reciprocal;
 }
@@ -131,11 +168,12 @@ static void norm_backward(const ReferenceOp *op, int64_t t) {
     const double *dy = op->inputs[0] + first;
     double *dresidual = op->outputs[1] + first;
     Norm norm = {op->attributes.norm, width, op->inputs[3][2 * t], op->inputs[3][2 * t + 1]};
-    add_norm_gradients(norm, dy, op->inputs[2] + first, op->inputs[4], dresidual, op->outputs[2]);
+    add_norm_gradients(op, norm, dy, op->inputs[2] + first, op->inputs[4], dresidual,
+                       op->outputs[2]);
     add_scaled(op->outputs[3], 1, dy, width);
     for (int64_t i = 0; i < width; i++) {
         dresidual[i] += at(op->inputs[1], first + i);
-        op->outputs[0][first + i] = dresidual[i] * dropout(op, t, 0, i);
+        op->outputs[0][first + i] = dresidual[i] * scale_or_one(op) * dropout(op, t, 0, i);
     }
 }
 
@@ -153,10 +191,10 @@ static void qk_norm(const ReferenceOp *op, int64_t t) {
         const double *x = op->inputs[backward] + first, *weight = op->inputs[backward + which];
         Norm norm = norm_of(x, size, NORM_RMS, attributes->epsilon);
         if (backward)
-            add_norm_gradients(norm, op->inputs[0] + first, x, weight, op->outputs[0] + first,
+            add_norm_gradients(op, norm, op->inputs[0] + first, x, weight, op->outputs[0] + first,
                                op->outputs[which]);
         for (int64_t i = 0; i < size && !backward; i++)
-            op->outputs[0][first + i] = unit(norm, x[i]) * weight[i];
+            op->outputs[0][first + i] = unit(norm, x[i]) * norm_weight(op, weight, i);
     }
 }
 
@@ -188,35 +226,63 @@ static void activation(const ReferenceOp *op, int64_t t) {
                                 : op->inputs[0][i] * slope(kind, op->inputs[1][i]);
 }
 
-static void swiglu(const ReferenceOp *op, int64_t t) {
+static void glu(const ReferenceOp *op, int64_t t) {
+    ActivationKind kind = op->attributes.activation;
     int64_t width = op->attributes.width;
-    const double *x = op->inputs[op->kind == OP_SWIGLU_BACKWARD];
+    const double *x = op->inputs[op->kind == OP_GLU_BACKWARD];
     for (int64_t i = 0; i < width; i++) {
         int64_t y = t * width + i, gate = 2 * t * width + i, up = gate + width;
-        if (op->kind == OP_SWIGLU) {
-            op->outputs[0][y] = activate(ACTIVATION_SILU, x[gate]) * x[up];
+        if (op->kind == OP_GLU) {
+            op->outputs[0][y] = activate(kind, x[gate]) * x[up];
         } else {
-            op->outputs[0][gate] = op->inputs[0][y] * slope(ACTIVATION_SILU, x[gate]) * x[up];
-            op->outputs[0][up] = op->inputs[0][y] * activate(ACTIVATION_SILU, x[gate]);
+            op->outputs[0][gate] = op->inputs[0][y] * slope(kind, x[gate]) * x[up];
+            op->outputs[0][up] = op->inputs[0][y] * activate(kind, x[gate]);
         }
     }
 }
 
+static bool is_long(const ReferenceOp *op, int64_t t) {
+    int64_t last = t;
+    while (last + 1 < op->tokens && op->slots[last + 1].position > 0)
+        last++;
+    float length =
+        op->attributes.sequences ? op->slots[t].reference : (float)op->slots[last].position + 1;
+    return length > op->attributes.rope.original_length;
+}
+
 static void rope(const ReferenceOp *op, int64_t t) {
     const OpAttributes *attributes = &op->attributes;
+    const Rope *rope = &attributes->rope;
     int64_t width = op_qkv_width(attributes), size = attributes->head_size;
+    int64_t pairs = (size - rope->unrotated) / 2;
+    int32_t position = op->slots[t].position;
     const double *x = op->inputs[0] + t * width;
     double *y = op->outputs[0] + t * width;
     add_scaled(y, 1, x, width);
     for (int64_t head = 0; head < attributes->heads + attributes->kv_heads; head++) {
-        for (int32_t pair = 0; pair < size / 2; pair++) {
-            float frequency = rope_frequency(&attributes->rope, attributes->head_size, pair);
-            double angle = (float)op->slots[t].position * frequency;
+        double gain = rope->amplitude != 0 ? rope->amplitude : 1;
+        if (rope->query_growth != 0 && head < attributes->heads)
+            gain *= 1 + rope->query_growth * log1p(floor(position / (double)rope->original_length));
+        for (int32_t pair = 0; pair < pairs; pair++) {
+            double angle = (float)position * rope_frequency(attributes, pair, is_long(op, t));
             angle = op->kind == OP_ROPE ? angle : -angle;
-            int64_t a = head * size + pair, b = a + size / 2;
-            y[a] = x[a] * cos(angle) - x[b] * sin(angle);
-            y[b] = x[b] * cos(angle) + x[a] * sin(angle);
+            int64_t a = head * size + (rope->interleaved ? 2 * pair : pair);
+            int64_t b = a + (rope->interleaved ? 1 : pairs);
+            y[a] = gain * (x[a] * cos(angle) - x[b] * sin(angle));
+            y[b] = gain * (x[b] * cos(angle) + x[a] * sin(angle));
         }
+    }
+}
+
+static void group_qkv(const ReferenceOp *op, int64_t t) {
+    int64_t width = op_qkv_width(&op->attributes), size = op->attributes.head_size;
+    for (int64_t column = 0; column < width; column++) {
+        int64_t head = column / (3 * size), part = column / size % 3;
+        int64_t grouped = t * width + part * (width / 3) + head * size + column % size;
+        if (op->kind == OP_GROUP_QKV)
+            op->outputs[0][grouped] = op->inputs[0][t * width + column];
+        else
+            op->outputs[0][t * width + column] = op->inputs[0][grouped];
     }
 }
 
@@ -256,11 +322,12 @@ static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
     const double *query = head_of(op, 0, t, head);
     double total = 0, expected = 0;
     for (int64_t k = t - seen + 1; k <= t; k++)
-        total += exp(attributes->scale * dot(query, head_of(op, 1, k, head), size));
+        total += exp(capped(op, attributes->scale * dot(query, head_of(op, 1, k, head), size)));
     for (int sweep = 0; sweep <= backward; sweep++) { // the second needs all of `expected`
         for (int64_t k = t - seen + 1; k <= t; k++) {
             const double *key = head_of(op, 1, k, head), *value = head_of(op, 2, k, head);
-            double probability = exp(attributes->scale * dot(query, key, size)) / total;
+            double score = attributes->scale * dot(query, key, size);
+            double probability = exp(capped(op, score)) / total;
             double factor = dropout(op, t, head, op->slots[k].position);
             if (!backward) {
                 add_scaled(op->outputs[0] + mixed, probability * factor, value, size);
@@ -272,7 +339,8 @@ static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
                 expected += probability * dprobability;
                 continue;
             }
-            double dscore = attributes->scale * probability * (dprobability - expected);
+            double dscore =
+                attributes->scale * cap_slope(op, score) * probability * (dprobability - expected);
             add_scaled(head_gradient(op, 2, k, head), probability * factor, dy, size);
             add_scaled(head_gradient(op, 1, k, head), dscore, query, size);
             add_scaled(head_gradient(op, 0, t, head), dscore, key, size);
@@ -289,28 +357,37 @@ static const double *head_row(const ReferenceOp *op, int64_t entry) {
     return entry_row(op, op->inputs[1], op->inputs[2], entry);
 }
 
+static double uncapped_logit(const ReferenceOp *op, int64_t t, int64_t entry) {
+    int64_t width = op->attributes.width;
+    return scale_or_one(op) * dot(op->inputs[0] + t * width, head_row(op, entry), width);
+}
+
+static double logit_of(const ReferenceOp *op, int64_t t, int64_t entry) {
+    return capped(op, uncapped_logit(op, t, entry));
+}
+
 // Adds the gradients of a target's value, times `dvalue`, to the three from `gradients` on.
 static void head_gradients(const ReferenceOp *op, int64_t t, double dvalue, double of_softmax,
                            double *const *gradients) {
     int64_t width = op->attributes.width;
     const double *x = op->inputs[0] + t * width;
     for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++) {
-        double dlogit = dvalue * ((entry == op->slots[t].target) -
-                                  of_softmax * exp(dot(x, head_row(op, entry), width)));
+        double dlogit =
+            dvalue * ((entry == op->slots[t].target) - of_softmax * exp(logit_of(op, t, entry)));
+        dlogit *= scale_or_one(op) * cap_slope(op, uncapped_logit(op, t, entry));
         add_scaled(gradients[0] + t * width, dlogit, head_row(op, entry), width);
         add_scaled(entry_row(op, gradients[1], gradients[2], entry), dlogit, x, width);
     }
 }
 
 static void head(const ReferenceOp *op, int64_t t) {
-    int64_t width = op->attributes.width, target = op->slots[t].target;
+    int64_t target = op->slots[t].target;
     if (target == NO_TARGET)
         return;
-    const double *x = op->inputs[0] + t * width;
-    double total = 0, wanted = dot(x, head_row(op, target), width);
+    double total = 0, wanted = logit_of(op, t, target);
     bool is_best = true, scores = op->attributes.scores;
     for (int64_t entry = 0; entry < op->attributes.vocabulary; entry++) {
-        double logit = dot(x, head_row(op, entry), width);
+        double logit = logit_of(op, t, entry);
         total += exp(logit);
         is_best &= logit <= wanted;
     }
@@ -361,14 +438,13 @@ static void pair_loss(const ReferenceOp *op, int64_t t) {
 }
 
 static void head_logits(const ReferenceOp *op, int64_t t) {
-    int64_t width = op->attributes.width, vocabulary = op->attributes.vocabulary, row = 0;
+    int64_t vocabulary = op->attributes.vocabulary, row = 0;
     for (int64_t earlier = 0; earlier < t; earlier++)
         row += op->slots[earlier].target != NO_TARGET;
     if (op->slots[t].target == NO_TARGET || row >= op_logit_rows(&op->attributes))
         return;
     for (int64_t entry = 0; entry < vocabulary; entry++)
-        op->outputs[0][row * vocabulary + entry] =
-            dot(op->inputs[0] + t * width, head_row(op, entry), width);
+        op->outputs[0][row * vocabulary + entry] = logit_of(op, t, entry);
 }
 
 // Gives the token's head `index`, counted through its queries, keys and values.
@@ -398,8 +474,8 @@ static void cached_attention(const ReferenceOp *op, int64_t t) {
         for (int64_t key = 0; key <= position; key++) {
             if (attributes->window && position - key >= attributes->window)
                 continue;
-            double weight =
-                exp(attributes->scale * dot(qkv_head(op, t, head), keys + key * size, size));
+            double weight = exp(capped(
+                op, attributes->scale * dot(qkv_head(op, t, head), keys + key * size, size)));
             add_scaled(mixed, weight, keys + kv_heads * matrix + key * size, size);
             total += weight;
         }
@@ -439,8 +515,8 @@ void reference_run(const ReferenceOp *op) {
         [OP_NORM_BACKWARD] = norm_backward,
         [OP_ACTIVATION] = activation,
         [OP_ACTIVATION_BACKWARD] = activation,
-        [OP_SWIGLU] = swiglu,
-        [OP_SWIGLU_BACKWARD] = swiglu,
+        [OP_GLU] = glu,
+        [OP_GLU_BACKWARD] = glu,
         [OP_QK_NORM] = qk_norm,
         [OP_QK_NORM_BACKWARD] = qk_norm,
         [OP_ROPE] = rope,
@@ -456,6 +532,10 @@ void reference_run(const ReferenceOp *op) {
         [OP_HEAD_VALUES] = head,
         [OP_HEAD_VALUES_BACKWARD] = head_backward,
         [OP_PAIR_LOSS] = pair_loss,
+        [OP_RESIDUAL] = residual,
+        [OP_RESIDUAL_BACKWARD] = residual,
+        [OP_GROUP_QKV] = group_qkv,
+        [OP_GROUP_QKV_BACKWARD] = group_qkv,
     };
     for (int64_t t = 0; t < op->tokens; t++)
         for_token[op->kind](op, t);

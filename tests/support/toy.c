@@ -35,9 +35,11 @@ static int32_t norm(Builder *builder, const ToyShape *shape, const char *name, i
     OpAttributes attributes = {.width = shape->width,
                                .norm = shape->llama ? NORM_RMS : NORM_LAYER,
                                .epsilon = 1e-5F,
+                               .adds_one = shape->exotic,
+                               .scale = shape->exotic ? 0.75F : 0,
                                .dropout = shape->dropout};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t weight = vector(builder, "weight", shape->width, 1);
+    int32_t weight = vector(builder, "weight", shape->width, shape->exotic ? 0 : 1);
     int32_t bias = shape->llama ? NONE : vector(builder, "bias", shape->width, 0);
     x = BUILD_OP(builder, OP_NORM, attributes, x, *residual, weight, bias);
     builder_leave(builder);
@@ -45,13 +47,29 @@ static int32_t norm(Builder *builder, const ToyShape *shape, const char *name, i
     return x;
 }
 
+static int32_t join(Builder *builder, const ToyShape *shape, int32_t x, int32_t *residual) {
+    OpAttributes sum = {.width = shape->width, .scale = 0.5F, .dropout = shape->dropout};
+    x = BUILD_OP(builder, OP_RESIDUAL, sum, x, *residual);
+    *residual = builder_result(builder, 1);
+    return x;
+}
+
 static OpAttributes heads_of(const ToyShape *shape) {
+    static const float divisors[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10};
+    Rope exotic = {100,
+                   .original_length = TOY_SHORT_LENGTH,
+                   .kind = ROPE_LONG,
+                   .unrotated = 2,
+                   .divisors = divisors,
+                   .amplitude = 1.1F,
+                   .interleaved = shape->width % 2};
     return (OpAttributes){.heads = shape->heads,
                           .kv_heads = shape->kv_heads,
                           .head_size = shape->head_size,
                           .window = shape->window,
                           .epsilon = 1e-6F,
-                          .rope = {.theta = 100},
+                          .rope = shape->exotic ? exotic : (Rope){.theta = 100},
+                          .cap = shape->exotic ? 2 : 0,
                           .scale = 1 / sqrtf((float)shape->head_size),
                           .dropout = shape->dropout};
 }
@@ -66,6 +84,8 @@ static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
         int32_t branch = linear(builder, shape, "b", linear(builder, shape, "a", x, 2), 3);
         qkv = BUILD_OP(builder, OP_ADD, add, qkv, branch);
     }
+    if (shape->exotic && shape->heads == shape->kv_heads)
+        qkv = BUILD_OP(builder, OP_GROUP_QKV, heads, qkv);
     if (shape->qk_norm) {
         int32_t query_weight = vector(builder, "q_norm", shape->head_size, 1);
         int32_t key_weight = vector(builder, "k_norm", shape->head_size, 1);
@@ -81,9 +101,11 @@ static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
 
 static int32_t mlp(Builder *builder, const ToyShape *shape, int32_t x) {
     OpAttributes attributes = {.width = shape->hidden};
+    if (shape->llama && !shape->exotic)
+        attributes.activation = ACTIVATION_SILU;
     builder_enter(builder, MODULE_PLAIN, "mlp");
     x = linear(builder, shape, "up", x, (int64_t)shape->hidden * (shape->llama ? 2 : 1));
-    x = BUILD_OP(builder, shape->llama ? OP_SWIGLU : OP_ACTIVATION, attributes, x);
+    x = BUILD_OP(builder, shape->llama ? OP_GLU : OP_ACTIVATION, attributes, x);
     x = linear(builder, shape, "down", x, shape->width);
     builder_leave(builder);
     return x;
@@ -94,6 +116,10 @@ static int32_t decoder(Builder *builder, const ToyShape *shape, int32_t x) {
     for (int32_t layer = 0; layer < shape->layers; layer++) {
         builder_enter(builder, MODULE_BLOCK, "h.%d", layer);
         x = attention(builder, shape, norm(builder, shape, "norm1", x, &residual));
+        if (shape->exotic) {
+            join(builder, shape, x, &residual);
+            x = NONE;
+        }
         x = mlp(builder, shape, norm(builder, shape, "norm2", x, &residual));
         builder_leave(builder);
     }
@@ -209,6 +235,8 @@ static int32_t dag_norm(Dag *dag, const char *name, int32_t x) {
     int32_t residual = one_in(&dag->dice, 5) ? NONE : pick(dag, &dag->residuals);
     if (residual != NONE && one_in(&dag->dice, 4))
         residual = add(dag, residual, pick(dag, &dag->residuals), true);
+    if (dag->shape->exotic && one_in(&dag->dice, 2))
+        x = join(dag->builder, dag->shape, x, &residual);
     x = norm(dag->builder, dag->shape, name, x, &residual);
     offer(&dag->residuals, residual);
     return x;
@@ -288,6 +316,10 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     builder_enter(builder, MODULE_TABLE, "head");
     table = shape->tied ? table : matrix(builder, shape->vocabulary, shape->width);
     chosen = shape->tied ? chosen : chosen_rows(builder, shape, &tables);
+    if (shape->exotic && shape->objective != OBJECTIVE_REWARD) {
+        tables.scale = 0.5F;
+        tables.cap = 3;
+    }
     builder_output(builder, OUTPUT_LOGITS,
                    BUILD_OP(builder, OP_HEAD_LOGITS, tables, x, table, chosen));
     tables.scores = shape->objective == OBJECTIVE_REWARD;
@@ -342,6 +374,7 @@ ToyShape toy_draw_shape(Dice *dice) {
     shape.wiring = one_in(dice, 4) ? 0 : dice_bits(dice);
     shape.chosen_rows = one_in(dice, 4);
     shape.objective = (Objective)((shape.width + shape.hidden) % 4); // classes are like tokens
+    shape.exotic = (shape.vocabulary + shape.hidden) % 3 == 0;
     shape.beta = 0.05F; // a margin sums many targets, and their rounding
     return shape;
 }

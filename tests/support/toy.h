@@ -13,6 +13,9 @@ typedef struct {
     bool adapter;     // a low-rank branch beside each qkv matmul, so that gradients fan in
     bool chosen_rows; // they stand in for some of the head's, and of the embedding's, which is
                       // frozen
+    // 1 + w, scales, soft caps, a gate of GELU, partial RoPE of two lengths, a residual without a
+    // norm, and where it can be, qkv by head
+    bool exotic;
     Objective objective;
     float beta; // of a loss of pairs
     float dropout;
@@ -20,7 +23,7 @@ typedef struct {
     uint32_t frozen; // freezes parameter group i if bit i % 32 is set, but never the last
 } ToyShape;
 
-enum { TOY_POSITIONS = 16 };
+enum { TOY_POSITIONS = 16, TOY_SHORT_LENGTH = 5 };
 
 ToyShape toy_gpt2(void);             // four tied layers with dropout
 ToyShape toy_draw_shape(Dice *dice); // three in four are random DAGs

@@ -126,10 +126,11 @@ static Status read_twice(Runtime *guest, const Slot *text, int32_t length, int32
     int32_t room = runtime_plan(guest)->options.length;
     for (int32_t at = 0, ahead = 0; at < length; at++) {
         Slot slots[TOY_POSITIONS] = {text[at]};
+        slots[0].reference = (float)length;
         Batch batch = {1, 1, slots};
         for (; batch.length < room && ahead < length; ahead++)
-            slots[batch.length++] =
-                (Slot){text[ahead].token, ahead + 1 < length ? NO_TARGET : 0, ahead, 1, 0, 0};
+            slots[batch.length++] = (Slot){
+                text[ahead].token, ahead + 1 < length ? NO_TARGET : 0, ahead, 1, 0, (float)length};
         TRY(runtime_generate(guest, &batch, logits, error));
         margins[at] = logits[text[at].target] - logits[0];
         if (batch.length > 1 && ahead == length)

@@ -10,7 +10,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { CACHE_VERSION = 5 }; // raise it when the same files would give other examples or rows
+enum { CACHE_VERSION = 6 }; // raise it when the same files would give other examples or rows
 
 typedef struct {
     char examples[PATH_MAX], index[PATH_MAX];

@@ -101,8 +101,9 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
     case OP_QK_NORM_BACKWARD: // the gradients of both norm weights
         return of_floats(0, 2 * padded(attributes->head_size));
     case OP_ROPE:
-    case OP_ROPE_BACKWARD: // frequencies, cosines, sines
-        return of_floats(0, 3 * padded(attributes->head_size / 2));
+    case OP_ROPE_BACKWARD: // cosines, sines, and frequencies of one kind or two
+        return of_floats(0, (attributes->rope.kind == ROPE_LONG ? 4 : 3) *
+                                padded(op_rope_pairs(attributes)));
     case OP_ATTENTION:
     case OP_ATTENTION_BACKWARD:
         return of_attention(attributes, rows, length, kind == OP_ATTENTION_BACKWARD);

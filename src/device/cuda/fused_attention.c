@@ -17,6 +17,7 @@ typedef struct {
 
 typedef enum {
     REASON_FP32,
+    REASON_CAP,
     REASON_HEAD_SIZE,
     REASON_NO_KERNEL,
     REASON_TRIAL,
@@ -169,6 +170,9 @@ static bool suits(FusedAttention *fused, const OpLaunch *launch) {
         progress_note(once(fused, REASON_FP32),
                       "Attention is tiled, which is slower, as it is in fp32, and the fused kernel "
                       "takes --precision bf16 or fp16");
+    else if (launch->attributes.cap > 0)
+        progress_note(once(fused, REASON_CAP),
+                      "Attention is tiled, which is slower, as its scores have a soft cap");
     else if (!fused_attention_suits(&launch->attributes, launch->type))
         progress_note(once(fused, REASON_HEAD_SIZE),
                       "Attention is tiled, which is slower, as the head size is %d, and the fused "

@@ -18,7 +18,7 @@ enum {
 };
 
 static inline bool fused_attention_suits(const OpAttributes *attributes, DataType type) {
-    return type != TYPE_FP32 && attributes->head_size % 8 == 0 &&
+    return type != TYPE_FP32 && attributes->cap == 0 && attributes->head_size % 8 == 0 &&
            attributes->head_size <= FUSED_WIDEST_HEAD;
 }
 

@@ -36,6 +36,7 @@ static void run_chunk(CudaContext *context, const OpLaunch *launch, HeadChunk ch
         cuda_multiply(context, parts[i].logits);
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);)
         cuda_multiply(context, chosen_matmuls(launch, &chunk, run).logits);
+    cuda_cap_logits(context->stream, launch, &chunk);
     cuda_cross_entropy(context->stream, launch, tokens, chunk.count, chunk.logits.data);
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);) {
         HeadMatmuls chosen = chosen_matmuls(launch, &chunk, run);

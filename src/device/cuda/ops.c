@@ -49,6 +49,7 @@ static void head_logits(CudaContext *context, const OpLaunch *launch) {
     cuda_multiply(context, head_matmuls(launch, &chunk, entries).logits);
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);)
         cuda_multiply(context, chosen_matmuls(launch, &chunk, run).logits);
+    cuda_cap_logits(context->stream, launch, &chunk);
 }
 
 // An op has one of the two functions, unless it is a light op.

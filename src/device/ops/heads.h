@@ -16,26 +16,54 @@ INLINE bool is_value_head(Span span, int64_t head) {
     return head >= span.launch->attributes.heads + span.launch->attributes.kv_heads;
 }
 
-// The span's columns are pairs, and the two tables begin at `first_pair`. The backward op is the
-// same rotation the other way round.
-INLINE void rope_head(Span span, int64_t head, Row cosines, Row sines, int64_t first_pair) {
+// What all of a token's heads turn by. The two tables begin at `first_pair`.
+typedef struct {
+    Row cosines, sines;
+    int64_t first_pair;
+    float query_factor;
+} Rotation;
+
+// Undoes `zip`, as shuffling often enough does.
+INLINE void unzip(Vector *a, Vector *b) {
+    for (int turn = 1; turn < LANES; turn *= 2)
+        zip(a, b);
+}
+
+// The span's columns are pairs. The backward op is the same rotation the other way round.
+INLINE void rope_head(Span span, int64_t head, Rotation rotation) {
+    const OpAttributes *attributes = &span.launch->attributes;
+    int64_t pairs = op_rope_pairs(attributes);
+    bool rotates = !is_value_head(span, head), interleaved = attributes->rope.interleaved;
+    int64_t second = interleaved ? 0 : pairs, width = interleaved ? 2 * pairs : pairs;
     Row x = head_of(span, span.launch->inputs[0], head);
     Row y = head_of(span, span.launch->outputs[0], head);
-    int64_t pairs = span.launch->attributes.head_size / 2;
-    bool rotates = !is_value_head(span, head);
-    float direction = span.launch->kind == OP_ROPE ? 1 : -1;
+    float factor = head < attributes->heads ? rotation.query_factor : 1;
+    float direction = span.launch->kind == OP_ROPE ? factor : -factor;
     for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES) {
-        Vector a = load(row_part(x, 0, pairs), i), b = load(row_part(x, pairs, pairs), i);
+        int64_t of_a = interleaved ? 2 * i : i, of_b = interleaved ? of_a + LANES : i;
+        Vector a = load(row_part(x, 0, width), of_a), b = load(row_part(x, second, width), of_b);
         if (rotates) {
-            Vector cosine = load(cosines, i - first_pair);
-            Vector sine = load(sines, i - first_pair) * direction;
+            Vector cosine = load(rotation.cosines, i - rotation.first_pair) * factor;
+            Vector sine = load(rotation.sines, i - rotation.first_pair) * direction;
+            if (interleaved)
+                unzip(&a, &b);
             Vector turned = a * cosine - b * sine;
             b = b * cosine + a * sine;
             a = turned;
+            if (interleaved)
+                zip(&a, &b);
         }
-        store(row_part(y, 0, pairs), i, a);
-        store(row_part(y, pairs, pairs), i, b);
+        store(row_part(y, 0, width), of_a, a);
+        store(row_part(y, second, width), of_b, b);
     }
+}
+
+// Copies the elements that RoPE passes over, which are the span's columns.
+INLINE void rope_copy_unrotated(Span span, int64_t head) {
+    int64_t count = span.launch->attributes.rope.unrotated;
+    int64_t first = span.launch->attributes.head_size - count;
+    copy_columns(row_part(head_of(span, span.launch->outputs[0], head), first, count),
+                 row_part(head_of(span, span.launch->inputs[0], head), first, count), span.columns);
 }
 
 // The queries' norm weight is the input at `slot`, and the keys' is the next.
@@ -54,8 +82,9 @@ INLINE void qk_norm_head(Span span, int64_t head, float rstd) {
         copy_columns(y, x, span.columns);
         return;
     }
+    float offset = op_weight_offset(&span.launch->attributes, weight.data);
     for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES)
-        store(y, i, load(x, i) * rstd * load(weight, i));
+        store(y, i, load(x, i) * rstd * (load(weight, i) + offset));
 }
 
 // This makes dx alone. `mean` is the head's mean of dy·weight·x·rstd.
@@ -67,6 +96,7 @@ INLINE void qk_norm_backward_head(Span span, int64_t head, float rstd, float mea
         copy_columns(dx, dy, span.columns);
         return;
     }
+    float offset = op_weight_offset(&span.launch->attributes, weight.data);
     for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES)
-        store(dx, i, (load(dy, i) * load(weight, i) - load(x, i) * rstd * mean) * rstd);
+        store(dx, i, (load(dy, i) * (load(weight, i) + offset) - load(x, i) * rstd * mean) * rstd);
 }

@@ -59,46 +59,86 @@ INLINE void activate(Span span, ActivationKind kind, bool backward) {
     }
 }
 
-// Each GELU gets a loop of its own, which can keep its many constants in registers.
-INLINE void activate_by_kind(Span span, bool backward) {
-    ActivationKind kind = span.launch->attributes.activation;
-    if (kind == ACTIVATION_GELU_TANH)
-        activate(span, ACTIVATION_GELU_TANH, backward);
-    else if (kind == ACTIVATION_GELU_ERF)
-        activate(span, ACTIVATION_GELU_ERF, backward);
-    else
-        activate(span, kind, backward);
-}
+// Each activation gets a loop of its own, which can keep its constants in registers.
+#define BY_ACTIVATION(loop, span, backward)                                                        \
+    switch ((span).launch->attributes.activation) {                                                \
+    case ACTIVATION_GELU_TANH:                                                                     \
+        loop(span, ACTIVATION_GELU_TANH, backward);                                                \
+        break;                                                                                     \
+    case ACTIVATION_GELU_ERF:                                                                      \
+        loop(span, ACTIVATION_GELU_ERF, backward);                                                 \
+        break;                                                                                     \
+    case ACTIVATION_RELU:                                                                          \
+        loop(span, ACTIVATION_RELU, backward);                                                     \
+        break;                                                                                     \
+    default:                                                                                       \
+        loop(span, ACTIVATION_SILU, backward);                                                     \
+    }
 
-INLINE void activation(Span span) {
-    activate_by_kind(span, false);
-}
+INLINE void activation(Span span){BY_ACTIVATION(activate, span, false)}
 
-INLINE void activation_backward(Span span) {
-    activate_by_kind(span, true);
-}
+INLINE void activation_backward(Span span){BY_ACTIVATION(activate, span, true)}
 
-INLINE void swiglu(Span span) {
+INLINE void gate_ups(Span span, ActivationKind kind, bool backward) {
     int64_t width = span.launch->attributes.width;
-    Row x = input_row(span, 0, 2 * width), y = output_row(span, 0, width);
+    Row dy = input_row(span, 0, width), x = input_row(span, backward, 2 * width);
+    Row result = output_row(span, 0, backward ? 2 * width : width);
     Row gates = row_part(x, 0, width), ups = row_part(x, width, width);
     for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES) {
         Vector input = load(gates, i), up = load(ups, i);
-        store(y, i, input * sigmoid(input) * up);
+        Gate gate = gate_of(input, kind);
+        if (!backward) {
+            store(result, i, input * gate.value * up);
+            continue;
+        }
+        Vector gradient = load(dy, i);
+        store(row_part(result, 0, width), i, gradient * up * derivative(input, gate));
+        store(row_part(result, width, width), i, gradient * input * gate.value);
     }
 }
 
-INLINE void swiglu_backward(Span span) {
-    int64_t width = span.launch->attributes.width;
-    Row dy = input_row(span, 0, width);
-    Row x = input_row(span, 1, 2 * width), dx = output_row(span, 0, 2 * width);
-    Row gates = row_part(x, 0, width), ups = row_part(x, width, width);
-    Row dgates = row_part(dx, 0, width), dups = row_part(dx, width, width);
+INLINE void glu(Span span){BY_ACTIVATION(gate_ups, span, false)}
+
+INLINE void glu_backward(Span span){BY_ACTIVATION(gate_ups, span, true)}
+
+// Both directions have a row in the run's precision and one in fp32 on either side.
+INLINE void join_residual(Span span, bool backward) {
+    const OpLaunch *launch = span.launch;
+    int64_t width = launch->attributes.width;
+    Row x = input_row(span, 0, width), y = output_row(span, 0, width);
+    Row before = row_of(launch->inputs[1], TYPE_FP32, width, span.token);
+    Row after = row_of(launch->outputs[1], TYPE_FP32, width, span.token);
+    float scale = op_scale(&launch->attributes);
+    float factor =
+        launch->inputs[2] ? first_element(row_of(launch->inputs[2], span.type, 1, 0)) : 1;
+    RowMask mask = row_mask(launch, span.token);
     for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES) {
-        Vector input = load(gates, i), up = load(ups, i), gradient = load(dy, i);
-        Gate gate = gate_of(input, ACTIVATION_SILU);
-        store(dgates, i, gradient * up * derivative(input, gate));
-        store(dups, i, gradient * input * gate.value);
+        Vector term = backward ? load(x, i) : apply_mask(&mask, i, load(x, i) * scale);
+        Vector sum = (term + load(before, i)) * factor;
+        store(after, i, sum);
+        store(y, i, backward ? apply_mask(&mask, i, sum * scale) : sum);
+    }
+}
+
+INLINE void add_residual(Span span) {
+    join_residual(span, false);
+}
+
+INLINE void add_residual_backward(Span span) {
+    join_residual(span, true);
+}
+
+// The span's columns are those of each head. The backward op copies the other way.
+INLINE void group_qkv(Span span) {
+    int64_t heads = span.launch->attributes.heads, size = span.launch->attributes.head_size;
+    bool backward = span.launch->kind == OP_GROUP_QKV_BACKWARD;
+    Row x = input_row(span, 0, 3 * heads * size), y = output_row(span, 0, 3 * heads * size);
+    for (int64_t head = 0; head < heads; head++) {
+        for (int64_t part = 0; part < 3; part++) {
+            int64_t by_head = (3 * head + part) * size, by_part = (part * heads + head) * size;
+            copy_columns(row_part(y, backward ? by_head : by_part, size),
+                         row_part(x, backward ? by_part : by_head, size), span.columns);
+        }
     }
 }
 
@@ -141,8 +181,12 @@ INLINE void drop_out(Span span) {
     X(OP_EMBED, embed)                                                                             \
     X(OP_ACTIVATION, activation)                                                                   \
     X(OP_ACTIVATION_BACKWARD, activation_backward)                                                 \
-    X(OP_SWIGLU, swiglu)                                                                           \
-    X(OP_SWIGLU_BACKWARD, swiglu_backward)                                                         \
+    X(OP_GLU, glu)                                                                                 \
+    X(OP_GLU_BACKWARD, glu_backward)                                                               \
+    X(OP_RESIDUAL, add_residual)                                                                   \
+    X(OP_RESIDUAL_BACKWARD, add_residual_backward)                                                 \
+    X(OP_GROUP_QKV, group_qkv)                                                                     \
+    X(OP_GROUP_QKV_BACKWARD, group_qkv)                                                            \
     X(OP_ADD, add)                                                                                 \
     X(OP_SCALE, scale_columns)                                                                     \
     X(OP_DROPOUT, drop_out)

@@ -51,7 +51,7 @@ static Matrix table_from(const OpLaunch *launch, const void *table, DataType typ
     return matrix_from(matrix_of(table, type, launch->attributes.width), row, 0);
 }
 
-// logits = x·weightᵀ, where the weight is the head's input `slot` from `row` on.
+// logits = scale·x·weightᵀ, where the weight is the head's input `slot` from `row` on.
 static Matmul head_forward(const OpLaunch *launch, const HeadChunk *chunk, Range entries, int slot,
                            int64_t row) {
     return (Matmul){.rows = chunk->count,
@@ -60,7 +60,7 @@ static Matmul head_forward(const OpLaunch *launch, const HeadChunk *chunk, Range
                     .a = chunk->x,
                     .b = transpose_of(table_from(launch, launch->inputs[slot], launch->type, row)),
                     .c = matrix_from(chunk->logits, 0, entries.begin),
-                    .scale = 1};
+                    .scale = op_scale(&launch->attributes)};
 }
 
 bool next_logit_run(const OpLaunch *launch, LogitRun *run) {

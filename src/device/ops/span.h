@@ -8,6 +8,8 @@
 //   splat(value)              a vector with that value in every lane
 //   load(row, column)         zeros if the row is absent or has ended
 //   store(row, column, x)     nothing if the row is absent or has ended
+//   first_element(row)        as a float; the row may have only one
+//   zip(&a, &b)               a and b become the two halves of a[0], b[0], a[1], b[1] and so on
 //   multiply_add(a, b, c), square_root(x), exponential(x), sigmoid(x), unit_step(x)
 //   normal_distribution(x, e^(-x²/2))
 //   RowMask, row_mask(launch, token), apply_mask(&mask, column, x)     dropout, from left to right
@@ -76,6 +78,8 @@ static inline DataType light_op_type(const OpLaunch *launch) {
 
 // How many columns of each token a light op's spans must cover.
 static inline int64_t light_op_columns(const OpLaunch *launch) {
+    if (launch->kind == OP_GROUP_QKV || launch->kind == OP_GROUP_QKV_BACKWARD)
+        return launch->attributes.head_size;
     bool adds_in_place = launch->kind == OP_ADD && launch->outputs[0] == launch->inputs[0];
     return launch->kind == OP_SCALE || adds_in_place ? launch->attributes.out_width
                                                      : launch->attributes.width;

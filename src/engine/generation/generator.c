@@ -184,6 +184,14 @@ void generator_close(Generator *generator) {
     *generator = (Generator){0};
 }
 
+// A text that grows or shrinks past the model's short length needs all its keys anew.
+static void resize(const Generator *generator, Sequence *text, int32_t count) {
+    int64_t limit = generator->engine->model.facts.short_length;
+    if ((text->ids.count > limit) != (count > limit))
+        text->cached = 0;
+    text->ids.count = count;
+}
+
 // The last id is always read again, since its logits are gone.
 void generator_set(Generator *generator, int32_t sequence, Ids ids) {
     Sequence *text = &generator->sequences[sequence];
@@ -192,13 +200,14 @@ void generator_set(Generator *generator, int32_t sequence, Ids ids) {
         kept++;
     for (int32_t i = kept; i < ids.count; i++)
         text->ids.items[i] = ids.items[i];
-    *text =
-        (Sequence){{.items = text->ids.items, .count = ids.count}, kept, .waits = ids.count > 0};
+    *text = (Sequence){text->ids, kept, .waits = ids.count > 0};
+    resize(generator, text, ids.count);
 }
 
 void generator_append(Generator *generator, int32_t sequence, int32_t token) {
     Sequence *text = &generator->sequences[sequence];
-    text->ids.items[text->ids.count++] = token;
+    text->ids.items[text->ids.count] = token;
+    resize(generator, text, text->ids.count + 1);
     text->waits = true;
 }
 
@@ -217,7 +226,8 @@ static int32_t fill_slots(Generator *generator) {
             generator->slots[used++] = (Slot){.token = text->ids.items[text->cached],
                                               .target = NO_TARGET,
                                               .position = text->cached,
-                                              .example = index};
+                                              .example = index,
+                                              .reference = (float)text->ids.count};
         if (text->cached < text->ids.count)
             continue;
         generator->slots[used - 1].target = 0; // any target asks for logits

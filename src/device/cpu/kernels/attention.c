@@ -21,6 +21,7 @@ typedef struct {
     int64_t size, stride;      // head_size, and the floats from one row of it to the next
     int64_t window;            // never 0
     float factor;           // turns a product of a query and a key into a power of two's exponent
+    float cap;              // on such a product, or 0
     float *keys, *values;   // [length, stride]
     float *dkeys, *dvalues; // [length, padded(size)]; backward only
     float *scratch;
@@ -148,7 +149,10 @@ static void mix_for_keys(const Head *head, Tile tile, float *rows, const float *
                    width, tile.keys.begin < tile.queries.begin, head->wanted, pairs});
 }
 
-static void mask_tile(const Head *head, Tile tile, float *scores) {
+static void cap_and_mask_tile(const Head *head, Tile tile, float *scores) {
+    for (int64_t key = 0; head->cap > 0 && key < range_size(tile.keys); key++)
+        soft_cap_all(scores + key * TILE_STRIDE + tile.columns.begin, range_size(tile.columns),
+                     head->cap);
     if (tile.keys.end - 1 <= tile.queries.begin &&
         tile.queries.end - 1 - tile.keys.begin < head->window)
         return;
@@ -227,7 +231,7 @@ static void forward_queries(const Head *head, Range range) {
         softmax.greatest[i] = -FLT_MAX; // finite, since a tile may hide all its keys from a query
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {
         score_tile(head, tile, scores, head->keys, queries);
-        mask_tile(head, tile, scores);
+        cap_and_mask_tile(head, tile, scores);
         extend_softmax(head, tile, scores, &softmax, mixed);
         if (head->dropout.active)
             drop_tile(head, tile, scores, true);
@@ -245,7 +249,7 @@ static void forward_queries(const Head *head, Range range) {
 // Turns scores into the weights that mixed the values, and those weights' gradients into the
 // scores'. `expected` is each query's dy·y, and `factors` are dropout's, or NULL.
 INLINE void softmax_backward(const Head *head, Tile tile, float *scores, float *gradients,
-                             const float *factors, const float *expected) {
+                             const float *factors, const float *expected, float cap) {
     int64_t end = range_size(tile.keys) * TILE_STRIDE;
     Row log_sums = log_sums_of(head, tile.queries);
     Vector factor = splat(head->factor), scale = splat(head->launch->attributes.scale);
@@ -253,12 +257,15 @@ INLINE void softmax_backward(const Head *head, Tile tile, float *scores, float *
         Vector shift = -load(log_sums, column), mean = vector_at(expected + column) * -scale;
 #pragma GCC unroll 2
         for (int64_t i = column; i < end; i += TILE_STRIDE) {
-            Vector probability = power_of_two(multiply_add(vector_at(scores + i), factor, shift));
+            Vector score = vector_at(scores + i);
+            Vector probability = power_of_two(multiply_add(score, factor, shift));
             Vector weight = probability, gradient = vector_at(gradients + i);
             if (factors) {
                 weight *= vector_at(factors + i);
                 gradient *= vector_at(factors + i);
             }
+            if (cap > 0)
+                probability *= soft_cap_slope(score, cap);
             vector_put(scores + i, weight);
             vector_put(gradients + i, probability * multiply_add(gradient, scale, mean));
         }
@@ -286,13 +293,15 @@ static void backward_queries(const Head *head, Range range) {
     }
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {
         score_tile(head, tile, scores, head->keys, queries);
-        mask_tile(head, tile, scores);
+        cap_and_mask_tile(head, tile, scores);
         score_tile(head, tile, gradients, head->values, dmixed);
         if (head->dropout.active) {
             drop_tile(head, tile, factors, false);
-            softmax_backward(head, tile, scores, gradients, factors, expected);
+            softmax_backward(head, tile, scores, gradients, factors, expected, head->cap);
+        } else if (head->cap > 0) {
+            softmax_backward(head, tile, scores, gradients, NULL, expected, head->cap);
         } else {
-            softmax_backward(head, tile, scores, gradients, NULL, expected);
+            softmax_backward(head, tile, scores, gradients, NULL, expected, 0);
         }
         mix_for_keys(head, tile, head->dvalues, scores, dmixed_rows, head->pairs);
         // The scores' gradients nearly cancel in their sums, so they stay fp32.
@@ -356,6 +365,7 @@ static void attend_example(const OpLaunch *launch, const Worker *worker, int64_t
                  .size = attributes->head_size,
                  .stride = panel_stride(attributes->head_size),
                  .factor = (float)(attributes->scale * M_LOG2E),
+                 .cap = attributes->cap / attributes->scale,
                  .wanted = &wanted,
                  .window = attributes->window ? attributes->window : INT32_MAX,
                  .scratch = worker->scratch,

@@ -68,8 +68,10 @@ static void attend_token(const OpLaunch *launch, const AttentionOperands *operan
                     weights,
                     .scale = attributes->scale};
     ISA(multiply_few)(&score, (Range){0, keys}, rest, worker->pairs_bf16);
-    for (int64_t i = 0; i < rows; i++)
+    for (int64_t i = 0; i < rows; i++) {
+        soft_cap_all(scores + i * weights.stride, keys, attributes->cap);
         softmax(scores + i * weights.stride, keys);
+    }
     Matmul mix = {rows,
                   size,
                   keys,

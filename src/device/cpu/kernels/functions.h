@@ -42,6 +42,28 @@ INLINE Vector sigmoid(Vector x) {
     return 1.0F / (1.0F + exponential(-x));
 }
 
+// Computes cap·tanh(x / cap). Near 0 the quotient would cancel, so Taylor's series serves there.
+INLINE Vector soft_cap(Vector x, float cap) {
+    Vector u = x * (1 / cap), square = u * u;
+    Vector series = multiply_add(square, splat(62.0F / 2835), splat(-17.0F / 315));
+    series = multiply_add(series, square, splat(2.0F / 15));
+    series = multiply_add(series, square, splat(-1.0F / 3));
+    return choose(square < 0.0625F, multiply_add(series * square, x, x),
+                  cap - 2 * cap / (1.0F + exponential(u + u)));
+}
+
+// Gives soft_cap's slope from its result. It is 0 for -∞, which stands for a masked score.
+INLINE Vector soft_cap_slope(Vector capped, float cap) {
+    Vector ratio = capped * (1 / cap);
+    return greater(splat(0), multiply_add(-ratio, ratio, splat(1)));
+}
+
+// The values must have room for whole vectors. A cap of 0 is none.
+INLINE void soft_cap_all(float *values, int64_t count, float cap) {
+    for (int64_t i = 0; cap > 0 && i < count; i += LANES)
+        vector_put(values + i, soft_cap(vector_at(values + i), cap));
+}
+
 INLINE Vector unit_step(Vector x) {
     return choose(x > 0.0F, splat(1), splat(0));
 }

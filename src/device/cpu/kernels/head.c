@@ -31,15 +31,16 @@ static float greatest_of(const float *values, int64_t count) {
     return result;
 }
 
-// Replaces each value by e^(value - shift). Short runs are summed in fp32, and those in double.
-static double exponentiate(float *values, int64_t count, float shift) {
+// Replaces each value by e^(value - shift), times the slope of any cap that made it, and sums those
+// powers alone. Short runs are summed in fp32, and those in double.
+INLINE double exponentiate(float *values, int64_t count, float shift, float cap) {
     enum { RUN = 32 * LANES };
     double total = 0;
     for (int64_t first = 0; first < count; first += RUN) {
         Vector sum = splat(0);
         for (int64_t i = first; i < size_min(first + RUN, count); i += LANES) {
-            Vector power = exponential(vector_at(values + i) - shift);
-            vector_put(values + i, power);
+            Vector value = vector_at(values + i), power = exponential(value - shift);
+            vector_put(values + i, cap > 0 ? power * soft_cap_slope(value, cap) : power);
             sum += power;
         }
         total += lane_sum(sum);
@@ -53,17 +54,21 @@ static void give_value(const OpLaunch *launch, int64_t token, float value) {
 }
 
 // Adds one token's losses, and writes dlogits, which may be absent. With the log-sum-exp z, they
-// are dvalue·(one-hot - (1 + 2·z_loss·z)·softmax).
+// are dvalue·(one-hot - (1 + 2·z_loss·z)·softmax), times the slope of any cap.
 static void cross_entropy(const OpLaunch *launch, float *logits, int64_t token, Row dlogits,
                           ExactSum *loss) {
     int64_t vocabulary = launch->attributes.vocabulary, count = padded(vocabulary);
     Slot slot = launch->slots[token];
     double z_loss = launch->kind == OP_HEAD_LOSS ? launch->settings->z_loss : 0;
+    float cap = launch->attributes.cap;
+    soft_cap_all(logits, vocabulary, cap);
+    float slope = cap > 0 ? soft_cap_slope(splat(logits[slot.target]), cap)[0] : 1;
     for (int64_t i = vocabulary; i < count; i++)
         logits[i] = -INFINITY;
     float greatest = greatest_of(logits, count);
     double shortfall = (double)greatest - logits[slot.target];
-    double total = exponentiate(logits, count, greatest);
+    double total = cap > 0 ? exponentiate(logits, count, greatest, cap)
+                           : exponentiate(logits, count, greatest, 0);
     double entropy = log(total) + shortfall, z = log(total) + greatest;
     exact_sum_add(&loss[LOSS_TOTAL], (float)(slot.weight * (entropy + z_loss * z * z)));
     exact_sum_add(&loss[LOSS_CROSS_ENTROPY], (float)entropy);
@@ -73,7 +78,7 @@ static void cross_entropy(const OpLaunch *launch, float *logits, int64_t token, 
     float gain = (float)(1 + 2 * z_loss * z);
     for (int64_t i = 0; z_loss > 0 && i < dlogits.width; i += LANES)
         vector_put(logits + i, vector_at(logits + i) * gain);
-    logits[slot.target] = (float)(logits[slot.target] - total);
+    logits[slot.target] = (float)(logits[slot.target] - total * slope);
     float factor = (float)(-head_dvalue(launch, token) / total);
     for (int64_t i = 0; i < dlogits.width; i += LANES)
         store(dlogits, i, vector_at(logits + i) * factor);
@@ -220,4 +225,11 @@ void ISA(head_logits)(const OpLaunch *launch, Worker *worker) {
     await_team();
     for (ChosenRun run = {0}; chosen_next_run(launch, &run);)
         ISA(multiply_for_generation)(chosen_matmuls(launch, &chunk, run).logits, worker);
+    if (launch->attributes.cap == 0)
+        return;
+    await_team();
+    Row logits = float_row(launch->outputs[0], chunk.count * entries.end);
+    Range own = own_part(worker, logits.width, MOST_LANES);
+    for (int64_t i = own.begin; i < own.end; i += LANES)
+        store(logits, i, soft_cap(load(logits, i), launch->attributes.cap));
 }

@@ -18,21 +18,29 @@ void ISA(light)(const OpLaunch *launch, Worker *worker) {
 // All of a token's heads use the same sines and cosines.
 void ISA(rope)(const OpLaunch *launch, Worker *worker) {
     const OpAttributes *attributes = &launch->attributes;
-    int32_t pairs = attributes->head_size / 2;
-    int32_t heads = rope_head_count(launch);
+    const Rope *rope = &attributes->rope;
+    int32_t pairs = op_rope_pairs(attributes), heads = rope_head_count(launch);
     float *rest = worker->scratch;
-    float *frequencies = carve(&rest, padded(pairs));
     float *cosines = carve(&rest, padded(pairs)), *sines = carve(&rest, padded(pairs));
-    for (int32_t pair = 0; pair < pairs; pair++)
-        frequencies[pair] = rope_frequency(&attributes->rope, attributes->head_size, pair);
+    float *tables = rest; // [short or long, pairs]
+    for (int32_t i = 0; i < (rope->kind == ROPE_LONG ? 2 : 1) * pairs; i++)
+        tables[i] = rope_frequency(attributes, i % pairs, i >= pairs);
+    bool copies = rope->unrotated > 0 && launch->outputs[0] != launch->inputs[0];
     const OpLaunch copy = *launch; // no store can change it, so its fields stay in registers
     Range tokens = own_tokens(launch, worker);
     for (int64_t t = tokens.begin; t < tokens.end; t++) {
-        for (int32_t pair = 0; pair < pairs; pair++)
-            sincosf((float)launch->slots[t].position * frequencies[pair], &sines[pair],
-                    &cosines[pair]);
-        Span span = {&copy, launch->type, t, {0, pairs}};
+        int32_t position = launch->slots[t].position;
+        const float *frequencies = rope_is_long(launch, t) ? tables + pairs : tables;
+        for (int32_t pair = 0; pair < pairs; pair++) {
+            sincosf((float)position * frequencies[pair], &sines[pair], &cosines[pair]);
+            sines[pair] *= rope_amplitude(rope);
+            cosines[pair] *= rope_amplitude(rope);
+        }
+        Rotation rotation = {float_row(cosines, pairs), float_row(sines, pairs), 0,
+                             rope_query_factor(rope, position)};
         for (int32_t head = 0; head < heads; head++)
-            rope_head(span, head, float_row(cosines, pairs), float_row(sines, pairs), 0);
+            rope_head((Span){&copy, launch->type, t, {0, pairs}}, head, rotation);
+        for (int32_t head = 0; copies && head < heads; head++)
+            rope_copy_unrotated((Span){&copy, launch->type, t, {0, rope->unrotated}}, head);
     }
 }

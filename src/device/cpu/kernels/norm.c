@@ -32,11 +32,11 @@ typedef struct {
 } GradientMeans;
 
 // This also adds the row's terms to dweight.
-INLINE GradientMeans gradient_means(Row dy, Row x, Row weight, Statistics statistics, NormKind kind,
-                                    Row dweight) {
+INLINE GradientMeans gradient_means(Row dy, Row x, Row weight, float offset, Statistics statistics,
+                                    NormKind kind, Row dweight) {
     Vector plain = splat(0), weighted = splat(0);
     for (int64_t i = 0; i < x.width; i += LANES) {
-        Vector unit = normalized(x, i, statistics), g = load(dy, i) * load(weight, i);
+        Vector unit = normalized(x, i, statistics), g = load(dy, i) * (load(weight, i) + offset);
         plain += g;
         weighted = multiply_add(g, unit, weighted);
         store(dweight, i, multiply_add(load(dy, i), unit, load(dweight, i)));
@@ -67,6 +67,7 @@ void ISA(norm)(const OpLaunch *launch, Worker *worker) {
     Row unwanted_sum = float_row(worker->scratch, width);
     Row weight = row_of(launch->inputs[2], launch->type, width, 0);
     Row bias = row_of(launch->inputs[3], launch->type, width, 0);
+    float scale = op_scale(attributes), offset = op_weight_offset(attributes, weight.data);
     Range tokens = own_tokens(launch, worker);
     for (int64_t t = tokens.begin; t < tokens.end; t++) {
         Row x = row_of(launch->inputs[0], launch->type, width, t);
@@ -76,13 +77,14 @@ void ISA(norm)(const OpLaunch *launch, Worker *worker) {
             launch->outputs[1] ? row_of(launch->outputs[1], TYPE_FP32, width, t) : unwanted_sum;
         RowMask mask = row_mask(launch, t);
         for (int64_t i = 0; i < width; i += LANES)
-            store(sum, i, apply_mask(&mask, i, load(x, i)) + load(residual, i));
+            store(sum, i, apply_mask(&mask, i, load(x, i) * scale) + load(residual, i));
         Statistics statistics = statistics_of(sum, attributes->norm, attributes->epsilon);
         if (launch->outputs[2])
             ((Statistics *)launch->outputs[2])[t] = statistics;
         for (int64_t i = 0; i < y.width; i += LANES)
             store(y, i,
-                  multiply_add(normalized(sum, i, statistics), load(weight, i), load(bias, i)));
+                  multiply_add(normalized(sum, i, statistics), load(weight, i) + offset,
+                               load(bias, i)));
     }
 }
 
@@ -94,6 +96,8 @@ void ISA(norm_backward)(const OpLaunch *launch, Worker *worker) {
     row_clear(dweight);
     row_clear(dbias);
     Row weight = row_of(launch->inputs[4], launch->type, width, 0);
+    float scale = op_scale(&launch->attributes);
+    float offset = op_weight_offset(&launch->attributes, weight.data);
     Range tokens = own_tokens(launch, worker);
     for (int64_t t = tokens.begin; t < tokens.end; t++) {
         Row dy = row_of(launch->inputs[0], launch->type, width, t);
@@ -103,15 +107,16 @@ void ISA(norm_backward)(const OpLaunch *launch, Worker *worker) {
         Row dx = row_of(launch->outputs[0], launch->type, width, t);
         Row dresidual = row_of(launch->outputs[1], TYPE_FP32, width, t);
         GradientMeans means =
-            gradient_means(dy, sum, weight, statistics, launch->attributes.norm, dweight);
+            gradient_means(dy, sum, weight, offset, statistics, launch->attributes.norm, dweight);
         row_add(dbias, dy);
         RowMask mask = row_mask(launch, t);
         for (int64_t i = 0; i < width; i += LANES) {
-            Vector g = load(dy, i) * load(weight, i), unit = normalized(sum, i, statistics);
+            Vector g = load(dy, i) * (load(weight, i) + offset);
+            Vector unit = normalized(sum, i, statistics);
             Vector total =
                 (g - means.plain - unit * means.weighted) * statistics.rstd + load(dsum, i);
             store(dresidual, i, total);
-            store(dx, i, apply_mask(&mask, i, total));
+            store(dx, i, apply_mask(&mask, i, total * scale));
         }
     }
     await_team();
@@ -153,8 +158,9 @@ void ISA(qk_norm_backward)(const OpLaunch *launch, Worker *worker) {
             GradientMeans means = {0};
             if (!is_value_head(span, head)) {
                 statistics = statistics_of(x, NORM_RMS, attributes->epsilon);
-                means = gradient_means(dy, x, norm_weight_of(span, 2, head), statistics, NORM_RMS,
-                                       dweights[head >= attributes->heads]);
+                Row weight = norm_weight_of(span, 2, head);
+                means = gradient_means(dy, x, weight, op_weight_offset(attributes, weight.data),
+                                       statistics, NORM_RMS, dweights[head >= attributes->heads]);
             }
             qk_norm_backward_head(span, head, statistics.rstd, means.weighted);
         }

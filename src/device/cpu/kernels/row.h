@@ -42,6 +42,10 @@ INLINE void store(Row row, int64_t column, Vector vector) {
     memcpy(row.data + 2 * column, &halves, sizeof halves);
 }
 
+INLINE float first_element(Row row) {
+    return load(row, 0)[0];
+}
+
 #include "device/ops/cast.h"
 
 INLINE void row_copy(Row to, Row from) {

@@ -174,6 +174,12 @@ INLINE Vector interleave(Vector a, Vector b, int32_t first) {
 #endif
 }
 
+INLINE void zip(Vector *a, Vector *b) {
+    Vector low = interleave(*a, *b, 0);
+    *b = interleave(*a, *b, LANES / 2);
+    *a = low;
+}
+
 // Exchanges a square's rows and columns.
 INLINE void transpose(Vector square[LANES]) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

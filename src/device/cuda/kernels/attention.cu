@@ -96,6 +96,27 @@ __device__ Floats<WIDE> load_seen(const Query &query, const float *array, int ke
     return values;
 }
 
+// The scores take their cap where they lie, before they are scaled. A lane reads only its own.
+__device__ void cap_scores(const OpLaunch &launch, const Query &query, float *scores) {
+    float cap = launch.attributes.cap / launch.attributes.scale;
+    for (int key = query.first; cap > 0 && key < query.end; key += WARP_KEYS) {
+        auto values = load_seen(query, scores, key);
+#pragma unroll
+        for (int i = 0; i < WIDE; i++)
+            values[i] = soft_cap(values[i], cap);
+        Packs<float, WIDE>::store(scores, query.start + key, values);
+    }
+}
+
+__device__ Floats<WIDE> cap_slopes(const OpLaunch &launch, const Query &query, const float *scores,
+                                   int key) {
+    auto values = load_seen(query, scores, key);
+#pragma unroll
+    for (int i = 0; i < WIDE; i++)
+        values[i] = soft_cap_slope(values[i] * launch.attributes.scale, launch.attributes.cap);
+    return values;
+}
+
 // Gives e^(scale·score - shift), and zero for the keys that the query does not see.
 __device__ Floats<WIDE> powers(const Query &query, const float *scores, int key, float scale,
                                float shift) {
@@ -115,6 +136,7 @@ __global__ void softmax_kernel(OpLaunch launch, CudaGroups groups, CudaTile tile
     Query query = this_query(launch, groups, tile);
     if (!query.exists)
         return;
+    cap_scores(launch, query, tile.scores);
     float scale = launch.attributes.scale, greatest = -INFINITY, sum = 0;
     for (int key = query.first; key < query.end; key += WARP_KEYS) {
         auto scores = Packs<float, WIDE>::load(tile.scores, query.start + key);
@@ -142,6 +164,7 @@ __global__ void softmax_backward_kernel(OpLaunch launch, CudaGroups groups, Cuda
     Query query = this_query(launch, groups, tile);
     if (!query.exists)
         return;
+    cap_scores(launch, query, tile.scores);
     float scale = launch.attributes.scale;
     float log_sum = query.end > 0 ? tile.log_sums[query.log_sum] : 0;
     float expected = 0; // the mean of the probabilities' gradients
@@ -161,6 +184,8 @@ __global__ void softmax_backward_kernel(OpLaunch launch, CudaGroups groups, Cuda
             dscores =
                 powers(query, tile.scores, key, scale, log_sum) *
                 (load_seen(query, tile.dweights, key) * factors_of(launch, query, key) - expected);
+        if (query.sees_pack(key) && launch.attributes.cap > 0)
+            dscores = dscores * cap_slopes(launch, query, tile.scores, key);
         P::store(tile.dscores, query.start + key, dscores);
     }
 }

@@ -43,6 +43,12 @@ template <int LANES> struct Bodies {
         return value;
     }
 
+    INLINE void zip(Vector *a, Vector *b) {
+        auto element = [first = *a, second = *b](int i) { return (i % 2 ? second : first)[i / 2]; };
+        *a = each(element);
+        *b = each([&](int i) { return element(LANES + i); });
+    }
+
     INLINE Vector multiply_add(Vector a, Vector b, Vector c) {
         return each([&](int i) { return fmaf(a[i], b[i], c[i]); });
     }
@@ -87,6 +93,10 @@ template <int LANES> struct Bodies {
             Packs<__nv_bfloat16, LANES>::store(row.data, column, x.lanes);
         else
             Packs<__half, LANES>::store(row.data, column, x.lanes);
+    }
+
+    INLINE float first_element(Row row) {
+        return Bodies<1>::load(row, 0)[0];
     }
 
     struct RowMask {

@@ -29,7 +29,7 @@ __device__ float score_of(const OpLaunch &launch, HeadMatrix queries, int64_t qu
     for (int64_t column = 0; column < launch.attributes.head_size; column += P::size)
         sum +=
             total(P::load(queries.data, query + column) * P::load(launch.outputs[1], key + column));
-    return sum * launch.attributes.scale;
+    return soft_cap(sum * launch.attributes.scale, launch.attributes.cap);
 }
 
 // A thread scores one key. Then each run of `lanes` threads mixes some of the keys' values, a pack

@@ -38,9 +38,11 @@ typedef struct {
     int64_t first;
 } ChunkTokens;
 
-// Gives the losses or the values of a head_launch for `count` rows of logits, cuda_logit_stride
-// apart. If a gradient is wanted, that of each row is left at the row's start, in the launch's
-// type.
+void cuda_cap_logits(cudaStream_t stream, const OpLaunch *launch, const HeadChunk *chunk); // if any
+
+// Gives the losses or the values of a head_launch for `count` rows of capped logits,
+// cuda_logit_stride apart. If a gradient is wanted, that of each row is left at the row's start, in
+// the launch's type.
 void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, ChunkTokens tokens,
                         int64_t count, float *logits);
 

@@ -28,23 +28,34 @@ enum { MOST_PAIRS = 128 }; // in one launch of RoPE
 // The frequencies come from the host, whose last bit a GPU's pow might not match.
 struct Pairs {
     int first, count;
-    float frequencies[MOST_PAIRS];
+    float frequencies[2][MOST_PAIRS]; // short and long
 };
 
 // A block rotates one token, whose heads all use the same sines and cosines.
 template <typename P> __global__ void rope_kernel(OpLaunch launch, int heads, Pairs pairs) {
     __shared__ struct alignas(16) { float sines[MOST_PAIRS], cosines[MOST_PAIRS]; } table;
     int thread = static_cast<int>(threadIdx.x), threads = static_cast<int>(blockDim.x);
-    float position = float(launch.slots[blockIdx.x].position);
-    for (int pair = thread; pair < pairs.count; pair += threads)
-        sincosf(__fmul_rn(position, pairs.frequencies[pair]), &table.sines[pair],
-                &table.cosines[pair]);
+    const Rope &rope = launch.attributes.rope;
+    int32_t position = launch.slots[blockIdx.x].position;
+    bool is_long = rope_is_long(&launch, blockIdx.x);
+    for (int pair = thread; pair < pairs.count; pair += threads) {
+        float sine, cosine;
+        sincosf(__fmul_rn(float(position), pairs.frequencies[is_long][pair]), &sine, &cosine);
+        table.sines[pair] = sine * rope_amplitude(&rope);
+        table.cosines[pair] = cosine * rope_amplitude(&rope);
+    }
     __syncthreads();
+    typename Bodies<P::size>::Rotation rotation = {float_row(table.cosines, MOST_PAIRS),
+                                                   float_row(table.sines, MOST_PAIRS), pairs.first,
+                                                   rope_query_factor(&rope, position)};
     for (int index = thread * P::size; index < heads * pairs.count; index += threads * P::size) {
         Span span = span_of_pack<P>(launch, blockIdx.x, pairs.first + index % pairs.count);
-        Bodies<P::size>::rope_head(span, index / pairs.count, float_row(table.cosines, MOST_PAIRS),
-                                   float_row(table.sines, MOST_PAIRS), pairs.first);
+        Bodies<P::size>::rope_head(span, index / pairs.count, rotation);
     }
+    int copied = pairs.first == 0 && launch.outputs[0] != launch.inputs[0] ? rope.unrotated : 0;
+    for (int index = thread * P::size; index < heads * copied; index += threads * P::size)
+        Bodies<P::size>::rope_copy_unrotated(span_of_pack<P>(launch, blockIdx.x, index % copied),
+                                             index / copied);
 }
 
 template <typename To, typename From>
@@ -75,17 +86,18 @@ void cuda_light(cudaStream_t stream, const OpLaunch *launch) {
 
 void cuda_rope(cudaStream_t stream, const OpLaunch *launch) {
     const OpAttributes &attributes = launch->attributes;
-    int all_pairs = attributes.head_size / 2, heads = rope_head_count(launch);
+    int all_pairs = op_rope_pairs(&attributes), heads = rope_head_count(launch);
     for (int first = 0; first < all_pairs; first += MOST_PAIRS) {
         Pairs pairs = {first, static_cast<int>(size_min(MOST_PAIRS, all_pairs - first)), {}};
-        for (int i = 0; i < pairs.count; i++)
-            pairs.frequencies[i] =
-                rope_frequency(&attributes.rope, attributes.head_size, first + i);
-        with_packs(launch->type, allow_wide(launch, {all_pairs}), [&](auto packs) {
-            launch_kernel(stream, rope_kernel<decltype(packs)>, extent(token_count(launch)),
-                          extent(threads_for(heads * pairs.count / packs.size, BLOCK)), *launch,
-                          heads, pairs);
-        });
+        for (int is_long = 0; is_long <= (attributes.rope.kind == ROPE_LONG); is_long++)
+            for (int i = 0; i < pairs.count; i++)
+                pairs.frequencies[is_long][i] = rope_frequency(&attributes, first + i, is_long);
+        with_packs(
+            launch->type, allow_wide(launch, {all_pairs, attributes.head_size}), [&](auto packs) {
+                launch_kernel(stream, rope_kernel<decltype(packs)>, extent(token_count(launch)),
+                              extent(threads_for(heads * pairs.count / packs.size, BLOCK)), *launch,
+                              heads, pairs);
+            });
     }
 }
 

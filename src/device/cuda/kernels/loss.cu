@@ -18,6 +18,13 @@ __device__ Floats<WIDE> load_logits(const float *logits, int32_t first, int32_t 
     return values;
 }
 
+__device__ Floats<WIDE> cap_slopes(Floats<WIDE> capped, float cap) {
+#pragma unroll
+    for (int i = 0; i < WIDE; i++)
+        capped[i] = soft_cap_slope(capped[i], cap);
+    return capped;
+}
+
 __device__ Floats<WIDE> exponentials(Floats<WIDE> values) {
 #pragma unroll
     for (int i = 0; i < WIDE; i++)
@@ -88,14 +95,21 @@ __global__ __launch_bounds__(LOSS_THREADS) void cross_entropy_kernel(OpLaunch la
     auto next = load_logits(logits, first, vocabulary);
     for (int32_t entry = first; entry - first < vocabulary; entry += step) {
         auto gradient = exponentials(next - greatest) * factor;
-        next = load_logits(logits, entry + step, vocabulary);
 #pragma unroll
         for (int i = 0; i < WIDE; i++)
             gradient[i] -= entry + i == target ? 1.0F : 0.0F;
+        if (launch.attributes.cap > 0)
+            gradient = gradient * cap_slopes(next, launch.attributes.cap);
+        next = load_logits(logits, entry + step, vocabulary);
         __syncthreads(); // a 16-bit gradient lands on logits that another thread had to read
         if (entry < vocabulary)
             P::store(logits, entry, gradient * -dvalue);
     }
+}
+
+__global__ void cap_kernel(float *logits, int64_t count, float cap) {
+    if (thread_index() < count)
+        logits[thread_index()] = soft_cap(logits[thread_index()], cap);
 }
 
 __global__ void pair_kernel(OpLaunch launch) {
@@ -109,6 +123,13 @@ __global__ void pair_kernel(OpLaunch launch) {
 void cuda_pair_loss(cudaStream_t stream, const OpLaunch *launch) {
     launch_kernel(stream, pair_kernel, extent(divide_up(token_count(launch), BLOCK)), extent(BLOCK),
                   *launch);
+}
+
+void cuda_cap_logits(cudaStream_t stream, const OpLaunch *launch, const HeadChunk *chunk) {
+    int64_t count = chunk->count * chunk->logits.stride;
+    if (launch->attributes.cap > 0)
+        launch_threads(stream, cap_kernel, count, static_cast<float *>(chunk->logits.data), count,
+                       launch->attributes.cap);
 }
 
 void cuda_cross_entropy(cudaStream_t stream, const OpLaunch *launch, ChunkTokens tokens,

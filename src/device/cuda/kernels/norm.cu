@@ -20,7 +20,7 @@ __global__ __launch_bounds__(FORWARD_THREADS) void norm_kernel(OpLaunch launch) 
 #pragma unroll 1
     for (int64_t column = first; column < width; column += step) {
         sum = Fp32::load_or_zeros(launch.inputs[1], row + column);
-        auto x = P::load(launch.inputs[0], row + column);
+        auto x = P::load_or_zeros(launch.inputs[0], row + column) * op_scale(&launch.attributes);
         sum = x * dropout_factors<P::size>(launch, token, 0, column) + sum;
         Fp32::store(launch.outputs[1], row + column, sum);
         mean += total(sum);
@@ -35,12 +35,13 @@ __global__ __launch_bounds__(FORWARD_THREADS) void norm_kernel(OpLaunch launch) 
     }
     float variance = join_block(squares, Plus{}) / float(width);
     float reciprocal = 1 / sqrtf(variance + launch.attributes.epsilon);
+    float offset = op_weight_offset(&launch.attributes, launch.inputs[2]);
 
 #pragma unroll 1
     for (int64_t column = first; column < width; column += step) {
         auto centred = (rereads ? Fp32::load(launch.outputs[1], row + column) : sum) - mean;
         P::store(launch.outputs[0], row + column,
-                 centred * reciprocal * P::load(launch.inputs[2], column) +
+                 centred * reciprocal * (P::load(launch.inputs[2], column) + offset) +
                      P::load_or_zeros(launch.inputs[3], column));
     }
     if (threadIdx.x == 0)
@@ -60,6 +61,7 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
     int64_t first = int64_t{threadIdx.x} * P::size, step = int64_t{blockDim.x} * P::size;
     int64_t own = first + blockIdx.y * step;
     const float *statistics = static_cast<const float *>(launch.inputs[3]);
+    float offset = op_weight_offset(&launch.attributes, launch.inputs[4]);
     typename P::Values dweight = {}, dbias = {};
     for (int64_t token = blockIdx.x; token < token_count(&launch); token += gridDim.x) {
         int64_t row = token * width;
@@ -75,7 +77,7 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
                 continue;
             auto dy = P::load(launch.inputs[0], row + column);
             unit = (Fp32::load(launch.inputs[2], row + column) - mean) * reciprocal;
-            dunit = dy * P::load(launch.inputs[4], column);
+            dunit = dy * (P::load(launch.inputs[4], column) + offset);
             sums = sums + Floats<2>{{total(dunit), total(dunit * unit)}};
             if (column == own) {
                 dweight = dweight + dy * unit;
@@ -89,7 +91,8 @@ __global__ __launch_bounds__(BACKWARD_THREADS) void norm_backward_kernel(OpLaunc
         dsum = dsum + (dunit - shift + unit * -means[1]) * reciprocal;
         if (launch.outputs[0])
             P::store(launch.outputs[0], row + own,
-                     dsum * dropout_factors<P::size>(launch, token, 0, own));
+                     dsum * op_scale(&launch.attributes) *
+                         dropout_factors<P::size>(launch, token, 0, own));
         if (launch.outputs[1])
             Fp32::store(launch.outputs[1], row + own, dsum);
     }

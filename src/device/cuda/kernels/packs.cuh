@@ -117,6 +117,13 @@ template <int N> __device__ Floats<N> operator+(Floats<N> a, const Floats<N> &b)
     return a;
 }
 
+template <int N> __device__ Floats<N> operator+(Floats<N> a, float b) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+        a[i] += b;
+    return a;
+}
+
 template <int N> __device__ Floats<N> operator-(Floats<N> a, float b) {
 #pragma unroll
     for (int i = 0; i < N; i++)
@@ -149,6 +156,17 @@ template <int N> __device__ float total(const Floats<N> &a) {
 // The hardware's own power of two. Its error grows with |x|, where the result no longer matters.
 __device__ inline float exponential(float x) {
     return exp2f(x * 1.4426950408889634F);
+}
+
+// A cap of 0 is none.
+__device__ inline float soft_cap(float x, float cap) {
+    return cap > 0 ? cap * tanhf(__fdividef(x, cap)) : x;
+}
+
+// Gives soft_cap's slope from its result. It is 0 for -∞, which stands for what is masked.
+__device__ inline float soft_cap_slope(float capped, float cap) {
+    float ratio = __fdividef(capped, cap);
+    return cap > 0 ? fmaxf(1 - ratio * ratio, 0) : 1;
 }
 
 // The calling thread's index among the threads of all blocks along x.

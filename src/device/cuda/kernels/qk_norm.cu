@@ -48,6 +48,7 @@ __global__ void qk_norm_backward_kernel(OpLaunch launch, int64_t width, int lane
     Lane lane = this_lane<P::size>(attributes, lanes);
     int64_t size = attributes.head_size;
     const void *weight = lane.head < attributes.heads ? launch.inputs[2] : launch.inputs[3];
+    float offset = op_weight_offset(&attributes, weight);
     typename P::Values dweight = {};
     for (int64_t token = blockIdx.x; token < token_count(&launch); token += gridDim.x) {
         int64_t start = token * width + lane.head * size;
@@ -56,8 +57,8 @@ __global__ void qk_norm_backward_kernel(OpLaunch launch, int64_t width, int lane
         for (int64_t column = lane.first; lane.normed && column < size; column += lane.step) {
             auto x = P::load(launch.inputs[1], start + column);
             squares += total(x * x);
-            overlap +=
-                total(P::load(launch.inputs[0], start + column) * P::load(weight, column) * x);
+            overlap += total(P::load(launch.inputs[0], start + column) *
+                             (P::load_or_zeros(weight, column) + offset) * x);
         }
         squares = join_lanes(squares, Plus{}, lanes) / float(size);
         overlap = join_lanes(overlap, Plus{}, lanes) / float(size);

@@ -1,5 +1,4 @@
 // GPT-2: learned positions, LayerNorm before each half of a block, and weights stored [in, out].
-#include "base/size.h"
 #include "model/family.h"
 #include "model/layers.h"
 
@@ -45,8 +44,8 @@ static int32_t mlp(Builder *builder, const Gpt2 *model, int32_t x) {
 
 // A norm applies the dropout of whatever came before it: the embedding, or a c_proj.
 static Hidden norm(Builder *builder, const Gpt2 *model, const char *name, Hidden x) {
-    float dropout = x.residual == NONE ? model->embedding_dropout : model->residual_dropout;
-    return layer_norm(builder, name, x, NORM_LAYER, model->epsilon, dropout);
+    x.dropout = x.residual == NONE ? model->embedding_dropout : model->residual_dropout;
+    return layer_norm(builder, name, x, (Norm){NORM_LAYER, model->epsilon, .bias = true});
 }
 
 static Hidden block(Builder *builder, const Gpt2 *model, int32_t layer, Hidden x) {
@@ -71,12 +70,13 @@ static int32_t embed(Builder *builder, const Gpt2 *model) {
 
 static void build(Builder *builder, const Gpt2 *model) {
     builder_enter(builder, MODULE_PLAIN, "transformer");
-    Hidden x = {embed(builder, model), NONE};
+    Hidden x = {embed(builder, model), .residual = NONE};
     for (int32_t layer = 0; layer < model->layers; layer++)
         x = block(builder, model, layer, x);
     x = norm(builder, model, "ln_f", x);
     builder_leave(builder);
-    layer_head(builder, x.h, model->facts.vocabulary, model->init_std, model->facts.tied);
+    layer_head(builder, x.h,
+               (Head){model->facts.vocabulary, model->init_std, .tied = model->facts.tied});
 }
 
 // transformers also takes four sizes under the names that other families use, and prefers those.
@@ -88,29 +88,6 @@ static const char *spelling(Config *config, const char *own, const char *common)
     config_find(config, own);
     config_settle(config, own, json_integer(json_integer_value(value)));
     return common;
-}
-
-static ActivationKind read_activation(Config *config) {
-    static const struct {
-        const char *name;
-        ActivationKind kind;
-    } known[] = {
-        {"gelu_new", ACTIVATION_GELU_TANH},
-        {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
-        {"gelu_fast", ACTIVATION_GELU_TANH},
-        {"gelu", ACTIVATION_GELU_ERF},
-        {"gelu_python", ACTIVATION_GELU_ERF},
-        {"relu", ACTIVATION_RELU},
-        {"silu", ACTIVATION_SILU},
-        {"swish", ACTIVATION_SILU},
-    };
-    const char *text = config_text(config, "activation_function", "gelu_new");
-    for (int32_t i = 0; i < COUNT_OF(known); i++)
-        if (strcmp(text, known[i].name) == 0)
-            return known[i].kind;
-    field_refuse(&config->fields, "activation_function",
-                 "the supported activations are gelu_new, gelu, relu and silu");
-    return ACTIVATION_SILU;
 }
 
 static Gpt2 read_config(Config *config) {
@@ -132,7 +109,7 @@ static Gpt2 read_config(Config *config) {
     if (model.width % model.heads != 0)
         field_refuse(&config->fields, width, "must be a multiple of %s, %d", heads, model.heads);
     model.inner_width = config_count(config, "n_inner", (int32_t)(4 * model.width), MAX_SIZE);
-    model.activation = read_activation(config);
+    model.activation = config_activation(config, "activation_function", "gelu_new");
     model.epsilon = config_epsilon(config, "layer_norm_epsilon", 1e-5);
     // reorder_and_upcast_attn asks for scores in fp32, which they always are.
     model.scale_by_head_size = config_flag(config, "scale_attn_weights", true);

@@ -1,0 +1,139 @@
+// Moves a config's fields between a wrapper and its text model.
+#include "model/wrapper.h"
+
+#include "base/size.h"
+#include "base/text.h"
+#include "model/score_head.h"
+
+#define TEXT "text_config"
+#define OUTER "_wrapper"
+
+const char *const processor_file_names[] = {"preprocessor_config.json", "processor_config.json",
+                                            "video_preprocessor_config.json", NULL};
+
+static const Renaming older_names[] = {{WRAPPED_ROOT ".", "language_model.model."},
+                                       {"lm_head.", "language_model.lm_head."},
+                                       {NULL, NULL}};
+
+static const Wrapper wrappers[] = {
+    {"gemma3",
+     {"gemma3_text"},
+     {"Gemma3ForConditionalGeneration", "Gemma3ForSequenceClassification", false},
+     older_names,
+     {"vision_tower.", "multi_modal_projector."}},
+    {"gemma4",
+     {"gemma4_text"},
+     {"Gemma4ForConditionalGeneration", "Gemma4ForSequenceClassification", true},
+     NULL,
+     {"vision_tower.", "audio_tower.", "embed_vision.", "embed_audio."}},
+    {"mistral3",
+     {"mistral", "ministral", "ministral3"},
+     {"Mistral3ForConditionalGeneration", "Mistral3ForSequenceClassification", true},
+     older_names,
+     {"vision_tower.", "multi_modal_projector."}},
+};
+
+// These describe the whole model, so a file has them only outside its text_config.
+static const char *const outer_fields[] = {"architectures",
+                                           "auto_map",
+                                           "quantization_config",
+                                           "transformers_weights",
+                                           "_name_or_path",
+                                           "id2label",
+                                           "label2id",
+                                           "num_labels",
+                                           "_num_labels",
+                                           "problem_type",
+                                           FIRST_PADDING_FIELD,
+                                           "dtype",
+                                           "torch_dtype",
+                                           NULL};
+
+// These may be in both places, where the wrapper's count.
+static const char *const shared_fields[] = {"tie_word_embeddings", "bos_token_id", "eos_token_id",
+                                            NULL};
+
+static const Wrapper *find(const json_t *outer) {
+    const char *type = json_text(outer, "model_type");
+    for (int32_t i = 0; type && i < COUNT_OF(wrappers); i++)
+        if (strcmp(type, wrappers[i].model_type) == 0)
+            return &wrappers[i];
+    return NULL;
+}
+
+const Wrapper *wrapper_of(const json_t *config) {
+    return find(json_object_get(config, OUTER));
+}
+
+// Returns false if memory runs out.
+static bool copy_field(const json_t *from, json_t *to, const char *name) {
+    json_t *value = json_object_get(from, name);
+    return !value || json_object_set(to, name, value) == 0;
+}
+
+static bool move_fields(json_t *from, json_t *to, const char *const *names) {
+    bool copied = true;
+    for (; *names; names++) {
+        json_object_del(to, *names);
+        copied &= copy_field(from, to, *names);
+        json_object_del(from, *names);
+    }
+    return copied;
+}
+
+Status wrapper_unwrap(json_t **config, const char *file, Error *error) {
+    json_t *outer = *config, *text = json_object_get(outer, TEXT);
+    const Wrapper *wrapper = find(outer);
+    json_object_del(outer, OUTER);
+    if (!wrapper)
+        return STATUS_OK;
+    if (!json_is_object(text)) {
+        Fields fields = {outer, file, .error = error};
+        field_refuse(&fields, TEXT, "must be an object that describes the language model");
+        return fields.status;
+    }
+    bool copied = move_fields(outer, text, outer_fields);
+    for (const char *const *name = shared_fields; *name; name++)
+        if (!json_is_null(json_object_get(outer, *name)))
+            copied &= copy_field(outer, text, *name);
+    if (!json_object_get(text, "model_type"))
+        copied &= json_object_set_new(text, "model_type", json_string(wrapper->text_types[0])) == 0;
+    *config = json_incref(text);
+    json_object_del(outer, TEXT);
+    return json_object_set_new(text, OUTER, outer) == 0 && copied ? STATUS_OK
+                                                                  : FAIL_NO_MEMORY(error);
+}
+
+// transformers asks the wrapper whether the head is tied, and either config for a score head's
+// padding token.
+Status wrapper_wrap(json_t **config, Error *error) {
+    json_t *text = *config, *outer = wrapper_of(text) ? json_object_get(text, OUTER) : NULL;
+    json_incref(outer);
+    json_object_del(text, OUTER);
+    if (!outer)
+        return STATUS_OK;
+    bool copied = copy_field(text, outer, "tie_word_embeddings");
+    if (score_head_is_stored(text) || json_object_get(outer, "pad_token_id"))
+        copied &= copy_field(text, outer, "pad_token_id");
+    for (const char *const *name = shared_fields; *name; name++)
+        if (json_object_get(outer, *name))
+            copied &= copy_field(text, outer, *name);
+    copied &= move_fields(text, outer, outer_fields);
+    *config = outer;
+    return json_object_set_new(outer, TEXT, text) == 0 && copied ? STATUS_OK
+                                                                 : FAIL_NO_MEMORY(error);
+}
+
+Status wrapper_check(const Source *source, Error *error) {
+    const Wrapper *wrapper = wrapper_of(source->config);
+    Fields fields = {source->config, source->config_name, TEXT, .error = error};
+    if (wrapper && !text_is_among(field_text(&fields, "model_type", ""), wrapper->text_types))
+        field_refuse(&fields, "model_type", "that is not supported in a %s model" OTHER_MODELS,
+                     wrapper->model_type);
+    return fields.status;
+}
+
+// The field is left as null, since the run's config is later laid over the file's.
+Status wrapper_drop(json_t *config, Error *error) {
+    return wrapper_of(config) ? json_put(config, OUTER, json_null(), error) : STATUS_OK;
+}
