@@ -5,26 +5,41 @@
 
 #define BYTE_LEVEL_PATTERN                                                                         \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 #define LLAMA3_PATTERN(digits)                                                                     \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits                           \
-    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+    CONTRACTION "|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits                                           \
+                "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define MISTRAL_NEMO_PATTERN                                                                       \
-    "[^\\r\\n\\p{L}\\p{N}]?" UPPER "*" LOWER "+|[^\\r\\n\\p{L}\\p{N}]?" UPPER "+" LOWER            \
-    "*|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define CASED_PATTERN(ending, digits)                                                              \
+    "[^\\r\\n\\p{L}\\p{N}]?" UPPER "*" LOWER "+" ending "|[^\\r\\n\\p{L}\\p{N}]?" UPPER "+" LOWER  \
+    "*" ending "|" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 // None of these looks behind, and in each a word ends at a word break, whatever comes after it.
-static const char *const word_patterns[] = {BYTE_LEVEL_PATTERN, LLAMA3_PATTERN("\\p{N}{1,3}"),
-                                            LLAMA3_PATTERN("\\p{N}"), MISTRAL_NEMO_PATTERN};
+static const char *const word_patterns[] = {
+    BYTE_LEVEL_PATTERN,
+    LLAMA3_PATTERN("\\p{N}{1,3}"),
+    LLAMA3_PATTERN("\\p{N}"),
+    CASED_PATTERN("", "\\p{N}"),                   // Mistral's Tekken
+    CASED_PATTERN(CONTRACTION "?", "\\p{N}{1,3}"), // o200k
+};
 #define BREAK_AT_SPACE "(?<=\\S) "
-#define BREAK_AT_SPACE_OR_PUNCTUATION BREAK_AT_SPACE "|(?<=[\\p{L}\\p{N}])[\\s\\p{P}]"
+// An apostrophe may continue a word of o200k, and an underscore changes a number's DIGIT_GROUPS.
+#define BREAK_AT_SPACE_OR_PUNCTUATION BREAK_AT_SPACE "|(?<=[\\p{L}\\p{N}])(?!['\\p{Pc}])[\\s\\p{P}]"
 #define BREAK_AT_WHITE_SPACE "(?<=\\S)\\s"
 
-// The classes that the tokenizers library takes from Rust. See is_word_character for the first.
-#define WORD                                                                                       \
-    "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{200c}\\x{200d}\\x{24b6}-\\x{24e9}\\x{1f130}-\\x{1f149}"  \
+#define COMMON_WORD                                                                                \
+    "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{24b6}-\\x{24e9}\\x{1f130}-\\x{1f149}"                    \
     "\\x{1f150}-\\x{1f169}\\x{1f170}-\\x{1f189}"
+
+// Cohere's groups of three digits, counted from the right. PCRE2's \b knows other word characters
+// than Oniguruma's, and its stack would overflow if it could backtrack through a long number.
+#define DIGIT_GROUPS "\\d{1,3}(?=(?:\\d{3})*\\b)"
+#define DIGIT_GROUPS_FOR_PCRE2                                                                     \
+    "\\d{1,3}(?=(?:\\d\\d\\d)*+(?![" COMMON_WORD "\\x{b2}\\x{b3}\\x{b9}\\x{bc}-\\x{be}]))"
+
+// The classes that the tokenizers library takes from Rust. See is_word_character for the first.
+#define WORD COMMON_WORD "\\x{200c}\\x{200d}"
 #define PUNCTUATION "[\\p{P}$+<=>^`|~\\x{166d}\\x{111c9}]" // two were so until lately
 
 enum { STEPS_OF_BYTE_LEVEL = 3 };
@@ -52,7 +67,7 @@ static Pattern *add_step(PreTokenizer *pre, StepKind kind, SplitBehavior behavio
     return &pre->steps[pre->count++].pattern;
 }
 
-// For a class of characters without white space, which is local.
+// For a pattern that takes a space as it takes the end of the text, which is local.
 static Status add_class(Reading *reading, const char *source, SplitBehavior behavior,
                         const Fields *fields) {
     Pattern *pattern = add_step(reading->pre, STEP_SPLIT, behavior, false);
@@ -122,6 +137,8 @@ static Status read_split(Reading *reading, Fields *fields) {
     const json_t *pattern = field_find(fields, "pattern");
     const char *regex = json_text(pattern, "Regex");
     const char *literal = json_text(pattern, "String");
+    if (regex && strcmp(regex, DIGIT_GROUPS) == 0 && behavior == SPLIT_ISOLATED)
+        return add_class(reading, DIGIT_GROUPS_FOR_PCRE2, behavior, fields);
     return regex ? add_regex(reading, regex, behavior, inverted, fields)
                  : add_literal(reading, literal ? literal : "", behavior, inverted, fields);
 }

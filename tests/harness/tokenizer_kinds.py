@@ -32,6 +32,13 @@ NEMO = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+{CONTRACTION}"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*{CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+DIGIT_GROUPS = r"\d{1,3}(?=(?:\d{3})*\b)"
 LLAMA2_NORMALIZER = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
 LLAMA2_DECODER = decoders.Sequence(
     [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
@@ -175,6 +182,26 @@ def train_characters(
     return save(folder, json.loads(tokenizer.to_str()), {"eos_token": END})
 
 
+def train_gemma(folder):
+    """Runs of line breaks, of tabs and of marks are added tokens, as are many spare ones."""
+    path = train_characters(
+        folder,
+        normalizer=normalizers.Replace(" ", "▁"),
+        pre_tokenizer=split(" ", "merged_with_previous"),
+        decoder=decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        ),
+        size=700,
+        within_words=False,
+    )
+    tokenizer = Tokenizer.from_file(str(path))
+    runs = ["\n", "\n\n", "\n\n\n", "\t", "\t\t", "▁▁", "▁▁▁"]
+    spares = [f"<unused{number}>" for number in range(120)]
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in runs + spares])
+    tokenizer.save(str(path))
+    return path
+
+
 def train_own(folder, steps, *, changes=(), decoder=None, post=None, alphabet=(), **model):
     """As the tokenizers library's guide has people do. `alphabet` is added to the text's own."""
     tokenizer = Tokenizer(models.BPE(unk_token="<unk>", **model))
@@ -223,4 +250,20 @@ FAMILIES = {
     ),
     "llama2": partial(train_characters, normalizer=LLAMA2_NORMALIZER),
     "mistral": partial(train_characters, pre_tokenizer=metaspace("first")),
+    "gemma": train_gemma,
+    "neox": partial(train_bytes, steps=[byte_level()], nfc=True),
+    "olmo2": partial(
+        train_bytes, steps=[split(Regex(LLAMA3), "removed", invert=True), byte_level(False)]
+    ),
+    "phi4-mini": partial(
+        train_bytes, steps=[split(Regex(O200K), "removed", invert=True), byte_level(False)]
+    ),
+    "command-r": partial(
+        train_bytes, steps=[pre_tokenizers.Digits(True), byte_level()], nfc=True, bos=True
+    ),
+    "tiny-aya": partial(
+        train_bytes,
+        steps=[split(Regex(DIGIT_GROUPS)), split(Regex(O200K)), byte_level(False)],
+        bos=True,
+    ),
 }

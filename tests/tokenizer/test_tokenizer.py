@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from harness.programs import tool
 from harness.tokenizer_kinds import (
+    DIGIT_GROUPS,
     END,
     FAMILIES,
     LLAMA2_NORMALIZER,
@@ -71,14 +72,18 @@ def check_decoding(folder, tokenizer):
         assert opening + ours == library.decode(end + run, skip_special_tokens=False), run
 
 
-@pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def published(request):
+def download(name):
     from huggingface_hub import hf_hub_download
 
     try:
-        return hf_hub_download(request.param, "tokenizer.json")
+        return hf_hub_download(name, "tokenizer.json")
     except OSError as error:
-        pytest.skip(f"cannot get {request.param}: {error}")
+        pytest.skip(f"cannot get {name}: {error}")
+
+
+@pytest.fixture(params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def published(request):
+    return download(request.param)
 
 
 def test_published_tokenizers_give_the_library_s_ids(tmp_path, published):
@@ -86,6 +91,15 @@ def test_published_tokenizers_give_the_library_s_ids(tmp_path, published):
     text = real_text(500_000) + random_text(1, 50_000) + long_words
     assert check_text(tmp_path, published, text) > 10_000
     check_decoding(tmp_path, published)
+
+
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-160m", "ibm-granite/granite-4.0-350m"])
+def test_more_published_tokenizers_give_the_library_s_ids(tmp_path, name):
+    library = Tokenizer.from_file(download(name))
+    library.add_special_tokens([END])
+    library.save(str(tokenizer := tmp_path / "tokenizer.json"))
+    assert check_text(tmp_path, tokenizer, real_text(100_000) + random_text(1, 20_000)) > 10_000
+    check_decoding(tmp_path, tokenizer)
 
 
 prefixed = partial(train_characters, normalizer=LLAMA2_NORMALIZER)
@@ -172,7 +186,9 @@ OWN_KINDS = {
     "marks on words": own_marks(SPACED, metaspace("always", splits=True)),
     "marks on digits": own_marks(pre_tokenizers.Digits(True), metaspace("always")),
     "steps after marks": own_marks(metaspace("first", splits=True), pre_tokenizers.Punctuation()),
-    "gemma": own_marks(split(" ", "merged_with_previous"), changes=[normalizers.Replace(" ", "▁")]),
+    "replaced spaces": own_marks(
+        split(" ", "merged_with_previous"), changes=[normalizers.Replace(" ", "▁")]
+    ),
     **{
         f"punctuation {behavior}": own_bytes(pre_tokenizers.Punctuation(behavior), byte_level())
         for behavior in BEHAVIORS
@@ -301,6 +317,21 @@ def test_a_script_class_leaves_out_the_punctuation_that_scripts_share(tmp_path, 
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split(Regex(pattern)), byte_level(False)])
     tokenizer.save(str(unsplit))
     check_text(tmp_path, unsplit, text)
+
+
+def test_a_contraction_stays_with_its_word_where_the_pattern_joins_them(tmp_path):
+    text = "it's we'll, I'M: don't" * 20
+    assert check_text(tmp_path, FAMILIES["phi4-mini"](tmp_path, text=text), text) > 20
+
+
+def test_digits_are_grouped_from_where_the_library_ends_a_word(tmp_path):
+    after = "_‿a\u0301²¼①Ⅷ\u200dⒶ©.- \n"
+    text = "".join(f"{'1234567'[:count]}{end}x " for count in (4, 5, 7) for end in after)
+    tokenizer = train_bytes(tmp_path, [byte_level(False)], text=text)  # so merges span the groups
+    library = Tokenizer.from_file(str(tokenizer))
+    library.pre_tokenizer = pre_tokenizers.Sequence([split(Regex(DIGIT_GROUPS)), byte_level()])
+    library.save(str(tokenizer))
+    assert check_text(tmp_path, tokenizer, text + "1234567" * 1500) > 40
 
 
 def tiny(**changes):
