@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -61,9 +62,8 @@ class Chats:
         self.encoder.no_truncation()
         self.encoder.no_padding()
         sample = self.encoder.encode("a")
-        self.bos = (
-            sample.ids[0] if sample.special_tokens_mask[:1] == [1] and sample.ids[1:] else None
-        )
+        mask = sample.special_tokens_mask
+        self.start: list[int] = sample.ids[: mask.index(0) if 0 in mask else 0]  # GLM's has two
         # From here on it adds no tokens, and a token's offsets include its spaces.
         self.encoder.post_processor = processors.ByteLevel(trim_offsets=False)
         if template.end_id not in self.encoder.encode(template.end_token).ids:
@@ -71,6 +71,10 @@ class Chats:
                 f"the tokenizer splits {template.end_token}, which ends the assistant's turn; "
                 'take "split_special_tokens" out of its tokenizer_config.json'
             )
+
+    def missing_start(self, ids: Sequence[int]) -> list[int]:
+        """The tokens that the tokenizer puts before a text, unless the template has begun so."""
+        return [] if self.start[:1] == list(ids[:1]) else self.start
 
     def label(self, example: Example, encoding: Any) -> Labelled:
         ids = array("i", encoding.ids)
@@ -83,10 +87,8 @@ class Chats:
         for span in example.untrained:
             first, end = tokens_in(encoding, span)
             labels[first:end] = array("i", [IGNORE]) * (end - first)
-        if self.bos is not None and not self.scored and ids[0] != self.bos:
-            ids.insert(0, self.bos)
-            labels.insert(0, IGNORE)
-        return ids, labels
+        start = [] if self.scored else self.missing_start(ids)
+        return array("i", start) + ids, array("i", [IGNORE] * len(start)) + labels
 
     def make_sides(self, row: dict[str, Any]) -> list[Example]:
         reader = RowReader(row, self.ignored, self.names)

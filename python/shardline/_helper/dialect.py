@@ -14,6 +14,8 @@ from shardline._helper.template import ANSWER, QUESTION, Template, Turn
 from shardline._helper.tools import Call, wrapped
 
 MARK = "Probe2"
+AS_PART = "content"  # in place of a name for reasoning, which Ministral 3 takes as a part
+RESULT_ROLES = (*TOOL_ROLES, "observation", "environment")  # with GLM's and OLMo 3's names
 CALL_ID = "probe0001"  # Mistral's templates insist on nine characters
 TOOL = {
     "name": "probe_tool",
@@ -38,6 +40,10 @@ def spell_calls(calls: list[Call], no_content: str | None, as_text: bool) -> Tur
     if as_text:
         calls = [call | {"function": with_text(call["function"])} for call in calls]
     return {"role": "assistant", "content": no_content, "tool_calls": calls}
+
+
+def in_parts(reasoning: str, text: str) -> list[dict[str, str]]:
+    return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
 
 
 class Dialect:
@@ -74,12 +80,23 @@ class Dialect:
             return self.render_with_tool([QUESTION, calling]).split(MARK)[1:]
 
         template = self.template
+        if template.leaves_open:
+            header = self.result_header
+            is_own = header and header != template.end_token
+            return int(template.tokenizer.convert_tokens_to_ids(header)) if is_own else None
         tail = "".join(after_each(1)[-1:]).removesuffix(template.after_end).rstrip()
         token = max(filter(tail.endswith, template.tokens), key=len, default=None)
         # DeepSeek's closes each call, so to stop there would cut off a second one.
         if not token or template.end_token in tail or token in "".join(after_each(2)[:-1]):
             return None
         return int(template.tokenizer.convert_tokens_to_ids(token))
+
+    @cached_property
+    def result_header(self) -> str | None:
+        """The token that opens a tool's result, in a template that leaves replies open."""
+        result = {"role": self.roles.get("tool", "tool"), "content": MARK}
+        text = self.render([QUESTION, ANSWER, result], {})
+        return self.template.token_after(ANSWER["content"], text)
 
     def render_result(self, role: str, content: Any) -> str:
         result = {"role": role, "content": content, "name": TOOL["name"], "tool_call_id": CALL_ID}
@@ -99,10 +116,12 @@ class Dialect:
             for role in SYSTEM_ROLES
             if MARK in self.render([{"role": role, "content": MARK}, QUESTION], {})
         ]
-        tools = [role for role in TOOL_ROLES if MARK in self.render_result(role, MARK)]
+        tools = [role for role in RESULT_ROLES if MARK in self.render_result(role, MARK)]
         usual = {"user": "user", "assistant": "assistant"}
         return (
-            usual | self.choose_roles(SYSTEM_ROLES, systems) | self.choose_roles(TOOL_ROLES, tools)
+            usual
+            | self.choose_roles(SYSTEM_ROLES, systems)
+            | self.choose_roles(RESULT_ROLES, tools)
         )
 
     @cached_property
@@ -118,7 +137,11 @@ class Dialect:
             calling = [QUESTION, self.calling | {name: MARK}]
             if MARK in plain or MARK in self.render_with_tool(calling, enable_thinking=True):
                 return name
-        return None
+        text = self.render([QUESTION, ANSWER | {"content": in_parts(MARK, "Then")}], {})
+        # A template that knows no parts may yet print the list.
+        return (
+            AS_PART if MARK in text and repr(MARK) not in text and f'"{MARK}"' not in text else None
+        )
 
     def turn(self, message: Message) -> Turn:
         role = self.roles.get(message.role, message.role)
@@ -128,7 +151,9 @@ class Dialect:
             turn["content"] = message.content or turn["content"]
         if isinstance(message.result, dict | list) and self.takes_objects:
             turn["content"] = message.result
-        if message.reasoning and self.reasoning_name:
+        if message.reasoning and self.reasoning_name == AS_PART:
+            turn["content"] = in_parts(message.reasoning, message.content)
+        elif message.reasoning and self.reasoning_name:
             turn[self.reasoning_name] = message.reasoning
         return message.others | turn
 

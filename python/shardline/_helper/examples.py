@@ -14,7 +14,7 @@ from shardline._errors import InputError
 from shardline._helper.conversation import Conversation
 from shardline._helper.dialect import Dialect
 from shardline._helper.fields import OptionError, check_unicode, ignoring
-from shardline._helper.messages import SYSTEM_ROLES, Message, Span
+from shardline._helper.messages import SYSTEM_ROLES, TOOL_ROLES, Message, Span
 from shardline._helper.omissions import Omissions, lacks_role
 from shardline._helper.template import Template, Turn
 
@@ -78,17 +78,28 @@ class ExampleMaker:
         if unwritten and not first.content.strip() and not messages[1].trained:
             del messages[0]
 
+    def next_header(self, reply: Message, rest: list[Message]) -> str:
+        """GLM-4 writes a call as a reply with its function's name in "metadata"."""
+        calls = reply.calls or ("metadata" in self.template.quoted and reply.others.get("metadata"))
+        awaits_result = rest[0].role in TOOL_ROLES if rest else calls
+        return (awaits_result and self.dialect.result_header) or self.template.end_token
+
     def split(
-        self, messages: list[Message], turns: list[Turn], variables: dict[str, Any]
+        self, conversation: Conversation, turns: list[Turn], variables: dict[str, Any]
     ) -> tuple[str, str, str]:
-        """The prompt for the last message, its turn, and the reply with which that turn begins."""
+        """The prompt for the last of `turns`, that turn, and the reply with which it begins."""
+        messages = conversation.messages[: len(turns)]
         last = messages[-1]
         try:
             prompt, turn = self.template.split_turn(turns, variables)
-            return prompt, turn, self.template.reply_in(turn)
+            if self.template.leaves_open:
+                turn += self.next_header(last, conversation.messages[len(turns) :])
+            return prompt, turn, self.template.reply_in(prompt, turn)
         except OptionError as error:
             thinks = last.reasoning and self.dialect.reasoning_name
             remedy = f", or {ignoring(last.reasoning_name)}" if thinks else ""
+            if thinks and "enable_thinking" in self.template.words:
+                remedy += ', or set "enable_thinking" to true in "chat_template_kwargs"'
             raise OptionError(f'at the field "{last.field}", {error}{remedy}') from None
         except InputError as error:
             for message in messages:
@@ -103,12 +114,11 @@ class ExampleMaker:
         examples: list[Example] = []
         changed: InputError | None = None
         for index in conversation.replies:
-            messages = conversation.messages[: index + 1]
-            prompt, turn, reply = self.split(messages, turns[: index + 1], variables)
+            prompt, turn, reply = self.split(conversation, turns[: index + 1], variables)
             last = examples[-1] if examples else None
             if not last or not prompt.startswith(last.text[: last.replies[-1][1]]):
                 examples.append(Example("", [], []))
-            example, message = examples[-1], messages[-1]
+            example, message = examples[-1], conversation.messages[index]
             example.text = prompt + turn
             example.replies.append((len(prompt), len(prompt) + len(reply)))
             try:

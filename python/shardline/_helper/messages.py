@@ -31,6 +31,7 @@ ROLES = (
     | dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant")
     | dict.fromkeys(("bing", "bard", *CALL_ROLES), "assistant")
     | dict.fromkeys(("observation", "tool_response", "tool_result", "function_response"), "tool")
+    | {"environment": "tool"}
 )
 CONTENTS = ("content", "value", "text")
 REASONINGS = ("reasoning_content", "thinking", "reasoning", "thought")

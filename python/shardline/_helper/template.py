@@ -1,7 +1,8 @@
 """Renders a model's chat template, and finds the assistant's turn in the result.
 
 A reply is what the template adds to the prompt that the model would be given for it, up to the
-token that ends the turn. That needs no {% generation %} marks.
+token that ends the turn. That needs no {% generation %} marks. In GLM's templates that token is
+the one that opens the next turn, so it is added to a last turn.
 """
 
 import inspect
@@ -20,6 +21,8 @@ QUESTION: Turn = {"role": "user", "content": "A question?"}
 ANSWER: Turn = {"role": "assistant", "content": "Probe1"}
 # Spellings that are meant as tokens: <|im_end|>, also with DeepSeek's wide bars, and <end_of_turn>.
 MARKER = re.compile(r"<[|\uff5c][^\s<>]+[|\uff5c]>|<\w+_of_\w+>")
+# A prompt ends so to turn thinking off.
+EMPTY_THOUGHT = re.compile(r"(<think>|<\|channel>thought)\s*(</think>|<channel\|>)\s*\Z")
 ANOTHER = "give --chat-template FILE with one that does"
 
 
@@ -34,7 +37,9 @@ class Template:
         self.reserved = {"messages", "conversations", "strftime_now"}
         self.reserved.update(inspect.signature(tokenizer.apply_chat_template).parameters)
         self.tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
-        self.end_token, self.after_end = self.find_end()
+        header = self.find_next_header()
+        self.leaves_open = header is not None
+        self.end_token, self.after_end = (header, "") if header else self.find_end()
         self.end_id: int = tokenizer.convert_tokens_to_ids(self.end_token)
 
     def render(self, turns: list[Turn], variables: dict[str, Any], *, prompt: bool = False) -> str:
@@ -76,6 +81,18 @@ class Template:
             f"tokenizer, so the model could not learn to stop; give --train-tokens {words}"
         )
 
+    def token_after(self, last: str, text: str) -> str | None:
+        """The token that directly follows the last `last` in the text."""
+        _, found, rest = text.rpartition(last)
+        return max(filter(rest.startswith, self.tokens), key=len, default=None) if found else None
+
+    def find_next_header(self) -> str | None:
+        """The token that opens a question, if nothing else ends the reply before it."""
+        if not self.try_render([QUESTION, ANSWER], {}).endswith(ANSWER["content"]):
+            return None
+        longer = self.try_render([QUESTION, ANSWER, QUESTION], {})
+        return self.token_after(ANSWER["content"], longer)
+
     def find_end(self) -> tuple[str, str]:
         """The token that ends the assistant's turn, and what the template puts after it."""
         text = self.render([QUESTION, ANSWER], {})
@@ -100,6 +117,11 @@ class Template:
         whole = self.render(turns, variables)
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
+        # The larger Gemma 4 models are prompted with an empty thought, which their turns lack.
+        if (empty := EMPTY_THOUGHT.search(prompt)) and whole.startswith(prompt[: empty.start()]):
+            turn = whole[empty.start() :]
+            if not turn.lstrip().startswith(empty[1]):
+                return prompt, turn
         # Mistral's templates show the system message only while the user's turn is the last.
         if turns[0]["role"] == "system" and len(turns) > 2:
             _, reply = self.split_turn(turns[1:], variables)
@@ -111,9 +133,13 @@ class Template:
             f"{ANOTHER}"
         )
 
-    def reply_in(self, turn: str) -> str:
+    def reply_in(self, prompt: str, turn: str) -> str:
         """What the model writes of a turn: all through the token at which it stops."""
         reply = turn.removesuffix(self.after_end).rstrip()
+        # Cohere's template for tools prompts for another reply, whether or not it is asked to.
+        before, end, after = turn.rpartition(self.end_token)
+        if end and prompt.endswith(after):
+            reply = before + end
         if not reply.endswith(self.tokens):
             raise OptionError(
                 f"the chat template does not end this turn with a token such as {self.end_token}; "

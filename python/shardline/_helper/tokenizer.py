@@ -4,6 +4,7 @@ Most of AutoTokenizer's classes rebuild the rules of tokenizer.json in their own
 says when that gives other ids and loses no text. Otherwise the generic class will do.
 """
 
+import json
 import os
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -37,6 +38,15 @@ def name_defaults(tokenizer: Any, folder: str) -> None:
                     tokenizer.add_special_tokens({name: token})
 
 
+def processor_template(folder: str) -> Any:
+    """A multimodal model may keep its template only in the file that AutoProcessor reads."""
+    path = os.path.join(folder, "chat_template.json")
+    if not os.path.exists(path):
+        return None
+    with open(path, encoding="utf-8") as file:
+        return json.load(file).get("chat_template")
+
+
 def open_tokenizer(path: str, template: str | None, by_class: bool) -> Any:
     file = os.path.join(path, TOKENIZER_FILE) if os.path.isdir(path) else path
     folder, name = os.path.split(os.path.abspath(file))
@@ -49,7 +59,7 @@ def open_tokenizer(path: str, template: str | None, by_class: bool) -> Any:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         else:
             tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, tokenizer_file=file)
-        tokenizer.chat_template = template or tokenizer.chat_template
+        tokenizer.chat_template = template or tokenizer.chat_template or processor_template(folder)
         name_defaults(tokenizer, folder)
         return tokenizer
 
