@@ -65,6 +65,9 @@ Status end_token_put_first(json_t *settings, int32_t id, bool stays, Error *erro
 // An id says nothing of its tokenizer, so only the name of the token there shows that it fits.
 static const char *const start_words[] = {"<s>", "bos", "begin", "start", NULL};
 static const char *const end_words[] = {"</s>", "eos", "eot", "eom", "eod", "end", NULL};
+// Gemma 4 and GLM stop at these.
+static const char *const other_ends[] = {"<turn|>", "<|tool_response>", "<|user|>",
+                                         "<|observation|>", NULL};
 static const char *const padding_words[] = {"pad", NULL};
 
 static int32_t named_id(const TokenizerFiles *tokenizer, const char *field) {
@@ -80,7 +83,8 @@ static bool is_marker(const TokenizerFiles *tokenizer, int64_t id, const char *c
 }
 
 static bool is_end(const TokenizerFiles *tokenizer, int64_t id) {
-    return id == named_id(tokenizer, "eos_token") || is_marker(tokenizer, id, end_words);
+    return id == named_id(tokenizer, "eos_token") || is_marker(tokenizer, id, end_words) ||
+           is_marker(tokenizer, id, other_ends);
 }
 
 // Many models start and pad with their end token.

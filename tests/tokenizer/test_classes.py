@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import programs, runs
-from harness.files import read_json, write_json
+from harness.files import edit_json, read_json, write_json
 from harness.tokenizer_kinds import END, FAMILIES, random_text
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
@@ -82,3 +82,16 @@ def test_a_class_that_the_model_overrules_does_not_come_back_without_it(
     options = job(tmp_path, words) | {"data": tmp_path / "ids.npy"}
     run = programs.train(out, **options, seq_len=8, steps=1, threads=1)
     assert AutoTokenizer.from_pretrained(run.model).encode(TEXT) == wanted
+
+
+def test_a_config_keeps_end_tokens_that_are_not_called_so(tmp_path, out):
+    words = make_folder(tmp_path / "words", "gpt2", "llama", None)
+    library = Tokenizer.from_file(str(words / "tokenizer.json"))
+    ends = ["<turn|>", "<|tool_response>", "<|user|>", "<|observation|>"]
+    library.add_special_tokens([*ends, "<|turn>"])
+    library.save(str(words / "tokenizer.json"))
+    ids = [library.token_to_id(token) for token in (END, *ends, "<|turn>")]
+    options = job(tmp_path, words)
+    edit_json(options["model"], eos_token_id=ids)
+    run = programs.train(out, **options, seq_len=8, steps=1, threads=1)
+    assert read_json(run.model / "generation_config.json")["eos_token_id"] == ids[:-1]
