@@ -25,7 +25,8 @@ bool tokenizer_is_plain_bytes(const TokenizerOptions *options) {
 
 // Fails if the path is, or holds, a tokenizer in a format that came before tokenizer.json.
 static Status refuse_older_format(const char *path, Error *error) {
-    static const char *const names[] = {"tokenizer.model", "vocab.json", "merges.txt"};
+    static const char *const names[] = {"tokenizer.model", "tekken.json", "vocab.json",
+                                        "merges.txt"};
     for (int32_t i = 0; i < COUNT_OF(names); i++)
         if (folder_has(path, names[i]) ||
             (path_exists(path) && strcmp(path_name(path), names[i]) == 0))

@@ -421,7 +421,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, changes, end, words)
     assert words in print_tokens(tmp_path, tokenizer, "ab", end, status=2).stderr
 
 
-@pytest.mark.parametrize("name", ["tokenizer.model", "vocab.json"])
+@pytest.mark.parametrize("name", ["tokenizer.model", "tekken.json", "vocab.json"])
 def test_an_older_format_gets_the_way_to_convert_it(tmp_path, name):
     (tmp_path / name).write_text("{}")
     for path in (tmp_path, tmp_path / name):
