@@ -14,7 +14,7 @@ from chunked_loss import use_chunked_loss
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-DROPOUT_FIELDS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout")
+DROPOUT_FIELDS = ("embd_pdrop", "attn_pdrop", "resid_pdrop", "attention_dropout", "hidden_dropout")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -50,7 +50,7 @@ def build_model(arguments: argparse.Namespace) -> Any:
 
 
 def shard(model: Any, arguments: argparse.Namespace) -> None:
-    blocks = model.transformer.h if model.config.model_type == "gpt2" else model.model.layers
+    blocks = model.transformer.h if model.config.model_type == "gpt2" else model.base_model.layers
     if arguments.compile:
         for block in blocks:
             block.compile()

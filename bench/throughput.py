@@ -14,6 +14,7 @@ from pathlib import Path
 from by_op import time_by_op
 from chat_job import CHAT_TRAINERS, chat_job
 from dpo_job import DPO_TRAINERS, dpo_job
+from families import compare_with_llama, family_workloads
 from turns import (
     BUILD,
     GPT2_124M,
@@ -107,6 +108,11 @@ def parse_arguments() -> argparse.Namespace:
         "it sets the model, the batch size, the LoRA rank, recomputation and the trainers",
     )
     mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--families",
+        action="store_true",
+        help="the shapes of Gemma 3 270M and Pythia 160M, beside a Llama and then beside PyTorch",
+    )
     mode.add_argument("--by-op", action="store_true", help="Shardline's time by op, with floors")
     mode.add_argument(
         "--variations",
@@ -119,10 +125,14 @@ def parse_arguments() -> argparse.Namespace:
     arguments.is_real = arguments.chats or arguments.dpo
     if arguments.ranks is None:
         arguments.ranks = 1 if arguments.is_real else 2
-    if arguments.device != "cpu" and (arguments.by_op or arguments.variations is not None):
-        parser.error("--by-op and --variations compare with a CPU's peak")
+    if arguments.device != "cpu" and (
+        arguments.by_op or arguments.families or arguments.variations is not None
+    ):
+        parser.error("--by-op, --families and --variations compare with a CPU's peak")
     if arguments.is_real and (arguments.model or arguments.variations is not None):
         parser.error("--chats and --dpo have their own model, and no variations")
+    if arguments.families and (arguments.model or arguments.is_real):
+        parser.error("--families has its own models")
     if min(arguments.ranks, arguments.steps, arguments.turns) < 1:
         parser.error("--ranks, --steps and --turns must be at least 1")
     if arguments.batch_size % arguments.ranks:
@@ -154,6 +164,13 @@ def main() -> None:
             workload, trainers = chat_job(workload, scratch), CHAT_TRAINERS
         if arguments.dpo:
             workload, trainers = dpo_job(workload, scratch), DPO_TRAINERS
+        if arguments.families:
+            workloads = family_workloads(workload, scratch)
+            compare_with_llama(workloads, scratch)
+            for name, each in workloads.items():
+                print(f"\n{name}", *each.flags()[1:])
+                compare(each, trainers, arguments.turns, scratch)
+            return
         title = workload.model if arguments.is_real else arguments.model or "GPT-2 124M"
         print(title, *workload.flags()[1:])
         if arguments.by_op:

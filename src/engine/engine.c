@@ -3,6 +3,7 @@
 
 #include "engine/ranks.h"
 #include "engine/resume.h"
+#include "engine/scoring.h"
 #include "engine/transfer.h"
 
 #include <unistd.h>
@@ -64,6 +65,7 @@ static Status describe_model(Engine *engine, Error *error) {
         .scores = objective_scores(model->tuning.objective),
         .padding_token = model->facts.padding_token,
     };
+    scoring_note_lacking_class(model);
     TRY(export_describe(&request, &engine->description, error));
     if (!model->weights) // a resumed run keeps the starting point that was saved
         return STATUS_OK;

@@ -3,6 +3,7 @@
 
 #include "base/size.h"
 #include "model/byte_tokenizer.h"
+#include "model/family.h"
 #include "model/score_head.h"
 
 Status scoring_take_classes(ModelFiles *model, Names classes, Error *error) {
@@ -115,6 +116,17 @@ Status scoring_open(ModelFiles *model, Error *error) {
     return keeps_padding
                ? score_head_restore_padding(model->config, &model->facts.padding_token, error)
                : scoring_find_padding(model, error);
+}
+
+void scoring_note_lacking_class(const ModelFiles *model) {
+    Classes classes;
+    if (objective_scores(model->tuning.objective) &&
+        family_find_classes(&model->source, &classes, IGNORED_ERROR) == STATUS_OK &&
+        classes.lacks_scorer)
+        progress_note(model->progress,
+                      "transformers has no %s, so AutoModelForSequenceClassification will not "
+                      "load the export",
+                      classes.scorer);
 }
 
 void scoring_note_random_head(const ModelFiles *model) {

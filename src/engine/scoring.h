@@ -13,3 +13,6 @@ Status scoring_find_padding(ModelFiles *model, Error *error); // the part that n
 Status scoring_take_classes(ModelFiles *model, Names classes, Error *error); // copies them
 
 void scoring_note_random_head(const ModelFiles *model); // if no file has the one that it needs
+
+// For a run that exports a score head of a family that transformers gives none.
+void scoring_note_lacking_class(const ModelFiles *model);

@@ -90,12 +90,14 @@ Status disk_space_check(Job *job, const RunStart *start, Error *error) {
     TRY(checkpoint_sweep(folder->checkpoints, job->progress, error));
     Pool pool = {0};
     ShardedState held = engine_state(&job->engine);
-    Need need = {.each = checkpoint_size(&held)};
+    int64_t described = job->engine.description.store.size; // which may hold a vision tower
+    Need need = {.each = checkpoint_size(&held) + described};
     Status status = measure_need(job, start, &pool, &need, error);
     pool_free(&pool);
     TRY(status);
     double model = (double)graph_parameter_count(&job->engine.model.graph, false) *
                    (double)type_size(job->engine.export_type) * job->options->merge;
+    model += (double)described;
     if (job->options->lora_rank > 0)
         model += (double)graph_parameter_count(&job->engine.model.graph, true) * sizeof(float);
     if (disk_holding(folder->out).device == disk_holding(folder->checkpoints).device)

@@ -57,7 +57,7 @@ Status family_find(const Source *source, const Family **family, Error *error) {
     for (int32_t i = 0; i < COUNT_OF(families); i++) {
         *family = &families[i];
         if (strcmp(type, families[i].model_type) == 0)
-            return wrapper_check(source, error);
+            return STATUS_OK;
         text_append(known, sizeof known, "%s%s", i ? ", " : "", families[i].model_type);
     }
     field_refuse(&fields, "model_type",

@@ -81,22 +81,31 @@ static bool move_fields(json_t *from, json_t *to, const char *const *names) {
     return copied;
 }
 
+static Status check_text_model(const Wrapper *wrapper, const json_t *outer, const char *file,
+                               Error *error) {
+    Fields top = {outer, file, .error = error};
+    if (!json_is_object(field_find(&top, TEXT)))
+        field_refuse(&top, TEXT, "must be an object that describes the language model");
+    Fields text = {field_find(&top, TEXT), file, TEXT, top.status, error};
+    if (!text_is_among(field_text(&text, "model_type", wrapper->text_types[0]),
+                       wrapper->text_types))
+        field_refuse(&text, "model_type", "that is not supported in a %s model" OTHER_MODELS,
+                     wrapper->model_type);
+    return text.status;
+}
+
 Status wrapper_unwrap(json_t **config, const char *file, Error *error) {
     json_t *outer = *config, *text = json_object_get(outer, TEXT);
     const Wrapper *wrapper = find(outer);
     json_object_del(outer, OUTER);
     if (!wrapper)
         return STATUS_OK;
-    if (!json_is_object(text)) {
-        Fields fields = {outer, file, .error = error};
-        field_refuse(&fields, TEXT, "must be an object that describes the language model");
-        return fields.status;
-    }
+    TRY(check_text_model(wrapper, outer, file, error));
     bool copied = move_fields(outer, text, outer_fields);
     for (const char *const *name = shared_fields; *name; name++)
         if (!json_is_null(json_object_get(outer, *name)))
             copied &= copy_field(outer, text, *name);
-    if (!json_object_get(text, "model_type"))
+    if (!json_text(text, "model_type"))
         copied &= json_object_set_new(text, "model_type", json_string(wrapper->text_types[0])) == 0;
     *config = json_incref(text);
     json_object_del(outer, TEXT);
@@ -122,15 +131,6 @@ Status wrapper_wrap(json_t **config, Error *error) {
     *config = outer;
     return json_object_set_new(outer, TEXT, text) == 0 && copied ? STATUS_OK
                                                                  : FAIL_NO_MEMORY(error);
-}
-
-Status wrapper_check(const Source *source, Error *error) {
-    const Wrapper *wrapper = wrapper_of(source->config);
-    Fields fields = {source->config, source->config_name, TEXT, .error = error};
-    if (wrapper && !text_is_among(field_text(&fields, "model_type", ""), wrapper->text_types))
-        field_refuse(&fields, "model_type", "that is not supported in a %s model" OTHER_MODELS,
-                     wrapper->model_type);
-    return fields.status;
 }
 
 // The field is left as null, since the run's config is later laid over the file's.

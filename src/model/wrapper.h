@@ -25,7 +25,5 @@ const Wrapper *wrapper_of(const json_t *config);
 Status wrapper_unwrap(json_t **config, const char *file, Error *error);
 Status wrapper_wrap(json_t **config, Error *error);
 
-Status wrapper_check(const Source *source, Error *error); // that it may hold its text model
-
 // Leaves the text model alone, for a run from random weights, which has no other to carry over.
 Status wrapper_drop(json_t *config, Error *error);

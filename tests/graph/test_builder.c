@@ -330,7 +330,12 @@ static void attributes_that_kernels_cannot_follow_are_refused(void **state) {
     Attempt rope = right_attempt(OP_ROPE);
     rope.attributes.head_size = 3;
     rope.inputs[0].elements = 36;
-    expect_refusal(build(&rope), OP_ROPE, "`head_size` must be even");
+    expect_refusal(build(&rope), OP_ROPE, "the rotated part of `head_size` must be even");
+    rope = right_attempt(OP_ROPE);
+    rope.attributes.rope.unrotated = -2;
+    expect_refusal(build(&rope), OP_ROPE, "the rotated part of `head_size`");
+    rope.attributes.rope = (Rope){.kind = ROPE_LONG, .original_length = 4};
+    expect_refusal(build(&rope), OP_ROPE, "its RoPE needs `divisors`");
     Attempt attention = right_attempt(OP_ATTENTION);
     attention.attributes.kv_heads = 4;
     attention.inputs[1].elements = attention.inputs[2].elements = 16;

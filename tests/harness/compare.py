@@ -43,7 +43,9 @@ def assert_same_weights(folder, other):
     weights, others = read_weights(folder), read_weights(other)
     assert weights.keys() == others.keys()
     for name, tensor in weights.items():
-        assert torch.equal(tensor.view(torch.uint8), others[name].view(torch.uint8)), name
+        assert torch.equal(
+            *(each.flatten().view(torch.uint8) for each in (tensor, others[name]))
+        ), name
 
 
 def assert_identical(run, other):

@@ -33,9 +33,9 @@ QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 6, "max_window_laye
 GEMMA = {"head_dim": 12, "query_pre_attn_scalar": 7} | MIXED
 GEMMA3 = GEMMA | rope_by_type(LINEAR | {"rope_theta": 90.0}, {"rope_theta": 20.0})
 GEMMA4 = {"head_dim": 8, "global_head_dim": 12, "sliding_window": 5}
-GEMMA4 |= {"vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 6}
-GEMMA4_SHARING = GEMMA4 | {"num_hidden_layers": 5, "num_kv_shared_layers": 2}
-GEMMA4_SHARING |= {"layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
+GEMMA4 |= {"vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 22}
+GEMMA4_SHARING = GEMMA4 | {"num_hidden_layers": 3, "num_kv_shared_layers": 1}
+GEMMA4_SHARING |= {"layer_types": [FULL, SLIDING, FULL]}
 GEMMA4_SHARING |= {"use_double_wide_mlp": True, "final_logit_softcapping": 2.0}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.6}
 GRANITE |= {"residual_multiplier": 0.7, "logits_scaling": 1.5}
@@ -141,6 +141,12 @@ for family, fields in OTHERWISE.items():
 VARIANTS |= {
     "gemma3, whose cap is unused": ("gemma3", GEMMA | UNTIED | {"final_logit_softcapping": 1.0}),
     "gemma4_text, no layer inputs": ("gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 0}),
+    "gemma4_text, sharing the latest keys of each type": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 6, "num_kv_shared_layers": 3}
+        | {"layer_types": [SLIDING, SLIDING, FULL, SLIDING, SLIDING, FULL]},
+    ),
     "gpt_neox, parallel dropout": ("gpt_neox", {"hidden_dropout": 0.2, "attention_dropout": 0.1}),
     "mistral3 around mistral": ("mistral3", {"sliding_window": 5, "tie_word_embeddings": True}),
 }

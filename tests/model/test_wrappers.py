@@ -1,0 +1,142 @@
+"""A multimodal model trains its text side, and all else goes through checkpoints and exports."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from harness import models, programs, reference, runs
+from harness.families import GEMMA4_SHARING, TYPES
+from harness.files import contents, edit_json, read_json, write_json
+from harness.hub import MockHub
+from safetensors.torch import save_file
+
+WRAPPERS = ["gemma3", "gemma4", "mistral3"]
+PROCESSOR = {"image_processor_type": "SomeImageProcessor"}
+
+
+@pytest.fixture
+def case(sgd_case, tmp_path):
+    """Options whose model is a copy, in bf16."""
+
+    def make(kind):
+        options = sgd_case(kind, **TYPES[kind][1], dtype=torch.bfloat16) | {"steps": 2}
+        model = shutil.copytree(options["model"], tmp_path / "model")
+        write_json(model / "preprocessor_config.json", PROCESSOR)
+        return options | {"model": model}
+
+    return make
+
+
+def others(folder, keep=lambda name: not models.is_of_text(name)):
+    return {
+        name: (tensor.dtype, tensor.shape, tensor.flatten().view(torch.uint8).tolist())
+        for name, tensor in models.read_weights(folder).items()
+        if keep(name)
+    }
+
+
+def rewrite(model, change):
+    save_file(change(models.read_weights(model)), model / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_the_other_tensors_keep_their_bytes_in_any_export(case, train, tmp_path, kind):
+    options = case(kind)
+    wanted, config = others(options["model"]), read_json(options["model"] / "config.json")
+    run = train(**options, ranks=2, lora_rank=2, export_precision="fp32")
+    shutil.rmtree(options["model"])
+    split = tmp_path / "split"
+    programs.shardline(
+        "export", checkpoint=runs.checkpoint(run.folder, 2), out=split, max_file_size="20KB"
+    )
+    assert len(list(split.glob("*.safetensors"))) > 3
+    for folder in (run.model, split):
+        assert others(folder) == wanted != {}
+        assert read_json(folder / "preprocessor_config.json") == PROCESSOR
+        exported = read_json(folder / "config.json")
+        assert exported.keys() - {"torch_dtype"} == config.keys()
+        for field in ("model_type", "architectures", "vision_config"):
+            assert exported[field] == config[field]
+        models.load_model(folder)
+    assert [file.name for file in (run.folder / "adapter").glob("*.safetensors")] == [
+        "adapter_model.safetensors"
+    ]
+
+
+def test_integer_tensors_are_carried_and_a_stray_one_is_refused(case, train, tmp_path):
+    options = case("gemma3")
+    rewrite(options["model"], lambda all: all | {"vision_tower.position_ids": torch.arange(5)})
+    assert others(train(**options).model) == others(options["model"])
+    rewrite(options["model"], lambda all: all | {"language_model.model.extra": torch.ones(1)})
+    said = programs.shardline("train", **options, out=tmp_path / "no", status=2).stderr
+    assert "unknown tensor language_model.model.extra" in said
+
+
+def test_files_may_have_the_modules_names(case):
+    options = case("mistral3")
+    asked = {name: options[name] for name in ("model", "data", "seq_len")}
+    before = programs.evaluate(**asked)
+    state = models.load_model(options["model"]).state_dict()
+    rewrite(options["model"], lambda _: state)
+    assert programs.evaluate(**asked) == before
+
+
+def test_keys_that_a_sharing_layer_never_reads_are_carried(sgd_case, train, tmp_path):
+    """Gemma 4's published files have them."""
+    options = sgd_case("gemma4_text", **GEMMA4_SHARING) | {"steps": 1}
+    model = shutil.copytree(options["model"], tmp_path / "model")
+    unread = {
+        f"model.layers.2.self_attn.{name}.weight": torch.randn(24, 32)
+        for name in ("k_proj", "v_proj")
+    }
+    rewrite(model, lambda all: all | unread)
+    run = train(**options | {"model": model})
+    assert run.column("loss") == train(**options).column("loss")
+    assert others(run.model, unread.__contains__) == others(model, unread.__contains__)
+    models.load_model(run.model)
+
+
+def test_the_wrappers_own_end_tokens_and_tying_count(case, train):
+    options = case("gemma3")
+    config = read_json(options["model"] / "config.json")
+    text = config["text_config"] | {"eos_token_id": 1, "tie_word_embeddings": False}
+    edit_json(options["model"] / "config.json", eos_token_id=[1, 106], text_config=text)
+    (options["model"] / "generation_config.json").unlink()
+    model = models.load_model(train(**options).model)
+    assert model.generation_config.eos_token_id == [1, 106]
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_run_from_scratch_makes_the_text_model_alone(case, train, kind):
+    options = case(kind) | {"from_scratch": True, "eval_rows": 2}
+    run = train(**options, eval_data=options["data"], stop_after=1)
+    programs.shardline("train", **options, eval_data=options["data"], out=run.folder, resume="auto")
+    model = models.load_model(run.model)
+    assert type(model).__name__.endswith("ForCausalLM")
+    rows = reference.cut_rows(np.load(options["data"]), 19)[:2]
+    loss = reference.mean_loss(model, rows)[0].item()
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_set_changes_the_text_side(case, train):
+    options = case("gemma3")
+    run = train(**options, set=["rope_theta=77", "sliding_window=3"])
+    text = transformers.AutoConfig.from_pretrained(run.model).text_config
+    assert (text.sliding_window, text.rope_parameters["full_attention"]["rope_theta"]) == (3, 77)
+    assert text.rope_parameters["sliding_attention"]["rope_theta"] == 20
+    said = programs.shardline("plan", model=run.model, set="text_config.sliding_window=2", status=2)
+    assert 'without "text_config."' in said.stderr
+
+
+def test_a_hub_models_processor_is_fetched_for_the_export(case, tmp_path):
+    options = case("mistral3")
+    with MockHub(contents(options["model"])) as hub:
+        environment = {"HF_ENDPOINT": hub.endpoint, "HF_HUB_CACHE": tmp_path / "hub"}
+        run = programs.train(
+            tmp_path / "run", **options | {"model": "some-owner/tiny"}, env=environment
+        )
+    assert read_json(run.model / "preprocessor_config.json") == PROCESSOR
+    assert others(run.model) == others(options["model"])
