@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "model/score_head.h"
+#include "model/wrapper.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -173,6 +174,21 @@ static const StoredTensor **table_place(AdapterFiles *adapter, const char *name)
     return NULL;
 }
 
+// PEFT also gives adapters to a vision tower's layers. Text leaves their B at zero, so they can go.
+static Status check_unused(const AdapterFiles *adapter, const StoredTensor *b, Error *error) {
+    float values[1024];
+    for (int64_t begin = 0; begin < b->elements; begin += COUNT_OF(values)) {
+        Range part = {begin, size_min(begin + COUNT_OF(values), b->elements)};
+        TRY(tensors_read(&adapter->files, b, part, values, error));
+        for (int64_t i = 0; i < range_size(part); i++)
+            if (values[i] != 0)
+                return refuse_tensor(
+                    adapter, b,
+                    "which was trained on more than text, and would be lost; " MERGE_ADVICE, error);
+    }
+    return STATUS_OK;
+}
+
 static Status sort_tensor(AdapterFiles *adapter, const StoredTensor *tensor, Bytes *targets,
                           Error *error) {
     if (!tensor->readable)
@@ -189,6 +205,8 @@ static Status sort_tensor(AdapterFiles *adapter, const StoredTensor *tensor, Byt
         return refuse_tensor(
             adapter, tensor,
             "but --adapter takes LoRA only beside the blocks' linear layers; " MERGE_ADVICE, error);
+    } else if (wrapper_carries(name)) {
+        return of_a > 0 ? STATUS_OK : check_unused(adapter, tensor, error);
     } else if (of_a > 0) {
         bytes_append(&adapter->pool, targets, ",", targets->count > 0);
         bytes_append(&adapter->pool, targets, name, (int64_t)length);
@@ -302,7 +320,7 @@ static bool has_place(const AdapterFiles *adapter, const Graph *graph, const Sto
     for (int32_t i = 0; i < graph->parameters.count; i++)
         if (strcmp(tensor->name + strlen(PEFT_PREFIX), graph->parameters.items[i].name) == 0)
             return true;
-    return false;
+    return wrapper_carries(tensor->name + strlen(PEFT_PREFIX));
 }
 
 static Status check_factor(const AdapterFiles *adapter, const Parameter *factor, Error *error) {

@@ -65,6 +65,16 @@ const Wrapper *wrapper_of(const json_t *config) {
     return find(json_object_get(config, OUTER));
 }
 
+bool wrapper_carries(const char *module) {
+    const char *within = strchr(module, '.');
+    for (const Wrapper *wrapper = wrappers; within && wrapper < wrappers + COUNT_OF(wrappers);
+         wrapper++)
+        for (const char *const *other = wrapper->other_modules; *other; other++)
+            if (text_starts_with(within + 1, *other))
+                return true;
+    return false;
+}
+
 // Returns false if memory runs out.
 static bool copy_field(const json_t *from, json_t *to, const char *name) {
     json_t *value = json_object_get(from, name);

@@ -21,6 +21,9 @@ extern const char *const processor_file_names[];
 // Gives the wrapper of a config in memory, or NULL.
 const Wrapper *wrapper_of(const json_t *config);
 
+// Says whether a module, by its whole name, is in a part of any wrapper that is not trained.
+bool wrapper_carries(const char *module);
+
 // These turn the file's object into the config in memory, and back. Others stay as they are.
 Status wrapper_unwrap(json_t **config, const char *file, Error *error);
 Status wrapper_wrap(json_t **config, Error *error);

@@ -215,7 +215,7 @@ const Option option_table[] = {
     {"lora-targets", VALUE_TEXT, FIELD(lora_targets), TRAINING | LIBRARY, .placeholder = "NAMES",
      .help = "The layers that get adapters: ends of module names, with commas or spaces between, "
              "or all-linear.",
-     .automatic = "c_attn in GPT-2, else q_proj,v_proj"},
+     .automatic = "q_proj,v_proj, or the layer that fuses them"},
     {"adapter", VALUE_TEXT, FIELD(adapter), RUNNING | LIBRARY, .placeholder = "FOLDER",
      .help = "A PEFT adapter to start from. It sets the rank, alpha and targets, and --model if "
              "that is not given."},

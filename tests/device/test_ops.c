@@ -255,6 +255,13 @@ static void the_head_matches_across_chunks(void **state) {
     check_both_ways(state, wide, 1);
 }
 
+// The CPU makes its gradient in bands of rows, of which the last is short.
+static void the_head_matches_with_a_huge_vocabulary(void **state) {
+    Rigs *all = *state;
+    OpCase op = whole(OP_HEAD_LOSS, 1, 2, (OpAttributes){.width = 3, .vocabulary = 160003});
+    check_op_in(all->rigs, all->count, op, TYPE_FP32);
+}
+
 static void values_and_scores_match(void **state) {
     static const int32_t ids[] = {0, 3, 4, 20};
     for (OpKind kind = OP_HEAD_VALUES; kind <= OP_HEAD_VALUES_BACKWARD; kind++) {
@@ -490,6 +497,7 @@ int main(void) {
         cmocka_unit_test(attention_matches_at_the_sizes_of_a_fused_kernel),
         cmocka_unit_test(the_head_matches),
         cmocka_unit_test(the_head_matches_across_chunks),
+        cmocka_unit_test(the_head_matches_with_a_huge_vocabulary),
         cmocka_unit_test(values_and_scores_match),
         cmocka_unit_test(the_loss_of_pairs_matches),
         cmocka_unit_test(adding_and_scaling_match),

@@ -1,6 +1,6 @@
 // A config.json, as far as its graph and the spelling that it is exported in.
 #include "fuzzing.h"
-#include "model/config.h"
+#include "model/wrapper.h"
 
 #include <math.h>
 
@@ -10,15 +10,15 @@ static bool is_deep(const json_t *config, const char *field) {
     return layers > 40 && layers <= MAX_LAYERS;
 }
 
-static void build(const Source *source) {
+static void build(Source *source) {
     Graph graph;
     ModelFacts facts;
     Error error = {""};
     if (!accepted(model_build(source, DROPOUT_FROM_CONFIG, (Tuning){0}, &graph, &facts, &error),
                   &error))
         return;
-    int64_t parameter_groups = graph_parameter_count(&graph, false);
-    require(parameter_groups > 0, "a model has parameters");
+    uint64_t hash = graph_hash(&graph);
+    require(graph_parameter_count(&graph, false) > 0, "a model has parameters");
     require(facts.eos_token < facts.vocabulary, "the end token is in the vocabulary");
     for (int32_t i = 0; i < graph.ops.count; i++) {
         double flops = graph_op_flops(&graph.ops.items[i], facts.max_positions);
@@ -26,10 +26,14 @@ static void build(const Source *source) {
     }
     graph_free(&graph);
 
-    require(config_respell_rope(source->config, &error) == STATUS_OK &&
+    const Family *family = NULL;
+    require(family_find(source, &family, &error) == STATUS_OK &&
+                rope_respell(source->config, &family->rope, &error) == STATUS_OK &&
+                wrapper_wrap(&source->config, &error) == STATUS_OK &&
+                wrapper_unwrap(&source->config, CONFIG_FILE, &error) == STATUS_OK &&
                 model_build(source, DROPOUT_FROM_CONFIG, (Tuning){0}, &graph, &facts, &error) ==
                     STATUS_OK &&
-                graph_parameter_count(&graph, false) == parameter_groups,
+                graph_hash(&graph) == hash,
             "the exported config describes the same model");
     graph_free(&graph);
 }

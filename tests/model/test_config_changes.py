@@ -5,12 +5,16 @@ import json
 import pytest
 import shardline
 from harness import programs
+from harness.families import FULL, LINEAR, SLIDING, rope, rope_by_type
 from harness.files import write_json
 from harness.runs import CONFIG, IDS, NARROW_LLAMA, outcome, tiny_job
 
 LLAMA3 = {"rope_type": "llama3", "factor": 4, "low_freq_factor": 1, "high_freq_factor": 4}
 LLAMA3 |= {"original_max_position_embeddings": 4}
 QWEN = NARROW_LLAMA | {"model_type": "qwen2", "num_key_value_heads": 2}
+GEMMA3 = QWEN | {"model_type": "gemma3_text", "head_dim": 8, "sliding_window": 3}
+GEMMA3 |= {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2}
+NEOX = NARROW_LLAMA | {"model_type": "gpt_neox"}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +40,21 @@ QWEN = NARROW_LLAMA | {"model_type": "qwen2", "num_key_value_heads": 2}
             QWEN | {"layer_types": ["full_attention"] * 2},
             ["num_hidden_layers=3"],
             {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 3},
+        ),
+        (
+            GEMMA3,
+            ["num_hidden_layers=5"],
+            {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL] * 2 + [SLIDING]},
+        ),
+        (
+            GEMMA3 | rope_by_type(LINEAR, {"rope_theta": 50}),
+            ["rope_local_base_freq=5"],
+            rope_by_type(LINEAR, {"rope_theta": 5}),
+        ),
+        (
+            NEOX | rope(rope_theta=50, partial_rotary_factor=0.5),
+            ["rotary_emb_base=5"],
+            rope(rope_theta=5, partial_rotary_factor=0.5),
         ),
     ],
 )
@@ -75,6 +94,10 @@ def test_a_change_trains_and_exports_as_a_changed_file_does(
         (CONFIG | {"num_hidden_layers": 2}, "n_layer=3", "overrules it"),
         (NARROW_LLAMA, 'rope_scaling={"factor":', "--set rope_scaling="),
         (NARROW_LLAMA | {"rope_scaling": LLAMA3}, "rope_parameters.factor=2", "overrules it"),
+        (GEMMA3 | rope_by_type({}, LINEAR), "rope_theta=5", 'is in "rope_parameters"'),
+        (GEMMA3, "rope_parameters.full_attention.factor=2", 'has no "factor"'),
+        (QWEN | {"model_type": "ministral3"}, "rope_theta=5", 'is in "rope_parameters"'),
+        (NEOX | {"rope_theta": 10000}, "rope_theta=5", "overrules it"),
     ],
 )
 def test_a_change_that_would_not_take_is_refused(tmp_path, config, change, complaint):

@@ -84,6 +84,30 @@ static void the_hashes_of_graphs_never_change(void **state) {
     }
 }
 
+// Each is of the family's defaults, with six layers.
+static void the_hashes_of_later_families_never_change(void **state) {
+    (void)state;
+    static const struct {
+        const char *type;
+        uint64_t hash;
+    } models[] = {{"cohere2", 0x7c0f508c70242e},       {"gemma", 0xe2c28cc5e56e6d5d},
+                  {"gemma2", 0x45f7880b207e4d18},      {"gemma3_text", 0xb81593a40713d11b},
+                  {"gemma4_text", 0xa5f4af0ae8d939cb}, {"glm4", 0x1f3374d1ccca5270},
+                  {"gpt_neox", 0xad8d3e0775b526bf},    {"granite", 0x44d3e4f557e1e857},
+                  {"ministral", 0x32210765fe18ba9f},   {"ministral3", 0x19c02afcb6d929c4},
+                  {"olmo2", 0xf67fe6c4913331bb},       {"olmo3", 0x3c46a5fc1a224630},
+                  {"phi3", 0x72140ac1a7ec0a63},        {"smollm3", 0x4926e7a75714213f}};
+    Error error;
+    for (int32_t i = 0; i < COUNT_OF(models); i++) {
+        Graph graph;
+        char fields[128];
+        snprintf(fields, sizeof fields, "'model_type':'%s','num_hidden_layers':6", models[i].type);
+        assert_ok(build(fields, DROPOUT_FROM_CONFIG, &graph, &error));
+        assert_int_equal(graph_hash(&graph), models[i].hash);
+        graph_free(&graph);
+    }
+}
+
 static void each_dropout_rate_sits_at_its_own_sites(void **state) {
     (void)state;
     static const struct {
@@ -219,6 +243,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(built_in_shapes_have_the_published_sizes),
         cmocka_unit_test(the_hashes_of_graphs_never_change),
+        cmocka_unit_test(the_hashes_of_later_families_never_change),
         cmocka_unit_test(each_dropout_rate_sits_at_its_own_sites),
         cmocka_unit_test(windows_follow_each_familys_rule),
         cmocka_unit_test(a_bad_or_unsupported_field_is_refused_by_name),

@@ -18,7 +18,10 @@ def download(name):
         pytest.skip(f"the Hub does not serve {name}: {error}")
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name",
+    ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"],
+)
 def test_loss_on_real_text_matches_transformers_and_the_export_loads(train, tmp_path, name):
     tokenizer = download(name)
     text = Path("/usr/share/common-licenses/GPL-3").read_text()[:900]

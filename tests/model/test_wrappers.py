@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -140,3 +141,18 @@ def test_a_hub_models_processor_is_fetched_for_the_export(case, tmp_path):
         )
     assert read_json(run.model / "preprocessor_config.json") == PROCESSOR
     assert others(run.model) == others(options["model"])
+
+
+def test_pefts_adapters_in_a_vision_tower_may_go_only_if_they_are_untrained(case, tmp_path):
+    options = case("gemma3")
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(models.load_model(options["model"]), lora)
+    asked = {"model": options["model"], "adapter": tmp_path / "adapter", "data": options["data"]}
+    model.save_pretrained(asked["adapter"])
+    assert "more than text" in programs.shardline("eval", **asked, seq_len=19, status=2).stderr
+    for name, parameter in model.named_parameters():
+        if "vision_tower" in name and "lora_B" in name:
+            parameter.data.zero_()
+    model.save_pretrained(asked["adapter"])
+    loss, _ = reference.mean_loss(model, reference.cut_rows(np.load(options["data"]), 19))
+    assert programs.evaluate(**asked, seq_len=19)["loss"] == pytest.approx(loss.item(), abs=1e-5)

@@ -39,7 +39,11 @@ def tokens_of(replies):
 @torch.no_grad()
 def logprobs_of(model, prompt, tokens):
     """Every vocabulary entry's, at each new token."""
-    logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    ids = torch.tensor([prompt + tokens[:-1]])
+    logits = model(ids).logits[0, len(prompt) - 1 :]
+    if "longrope" in str(getattr(model.config, "rope_parameters", "")):  # it depends on the length
+        ends = range(len(prompt), ids.shape[1] + 1)
+        logits = torch.stack([model(ids[:, :end]).logits[0, -1] for end in ends])
     return logits.double().log_softmax(-1)
 
 
@@ -90,7 +94,9 @@ def test_every_family_continues_as_in_transformers(models, model_folder, variant
     assert_follow(model, PROMPTS, samples, greedy=False)
     assert tokens_of(samples) != tokens_of(replies)
     ids = torch.tensor(PROMPTS[1:2])
-    wanted = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=14)
+    # With its cache, transformers' Phi-3 forgets the text when it outgrows the original length.
+    keywords = {"attention_mask": torch.ones_like(ids), "use_cache": variant != "phi3"}
+    wanted = model.generate(ids, max_new_tokens=14, **keywords)
     assert replies[1].tokens == wanted[0, 9:].tolist()
 
 

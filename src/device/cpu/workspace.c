@@ -8,7 +8,8 @@ enum { HEAD_CHUNK_LEAST = 128, HEAD_CHUNK_MOST = 1024, HEAD_LOGITS_FLOATS = 13 *
 
 int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens) {
     int64_t fitting = HEAD_LOGITS_FLOATS / padded(attributes->vocabulary) / 64 * 64;
-    return size_min(tokens, size_min(size_max(fitting, HEAD_CHUNK_LEAST), HEAD_CHUNK_MOST));
+    int64_t least = (attributes->vocabulary >= HUGE_VOCABULARY ? 2 : 1) * (int64_t)HEAD_CHUNK_LEAST;
+    return size_min(tokens, size_min(size_max(fitting, least), HEAD_CHUNK_MOST));
 }
 
 int32_t grid_height(int64_t rows, int64_t columns, int32_t threads) {

@@ -11,6 +11,9 @@ enum {
     PANEL_ROWS = 1024,
     PANEL_COLUMNS = 768,
     PANEL_DEPTH = 384,
+    // From this vocabulary on, the head has longer chunks, and makes its gradient in bands of rows.
+    HUGE_VOCABULARY = 160000,
+    BAND_ROWS = 3072,
     // A blocked matmul packs this much of b, and of a.
     BLOCK_DEPTH = 256,
     BLOCK_COLUMNS = 768,

@@ -100,6 +100,9 @@ void ISA(multiply)(Matmul matmul, Worker *worker) {
     Matmul own = matmul_part(matmul, rows, columns);
     bool whole = worker->uses_library ? !needs_panel_of_b(&own) : own.c.type == TYPE_FP32;
     int64_t height = whole ? matmul.rows : PANEL_ROWS;
+    // Strips of all of a huge table's rows would be so narrow that the library ran at half speed.
+    if (whole && worker->uses_library && matmul.rows >= HUGE_VOCABULARY)
+        own.rows = height = BAND_ROWS;
     int64_t width = !whole                 ? PANEL_COLUMNS
                     : worker->uses_library ? strip_columns(&own)
                                            : matmul.columns;
