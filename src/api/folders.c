@@ -5,6 +5,7 @@
 #include "engine/model_match.h"
 #include "engine/resume.h"
 #include "engine/saving.h"
+#include "model/carried.h"
 #include "options/resumed.h"
 
 // So that what is written or resumed now may be replaced later.
@@ -37,6 +38,18 @@ static Status export(Engine *engine, const char *folder, Error *error) {
     return engine_export(engine, NULL, places, error);
 }
 
+// Exports take the carried tensors from the trainer's own description, which only rank 0 has.
+static bool carries_the_same(const Engine *engine, const Manifest *manifest) {
+    uint64_t difference = 0;
+    for (int32_t i = 0; i < manifest->description.count; i++)
+        if (strcmp(manifest->description.items[i].name, CARRIED_FILE) == 0)
+            difference ^= manifest->description.items[i].digest.checksum;
+    for (int32_t i = 0; i < engine->description.files.count; i++)
+        if (strcmp(engine->description.files.items[i].name, CARRIED_FILE) == 0)
+            difference ^= engine->description.files.items[i].digest.checksum;
+    return difference == 0 || engine->world->rank != 0;
+}
+
 // An adapter names the trainer's model as its base, so that must be the one that it was trained on.
 static Status check_fit(const Engine *engine, const SavedRun *saved, Error *error) {
     const char *folder = saved->checkpoint.folder;
@@ -50,7 +63,14 @@ static Status check_fit(const Engine *engine, const SavedRun *saved, Error *erro
                     "%s has adapters for %s, whose weights are not those of %s; give the trainer "
                     "that model",
                     folder, record->options.model, chosen.model);
-    return checkpoint_match(&saved->checkpoint, &engine->model.graph, error);
+    TRY(checkpoint_match(&saved->checkpoint, &engine->model.graph, error));
+    if (!carries_the_same(engine, &saved->checkpoint.manifest))
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "%s began from %s, whose untrained parts, such as a vision tower, are not those "
+            "of %s; give the trainer that model",
+            folder, record->options.model, chosen.model);
+    return STATUS_OK;
 }
 
 static Status open_checked(const Engine *engine, SavedRun *saved, const char *folder,

@@ -7,6 +7,8 @@
 #include "base/pulse.h"
 #include "base/text.h"
 #include "checkpoint/references.h"
+#include "model/carried.h"
+#include "model/wrapper.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -39,10 +41,9 @@ static bool is_shard(const char *name) {
 
 static bool is_usual_in_description(const char *name) {
     bool usual = strcmp(name, CONFIG_FILE) == 0 || strcmp(name, GENERATION_FILE) == 0 ||
-                 strcmp(name, REFERENCES_FILE) == 0;
-    for (const char *const *file = tokenizer_file_names; *file; file++)
-        usual |= strcmp(name, *file) == 0;
-    return usual;
+                 strcmp(name, REFERENCES_FILE) == 0 || strcmp(name, CARRIED_FILE) == 0;
+    return usual || text_is_among(name, tokenizer_file_names) ||
+           text_is_among(name, processor_file_names);
 }
 
 // `list` is the manifest's description, or NULL if there is no valid manifest. Shards are not

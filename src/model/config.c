@@ -16,9 +16,16 @@ const json_t *config_find(Config *config, const char *name) {
     return field_find(&config->fields, name);
 }
 
-void config_allow(Config *config, const char *name) {
-    if (field_find(&config->fields, name))
-        config_find(config, name);
+void config_ignore(Config *config, const char *name) {
+    int32_t count = 0;
+    while (config->ignored[count] && strcmp(config->ignored[count], name) != 0)
+        count++;
+    if (count + 1 < COUNT_OF(config->ignored))
+        config->ignored[count] = name;
+}
+
+bool config_ignores(const Config *config, const char *name) {
+    return text_is_among(name, config->ignored);
 }
 
 void config_settle(Config *config, const char *name, json_t *value) {
@@ -172,12 +179,13 @@ static bool is_near_miss(const json_t *object, const Hint *hint) {
     return hint->distance <= (nearest < 12 ? 1 : 2) && typed + 2 >= nearest;
 }
 
-void config_refuse_near_misses(Fields *fields, const char *const *names, int32_t count) {
+void config_refuse_near_misses(const Config *config, Fields *fields, const char *const *names,
+                               int32_t count) {
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach((json_t *)fields->object, key, value) {
         Hint hint = {.typed = key};
-        bool known = false;
+        bool known = config_ignores(config, key);
         for (int32_t i = 0; i < count; i++) {
             known |= strcmp(key, names[i]) == 0;
             hint_offer(&hint, names[i]);

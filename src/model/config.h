@@ -14,6 +14,7 @@ typedef struct {
     json_t *settled;   // unless NULL, a copy of the config that is given each value that was used
     const char *names[64]; // of the fields that were looked for
     int32_t name_count;
+    const char *ignored[16]; // NULL last
 } Config;
 
 enum { MAX_HEADS = 65535, MAX_LAYERS = 16384, MAX_SIZE = 1 << 24, MAX_POSITIONS = INT32_MAX };
@@ -21,8 +22,10 @@ enum { MAX_HEADS = 65535, MAX_LAYERS = 16384, MAX_SIZE = 1 << 24, MAX_POSITIONS 
 // Gives NULL if the field is absent or null.
 const json_t *config_find(Config *config, const char *name);
 
-// Lets a field pass that looks like a misspelling, but that published configs have.
-void config_allow(Config *config, const char *name);
+// Notes a field that published configs have, but that has no effect here. It is then no
+// misspelling, and --set refuses it. The name may have a dot.
+void config_ignore(Config *config, const char *name);
+bool config_ignores(const Config *config, const char *name);
 
 // Takes `value`, which is NULL if memory ran out, and puts it in the settled config.
 void config_settle(Config *config, const char *name, json_t *value);
@@ -54,4 +57,5 @@ bool config_is_unset(const json_t *value); // it is absent, null, false or an em
 void config_forbid(Config *config, const char *name, const char *feature);
 
 // Refuses a field that is not one of these names, but nearly.
-void config_refuse_near_misses(Fields *fields, const char *const *names, int32_t count);
+void config_refuse_near_misses(const Config *config, Fields *fields, const char *const *names,
+                               int32_t count);

@@ -74,6 +74,8 @@ static Status prepare_rope(json_t *config, const RopeRules *rules, const char *n
         json_object_size(json_object_get(config, "rope_scaling")) > 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "the config's \"rope_scaling\" overrules it; set that, or rope_theta");
+    if (strcmp(name, "rope_parameters") == 0)
+        return rope_spell_out(config, rules, error);
     if (!rope_is_older_field(rules, name))
         return STATUS_OK;
     TRY(rope_respell(config, rules, error));
@@ -162,6 +164,11 @@ Status config_changes_check_tokens(const Source *source, const json_t *settled, 
 static Status check_taken(const Config *read, const json_t *original, const char *change,
                           Error *error) {
     FieldName name = first_name(change);
+    FieldName whole;
+    snprintf(whole.text, sizeof whole.text, "%.*s", (int)strcspn(change, "="), change);
+    if (config_ignores(read, whole.text))
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "it has no effect in this model, or another field overrules it");
     TRY(check_known(read, original, name.text, error));
     if (text_starts_with(name.text, "rope_"))
         TRY(rope_check_used(json_object_get(read->fields.object, name.text), error));

@@ -16,7 +16,7 @@ typedef struct {
     const Export *request;
     Pool pool;
     ARRAY(NamedShape) tensors;
-    Ids parameters; // the graph's, for each tensor that is not carried
+    Ids parameters; // the graph's for each tensor, or NONE for one that is carried
     TensorFiles carried;
     const Adapter *adapter; // the one that is held, or NULL
     Pool factors;
@@ -142,18 +142,37 @@ static void list_table(Writer *writer, const TokenTable *table) {
 }
 
 // The description has put them in a file of their own, which loaders would not look for.
-static Status list_carried(Writer *writer, const char *folder, Error *error) {
+static Status open_carried(Writer *writer, const char *folder, Error *error) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, CARRIED_FILE, error));
     if (!path_exists(path))
         return STATUS_OK;
     TRY(tensors_open_file(&writer->carried, path, error));
-    for (int32_t i = 0; i < writer->carried.tensors.count; i++) {
-        const StoredTensor *tensor = &writer->carried.tensors.items[i];
-        ARRAY_PUSH(&writer->pool, &writer->tensors, (NamedShape){tensor->name, tensor->shape});
-    }
     return unlink(path) == 0 ? STATUS_OK
                              : FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", path);
+}
+
+// Lists the carried tensors whose elements have this many bytes.
+static void list_carried(Writer *writer, int64_t size) {
+    for (int32_t i = 0; i < writer->carried.tensors.count; i++) {
+        const StoredTensor *tensor = &writer->carried.tensors.items[i];
+        if (size_max(range_size(tensor->bytes) / size_max(tensor->elements, 1), 1) != size)
+            continue;
+        ARRAY_PUSH(&writer->pool, &writer->tensors, (NamedShape){tensor->name, tensor->shape});
+        ARRAY_PUSH(&writer->pool, &writer->parameters, NONE);
+    }
+}
+
+// Wider types come first, so that every tensor is aligned.
+static void list_model(Writer *writer) {
+    const Graph *graph = writer->request->graph;
+    for (int64_t size = sizeof(double); size > 0; size--) {
+        for (int32_t i = 0; size == type_size(writer->request->type) && i < graph->parameters.count;
+             i++)
+            if (!graph->parameters.items[i].in_adapter)
+                list_tensor(writer, i, false);
+        list_carried(writer, size);
+    }
 }
 
 // A model's tensors are its own parameters, and those that it carries. An adapter's are each A and
@@ -161,9 +180,9 @@ static Status list_carried(Writer *writer, const char *folder, Error *error) {
 static Status write_listed(Writer *writer, bool adapter, const StagedFolder *staged, Error *error) {
     const Export *request = writer->request;
     const Graph *graph = request->graph;
-    for (int32_t i = 0; !adapter && i < graph->parameters.count; i++)
-        if (!graph->parameters.items[i].in_adapter)
-            list_tensor(writer, i, false);
+    TRY(open_carried(writer, staged->path, error));
+    if (!adapter)
+        list_model(writer);
     for (int32_t i = 0; adapter && i < graph->adapters.count; i++) {
         list_tensor(writer, graph->adapters.items[i].a, true);
         list_tensor(writer, graph->adapters.items[i].b, true);
@@ -172,7 +191,6 @@ static Status write_listed(Writer *writer, bool adapter, const StagedFolder *sta
         list_table(writer, &graph->tables[kind]);
     if (adapter && score_head_parameter(graph) != NONE)
         list_tensor(writer, score_head_parameter(graph), true);
-    TRY(list_carried(writer, staged->path, error));
     TRY(POOL_STATUS(&writer->pool, error));
     TensorStream stream = {
         .tensors = writer->tensors.items,

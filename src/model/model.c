@@ -70,7 +70,7 @@ Status model_check_spelling(const Source *source, Error *error) {
     if (config.name_count == 0 || status == STATUS_NO_MEMORY)
         return status;
     config.fields.status = STATUS_OK;
-    config_refuse_near_misses(&config.fields, config.names, config.name_count);
+    config_refuse_near_misses(&config, &config.fields, config.names, config.name_count);
     rope_check_spelling(&config);
     return config.fields.status;
 }

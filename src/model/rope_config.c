@@ -60,6 +60,8 @@ static double read_original_length(Reading *reading) {
     int64_t length = reading->rules->longrope_length;
     if (length > 0) {
         length = config_count(config, ORIGINAL, (int32_t)length, MAX_SIZE);
+        config_ignore(config, OLDER "." ORIGINAL);
+        config_ignore(config, NEWER "." ORIGINAL);
     } else {
         int64_t own =
             reading->rules->sliding_theta > 0 ? 0 : json_id(config_find(config, ORIGINAL));
@@ -192,7 +194,8 @@ static void read_fraction(Reading *reading, bool is_proportional) {
         fields = &reading->settings;
         name = FRACTION;
     }
-    reading->fraction = field_real(fields, name, rules->fraction > 0 ? rules->fraction : 1, 0, 1);
+    bool is_whole = rules->fraction == 0 || config_is_null(reading->config, name);
+    reading->fraction = field_real(fields, name, is_whole ? 1 : rules->fraction, 0, 1);
     int32_t rotated = (int32_t)(reading->head_size * reading->fraction);
     if (is_proportional)
         return;
@@ -289,6 +292,14 @@ static json_t *settings_of_all(Fields *top, json_t *newer) {
     return settings ? json_incref(settings) : json_object();
 }
 
+// Gives NULL if memory runs out.
+static json_t *usual_settings(const RopeRules *rules) {
+    const char *text = rules->usual ? rules->usual : "{}";
+    json_t *settings = NULL;
+    json_parse(text, (int64_t)strlen(text), NEWER, 0, &settings, IGNORED_ERROR);
+    return settings;
+}
+
 Rope rope_read(Config *config, const RopeRules *rules, bool sliding, int32_t head_size,
                Pool *pool) {
     Fields *top = &config->fields;
@@ -298,8 +309,7 @@ Rope rope_read(Config *config, const RopeRules *rules, bool sliding, int32_t hea
         field_refuse(top, OLDER, "must be an object or null");
     if (given && !json_is_object(given) && strcmp(holder, NEWER) == 0)
         field_refuse(top, NEWER, "must be an object or null");
-    json_t *newer = given ? json_incref((json_t *)given)
-                          : json_loads(rules->usual ? rules->usual : "{}", 0, NULL);
+    json_t *newer = given ? json_incref((json_t *)given) : usual_settings(rules);
     json_t *settings = rules->sliding_theta > 0 ? settings_of_type(top, rules, newer, sliding)
                                                 : settings_of_all(top, newer);
     if ((!newer || !settings) && top->status == STATUS_OK)
@@ -322,7 +332,7 @@ void rope_check_spelling(Config *config) {
                                json_object_get(all, SLIDING_ATTENTION)};
     for (int32_t i = 0; i < COUNT_OF(objects); i++) {
         Fields settings = {objects[i], top->file, holder, top->status, top->error};
-        config_refuse_near_misses(&settings, names, COUNT_OF(names));
+        config_refuse_near_misses(config, &settings, names, COUNT_OF(names));
         top->status = settings.status;
     }
 }
@@ -343,6 +353,11 @@ Status rope_check_used(const json_t *settings, Error *error) {
                         key);
     }
     return STATUS_OK;
+}
+
+Status rope_spell_out(json_t *config, const RopeRules *rules, Error *error) {
+    bool lacks = rules->usual && !json_is_object(json_object_get(config, NEWER));
+    return lacks ? json_put(config, NEWER, usual_settings(rules), error) : STATUS_OK;
 }
 
 bool rope_is_older_field(const RopeRules *rules, const char *name) {

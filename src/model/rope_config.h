@@ -30,6 +30,10 @@ void rope_check_spelling(Config *config);
 // Refuses a setting that its type of RoPE does not use, which rope_read passes over.
 Status rope_check_used(const json_t *settings, Error *error);
 
+// Gives the config its family's usual "rope_parameters", if it has none, so that one can be
+// changed.
+Status rope_spell_out(json_t *config, const RopeRules *rules, Error *error);
+
 bool rope_is_older_field(const RopeRules *rules, const char *name);
 
 // Rewrites RoPE in the older spelling, since transformers 4 silently ignores the newer. What only

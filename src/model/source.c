@@ -56,7 +56,7 @@ static Status read_config(Source *source, const char *path, Error *error) {
     source->config_name = pool_copy_text(&source->pool, path);
     TRY(POOL_STATUS(&source->pool, error));
     TRY(json_read_object(path, 4 * MIB, &source->config, error));
-    return wrapper_unwrap(&source->config, path, error);
+    return wrapper_unwrap(source, error);
 }
 
 static Status refuse_pickle(const char *name, Error *error) {

@@ -68,6 +68,11 @@ static Status check_glob(const char *glob, const Graph *graph, Error *error) {
         if (!parameter->in_adapter && fnmatch(glob, parameter->name, 0) == 0)
             return STATUS_OK;
     }
+    for (int32_t i = 0; i < graph->carried.count; i++) { // such modules are never trained
+        const char *module = graph->carried.items[i];
+        if (memmem(glob, strlen(glob), module, strlen(module) - strlen(".")))
+            return STATUS_OK;
+    }
     bool means_head = fnmatch(glob, "lm_head.weight", 0) == 0;
     const char *reason = score_head_parameter(graph) != NONE
                              ? ", as " SCORE_WEIGHT " takes its place"

@@ -3,9 +3,11 @@
 
 #include "base/size.h"
 #include "base/text.h"
+#include "format/safetensors.h"
 #include "model/score_head.h"
 
 #define TEXT "text_config"
+#define TIED "tie_word_embeddings"
 #define OUTER "_wrapper"
 
 const char *const processor_file_names[] = {"preprocessor_config.json", "processor_config.json",
@@ -50,8 +52,7 @@ static const char *const outer_fields[] = {"architectures",
                                            NULL};
 
 // These may be in both places, where the wrapper's count.
-static const char *const shared_fields[] = {"tie_word_embeddings", "bos_token_id", "eos_token_id",
-                                            NULL};
+static const char *const shared_fields[] = {"bos_token_id", "eos_token_id", NULL};
 
 static const Wrapper *find(const json_t *outer) {
     const char *type = json_text(outer, "model_type");
@@ -84,7 +85,6 @@ static bool copy_field(const json_t *from, json_t *to, const char *name) {
 static bool move_fields(json_t *from, json_t *to, const char *const *names) {
     bool copied = true;
     for (; *names; names++) {
-        json_object_del(to, *names);
         copied &= copy_field(from, to, *names);
         json_object_del(from, *names);
     }
@@ -104,20 +104,40 @@ static Status check_text_model(const Wrapper *wrapper, const json_t *outer, cons
     return text.status;
 }
 
-Status wrapper_unwrap(json_t **config, const char *file, Error *error) {
-    json_t *outer = *config, *text = json_object_get(outer, TEXT);
+// transformers ties the head unless the wrapper says not to, or the files have a head of its own.
+// Where the files do not tell, the text model's field does.
+static Status settle_tying(const Source *source, const json_t *outer, json_t *text, Error *error) {
+    const json_t *given = json_object_get(outer, TIED);
+    if (given && !json_is_true(given))
+        return copy_field(outer, text, TIED) ? STATUS_OK : FAIL_NO_MEMORY(error);
+    if (json_is_true(json_object_get(text, TIED)) || !source->folder)
+        return STATUS_OK;
+    TensorFiles files = {0};
+    Status status = tensors_open_folder(&files, source->folder, error);
+    bool lacks_head = status == STATUS_OK;
+    for (int32_t i = 0; lacks_head && i < files.tensors.count; i++)
+        lacks_head = !text_ends_with(files.tensors.items[i].name, "lm_head.weight");
+    tensors_close(&files);
+    if (status == STATUS_NO_MEMORY)
+        return status;
+    return lacks_head ? json_put(text, TIED, json_true(), error) : STATUS_OK;
+}
+
+Status wrapper_unwrap(Source *source, Error *error) {
+    json_t *outer = source->config, *text = json_object_get(outer, TEXT);
     const Wrapper *wrapper = find(outer);
     json_object_del(outer, OUTER);
     if (!wrapper)
         return STATUS_OK;
-    TRY(check_text_model(wrapper, outer, file, error));
+    TRY(check_text_model(wrapper, outer, source->config_name, error));
+    TRY(settle_tying(source, outer, text, error));
     bool copied = move_fields(outer, text, outer_fields);
     for (const char *const *name = shared_fields; *name; name++)
         if (!json_is_null(json_object_get(outer, *name)))
             copied &= copy_field(outer, text, *name);
     if (!json_text(text, "model_type"))
         copied &= json_object_set_new(text, "model_type", json_string(wrapper->text_types[0])) == 0;
-    *config = json_incref(text);
+    source->config = json_incref(text);
     json_object_del(outer, TEXT);
     return json_object_set_new(text, OUTER, outer) == 0 && copied ? STATUS_OK
                                                                   : FAIL_NO_MEMORY(error);
@@ -131,7 +151,7 @@ Status wrapper_wrap(json_t **config, Error *error) {
     json_object_del(text, OUTER);
     if (!outer)
         return STATUS_OK;
-    bool copied = copy_field(text, outer, "tie_word_embeddings");
+    bool copied = copy_field(text, outer, TIED);
     if (score_head_is_stored(text) || json_object_get(outer, "pad_token_id"))
         copied &= copy_field(text, outer, "pad_token_id");
     for (const char *const *name = shared_fields; *name; name++)

@@ -25,7 +25,7 @@ const Wrapper *wrapper_of(const json_t *config);
 bool wrapper_carries(const char *module);
 
 // These turn the file's object into the config in memory, and back. Others stay as they are.
-Status wrapper_unwrap(json_t **config, const char *file, Error *error);
+Status wrapper_unwrap(Source *source, Error *error);
 Status wrapper_wrap(json_t **config, Error *error);
 
 // Leaves the text model alone, for a run from random weights, which has no other to carry over.

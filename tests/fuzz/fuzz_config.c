@@ -30,7 +30,7 @@ static void build(Source *source) {
     require(family_find(source, &family, &error) == STATUS_OK &&
                 rope_respell(source->config, &family->rope, &error) == STATUS_OK &&
                 wrapper_wrap(&source->config, &error) == STATUS_OK &&
-                wrapper_unwrap(&source->config, CONFIG_FILE, &error) == STATUS_OK &&
+                wrapper_unwrap(source, &error) == STATUS_OK &&
                 model_build(source, DROPOUT_FROM_CONFIG, (Tuning){0}, &graph, &facts, &error) ==
                     STATUS_OK &&
                 graph_hash(&graph) == hash,

@@ -12,7 +12,7 @@ import pytest
 from harness import faults, helper, programs
 from harness.chosen_files import lay_out
 from harness.examples import byte_model, write_rows
-from harness.files import contents
+from harness.files import contents, read_json, write_json
 from harness.hub import REPOSITORY, MockDataHub
 
 
@@ -72,6 +72,20 @@ def test_training_and_saving(sweep, job):
         lambda out: ["train", *programs.flags(options), "--out", out],
         lambda out, _: faults.result_of(out),
     )
+
+
+def test_training_a_multimodal_model(sweep, sgd_case):
+    """Its RoPE is the family's usual one, and its files decide whether it is tied."""
+    options = sgd_case("mistral3", text="ministral3", head_dim=8) | {"steps": 1, "threads": 1}
+
+    def prepare(out):
+        model = shutil.copytree(options["model"], out.with_suffix(".model"))
+        config = read_json(model / "config.json")
+        del config["text_config"]["rope_parameters"]
+        write_json(model / "config.json", config)
+        return ["train", *programs.flags(options | {"model": model, "batch_size": 1, "out": out})]
+
+    sweep(prepare, lambda out, _: contents(out / "model", "[!.]*"))
 
 
 def test_resuming(sweep, job, stopped):

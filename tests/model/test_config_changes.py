@@ -14,6 +14,9 @@ LLAMA3 |= {"original_max_position_embeddings": 4}
 QWEN = NARROW_LLAMA | {"model_type": "qwen2", "num_key_value_heads": 2}
 GEMMA3 = QWEN | {"model_type": "gemma3_text", "head_dim": 8, "sliding_window": 3}
 GEMMA3 |= {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2}
+MINISTRAL3 = QWEN | {"model_type": "ministral3", "head_dim": 8}
+USUAL_YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "llama_4_scaling_beta": 0.1}
+USUAL_YARN |= {"mscale": 1, "mscale_all_dim": 1}
 NEOX = NARROW_LLAMA | {"model_type": "gpt_neox"}
 
 
@@ -50,6 +53,11 @@ NEOX = NARROW_LLAMA | {"model_type": "gpt_neox"}
             GEMMA3 | rope_by_type(LINEAR, {"rope_theta": 50}),
             ["rope_local_base_freq=5"],
             rope_by_type(LINEAR, {"rope_theta": 5}),
+        ),
+        (
+            MINISTRAL3,
+            ["rope_parameters.original_max_position_embeddings=2"],
+            rope(**USUAL_YARN, original_max_position_embeddings=2),
         ),
         (
             NEOX | rope(rope_theta=50, partial_rotary_factor=0.5),
@@ -96,7 +104,9 @@ def test_a_change_trains_and_exports_as_a_changed_file_does(
         (NARROW_LLAMA | {"rope_scaling": LLAMA3}, "rope_parameters.factor=2", "overrules it"),
         (GEMMA3 | rope_by_type({}, LINEAR), "rope_theta=5", 'is in "rope_parameters"'),
         (GEMMA3, "rope_parameters.full_attention.factor=2", 'has no "factor"'),
-        (QWEN | {"model_type": "ministral3"}, "rope_theta=5", 'is in "rope_parameters"'),
+        (MINISTRAL3, "rope_theta=5", 'is in "rope_parameters"'),
+        (GEMMA3, "sliding_window_pattern=1", "has no effect"),
+        (GEMMA3, "hidden_act=relu", "has no effect"),
         (NEOX | {"rope_theta": 10000}, "rope_theta=5", "overrules it"),
     ],
 )

@@ -7,7 +7,17 @@ import pytest
 import torch
 import transformers
 from harness import compare, models, programs, reference
-from harness.families import GEMMA, LINEAR, MINISTRAL3, MIXED, ORIGINAL, TYPES, YARN, longrope
+from harness.families import (
+    GEMMA,
+    GEMMA4,
+    LINEAR,
+    MINISTRAL3,
+    MIXED,
+    ORIGINAL,
+    TYPES,
+    YARN,
+    longrope,
+)
 from harness.files import read_json, write_json
 
 TEXT_TYPES = [kind for kind in TYPES if kind not in models.VISION_FIELDS]
@@ -100,6 +110,12 @@ OLDER = {
     "olmo3": (MIXED, [], {"rope_theta": 70.0, "rope_scaling": YARN | {"attention_factor": 1.2}}),
     "gpt_neox": ({}, [], {"rotary_pct": 0.5, "rotary_emb_base": 50, "rope_theta": 7}),
     "glm4": ({"head_dim": 8}, [], {"partial_rotary_factor": 0.75, "rope_theta": 50.0}),
+    "glm4, whole": ({"head_dim": 8}, [], {"partial_rotary_factor": None}),
+    "gemma4_text, no table": (
+        GEMMA4 | {"hidden_size_per_layer_input": 0},
+        [],
+        {"vocab_size_per_layer_input": 0},
+    ),
     "ministral3": (MINISTRAL3, [], {"rope_theta": 7.0}),
     "qwen2": ({}, [], {"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 50.0}),
     "cohere2": (
@@ -113,7 +129,7 @@ OLDER = {
 @pytest.mark.parametrize("kind", OLDER)
 def test_published_spellings_hold_through_an_export(check_parity, sgd_case, tmp_path, kind):
     fields, going, coming = OLDER[kind]
-    maths = sgd_case(kind, **fields)
+    maths = sgd_case(kind.split(",")[0], **fields)
     model = maths["model"] = shutil.copytree(maths["model"], tmp_path / "model")
     config = read_json(model / "config.json")
     for name in ["rope_parameters", *going]:

@@ -20,7 +20,7 @@ def download(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"],
+    ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"],
 )
 def test_loss_on_real_text_matches_transformers_and_the_export_loads(train, tmp_path, name):
     tokenizer = download(name)

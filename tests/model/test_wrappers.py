@@ -1,13 +1,15 @@
 """A multimodal model trains its text side, and all else goes through checkpoints and exports."""
 
+import json
 import shutil
 
 import numpy as np
 import peft
 import pytest
+import shardline
 import torch
 import transformers
-from harness import models, programs, reference, runs
+from harness import faults, models, programs, reference, runs
 from harness.families import GEMMA4_SHARING, TYPES
 from harness.files import contents, edit_json, read_json, write_json
 from harness.hub import MockHub
@@ -156,3 +158,68 @@ def test_pefts_adapters_in_a_vision_tower_may_go_only_if_they_are_untrained(case
     model.save_pretrained(asked["adapter"])
     loss, _ = reference.mean_loss(model, reference.cut_rows(np.load(options["data"]), 19))
     assert programs.evaluate(**asked, seq_len=19)["loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+@pytest.mark.parametrize("outer", [{}, {"tie_word_embeddings": True}])
+def test_the_files_decide_a_tying_on_which_the_configs_differ(case, train, outer, has_head):
+    options = case("mistral3") | {"steps": 1, "batch_size": 60}
+    config = read_json(options["model"] / "config.json")
+    assert not config.pop("tie_word_embeddings")
+    write_json(options["model"] / "config.json", config | outer)
+    rewrite(
+        options["model"],
+        lambda all: {name: all[name] for name in all if has_head or "lm_head" not in name},
+    )
+    loss, _ = reference.evaluate(options["model"], np.load(options["data"]), 19)
+    run = train(**options)
+    assert run.column("loss") == pytest.approx([loss], abs=1e-5)
+    assert models.load_model(run.model).config.tie_word_embeddings != has_head
+
+
+def test_freezing_the_vision_tower_is_no_mistake(case):
+    assert programs.plan(model=case("gemma3")["model"], freeze="*vision_tower*", seq_len=8)
+
+
+def test_every_exported_tensor_is_aligned(sgd_case, train):
+    """Three layer scalars in bf16 would misplace the fp32 tensors after them."""
+    options = sgd_case("gemma4", **GEMMA4_SHARING) | {"steps": 0, "export_precision": "bf16"}
+    stored = (train(**options).model / "model.safetensors").read_bytes()
+    header = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
+    wide = [entry["data_offsets"][0] for entry in header.values() if entry.get("dtype") == "F32"]
+    assert {offset % 4 for offset in wide} == {0}
+
+
+def test_the_library_resumes_only_beside_the_same_vision_tower(case, built_library, tmp_path):
+    model = case("gemma3")["model"]
+    with shardline.Trainer(model, seq_len=8, batch_size=2) as trainer:
+        trainer.step(runs.IDS, lr=1e-3)
+        trainer.save(tmp_path / "saved")
+        trainer.export(tmp_path / "exported")
+    with shardline.Trainer(tmp_path / "exported", seq_len=8, batch_size=2) as trainer:
+        trainer.resume(tmp_path / "saved")
+    rewrite(model, lambda all: {name: all[name] + (not models.is_of_text(name)) for name in all})
+    with (
+        shardline.Trainer(model, seq_len=8, batch_size=2) as trainer,
+        pytest.raises(shardline.InputError, match="vision tower"),
+    ):
+        trainer.resume(tmp_path / "saved")
+
+
+def test_a_kill_during_a_save_leaves_no_copy_of_the_tower(case, tmp_path):
+    options = case("gemma3") | {"steps": 1, "resume": "auto", "threads": 1}
+
+    def command(out):
+        return ["train", *programs.flags(options | {"out": out})]
+
+    events = faults.operations(command(tmp_path / "whole"), tmp_path / "whole")
+    last = max(
+        at
+        for at, event in enumerate(events, 1)
+        if event.startswith("rename") and event.endswith("manifest.json")
+    )
+    out = tmp_path / "killed"
+    faults.strike(command(out), out, last, "kill")
+    assert list(out.glob("checkpoints/.*/carried.safetensors"))
+    programs.run([programs.SHARDLINE, *command(out)])
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-1"]

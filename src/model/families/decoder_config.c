@@ -85,6 +85,14 @@ void decoder_slide(int32_t period, Decoder *model) {
         model->slides[layer] = period == 0 || (layer + 1) % period != 0;
 }
 
+int32_t decoder_read_period(Config *config, int32_t fallback) {
+    config_ignore(config, "_sliding_window_pattern");
+    if (!config_find(config, "layer_types"))
+        return config_count(config, "sliding_window_pattern", fallback, INT32_MAX);
+    config_ignore(config, "sliding_window_pattern");
+    return fallback;
+}
+
 void decoder_read_layer_types(Config *config, Decoder *model) {
     Fields *fields = &config->fields;
     const json_t *types = config_find(config, "layer_types");

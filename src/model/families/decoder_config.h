@@ -27,6 +27,9 @@ void decoder_read_window(Config *config, int32_t fallback, Decoder *model);
 // Makes all layers slide but each `period`th, or all of them for a period of 0.
 void decoder_slide(int32_t period, Decoder *model);
 
+// Reads "sliding_window_pattern", the period of the layers, unless "layer_types" overrules it.
+int32_t decoder_read_period(Config *config, int32_t fallback);
+
 // Lets "layer_types" overrule which layers slide. The window must have been read.
 void decoder_read_layer_types(Config *config, Decoder *model);
 

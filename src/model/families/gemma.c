@@ -33,7 +33,7 @@ void gemma_read(Config *config, Decoder *model) {
                               .heads = 16,
                               .kv_heads = 16},
                    model);
-    config_allow(config, "hidden_activation");
+    config_ignore(config, "hidden_activation");
 }
 
 // From Gemma 2 on, each branch has a norm on either side, and most layers slide.
@@ -45,7 +45,7 @@ static void read_later_gemma(Config *config, Defaults defaults, int32_t window, 
     defaults.kv_heads = 4;
     defaults.activation_field = "hidden_activation";
     read_any_gemma(config, defaults, model);
-    config_allow(config, "hidden_act");
+    config_ignore(config, "hidden_act");
     model->names.after_attention = "post_attention_layernorm";
     model->names.before_mlp = "pre_feedforward_layernorm";
     model->names.after_mlp = "post_feedforward_layernorm";
@@ -69,12 +69,13 @@ void gemma2_read(Config *config, Decoder *model) {
 // transformers never applies the cap on attention here, nor in a wrapper that on the logits.
 void gemma3_read(Config *config, Decoder *model) {
     Defaults defaults = {.vocabulary = 262208, .positions = 131072, .layers = 26};
-    int32_t period = config_count(config, "sliding_window_pattern", 6, INT32_MAX);
-    config_allow(config, "_sliding_window_pattern");
-    read_later_gemma(config, defaults, 4096, period, model);
+    read_later_gemma(config, defaults, 4096, decoder_read_period(config, 6), model);
     model->head_norm = HEAD_NORM_EACH;
     model->attention_scale = read_attention_scale(config);
-    if (!wrapper_of(config->fields.object))
+    config_ignore(config, "attn_logit_softcapping");
+    if (wrapper_of(config->fields.object))
+        config_ignore(config, "final_logit_softcapping");
+    else
         model->logit_cap = config_cap(config, "final_logit_softcapping", 0);
 }
 
@@ -133,6 +134,8 @@ static void read_full_heads(Config *config, Decoder *model) {
     bool keys_are_values = config_flag(config, "attention_k_eq_v", false);
     Heads *full = &model->by_type[LAYER_FULL];
     if (json_object_get(config->fields.object, PER_LAYER_CONFIG)) {
+        config_ignore(config, "global_head_dim");
+        config_ignore(config, "num_global_key_value_heads");
         read_per_layer_config(config, model);
     } else {
         config_find(config, "num_global_key_value_heads");
@@ -161,7 +164,7 @@ static void read_layer_inputs(Config *config, Decoder *model) {
     const char *name = "vocab_size_per_layer_input";
     model->layer_input_width =
         config_integer(config, "hidden_size_per_layer_input", 256, 0, MAX_SIZE);
-    model->layer_input_vocabulary = config_count(config, name, 262144, MAX_SIZE);
+    model->layer_input_vocabulary = config_integer(config, name, 262144, 0, MAX_SIZE);
     if (model->layer_input_width > 0 && model->layer_input_vocabulary < model->facts.vocabulary)
         field_refuse(&config->fields, name,
                      "each of the %d tokens needs a per-layer embedding, and none can be added; "

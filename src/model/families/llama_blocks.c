@@ -84,6 +84,8 @@ void granite_read(Config *config, Decoder *model) {
 static void read_unrotated_layers(Config *config, Decoder *model) {
     int32_t period = config_count(config, "no_rope_layer_interval", 4, INT32_MAX);
     const json_t *listed = config_find(config, "no_rope_layers");
+    if (listed)
+        config_ignore(config, "no_rope_layer_interval");
     for (int32_t layer = 0; layer < model->layers; layer++) {
         int32_t rotates =
             listed ? json_id(json_array_get(listed, (size_t)layer)) : (layer + 1) % period;

@@ -2,7 +2,6 @@
 // Cohere.
 #include "model/families/decoder_config.h"
 
-// transformers never applies "embd_pdrop".
 void phi3_read(Config *config, Decoder *model) {
     decoder_read(config,
                  (Defaults){.vocabulary = 32064,
@@ -17,6 +16,7 @@ void phi3_read(Config *config, Decoder *model) {
     model->names.qkv = "qkv_proj";
     model->names.up = "gate_up_proj";
     model->residual_dropout = config_dropout(config, "resid_pdrop", 0);
+    config_ignore(config, "embd_pdrop"); // which transformers never applies
     decoder_read_window(config, 0, model);
     decoder_slide(0, model);
 }
@@ -122,8 +122,7 @@ void cohere2_read(Config *config, Decoder *model) {
     model->norm.kind = NORM_LAYER;
     model->logit_scale = (float)config_factor(config, "logit_scale", 0.0625);
     decoder_read_window(config, 4096, model);
-    decoder_slide(config_count(config, "sliding_window_pattern", 4, INT32_MAX), model);
-    config_allow(config, "_sliding_window_pattern");
+    decoder_slide(decoder_read_period(config, 4), model);
     decoder_read_layer_types(config, model);
     for (int32_t layer = 0; layer < model->layers; layer++)
         model->unrotated[layer] = !model->slides[layer] || model->window == 0;
