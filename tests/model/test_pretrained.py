@@ -18,11 +18,16 @@ def download(name):
         pytest.skip(f"the Hub does not serve {name}: {error}")
 
 
+# At the usual learning rate, Pythia's first step overshoots in PyTorch too.
 @pytest.mark.parametrize(
-    "name",
-    ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"],
+    ("name", "lr"),
+    [
+        ("openai-community/gpt2", 5e-5),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 5e-5),
+        ("EleutherAI/pythia-160m", 2e-6),
+    ],
 )
-def test_loss_on_real_text_matches_transformers_and_the_export_loads(train, tmp_path, name):
+def test_loss_on_real_text_matches_transformers_and_the_export_loads(train, tmp_path, name, lr):
     tokenizer = download(name)
     text = Path("/usr/share/common-licenses/GPL-3").read_text()[:900]
     data = tmp_path / "licence.txt"
@@ -36,7 +41,7 @@ def test_loss_on_real_text_matches_transformers_and_the_export_loads(train, tmp_
     assert result["loss"] == pytest.approx(before, abs=1e-4)
 
     options |= {"eval_data": data, "steps": 1, "dropout": 0, "ranks": 2, "save_every": 0}
-    run = train(model=name, **options, export_precision="fp32")
+    run = train(model=name, **options, lr=lr, export_precision="fp32")
     after, _ = reference.evaluate(run.model, tokens, LENGTH)
     assert run.column("loss") == pytest.approx([before], abs=1e-4)
     assert run.metrics[-1]["eval_loss"] == pytest.approx(after, abs=1e-4)

@@ -110,7 +110,7 @@ static int32_t attention(Stack *stack, int32_t x) {
     x = fused ? fused_heads(stack, heads, x) : separate_heads(stack, type, heads, x);
     heads.separate_qkv = !fused;
     heads.scale =
-        model->attention_scale ? model->attention_scale : (float)(1 / sqrt(heads.head_size));
+        model->attention_scale > 0 ? model->attention_scale : (float)(1 / sqrt(heads.head_size));
     heads.cap = model->attention_cap;
     heads.window = type == LAYER_SLIDING ? model->window : 0;
     heads.dropout = model->attention_dropout;
