@@ -1,7 +1,9 @@
 // After a fork, the child's calls work or fail but never hang, and the parent goes on unharmed.
 #include "fixture.h"
 
+#include <glob.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -22,10 +24,35 @@ static sl_status take_step(sl_trainer *trainer, double *loss) {
     return sl_trainer_step(trainer, tokens.ids, NULL, NULL, ROWS, LENGTH, 0.01, loss, NULL, NULL);
 }
 
+static int32_t awake_threads(void) {
+    glob_t threads;
+    int32_t awake = 0;
+    assert_int_equal(glob("/proc/self/task/*/stat", 0, NULL, &threads), 0);
+    for (size_t i = 0; i < threads.gl_pathc; i++) {
+        char line[128] = "";
+        FILE *file = fopen(threads.gl_pathv[i], "r");
+        if (!file) // it has ended
+            continue;
+        awake += fgets(line, sizeof line, file) && !strstr(line, ") S ");
+        fclose(file);
+    }
+    globfree(&threads);
+    return awake;
+}
+
+// Some releases of AddressSanitizer do not lock their allocator for a fork, so a child would wait
+// for ever on a lock that another thread held.
+static void let_the_sanitizers_allocator_rest(void) {
+    extern void __asan_init(void) __attribute__((weak)); // NOLINT(*-reserved-identifier,cert-dcl*)
+    while (__asan_init && awake_threads() > 1)
+        usleep(1000);
+}
+
 static void assert_holds_in_a_child(bool (*check)(Family *)) {
     Family family = {make_trainer(NULL, THREADED), make_options(THREADED), 0};
     sl_trainer *twin = make_trainer(NULL, THREADED);
     family.first_loss = step_on(family.inherited, 1);
+    let_the_sanitizers_allocator_rest();
     pid_t child = fork();
     assert_true(child >= 0);
     if (child == 0) {
