@@ -40,14 +40,15 @@ static Status export(Engine *engine, const char *folder, Error *error) {
 
 // Exports take the carried tensors from the trainer's own description, which only rank 0 has.
 static bool carries_the_same(const Engine *engine, const Manifest *manifest) {
-    uint64_t difference = 0;
+    uint64_t saved = 0;
+    uint64_t own = 0;
     for (int32_t i = 0; i < manifest->description.count; i++)
         if (strcmp(manifest->description.items[i].name, CARRIED_FILE) == 0)
-            difference ^= manifest->description.items[i].digest.checksum;
+            saved = manifest->description.items[i].digest.checksum;
     for (int32_t i = 0; i < engine->description.files.count; i++)
         if (strcmp(engine->description.files.items[i].name, CARRIED_FILE) == 0)
-            difference ^= engine->description.files.items[i].digest.checksum;
-    return difference == 0 || engine->world->rank != 0;
+            own = engine->description.files.items[i].digest.checksum;
+    return own == saved || engine->world->rank != 0;
 }
 
 // An adapter names the trainer's model as its base, so that must be the one that it was trained on.

@@ -66,7 +66,8 @@ static const StoredTensor *find_stored(const WeightReader *reader, int32_t param
     return tensor;
 }
 
-// Older versions of transformers saved these constants. The leading dots spare c_attn.bias.
+// Carried tensors, and the constants that older versions of transformers saved. The leading dots
+// spare c_attn.bias.
 static bool is_unread(const Graph *graph, const char *name) {
     static const char *const endings[] = {".attn.bias", ".attn.masked_bias", ".attention.bias",
                                           ".attention.masked_bias", ".rotary_emb.inv_freq"};

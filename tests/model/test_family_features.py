@@ -193,7 +193,7 @@ def test_bf16_is_as_close_as_autocast(case, train):
 
 @pytest.mark.skipif(not programs.CUDA_STAND_IN.exists(), reason="the CUDA harness is not built")
 @each_type
-def test_the_gpu_code_trains_and_generates_as_transformers_does(case, tmp_path):
+def test_the_gpu_code_trains_as_transformers_does(case, tmp_path):
     maths = case | {"steps": 2, "batch_size": 2, "lr": 0.3}
     gpus = {"SHARDLINE_CUDA_MODULE": programs.CUDA_STAND_IN, "CUDA_VISIBLE_DEVICES": "0"}
     layout = {"device": "cuda", "precision": "fp32", "ranks": 1, "env": gpus}

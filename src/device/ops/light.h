@@ -61,23 +61,29 @@ INLINE void activate(Span span, ActivationKind kind, bool backward) {
 
 // Each activation gets a loop of its own, which can keep its constants in registers.
 #define BY_ACTIVATION(loop, span, backward)                                                        \
-    switch ((span).launch->attributes.activation) {                                                \
-    case ACTIVATION_GELU_TANH:                                                                     \
-        loop(span, ACTIVATION_GELU_TANH, backward);                                                \
-        break;                                                                                     \
-    case ACTIVATION_GELU_ERF:                                                                      \
-        loop(span, ACTIVATION_GELU_ERF, backward);                                                 \
-        break;                                                                                     \
-    case ACTIVATION_RELU:                                                                          \
-        loop(span, ACTIVATION_RELU, backward);                                                     \
-        break;                                                                                     \
-    default:                                                                                       \
-        loop(span, ACTIVATION_SILU, backward);                                                     \
-    }
+    do {                                                                                           \
+        switch ((span).launch->attributes.activation) {                                            \
+        case ACTIVATION_GELU_TANH:                                                                 \
+            loop(span, ACTIVATION_GELU_TANH, backward);                                            \
+            break;                                                                                 \
+        case ACTIVATION_GELU_ERF:                                                                  \
+            loop(span, ACTIVATION_GELU_ERF, backward);                                             \
+            break;                                                                                 \
+        case ACTIVATION_RELU:                                                                      \
+            loop(span, ACTIVATION_RELU, backward);                                                 \
+            break;                                                                                 \
+        default:                                                                                   \
+            loop(span, ACTIVATION_SILU, backward);                                                 \
+        }                                                                                          \
+    } while (0)
 
-INLINE void activation(Span span){BY_ACTIVATION(activate, span, false)}
+INLINE void activation(Span span) {
+    BY_ACTIVATION(activate, span, false);
+}
 
-INLINE void activation_backward(Span span){BY_ACTIVATION(activate, span, true)}
+INLINE void activation_backward(Span span) {
+    BY_ACTIVATION(activate, span, true);
+}
 
 INLINE void gate_ups(Span span, ActivationKind kind, bool backward) {
     int64_t width = span.launch->attributes.width;
@@ -97,9 +103,13 @@ INLINE void gate_ups(Span span, ActivationKind kind, bool backward) {
     }
 }
 
-INLINE void glu(Span span){BY_ACTIVATION(gate_ups, span, false)}
+INLINE void glu(Span span) {
+    BY_ACTIVATION(gate_ups, span, false);
+}
 
-INLINE void glu_backward(Span span){BY_ACTIVATION(gate_ups, span, true)}
+INLINE void glu_backward(Span span) {
+    BY_ACTIVATION(gate_ups, span, true);
+}
 
 // Both directions have a row in the run's precision and one in fp32 on either side.
 INLINE void join_residual(Span span, bool backward) {
