@@ -37,9 +37,9 @@ def timing(workload: Workload, trainer: str) -> Stage:
     return Stage(f"speed: {workload.name}: {trainer}", 100 if "compiled" in trainer else 45, run)
 
 
-def tuning(attention: str) -> Stage:
+def tuning(variant: str) -> Stage:
     return Stage(
-        f"speed: packed LoRA: {attention}", 60, partial(speed.time_fine_tune, attention=attention)
+        f"speed: packed LoRA: {variant}", 60, partial(speed.time_fine_tune, variant=variant)
     )
 
 
@@ -77,6 +77,8 @@ def list_stages(sizes: Sizes, two_gpus: bool) -> list[Stage]:
         Stage("gpu: packed dropout 0.125", 55, partial(dropout, rate=0.125, packed=True)),
         tuning("not deterministic"),
         tuning("tiled"),
+        tuning("NF4"),
+        timing(chief, speed.NARROW_STATE),
         *(timing(workload, "Shardline") for workload in others),
         Stage("torch: two ranks sharing it", 60, partial(torch_parity, ranks=2, gpus=1)),
     ]

@@ -22,6 +22,18 @@ from gpu_runs import (
 
 WARM_UP_STEPS = turns.WARM_UP_STEPS["cuda"]
 NONDETERMINISTIC = "Shardline, not deterministic"
+NARROW_STATE = "Shardline, bf16 state"
+OURS = {
+    "Shardline": [],
+    NONDETERMINISTIC: ["--deterministic=off"],
+    NARROW_STATE: ["--state-precision=bf16"],
+}
+TUNINGS = {
+    "cuDNN": [],
+    "tiled": [],
+    "not deterministic": ["--deterministic=off"],
+    "NF4": ["--quantize=nf4"],
+}
 BEST_RIVAL = "compiled FSDP2, chunked loss"
 TRAINERS = turns.TRAINERS | {BEST_RIVAL: turns.pytorch("fsdp2", "--compile", "--chunked-loss")}
 
@@ -60,7 +72,7 @@ def check_random_losses(losses: list[float], vocabulary: int) -> str:
 
 def time_trainer(check: Check, shell: Shell, workload: Workload, trainer: str) -> str:
     """Shardline is given more steps and stopped, so that no time goes on exporting a model."""
-    ours = trainer in ("Shardline", NONDETERMINISTIC)
+    ours = trainer in OURS
     steps, config = WARM_UP_STEPS + check.sizes.timed_steps, check.new_model(workload.model)
     job = turns.Workload(
         model=config,
@@ -80,7 +92,7 @@ def time_trainer(check: Check, shell: Shell, workload: Workload, trainer: str) -
     with turns.gpu_memory_samples(job) as samples:
         if ours:
             command = [check.program("shardline"), *job.command("train")[1:], f"--out={out}"]
-            command += ["--deterministic=off"] if trainer == NONDETERMINISTIC else []
+            command += OURS[trainer]
             shell.run(command, check.on_gpus(), until=lambda: len(read_records(out)) >= steps)
         else:
             shell.run(TRAINERS[trainer](job, out)[0], pytorch_environment(check))
@@ -110,12 +122,10 @@ def fine_tune(
     return lengths, check.records(shell, job.model, options, 1, prefix)
 
 
-def time_fine_tune(check: Check, shell: Shell, attention: str) -> str:
-    """The loss must fall, and be the same with any attention."""
-    options = ["--deterministic=off"] if attention == "not deterministic" else []
-    lengths, records = fine_tune(
-        check, shell, options, WITHOUT_CUDNN if attention == "tiled" else []
-    )
+def time_fine_tune(check: Check, shell: Shell, variant: str) -> str:
+    """The loss must fall, and be the same with any attention. NF4 makes another model."""
+    options = TUNINGS[variant]
+    lengths, records = fine_tune(check, shell, options, WITHOUT_CUDNN if variant == "tiled" else [])
     losses = losses_of(records)
     timed = records[WARM_UP_STEPS:]
     speed = statistics.median(step["input_tokens"] / step["step_seconds"] for step in timed)
@@ -126,7 +136,7 @@ def time_fine_tune(check: Check, shell: Shell, attention: str) -> str:
         flops = flops_per_token(model, length) - flops_per_token(model, 0) / 3
         details += f", {speed * flops / (check.peak * 1e12):.1%} of peak"
     details += f"; loss {losses[0]:.3f} to {losses[-1]:.3f}"
-    details += compare_with_first(check, "LoRA", attention, losses)
+    details += compare_with_first(check, "QLoRA" if variant == "NF4" else "LoRA", variant, losses)
     require_fused_attention(shell)
     if not check.stand_in and not losses[-1] < losses[0]:  # a few tiny steps learn nothing
         raise Failure(f"the loss did not fall: {details}")

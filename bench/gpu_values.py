@@ -45,12 +45,14 @@ def test_parity(check: Check, shell: Shell, ranks: int, gpus: int) -> str:
         (check.sizes.gpt2, "fp32", ["--dropout=0.1"]),
         (check.sizes.llama, "bf16", ["--dropout=0"]),
         (check.sizes.llama, "bf16", ["--dropout=0", "--optimizer=muon", "--z-loss=0.01"]),
+        (check.sizes.llama, "bf16", ["--dropout=0", "--state-precision=bf16", "--micro-batch=1"]),
+        (check.sizes.gpt2, "fp32", ["--dropout=0", "--lora-rank=4", "--quantize=nf4"]),
     ):
         options = [f"--precision={precision}", *more]
         sharded = [*plan, f"--reduce-precision={precision}"] if plan else []
         results = check.train(shell, model, options + sharded, gpus, launcher)
         expected = check.train(shell, model, options, 0, [])
-        name = "Muon" if "--optimizer=muon" in more else precision
+        name = " ".join([precision, *more[1:3]])
         gaps.append(compare(results, expected, TOLERANCE[precision], name))
     return "largest gaps: " + ", ".join(gaps)
 

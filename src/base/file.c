@@ -87,7 +87,7 @@ Status file_create_nameless(File *file, const char *path, Error *error) {
 Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error) {
     *file = (File){.size = size};
     snprintf(file->path, sizeof file->path, "a scratch file in %s", folder);
-    file->descriptor = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
+    file->descriptor = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0666); // for file_link
     file->open = file->descriptor >= 0;
     if (!file->open) { // on NFS it needs a name for a moment
         TRY(open_temporary(file, folder, 0600, error));
@@ -100,6 +100,10 @@ Status file_create_scratch(File *file, const char *folder, int64_t size, Error *
     error_write_errno(error, "cannot reserve %" PRId64 " bytes in %s", size, folder);
     file_close(file);
     return STATUS_FAILED;
+}
+
+bool file_link(const File *file, const char *path) {
+    return linkat(AT_FDCWD, descriptor_path(file).text, AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0;
 }
 
 Status file_append(File *file, const void *data, int64_t size, Error *error) {
@@ -186,8 +190,7 @@ Status file_sync(const File *file, Error *error) {
 
 Status file_commit(File *file, Error *error) {
     TRY(file_sync(file, error));
-    if (file->nameless && linkat(AT_FDCWD, descriptor_path(file).text, AT_FDCWD,
-                                 file->temporary_path, AT_SYMLINK_FOLLOW) != 0)
+    if (file->nameless && !file_link(file, file->temporary_path))
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
     file->temporary |= file->nameless;
     file->nameless = false;

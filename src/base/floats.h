@@ -20,7 +20,7 @@ HOST_DEVICE static inline uint32_t float_bits(float value) {
     return bits;
 }
 
-static inline float float_from_bits(uint32_t bits) {
+HOST_DEVICE static inline float float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;

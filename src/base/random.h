@@ -28,6 +28,7 @@ typedef enum {
     RANDOM_DELAY,
     RANDOM_SAMPLE, // index: the new token, from 0
     RANDOM_SPLIT,
+    RANDOM_ROUNDING, // index: the step, from 1
 } RandomPurpose;
 
 // Derives an independent key for one use of the run's seed.

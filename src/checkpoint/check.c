@@ -1,7 +1,6 @@
 // Opening a checkpoint, and comparing its manifest with its files and with a model. A file that the
 // system will not let us read is not called damaged: it may be readable tomorrow.
-#include "checkpoint/checkpoint.h"
-#include "model/weights.h"
+#include "checkpoint/frozen_shard.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -93,7 +92,8 @@ static Status check_own_files(Checkpoint *checkpoint, const World *world, const 
         progress_advance(progress, "Checking the checkpoint", PROGRESS_ITEMS, i, count);
         const SavedFile *file =
             i < shards->count ? &shards->items[i] : &description->items[i - shards->count];
-        TRY(check_file(checkpoint, file, error));
+        if (file != manifest_frozen_shard(&checkpoint->manifest))
+            TRY(check_file(checkpoint, file, error));
     }
     progress_advance(progress, "Checking the checkpoint", PROGRESS_ITEMS, count, count);
     return STATUS_OK;
@@ -102,7 +102,15 @@ static Status check_own_files(Checkpoint *checkpoint, const World *world, const 
 Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progress *progress,
                         Error *error) {
     checkpoint->fault = FAULT_OTHER;
-    return agree(checkpoint, world, check_own_files(checkpoint, world, progress, error), error);
+    checkpoint->lacks_only_frozen = false;
+    TRY(agree(checkpoint, world, check_own_files(checkpoint, world, progress, error), error));
+    const SavedFile *frozen = manifest_frozen_shard(&checkpoint->manifest);
+    if (!frozen)
+        return STATUS_OK;
+    Status status = world->rank == 0 ? check_file(checkpoint, frozen, error) : STATUS_OK;
+    status = agree(checkpoint, world, status, error);
+    checkpoint->lacks_only_frozen = checkpoint->fault == FAULT_DAMAGED;
+    return status;
 }
 
 Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error) {

@@ -8,16 +8,17 @@
 #include "checkpoint/manifest.h"
 #include "comm/world.h"
 #include "data/references.h"
+#include "format/linked_file.h"
 #include "model/export.h"
+#include "model/weights.h"
 #include "options/options.h"
 #include "plan/plan.h"
 
-// The weights and moments that the ranks hold, cut into shards as the plan says. Both functions are
-// given elements of one of the graph's parameters, within this rank's shard.
+// The trained weights and the moments that the ranks hold, cut into shards as the plan says. Both
+// functions are given elements of one of the graph's parameters, within this rank's shard.
 typedef struct {
     const World *world;
     const Plan *plan;
-    DataType frozen_type; // holds every frozen parameter exactly
     Status (*read)(void *context, StateKind kind, int32_t parameter, Range elements, float *out,
                    Error *error);
     Status (*write)(void *context, StateKind kind, int32_t parameter, Range elements,
@@ -31,7 +32,10 @@ typedef struct {
     Author author;      // an earlier one that it may not delete stays as <folder>.previous-N
     Counters counters;
     const Snapshot *description; // from export_describe; read on rank 0
-    DataType export_type;        // for an export that asks for no other
+    // Rank 0's. `frozen` is the FrozenShard's file, if there are frozen parameters. `carried` is
+    // where an earlier save has put the description's carried tensors, if one has.
+    LinkedFile *frozen, *carried;
+    DataType export_type;  // for an export that asks for no other
     json_t *run;           // an object that comes back as Manifest.run, or NULL; read on rank 0
     int32_t version;       // that a reader needs to go on with that run, or 0
     References references; // none but for DPO; read on rank 0
@@ -55,14 +59,15 @@ Status checkpoint_end(Save **save, Status written, Error *error);
 void checkpoint_set_diverged(Save *save, bool diverged); // in its counters; not collective
 void checkpoint_discard(Save **save); // in place of ending it; not collective, and NULL is allowed
 
-// At least the bytes that a save takes, apart from the config, the tokenizer and `run`.
+// At least the bytes that a save takes, apart from the frozen shard, the description and `run`.
 int64_t checkpoint_size(const ShardedState *state);
 
 // Its folder can be given to source_open, for the config and the tokenizer.
 typedef struct {
     char folder[PATH_MAX];
     Manifest manifest;
-    CheckpointFault fault; // after a failure to open or check; the same on every rank
+    CheckpointFault fault;  // after a failure to open or check; the same on every rank
+    bool lacks_only_frozen; // likewise: it is damaged, but only in its frozen shard
 } Checkpoint;
 
 // Collective. Reads the manifest alone. Call checkpoint_close whatever the status.
@@ -77,7 +82,7 @@ Status checkpoint_check(Checkpoint *checkpoint, const World *world, const Progre
 // Refuses a checkpoint whose parameters have other names or shapes. Not collective.
 Status checkpoint_match(const Checkpoint *checkpoint, const Graph *graph, Error *error);
 
-// Collective, for a checked checkpoint. Writes the weights and the moments. Refuses other
+// Collective, for a checked checkpoint. Writes the trained weights and the moments. Refuses other
 // parameters or shapes, and a plan whose optimizer's state was not saved.
 Status checkpoint_load(const Checkpoint *checkpoint, const ShardedState *state,
                        const Progress *progress, Error *error);

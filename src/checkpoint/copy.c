@@ -1,6 +1,7 @@
 // Copies the files that a checkpoint's manifest lists, through a draft like that of a save.
 #include "base/listing.h"
 #include "checkpoint/folder.h"
+#include "checkpoint/frozen_shard.h"
 
 static Status copy_file(const char *from, const char *to, const char *name, Error *error) {
     char source[PATH_MAX], target[PATH_MAX];
@@ -15,13 +16,28 @@ static Status copy_file(const char *from, const char *to, const char *name, Erro
     return file_finish(&copy, status, error);
 }
 
+static Status share_file(const char *from, const char *to, const SavedFile *file, Error *error) {
+    char source[PATH_MAX], target[PATH_MAX];
+    TRY(path_join(source, from, file->name, error));
+    TRY(path_join(target, to, file->name, error));
+    LinkedFile linked = {0};
+    Status status = linked_file_open(&linked, source, file->digest, error);
+    if (status == STATUS_OK)
+        status = linked_file_place(&linked, target, error);
+    linked_file_close(&linked);
+    return status;
+}
+
 static Status copy_files(const Checkpoint *checkpoint, Draft *draft,
                          const CheckpointRequest *request, Error *error) {
     const SavedFiles *description = &checkpoint->manifest.description;
     const SavedFiles *shards = &checkpoint->manifest.shards;
     TRY(draft_create(draft, request, error));
     for (int32_t i = 0; i < shards->count; i++) {
-        TRY(copy_file(checkpoint->folder, draft->path, shards->items[i].name, error));
+        const SavedFile *shard = &shards->items[i];
+        TRY(shard == manifest_frozen_shard(&checkpoint->manifest)
+                ? share_file(checkpoint->folder, draft->path, shard, error)
+                : copy_file(checkpoint->folder, draft->path, shard->name, error));
         progress_advance(request->progress, "Copying a checkpoint", PROGRESS_ITEMS, i + 1,
                          shards->count);
     }

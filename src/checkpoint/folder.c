@@ -6,6 +6,7 @@
 #include "base/listing.h"
 #include "base/pulse.h"
 #include "base/text.h"
+#include "checkpoint/frozen_shard.h"
 #include "checkpoint/references.h"
 #include "model/carried.h"
 #include "model/wrapper.h"
@@ -58,7 +59,8 @@ static FileOrigin origin_in_manifest(const void *list, const char *folder, const
                       found.checksum != description->items[i].digest.checksum;
         return edited ? FILE_EDITED : FILE_OWN;
     }
-    bool own = is_shard(name) || file_name_is_temporary(path_name(name)) ||
+    bool own = is_shard(name) || strcmp(name, FROZEN_SHARD) == 0 ||
+               file_name_is_temporary(path_name(name)) ||
                (!description && is_usual_in_description(name));
     return own ? FILE_OWN : FILE_FOREIGN;
 }

@@ -22,5 +22,10 @@ static inline int32_t kind_count(Optimizer optimizer, const SavedParameter *para
     return parameter->muon ? KINDS_WITH_MOMENTUM : KINDS_WITH_MOMENTS;
 }
 
-// How a plan cuts one of its parameters into shards.
+// How a plan cuts one of its trained parameters into the ranks' shards. A frozen one is in none.
 SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter);
+
+// The elements of a parameter that a rank saves. Replicas are beyond the last shard.
+static inline Range planned_piece(const SavedParameter *parameter, int32_t rank) {
+    return parameter->frozen ? (Range){0, 0} : saved_piece(parameter, rank);
+}

@@ -1,4 +1,5 @@
-// Loads a checkpoint. Each rank reads only what it holds, however the shards were cut.
+// Loads a checkpoint's trained parameters. Each rank reads only what it holds, however the shards
+// were cut.
 #include "checkpoint/shard_reader.h"
 
 #include <stdlib.h>
@@ -23,7 +24,7 @@ static Status load_parameter(ShardReader *reader, const ShardedState *state, int
                     "that model",
                     reader->checkpoint->folder, planned.muon ? "Muon momentum" : "AdamW moments",
                     parameter->name, past_of(manifest, saved));
-    Range own = saved_piece(&planned, state->world->rank % plan->shards);
+    Range own = planned_piece(&planned, state->world->rank % plan->shards);
     for (const SavedKind *kind = saved_kinds; kind < saved_kinds + kinds; kind++) {
         for (int64_t begin = own.begin; begin < own.end; begin += TENSORS_CHUNK) {
             Range part = {begin, size_min(begin + TENSORS_CHUNK, own.end)};

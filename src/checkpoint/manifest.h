@@ -11,7 +11,7 @@
 #define MANIFEST_FILE "manifest.json"
 
 enum {
-    MANIFEST_VERSION = 3, // the newest
+    MANIFEST_VERSION = 4, // the newest
     MANIFEST_MAX_BYTES = 32 << 20,
     MANIFEST_MAX_SHARDS = 1 << 18,
     MANIFEST_MAX_PARAMETERS = 1 << 18,

@@ -53,6 +53,8 @@ json_t *run_record_to_json(const RunRecord *record);
 // The oldest version of the format whose readers can go on with the run. Earlier ones pass over the
 // options that they do not know, and so would train with another loss.
 static inline int32_t run_record_version(const RunRecord *record) {
+    if (record->options.quantize != QUANTIZE_NONE || record->options.state_precision != TYPE_FP32)
+        return 4;
     return record->options.objective != OBJECTIVE_NEXT_TOKEN ? 3
            : record->options.z_loss > 0                      ? 2
                                                              : 1;

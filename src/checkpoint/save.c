@@ -1,8 +1,10 @@
 // Saving. Rank 0 prepares a hidden folder, the first shard group's ranks each write a shard in it,
-// rank 0 adds the description and then the manifest, and gives the folder its name.
+// rank 0 adds any frozen shard, the description and then the manifest, and gives the folder its
+// name.
 #include "checkpoint/folder.h"
+#include "checkpoint/frozen_shard.h"
 #include "checkpoint/references.h"
-#include "model/weights.h"
+#include "model/carried.h"
 
 #include <stdlib.h>
 
@@ -25,10 +27,6 @@ SavedParameter parameter_as_planned(const Plan *plan, const Parameter *parameter
     };
 }
 
-static DataType stored_type(const ShardedState *state, const SavedParameter *parameter) {
-    return parameter->frozen ? state->frozen_type : TYPE_FP32;
-}
-
 int64_t checkpoint_size(const ShardedState *state) {
     const Plan *plan = state->plan;
     // An entry takes this much besides its name, and a file may end in a partly filled block.
@@ -37,10 +35,13 @@ int64_t checkpoint_size(const ShardedState *state) {
     for (int32_t i = 0; i < plan->model.parameters.count; i++) {
         SavedParameter parameter = parameter_as_planned(plan, &plan->model.parameters.items[i]);
         int64_t entry = ENTRY_BYTES + (int64_t)strlen(parameter.name);
+        bytes += entry;
+        if (parameter.frozen)
+            continue;
         int64_t pieces = range_size(saved_shards(&parameter, (Range){0, parameter.elements}));
-        int64_t kind =
-            parameter.elements * type_size(stored_type(state, &parameter)) + pieces * entry;
-        bytes += entry + kind * kind_count(plan->options.optimizer, &parameter);
+        for (int32_t kind = 0; kind < kind_count(plan->options.optimizer, &parameter); kind++)
+            bytes +=
+                parameter.elements * plan_state_size(plan, saved_kinds[kind].kind) + pieces * entry;
     }
     return bytes;
 }
@@ -74,13 +75,13 @@ static void list_tensors(Save *save, int32_t index, int32_t shard) {
     const Plan *plan = save->state.plan;
     const Parameter *parameter = &plan->model.parameters.items[index];
     SavedParameter saved = parameter_as_planned(plan, parameter);
-    Range piece = saved_piece(&saved, shard);
+    Range piece = planned_piece(&saved, shard);
     if (range_size(piece) == 0)
         return;
     for (int32_t i = 0; i < kind_count(plan->options.optimizer, &saved); i++) {
         const char *name = pool_format(&save->pool, "%s%s", saved_kinds[i].prefix, parameter->name);
         ARRAY_PUSH(&save->pool, &save->tensors, (NamedShape){name, {1, {range_size(piece)}}});
-        ARRAY_PUSH(&save->pool, &save->types, stored_type(&save->state, &saved));
+        ARRAY_PUSH(&save->pool, &save->types, plan_state_type(plan, saved_kinds[i].kind));
         ARRAY_PUSH(&save->pool, &save->origins,
                    (TensorOrigin){saved_kinds[i].kind, index, piece.begin});
     }
@@ -118,6 +119,18 @@ static Status write_shard(Save *save, int32_t shard, const Progress *progress, E
     return STATUS_OK;
 }
 
+// A frozen shard comes first, and has each of its parameters whole.
+static SavedParameter parameter_as_listed(const Plan *plan, int32_t index, bool has_frozen) {
+    SavedParameter saved = parameter_as_planned(plan, &plan->model.parameters.items[index]);
+    if (saved.frozen) {
+        saved.start = 0;
+        saved.stride = saved.elements;
+    } else if (has_frozen) {
+        saved.start += saved.stride;
+    }
+    return saved;
+}
+
 static Status write_manifest(const Save *save, Manifest *manifest, Error *error) {
     const Plan *plan = save->state.plan;
     Pool *pool = &manifest->pool;
@@ -128,14 +141,17 @@ static Status write_manifest(const Save *save, Manifest *manifest, Error *error)
     }
     if (save->request.references.count > 0)
         ARRAY_PUSH(pool, &manifest->description, (SavedFile){REFERENCES_FILE, save->references});
+    bool has_frozen = frozen_parameter_count(&plan->model) > 0;
+    if (has_frozen)
+        ARRAY_PUSH(pool, &manifest->shards,
+                   (SavedFile){FROZEN_SHARD, save->request.frozen->digest});
     for (int32_t shard = 0; shard < plan->shards; shard++) {
         const int64_t *digest = &save->digests[2 * (int64_t)shard];
         SavedFile file = {shard_name(pool, shard), {digest[0], (uint64_t)digest[1]}};
         ARRAY_PUSH(pool, &manifest->shards, file);
     }
     for (int32_t i = 0; i < plan->model.parameters.count; i++)
-        ARRAY_PUSH(pool, &manifest->parameters,
-                   parameter_as_planned(plan, &plan->model.parameters.items[i]));
+        ARRAY_PUSH(pool, &manifest->parameters, parameter_as_listed(plan, i, has_frozen));
     TRY(POOL_STATUS(pool, error));
 
     char path[PATH_MAX];
@@ -205,18 +221,38 @@ Status checkpoint_begin(Save **save, const ShardedState *state, const Checkpoint
     return status == STATUS_OK ? status : conclude(save, request->folder, status, error);
 }
 
+// Users edit the other files of a description, and those are small, so they are not shared.
+static Status write_description_file(Save *save, const SnapshotFile *file, Error *error) {
+    const CheckpointRequest *request = &save->request;
+    if (strcmp(file->name, CARRIED_FILE) != 0)
+        return snapshot_restore(request->description, file, save->draft.path, error);
+    char path[PATH_MAX];
+    bool linked = false;
+    TRY(path_join(path, save->draft.path, file->name, error));
+    TRY(linked_file_link(request->carried, path, &linked, error));
+    if (linked)
+        return STATUS_OK;
+    TRY(snapshot_restore(request->description, file, save->draft.path, error));
+    return linked_file_open(request->carried, path, file->digest, error);
+}
+
 Status checkpoint_write(Save *save, const Progress *progress, Error *error) {
+    const CheckpointRequest *request = &save->request;
     int32_t rank = save->state.world->rank;
     if (rank < save->state.plan->shards)
         TRY(write_shard(save, rank, progress, error));
-    const Snapshot *description = save->request.description;
-    for (int32_t i = 0; rank == 0 && i < description->files.count; i++)
-        TRY(snapshot_restore(description, &description->files.items[i], save->draft.path, error));
-    if (rank != 0 || save->request.references.count == 0)
+    if (rank != 0)
         return STATUS_OK;
     char path[PATH_MAX];
+    TRY(path_join(path, save->draft.path, FROZEN_SHARD, error));
+    if (frozen_parameter_count(&save->state.plan->model) > 0)
+        TRY(linked_file_place(request->frozen, path, error));
+    for (int32_t i = 0; i < request->description->files.count; i++)
+        TRY(write_description_file(save, &request->description->files.items[i], error));
+    if (request->references.count == 0)
+        return STATUS_OK;
     TRY(path_join(path, save->draft.path, REFERENCES_FILE, error));
-    return references_write(&save->request.references, path, "", &save->references, error);
+    return references_write(&request->references, path, "", &save->references, error);
 }
 
 static Status end_together(Save *save, Status written, Error *error) {

@@ -9,9 +9,9 @@ typedef struct {
     ShardedState live;
     Pool pool;
     int64_t *starts; // by parameter: where its piece of the weights is, with its moments' after it
-    float *values;
+    char *values;    // in the types that are saved
+    float *chunk;    // for those on their way to 16 bits
     int64_t bytes;
-    bool has_frozen; // which never change, and so are copied once
 } StateCopy;
 
 int64_t state_copy_bytes(const Plan *plan); // of the rank that needs most

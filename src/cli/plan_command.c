@@ -36,6 +36,8 @@ static Status show(Query *query, const Options *chosen, Error *error) {
                "plan for other machines%s.\n",
                on_gpu ? "the GPU" : "this machine", text_bytes(engine->planning.memory_limit).text,
                on_gpu ? "" : ", or to let the planner offload");
+    if (*engine->planning.advice)
+        printf("%s.\n", engine->planning.advice);
     return result_flush(error);
 }
 

@@ -34,9 +34,11 @@ static void print_setting(const Engine *engine) {
     const Options chosen = engine_chosen_options(engine);
     const Options *options = &chosen;
     const Plan *plan = &engine->planning.plan;
-    printf("Model    %s: %s parameters, %s%s\n", words_escape(options->model).text,
+    printf("Model    %s: %s parameters, %s%s%s%s\n", words_escape(options->model).text,
            words_count(graph_parameter_count(&engine->model.graph, false)).text,
            type_name(plan->options.precision),
+           plan->options.state_precision == TYPE_BF16 ? " with state in bf16" : "",
+           engine->model.tuning.quantizes ? ", frozen layers in NF4" : "",
            options_start_at_random(options) ? ", random weights" : "");
     print_trained(&engine->model.graph);
     printf("Ranks    %s on ", words_count(options->ranks).text);

@@ -6,7 +6,7 @@
 #include "cli/signals.h"
 #include "cli/words.h"
 #include "engine/machine.h"
-#include "job/job.h"
+#include "job/merged.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -151,6 +151,19 @@ static Status take_steps(Job *job, Display *display, Error *error) {
     }
 }
 
+// The run's work is done and stored, so only a failure that strands other ranks is the command's.
+static Status show_merged_loss(Job *job, Display *display, Error *error) {
+    double loss = NAN;
+    Status status = job_evaluate_merged(job, &loss, error);
+    if (status != STATUS_OK)
+        display_line(display, "The merged model is complete, but was not evaluated: %s",
+                     error->message);
+    else if (!job->stop.agreed)
+        display_line(display, "Eval loss of the merged model, with the original weights: %.4f",
+                     loss);
+    return job->engine.stranded ? status : STATUS_OK;
+}
+
 static Status train(Job *job, Display *display, Error *error) {
     if (job->origin.finished) {
         display_line(display, "The run has finished already. The %s is in %s",
@@ -165,6 +178,8 @@ static Status train(Job *job, Display *display, Error *error) {
         job_rescue(job, error);
     if (status != STATUS_OK || !job_is_over(job))
         return status;
+    if (job_evaluates_merged(job))
+        TRY(show_merged_loss(job, display, error));
     int64_t peak_memory = size_max(job->peak_memory, machine_peak_memory());
     if (job->options->lora_rank > 0 && job->options->merge)
         display_line(display, "The adapter is in %s", job->folder.adapter);

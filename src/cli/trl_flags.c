@@ -292,6 +292,17 @@ static Status set_lora(Arguments *arguments, Error *error) {
     return set_lora_default(arguments, flag, "lora-dropout", "0.05", error);
 }
 
+static Status set_quantization(Arguments *arguments, Error *error) {
+    const Mention *flag = mention_of_alias(arguments, ALIAS_FOUR_BITS);
+    const Mention *type = mention_of_alias(arguments, ALIAS_FOUR_BIT_TYPE);
+    bool wanted = false;
+    TRY(mention_read_truth(flag, &wanted, error));
+    if (wanted && type && strcmp(type->value, "nf4") != 0)
+        return REFUSE_FLAG(type, error, "only nf4 is offered; give that, or leave it out");
+    return flag ? mention_set(arguments, flag, "quantize", wanted ? "nf4" : "none", error)
+                : STATUS_OK;
+}
+
 Status trl_flags_apply(Arguments *arguments, Error *error) {
     TRY(check_objective(arguments, error));
     TRY(mention_rename(arguments, ALIAS_DPO_BETA, error));
@@ -301,5 +312,6 @@ Status trl_flags_apply(Arguments *arguments, Error *error) {
     TRY(set_length(arguments, error));
     TRY(check_packing(arguments, error));
     TRY(set_lora(arguments, error));
+    TRY(set_quantization(arguments, error));
     return disable_dropout(arguments, error);
 }

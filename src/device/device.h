@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/exact_sum.h"
+#include "device/rounding.h"
 #include "graph/step.h"
 #include "graph/target.h"
 
@@ -31,7 +32,8 @@ HOST_DEVICE static inline int64_t token_count(const OpLaunch *launch) {
 }
 
 // AdamW as in PyTorch, or plain SGD where there are no moments, on gradient · Clipping.factor.
-// An element's result does not depend on its place in the launch.
+// State in bf16 is rounded stochastically. An element's result depends only on its values and its
+// noise, not on its place in the launch.
 //
 // Muon takes two launches, which both have `direction`. The first has no `master`: it adds the
 // gradient to the momentum in `first_moment`, and writes Nesterov's direction. The second has no
@@ -40,14 +42,25 @@ typedef struct {
     int64_t count;
     const StepSettings *settings;
     const Clipping *clipping;
-    const float *gradient;
-    float *master;
-    float *first_moment, *second_moment;
+    const void *gradient;
+    void *master; // fp32 if `type` is, and otherwise of `state_type`
+    void *first_moment, *second_moment;
     bool decays;
     DataType type;
+    DataType state_type; // of the gradient and the moments: fp32 or bf16
+    Noise noise[ROUNDED_GRADIENT];
     void *weights;   // a 16-bit copy of `master`, written on a skipped step too; or NULL
     void *direction; // of the type muon_type(type); or NULL
 } UpdateLaunch;
+
+// Rounds fp32 to bf16 stochastically, or widens bf16 to fp32.
+typedef struct {
+    int64_t count;
+    void *to;
+    const void *from;
+    bool rounds;
+    Noise noise;
+} ConvertLaunch;
 
 // Replaces a matrix by the result of Muon's iteration, times 0.2 · the root of its longer side. No
 // bit of the result depends on where the matrix lies.
@@ -101,10 +114,11 @@ struct Device {
 
     // Adds the squares of gradient · inverse_loss_scale to `sum`. Each block of 128 elements (the
     // last may be short) is summed in one fixed order and then added exactly.
-    void (*add_squares)(Device *device, const float *gradient, int64_t count,
+    void (*add_squares)(Device *device, const void *gradient, DataType type, int64_t count,
                         const StepSettings *settings, ExactSum *sum);
     void (*decide_clipping)(Device *device, const ExactSum *squares, const ExactSum *loss,
                             const StepSettings *settings, Clipping *clipping);
     void (*update)(Device *device, const UpdateLaunch *launch);
+    void (*convert)(Device *device, const ConvertLaunch *launch);
     void (*orthogonalise)(Device *device, const OrthogonaliseLaunch *launch);
 };

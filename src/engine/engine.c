@@ -1,10 +1,10 @@
 // An engine's life, from its options to loaded weights.
 #include "engine/engine.h"
 
+#include "engine/loading.h"
 #include "engine/ranks.h"
 #include "engine/resume.h"
 #include "engine/scoring.h"
-#include "engine/transfer.h"
 
 #include <unistd.h>
 
@@ -120,16 +120,10 @@ static Status reserve(Engine *engine, Error *error) {
     return create_runtime(engine, error);
 }
 
-static Status read_model(void *weights, int32_t parameter, Range elements, float *out,
-                         Error *error) {
-    return weights_read(weights, parameter, elements, out, error);
-}
-
 static Status load_model(Engine *engine, Error *error) {
-    WeightReader *weights = engine->model.weights;
-    TRY(transfer_in(engine, weights, error));
-    FrozenSource frozen = {weights_frozen_type(weights), read_model, weights};
-    TRY(world_agree(engine->world, frozen_keep(engine, frozen, error), error));
+    TRY(engine_load(engine, weights_source(engine->model.weights), LOAD_ALL, error));
+    if (engine->purpose == PURPOSE_TRAIN)
+        TRY(frozen_keep_from_model(engine, error));
     model_files_close_weights(&engine->model);
     return STATUS_OK;
 }
@@ -157,18 +151,27 @@ Status engine_start(Engine *engine, const SavedRun *saved, Error *error) {
     return saved ? engine_resume(engine, saved, error) : load_model(engine, error);
 }
 
-void engine_close(Engine *engine) {
-    trace_close(&engine->trace);
+void engine_stop(Engine *engine) {
     runtime_destroy(engine->runtime);
     if (engine->communicator)
         engine->communicator->destroy(engine->communicator);
     if (engine->device)
         engine->device->destroy(engine->device);
+    engine->runtime = NULL;
+    engine->communicator = NULL;
+    engine->device = NULL;
+    engine->broken = true;
+}
+
+void engine_close(Engine *engine) {
+    trace_close(&engine->trace);
+    engine_stop(engine);
     health_close(&engine->health);
     plan_free(&engine->planning.plan);
     model_files_close(&engine->model);
     saved_run_close(&engine->saved_model);
-    frozen_close(&engine->frozen);
+    linked_file_close(&engine->frozen.shard.linked);
+    linked_file_close(&engine->carried);
     snapshot_close(&engine->description);
     pool_free(&engine->pool);
 }

@@ -25,6 +25,8 @@ typedef enum {
     PURPOSE_PLAN,
 } Purpose;
 
+enum { ROOM_BESIDE_OUTPUT, ROOM_IN_ALL, ROOM_COUNT };
+
 // A verified plan, and the part of the machine that it was made for.
 typedef struct {
     Plan plan;
@@ -34,6 +36,9 @@ typedef struct {
     int64_t copy_bytes;   // of host memory, for a checkpoint that is written while training goes on
     int64_t unfit_copy_bytes;      // likewise, if such a copy was wanted and does not fit
     bool exceeds_limit;            // only for PURPOSE_PLAN, and only without --memory-limit
+    char advice[512];              // then, any options that would fit by changing the result
+    bool offloads_to_memory;       // of the host, as to tmpfs or from a GPU
+    int64_t rooms[ROOM_COUNT];     // what a rank's offload file may take
     char offload_folder[PATH_MAX]; // empty if there are no files to offload to
     char recomputed_blocks[16];    // the plan's choice, as --recompute-modules takes it
 } Planning;
@@ -67,7 +72,8 @@ struct Engine {
     // With these, saving and exporting need none of the model's files.
     Snapshot description; // on rank 0
     DataType export_type;
-    FrozenCopy frozen;
+    FrozenWeights frozen;
+    LinkedFile carried; // on rank 0: the description's carried tensors in the latest checkpoint
     StartingPoint start;
 
     uint64_t id;   // the run's, in the stamps of what it writes
@@ -80,6 +86,13 @@ struct Engine {
 
 static inline bool engine_on_gpu(const Engine *engine) {
     return engine->hardware.device == DEVICE_CUDA;
+}
+
+// The precision that the engine has with these options. Not collective.
+static inline DataType engine_precision(const Engine *engine, const Options *options) {
+    return (DataType)(options->precision != AUTO ? options->precision
+                      : engine_on_gpu(engine)    ? TYPE_BF16
+                                                 : options->state_precision);
 }
 
 // Checks the options, chooses the device, and builds the graph. `stand_in` may be NULL. To evaluate
@@ -107,6 +120,8 @@ Status engine_start(Engine *engine, const SavedRun *saved, Error *error);
 int32_t engine_chunk_tokens(const Engine *engine);
 RuntimeSetup engine_runtime_setup(const Engine *engine);
 
+// Gives the device's memory back, after which the engine cannot run or save. Not collective.
+void engine_stop(Engine *engine);
 void engine_close(Engine *engine); // not collective
 
 // For reports and records: a planned engine's options, with every choice made so far in place of
@@ -117,8 +132,7 @@ Options engine_chosen_options(const Engine *engine);
 // engine, and strands any other ranks. Not collective.
 Status engine_alone(Engine *engine, Status status, Error *error);
 
-// The weights and moments. A frozen parameter is read as it came, before any rounding.
-ShardedState engine_state(Engine *engine);
+ShardedState engine_state(Engine *engine); // the trained weights and their moments
 
 // The rows of a step or of an evaluation. The counts are the same on every rank.
 typedef struct {

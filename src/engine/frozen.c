@@ -1,30 +1,11 @@
-// Copies a rank's shard of the frozen parameters to a file without a name, and reads it back.
+// Writes the frozen shard at once if the originals could be lost, and otherwise when it is needed.
 #include "engine/frozen.h"
 
-#include "checkpoint/layout.h"
+#include "checkpoint/shard_reader.h"
 #include "engine/engine.h"
 #include "engine/machine.h"
-
-static int64_t float_bytes(int64_t count) {
-    return count * (int64_t)sizeof(float);
-}
-
-Status frozen_read(const FrozenCopy *copy, int32_t parameter, Range elements, float *out,
-                   Error *error) {
-    return file_read(&copy->file, float_bytes(copy->places[parameter] + elements.begin), out,
-                     float_bytes(range_size(elements)), error);
-}
-
-// Replicas neither save nor export.
-static Range own_piece(const Engine *engine, int32_t parameter) {
-    const Plan *plan = &engine->planning.plan;
-    if (!parameter_is_frozen(&engine->model.graph, parameter) ||
-        engine->world->rank >= plan->shards)
-        return (Range){0, 0};
-    SavedParameter planned =
-        parameter_as_planned(plan, &engine->model.graph.parameters.items[parameter]);
-    return saved_piece(&planned, engine->world->rank);
-}
+#include "engine/ranks.h"
+#include "engine/transfer.h"
 
 Status scratch_folder(const Options *options, char folder[PATH_MAX], Error *error) {
     const char *named = options->out ? options->out : options->offload_dir;
@@ -33,48 +14,141 @@ Status scratch_folder(const Options *options, char folder[PATH_MAX], Error *erro
     return folder_create(folder, error);
 }
 
-static Status copy_shard(Engine *engine, FrozenSource from, Error *error) {
-    FrozenCopy *copy = &engine->frozen;
-    int32_t count = engine->model.graph.parameters.count;
-    copy->places = POOL_NEW(&copy->pool, int64_t, count);
-    float *chunk = POOL_NEW(&copy->pool, float, TENSORS_CHUNK);
-    TRY(POOL_STATUS(&copy->pool, error));
-    int64_t total = 0;
-    for (int32_t parameter = 0; parameter < count; parameter++) {
-        Range own = own_piece(engine, parameter);
-        copy->places[parameter] = total - own.begin;
-        total += range_size(own);
-    }
-    if (total > 0) {
-        char folder[PATH_MAX];
-        TRY(scratch_folder(engine->options, folder, error));
-        TRY(file_create_scratch(&copy->file, folder, float_bytes(total), error));
-    }
-    for (int32_t parameter = 0; parameter < count; parameter++) {
-        Range own = own_piece(engine, parameter);
-        for (int64_t begin = own.begin; begin < own.end; begin += TENSORS_CHUNK) {
-            Range part = {begin, size_min(begin + TENSORS_CHUNK, own.end)};
-            TRY(from.read(from.context, parameter, part, chunk, error));
-            TRY(file_write(&copy->file, float_bytes(copy->places[parameter] + begin), chunk,
-                           float_bytes(range_size(part)), error));
-        }
-    }
-    pool_release(&copy->pool, chunk);
-    return STATUS_OK;
+typedef struct {
+    Engine *engine;
+    const char *folder; // or NULL
+    Digest expected;    // or zeros
+} Writing;
+
+static Status write_shard(void *context, WeightSource source, Error *error) {
+    const Writing *writing = context;
+    Engine *engine = writing->engine;
+    char scratch[PATH_MAX];
+    TRY(writing->folder ? folder_create(writing->folder, error)
+                        : scratch_folder(engine->options, scratch, error));
+    activity_set(engine->world->activity, "storing the frozen weights");
+    return frozen_shard_write(&engine->frozen.shard, source,
+                              writing->folder ? writing->folder : scratch, writing->expected,
+                              engine->progress, error);
 }
 
-Status frozen_keep(Engine *engine, FrozenSource source, Error *error) {
-    frozen_close(&engine->frozen);
-    engine->frozen.type = source.type;
-    DataType precision = engine->planning.plan.options.precision;
+static void begin(Engine *engine, DataType type) {
     const Graph *graph = &engine->model.graph;
-    bool freezes = graph_parameter_count(graph, true) < graph_parameter_count(graph, false);
-    bool rounds = precision != TYPE_FP32 && precision != source.type;
-    return freezes && rounds ? copy_shard(engine, source, error) : STATUS_OK;
+    DataType precision = engine->planning.plan.options.precision;
+    engine->frozen.shard.graph = graph;
+    engine->frozen.shard.type = type;
+    engine->frozen.rounded =
+        graph_quantized_count(graph) > 0 ||
+        (frozen_parameter_count(graph) > 0 && precision != TYPE_FP32 && precision != type);
 }
 
-void frozen_close(FrozenCopy *copy) {
-    file_close(&copy->file);
-    pool_free(&copy->pool);
-    copy->places = NULL;
+// Random weights can be drawn again at any time.
+Status frozen_keep_from_model(Engine *engine, Error *error) {
+    WeightReader *weights = engine->model.weights;
+    begin(engine, weights_frozen_type(weights));
+    if (!engine->frozen.rounded || options_start_at_random(engine->options))
+        return STATUS_OK;
+    return ON_RANK_0(engine->world,
+                     write_shard(&(Writing){.engine = engine}, weights_source(weights), error),
+                     error);
+}
+
+static Status keep_saved(Engine *engine, ShardReader *reader, Error *error) {
+    FrozenWeights *frozen = &engine->frozen;
+    DataType type = TYPE_FP32;
+    TRY(shard_reader_frozen_type(reader, &type, error));
+    begin(engine, type);
+    if (engine->world->rank != 0)
+        return STATUS_OK;
+    TRY(frozen_shard_adopt(&frozen->shard, reader->checkpoint, error));
+    if (!frozen->rounded || frozen->shard.linked.file.open)
+        return STATUS_OK;
+    return write_shard(&(Writing){.engine = engine}, (WeightSource){shard_reader_read, reader},
+                       error);
+}
+
+Status frozen_keep_from_checkpoint(Engine *engine, const Checkpoint *checkpoint, Error *error) {
+    ShardReader reader = shard_reader_open(checkpoint, &engine->model.graph);
+    Status status = keep_saved(engine, &reader, error);
+    shard_reader_close(&reader);
+    return world_agree(engine->world, status, error);
+}
+
+// The model as its files are now. Its graph may lack rows or classes that the run has added since.
+typedef struct {
+    const Graph *graph; // the run's
+    ModelFiles files;
+} Start;
+
+static Status read_start(void *context, int32_t index, Range elements, float *out, Error *error) {
+    const Start *start = context;
+    const Parameter *wanted = &start->graph->parameters.items[index];
+    for (int32_t i = 0; i < start->files.graph.parameters.count; i++) {
+        const Parameter *parameter = &start->files.graph.parameters.items[i];
+        if (strcmp(parameter->name, wanted->name) == 0 &&
+            parameter_elements(parameter) == parameter_elements(wanted))
+            return weights_read(start->files.weights, i, elements, out, error);
+    }
+    return FAIL(error, STATUS_BAD_INPUT, "its %s is missing or has another shape", wanted->name);
+}
+
+static Status write_from_start(Writing *writing, Start *start, Error *error) {
+    Engine *engine = writing->engine;
+    const Options *options = engine->options;
+    const World *world = engine->world;
+    WeightReader **weights = &start->files.weights;
+    WeightSource source = {read_start, start};
+    if (options_start_at_random(options)) {
+        TRY(world_agree(
+            world, weights_random(start->graph, (uint64_t)options->seed, weights, error), error));
+        source = weights_source(*weights);
+    } else {
+        TRY(model_files_open(&start->files, options, NULL, world, engine->progress, error));
+        TRY(model_files_open_weights(&start->files, false, error));
+    }
+    engine->frozen.shard.type = weights_frozen_type(*weights);
+    return ON_RANK_0(world, write_shard(writing, source, error), error);
+}
+
+static Status write_again(Writing *writing, const char *damaged, Error *error) {
+    Engine *engine = writing->engine;
+    Start start = {.graph = &engine->model.graph};
+    Status status = write_from_start(writing, &start, error);
+    model_files_close(&start.files);
+    if (status == STATUS_BAD_INPUT)
+        error_prefix(error,
+                     "%s is damaged, and cannot be made again from --model %s; restore either of "
+                     "them",
+                     damaged, engine->options->model);
+    return status;
+}
+
+Status frozen_store(Engine *engine, const char *folder, Error *error) {
+    const LinkedFile *linked = &engine->frozen.shard.linked;
+    if (frozen_parameter_count(&engine->model.graph) == 0)
+        return STATUS_OK;
+    bool intact = linked_file_is_intact(linked);
+    TRY(world_broadcast(engine->world, 0, &intact, sizeof intact, error));
+    if (intact)
+        return STATUS_OK;
+    if (linked->file.open)
+        progress_note(engine->progress,
+                      "The checkpoints' " FROZEN_SHARD " has been changed, so it is written again");
+    Writing writing = {engine, folder, linked->digest};
+    return engine->frozen.rounded ? write_again(&writing, "the checkpoints' " FROZEN_SHARD, error)
+                                  : transfer_lend(engine, write_shard, &writing, error);
+}
+
+Status frozen_mend(Engine *engine, const Checkpoint *checkpoint, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, checkpoint->folder, FROZEN_SHARD, error));
+    FrozenShard *shard = &engine->frozen.shard;
+    shard->graph = &engine->model.graph;
+    Writing writing = {engine, checkpoint->folder,
+                       manifest_frozen_shard(&checkpoint->manifest)->digest};
+    TRY(write_again(&writing, path, error));
+    TRY(ON_RANK_0(engine->world, frozen_shard_replace(shard, checkpoint, error), error));
+    progress_note(engine->progress, "%s was damaged, and has been made again from %s", path,
+                  engine->options->model);
+    return STATUS_OK;
 }

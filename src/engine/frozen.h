@@ -1,35 +1,30 @@
-// A frozen parameter has no master copy, so a 16-bit run may hold only a rounded one. Checkpoints
-// and exports need the original, and by then the model's files may have changed or gone. So each
-// rank keeps its shard of the originals. Nothing here is collective.
+// The originals of the frozen parameters, which checkpoints and exports need. They have no master
+// copy, so a run in 16 bits or in NF4 may hold only rounded ones, and by then the model's files may
+// have changed or gone. Rank 0 therefore keeps them in a file. The functions are collective.
 #pragma once
 
-#include "base/file.h"
-#include "base/floats.h"
-#include "base/size.h"
+#include "checkpoint/frozen_shard.h"
 #include "options/options.h"
 
 typedef struct Engine Engine;
 
 // Empty when zeroed.
 typedef struct {
-    DataType type; // holds the originals exactly
-    Pool pool;
-    File file;
-    // By parameter, where its element 0 would be in the file. NULL if the runtime's values are
-    // exact.
-    int64_t *places;
-} FrozenCopy;
+    FrozenShard shard; // only rank 0's has a file, and only once that is needed
+    bool rounded;      // the runtime's values are not the originals
+} FrozenWeights;
 
-typedef struct {
-    DataType type;
-    Status (*read)(void *context, int32_t parameter, Range elements, float *out, Error *error);
-    void *context;
-} FrozenSource;
+// Both follow the loading of the weights, from the model's files or from a checked checkpoint.
+Status frozen_keep_from_model(Engine *engine, Error *error);
+Status frozen_keep_from_checkpoint(Engine *engine, const Checkpoint *checkpoint, Error *error);
 
-Status frozen_keep(Engine *engine, FrozenSource source, Error *error); // replaces an earlier copy
-Status frozen_read(const FrozenCopy *copy, int32_t parameter, Range elements, float *out,
-                   Error *error);
-void frozen_close(FrozenCopy *copy);
+// Makes sure that rank 0 has the file, if there are frozen parameters. A new one is on the disk of
+// `folder`, which is created, or with NULL on that of scratch_folder.
+Status frozen_store(Engine *engine, const char *folder, Error *error);
 
-// Creates the folder for such files: --out, --offload-dir, or one in the cache.
+// For a checkpoint whose only damage is to its frozen shard: makes that again from --model.
+Status frozen_mend(Engine *engine, const Checkpoint *checkpoint, Error *error);
+
+// Creates the folder for files without names: --out, --offload-dir, or one in the cache. Not
+// collective.
 Status scratch_folder(const Options *options, char folder[PATH_MAX], Error *error);

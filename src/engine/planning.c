@@ -3,12 +3,13 @@
 #include "base/disk.h"
 #include "base/text.h"
 #include "checkpoint/state_copy.h"
-#include "engine/engine.h"
+#include "engine/advice.h"
 #include "engine/machine.h"
 #include "engine/ranks.h"
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static int64_t given_or(int64_t option, int64_t otherwise) {
     return option == AUTO ? otherwise : option;
@@ -87,8 +88,8 @@ static Status describe(const Engine *engine, int64_t length, PlanOptions *plan, 
         .ranks = (int32_t)options->ranks,
         .shard_group = (int32_t)given_or(options->shard_group, options->ranks),
         .sharding = (Sharding)options->sharding,
-        .precision =
-            (DataType)given_or(options->precision, engine_on_gpu(engine) ? TYPE_BF16 : TYPE_FP32),
+        .precision = engine_precision(engine, options),
+        .state_precision = (DataType)options->state_precision,
         .reduce_precision = (DataType)options->reduce_precision,
         .optimizer = (Optimizer)options->optimizer,
         .micro_batch = (int32_t)size_min(options->micro_batch, rank_rows),
@@ -148,13 +149,13 @@ static Status offload_within(Engine *engine, PlanOptions asked, int64_t room, Er
 
 // At most what a run's checkpoints and its model take, while one more checkpoint is written.
 static double output_bytes(const Options *options, const Graph *graph) {
-    double checkpoint = (double)graph_parameter_count(graph, true) * sizeof(float) *
+    double checkpoint = (double)graph_parameter_count(graph, true) *
+                        (double)type_size((DataType)options->state_precision) *
                         (options->optimizer == OPTIMIZER_SGD ? 1 : 3);
     return ((double)options->keep + 1 + options->keep_best) * checkpoint +
-           (double)graph_parameter_count(graph, false) * sizeof(float);
+           (double)(graph_parameter_count(graph, false) + frozen_parameter_count(graph)) *
+               sizeof(float);
 }
-
-enum { ROOM_BESIDE_OUTPUT, ROOM_IN_ALL, ROOM_COUNT };
 
 // What a rank's offload file may take: the least over all ranks, so that all make the same plan.
 static Status measure_disk(const Engine *engine, int64_t rooms[ROOM_COUNT], Error *error) {
@@ -198,6 +199,48 @@ static Status fit_host_memory(Engine *engine, PlanOptions asked, Error *error) {
                 text_bytes(needed).text, text_bytes(planning->host_memory).text);
 }
 
+// Makes the plan, once the machine has been measured. Not collective.
+static Status fit(Engine *engine, int64_t length, Error *error) {
+    Planning *planning = &engine->planning;
+    PlanOptions asked = {0};
+    TRY(describe(engine, length, &asked, error));
+    asked.offload_takes_memory = planning->offloads_to_memory && !engine_on_gpu(engine);
+    TRY(search(planning, engine, &asked, error));
+    if (*planning->offload_folder)
+        TRY(fit_disk(engine, asked, planning->rooms, error));
+    bool pins = planning->offloads_to_memory && engine_on_gpu(engine);
+    return pins && engine->purpose != PURPOSE_PLAN ? fit_host_memory(engine, asked, error)
+                                                   : STATUS_OK;
+}
+
+// The trial borrows all that the engine has, but for its plan.
+static bool would_fit(const Engine *engine, const Options *options, const Graph *graph,
+                      int64_t length) {
+    Engine *trial = malloc(sizeof *trial);
+    if (!trial)
+        return false;
+    *trial = *engine;
+    trial->options = options;
+    trial->model.graph = *graph;
+    trial->planning.plan = (Plan){0};
+    trial->planning.exceeds_limit = false;
+    bool fits = fit(trial, length, IGNORED_ERROR) == STATUS_OK && !trial->planning.exceeds_limit;
+    plan_free(&trial->planning.plan);
+    free(trial);
+    return fits;
+}
+
+static Status fit_or_advise(Engine *engine, int64_t length, Error *error) {
+    Planning *planning = &engine->planning;
+    Status status = fit(engine, length, error);
+    if (status == STATUS_BAD_INPUT || (status == STATUS_OK && planning->exceeds_limit))
+        advice_write(engine, length, would_fit, planning->advice, sizeof planning->advice);
+    if (status == STATUS_OK || !*planning->advice)
+        return status;
+    Error cause = *error;
+    return FAIL(error, status, "%.500s. %s", cause.message, planning->advice);
+}
+
 Status engine_plan(Engine *engine, int64_t length, Error *error) {
     const World *world = engine->world;
     Planning *planning = &engine->planning;
@@ -206,26 +249,13 @@ Status engine_plan(Engine *engine, int64_t length, Error *error) {
     plan_free(&planning->plan);
     *planning = (Planning){0};
     TRY(divide_machine(engine, error));
-    PlanOptions asked = {0};
-    Status status = name_offload_folder(engine, planning->offload_folder, error);
-    if (status == STATUS_OK)
-        status = describe(engine, length, &asked, error);
-    TRY(world_agree(world, status, error));
-
+    TRY(world_agree(world, name_offload_folder(engine, planning->offload_folder, error), error));
     int64_t in_memory = (engine_on_gpu(engine) && !engine->options->offload_dir) ||
                         disk_holding(planning->offload_folder).in_memory;
     TRY(world_combine(world, COMBINE_MAX, &in_memory, 1, error));
-    asked.offload_takes_memory = in_memory && !engine_on_gpu(engine);
-    int64_t rooms[ROOM_COUNT];
-    TRY(measure_disk(engine, rooms, error));
-
-    status = search(planning, engine, &asked, error);
-    if (status == STATUS_OK && *planning->offload_folder)
-        status = fit_disk(engine, asked, rooms, error);
-    if (status == STATUS_OK && in_memory && engine_on_gpu(engine) &&
-        engine->purpose != PURPOSE_PLAN)
-        status = fit_host_memory(engine, asked, error);
-    TRY(world_agree(world, status, error));
+    planning->offloads_to_memory = in_memory;
+    TRY(measure_disk(engine, planning->rooms, error));
+    TRY(world_agree(world, fit_or_advise(engine, length, error), error));
     snprintf(planning->recomputed_blocks, sizeof planning->recomputed_blocks, "%d",
              planning->plan.options.recompute_blocks);
     return ranks_compare(world, plan_hash(&planning->plan), "plans", error);

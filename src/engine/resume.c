@@ -2,6 +2,7 @@
 #include "engine/resume.h"
 
 #include "checkpoint/shard_reader.h"
+#include "engine/loading.h"
 
 Status saved_run_open(SavedRun *saved, const World *world, const char *folder, Error *error) {
     saved_run_close(saved);
@@ -15,12 +16,10 @@ void saved_run_close(SavedRun *saved) {
     options_free(&saved->record.options);
 }
 
-static Status keep_frozen(Engine *engine, const Checkpoint *checkpoint, Error *error) {
+static Status load_frozen(Engine *engine, const Checkpoint *checkpoint, Error *error) {
     ShardReader reader = shard_reader_open(checkpoint, &engine->model.graph);
-    FrozenSource source = {.read = shard_reader_read, .context = &reader};
-    Status status = shard_reader_frozen_type(&reader, &source.type, error);
-    if (status == STATUS_OK)
-        status = frozen_keep(engine, source, error);
+    Status status =
+        engine_load(engine, (WeightSource){shard_reader_read, &reader}, LOAD_FROZEN, error);
     shard_reader_close(&reader);
     return status;
 }
@@ -29,6 +28,7 @@ Status engine_resume(Engine *engine, const SavedRun *saved, Error *error) {
     const Checkpoint *checkpoint = &saved->checkpoint;
     ShardedState state = engine_state(engine);
     TRY(checkpoint_load(checkpoint, &state, engine->progress, error));
+    TRY(load_frozen(engine, checkpoint, error));
     TRY(world_agree(engine->world, runtime_spread_weights(engine->runtime, error), error));
 
     Counters counters = checkpoint->manifest.counters;
@@ -38,5 +38,5 @@ Status engine_resume(Engine *engine, const SavedRun *saved, Error *error) {
     health_restart(&engine->health, counters.diverged);
     if (engine->purpose != PURPOSE_TRAIN)
         return STATUS_OK;
-    return world_agree(engine->world, keep_frozen(engine, checkpoint, error), error);
+    return frozen_keep_from_checkpoint(engine, checkpoint, error);
 }

@@ -44,12 +44,22 @@ Author engine_author(const Engine *engine) {
 Status engine_begin_save(Engine *engine, ShardedState state, const char *folder, bool replaces,
                          const RunRecord *record, Save **save, Error *error) {
     const World *world = engine->world;
+    char trimmed[PATH_MAX], parent[PATH_MAX];
+    TRY(path_trim(trimmed, folder, error));
+    path_parent(parent, trimmed);
+    Status status = frozen_store(engine, parent, error);
+    if (status != STATUS_OK) {
+        error_prefix(error, "cannot save %s", folder);
+        return status;
+    }
     CheckpointRequest request = {
         .folder = folder,
         .replaces = replaces,
         .author = engine_author(engine),
         .counters = engine->counters,
         .description = &engine->description,
+        .frozen = &engine->frozen.shard.linked,
+        .carried = &engine->carried,
         .export_type = engine->export_type,
         .run = world->rank == 0 ? run_record_to_json(record) : NULL,
         .version = run_record_version(record),
@@ -57,7 +67,7 @@ Status engine_begin_save(Engine *engine, ShardedState state, const char *folder,
         .progress = engine->progress,
     };
     bool described = request.run || world->rank != 0;
-    Status status = world_agree(world, described ? STATUS_OK : FAIL_NO_MEMORY(error), error);
+    status = world_agree(world, described ? STATUS_OK : FAIL_NO_MEMORY(error), error);
     if (status == STATUS_OK)
         status = checkpoint_begin(save, &state, &request, error);
     json_decref(request.run);
@@ -71,12 +81,17 @@ Status engine_save(Engine *engine, const char *folder, bool replaces, const RunR
     return checkpoint_end(&save, checkpoint_write(save, engine->progress, error), error);
 }
 
+static Status export_from(void *context, WeightSource source, Error *error) {
+    Export *request = context;
+    request->read = source.read;
+    request->context = source.context;
+    return export_model(request, error);
+}
+
 static Status export_checkpoint(const Checkpoint *checkpoint, Export request, Error *error) {
     TRY(checkpoint_match(checkpoint, request.graph, error));
     ShardReader reader = shard_reader_open(checkpoint, request.graph);
-    request.read = shard_reader_read;
-    request.context = &reader;
-    Status status = export_model(&request, error);
+    Status status = export_from(&request, (WeightSource){shard_reader_read, &reader}, error);
     shard_reader_close(&reader);
     return status;
 }
@@ -100,5 +115,7 @@ Status engine_export(Engine *engine, const Checkpoint *checkpoint, ExportPlaces 
     };
     if (checkpoint)
         return ON_RANK_0(engine->world, export_checkpoint(checkpoint, request, error), error);
-    return transfer_out(engine, request, error);
+    if (engine->frozen.rounded && (places.model || model->graph.adapter_has_tables))
+        TRY(frozen_store(engine, NULL, error));
+    return transfer_lend(engine, export_from, &request, error);
 }

@@ -11,6 +11,8 @@ StepSettings step_settings(const Options *options, const Counters *counters, int
     return (StepSettings){
         .dropout_key =
             random_key((uint64_t)options->seed, RANDOM_DROPOUT, (uint64_t)counters->steps + 1),
+        .rounding_key =
+            random_key((uint64_t)options->seed, RANDOM_ROUNDING, (uint64_t)counters->steps + 1),
         .gradient_scale = (float)(counters->scaler.scale / (double)terms),
         .inverse_loss_scale = (float)(1 / counters->scaler.scale),
         .clip = (float)options->clip,

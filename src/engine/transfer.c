@@ -1,6 +1,8 @@
-// Loading and export. To export, rank 0 asks each chunk of the rank that owns it; the others answer
-// until they are told to stop, so that a failure to write leaves none of them waiting.
+// Rank 0 asks each chunk of the rank that owns it; the others answer until they are told to stop,
+// so that a failure to write leaves none of them waiting.
 #include "engine/transfer.h"
+
+#include "engine/ranks.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -8,8 +10,6 @@
 static Status read_state(void *context, StateKind kind, int32_t index, Range elements, float *out,
                          Error *error) {
     const Engine *engine = context;
-    if (engine->frozen.places && parameter_is_frozen(&engine->model.graph, index))
-        return frozen_read(&engine->frozen, index, elements, out, error);
     const Parameter *parameter = &engine->model.graph.parameters.items[index];
     return runtime_read_state(engine->runtime, kind, parameter->parameter_group,
                               range_shift(elements, parameter->offset), out, error);
@@ -24,39 +24,11 @@ static Status write_state(void *context, StateKind kind, int32_t index, Range el
 }
 
 ShardedState engine_state(Engine *engine) {
-    return (ShardedState){engine->world,       &engine->planning.plan,
-                          engine->frozen.type, read_state,
-                          write_state,         engine};
-}
-
-static Status load_parameter(Engine *engine, const WeightReader *weights, int32_t index,
-                             float *chunk, Error *error) {
-    const Parameter *parameter = &engine->model.graph.parameters.items[index];
-    int32_t group = parameter->parameter_group;
-    Range whole = {parameter->offset, parameter->offset + parameter_elements(parameter)};
-    Range held = range_intersect(whole, runtime_held_range(engine->runtime, group));
-    for (int64_t begin = held.begin; begin < held.end; begin += EXPORT_CHUNK) {
-        Range part = {begin, size_min(begin + EXPORT_CHUNK, held.end)};
-        TRY(weights_read(weights, index, range_shift(part, -parameter->offset), chunk, error));
-        TRY(runtime_write_state(engine->runtime, STATE_MASTER, group, part, chunk, error));
-    }
-    return STATUS_OK;
-}
-
-Status transfer_in(Engine *engine, const WeightReader *weights, Error *error) {
-    int32_t count = engine->model.graph.parameters.count;
-    float *chunk = malloc(EXPORT_CHUNK * sizeof *chunk);
-    Status status = chunk ? STATUS_OK : FAIL_NO_MEMORY(error);
-    for (int32_t index = 0; index < count && status == STATUS_OK; index++) {
-        status = load_parameter(engine, weights, index, chunk, error);
-        progress_advance(engine->progress, "Loading weights", PROGRESS_ITEMS, index + 1, count);
-    }
-    free(chunk);
-    return world_agree(engine->world, status, error);
+    return (ShardedState){engine->world, &engine->planning.plan, read_state, write_state, engine};
 }
 
 typedef struct {
-    int64_t parameter; // NONE: the export is over
+    int64_t parameter; // NONE: there are no more
     Range elements;
 } Request;
 
@@ -110,8 +82,14 @@ static Range shard_of_parameter(Engine *engine, const Parameter *parameter, int3
                            (Range){0, parameter_elements(parameter)});
 }
 
+static bool is_in_file(const Engine *engine, int32_t index) {
+    return engine->frozen.rounded && parameter_is_frozen(&engine->model.graph, index);
+}
+
 static Status collect(void *context, int32_t index, Range elements, float *out, Error *error) {
     Engine *engine = context;
+    if (is_in_file(engine, index))
+        return frozen_shard_read(&engine->frozen.shard, index, elements, out, error);
     const Parameter *parameter = &engine->model.graph.parameters.items[index];
     for (int32_t shard = 0; shard < engine->planning.plan.shards; shard++) {
         Request request = {index,
@@ -128,21 +106,19 @@ static Status collect(void *context, int32_t index, Range elements, float *out, 
     return STATUS_OK;
 }
 
-static Status write_and_dismiss(Engine *engine, Export *request, Error *error) {
-    request->read = collect;
-    request->context = engine;
-    Status status = export_model(request, error);
+static Status use_and_dismiss(Engine *engine, UseWeights *use, void *context, Error *error) {
+    Status status = use(context, (WeightSource){collect, engine}, error);
     Request stop = {.parameter = NONE};
     for (int32_t owner = 1; owner < engine->planning.plan.shards; owner++)
         TRY(world_send(engine->world, owner, &stop, sizeof stop, error));
     return status;
 }
 
-Status transfer_out(Engine *engine, Export request, Error *error) {
+Status transfer_lend(Engine *engine, UseWeights *use, void *context, Error *error) {
     const World *world = engine->world;
     Status status = STATUS_OK;
     if (world->rank == 0) {
-        status = write_and_dismiss(engine, &request, error);
+        status = use_and_dismiss(engine, use, context, error);
     } else if (world->rank < engine->planning.plan.shards) {
         float *chunk = malloc(EXPORT_CHUNK * sizeof *chunk);
         status = serve(engine, chunk, error);
@@ -154,6 +130,12 @@ Status transfer_out(Engine *engine, Export request, Error *error) {
 Status transfer_to_all(Engine *engine, StateKind kind, int32_t index, float *values, Error *error) {
     const World *world = engine->world;
     const Parameter *parameter = &engine->model.graph.parameters.items[index];
+    if (is_in_file(engine, index)) {
+        Range all = {0, parameter_elements(parameter)};
+        TRY(frozen_store(engine, NULL, error));
+        TRY(ON_RANK_0(world, collect(engine, index, all, values, error), error));
+        return world_broadcast(world, 0, values, float_bytes(all), error);
+    }
     for (int32_t shard = 0; shard < engine->planning.plan.shards; shard++) {
         Range part = shard_of_parameter(engine, parameter, shard);
         if (range_size(part) == 0)

@@ -15,7 +15,7 @@ typedef struct {
     XXH3_state_t checksum;
     const TensorStream *stream;
     Pool pool;
-    File file;
+    File *file;
     float *values;          // a chunk
     uint16_t *rounded;      // the same in a 16-bit type
     int64_t written, total; // of the whole stream's bytes
@@ -74,7 +74,7 @@ static json_t *make_header(const TensorStream *stream, int32_t first, int32_t en
 
 static Status append(Writer *writer, const void *data, int64_t bytes, Error *error) {
     XXH3_64bits_update(&writer->checksum, data, (size_t)bytes);
-    return file_append(&writer->file, data, bytes, error);
+    return file_append(writer->file, data, bytes, error);
 }
 
 static Status write_header(Writer *writer, int32_t first, int32_t end, Error *error) {
@@ -121,7 +121,7 @@ static Status append_values(Writer *writer, const void *values, int64_t bytes, E
     const TensorStream *stream = writer->stream;
     TRY(append(writer, values, bytes, error));
     if (stream->uncached)
-        TRY(file_drop_behind(&writer->file, &writer->dropped, error));
+        TRY(file_drop_behind(writer->file, &writer->dropped, error));
     writer->written += bytes;
     progress_advance(stream->progress, stream->task, PROGRESS_BYTES, writer->written,
                      writer->total);
@@ -160,11 +160,10 @@ static Status write_tensor(Writer *writer, int32_t tensor, Error *error) {
     return STATUS_OK;
 }
 
-static Status write_file(const TensorStream *stream, const char *path, int32_t first, int32_t end,
-                         Digest *digest, Error *error) {
-    Writer writer = {.stream = stream, .written = bytes_before(stream, first)};
+static Status write_tensors(const TensorStream *stream, File *file, int32_t first, int32_t end,
+                            Digest *digest, Error *error) {
+    Writer writer = {.stream = stream, .file = file, .written = bytes_before(stream, first)};
     writer.total = bytes_before(stream, stream->count);
-    TRY(file_create(&writer.file, path, error));
     XXH3_64bits_reset(&writer.checksum);
     writer.values = POOL_NEW(&writer.pool, float, TENSORS_CHUNK);
     writer.rounded = POOL_NEW(&writer.pool, uint16_t, TENSORS_CHUNK);
@@ -173,8 +172,19 @@ static Status write_file(const TensorStream *stream, const char *path, int32_t f
     for (int32_t tensor = first; tensor < end && status == STATUS_OK; tensor++)
         status = write_tensor(&writer, tensor, error);
     pool_free(&writer.pool);
-    *digest = (Digest){writer.file.size, XXH3_64bits_digest(&writer.checksum)};
-    return file_finish(&writer.file, status, error);
+    *digest = (Digest){file->size, XXH3_64bits_digest(&writer.checksum)};
+    return status;
+}
+
+static Status write_file(const TensorStream *stream, const char *path, int32_t first, int32_t end,
+                         Digest *digest, Error *error) {
+    File file;
+    TRY(file_create(&file, path, error));
+    return file_finish(&file, write_tensors(stream, &file, first, end, digest, error), error);
+}
+
+Status tensors_write_into(const TensorStream *stream, File *file, Digest *digest, Error *error) {
+    return write_tensors(stream, file, 0, stream->count, digest, error);
 }
 
 Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,

@@ -33,6 +33,9 @@ typedef struct {
 Status tensors_write_file(const TensorStream *stream, const char *path, Digest *digest,
                           Error *error);
 
+// Does the same in an open and empty file, which it leaves open.
+Status tensors_write_into(const TensorStream *stream, File *file, Digest *digest, Error *error);
+
 // Writes model.safetensors, or numbered files and their index if the tensors exceed `file_limit`
 // bytes. A tensor is never split. `checksums` gets each file's json_hash, under its name.
 Status tensors_write_folder(const TensorStream *stream, const char *folder, int64_t file_limit,

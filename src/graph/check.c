@@ -10,7 +10,8 @@ typedef struct {
 } ShapeText;
 
 static ShapeText shape_text(TensorShape shape) {
-    static const char *const types[] = {"the run's precision", "fp32", "int32", "exact sums"};
+    static const char *const types[] = {"the run's precision", "fp32", "int32", "exact sums",
+                                        "blocks of NF4"};
     ShapeText words;
     snprintf(words.text, sizeof words.text, "%" PRId64 " elements %s in %s", shape.elements,
              shape.per_token ? "a token" : "in all", types[shape.type]);

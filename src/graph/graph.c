@@ -61,7 +61,8 @@ static uint64_t hash_rare_attributes(const OpAttributes *a, uint64_t hash) {
     const Rope *rope = &a->rope;
     const double values[] = {
         a->adds_one,       a->cap,          rope->kind,         rope->unrotated,
-        rope->still_pairs, rope->amplitude, rope->query_growth, rope->interleaved};
+        rope->still_pairs, rope->amplitude, rope->query_growth, rope->interleaved,
+        op_is_quantized(a)};
     for (size_t i = 0; i < sizeof values / sizeof *values; i++)
         if (values[i] != 0)
             hash = XXH3_64bits_withSeed(&values[i], sizeof *values, hash + i);
@@ -77,7 +78,7 @@ static uint64_t hash_rare_attributes(const OpAttributes *a, uint64_t hash) {
 // `total_width` and `sequences`.
 static uint64_t hash_op(const Op *op, uint64_t hash) {
     const OpAttributes *a = &op->attributes;
-    _Static_assert(sizeof *a == 192, "list the new attribute in hash_rare_attributes");
+    _Static_assert(sizeof *a == 200, "list the new attribute in hash_rare_attributes");
     // Stored hashes have 0 for a gate of SiLU.
     unsigned activation = op->kind == OP_GLU ? ACTIVATION_SILU - a->activation : a->activation;
     // clang-format off

@@ -73,6 +73,8 @@ typedef struct {
     int64_t elements;
     int64_t columns; // of its matrices, which weight decay applies to; 0 for biases and norms
     bool frozen;
+    bool quantized;  // its tensor has each parameter's blocks of NF4 in turn
+    bool transposed; // those are blocks of the parameter's transpose
 } ParameterGroup;
 
 typedef enum {
@@ -118,6 +120,11 @@ void graph_free(Graph *graph);
 
 int64_t graph_parameter_count(const Graph *graph, bool trainable_only);
 int32_t graph_block_count(const Graph *graph);
+
+// Puts the frozen weights of the blocks' linear layers into NF4, but for adapters. One that is
+// [in, out] is transposed first, as transformers does for bitsandbytes.
+Status graph_quantize(Graph *graph, Error *error);
+int64_t graph_quantized_count(const Graph *graph); // of the parameters in NF4
 
 // Gives the block that holds a parameter group of matrices. It is NONE for vectors and outside
 // blocks.

@@ -38,6 +38,12 @@ static const char *fault_of_columns(const OpAttributes *attributes) {
 }
 
 static const char *fault_of_linear(const OpAttributes *attributes) {
+    int64_t quantized_rows = 0;
+    for (int32_t i = 0; i < NF4_MOST_PARTS; i++)
+        quantized_rows += attributes->nf4_rows[i];
+    if (op_is_quantized(attributes) &&
+        (attributes->inputs_first || quantized_rows != attributes->out_width))
+        return "its `nf4_rows` must add up to the `out_width` rows of its weight";
     bool inside =
         !attributes->total_width || columns_lie_within(attributes, attributes->total_width);
     return inside ? NULL : "its `out_width` columns from `column` on must lie within `total_width`";
@@ -266,7 +272,16 @@ const OpDescription *op_describe(OpKind kind) {
     return &descriptions[kind];
 }
 
+static TensorShape quantized_shape(const OpAttributes *attributes) {
+    TensorShape shape = {0, ELEMENT_NF4, false};
+    for (int32_t i = 0; i < NF4_MOST_PARTS; i++)
+        shape.elements += nf4_block_count(attributes->nf4_rows[i] * attributes->width);
+    return shape;
+}
+
 TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attributes) {
+    if (rule->form == OPERAND_PARAMETER && rule->size == DIM_MATRIX && op_is_quantized(attributes))
+        return quantized_shape(attributes);
     int64_t width = attributes->width, head = attributes->head_size;
     bool separate = attributes->separate_qkv;
     const int64_t sizes[] = {

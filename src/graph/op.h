@@ -96,6 +96,8 @@ typedef struct {
     bool interleaved;   // a pair is two neighbours, and not half of the rotated elements apart
 } Rope;
 
+enum { NF4_MOST_PARTS = 3 }; // q, k and v
+
 // A backward op has the attributes of its forward op.
 typedef struct {
     int64_t width, out_width;
@@ -125,6 +127,9 @@ typedef struct {
     int32_t chosen_count;
     int32_t first_token; // embedding: that of the table's first row. It passes over other tokens.
     int32_t sequences;   // in every op of a plan that generates, the most at once; otherwise 0
+    // linear: zeros, or the weight is [out, in] in NF4. These are then the rows of each parameter
+    // in it, whose blocks begin anew.
+    int32_t nf4_rows[NF4_MOST_PARTS];
 } OpAttributes;
 
 enum { LAST_DROPOUT_SITE = 0xffff };
@@ -135,7 +140,7 @@ typedef enum {
     OPERAND_FP32,       // per token
     OPERAND_EITHER,     // per token, in fp32 if the attribute `fp32` is set
     OPERAND_SAVED,      // per token, in fp32, and has no gradient: only the backward op reads it
-    OPERAND_PARAMETER,  // fixed, in the run's precision
+    OPERAND_PARAMETER,  // fixed, in the run's precision, unless it is a matrix in NF4
     OPERAND_GRADIENT,   // a parameter's: fixed, in fp32, and may be added to
     OPERAND_FIXED_FP32,
     OPERAND_SUM,
@@ -245,6 +250,10 @@ HOST_DEVICE static inline float op_weight_offset(const OpAttributes *attributes,
 
 HOST_DEVICE static inline int32_t op_rope_pairs(const OpAttributes *attributes) {
     return (attributes->head_size - attributes->rope.unrotated) / 2;
+}
+
+static inline bool op_is_quantized(const OpAttributes *attributes) {
+    return attributes->nf4_rows[0] > 0;
 }
 
 // The width of a linear op's output, and of its backward ops' dy.

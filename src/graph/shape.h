@@ -3,6 +3,7 @@
 
 #include "base/exact_sum.h"
 #include "base/floats.h"
+#include "base/nf4.h"
 
 #include <stdbool.h>
 
@@ -11,6 +12,7 @@ typedef enum {
     ELEMENT_FP32,
     ELEMENT_INT32,
     ELEMENT_SUM, // an ExactSum, to which every micro-batch and every rank adds
+    ELEMENT_NF4, // an Nf4Block
 } ElementType;
 
 typedef struct {
@@ -22,6 +24,7 @@ typedef struct {
 static inline int64_t tensor_bytes(TensorShape shape, DataType precision, int64_t tokens) {
     int64_t size = shape.type == ELEMENT_RUN   ? type_size(precision)
                    : shape.type == ELEMENT_SUM ? (int64_t)sizeof(ExactSum)
+                   : shape.type == ELEMENT_NF4 ? (int64_t)sizeof(Nf4Block)
                                                : 4;
     return (shape.per_token ? tokens : 1) * shape.elements * size;
 }

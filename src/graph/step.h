@@ -27,6 +27,7 @@ typedef struct {
 // The host sets these before each step.
 typedef struct {
     uint64_t dropout_key;     // random_key(seed, RANDOM_DROPOUT, step)
+    uint64_t rounding_key;    // likewise, of RANDOM_ROUNDING
     float gradient_scale;     // loss scale / what the step's loss is divided by
     float inverse_loss_scale; // 1 without loss scaling
     float clip;               // greatest gradient norm; 0 for none

@@ -3,16 +3,19 @@
 
 #include "base/disk.h"
 #include "base/text.h"
+#include "model/carried.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <sys/stat.h>
 
+// It leaves out the files that checkpoints share.
 static int64_t folder_bytes(const char *path) {
     int64_t bytes = 0;
     struct stat facts;
     for (FolderWalk walk = {.folder = path}; folder_next(&walk);)
-        if (stat(walk.path, &facts) == 0 && S_ISREG(facts.st_mode))
+        if (stat(walk.path, &facts) == 0 && S_ISREG(facts.st_mode) &&
+            strcmp(walk.name, FROZEN_SHARD) != 0 && strcmp(walk.name, CARRIED_FILE) != 0)
             bytes += facts.st_size;
     return bytes;
 }
@@ -85,16 +88,35 @@ static Status check_free(const char *folder, double bytes, int64_t checkpoints, 
                 checkpoints == 1 ? "" : "s", text_bytes(each).text);
 }
 
+static int64_t carried_bytes(const Snapshot *description) {
+    for (int32_t i = 0; i < description->files.count; i++)
+        if (strcmp(description->files.items[i].name, CARRIED_FILE) == 0)
+            return description->files.items[i].digest.bytes;
+    return 0;
+}
+
+// The frozen shard takes no more if it is on that disk already.
+static int64_t frozen_bytes(const Engine *engine, const char *folder) {
+    const FrozenShard *shard = &engine->frozen.shard;
+    struct stat facts;
+    bool is_there = shard->linked.file.open && fstat(shard->linked.file.descriptor, &facts) == 0 &&
+                    facts.st_dev == disk_holding(folder).device;
+    return is_there ? 0 : frozen_parameter_count(shard->graph) * type_size(shard->type);
+}
+
 Status disk_space_check(Job *job, const RunStart *start, Error *error) {
     const RunFolder *folder = &job->folder;
     TRY(checkpoint_sweep(folder->checkpoints, job->progress, error));
     Pool pool = {0};
     ShardedState held = engine_state(&job->engine);
-    int64_t described = job->engine.description.store.size; // which may hold a vision tower
-    Need need = {.each = checkpoint_size(&held) + described};
+    int64_t described = job->engine.description.store.size;
+    int64_t carried = carried_bytes(&job->engine.description);
+    Need need = {.each = checkpoint_size(&held) + described - carried};
     Status status = measure_need(job, start, &pool, &need, error);
     pool_free(&pool);
     TRY(status);
+    if (need.count > 0 || (job->engine.frozen.rounded && job->options->merge))
+        need.bytes += (double)(frozen_bytes(&job->engine, folder->checkpoints) + carried);
     double model = (double)graph_parameter_count(&job->engine.model.graph, false) *
                    (double)type_size(job->engine.export_type) * job->options->merge;
     model += (double)described;

@@ -84,6 +84,8 @@ static Status start_engine(Job *job, Error *error) {
     SavedRun *saved = job_is_resumed(job) ? &job->origin.saved : NULL;
     engine->start.replaced |=
         job->options->merge && path_lies_within(job->options->model, job->folder.model);
+    if (saved && saved->checkpoint.lacks_only_frozen)
+        TRY(frozen_mend(engine, &saved->checkpoint, error));
     TRY(engine_start(engine, saved, error));
     Options chosen = job_chosen_options(job);
     uint64_t data = mixture_facts(&job->datasets.data).fingerprint;
@@ -127,6 +129,9 @@ static Status check_outputs(Job *job, Error *error) {
     job->healthy_step = health_is_good(&job->engine) ? job->saved_step : NONE;
     job->saved_updates = job->engine.counters.updates;
     TRY(ON_RANK_0(world, disk_space_check(job, start, error), error));
+    // The first save may be that of a stop, with seconds to spare.
+    if (job->options->save_every != 0)
+        TRY(frozen_store(&job->engine, NULL, error));
     return trace_open(&job->engine, error);
 }
 

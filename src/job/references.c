@@ -4,9 +4,9 @@
 
 #include "base/text.h"
 #include "checkpoint/references.h"
+#include "engine/loading.h"
 #include "engine/ranks.h"
 #include "engine/resume.h"
-#include "engine/transfer.h"
 #include "options/resumed.h"
 
 #include <inttypes.h>
@@ -176,7 +176,7 @@ static Status load_start(Job *job, ModelFiles *start, Error *error) {
     TRY(model_files_open(start, job->options, NULL, job->world, job->progress, error));
     TRY(model_files_open_weights(start, false, error));
     TRY(world_agree(job->world, check_start(job, start, error), error));
-    return transfer_in(&job->engine, start->weights, error);
+    return engine_load(&job->engine, weights_source(start->weights), LOAD_ALL, error);
 }
 
 static Status compute_after_training(Job *job, int64_t wanted, Error *error) {

@@ -9,11 +9,14 @@
 
 #include <inttypes.h>
 
-static Status open_valid(Job *job, const char *folder, Error *error) {
+// If it `may_mend`, a damaged frozen shard is left to frozen_mend.
+static Status open_valid(Job *job, const char *folder, bool may_mend, Error *error) {
     SavedRun *saved = &job->origin.saved;
     activity_set(job->world->activity, "checking a checkpoint");
     TRY(saved_run_open(saved, job->world, folder, error));
-    TRY(checkpoint_check(&saved->checkpoint, job->world, job->progress, error));
+    Status status = checkpoint_check(&saved->checkpoint, job->world, job->progress, error);
+    if (!may_mend || !saved->checkpoint.lacks_only_frozen)
+        TRY(status);
     if (!saved->record.has_data)
         return FAIL(error, STATUS_BAD_INPUT,
                     "%s was saved through the library, so it has no schedule or place in the data "
@@ -22,8 +25,10 @@ static Status open_valid(Job *job, const char *folder, Error *error) {
     return path_copy(job->origin.folder, folder, error);
 }
 
+// Checkpoints share their frozen shard, so damage to it may leave no earlier one to go back to.
 static Status open_newest(Job *job, Error *error) {
     Error first_damage = {""};
+    char mendable[PATH_MAX] = "";
     for (int64_t step = INT64_MAX;;) {
         TRY(ON_RANK_0(job->world, run_folder_newest(&job->folder, step, &step, error), error));
         TRY(world_broadcast(job->world, 0, &step, sizeof step, error));
@@ -31,13 +36,17 @@ static Status open_newest(Job *job, Error *error) {
             break;
         char folder[PATH_MAX];
         TRY(run_folder_checkpoint(&job->folder, step, folder, error));
-        Status status = open_valid(job, folder, error);
+        Status status = open_valid(job, folder, false, error);
         if (status == STATUS_OK || job->origin.saved.checkpoint.fault != FAULT_DAMAGED)
             return status;
         progress_note(job->progress, "Passing over a damaged checkpoint: %s", error->message);
         if (!*first_damage.message)
             first_damage = *error;
+        if (!*mendable && job->origin.saved.checkpoint.lacks_only_frozen)
+            TRY(path_copy(mendable, folder, error));
     }
+    if (*mendable)
+        return open_valid(job, mendable, true, error);
     if (*first_damage.message)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--resume auto: no checkpoint in %s is valid; restore one, or give --overwrite "
@@ -94,7 +103,7 @@ static Status find_named(Job *job, const char *folder, Error *error) {
                       "run/checkpoints/step-100, or auto for the newest in --out",
                       folder);
     TRY(world_agree(job->world, status, error));
-    return open_valid(job, folder, error);
+    return open_valid(job, folder, true, error);
 }
 
 // Only a run that turns out to begin needs the folder of its --adapter.

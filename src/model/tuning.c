@@ -106,6 +106,19 @@ static Status check_targets(const Tuning *tuning, const Graph *graph, Error *err
     return STATUS_OK;
 }
 
+static Status quantize(const Tuning *tuning, Graph *graph, Error *error) {
+    bool trains = tuning->rank > 0 || tuning->freeze_count > 0;
+    for (int32_t i = 0; !trains && i < graph->parameter_groups.count; i++)
+        graph->parameter_groups.items[i].frozen = true;
+    TRY(graph_quantize(graph, error));
+    if (graph_quantized_count(graph) > 0)
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "--quantize nf4 is for the frozen linear layers in blocks, and --freeze matches "
+                "none; give --lora-rank, or freeze weights such as '%s'",
+                example_weight(graph));
+}
+
 Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error) {
     for (int32_t i = 0; i < tuning->freeze_count; i++)
         TRY(check_glob(tuning->freeze[i], graph, error));
@@ -123,5 +136,5 @@ Status tuning_apply(const Tuning *tuning, Graph *graph, Error *error) {
     if (graph_parameter_count(graph, true) == 0)
         return FAIL(error, STATUS_BAD_INPUT,
                     "--freeze matches every parameter, so there is nothing to train");
-    return STATUS_OK;
+    return tuning->quantizes ? quantize(tuning, graph, error) : STATUS_OK;
 }

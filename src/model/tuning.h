@@ -16,6 +16,9 @@ typedef struct Tuning {
     double alpha, dropout;
     const char *targets; // ends of modules' names with commas between, or ALL_LINEAR
     TokenRows rows;      // only with adapters
+    // The blocks' frozen matrices are NF4. If nothing else freezes any, the model is only for
+    // reading, and all are frozen.
+    bool quantizes;
     Objective objective;
     int32_t classes; // the outputs of a head that scores; 1 for a reward
     double beta;     // DPO's

@@ -383,6 +383,15 @@ Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Er
     return STATUS_OK;
 }
 
+static Status read_as_source(void *reader, int32_t parameter, Range elements, float *out,
+                             Error *error) {
+    return weights_read(reader, parameter, elements, out, error);
+}
+
+WeightSource weights_source(WeightReader *reader) {
+    return (WeightSource){read_as_source, reader};
+}
+
 DataType weights_type(const WeightReader *reader) {
     int64_t elements[TYPE_FP16 + 1] = {0};
     DataType commonest = TYPE_FP32;

@@ -26,6 +26,14 @@ Status weights_random(const Graph *graph, uint64_t seed, WeightReader **reader, 
 Status weights_read(const WeightReader *reader, int32_t parameter, Range elements, float *out,
                     Error *error);
 
+// Anything that gives parameters' values as weights_read does.
+typedef struct {
+    Status (*read)(void *context, int32_t parameter, Range elements, float *out, Error *error);
+    void *context;
+} WeightSource;
+
+WeightSource weights_source(WeightReader *reader);
+
 // Hashes a few thousand elements of each of the tensors in the model's files: enough to tell it
 // from another of its shape, or from a fine-tune, without reading it all.
 Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Error *error);

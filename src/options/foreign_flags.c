@@ -59,7 +59,7 @@ static const ForeignFlag flags[] = {
     {"lora_task_type", "causal_lm|seq_cls", NOT_BUILT, 0},
     {"model_revision", "main", "give --model owner/name@revision", 0},
     {"torch_dtype|dtype", "float32|auto",
-     "give --precision bf16 or fp16; master weights stay fp32", 0},
+     "give --precision bf16 or fp16, and for master weights --state-precision", 0},
 
     // These ask for something that has another form here.
     {"datasets|dataset|dataset_dir|dataset_path|data_@(path|dir|file?(s))|train?(ing)_data?(set)|"
@@ -112,8 +112,8 @@ static const ForeignFlag flags[] = {
      0},
     {"adapter_name_or_path|lora_model_dir|adapter_path", NULL, "give --adapter", RUNNING},
     {"stage|finetuning_type", NULL, "leave it out; --lora-rank chooses LoRA", 0},
-    {"load_in_[48]bit|use_bnb_nested_quant|quantization_bit", NO,
-     "not offered; to save memory, give --lora-rank and --offload", 0},
+    {"load_in_8bit|quantization_bit", NO, "give --quantize nf4, which has 4 bits", 0},
+    {"use_bnb_nested_quant", NO, "leave it out; --quantize nf4 keeps its scales in fp32", 0},
     {"rank", NULL, "give --lora-rank for LoRA's, or --ranks for the number of processes", 0},
     {"cpu|cuda", NULL, "give --device cpu or --device cuda", RUNNING},
     {"fp32|mixed_precision|amp", NULL, "give --precision", RUNNING},

@@ -240,6 +240,12 @@ static Status check_lora(const Options *options, Error *error) {
                                                    : NULL;
     if (idle && options->lora_rank == 0)
         return FAIL(error, STATUS_BAD_INPUT, "--%s needs --lora-rank, such as 8", idle);
+    bool trains = options->command & (COMMAND_TRAIN | COMMAND_PLAN | COMMAND_LIBRARY);
+    if (options->quantize != QUANTIZE_NONE && trains && options->lora_rank == 0 &&
+        options->freeze.count == 0)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--quantize nf4 needs --lora-rank, such as 8, since weights in 4 bits cannot "
+                    "be trained");
     if (options->lora_alpha == 0)
         return FAIL(error, STATUS_BAD_INPUT, "--lora-alpha must be above 0, or nothing is learnt");
     return check_below_one("lora-dropout", options->lora_dropout, error);
@@ -292,6 +298,7 @@ Tuning options_tuning(const Options *options) {
         .dropout = options->lora_dropout,
         .targets = options->lora_targets,
         .rows = options->token_rows,
+        .quantizes = options->quantize == QUANTIZE_NF4,
         .objective = (Objective)options->objective,
         .beta = options->dpo_beta,
     };

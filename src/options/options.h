@@ -18,6 +18,7 @@ typedef enum {
     COMMAND_LIBRARY = 128, // not a command that can be typed: a trainer whose caller has the loop
 } Command;
 typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE, SCHEDULE_WSD } ScheduleKind;
+typedef enum { QUANTIZE_NONE, QUANTIZE_NF4 } Quantization;
 typedef enum { DEVICE_CPU, DEVICE_CUDA } DeviceKind;
 typedef enum {
     CARD_H100,
@@ -68,6 +69,7 @@ typedef struct {
     Names freeze;
     int64_t lora_rank; // 0 for no LoRA
     double lora_alpha, lora_dropout;
+    int64_t quantize, state_precision;
     const char *lora_targets, *adapter;
     Names train_tokens;
     // These two are no options. They come from --adapter, or from the record of a saved run.

@@ -17,6 +17,9 @@
 static const char *const state_options[] = {
     "optimizer", "lora-rank", "lora-alpha", "lora-targets", NULL};
 
+// Nor may this, which decides the weights that were adapted. It is in the graph's hash.
+static const char *const weight_options[] = {"quantize", NULL};
+
 // These decide what the saved place in the data means, so the command may not change them.
 static const char *const loop_options[] = {
     "from-scratch", "seq-len", "batch-size", "shuffle", "seed", "overlong", NULL};
@@ -34,7 +37,7 @@ static const char *const stated_options[] = {
     "reduce-precision", "export-precision", "packing", NULL};
 
 // So do these, but they are in the run's id only where they are used.
-static const char *const optional_options[] = {"decay-steps", "z-loss", NULL};
+static const char *const optional_options[] = {"decay-steps", "z-loss", "state-precision", NULL};
 
 // So does this, where the objective is DPO.
 static const char *const dpo_options[] = {"dpo-beta", NULL};
@@ -293,6 +296,7 @@ Status options_refuse_changes(const Options *options, const Options *saved, bool
     if (!has_data && (options->adapter || saved->adapter)) // the parameters' names are compared
         own.lora_targets = saved->lora_targets;
     list_changes(state_options, &own, saved, list, sizeof list);
+    list_changes(weight_options, options, saved, list, sizeof list);
     const char *changed = find_changed_list(options, saved, has_data);
     if (!*list && changed)
         snprintf(list, sizeof list, "%s --%s",
@@ -336,6 +340,11 @@ int32_t options_note_changes(const Options *options, const Options *saved,
 
 // Checkpoints store the hash, so the lists keep their order. At a constant learning rate, a longer
 // run passes through the shorter one's weights.
+static bool is_used(const Option *option, const Options *options) {
+    const void *field = option_field(option, options);
+    return option->kind == VALUE_CHOICE ? *(const int64_t *)field > 0 : *(const double *)field > 0;
+}
+
 uint64_t options_hash_training(const Options *options, uint64_t hash) {
     const char *const *const kinds[] = {state_options, loop_options, stated_options};
     for (int32_t kind = 0; kind < COUNT_OF(kinds); kind++)
@@ -344,7 +353,7 @@ uint64_t options_hash_training(const Options *options, uint64_t hash) {
                 (strcmp(*name, "steps") != 0 || options->schedule != SCHEDULE_CONSTANT))
                 hash = hash_text(option_format(option_named(*name), options).text, hash);
     for (const char *const *name = optional_options; *name; name++)
-        if (*(const double *)option_field(option_named(*name), options) > 0)
+        if (is_used(option_named(*name), options))
             hash =
                 hash_text(option_format(option_named(*name), options).text, hash_text(*name, hash));
     if (options->objective != OBJECTIVE_NEXT_TOKEN)

@@ -36,7 +36,8 @@ static const Choice gpus[] = {
     {"h100", CARD_H100}, {"h200", CARD_H200}, {"a100", CARD_A100}, {"a100-40gb", CARD_A100_40GB},
     {"l40s", CARD_L40S}, {"rtx4090", CARD_RTX4090}, {"rtx3090", CARD_RTX3090},
     {"a100-80gb", CARD_A100}, {"4090", CARD_RTX4090}, {"3090", CARD_RTX3090}, {0}};
-static const Choice reduce_precisions[] = {{"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {0}};
+static const Choice wide_precisions[] = {{"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {0}};
+static const Choice quantizations[] = {{"none", QUANTIZE_NONE}, {"nf4", QUANTIZE_NF4}, {0}};
 static const Choice precisions[] = {
     {"fp32", TYPE_FP32}, {"bf16", TYPE_BF16}, {"fp16", TYPE_FP16}, {0}};
 static const Choice overlongs[] = {
@@ -327,11 +328,16 @@ const Option option_table[] = {
 
     {"precision", VALUE_CHOICE, FIELD(precision), RUNNING | LIBRARY, .choices = precisions,
      .section = "Precision",
-     .help = "The type of gathered weights and activations. Master weights and optimizer state "
-             "stay fp32.",
-     .automatic = "bf16 on a GPU, fp32 on CPU"},
+     .help = "The type of gathered weights and activations.",
+     .automatic = "bf16 on a GPU or with --state-precision bf16, otherwise fp32"},
+    {"state-precision", VALUE_CHOICE, FIELD(state_precision), TRAINING | LIBRARY, .initial = "fp32",
+     .choices = wide_precisions,
+     .help = "The type of master weights, gradient shards and moments. bf16 is rounded stochastically."},
+    {"quantize", VALUE_CHOICE, FIELD(quantize), RUNNING | LIBRARY, .initial = "none",
+     .choices = quantizations,
+     .help = "Hold the frozen linear weights of the blocks in 4 bits, as QLoRA does."},
     {"reduce-precision", VALUE_CHOICE, FIELD(reduce_precision), TRAINING | LIBRARY,
-     .initial = "fp32", .choices = reduce_precisions,
+     .initial = "fp32", .choices = wide_precisions,
      .help = "The reduce dtype, in which gradients are summed over ranks."},
     {"loss-scale", VALUE_REAL, FIELD(loss_scale), TRAINING | LIBRARY, RANGE(0, 0x1p100),
      .help = "The first scale of dynamic loss scaling; 0 is off.",

@@ -93,6 +93,10 @@ const Alias alias_table[ALIAS_COUNT] = {
         .help = "It needs --use_peft."},
     [ALIAS_LORA_TARGETS] = {"lora_target_modules", "NAME...", "lora-targets", .separator = ',',
         .help = "Names, or all-linear; not a regular expression."},
+    [ALIAS_FOUR_BITS] = {"load_in_4bit", "[BOOL]", "quantize",
+        .help = "True is nf4."},
+    [ALIAS_FOUR_BIT_TYPE] = {"bnb_4bit_quant_type", "TYPE", "quantize",
+        .help = "With --load_in_4bit it must be nf4."},
 };
 // clang-format on
 

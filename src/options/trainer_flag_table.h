@@ -51,6 +51,8 @@ typedef enum {
     ALIAS_PEFT,
     ALIAS_LORA_RANK,
     ALIAS_LORA_TARGETS,
+    ALIAS_FOUR_BITS,
+    ALIAS_FOUR_BIT_TYPE,
     ALIAS_COUNT
 } AliasKind;
 

@@ -98,9 +98,14 @@ static InstructionWork find_work(const Plan *plan, const Program *program,
     InstructionWork work = {.bytes =
                                 operand_bytes(plan, instruction->reads, OP_MAX_INPUTS, fullness) +
                                 operand_bytes(plan, instruction->writes, OP_MAX_OUTPUTS, fullness)};
-    if (instruction->opcode == DO_OP)
-        work.flops = fullness * options->micro_batch * options->length *
-                     graph_op_flops(program_op(program, instruction), options->length);
+    if (instruction->opcode == DO_OP) {
+        const Op *op = program_op(program, instruction);
+        work.flops =
+            fullness * options->micro_batch * options->length * graph_op_flops(op, options->length);
+        if (op_is_quantized(&op->attributes) && work.flops > 0) // it is widened, and read again
+            work.bytes += 2.0 * (double)(op->attributes.width * op->attributes.out_width *
+                                         type_size(options->precision));
+    }
     if (instruction->opcode == DO_ORTHOGONALISE)
         work.flops = plan->rounds.items[instruction->round].flops;
     return work;

@@ -31,7 +31,8 @@ const char *instruction_verb(const Plan *plan, ProgramKind kind, const Instructi
     static const char *const verbs[] = {
         "",       "release",  "gather",      "reduce",        "reduce_replicas",
         "load",   "store",    "add_squares", "join",          "decide",
-        "update", "momentum", "to_owners",   "orthogonalise", "from_owners"};
+        "update", "momentum", "to_owners",   "orthogonalise", "from_owners",
+        "round",  "widen"};
     _Static_assert(COUNT_OF(verbs) == OPCODE_COUNT, "every opcode has a name");
     if (instruction->opcode == DO_OP)
         return op_describe(program_op(&plan->programs[kind], instruction)->kind)->name;

@@ -44,6 +44,7 @@ typedef struct {
     int64_t wrap_size;
     const char *wrap_glob;
     DataType precision, reduce_precision;
+    DataType state_precision; // fp32 or bf16: of master weights, kept gradients and moments
     Optimizer optimizer;
     int32_t recompute_group;    // blocks in an outer region; 0 for none
     const char *recompute_glob; // selects the regions in place of `recompute_blocks`; or NULL

@@ -160,7 +160,8 @@ ProgramKind plan_micro_batch_program(int32_t micro_batch, int32_t micro_batches)
 uint64_t plan_hash(const Plan *plan) {
     const PlanOptions *options = &plan->options;
     uint64_t hash = HASH(0, options->ranks, plan->shards, plan->micro_batches, options->micro_batch,
-                         options->length, options->precision, options->reduce_precision);
+                         options->length, options->precision, options->reduce_precision,
+                         options->state_precision);
     for (ProgramKind kind = 0; kind < PROGRAM_KIND_COUNT; kind++) {
         for (int32_t at = 0; at < plan->programs[kind].count; at++) {
             const Instruction *instruction = &plan->programs[kind].items[at];

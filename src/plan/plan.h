@@ -13,7 +13,7 @@ typedef enum { SPACE_DEVICE, SPACE_OFFLOAD, SPACE_COUNT } Space;
 
 typedef enum {
     MEMORY_WEIGHTS, // as the kernels read them, between steps
-    MEMORY_MASTER,  // the weights' fp32 originals, in 16-bit runs
+    MEMORY_MASTER,  // the weights' originals, where those have another type
     MEMORY_GRADIENTS,
     MEMORY_OPTIMIZER,
     MEMORY_GATHERED,  // whole units' weights, while ops need them
@@ -44,7 +44,7 @@ typedef struct {
 
 typedef enum {
     STATE_WEIGHTS, // in the run's precision
-    STATE_MASTER,  // in fp32 runs, the rank's shard of STATE_WEIGHTS itself
+    STATE_MASTER,  // unless plan_has_master, the rank's shard of STATE_WEIGHTS itself
     STATE_GRADIENT,
     STATE_FIRST_MOMENT,
     STATE_SECOND_MOMENT,
@@ -107,11 +107,13 @@ typedef enum {
     DO_ADD_SQUARES,     // gradient → squares
     DO_JOIN_SUMS,       // → loss or squares
     DO_DECIDE_CLIPPING, // squares, loss → clipping
-    DO_UPDATE,        // gradient or Muon's direction, clipping → master, moments, 16-bit weights
-    DO_MOMENTUM,      // gradient, clipping → direction, first moment
-    DO_TO_OWNERS,     // a round's directions → its matrices
-    DO_ORTHOGONALISE, // → a round's matrices
-    DO_FROM_OWNERS,   // a round's matrices → its directions
+    DO_UPDATE,          // gradient or Muon's direction, clipping → master, moments, its copy
+    DO_MOMENTUM,        // gradient, clipping → direction, first moment
+    DO_TO_OWNERS,       // a round's directions → its matrices
+    DO_ORTHOGONALISE,   // → a round's matrices
+    DO_FROM_OWNERS,     // a round's matrices → its directions
+    DO_ROUND, // a gradient in fp32, whole or the rank's shard → the same in bf16, at random
+    DO_WIDEN, // such a gradient in bf16 → the same in fp32
     OPCODE_COUNT
 } Opcode;
 
@@ -268,17 +270,25 @@ static inline int64_t plan_tensor_bytes(const Plan *plan, const Tensor *tensor) 
     return tensor_bytes(tensor->shape, plan->options.precision, plan_tokens(plan));
 }
 
+// Gives the elements that a parameter group takes in its unit. Blocks of NF4 are only bytes to the
+// plan, and count as the weights of the run's precision that they make room for.
+static inline int64_t plan_parameter_group_size(const Plan *plan, int32_t parameter_group) {
+    int32_t tensor = plan->model.parameter_groups.items[parameter_group].tensor;
+    return plan_tensor_bytes(plan, &plan->model.tensors.items[tensor]) /
+           type_size(plan->options.precision);
+}
+
 // Gives a parameter group's elements within its unit.
 static inline Range plan_parameter_group_range(const Plan *plan, int32_t parameter_group) {
     int64_t offset = plan->places[parameter_group].offset;
-    return (Range){offset, offset + plan->model.parameter_groups.items[parameter_group].elements};
+    return (Range){offset, offset + plan_parameter_group_size(plan, parameter_group)};
 }
 
 static inline const Unit *plan_unit_of(const Plan *plan, const Parameter *parameter) {
     return &plan->units.items[plan->places[parameter->parameter_group].unit];
 }
 
-// Gives a parameter's elements within its unit.
+// Gives the elements of a parameter that is not quantised, within its unit.
 static inline Range plan_parameter_range(const Plan *plan, const Parameter *parameter) {
     return range_shift((Range){0, parameter_elements(parameter)},
                        plan->places[parameter->parameter_group].offset + parameter->offset);
@@ -294,8 +304,16 @@ static inline int64_t plan_direction_size(const Plan *plan) {
     return type_size(muon_type(plan->options.precision));
 }
 
+// Weights that the kernels read in fp32, or in the state's own type, need no master copy.
+static inline bool plan_has_master(const Plan *plan) {
+    DataType precision = plan->options.precision;
+    return precision != TYPE_FP32 && precision != plan->options.state_precision;
+}
+
+// Gives the type in a home. Ops write gradients in fp32, and ranks reduce them so, in any plan.
 static inline DataType plan_state_type(const Plan *plan, StateKind kind) {
-    return kind == STATE_WEIGHTS ? plan->options.precision : TYPE_FP32;
+    bool is_weights = kind == STATE_WEIGHTS || (kind == STATE_MASTER && !plan_has_master(plan));
+    return is_weights ? plan->options.precision : plan->options.state_precision;
 }
 
 // Gives the bytes in one element of state.

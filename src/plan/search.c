@@ -286,7 +286,6 @@ static Status refuse(const Plan *least, int64_t limit, Error *error) {
         {by_tokens && options->training && !replays, "--recompute non-reentrant"},
         {by_tokens && replays && !options->recompute_group, "--recompute-group N"},
         {by_tokens, options->sequences ? "a lower --max-new-tokens" : "a shorter --seq-len"},
-        {(by_tokens || by_units) && options->precision == TYPE_FP32, "--precision bf16"},
     };
     char advice[512] = "";
     for (int32_t i = 0; i < COUNT_OF(changes); i++) {

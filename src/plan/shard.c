@@ -5,6 +5,8 @@
 // Instructions that are inserted at one place come in this order.
 enum { BEFORE_REDUCING, REDUCING, AFTER_REDUCING };
 
+enum { FLOAT_SIZE = sizeof(float) };
+
 typedef struct {
     Operand weights;          // where ops read them now
     int32_t last_turn, phase; // of the latest reader
@@ -79,15 +81,21 @@ static Operand find_weights(Sharder *sharder, int32_t index, int32_t at) {
     return use->weights;
 }
 
+// Says whether ops and reductions can add to a unit's gradient in its home.
+static bool is_at_hand(const Plan *plan, const Unit *unit) {
+    return plan->options.state_precision == TYPE_FP32 &&
+           !operand_is_offloaded(plan, unit->homes[STATE_GRADIENT]);
+}
+
 static Operand find_gradient(Sharder *sharder, int32_t index, int32_t at) {
     Plan *plan = sharder->plan;
     const Unit *unit = &plan->units.items[index];
     UnitUse *use = &sharder->uses[index];
     if (use->last_term == NONE) {
-        Operand home = unit->homes[STATE_GRADIENT];
-        bool at_home = unit->whole[STATE_GRADIENT] && !operand_is_offloaded(plan, home);
-        int64_t bytes = unit->elements * plan_state_size(plan, STATE_GRADIENT);
-        use->gradient = at_home ? home : add_transient(plan, unit, MEMORY_UNREDUCED, bytes);
+        use->gradient =
+            unit->whole[STATE_GRADIENT] && is_at_hand(plan, unit)
+                ? unit->homes[STATE_GRADIENT]
+                : add_transient(plan, unit, MEMORY_UNREDUCED, unit->elements * FLOAT_SIZE);
         use->first_term = at;
     }
     use->last_term = at;
@@ -114,8 +122,7 @@ static void bind_parameters(Sharder *sharder, Instruction *instruction, int32_t 
         int32_t unit = plan->places[parameter_group].unit;
         Operand gradient = find_gradient(sharder, unit, at);
         instruction->writes[slot] =
-            operand_part(gradient, plan_parameter_group_range(plan, parameter_group),
-                         plan_state_size(plan, STATE_GRADIENT));
+            operand_part(gradient, plan_parameter_group_range(plan, parameter_group), FLOAT_SIZE);
         bool holds_earlier_micro_batches =
             plan->units.items[unit].whole[STATE_GRADIENT] && !sharder->first_micro_batch;
         instruction->accumulate[slot] =
@@ -125,13 +132,55 @@ static void bind_parameters(Sharder *sharder, Instruction *instruction, int32_t 
     sharder->turn_has_matmul |= op_describe(op->kind)->flops != NULL;
 }
 
-// Queues an instruction behind the unit's last term. It may run beside the next `linger` ops.
-static void after_last_term(Sharder *sharder, Instruction instruction, int32_t linger) {
-    instruction.linger = sharder->plan->options.backward_prefetch == PREFETCH_OFF ? 0 : linger;
-    if (instruction.stream == STREAM_COMMUNICATE)
-        instruction.workspace = sharder->plan->scratch;
-    insert_later(sharder->pass, sharder->uses[instruction.unit].last_term + 1, REDUCING,
-                 instruction);
+// Queues a reduction behind the unit's last term. It may run beside the next `linger` ops.
+static void queue_reduction(Sharder *sharder, Instruction reduce, int32_t linger) {
+    reduce.linger = linger;
+    reduce.workspace = sharder->plan->scratch;
+    insert_later(sharder->pass, sharder->uses[reduce.unit].last_term + 1, REDUCING, reduce);
+}
+
+// Fills `kept` from the gradient's home. Ops add to a whole gradient at once, while a shard is not
+// needed before the reduction.
+static void fetch_gradient(Sharder *sharder, int32_t index, Operand kept) {
+    Plan *plan = sharder->plan;
+    const Unit *unit = &plan->units.items[index];
+    const UnitUse *use = &sharder->uses[index];
+    bool whole = unit->whole[STATE_GRADIENT], widens = plan->options.state_precision != TYPE_FP32;
+    Operand from = unit->homes[STATE_GRADIENT];
+    if (operand_is_offloaded(plan, from)) {
+        Operand loaded = widens ? add_transient(plan, unit, MEMORY_UNREDUCED, from.bytes) : kept;
+        int32_t position = (int32_t)size_max(0, use->first_term - (whole ? sharder->load_lead : 0));
+        insert_later(sharder->pass, position, AFTER_REDUCING,
+                     new_move(DO_LOAD, index, from, loaded));
+        from = loaded;
+    }
+    if (widens)
+        insert_later(sharder->pass, whole ? use->first_term : use->last_term + 1,
+                     whole ? AFTER_REDUCING : BEFORE_REDUCING,
+                     new_move(DO_WIDEN, index, from, kept));
+}
+
+// Puts `kept` in `home`, once any reduction has had its `linger` ops, so that rounding holds no op
+// up.
+static void put_gradient(Sharder *sharder, int32_t index, Operand kept, Operand home, bool reduced,
+                         int32_t linger) {
+    Plan *plan = sharder->plan;
+    const Program *program = sharder->pass->program;
+    bool offloaded = operand_is_offloaded(plan, home);
+    int32_t position = sharder->uses[index].last_term + 1, priority = REDUCING;
+    if (plan->options.state_precision != TYPE_FP32) {
+        for (int32_t ops = reduced ? linger : 0; ops > 0; position++, priority = BEFORE_REDUCING)
+            ops -= program->items[position].opcode == DO_OP;
+        Operand rounded =
+            offloaded ? add_transient(plan, &plan->units.items[index], MEMORY_UNREDUCED, home.bytes)
+                      : home;
+        insert_later(sharder->pass, position, priority, new_move(DO_ROUND, index, kept, rounded));
+        kept = rounded;
+    }
+    Instruction store = new_move(DO_STORE, index, kept, home);
+    store.linger = linger;
+    if (offloaded)
+        insert_later(sharder->pass, position, priority, store);
 }
 
 static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) {
@@ -139,40 +188,37 @@ static void take_gradient_home(Sharder *sharder, int32_t index, int32_t linger) 
     const Unit *unit = &plan->units.items[index];
     const UnitUse *use = &sharder->uses[index];
     Operand home = unit->homes[STATE_GRADIENT];
-    bool offloaded = operand_is_offloaded(plan, home);
-    bool whole = unit->whole[STATE_GRADIENT];
+    bool whole = unit->whole[STATE_GRADIENT], at_hand = is_at_hand(plan, unit);
+    bool last = sharder->last_micro_batch;
 
-    // `kept` stands in for the home on the device, and `shard` is this rank's part of it.
-    Operand kept = whole       ? use->gradient
-                   : offloaded ? add_transient(plan, unit, MEMORY_UNREDUCED, home.bytes)
-                               : home;
+    // `kept` stands in for the home, in fp32 on the device, and `shard` is this rank's part of it.
+    Operand kept =
+        whole     ? use->gradient
+        : at_hand ? home
+                  : add_transient(plan, unit, MEMORY_UNREDUCED, unit->shard_elements * FLOAT_SIZE);
     Operand shard = whole ? operand_own_shard(plan, kept) : kept;
 
-    if (offloaded && !sharder->first_micro_batch) {
-        // Ops add to a whole gradient at once, while a shard is not needed before the reduction.
-        int32_t position = (int32_t)size_max(0, use->first_term - (whole ? sharder->load_lead : 0));
-        insert_later(sharder->pass, position, AFTER_REDUCING, new_move(DO_LOAD, index, home, kept));
-    }
-    if (plan->shards > 1 && (!whole || sharder->last_micro_batch)) {
+    if (!at_hand && !sharder->first_micro_batch)
+        fetch_gradient(sharder, index, kept);
+    bool scatters = plan->shards > 1 && (!whole || last);
+    if (scatters) {
         Instruction reduce = new_instruction(DO_REDUCE, index);
         reduce.writes[0] = shard;
         reduce.writes[1] = use->gradient;
         reduce.accumulate[0] = !whole && !sharder->first_micro_batch;
-        after_last_term(sharder, reduce, linger);
+        queue_reduction(sharder, reduce, linger);
     }
-    if (plan->options.ranks > plan->shards && sharder->last_micro_batch) {
+    bool joins = plan->options.ranks > plan->shards && last;
+    if (joins) {
         Instruction reduce = new_instruction(DO_REDUCE_REPLICAS, index);
         reduce.writes[0] = shard;
         reduce.rank_group = GROUP_REPLICAS;
-        after_last_term(sharder, reduce, linger);
+        queue_reduction(sharder, reduce, linger);
     }
-    if (offloaded)
-        after_last_term(
-            sharder,
-            sharder->last_micro_batch
-                ? new_move(DO_STORE, index, shard, state_shard(plan, unit, STATE_GRADIENT))
-                : new_move(DO_STORE, index, kept, home),
-            linger);
+    if (!at_hand)
+        put_gradient(sharder, index, last ? shard : kept,
+                     last ? state_shard(plan, unit, STATE_GRADIENT) : home, scatters || joins,
+                     linger);
 }
 
 // Each unit's reduction has until the next one's begins, so at most two gradients are whole. Under
@@ -193,9 +239,11 @@ static void reduce_gradients(Sharder *sharder, int32_t *ops_until_next, bool *ha
         ops_until_next[at] = ops;
         ops = (ends_unit ? 0 : ops) + (program->items[at].opcode == DO_OP);
     }
+    bool overlaps = plan->options.backward_prefetch != PREFETCH_OFF;
     for (int32_t i = plan->units.count - 1; i >= 0; i--) {
         if (sharder->uses[i].last_term != NONE)
-            take_gradient_home(sharder, i, ops_until_next[sharder->uses[i].last_term]);
+            take_gradient_home(sharder, i,
+                               overlaps ? ops_until_next[sharder->uses[i].last_term] : 0);
     }
 }
 

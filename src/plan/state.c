@@ -28,7 +28,7 @@ static void house_unit(Plan *plan, Unit *unit) {
     house(plan, unit, STATE_WEIGHTS, whole_weights, parameters_away);
     if (unit->frozen)
         return;
-    if (options->precision == TYPE_FP32) {
+    if (!plan_has_master(plan)) {
         unit->homes[STATE_MASTER] = state_shard(plan, unit, STATE_WEIGHTS);
         unit->whole[STATE_MASTER] = plan->shards == 1;
     } else {

@@ -84,7 +84,7 @@ Status form_units(Plan *plan, Error *error) {
         }
         Unit *unit = &plan->units.items[*number - 1];
         plan->places[i] = (ParameterGroupPlace){*number - 1, unit->elements};
-        unit->elements += round_up(parameter_group->elements, UNIT_ALIGNMENT);
+        unit->elements += round_up(plan_parameter_group_size(plan, i), UNIT_ALIGNMENT);
         ARRAY_PUSH(&plan->pool, &unit->parameter_groups, i);
     }
     for (int32_t i = 0; i < plan->units.count; i++) {

@@ -39,7 +39,7 @@ static void stage_update(Pass *pass, Instruction *update) {
         update->writes[UPDATE_SECOND_MOMENT] =
             stage(pass, update, STATE_SECOND_MOMENT, READ | WRITE);
     }
-    if (plan->options.precision != TYPE_FP32)
+    if (plan_has_master(plan))
         update->writes[UPDATE_WEIGHTS] = stage(pass, update, STATE_WEIGHTS, WRITE);
 }
 

@@ -7,7 +7,9 @@
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#define MERGED_LOSS "merged_eval_loss"
 #define OPENING "{\"step\":"
 
 // A line may have three objects by path, and JSON takes up to 6 bytes for each byte of a path.
@@ -189,6 +191,21 @@ Status metrics_add_evaluation(File *file, const StepMetrics *metrics, Error *err
     if (status != STATUS_OK)
         file->size = size;
     return status;
+}
+
+// A run that is resumed at its end exports again, and finds the earlier loss there.
+Status metrics_add_merged_loss(File *file, double loss, Error *error) {
+    char tail[64] = "";
+    int64_t size = file->size, start = size_max(0, size - (int64_t)sizeof tail + 1);
+    if (size == 0)
+        return STATUS_OK;
+    TRY(file_read(file, start, tail, size - start, error));
+    const char *earlier = strstr(tail, ", \"" MERGED_LOSS "\"");
+    file->size = earlier ? start + (earlier - tail) : size - (int64_t)strlen("}\n");
+    TRY(append_object(file, ", ", json_pack("{so}", MERGED_LOSS, json_real_or_null(loss)), error));
+    if (ftruncate(file->descriptor, file->size) != 0)
+        return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
+    return file_sync(file, error);
 }
 
 Status metrics_recognise(const char *path, bool *recognised, Error *error) {

@@ -68,5 +68,8 @@ bool metrics_next(MetricsWalk *walk);
 // Adds the evaluation's members to the file's last line, which must have none of them.
 Status metrics_add_evaluation(File *file, const StepMetrics *metrics, Error *error);
 
+// Ends the file's last line, if it has one, with the eval loss of the merged model.
+Status metrics_add_merged_loss(File *file, double loss, Error *error);
+
 // Whether a file is empty, or begins as metrics do.
 Status metrics_recognise(const char *path, bool *recognised, Error *error);

@@ -46,67 +46,6 @@ static void launch_op(Runtime *runtime, const Op *op, const Instruction *instruc
     runtime->setup.device->launch(runtime->setup.device, &launch);
 }
 
-static void *element_address(const Runtime *runtime, Operand operand, int64_t index,
-                             DataType type) {
-    return operand.bytes ? (char *)runtime_address(runtime, operand) + index * type_size(type)
-                         : NULL;
-}
-
-// Gives the arrays of a DO_MOMENTUM or a DO_UPDATE, from the element `first` of its slice on.
-static UpdateLaunch update_arrays(const Runtime *runtime, const Instruction *instruction,
-                                  int64_t first) {
-    const Plan *plan = runtime->setup.plan;
-    const Operand *reads = instruction->reads, *writes = instruction->writes;
-    DataType type = plan->options.precision;
-    UpdateLaunch launch = {.settings = runtime_address(runtime, plan->settings),
-                           .clipping = runtime_address(runtime, reads[1]),
-                           .type = type};
-    if (instruction->opcode == DO_MOMENTUM) {
-        launch.gradient = element_address(runtime, reads[0], first, TYPE_FP32);
-        launch.first_moment =
-            element_address(runtime, writes[MOMENTUM_FIRST_MOMENT], first, TYPE_FP32);
-        launch.direction =
-            element_address(runtime, writes[MOMENTUM_DIRECTION], first, muon_type(type));
-        return launch;
-    }
-    if (plan->units.items[instruction->unit].muon)
-        launch.direction = element_address(runtime, reads[0], first, muon_type(type));
-    else
-        launch.gradient = element_address(runtime, reads[0], first, TYPE_FP32);
-    launch.master = element_address(runtime, writes[UPDATE_MASTER], first, TYPE_FP32);
-    launch.first_moment = element_address(runtime, writes[UPDATE_FIRST_MOMENT], first, TYPE_FP32);
-    launch.second_moment = element_address(runtime, writes[UPDATE_SECOND_MOMENT], first, TYPE_FP32);
-    launch.weights = element_address(runtime, writes[UPDATE_WEIGHTS], first, type);
-    return launch;
-}
-
-// Squares or updates each parameter group's part of a slice. The padding between them holds
-// anything.
-static void launch_by_parameter_group(Runtime *runtime, const Instruction *instruction) {
-    const Plan *plan = runtime->setup.plan;
-    Device *device = runtime->setup.device;
-    const Unit *unit = &plan->units.items[instruction->unit];
-    Range slice = range_shift(instruction->slice, runtime->shard * unit->shard_elements);
-    for (int32_t i = 0; i < unit->parameter_groups.count; i++) {
-        int32_t parameter_group = unit->parameter_groups.items[i];
-        Range part = range_intersect(slice, plan_parameter_group_range(plan, parameter_group));
-        if (range_size(part) == 0)
-            continue;
-        int64_t first = part.begin - slice.begin;
-        if (instruction->opcode == DO_ADD_SQUARES) {
-            device->add_squares(device,
-                                element_address(runtime, instruction->reads[0], first, TYPE_FP32),
-                                range_size(part), runtime_address(runtime, plan->settings),
-                                runtime_address(runtime, instruction->writes[0]));
-            continue;
-        }
-        UpdateLaunch launch = update_arrays(runtime, instruction, first);
-        launch.count = range_size(part);
-        launch.decays = plan->model.parameter_groups.items[parameter_group].columns > 0;
-        device->update(device, &launch);
-    }
-}
-
 static void queue_collective(Runtime *runtime, const Instruction *instruction) {
     Communicator *communicator = runtime->setup.communicator;
     DataType reduce_dtype = runtime->setup.plan->options.reduce_precision;
@@ -151,7 +90,9 @@ static void dispatch(Runtime *runtime, const Program *program, const Instruction
     case DO_ADD_SQUARES:
     case DO_MOMENTUM:
     case DO_UPDATE:
-        launch_by_parameter_group(runtime, instruction);
+    case DO_ROUND:
+    case DO_WIDEN:
+        optimizer_launch(runtime, instruction);
         break;
     case DO_TO_OWNERS:
     case DO_FROM_OWNERS:

@@ -19,6 +19,8 @@ struct Runtime {
 
     int32_t *events[PROGRAM_KIND_COUNT]; // by instruction: the event that marks its end, or NONE
     uint32_t delays_drawn;
+    uint64_t rounding_key;      // the step's
+    int32_t micro_batches_left; // after the one in hand
     TraceSpan *spans;
     int64_t span_count;
     float staging[STAGING_ELEMENTS]; // for state on its way in or out
@@ -42,6 +44,9 @@ Status executor_prepare(Runtime *runtime, Error *error);
 
 // Queues a program. `batch` gives the shape of its micro-batch, and is empty for the update.
 void executor_run(Runtime *runtime, ProgramKind kind, const Batch *batch);
+
+// Queues a DO_ADD_SQUARES, DO_MOMENTUM, DO_UPDATE, DO_ROUND or DO_WIDEN.
+void optimizer_launch(Runtime *runtime, const Instruction *instruction);
 
 // These queue a DO_TO_OWNERS or a DO_FROM_OWNERS, and a DO_ORTHOGONALISE.
 void rounds_exchange(Runtime *runtime, const Instruction *instruction);

@@ -87,6 +87,7 @@ void runtime_begin_step(Runtime *runtime, const StepSettings *settings) {
     const Plan *plan = runtime->setup.plan;
     Device *device = runtime->setup.device;
     runtime->span_count = 0;
+    runtime->rounding_key = settings->rounding_key;
     device->upload(device, runtime_address(runtime, plan->settings), settings, sizeof *settings);
     device->fill(device, runtime_address(runtime, plan->loss), 0, plan->loss.bytes);
     device->fill(device, runtime_address(runtime, plan->squares), 0, sizeof(ExactSum));
@@ -129,6 +130,7 @@ Status runtime_micro_batch(Runtime *runtime, int32_t micro_batch, int32_t micro_
         return FAIL(error, STATUS_BAD_INPUT,
                     "micro-batch %d of %d is outside the plan, which has %d", micro_batch + 1,
                     micro_batches, plan->options.training ? plan->micro_batches : 0);
+    runtime->micro_batches_left = micro_batches - 1 - micro_batch;
     return run_micro_batch(runtime, plan_micro_batch_program(micro_batch, micro_batches), batch,
                            error);
 }

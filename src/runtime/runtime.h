@@ -82,6 +82,11 @@ Status runtime_read_state(Runtime *runtime, StateKind kind, int32_t parameter_gr
 Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter_group,
                            Range elements, const float *values, Error *error);
 
+// Writes some of the held range of a group in NF4, whose elements are those that
+// plan_parameter_group_size counts. `stored` has their bytes.
+Status runtime_write_quantized(Runtime *runtime, int32_t parameter_group, Range elements,
+                               const void *stored, Error *error);
+
 // Where every rank holds whole weights, fills them in from the ranks' shards. It is collective.
 Status runtime_spread_weights(Runtime *runtime, Error *error);
 

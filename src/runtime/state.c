@@ -21,8 +21,7 @@ static Range home_range(const Runtime *runtime, int32_t parameter_group, StateKi
     if (!unit->homes[kind].bytes)
         return (Range){0, 0};
     if (unit->whole[kind])
-        return (Range){0,
-                       runtime->setup.plan->model.parameter_groups.items[parameter_group].elements};
+        return (Range){0, plan_parameter_group_size(runtime->setup.plan, parameter_group)};
     return runtime_shard_range(runtime, parameter_group, runtime->shard);
 }
 
@@ -89,9 +88,18 @@ Status runtime_write_state(Runtime *runtime, StateKind kind, int32_t parameter_g
     TRY(check_range(runtime, parameter_group, elements, allowed, error));
     if (weights)
         TRY(write_home(runtime, STATE_WEIGHTS, parameter_group, elements, values, error));
-    // In fp32, the weights are their own master.
-    if (!weights || runtime->setup.plan->options.precision != TYPE_FP32)
+    if (!weights || plan_has_master(runtime->setup.plan))
         TRY(write_home(runtime, kind, parameter_group, elements, values, error));
+    return runtime->setup.device->finish(runtime->setup.device, error);
+}
+
+Status runtime_write_quantized(Runtime *runtime, int32_t parameter_group, Range elements,
+                               const void *stored, Error *error) {
+    runtime->uses++;
+    TRY(check_range(runtime, parameter_group, elements,
+                    runtime_held_range(runtime, parameter_group), error));
+    TRY(transfer(runtime, STATE_WEIGHTS, parameter_group, elements, DIRECTION_STORE, (void *)stored,
+                 error));
     return runtime->setup.device->finish(runtime->setup.device, error);
 }
 

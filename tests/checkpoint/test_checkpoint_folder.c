@@ -87,7 +87,7 @@ static void an_edited_file_is_kept_and_so_is_a_folder_of_another_program(void **
 static void links_and_newer_checkpoints_are_not_removed(void **state) {
     (void)state;
     Error error;
-    make_checkpoint("newer", '4');
+    make_checkpoint("newer", '5');
     make_checkpoint("elsewhere", '1');
     assert_int_equal(symlink("elsewhere", "link"), 0);
     assert_int_equal(symlink("elsewhere", ".shardline-saving-link"), 0);

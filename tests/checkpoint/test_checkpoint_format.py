@@ -178,7 +178,7 @@ def test_every_rank_hears_of_damage_that_one_found(job, copy, tmp_path):
 
 
 def test_a_newer_checkpoint_is_not_called_damaged(job, copy, tmp_path):
-    checkpoints.rewrite_manifest(copy, version=4, shards="in some new way")
+    checkpoints.rewrite_manifest(copy, version=5, shards="in some new way")
     result = probe(copy, tmp_path / "again", **job, status=1)
     assert "fault 2" in result.stdout
     assert "written by a newer Shardline" in result.stdout

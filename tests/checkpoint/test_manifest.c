@@ -163,7 +163,7 @@ static void any_flipped_bit_or_cut_is_damage(void **state) {
 
 static void a_newer_version_is_not_damage_whatever_its_fields(void **state) {
     (void)state;
-    Sample text = sample("'version': 1, 'steps': 5", "'version': 4, 'steps': 'many'");
+    Sample text = sample("'version': 1, 'steps': 5", "'version': 5, 'steps': 'many'");
     assert_refused(&text, FAULT_NEWER, "newer Shardline");
 }
 

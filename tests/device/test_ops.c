@@ -59,6 +59,23 @@ static void linear_layers_add_to_some_columns_of_a_tensor(void **state) {
     }
 }
 
+// Each shape is the tokens, the inputs, and the rows of each parameter. Blocks of the first two
+// straddle rows, and the last block of each parameter is short.
+static void linear_layers_match_with_weights_in_nf4(void **state) {
+    const int32_t shapes[][5] = {
+        {21, 37, 53}, {5, 200, 9, 3, 3}, {9, 24, 16, 8}, {7, 192, 64, 8, 8}};
+    for (int32_t i = 0; i < COUNT_OF(shapes); i++) {
+        const int32_t *rows = shapes[i] + 2;
+        OpAttributes linear = {shapes[i][1], rows[0] + rows[1] + rows[2],
+                               .nf4_rows = {rows[0], rows[1], rows[2]}};
+        check_both_ways(state, whole(OP_LINEAR, 1, shapes[i][0], linear), 4);
+    }
+    // The CPU takes this in pieces, which end within its parameters.
+    OpAttributes wide = {1088, 1400, .nf4_rows = {1000, 200, 200}};
+    Rigs *all = *state;
+    check_op(all->rigs, all->count, continued(OP_LINEAR, 2, 2, wide));
+}
+
 static void matmuls_match_across_panels(void **state) {
     const int32_t shapes[][3] = {{1031, 5, 18},  {5, 1031, 18},  {5, 18, 1031},  {2, 3, 2400},
                                  {33, 1024, 35}, {35, 33, 1024}, {101, 530, 401}};
@@ -484,6 +501,7 @@ int main(void) {
         cmocka_unit_test(chosen_rows_stand_in_for_the_tables),
         cmocka_unit_test(linear_layers_match_in_both_layouts),
         cmocka_unit_test(linear_layers_add_to_some_columns_of_a_tensor),
+        cmocka_unit_test(linear_layers_match_with_weights_in_nf4),
         cmocka_unit_test(matmuls_match_across_panels),
         cmocka_unit_test(aligned_matmuls_match),
         cmocka_unit_test(matmuls_match_at_every_edge_of_a_patch),

@@ -46,9 +46,9 @@ static ExactSum sum_squares(Rig *rig, const float *gradient, int64_t split) {
     const float *placed = rig_place(rig, gradient, COUNT * sizeof(float));
     const StepSettings *placed_settings = rig_place(rig, &settings, sizeof settings);
     ExactSum *placed_sum = rig_place(rig, &sum, sizeof sum);
-    rig->device->add_squares(rig->device, placed + split, COUNT - split, placed_settings,
+    rig->device->add_squares(rig->device, placed + split, TYPE_FP32, COUNT - split, placed_settings,
                              placed_sum);
-    rig->device->add_squares(rig->device, placed, split, placed_settings, placed_sum);
+    rig->device->add_squares(rig->device, placed, TYPE_FP32, split, placed_settings, placed_sum);
     rig_fetch(rig, &sum, placed_sum, sizeof sum);
     rig_reset(rig);
     return sum;
@@ -298,6 +298,114 @@ static void the_iteration_maps_singular_values_wherever_its_matrix_lies(void **s
     }
 }
 
+static const Noise noises[] = {{7, 0x1234567}, {0xfffffff0, 99}, {1U << 20, 0xdeadbeef}};
+
+// The work is done in two launches, divided at `split`.
+static void round_at_random(Rig *rig, uint16_t *rounded, const float *values, int64_t count,
+                            Noise noise, int64_t split) {
+    const float *from = rig_place(rig, values, count * (int64_t)sizeof *values);
+    uint16_t *to = rig_place(rig, NULL, count * (int64_t)sizeof *rounded);
+    Noise later = {noise.first + (uint32_t)split, noise.key};
+    rig->device->convert(rig->device, &(ConvertLaunch){split, to, from, true, noise});
+    rig->device->convert(rig->device,
+                         &(ConvertLaunch){count - split, to + split, from + split, true, later});
+    rig_fetch(rig, rounded, to, count * (int64_t)sizeof *rounded);
+    rig_reset(rig);
+}
+
+// Of 16,384 draws, the share that rounds up has a standard deviation of at most 1/256.
+static void stochastic_rounding_has_no_bias_and_neighbours_are_independent(void **state) {
+    enum { DRAWS = 16384 };
+    static float values[DRAWS];
+    static uint16_t rounded[DRAWS], elsewhere[DRAWS];
+    const uint32_t fractions[] = {0, 0x0400, 0x8000, 0xe000};
+    Rigs *all = *state;
+    for (int32_t turn = 0; turn < COUNT_OF(fractions); turn++) {
+        uint16_t below = turn % 2 ? 0xbf80 : 0x3c11;
+        for (int i = 0; i < DRAWS; i++)
+            values[i] = float_from_bits((uint32_t)below << 16 | fractions[turn]);
+        round_at_random(all->rigs, rounded, values, DRAWS, noises[turn % 3], 0);
+        double up = 0, both = 0, chance = fractions[turn] / 65536.0;
+        for (int i = 0; i < DRAWS; i++) {
+            assert_in_range(rounded[i], below, below + (chance > 0));
+            up += rounded[i] > below;
+            both += rounded[i] > below && rounded[(i + 1) % DRAWS] > below;
+        }
+        assert_true(fabs(up / DRAWS - chance) < 4.0 / 256);
+        assert_true(fabs(both / DRAWS - chance * chance) < 6.0 / 256);
+        for (Rig *rig = all->rigs; rig < all->rigs + all->count; rig++) {
+            round_at_random(rig, elsewhere, values, DRAWS, noises[turn % 3], 131);
+            assert_memory_equal(elsewhere, rounded, sizeof rounded);
+        }
+    }
+}
+
+static void what_is_not_finite_stays_so_in_bf16_and_back(void **state) {
+    const uint32_t bits[] = {0x7f800000, 0xff800000, 0x7fffffff,
+                             0xffffffff, 0x7f800001, 0x3fc00000};
+    enum { SIZE = COUNT_OF(bits) };
+    Rigs *all = *state;
+    for (Rig *rig = all->rigs; rig < all->rigs + all->count; rig++) {
+        float values[SIZE];
+        uint16_t rounded[SIZE];
+        memcpy(values, bits, sizeof bits);
+        round_at_random(rig, rounded, values, SIZE, noises[0], 0);
+        float *placed = rig_place(rig, NULL, sizeof values);
+        rig->device->convert(rig->device,
+                             &(ConvertLaunch){SIZE, placed, rig_place(rig, rounded, sizeof rounded),
+                                              .rounds = false});
+        rig_fetch(rig, values, placed, sizeof values);
+        rig_reset(rig);
+        assert_true(values[0] == INFINITY && values[1] == -INFINITY && values[5] == 1.5F);
+        assert_true(isnan(values[2]) && isnan(values[3]) && isnan(values[4]));
+    }
+}
+
+typedef struct {
+    _Alignas(16) uint16_t values[COUNT];
+} Narrow;
+
+// It must be the update in fp32 of the same values, and then each array's rounding.
+static void an_update_in_bf16_is_that_in_fp32_rounded_at_random(void **state) {
+    Rigs *all = *state;
+    for (Rig *rig = all->rigs; rig < all->rigs + all->count; rig++) {
+        State wide;
+        draw_state(&wide);
+        float *arrays[] = {wide.master, wide.first, wide.second, wide.gradient};
+        Narrow narrow[4], expected;
+        for (int i = 0; i < 4; i++) {
+            floats_to_stored(narrow[i].values, arrays[i], TYPE_BF16, COUNT);
+            floats_from_stored(arrays[i], narrow[i].values, TYPE_BF16, COUNT);
+        }
+        ExactSum squares = {{0}}, wide_squares = sum_squares(rig, wide.gradient, 0);
+        update(rig, &wide, (Mode){.adam = true, .decays = true}, 0);
+
+        Narrow *placed = rig_place(rig, narrow, sizeof narrow);
+        ExactSum *sum = rig_place(rig, &squares, sizeof squares);
+        UpdateLaunch launch = {COUNT,
+                               rig_place(rig, &settings, sizeof settings),
+                               rig_place(rig, &(Clipping){.factor = 0.5F}, sizeof(Clipping)),
+                               &placed[3],
+                               &placed[0],
+                               &placed[1],
+                               &placed[2],
+                               .decays = true,
+                               .type = TYPE_BF16,
+                               .state_type = TYPE_BF16,
+                               .noise = {noises[0], noises[1], noises[2]}};
+        rig->device->add_squares(rig->device, &placed[3], TYPE_BF16, COUNT, launch.settings, sum);
+        rig->device->update(rig->device, &launch);
+        rig_fetch(rig, narrow, placed, sizeof narrow);
+        rig_fetch(rig, &squares, sum, sizeof squares);
+        rig_reset(rig);
+        assert_memory_equal(&squares, &wide_squares, sizeof squares);
+        for (int i = 0; i < 3; i++) {
+            round_at_random(rig, expected.values, arrays[i], COUNT, noises[i], 0);
+            assert_memory_equal(narrow[i].values, expected.values, sizeof expected.values);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(squares_sum_alike_however_they_are_sharded),
@@ -306,6 +414,9 @@ int main(void) {
         cmocka_unit_test(the_16_bit_copy_rounds_as_the_host_does),
         cmocka_unit_test(muons_two_launches_match_their_formula),
         cmocka_unit_test(the_iteration_maps_singular_values_wherever_its_matrix_lies),
+        cmocka_unit_test(stochastic_rounding_has_no_bias_and_neighbours_are_independent),
+        cmocka_unit_test(what_is_not_finite_stays_so_in_bf16_and_back),
+        cmocka_unit_test(an_update_in_bf16_is_that_in_fp32_rounded_at_random),
     };
     return cmocka_run_group_tests(tests, rigs_open, rigs_close);
 }

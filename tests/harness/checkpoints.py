@@ -31,7 +31,7 @@ def read_manifest(folder):
     assert text == sealed(text)
     manifest = json.loads(text)
     assert manifest["format"] == "shardline-checkpoint"
-    assert manifest["version"] in (1, 2, 3)
+    assert manifest["version"] in (1, 2, 3, 4)
     for entry in manifest["description"] + manifest["shards"]:
         data = (Path(folder) / entry["file"]).read_bytes()
         assert (len(data), checksum(data)) == (entry["bytes"], entry["checksum"])

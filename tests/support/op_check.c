@@ -119,6 +119,29 @@ static void draw_values(Buffer *buffer, float spread, Dice *dice) {
         set_value(buffer, i, spread * dice_real(dice));
 }
 
+// The values are those of [out, in], rounded to the trial's type.
+static void draw_blocks(Buffer *buffer, const Trial *trial, Dice *dice) {
+    static const float levels[] = NF4_LEVELS;
+    const OpAttributes *attributes = &trial->op.attributes;
+    Nf4Block *block = buffer->stored = zeros(buffer->bytes, 1);
+    free(buffer->values);
+    double *value = buffer->values =
+        zeros(attributes->out_width * attributes->width, sizeof *value);
+    for (int32_t part = 0; part < NF4_MOST_PARTS; part++) {
+        for (int64_t left = attributes->nf4_rows[part] * attributes->width; left > 0; block++) {
+            block->scale = 1 + dice_real(dice) / 2;
+            for (int32_t i = 0; i < 64 && left > 0; i++, left--) {
+                int32_t code = dice_between(dice, 0, 15);
+                block->codes[i / 2] |= (uint8_t)(i % 2 ? code : code << 4);
+                float widened = levels[code] * block->scale, stored;
+                floats_to_stored(&stored, &widened, trial->type, 1);
+                floats_from_stored(&widened, &stored, trial->type, 1);
+                *value++ = widened;
+            }
+        }
+    }
+}
+
 static Trial make_trial(OpCase op, DataType type) {
     Dice dice = {.seed = 1000 * op.variant + 10 * op.kind + type};
     Trial trial = {.op = op, .type = type, .tokens = (int64_t)op.rows * op.length};
@@ -133,7 +156,10 @@ static Trial make_trial(OpCase op, DataType type) {
     for (int i = 0; i < OP_MAX_INPUTS; i++) {
         Buffer *input = &trial.inputs[i];
         *input = make_buffer(&trial, &description->inputs[i], &dice);
-        draw_values(input, op.spread != 0 ? op.spread : 1, &dice);
+        if (operand_shape(&description->inputs[i], &op.attributes).type == ELEMENT_NF4)
+            draw_blocks(input, &trial, &dice);
+        else
+            draw_values(input, op.spread != 0 ? op.spread : 1, &dice);
         reference.inputs[i] = input->present ? input->values : NULL;
     }
     if (op.poisoned)

@@ -337,7 +337,7 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
         graph->parameter_groups.items[i].frozen = shape->frozen >> i % 32 & 1;
     if (shape->chosen_rows)
         graph->parameter_groups.items[graph_parameter_group_of(graph, embedding)].frozen = true;
-    return STATUS_OK;
+    return shape->quantized ? graph_quantize(graph, error) : STATUS_OK;
 }
 
 ToyShape toy_gpt2(void) {
@@ -375,6 +375,7 @@ ToyShape toy_draw_shape(Dice *dice) {
     shape.chosen_rows = one_in(dice, 4);
     shape.objective = (Objective)((shape.width + shape.hidden) % 4); // classes are like tokens
     shape.exotic = (shape.vocabulary + shape.hidden) % 3 == 0;
+    shape.quantized = shape.frozen && shape.width % 3 > 0;
     shape.beta = 0.05F; // a margin sums many targets, and their rounding
     return shape;
 }
@@ -403,6 +404,7 @@ void toy_draw_arithmetic(Dice *dice, PlanOptions *options) {
     options->precision = one_in(dice, 3) ? TYPE_FP32 : (DataType)dice_between(dice, 0, 2);
     options->reduce_precision = one_in(dice, 5) ? TYPE_BF16 : TYPE_FP32;
     options->optimizer = (Optimizer)dice_between(dice, 0, 2);
+    options->state_precision = (options->length + options->batch_rows) % 3 ? TYPE_FP32 : TYPE_BF16;
 }
 
 void toy_draw_schedule(Dice *dice, PlanOptions *options) {

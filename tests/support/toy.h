@@ -21,6 +21,7 @@ typedef struct {
     float dropout;
     uint32_t wiring; // seeds a random DAG of these parts; 0 gives a plain decoder
     uint32_t frozen; // freezes parameter group i if bit i % 32 is set, but never the last
+    bool quantized;  // the frozen matrices in blocks are NF4
 } ToyShape;
 
 enum { TOY_POSITIONS = 16, TOY_SHORT_LENGTH = 5 };

@@ -24,6 +24,14 @@ typedef struct {
     int64_t bits[TRIAL_MAX_WEIGHTS];
 } Trial;
 
+static Status load_quantized(const Trial *trial, int32_t group, Range held, const float *values,
+                             Error *error) {
+    static Nf4Block blocks[TRIAL_MAX_WEIGHTS / NF4_BLOCK + 1];
+    nf4_quantize(blocks, values, trial->plan->model.parameter_groups.items[group].elements);
+    int64_t skipped = held.begin * type_size(trial->plan->options.precision);
+    return runtime_write_quantized(trial->runtime, group, held, (char *)blocks + skipped, error);
+}
+
 static Status load(Trial *trial, Error *error) {
     const Graph *graph = &trial->plan->model;
     if (graph_parameter_count(graph, false) > TRIAL_MAX_WEIGHTS ||
@@ -40,8 +48,11 @@ static Status load(Trial *trial, Error *error) {
             values[element] = fp16_to_float(fp16_from_float(bf16_to_float(bf16_from_float(value))));
         }
         Range held = runtime_held_range(trial->runtime, parameter->parameter_group);
-        TRY(runtime_write_state(trial->runtime, STATE_MASTER, parameter->parameter_group, held,
-                                values + held.begin, error));
+        int32_t group = parameter->parameter_group;
+        TRY(graph->parameter_groups.items[group].quantized
+                ? load_quantized(trial, group, held, values, error)
+                : runtime_write_state(trial->runtime, STATE_MASTER, group, held,
+                                      values + held.begin, error));
         values += parameter_elements(parameter);
     }
     return STATUS_OK;
@@ -193,6 +204,7 @@ static Status take_step(Trial *trial, int32_t step, Outcome *outcome, Error *err
     // Adam's epsilon is large, or it would turn rounding in a tiny gradient into a whole step.
     // So is Muon's, whose iteration would do the same with a tiny singular value.
     StepSettings settings = {.dropout_key = trial->seed + (uint64_t)step,
+                             .rounding_key = (uint64_t)step + 1,
                              .gradient_scale = 64.0F / (float)(rows * options->length),
                              .inverse_loss_scale = 1.0F / 64,
                              .clip = 1,
@@ -235,7 +247,14 @@ static Status collect(Trial *trial, Outcome *outcome, Error *error) {
     for (int32_t i = 0; i < plan->model.parameter_groups.count; i++) {
         Range own = runtime_shard_range(trial->runtime, i, rank % plan->shards);
         float *values = outcome->changes + first;
-        TRY(runtime_read_state(trial->runtime, STATE_MASTER, i, own, values + own.begin, error));
+        if (plan->model.parameter_groups.items[i].quantized) { // it cannot be read back
+            own = (Range){0,
+                          rank % plan->shards ? 0 : plan->model.parameter_groups.items[i].elements};
+            memcpy(values, trial->initial + first, (size_t)own.end * sizeof *values);
+        } else {
+            TRY(runtime_read_state(trial->runtime, STATE_MASTER, i, own, values + own.begin,
+                                   error));
+        }
         for (int64_t at = own.begin; at < own.end && rank >= plan->options.ranks - plan->shards;
              at++)
             trial->bits[first + at] = float_bits(values[at]);
@@ -297,7 +316,8 @@ bool outcomes_are_identical(const Outcome *a, const Outcome *b) {
 // more.
 Status outcomes_check_close(const Outcome *a, const Outcome *b, const PlanOptions *options,
                             Error *error) {
-    bool fp32 = options->precision == TYPE_FP32 && options->reduce_precision == TYPE_FP32;
+    bool fp32 = options->precision == TYPE_FP32 && options->reduce_precision == TYPE_FP32 &&
+                options->state_precision == TYPE_FP32;
     double tolerance = fp32 ? 1e-4 : 3e-2;
     double distance = 0;
     double size = 0;

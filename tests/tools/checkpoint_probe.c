@@ -24,10 +24,13 @@ static Status work(Job *job, SavedRun *saved, const char *from, const char *to, 
         TRY(job_step(job, &metrics, error));
     if (!trains)
         TRY(load(job, saved, from, error));
+    TRY(frozen_store(engine, NULL, error));
     CheckpointRequest request = {
         .folder = to,
         .counters = engine->counters,
         .description = &engine->description,
+        .frozen = &engine->frozen.shard.linked,
+        .carried = &engine->carried,
         .export_type = engine->export_type,
         .run = saved->checkpoint.manifest.run,
     };

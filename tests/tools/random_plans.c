@@ -79,6 +79,7 @@ static Status check_case(Case *test, Error *error) {
     naive.batch_rows = options.batch_rows;
     naive.micro_batch = (int32_t)options.batch_rows;
     naive.precision = options.precision;
+    naive.state_precision = options.state_precision;
     naive.optimizer = options.optimizer;
     World alone = world_alone();
     TRY(run(test, &naive, alone.size == test->world.size ? 2 : 1, &alone, false, &test->other,

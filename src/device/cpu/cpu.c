@@ -178,7 +178,8 @@ static void cpu_launch(Device *device, const OpLaunch *launch) {
 }
 
 typedef struct {
-    const float *gradient;
+    const void *gradient;
+    DataType type;
     int64_t count;
     const StepSettings *settings;
     ExactSum *sum;
@@ -186,13 +187,13 @@ typedef struct {
 
 static void squares_job(const Cpu *cpu, const void *argument, Worker *worker) {
     const Squares *squares = argument;
-    cpu->kernels->add_squares(squares->gradient, squares->count,
+    cpu->kernels->add_squares(squares->gradient, squares->type, squares->count,
                               squares->settings->inverse_loss_scale, squares->sum, worker);
 }
 
-static void cpu_add_squares(Device *device, const float *gradient, int64_t count,
+static void cpu_add_squares(Device *device, const void *gradient, DataType type, int64_t count,
                             const StepSettings *settings, ExactSum *sum) {
-    run_on_team(device, squares_job, &(Squares){gradient, count, settings, sum});
+    run_on_team(device, squares_job, &(Squares){gradient, type, count, settings, sum});
 }
 
 static void cpu_decide_clipping(Device *device, const ExactSum *squares, const ExactSum *loss,
@@ -207,6 +208,14 @@ static void update_job(const Cpu *cpu, const void *argument, Worker *worker) {
 
 static void cpu_update(Device *device, const UpdateLaunch *launch) {
     run_on_team(device, update_job, launch);
+}
+
+static void convert_job(const Cpu *cpu, const void *argument, Worker *worker) {
+    cpu->kernels->convert(argument, worker);
+}
+
+static void cpu_convert(Device *device, const ConvertLaunch *launch) {
+    run_on_team(device, convert_job, launch);
 }
 
 static void orthogonalise_job(const Cpu *cpu, const void *argument, Worker *worker) {
@@ -280,6 +289,7 @@ Status cpu_device_create(int32_t threads, Device **device, Error *error) {
                            .add_squares = cpu_add_squares,
                            .decide_clipping = cpu_decide_clipping,
                            .update = cpu_update,
+                           .convert = cpu_convert,
                            .orthogonalise = cpu_orthogonalise};
     Status status = choose_kernels(cpu, error);
     if (status == STATUS_OK)

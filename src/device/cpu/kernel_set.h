@@ -24,9 +24,10 @@ typedef void Kernel(const OpLaunch *launch, Worker *worker);
 typedef struct {
     Kernel *ops[OP_KIND_COUNT]; // NULL for the light ops
     Kernel *light;              // runs any of those
-    void (*add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
-                        const Worker *worker);
+    void (*add_squares)(const void *gradient, DataType type, int64_t count, float scale,
+                        ExactSum *sum, const Worker *worker);
     void (*update)(const UpdateLaunch *launch, const Worker *worker);
+    void (*convert)(const ConvertLaunch *launch, const Worker *worker);
     void (*orthogonalise)(const OrthogonaliseLaunch *launch, Worker *worker);
 } KernelSet;
 

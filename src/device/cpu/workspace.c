@@ -2,6 +2,7 @@
 #include "device/cpu/workspace.h"
 
 #include "device/ops/orthogonalise.h"
+#include "device/ops/quantized.h"
 
 // Each chunk reads all of the head's weight, so it must be long enough to pay for that.
 enum { HEAD_CHUNK_LEAST = 128, HEAD_CHUNK_MOST = 1024, HEAD_LOGITS_FLOATS = 13 * 1000 * 1000 };
@@ -10,6 +11,14 @@ int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens) {
     int64_t fitting = HEAD_LOGITS_FLOATS / padded(attributes->vocabulary) / 64 * 64;
     int64_t least = (attributes->vocabulary >= HUGE_VOCABULARY ? 2 : 1) * (int64_t)HEAD_CHUNK_LEAST;
     return size_min(tokens, size_min(size_max(fitting, least), HEAD_CHUNK_MOST));
+}
+
+// Few rows are multiplied while their piece is still in the cache. Many need pieces wide enough to
+// repay the packing of x.
+int64_t widened_columns(OpKind kind, const OpAttributes *attributes, int64_t tokens) {
+    if (attributes->sequences && tokens <= FEW_ROWS)
+        return quantized_piece_columns(kind, attributes, MIB / 2, NF4_BLOCK);
+    return quantized_piece_columns(kind, attributes, 16 * MIB, 2 * (int64_t)PANEL_COLUMNS);
 }
 
 int32_t grid_height(int64_t rows, int64_t columns, int32_t threads) {
@@ -80,17 +89,27 @@ static int64_t generation_floats(DataType type, int64_t rows, int64_t columns, i
                     rows > FEW_ROWS ? panel_floats(type, rows, columns, depth) : 0);
 }
 
+// The team shares a piece of a weight in NF4.
+static int64_t widened_floats(OpKind kind, const OpAttributes *attributes, DataType type,
+                              int64_t tokens) {
+    if (!op_is_quantized(attributes))
+        return 0;
+    int64_t columns = widened_columns(kind, attributes, tokens);
+    return divide_up(quantized_piece_bytes(kind, attributes, type, columns), sizeof(float));
+}
+
 Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType type, int64_t rows,
                        int64_t length) {
     int64_t tokens = rows * length;
     int64_t width = attributes->width, out_width = attributes->out_width;
     switch (kind) {
     case OP_LINEAR:
-        return of_floats(0, attributes->sequences
-                                ? generation_floats(type, tokens, out_width, width)
-                                : panel_floats(type, tokens, out_width, width));
+        return of_floats(widened_floats(kind, attributes, type, tokens),
+                         attributes->sequences ? generation_floats(type, tokens, out_width, width)
+                                               : panel_floats(type, tokens, out_width, width));
     case OP_LINEAR_BACKWARD:
-        return of_floats(0, panel_floats(type, tokens, width, out_width));
+        return of_floats(widened_floats(kind, attributes, type, tokens),
+                         panel_floats(type, tokens, width, out_width));
     case OP_LINEAR_WEIGHT_BACKWARD:
         return of_floats(0, attributes->inputs_first
                                 ? panel_floats(type, width, out_width, tokens)

@@ -79,6 +79,9 @@ static inline int64_t few_rows_floats(int64_t rows, int64_t depth) {
 // The head computes logits for this many tokens at a time.
 int64_t head_chunk_tokens(const OpAttributes *attributes, int64_t tokens);
 
+// A linear op with a weight in NF4 makes this many columns at a time.
+int64_t widened_columns(OpKind kind, const OpAttributes *attributes, int64_t tokens);
+
 // Threads form a grid over a matmul's result, chosen so that each reads as little of the operands
 // as it can. This is how many rows of threads it has.
 int32_t grid_height(int64_t rows, int64_t columns, int32_t threads);

@@ -24,7 +24,7 @@ file(GLOB host_sources CONFIGURE_DEPENDS *.c)
 list(REMOVE_ITEM host_sources ${program_sources})
 list(APPEND host_sources ../../base/error.c ../../base/floats.c ../../base/pool.c
      ../../base/progress.c ../../base/text.c ../../graph/op.c ../ops/matmul.c
-     ../ops/orthogonalise.c)
+     ../ops/orthogonalise.c ../ops/quantized.c)
 add_library(cuda_host OBJECT EXCLUDE_FROM_ALL ${host_sources})
 target_include_directories(cuda_host PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(cuda_host SYSTEM PUBLIC ${CUDA_INCLUDE} ${RANDOM123_INCLUDE})

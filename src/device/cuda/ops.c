@@ -23,7 +23,18 @@ static void linear(CudaContext *context, const OpLaunch *launch) {
         cuda_cast(context->stream, copy.to, copy.from, token_count(launch), copy.width, false);
         cuda_check(context, cudaGetLastError(), "launch a copy on the GPU");
     }
-    cuda_multiply(context, linear_matmul(launch));
+    if (!linear_widens(launch->kind, &launch->attributes)) {
+        cuda_multiply(context, linear_matmul(launch));
+        return;
+    }
+    int64_t columns = cuda_widened_columns(launch->kind, &launch->attributes);
+    for (QuantizedPiece piece = {0};
+         quantized_next_piece(launch, columns, launch->workspace, &piece);) {
+        for (int32_t i = 0; i < piece.part_count; i++)
+            cuda_widen_nf4(context->stream, &piece.parts[i]);
+        cuda_check(context, cudaGetLastError(), "launch the widening of NF4");
+        cuda_multiply(context, piece.matmul);
+    }
 }
 
 static void embed(cudaStream_t stream, const OpLaunch *launch) {
@@ -100,12 +111,12 @@ static void launch_op(Device *device, const OpLaunch *launch) {
     check_launch(context, op_describe(launch->kind)->name);
 }
 
-static void add_squares(Device *device, const float *gradient, int64_t count,
+static void add_squares(Device *device, const void *gradient, DataType type, int64_t count,
                         const StepSettings *settings, ExactSum *sum) {
     CudaContext *context = &gpu_select(device)->context;
     if (cuda_failed(context))
         return;
-    cuda_add_squares(context->stream, gradient, count, settings, sum);
+    cuda_add_squares(context->stream, gradient, type, count, settings, sum);
     check_launch(context, "the gradient's norm");
 }
 
@@ -126,6 +137,14 @@ static void update(Device *device, const UpdateLaunch *launch) {
     check_launch(context, "the update");
 }
 
+static void convert(Device *device, const ConvertLaunch *launch) {
+    CudaContext *context = &gpu_select(device)->context;
+    if (cuda_failed(context))
+        return;
+    cuda_convert(context->stream, launch);
+    check_launch(context, "a gradient's conversion");
+}
+
 static void orthogonalise(Device *device, const OrthogonaliseLaunch *launch) {
     CudaContext *context = &gpu_select(device)->context;
     if (cuda_failed(context))
@@ -139,6 +158,7 @@ Status gpu_open_ops(Gpu *gpu, const GpuSetup *setup, Error *error) {
     gpu->device.add_squares = add_squares;
     gpu->device.decide_clipping = decide_clipping;
     gpu->device.update = update;
+    gpu->device.convert = convert;
     gpu->device.orthogonalise = orthogonalise;
     TRY(matmuls_create(&gpu->context.matmuls, error));
     return fused_attention_open(setup, &gpu->context.fused_attention, error);

@@ -14,7 +14,7 @@ void cuda_orthogonalise(CudaContext *context, const OrthogonaliseLaunch *launch)
                "clear a sum on the GPU");
     cuda_cast(stream, matrix_of(iteration.widened, TYPE_FP32, columns), direction, rows, columns,
               false);
-    cuda_add_squares(stream, iteration.widened, rows * columns, NULL, iteration.squares);
+    cuda_add_squares(stream, iteration.widened, TYPE_FP32, rows * columns, NULL, iteration.squares);
     cuda_start_iteration(stream, launch, &iteration);
     for (int32_t index = 0; index < MUON_MATMULS; index++) {
         IterationMatmul next = iteration_matmul(launch, index);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/size.h"
+#include "device/ops/quantized.h"
 #include "graph/step.h"
 #include "graph/target.h"
 
@@ -16,6 +17,11 @@ static inline int64_t cuda_norm_parts(int64_t tokens) {
 
 static inline int64_t cuda_column_parts(int64_t tokens) {
     return size_min(divide_up(tokens, 16), 256);
+}
+
+// A linear op with a weight in NF4 makes this many columns at a time: all, below 13B parameters.
+static inline int64_t cuda_widened_columns(OpKind kind, const OpAttributes *attributes) {
+    return quantized_piece_columns(kind, attributes, 128 * MIB, 2048);
 }
 
 // The head works on this many tokens at a time. Each chunk reads and writes all of dweight, which a
@@ -97,6 +103,12 @@ static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attrib
                                          int64_t rows, int64_t length) {
     int64_t tokens = rows * length;
     switch (kind) {
+    case OP_LINEAR:
+    case OP_LINEAR_BACKWARD:
+        if (!op_is_quantized(attributes))
+            return 0;
+        return quantized_piece_bytes(kind, attributes, type,
+                                     cuda_widened_columns(kind, attributes));
     case OP_LINEAR_WEIGHT_BACKWARD:
         return 4 * cuda_column_parts(tokens) * attributes->out_width;
     case OP_NORM_BACKWARD:

@@ -12,6 +12,7 @@
 //   zip(&a, &b)               a and b become the two halves of a[0], b[0], a[1], b[1] and so on
 //   multiply_add(a, b, c), square_root(x), exponential(x), sigmoid(x), unit_step(x)
 //   normal_distribution(x, e^(-x²/2))
+//   round_at_random(x, noise, i)   to bf16's values, for elements from i on; see device/rounding.h
 //   RowMask, row_mask(launch, token), apply_mask(&mask, column, x)     dropout, from left to right
 //
 // The CPU's are in cpu/kernels/kernels.h and its includes, and the GPU's in

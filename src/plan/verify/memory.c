@@ -76,6 +76,7 @@ Cell *memory_replace(Memory *memory, Place place, Value value) {
 
 bool values_equal(const Value *a, const Value *b) {
     return a->kind == b->kind && a->id == b->id && a->state == b->state &&
-           a->version == b->version && a->joined == b->joined && a->origin == b->origin &&
-           a->terms.begin == b->terms.begin && a->terms.end == b->terms.end;
+           a->version == b->version && a->joined == b->joined && a->rounded == b->rounded &&
+           a->origin == b->origin && a->terms.begin == b->terms.begin &&
+           a->terms.end == b->terms.end;
 }

@@ -24,6 +24,7 @@ typedef struct {
     StateKind state;
     int32_t version;
     bool joined;
+    bool rounded; // a gradient that is in bf16
     Range terms;
     int64_t origin; // the address of its first element (its unit's, for state and gradients)
 } Value;

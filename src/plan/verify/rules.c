@@ -6,8 +6,6 @@
 
 #include <inttypes.h>
 
-enum { FLOAT_SIZE = sizeof(float) };
-
 Status locate_sized(const Walk *walk, Operand operand, int64_t bytes, const char *what,
                     Place *place) {
     *place = (Place){0};
@@ -65,22 +63,6 @@ static Status read_input(Walk *walk, Operand operand, int32_t index) {
     return walk_read(walk, place,
                      value_at(walk_state(walk, where.unit, STATE_WEIGHTS), place,
                               where.offset * plan_state_size(walk->plan, STATE_WEIGHTS)));
-}
-
-// Terms are added in the graph's order, so that every plan rounds alike.
-static Status add_term(Walk *walk, int32_t parameter_group, int32_t number, Place place,
-                       bool accumulate) {
-    int64_t term = (int64_t)walk->micro_batch * walk->term_counts[parameter_group] + number;
-    Value value = {
-        .kind = VALUE_TERMS, .id = parameter_group, .version = walk->step, .terms = {term, term}};
-    value = value_at(value, place, walk->plan->places[parameter_group].offset * FLOAT_SIZE);
-    if (accumulate) {
-        Value found = walk_peek(walk, place);
-        value.terms.begin = found.kind == VALUE_TERMS ? found.terms.begin : 0;
-        TRY(walk_read(walk, place, value));
-    }
-    value.terms.end++;
-    return walk_write(walk, place, value);
 }
 
 static Status write_output(Walk *walk, const Instruction *instruction, int32_t slot) {
@@ -145,97 +127,6 @@ static Status check_gather(Walk *walk, const Instruction *instruction, const Uni
     return walk_write(walk, whole, value_at(weights, whole, 0));
 }
 
-// Reads this rank's own gradient of some elements of a unit: every term of the given micro-batches.
-static Status read_terms(Walk *walk, const Unit *unit, Range elements, Place place,
-                         Range micro_batches) {
-    int64_t origin = place.bytes.begin - elements.begin * FLOAT_SIZE;
-    for (int32_t i = 0; i < unit->parameter_groups.count; i++) {
-        int32_t parameter_group = unit->parameter_groups.items[i];
-        int64_t count = walk->term_counts[parameter_group];
-        Range part =
-            range_intersect(elements, plan_parameter_group_range(walk->plan, parameter_group));
-        Value expected = {.kind = VALUE_TERMS,
-                          .id = parameter_group,
-                          .version = walk->step,
-                          .terms = {micro_batches.begin * count, micro_batches.end * count},
-                          .origin = origin};
-        Range bytes = {origin + part.begin * FLOAT_SIZE, origin + part.end * FLOAT_SIZE};
-        TRY(walk_read(walk, (Place){place.space, bytes}, expected));
-    }
-    return STATUS_OK;
-}
-
-static Value reduced(const Walk *walk, int32_t unit, Range micro_batches, bool joined) {
-    return (Value){.kind = VALUE_REDUCED,
-                   .id = unit,
-                   .version = walk->step,
-                   .terms = micro_batches,
-                   .joined = joined};
-}
-
-// Reads a slice of this rank's shard of the gradient, reduced over the shard group if there is one,
-// and over the replicas if `joined`.
-static Status read_gradient(Walk *walk, int32_t index, Range slice, Operand operand,
-                            Range micro_batches, bool joined) {
-    const Unit *unit = &walk->plan->units.items[index];
-    Range elements = range_shift(slice, walk->shard * unit->shard_elements);
-    Place place;
-    TRY(locate_sized(walk, operand, range_size(slice) * FLOAT_SIZE, unit->name, &place));
-    if (walk->plan->shards == 1 && !joined)
-        return read_terms(walk, unit, elements, place, micro_batches);
-    return walk_read(
-        walk, place,
-        value_at(reduced(walk, index, micro_batches, joined), place, elements.begin * FLOAT_SIZE));
-}
-
-static Status write_shard(Walk *walk, const Instruction *instruction, Range micro_batches,
-                          bool joined) {
-    const Unit *unit = &walk->plan->units.items[instruction->unit];
-    int64_t bytes = unit->shard_elements * FLOAT_SIZE;
-    if (instruction->workspace.bytes < walk->plan->options.ranks * KIB)
-        return walk_refuse(walk, "has too little scratch memory");
-    Place shard;
-    TRY(locate_sized(walk, instruction->writes[0], bytes, unit->name, &shard));
-    return walk_write(walk, shard,
-                      value_at(reduced(walk, instruction->unit, micro_batches, joined), shard,
-                               walk->shard * bytes));
-}
-
-static Status check_reduce(Walk *walk, const Instruction *instruction, const Unit *unit) {
-    Place whole;
-    TRY(locate_sized(walk, instruction->writes[1], unit->elements * FLOAT_SIZE, unit->name,
-                     &whole));
-    // The whole gradient holds the micro-batches since the last reduction. Its first parameter
-    // group tells how many those are.
-    Range micro_batches = {walk->micro_batch, walk->micro_batch + 1};
-    Value found = walk_peek(walk, whole);
-    if (found.kind == VALUE_TERMS)
-        micro_batches.begin = found.terms.begin / walk->term_counts[found.id];
-    TRY(read_terms(walk, unit, (Range){0, unit->elements}, whole, micro_batches));
-    if (instruction->accumulate[0]) {
-        TRY(read_gradient(walk, instruction->unit, (Range){0, unit->shard_elements},
-                          instruction->writes[0], (Range){0, micro_batches.begin}, false));
-        micro_batches.begin = 0;
-    }
-    TRY(write_shard(walk, instruction, micro_batches, false));
-    // Outside the shard, the whole gradient is overwritten.
-    Range shard = range_intersect(walk_locate(walk, instruction->writes[0]).bytes, whole.bytes);
-    if (range_size(shard) == 0)
-        return walk_write(walk, whole, (Value){0});
-    if (shard.begin > whole.bytes.begin)
-        TRY(walk_write(walk, (Place){whole.space, {whole.bytes.begin, shard.begin}}, (Value){0}));
-    if (shard.end < whole.bytes.end)
-        TRY(walk_write(walk, (Place){whole.space, {shard.end, whole.bytes.end}}, (Value){0}));
-    return STATUS_OK;
-}
-
-static Status check_reduce_replicas(Walk *walk, const Instruction *instruction, const Unit *unit) {
-    Range micro_batches = {0, walk->micro_batches};
-    TRY(read_gradient(walk, instruction->unit, (Range){0, unit->shard_elements},
-                      instruction->writes[0], micro_batches, false));
-    return write_shard(walk, instruction, micro_batches, true);
-}
-
 static Status begin_slice(Walk *walk, const Instruction *instruction, const Unit *unit) {
     Range slice = instruction->slice;
     if (unit->frozen || slice.begin < 0 || slice.begin % UNIT_ALIGNMENT ||
@@ -246,9 +137,7 @@ static Status begin_slice(Walk *walk, const Instruction *instruction, const Unit
 
 static Status read_final_gradient(Walk *walk, const Instruction *instruction, const Unit *unit) {
     TRY(begin_slice(walk, instruction, unit));
-    return read_gradient(walk, instruction->unit, instruction->slice, instruction->reads[0],
-                         (Range){0, walk->micro_batches},
-                         walk->plan->options.ranks > walk->plan->shards);
+    return read_step_gradient(walk, instruction);
 }
 
 static Status check_add_squares(Walk *walk, const Instruction *instruction, const Unit *unit) {
@@ -298,7 +187,7 @@ static Status visit_slice(Walk *walk, Access *access, const Instruction *instruc
     return access(walk, place, value_at(value, place, elements.begin * element_size));
 }
 
-// The 16-bit weights are written without being read.
+// A copy of the master weights is written without being read.
 static Status advance_state(Walk *walk, const Instruction *instruction, int32_t slot,
                             StateKind kind) {
     int64_t size = plan_state_size(walk->plan, kind);
@@ -330,7 +219,8 @@ static Status check_update(Walk *walk, const Instruction *instruction, const Uni
         [UPDATE_MASTER] = {STATE_MASTER, true},
         [UPDATE_FIRST_MOMENT] = {STATE_FIRST_MOMENT, adam},
         [UPDATE_SECOND_MOMENT] = {STATE_SECOND_MOMENT, adam},
-        [UPDATE_WEIGHTS] = {STATE_WEIGHTS, options->precision != TYPE_FP32},
+        [UPDATE_WEIGHTS] = {STATE_WEIGHTS,
+                            plan_state_type(walk->plan, STATE_MASTER) != options->precision},
     };
     if (unit->muon) {
         TRY(begin_slice(walk, instruction, unit));
@@ -389,6 +279,9 @@ Status walk_instruction(Walk *walk, const Instruction *instruction) {
         return check_reduce(walk, instruction, unit);
     case DO_REDUCE_REPLICAS:
         return check_reduce_replicas(walk, instruction, unit);
+    case DO_ROUND:
+    case DO_WIDEN:
+        return check_conversion(walk, instruction, unit);
     case DO_ADD_SQUARES:
         return check_add_squares(walk, instruction, unit);
     case DO_MOMENTUM:

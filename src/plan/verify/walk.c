@@ -94,6 +94,8 @@ static Words describe(const Walk *walk, const Value *value) {
                  value->version);
         break;
     }
+    if (value->rounded)
+        text_append(out, room, ", in bf16");
     return words;
 }
 
@@ -124,7 +126,8 @@ Value walk_peek(const Walk *walk, Place place) {
 }
 
 Value walk_state(const Walk *walk, int32_t unit, StateKind kind) {
-    bool same = kind == STATE_MASTER && walk->plan->options.precision == TYPE_FP32;
+    bool same =
+        kind == STATE_MASTER && plan_state_type(walk->plan, kind) == walk->plan->options.precision;
     return (Value){.kind = VALUE_STATE,
                    .id = unit,
                    .state = same ? STATE_WEIGHTS : kind,

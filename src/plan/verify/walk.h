@@ -73,11 +73,20 @@ static inline Value value_at(Value value, Place place, int64_t skipped_bytes) {
     return value;
 }
 
-// Gives a unit's current state. In fp32, its master weights are its weights.
+// Gives a unit's current state. Master weights of the run's precision are its weights.
 Value walk_state(const Walk *walk, int32_t unit, StateKind kind);
 
 // Gives a unit's direction in the present step of Muon.
 Value walk_direction(const Walk *walk, int32_t unit, bool orthogonal);
+
+// The part of walk_instruction that gives a gradient a term, or reduces, rounds or widens one.
+Status add_term(Walk *walk, int32_t parameter_group, int32_t number, Place place, bool accumulate);
+Status check_reduce(Walk *walk, const Instruction *instruction, const Unit *unit);
+Status check_reduce_replicas(Walk *walk, const Instruction *instruction, const Unit *unit);
+Status check_conversion(Walk *walk, const Instruction *instruction, const Unit *unit);
+
+// Reads the instruction's slice of the gradient that a step has left, in the type of its home.
+Status read_step_gradient(Walk *walk, const Instruction *instruction);
 
 // Checks that each of Muon's matrices has one owner, and a place there. Once this passes, the
 // rounds' indices may be followed.

@@ -27,5 +27,6 @@ const KernelSet ISA(kernels) = {
     .light = ISA(light),
     .add_squares = ISA(add_squares),
     .update = ISA(update),
+    .convert = ISA(convert),
     .orthogonalise = ISA(orthogonalise),
 };

@@ -7,16 +7,17 @@
 #include "device/cpu/kernels/masks.h"
 #include "device/cpu/kernels/row.h"
 #include "device/cpu/workspace.h"
-#include "device/ops/matmul.h"
+#include "device/ops/quantized.h"
 
 Kernel ISA(light), ISA(rope), ISA(embed), ISA(linear);
 Kernel ISA(head), ISA(head_logits), ISA(pair_loss);
 Kernel ISA(norm), ISA(norm_backward), ISA(qk_norm), ISA(qk_norm_backward);
 Kernel ISA(attention), ISA(attention_backward), ISA(cached_attention);
 
-void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
-                      const Worker *worker);
+void ISA(add_squares)(const void *gradient, DataType type, int64_t count, float scale,
+                      ExactSum *sum, const Worker *worker);
 void ISA(update)(const UpdateLaunch *launch, const Worker *worker);
+void ISA(convert)(const ConvertLaunch *launch, const Worker *worker);
 void ISA(orthogonalise)(const OrthogonaliseLaunch *launch, Worker *worker);
 
 // The CPU's `multiply`: it does this worker's part of a matmul, in the worker's scratch. Each of a
@@ -31,6 +32,9 @@ void ISA(multiply_for_generation)(Matmul matmul, Worker *worker);
 
 // That kernel, for some of c's columns. a is not transposed, and `scratch` has few_rows_floats.
 void ISA(multiply_few)(const Matmul *matmul, Range columns, float *scratch, bool pairs_bf16);
+
+// Does this worker's rows.
+void ISA(widen_nf4)(const Widening *widening, const Worker *worker);
 
 // Attends to the cache by tiles, for one query head of a run of one sequence's slots.
 void ISA(attend_to_cache)(const OpLaunch *launch, const Worker *worker, int64_t head, Range tokens);

@@ -24,6 +24,19 @@ void ISA(linear)(const OpLaunch *launch, Worker *worker) {
             row_copy(stored_row(copy.to, t, copy.width), stored_row(copy.from, t, copy.width));
         await_team();
     }
-    bool generates = launch->attributes.sequences > 0;
-    (generates ? ISA(multiply_for_generation) : ISA(multiply))(linear_matmul(launch), worker);
+    void (*multiply)(Matmul, Worker *) =
+        launch->attributes.sequences ? ISA(multiply_for_generation) : ISA(multiply);
+    if (!linear_widens(launch->kind, &launch->attributes)) {
+        multiply(linear_matmul(launch), worker);
+        return;
+    }
+    int64_t columns = widened_columns(launch->kind, &launch->attributes, token_count(launch));
+    for (QuantizedPiece piece = {0};
+         quantized_next_piece(launch, columns, worker->shared, &piece);) {
+        for (int32_t i = 0; i < piece.part_count; i++)
+            ISA(widen_nf4)(&piece.parts[i], worker);
+        await_team();
+        multiply(piece.matmul, worker);
+        await_team();
+    }
 }

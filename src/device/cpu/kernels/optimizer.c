@@ -7,10 +7,10 @@
 
 enum { SQUARES_BLOCK = 128 };
 
-void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSum *sum,
-                      const Worker *worker) {
+void ISA(add_squares)(const void *gradient, DataType type, int64_t count, float scale,
+                      ExactSum *sum, const Worker *worker) {
     ExactSum own_sum = {{0}};
-    Row row = float_row(gradient, count);
+    Row row = row_of(gradient, type, count, 0);
     Range own = own_part(worker, count, SQUARES_BLOCK);
     for (int64_t block = own.begin; block < own.end; block += SQUARES_BLOCK) {
         Vector squares = splat(0);
@@ -24,7 +24,15 @@ void ISA(add_squares)(const float *gradient, int64_t count, float scale, ExactSu
 }
 
 void ISA(update)(const UpdateLaunch *launch, const Worker *worker) {
-    update_elements(launch, launch->type, own_part(worker, launch->count, MOST_LANES));
+    Range own = own_part(worker, launch->count, MOST_LANES);
+    if (launch->state_type == TYPE_FP32)
+        update_elements(launch, launch->type, TYPE_FP32, own);
+    else
+        update_elements(launch, launch->type, TYPE_BF16, own);
+}
+
+void ISA(convert)(const ConvertLaunch *launch, const Worker *worker) {
+    convert_elements(launch, launch->rounds, own_part(worker, launch->count, MOST_LANES));
 }
 
 static void copy_together(Matrix to, Matrix from, int64_t rows, int64_t columns,
@@ -43,7 +51,7 @@ void ISA(orthogonalise)(const OrthogonaliseLaunch *launch, Worker *worker) {
         *iteration.squares = (ExactSum){{0}};
     copy_together(matrix_of(iteration.widened, TYPE_FP32, columns), direction, rows, columns,
                   worker);
-    ISA(add_squares)(iteration.widened, rows * columns, 1, iteration.squares, worker);
+    ISA(add_squares)(iteration.widened, TYPE_FP32, rows * columns, 1, iteration.squares, worker);
     await_team();
 
     float factor = starting_factor(iteration.squares, iteration.gain, launch->settings);

@@ -216,6 +216,22 @@ INLINE void transpose(Vector square[LANES]) {
 #endif
 }
 
+// Gives the entries of a table of 16 that the lowest four bits of the lanes name.
+INLINE Vector look_up(const float table[16], Mask indices) {
+#if defined(__AVX512F__)
+    return _mm512_permutexvar_ps((__m512i)indices, vector_at(table));
+#elif defined(__AVX2__)
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(vector_at(table), (__m256i)indices),
+                            _mm256_permutevar8x32_ps(vector_at(table + 8), (__m256i)indices),
+                            (Vector)((Words)indices << 28));
+#else
+    Vector entries = {0};
+    for (int lane = 0; lane < LANES; lane++)
+        entries[lane] = table[indices[lane] & 15];
+    return entries;
+#endif
+}
+
 // The whole product of each pair's low word and the factor.
 INLINE WordPairs multiply_low_words(WordPairs pairs, uint32_t factor) {
 #ifdef X86
@@ -289,4 +305,12 @@ INLINE Halves narrow(Vector vector, DataType type) {
     floats_to_stored(&halves, values, TYPE_FP16, LANES);
     return halves;
 #endif
+}
+
+// What is not finite stays as it is.
+INLINE Vector round_at_random(Vector x, Noise noise, int64_t first) {
+    Words bits = (Words)lane_numbers() + (noise.first + (uint32_t)first);
+    NOISE_FROM_NUMBERS(bits, noise.key);
+    Mask finite = ((Mask)x & 0x7f800000) != 0x7f800000;
+    return choose(finite, (Vector)(((Words)x + bits) & 0xffff0000), x);
 }

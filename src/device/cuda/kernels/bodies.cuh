@@ -73,6 +73,16 @@ template <int LANES> struct Bodies {
         return each([&](int i) { return fmaf(0.5F, erff(x[i] * 0.7071067811865476F), 0.5F); });
     }
 
+    // What is not finite stays as it is.
+    INLINE Vector round_at_random(Vector x, Noise noise, int64_t first) {
+        return each([&](int i) {
+            uint32_t bits = noise.first + static_cast<uint32_t>(first + i);
+            NOISE_FROM_NUMBERS(bits, noise.key);
+            return fabsf(x[i]) < INFINITY ? float_from_bits((float_bits(x[i]) + bits) & 0xffff0000)
+                                          : x[i];
+        });
+    }
+
     // Widths are multiples of LANES, so a vector lies wholly inside its row or wholly outside. A
     // row's type is a constant wherever these two are inlined.
     INLINE Vector load(Row row, int64_t column) {

@@ -26,6 +26,8 @@ void cuda_pair_loss(cudaStream_t stream, const OpLaunch *launch);
 // Makes the dbias of an OP_LINEAR_WEIGHT_BACKWARD. It uses the start of the workspace.
 void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch);
 
+void cuda_widen_nf4(cudaStream_t stream, const Widening *widening);
+
 // Casts `from` [rows, columns] to the type of `to`, and overwrites `to` or adds to it. The two must
 // not overlap or be transposed. A stride of 0 repeats one row of `from`; an absent one is zeros.
 void cuda_cast(cudaStream_t stream, Matrix to, Matrix from, int64_t rows, int64_t columns,
@@ -77,11 +79,12 @@ void cuda_softmax(cudaStream_t stream, const OpLaunch *launch, const CudaGroups 
 
 // These do what Device's functions of the same names do. Without `settings`, the squares are those
 // of the values as they are.
-void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
+void cuda_add_squares(cudaStream_t stream, const void *gradient, DataType type, int64_t count,
                       const StepSettings *settings, ExactSum *sum);
 void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const ExactSum *loss,
                           const StepSettings *settings, Clipping *clipping);
 void cuda_update(cudaStream_t stream, const UpdateLaunch *launch);
+void cuda_convert(cudaStream_t stream, const ConvertLaunch *launch);
 
 // Fills an iteration's `start`, once its `squares` have been summed.
 void cuda_start_iteration(cudaStream_t stream, const OrthogonaliseLaunch *launch,

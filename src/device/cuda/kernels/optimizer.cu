@@ -10,10 +10,10 @@ enum {
     SQUARES_BLOCK = 128,
     SQUARES_LANES = SQUARES_BLOCK / WIDE,
     MOST_SQUARES_BLOCKS = 2048,
-    UPDATE_PACK = 4, // 16 bytes of each fp32 array
 };
 
-__global__ void add_squares_kernel(const float *gradient, int64_t count, bool wide,
+template <typename P>
+__global__ void add_squares_kernel(const void *gradient, int64_t count, bool wide,
                                    const StepSettings *settings, ExactSum *sum) {
     __shared__ ExactSum of_block;
     for (unsigned word = threadIdx.x; word < EXACT_SUM_WORDS; word += blockDim.x)
@@ -25,11 +25,14 @@ __global__ void add_squares_kernel(const float *gradient, int64_t count, bool wi
     for (int64_t index = thread_index() * WIDE; index - lane * WIDE < count; index += step) {
         Floats<WIDE> values;
         if (wide && index + WIDE <= count) {
-            values = Packs<float, WIDE>::load(gradient, index);
+            values = P::load(gradient, index);
         } else {
 #pragma unroll
             for (int i = 0; i < WIDE; i++)
-                values[i] = index + i < count ? gradient[index + i] : 0;
+                values[i] =
+                    index + i < count
+                        ? widen(static_cast<const typename P::Element *>(gradient)[index + i])
+                        : 0;
         }
         float squares = 0;
 #pragma unroll
@@ -55,10 +58,17 @@ __global__ void decide_clipping_kernel(const ExactSum *squares, const ExactSum *
     *clipping = clipping_decide(exact_sum_value(squares), exact_sum_value(loss), settings);
 }
 
-template <typename P> __global__ void update_kernel(UpdateLaunch launch, Range range) {
+template <typename P, DataType State>
+__global__ void update_kernel(UpdateLaunch launch, Range range) {
     int64_t index = range.begin + thread_index() * P::size;
     if (index < range.end)
-        Bodies<P::size>::update_elements(&launch, P::type, {index, index + P::size});
+        Bodies<P::size>::update_elements(&launch, P::type, State, {index, index + P::size});
+}
+
+template <int N, bool Rounds> __global__ void convert_kernel(ConvertLaunch launch, Range range) {
+    int64_t index = range.begin + thread_index() * N;
+    if (index < range.end)
+        Bodies<N>::convert_elements(&launch, Rounds, {index, index + N});
 }
 
 __global__ void starting_factor_kernel(Iteration iteration, const StepSettings *settings) {
@@ -74,13 +84,34 @@ __global__ void start_iteration_kernel(OrthogonaliseLaunch launch, Iteration ite
                      *iteration.factor);
 }
 
+// Calls `start` with wide packs for as many of `count` elements as they can take, and with packs of
+// one for the rest.
+template <int N, typename Start> void cover(DataType type, bool wide, int64_t count, Start start) {
+    int64_t split = wide ? count / N * N : 0;
+    with_packs_of<N>(type, [&](auto packs) { start(packs, Range{0, split}); });
+    with_packs_of<1>(type, [&](auto packs) { start(packs, Range{split, count}); });
+}
+
+// A pack is 16 bytes of each array of state.
+template <DataType State> void start_update(cudaStream_t stream, const UpdateLaunch *launch) {
+    bool wide = allow_wide({launch->gradient, launch->master, launch->first_moment,
+                            launch->second_moment, launch->weights, launch->direction});
+    constexpr int size = State == TYPE_FP32 ? WIDE / 2 : WIDE;
+    cover<size>(launch->type, wide, launch->count, [&](auto packs, Range range) {
+        launch_threads(stream, update_kernel<decltype(packs), State>,
+                       range_size(range) / packs.size, *launch, range);
+    });
+}
+
 } // namespace
 
-void cuda_add_squares(cudaStream_t stream, const float *gradient, int64_t count,
+void cuda_add_squares(cudaStream_t stream, const void *gradient, DataType type, int64_t count,
                       const StepSettings *settings, ExactSum *sum) {
-    launch_threads(stream, add_squares_kernel,
-                   size_min(divide_up(count, WIDE), int64_t{MOST_SQUARES_BLOCKS} * BLOCK), gradient,
-                   count, allow_wide({gradient}), settings, sum);
+    with_packs_of<WIDE>(type, [&](auto packs) {
+        launch_threads(stream, add_squares_kernel<decltype(packs)>,
+                       size_min(divide_up(count, WIDE), int64_t{MOST_SQUARES_BLOCKS} * BLOCK),
+                       gradient, count, allow_wide({gradient}), settings, sum);
+    });
 }
 
 void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const ExactSum *loss,
@@ -90,16 +121,18 @@ void cuda_decide_clipping(cudaStream_t stream, const ExactSum *squares, const Ex
 }
 
 void cuda_update(cudaStream_t stream, const UpdateLaunch *launch) {
-    bool wide = allow_wide({launch->gradient, launch->master, launch->first_moment,
-                            launch->second_moment, launch->weights, launch->direction});
-    int64_t split = wide ? launch->count / UPDATE_PACK * UPDATE_PACK : 0;
-    for (bool head : {true, false}) {
-        Range range = head ? Range{0, split} : Range{split, launch->count};
-        with_packs<UPDATE_PACK>(launch->type, head, [&](auto packs) {
-            launch_threads(stream, update_kernel<decltype(packs)>, range_size(range) / packs.size,
-                           *launch, range);
-        });
-    }
+    (launch->state_type == TYPE_FP32 ? start_update<TYPE_FP32> : start_update<TYPE_BF16>)(stream,
+                                                                                          launch);
+}
+
+void cuda_convert(cudaStream_t stream, const ConvertLaunch *launch) {
+    bool wide = allow_wide({launch->to, launch->from});
+    cover<WIDE>(TYPE_BF16, wide, launch->count, [&](auto packs, Range range) {
+        constexpr int size = decltype(packs)::size;
+        launch_threads(stream,
+                       launch->rounds ? convert_kernel<size, true> : convert_kernel<size, false>,
+                       range_size(range) / size, *launch, range);
+    });
 }
 
 void cuda_start_iteration(cudaStream_t stream, const OrthogonaliseLaunch *launch,

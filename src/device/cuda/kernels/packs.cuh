@@ -57,6 +57,7 @@ template <typename T, int N> struct Packs {
     static constexpr DataType type = std::is_same_v<T, float>    ? TYPE_FP32
                                      : std::is_same_v<T, __half> ? TYPE_FP16
                                                                  : TYPE_BF16;
+    using Element = T;
     using Values = Floats<N>;
     using Fp32 = Packs<float, N>;
 

@@ -1,0 +1,163 @@
+// The tensors end the file, in the graph's order, so each one's place follows from the graph.
+#include "checkpoint/frozen_shard.h"
+
+#include "checkpoint/layout.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+const SavedFile *manifest_frozen_shard(const Manifest *manifest) {
+    const SavedFile *first = manifest->shards.items;
+    return manifest->shards.count > 0 && strcmp(first->name, FROZEN_SHARD) == 0 ? first : NULL;
+}
+
+typedef struct {
+    WeightSource source;
+    Pool pool;
+    ARRAY(NamedShape) tensors;
+    Ids parameters; // by tensor
+} Listing;
+
+static Status list_tensors(Listing *listing, const Graph *graph, Error *error) {
+    for (int32_t i = 0; i < graph->parameters.count; i++) {
+        const Parameter *parameter = &graph->parameters.items[i];
+        if (!parameter_is_frozen(graph, i))
+            continue;
+        const char *name =
+            pool_format(&listing->pool, "%s%s", saved_kinds[0].prefix, parameter->name);
+        ARRAY_PUSH(&listing->pool, &listing->tensors,
+                   (NamedShape){name, {1, {parameter_elements(parameter)}}});
+        ARRAY_PUSH(&listing->pool, &listing->parameters, i);
+    }
+    return POOL_STATUS(&listing->pool, error);
+}
+
+static Status read_tensor(void *context, int32_t tensor, Range elements, float *out, Error *error) {
+    const Listing *listing = context;
+    return listing->source.read(listing->source.context, listing->parameters.items[tensor],
+                                elements, out, error);
+}
+
+Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *folder,
+                          Digest expected, const Progress *progress, Error *error) {
+    Listing listing = {.source = source};
+    File file = {0};
+    Digest digest = {0};
+    Status status = list_tensors(&listing, shard->graph, error);
+    if (status == STATUS_OK)
+        status = file_create_scratch(&file, folder, 0, error);
+    TensorStream stream = {.tensors = listing.tensors.items,
+                           .count = listing.tensors.count,
+                           .type = shard->type,
+                           .read = read_tensor,
+                           .context = &listing,
+                           .progress = progress,
+                           .task = "Storing the frozen weights",
+                           .uncached = true};
+    if (status == STATUS_OK)
+        status = tensors_write_into(&stream, &file, &digest, error);
+    pool_free(&listing.pool);
+    if (status == STATUS_OK && expected.bytes > 0 && digest.checksum != expected.checksum)
+        status = FAIL(error, STATUS_BAD_INPUT, "it has other weights now");
+    if (status == STATUS_OK) // a network file system reports a full disk only now
+        status = file_sync(&file, error);
+    if (status == STATUS_OK)
+        status = linked_file_take(&shard->linked, &file, digest, error);
+    file_close(&file);
+    return status;
+}
+
+// Gives where a frozen parameter begins, counted back from the file's end.
+static int64_t bytes_from(const FrozenShard *shard, int32_t parameter) {
+    const Graph *graph = shard->graph;
+    int64_t elements = 0;
+    for (int32_t i = parameter; i < graph->parameters.count; i++)
+        if (parameter_is_frozen(graph, i))
+            elements += parameter_elements(&graph->parameters.items[i]);
+    return elements * type_size(shard->type);
+}
+
+Status frozen_shard_read(void *context, int32_t parameter, Range elements, float *out,
+                         Error *error) {
+    enum { CHUNK = 16384 };
+    const FrozenShard *shard = context;
+    int64_t start = shard->linked.digest.bytes - bytes_from(shard, parameter);
+    int64_t size = type_size(shard->type);
+    float stored[CHUNK];
+    for (int64_t begin = elements.begin; begin < elements.end; begin += CHUNK) {
+        int64_t count = size_min(CHUNK, elements.end - begin);
+        TRY(file_read(&shard->linked.file, start + begin * size, stored, count * size, error));
+        floats_from_stored(out + (begin - elements.begin), stored, shard->type, count);
+    }
+    return STATUS_OK;
+}
+
+static bool is_laid_out_alike(const FrozenShard *shard, const Listing *listing,
+                              const TensorFiles *found, int64_t bytes) {
+    bool alike = found->tensors.count == listing->tensors.count;
+    for (int32_t i = listing->tensors.count - 1; alike && i >= 0; i--) {
+        const StoredTensor *tensor = tensors_find(found, listing->tensors.items[i].name);
+        alike = tensor && tensor->readable && tensor->type == shard->type &&
+                shapes_are_equal(tensor->shape, listing->tensors.items[i].shape) &&
+                tensor->bytes.end == bytes;
+        bytes = alike ? tensor->bytes.begin : bytes;
+    }
+    return alike;
+}
+
+Status frozen_shard_adopt(FrozenShard *shard, const Checkpoint *checkpoint, Error *error) {
+    linked_file_close(&shard->linked);
+    const SavedFile *saved = manifest_frozen_shard(&checkpoint->manifest);
+    if (!saved)
+        return STATUS_OK;
+    char path[PATH_MAX];
+    TRY(path_join(path, checkpoint->folder, saved->name, error));
+    Listing listing = {0};
+    TensorFiles found = {0};
+    Status status = list_tensors(&listing, shard->graph, error);
+    if (status == STATUS_OK)
+        status = tensors_open_file(&found, path, error);
+    if (status == STATUS_OK && is_laid_out_alike(shard, &listing, &found, saved->digest.bytes))
+        status = linked_file_take(&shard->linked, &found.files.items[0], saved->digest, error);
+    tensors_close(&found);
+    pool_free(&listing.pool);
+    return status;
+}
+
+// The file that it replaces is of no use, so nothing is lost between the two steps.
+static Status replace_in(FrozenShard *shard, const char *folder, Error *error) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, FROZEN_SHARD, error));
+    unlink(path);
+    return linked_file_place(&shard->linked, path, error);
+}
+
+// One that has a file of its own may be valid, and is left alone.
+static bool shares_damage(const char *folder, const Checkpoint *checkpoint) {
+    char path[PATH_MAX], own[PATH_MAX];
+    if (path_join(path, folder, FROZEN_SHARD, IGNORED_ERROR) != STATUS_OK ||
+        path_join(own, checkpoint->folder, FROZEN_SHARD, IGNORED_ERROR) != STATUS_OK ||
+        (path_exists(path) && !path_is_same_file(path, own)))
+        return false;
+    World alone = world_alone();
+    Checkpoint other;
+    bool opens = checkpoint_open(&other, &alone, folder, IGNORED_ERROR) == STATUS_OK;
+    const SavedFile *saved = opens ? manifest_frozen_shard(&other.manifest) : NULL;
+    bool shares = saved && saved->digest.checksum ==
+                               manifest_frozen_shard(&checkpoint->manifest)->digest.checksum;
+    checkpoint_close(&other);
+    return shares;
+}
+
+// The checkpoint itself comes last, as the others are told by its damaged file.
+Status frozen_shard_replace(FrozenShard *shard, const Checkpoint *checkpoint, Error *error) {
+    char folder[PATH_MAX], parent[PATH_MAX];
+    TRY(path_trim(folder, checkpoint->folder, error));
+    path_parent(parent, folder);
+    FolderWalk walk = {parent, .error = error};
+    while (folder_next(&walk))
+        if (!path_is_same_file(walk.path, folder) && shares_damage(walk.path, checkpoint))
+            walk.status = replace_in(shard, walk.path, error);
+    TRY(walk.status);
+    return replace_in(shard, folder, error);
+}

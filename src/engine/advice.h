@@ -1,0 +1,14 @@
+// When no plan fits, finds the options that would make one fit by changing the result. The planner
+// never takes any of them itself.
+#pragma once
+
+#include "engine/engine.h"
+
+// Says whether the engine would have a plan with these options and this graph in place of its own.
+typedef bool WouldFit(const Engine *engine, const Options *options, const Graph *graph,
+                      int64_t length);
+
+// Writes a sentence with each least set of them that fits, and what they change; or "" if none
+// does. Not collective.
+void advice_write(const Engine *engine, int64_t length, WouldFit *would_fit, char *out,
+                  size_t capacity);
