@@ -3,16 +3,18 @@
 
 #include "base/text.h"
 
-typedef enum { TO_BF16, TO_BF16_STATE, TO_LORA, TO_NF4, CHANGE_COUNT } Change;
+typedef enum { TO_OFFLOAD, TO_BF16, TO_BF16_STATE, TO_LORA, TO_NF4, CHANGE_COUNT } Change;
 
 enum { SUGGESTED_RANK = 16 };
 
 static const struct {
     const char *flag, *effect;
 } changes[CHANGE_COUNT] = {
+    [TO_OFFLOAD] = {"--offload all", "changes nothing but the speed"},
     [TO_BF16] = {"--precision bf16", "computes in 16 bits"},
-    [TO_BF16_STATE] = {"--state-precision bf16",
-                       "rounds weights and moments stochastically, which adds a little noise"},
+    [TO_BF16_STATE] =
+        {"--state-precision bf16",
+         "rounds weights and moments to 16 bits stochastically, which adds a little noise"},
     [TO_LORA] = {"--lora-rank 16", "trains only adapters, which can learn less"},
     [TO_NF4] = {"--quantize nf4", "rounds frozen weights to 4 bits, which raises the loss"},
 };
@@ -27,7 +29,10 @@ static int32_t open_changes(const Engine *engine) {
     const Tuning *tuning = &engine->model.tuning;
     bool trains = engine->purpose == PURPOSE_TRAIN || engine->purpose == PURPOSE_PLAN;
     bool is_fixed = trains && engine->model.stand_in.folder;
-    return (engine_precision(engine, options) == TYPE_FP32) << TO_BF16 |
+    bool tried_offload =
+        options->offload == AUTO ? engine_may_offload(engine) : options->offload == OFFLOAD_ALL;
+    return !tried_offload << TO_OFFLOAD |
+           (engine_precision(engine, options) == TYPE_FP32) << TO_BF16 |
            (trains && options->state_precision == TYPE_FP32) << TO_BF16_STATE |
            (trains && !is_fixed && tuning->rank == 0) << TO_LORA |
            (!is_fixed && !tuning->quantizes) << TO_NF4;
@@ -37,6 +42,8 @@ static bool fits_with(const Engine *engine, int32_t set, int64_t length, WouldFi
     Options options = *engine->options;
     Tuning tuning = engine->model.tuning;
     bool trains = engine->purpose == PURPOSE_TRAIN || engine->purpose == PURPOSE_PLAN;
+    if (has(set, TO_OFFLOAD))
+        options.offload = OFFLOAD_ALL;
     if (has(set, TO_BF16))
         options.precision = TYPE_BF16;
     if (has(set, TO_BF16_STATE))
@@ -63,6 +70,8 @@ void advice_write(const Engine *engine, int64_t length, WouldFit *would_fit, cha
     for (int32_t set = 1; set < SET_COUNT; set++) {
         for (Change change = 0; change < CHANGE_COUNT; change++)
             enough[set] |= enough[set & ~(1 << change)];
+        if (has(set, TO_BF16_STATE)) // which brings that precision with it
+            enough[set] |= enough[(set & ~(1 << TO_BF16_STATE)) | 1 << TO_BF16];
         if (enough[set] || (set & ~open) || !fits_with(engine, set, length, would_fit))
             continue;
         enough[set] = true;
@@ -72,7 +81,7 @@ void advice_write(const Engine *engine, int64_t length, WouldFit *would_fit, cha
                 text_append(out, capacity, " %s", changes[change].flag);
         named |= set;
     }
-    const char *separator = ". That changes the result: ";
+    const char *separator = ". Of these, ";
     for (Change change = 0; change < CHANGE_COUNT; change++) {
         if (!has(named, change))
             continue;

@@ -1,5 +1,5 @@
-// When no plan fits, finds the options that would make one fit by changing the result. The planner
-// never takes any of them itself.
+// When no plan fits, finds the options that would make one fit. The planner never takes one that
+// changes the result.
 #pragma once
 
 #include "engine/engine.h"

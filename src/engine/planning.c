@@ -120,9 +120,8 @@ static Status search(Planning *planning, const Engine *engine, const PlanOptions
     const Graph *graph = &engine->model.graph;
     Target target = hardware_target(&engine->hardware, (int32_t)planning->threads);
     bool limited = engine->options->memory_limit != AUTO;
-    bool may_offload = limited || engine_on_gpu(engine);
-    Status status = plan_search(graph, asked, &target, planning->memory_limit, may_offload,
-                                &planning->plan, error);
+    Status status = plan_search(graph, asked, &target, planning->memory_limit,
+                                engine_may_offload(engine), &planning->plan, error);
     if (status != STATUS_BAD_INPUT || limited || engine->purpose != PURPOSE_PLAN)
         return status;
     plan_free(&planning->plan);

@@ -28,7 +28,7 @@ static void describe_evaluation(const Job *job, Options *options) {
 // It keeps within the memory that the run was planned for, unless only the limit has room.
 static Status evaluate(Job *job, Engine *engine, Options *options, EvalLoaders *loaders,
                        double *loss, Error *error) {
-    TRY(world_agree(job->world, options_init(options, COMMAND_EVAL, error), error));
+    TRY(world_agree(job->world, options_init(options, COMMAND_TRAIN, error), error));
     describe_evaluation(job, options);
     TRY(engine_open(engine, NULL, error));
     options->memory_limit = job->engine.planning.plan.totals.memory_bytes;

@@ -113,7 +113,7 @@ static const ForeignFlag flags[] = {
     {"adapter_name_or_path|lora_model_dir|adapter_path", NULL, "give --adapter", RUNNING},
     {"stage|finetuning_type", NULL, "leave it out; --lora-rank chooses LoRA", 0},
     {"load_in_8bit|quantization_bit", NO, "give --quantize nf4, which has 4 bits", 0},
-    {"use_bnb_nested_quant", NO, "leave it out; --quantize nf4 keeps its scales in fp32", 0},
+    {"use_bnb_nested_quant|bnb_4bit_use_double_quant", NO, "leave it out; --quantize nf4 keeps its scales in fp32", 0},
     {"rank", NULL, "give --lora-rank for LoRA's, or --ranks for the number of processes", 0},
     {"cpu|cuda", NULL, "give --device cpu or --device cuda", RUNNING},
     {"fp32|mixed_precision|amp", NULL, "give --precision", RUNNING},
@@ -131,8 +131,9 @@ static const ForeignFlag flags[] = {
     {"deepspeed|sharded_ddp", NULL, "give --sharding and --offload", 0},
     {"push_to_hub*", NO, "upload the run's model/ with hf upload", 0},
     {"wandb_*|trackio_*", NULL, "metrics.jsonl and tensorboard/ have every step", 0},
+    {"bnb_4bit_@(quant_storage|compute_dtype)", ANY, NULL, 0}, // --precision decides both
     // These are idle without a flag above that is refused.
-    {"bnb_4bit_*|hub_*|length_column_name|f_alpha_divergence_coef|discopop_tau|"
+    {"hub_*|length_column_name|f_alpha_divergence_coef|discopop_tau|"
      "ref_model_@(mixup_alpha|sync_steps)", ANY, NULL, 0},
 
     {"max_tokens|max_length|n_predict", NULL, "give --max-new-tokens", COMMAND_GENERATE},

@@ -36,7 +36,7 @@ def states(out):
         {},
         {"ranks": 3, "precision": "bf16", "offload": "all"},
         {"ranks": 4, "shard_group": 2, "sharding": "optimizer", "optimizer": "sgd"},
-        {"ranks": 2, "lora_rank": 4, "precision": "bf16"},
+        {"ranks": 2, "lora_rank": 256, "precision": "bf16"},
     ],
     ids=str,
 )

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from harness import adapters, compare, models, preferences, programs, reference, runs
+from harness import adapters, compare, models, nf4, preferences, programs, reference, runs
 from harness.examples import write_rows
 from harness.families import TYPES
 from harness.files import contents
@@ -92,6 +92,14 @@ def test_lora_and_trained_tokens_are_pefts(base, shared, train, tmp_path):
         for folder in (adapter, tmp_path / "peft")
     )
     assert ours == pytest.approx(theirs, abs=compare.LOSS_TOLERANCE)
+
+
+@each_type
+def test_qlora_is_pefts_on_the_dequantised_weights(base, shared, train):
+    data = shared(adapters.make_data, adapters.TURN_END)
+    options = adapters.LOOP | {"model": base, "data": data, "lora_rank": 3, "merge": False}
+    model = adapters.load(base, train(**options | {"steps": 0}).folder / "adapter")
+    adapters.assert_trains_like(train(**options, quantize="nf4"), nf4.round_blocks(model), data)
 
 
 @each_type
