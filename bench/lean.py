@@ -7,14 +7,17 @@
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import optimizers
-from turns import BUILD
+from slices import time_in_slices
+from turns import BUILD, Workload
 
 GIB = 2**30
 QLORA = ["--lora-rank=16", "--lora-targets=all-linear", "--quantize=nf4"]
@@ -113,20 +116,25 @@ def large(scratch: Path) -> None:
         show(f"7B, {precision}", *measure(scratch, *job, f"--precision={precision}"))
 
 
+@dataclass(frozen=True)
+class Tuning(Workload):
+    quantize: str
+    lora_targets: str = "all-linear"
+    merge: str = "off"
+
+
 def speed(scratch: Path) -> None:
-    """The two take turns, as a machine's speed drifts."""
-    job = [f"--model={write_model(scratch / 'model', LLAMA_1B)}", *QLORA[:2], "--merge=off"]
-    job += ["--seq-len=512", "--steps=3", "--recompute=none"]
+    """The two share the machine in short slices, as its speed drifts."""
+    model, cores = write_model(scratch / "model", LLAMA_1B), len(os.sched_getaffinity(0))
     print(HEADER)
     for precision in ("bf16", "fp32"):
-        speeds: dict[str, list[float]] = {"none": [], "nf4": []}
-        for turn, quantize in enumerate([*speeds, *reversed(speeds)]):
-            found, *memory = measure(
-                scratch, *job, f"--precision={precision}", f"--quantize={quantize}"
-            )
-            speeds[quantize] += found
-            if turn >= len(speeds):
-                show(f"1B, {precision}, --quantize {quantize}", speeds[quantize], *memory)
+        jobs = [
+            Tuning(model, 512, 1, 5, 0, "none", 1, cores, "cpu", precision, 16, quantize)
+            for quantize in ("none", "nf4")
+        ]
+        for job, timing in zip(jobs, time_in_slices([*jobs], scratch)[0], strict=True):
+            name = f"1B, {precision}, --quantize {job.quantize}"
+            show(name, [timing.speed], job.plan()["memory_bytes"], timing.peak_bytes)
 
 
 def state(scratch: Path, text: Path) -> None:

@@ -24,7 +24,7 @@ struct Target {
     // Gives what libraries allocate for one op and its gradients, outside the arena. It stays with
     // the process, so the most of any op adds to the overhead. The function may be NULL.
     int64_t (*library_bytes)(const Target *target, OpKind kind, const OpAttributes *attributes,
-                             int64_t tokens);
+                             DataType type, int64_t tokens);
     bool all_reduce_gathers_fp32; // the all-gather half sends fp32, whatever the reduce dtype
 
     // The cost model uses these typical speeds. They are constants, so that planning is repeatable.

@@ -45,8 +45,8 @@ static int64_t overhead_bytes(const Plan *plan) {
     int64_t most = 0;
     for (int32_t i = 0; target->library_bytes && i < graph->ops.count; i++) {
         const Op *op = &graph->ops.items[i];
-        most = size_max(
-            most, target->library_bytes(target, op->kind, &op->attributes, plan_tokens(plan)));
+        most = size_max(most, target->library_bytes(target, op->kind, &op->attributes,
+                                                    plan->options.precision, plan_tokens(plan)));
     }
     return target->overhead_bytes + most;
 }

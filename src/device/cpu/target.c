@@ -17,29 +17,37 @@ static int64_t team_iteration_bytes(const Target *target, int64_t rows, int64_t 
 // For each of a matmul's rows and columns, up to these counts, oneDNN packs a block of the depth.
 enum { PACKED_ROWS = 384, PACKED_COLUMNS = 10000, PACKED_DEPTH_BYTES = 1536 };
 
-static int64_t packed_bytes(int32_t threads, int64_t rows, int64_t columns) {
+// In 16 bits, a thread hands the library a panel at a time.
+static int64_t packed_bytes(int32_t threads, DataType type, int64_t rows, int64_t columns) {
     int32_t height = grid_height(rows, columns, threads);
     int64_t lines = size_min(divide_up(rows, height), PACKED_ROWS) +
-                    size_min(divide_up(columns, threads / height), PACKED_COLUMNS);
+                    size_min(divide_up(columns, threads / height),
+                             type == TYPE_FP32 ? PACKED_COLUMNS : PANEL_COLUMNS);
     return threads * lines * PACKED_DEPTH_BYTES;
 }
 
 // The most bytes that are packed for any of a layer's three matmuls.
-static int64_t packed_by_layer(int32_t threads, int64_t tokens, int64_t width, int64_t out_width) {
-    return size_max(
-        size_max(packed_bytes(threads, tokens, out_width), packed_bytes(threads, tokens, width)),
-        size_max(packed_bytes(threads, width, out_width), packed_bytes(threads, out_width, width)));
+static int64_t packed_by_layer(int32_t threads, DataType type, int64_t tokens, int64_t width,
+                               int64_t out_width) {
+    return size_max(size_max(packed_bytes(threads, type, tokens, out_width),
+                             packed_bytes(threads, type, tokens, width)),
+                    size_max(packed_bytes(threads, type, width, out_width),
+                             packed_bytes(threads, type, out_width, width)));
 }
 
 static int64_t library_bytes(const Target *target, OpKind kind, const OpAttributes *attributes,
-                             int64_t tokens) {
-    int64_t bytes = target->threads * MIB; // each has a stack, and a heap with gaps
+                             DataType type, int64_t tokens) {
+    // Each thread has a stack, and a heap with gaps. In fp32 the packed blocks have many sizes, and
+    // leave more of those.
+    int64_t bytes = target->threads * MIB * (type == TYPE_FP32 ? 7 : 1);
     if (kind == OP_LINEAR)
-        bytes += packed_by_layer(target->threads, tokens, attributes->width, attributes->out_width);
+        bytes += packed_by_layer(target->threads, type, tokens, attributes->width,
+                                 attributes->out_width);
     else if (kind == OP_HEAD_LOGITS && op_logit_rows(attributes) > FEW_ROWS)
-        bytes += packed_bytes(target->threads, op_logit_rows(attributes), attributes->vocabulary);
+        bytes +=
+            packed_bytes(target->threads, type, op_logit_rows(attributes), attributes->vocabulary);
     else if (op_is_chunked_head(kind))
-        bytes += packed_by_layer(target->threads, head_chunk_tokens(attributes, tokens),
+        bytes += packed_by_layer(target->threads, type, head_chunk_tokens(attributes, tokens),
                                  attributes->width, attributes->vocabulary);
     return size_max(0, bytes - 16 * MIB); // overhead_bytes has room for that much
 }
