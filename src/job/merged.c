@@ -10,6 +10,8 @@ static void describe_evaluation(const Job *job, Options *options) {
     Options chosen = job_chosen_options(job);
     options->model = job->folder.model;
     options->data = run->data;
+    options->eval_data = run->eval_data;
+    options->eval_split = run->eval_split;
     options->objective = run->objective;
     options->dpo_beta = run->dpo_beta;
     options->ranks = chosen.ranks;

@@ -120,9 +120,10 @@ def test_only_frozen_layers_are_quantised(base, data, models, train):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_run_reports_the_merged_models_eval_loss(base, data, out, ranks):
     options = LOOP | QLORA | {"model": base, "data": data, "eval_data": data, "ranks": ranks}
+    options |= {"eval_rows": 7}
     printed = programs.shardline("train", out=out, **options).stdout
     last = programs.Run(out).metrics[-1]
-    rows = {"data": data, "seq_len": LOOP["seq_len"]}
+    rows = {"data": data, "seq_len": LOOP["seq_len"], "eval_rows": 7}
     merged = programs.evaluate(model=out / "model", **rows)["loss"]
     assert last["merged_eval_loss"] == pytest.approx(merged, abs=compare.LOSS_TOLERANCE)
     assert abs(last["eval_loss"] - merged) > 100 * compare.LOSS_TOLERANCE
