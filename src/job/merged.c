@@ -3,35 +3,14 @@
 
 #include "engine/ranks.h"
 
-// The export has all that the run has changed in the model. Units are as small as they can be, so
-// that weights which do not fit can pass through from offload.
-static void describe_evaluation(const Job *job, Options *options) {
-    const Options *run = job->options;
-    Options chosen = job_chosen_options(job);
-    options->model = job->folder.model;
-    options->data = run->data;
-    options->eval_data = run->eval_data;
-    options->eval_split = run->eval_split;
-    options->objective = run->objective;
-    options->dpo_beta = run->dpo_beta;
-    options->ranks = chosen.ranks;
-    options->threads = chosen.threads;
-    options->device = chosen.device;
-    options->precision = chosen.precision;
-    options->batch_size = chosen.batch_size;
-    options->packing = run->packing;
-    options->eval_rows = run->eval_rows;
-    options->paranoid = run->paranoid;
-    options->out = run->out;
-    options->offload_dir = run->offload_dir;
-    options->wrap = "size:1";
-}
-
-// It keeps within the memory that the run was planned for, unless only the limit has room.
+// It keeps within the memory that the run was planned for, unless only the limit has room. Units
+// are as small as they can be, so that weights which do not fit can pass through from offload.
 static Status evaluate(Job *job, Engine *engine, Options *options, EvalLoaders *loaders,
                        double *loss, Error *error) {
-    TRY(world_agree(job->world, options_init(options, COMMAND_TRAIN, error), error));
-    describe_evaluation(job, options);
+    Options chosen = job_chosen_options(job);
+    TRY(world_agree(job->world, options_for_export(options, &chosen, job->folder.model, error),
+                    error));
+    options->wrap = "size:1";
     TRY(engine_open(engine, NULL, error));
     options->memory_limit = job->engine.planning.plan.totals.memory_bytes;
     Status status = engine_plan(engine, job->datasets.length, error);

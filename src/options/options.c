@@ -289,6 +289,29 @@ static Status check_generation(const Options *options, Error *error) {
     return STATUS_OK;
 }
 
+// The export has all that the run has changed in the model, so no such option carries over.
+Status options_for_export(Options *options, const Options *chosen, const char *model,
+                          Error *error) {
+    TRY(options_init(options, chosen->command, error));
+    options->model = model;
+    options->data = chosen->data;
+    options->eval_data = chosen->eval_data;
+    options->eval_split = chosen->eval_split;
+    options->eval_rows = chosen->eval_rows;
+    options->objective = chosen->objective;
+    options->dpo_beta = chosen->dpo_beta;
+    options->batch_size = chosen->batch_size;
+    options->packing = chosen->packing;
+    options->ranks = chosen->ranks;
+    options->threads = chosen->threads;
+    options->device = chosen->device;
+    options->precision = chosen->precision;
+    options->paranoid = chosen->paranoid;
+    options->out = chosen->out;
+    options->offload_dir = chosen->offload_dir;
+    return STATUS_OK;
+}
+
 Tuning options_tuning(const Options *options) {
     return (Tuning){
         .freeze = options->freeze.items,

@@ -139,6 +139,10 @@ Status options_check(const Options *options, Error *error);
 
 void options_read_weights(const Options *options, double *weights); // of checked options
 
+// Gives the options that evaluate a run's exported `model` on the run's own rows and ranks, with
+// the plan left open. They refer to the texts of the run's `chosen` ones.
+Status options_for_export(Options *options, const Options *chosen, const char *model, Error *error);
+
 Tuning options_tuning(const Options *options); // refers to the options' texts
 
 bool options_evaluates(const Options *options);      // during training: --eval-data or --eval-split

@@ -202,9 +202,15 @@ Status metrics_add_merged_loss(File *file, double loss, Error *error) {
     TRY(file_read(file, start, tail, size - start, error));
     const char *earlier = strstr(tail, ", \"" MERGED_LOSS "\"");
     file->size = earlier ? start + (earlier - tail) : size - (int64_t)strlen("}\n");
-    TRY(append_object(file, ", ", json_pack("{so}", MERGED_LOSS, json_real_or_null(loss)), error));
-    if (ftruncate(file->descriptor, file->size) != 0)
+    Status status =
+        append_object(file, ", ", json_pack("{so}", MERGED_LOSS, json_real_or_null(loss)), error);
+    if (status != STATUS_OK) { // the line's own end needs no more room
+        file->size = size;
+        file_write(file, start, tail, size - start, IGNORED_ERROR);
+    }
+    if (ftruncate(file->descriptor, file->size) != 0 && status == STATUS_OK)
         return FAIL_ERRNO(error, STATUS_FAILED, "cannot write %s", file->path);
+    TRY(status);
     return file_sync(file, error);
 }
 

@@ -115,6 +115,12 @@ INTERPOSED int rename(const char *from, const char *to) {
     return renameat2(AT_FDCWD, from, AT_FDCWD, to, 0);
 }
 
+INTERPOSED int linkat(int from_folder, const char *from, int to_folder, const char *to, int flags) {
+    if (fails("link", to_folder, to, EPERM))
+        return -1;
+    return REAL(linkat)(from_folder, from, to_folder, to, flags);
+}
+
 INTERPOSED int mkdir(const char *path, mode_t mode) {
     return fails("mkdir", AT_FDCWD, path, ENOSPC) ? -1 : REAL(mkdir)(path, mode);
 }

@@ -101,6 +101,20 @@ def test_resuming(sweep, job, stopped):
     sweep(prepare, result)
 
 
+def test_qlora_with_a_frozen_shard_to_mend(sweep, job, tmp_path):
+    """A merged model that cannot be evaluated is still the run's result."""
+    options = job | {"lora_rank": 1, "quantize": "nf4", "state_precision": "bf16", "steps": 2}
+    options |= {"eval_data": job["data"] / "1*.txt", "eval_rows": 1}
+    first = programs.train(tmp_path / "first", **options, stop_after=1).folder
+    (first / "checkpoints" / "step-1" / "shard-frozen.safetensors").unlink()
+
+    def prepare(out):
+        shutil.copytree(first, out)
+        return ["train", "--resume", "auto", "--out", out]
+
+    sweep(prepare, lambda out, _: contents(out / "model", "[!.]*"))
+
+
 def test_a_dpo_run_that_is_made_longer(sweep, job, tmp_path):
     job = job | faults.dpo_options(tmp_path)
     begun = faults.train_unharmed(tmp_path / "begun", **job, steps=1)

@@ -107,6 +107,19 @@ def test_the_references_of_a_dpo_run(job, tmp_path, effect):
     check_fresh_run(job | faults.dpo_options(tmp_path), tmp_path, effect, choose)
 
 
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_the_frozen_shard_of_a_qlora_run(job, tmp_path, effect):
+    def choose(events):
+        """Its writing, and each later use of its name."""
+        first = next(at for at, event in numbered(events) if "metrics" in event)
+        places = [at for at, event in numbered(events, every=True) if "frozen" in event]
+        assert places
+        near = {at for place in places for at in range(place - 3, place + 2)}
+        return [(at, events[at - 1]) for at in sorted(near | set(range(1, first, 3)))]
+
+    check_fresh_run(job | {"lora_rank": 1, "quantize": "nf4"}, tmp_path, effect, choose)
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("effect", EFFECTS)
 def test_a_save_on_two_ranks(job, tmp_path, effect, rank):

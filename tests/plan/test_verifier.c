@@ -104,6 +104,19 @@ static void a_gradient_never_reduced_is_refused(void **state) {
     expect_refusal(fixture, "last micro-batch (reduce h.2)", "needs the gradient of h.2");
 }
 
+static void a_gradient_in_bf16_that_is_not_widened_or_rounded_is_refused(void **state) {
+    PlanOptions options = toy_options(2);
+    options.batch_rows = 8;
+    options.state_precision = TYPE_BF16;
+    Fixture *fixture = compile_options(state, options);
+    damage_drop(fixture->program, find(fixture, "widen h.2"));
+    expect_refusal(fixture, "(reduce h.2)", "needs the gradient of h.2");
+    release(state);
+    fixture = compile_options(state, options);
+    damage_drop(fixture->program, find(fixture, "round h.2"));
+    expect_refusal(fixture, "(widen h.2)", "in bf16, but finds the gradient of h.2");
+}
+
 static void a_replay_with_another_dropout_key_is_refused(void **state) {
     Fixture *fixture = compile(state, WRAP_BLOCK, RECOMPUTE_NON_REENTRANT);
     instruction(fixture, "replay attention h.1.attn")->dropout_site++;
@@ -325,6 +338,7 @@ int main(void) {
         TEST(a_tied_gradient_without_the_heads_term_is_refused),
         TEST(a_gradient_reduced_twice_is_refused),
         TEST(a_gradient_never_reduced_is_refused),
+        TEST(a_gradient_in_bf16_that_is_not_widened_or_rounded_is_refused),
         TEST(a_replay_with_another_dropout_key_is_refused),
         TEST(overlapping_live_buffers_are_refused),
         TEST(a_buffer_on_a_middle_ranks_shard_is_refused),
