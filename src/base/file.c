@@ -87,7 +87,7 @@ Status file_create_nameless(File *file, const char *path, Error *error) {
 Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error) {
     *file = (File){.size = size};
     snprintf(file->path, sizeof file->path, "a scratch file in %s", folder);
-    file->descriptor = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0666); // for file_link
+    file->descriptor = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
     file->open = file->descriptor >= 0;
     if (!file->open) { // on NFS it needs a name for a moment
         TRY(open_temporary(file, folder, 0600, error));

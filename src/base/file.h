@@ -26,7 +26,7 @@ Status file_create(File *file, const char *path, Error *error);
 // until it is committed, so a process that is killed leaves nothing behind.
 Status file_create_nameless(File *file, const char *path, Error *error);
 
-// Creates a file in `folder` with `size` bytes of zeros reserved on disk, and no name.
+// Creates a private file in `folder` with `size` bytes of zeros reserved on disk, and no name.
 Status file_create_scratch(File *file, const char *folder, int64_t size, Error *error);
 
 // Gives an open file one more name, if the system can. One that has lost its last name gets none.

@@ -81,12 +81,6 @@ bool path_is_folder(const char *path) {
     return stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
 }
 
-bool path_is_same_file(const char *path, const char *other) {
-    struct stat one, two;
-    return stat(path, &one) == 0 && stat(other, &two) == 0 && one.st_dev == two.st_dev &&
-           one.st_ino == two.st_ino;
-}
-
 bool path_is_true_folder(const char *path) {
     struct stat facts;
     return lstat(path, &facts) == 0 && S_ISDIR(facts.st_mode);

@@ -22,9 +22,8 @@ Status path_unique(char out[PATH_MAX], const char *folder, const char *prefix, c
 
 bool path_exists(const char *path); // a broken link does
 bool path_is_folder(const char *path);
-bool path_is_true_folder(const char *path);                  // and not a link to one
-bool path_is_same_file(const char *path, const char *other); // or folder; false if one is missing
-bool path_matches_any(const char *pattern);                  // as a path, or else as a glob
+bool path_is_true_folder(const char *path); // and not a link to one
+bool path_matches_any(const char *pattern); // as a path, or else as a glob
 
 // Whether both exist, and the first is or lies in the second once links are followed.
 bool path_lies_within(const char *path, const char *place);

@@ -1,9 +1,11 @@
 // The tensors end the file, in the graph's order, so each one's place follows from the graph.
 #include "checkpoint/frozen_shard.h"
 
+#include "base/disk.h"
+#include "base/text.h"
 #include "checkpoint/layout.h"
 
-#include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 const SavedFile *manifest_frozen_shard(const Manifest *manifest) {
@@ -38,6 +40,54 @@ static Status read_tensor(void *context, int32_t tensor, Range elements, float *
                                 elements, out, error);
 }
 
+// What it replaces is of no use, so nothing is lost between the two steps.
+static Status replace(FrozenShard *shard, const char *path, Error *error) {
+    unlink(path);
+    return linked_file_place(&shard->linked, path, error);
+}
+
+// Replaces a damaged file in all checkpoints beside the one that has it at `path`.
+static Status replace_all(FrozenShard *shard, const char *path, const struct stat *damaged,
+                          Error *error) {
+    char checkpoint[PATH_MAX], parent[PATH_MAX], other[PATH_MAX];
+    path_parent(checkpoint, path);
+    path_parent(parent, checkpoint);
+    FolderWalk walk = {parent, .error = error};
+    for (struct stat facts; folder_next(&walk);) {
+        walk.status = path_join(other, walk.path, FROZEN_SHARD, error);
+        if (walk.status == STATUS_OK && stat(other, &facts) == 0 &&
+            facts.st_dev == damaged->st_dev && facts.st_ino == damaged->st_ino)
+            walk.status = replace(shard, other, error);
+    }
+    return walk.status;
+}
+
+// A run that cannot mend its earlier checkpoints can still go on, and they are mended on resuming.
+static Status take_over(FrozenShard *shard, File *file, Digest digest, Error *error) {
+    File earlier = shard->linked.file; // which stays open, so that no new file gets its number
+    shard->linked.file = (File){0};
+    struct stat damaged;
+    Status status = linked_file_take(&shard->linked, file, digest, error);
+    if (status == STATUS_OK && earlier.open && fstat(earlier.descriptor, &damaged) == 0)
+        replace_all(shard, earlier.path, &damaged, IGNORED_ERROR);
+    file_close(&earlier);
+    return status;
+}
+
+static Status create_file(const FrozenShard *shard, const char *folder, File *file, Error *error) {
+    int64_t bytes = frozen_parameter_count(shard->graph) * type_size(shard->type);
+    int64_t available = disk_holding(folder).free_bytes;
+    if (bytes > available)
+        return FAIL(
+            error, STATUS_FAILED,
+            "%s has %s of free space, and needs %s for the frozen weights as they came; make "
+            "room, or choose another folder",
+            folder, text_bytes(available).text, text_bytes(bytes).text);
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, FROZEN_SHARD, error));
+    return file_create_nameless(file, path, error);
+}
+
 Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *folder,
                           Digest expected, const Progress *progress, Error *error) {
     Listing listing = {.source = source};
@@ -45,7 +95,7 @@ Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *f
     Digest digest = {0};
     Status status = list_tensors(&listing, shard->graph, error);
     if (status == STATUS_OK)
-        status = file_create_scratch(&file, folder, 0, error);
+        status = create_file(shard, folder, &file, error);
     TensorStream stream = {.tensors = listing.tensors.items,
                            .count = listing.tensors.count,
                            .type = shard->type,
@@ -62,7 +112,7 @@ Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *f
     if (status == STATUS_OK) // a network file system reports a full disk only now
         status = file_sync(&file, error);
     if (status == STATUS_OK)
-        status = linked_file_take(&shard->linked, &file, digest, error);
+        status = take_over(shard, &file, digest, error);
     file_close(&file);
     return status;
 }
@@ -124,40 +174,15 @@ Status frozen_shard_adopt(FrozenShard *shard, const Checkpoint *checkpoint, Erro
     return status;
 }
 
-// The file that it replaces is of no use, so nothing is lost between the two steps.
-static Status replace_in(FrozenShard *shard, const char *folder, Error *error) {
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, FROZEN_SHARD, error));
-    unlink(path);
-    return linked_file_place(&shard->linked, path, error);
-}
-
-// One that has a file of its own may be valid, and is left alone.
-static bool shares_damage(const char *folder, const Checkpoint *checkpoint) {
-    char path[PATH_MAX], own[PATH_MAX];
-    if (path_join(path, folder, FROZEN_SHARD, IGNORED_ERROR) != STATUS_OK ||
-        path_join(own, checkpoint->folder, FROZEN_SHARD, IGNORED_ERROR) != STATUS_OK ||
-        (path_exists(path) && !path_is_same_file(path, own)))
-        return false;
-    World alone = world_alone();
-    Checkpoint other;
-    bool opens = checkpoint_open(&other, &alone, folder, IGNORED_ERROR) == STATUS_OK;
-    const SavedFile *saved = opens ? manifest_frozen_shard(&other.manifest) : NULL;
-    bool shares = saved && saved->digest.checksum ==
-                               manifest_frozen_shard(&checkpoint->manifest)->digest.checksum;
-    checkpoint_close(&other);
-    return shares;
-}
-
-// The checkpoint itself comes last, as the others are told by its damaged file.
 Status frozen_shard_replace(FrozenShard *shard, const Checkpoint *checkpoint, Error *error) {
-    char folder[PATH_MAX], parent[PATH_MAX];
+    char folder[PATH_MAX], path[PATH_MAX];
     TRY(path_trim(folder, checkpoint->folder, error));
-    path_parent(parent, folder);
-    FolderWalk walk = {parent, .error = error};
-    while (folder_next(&walk))
-        if (!path_is_same_file(walk.path, folder) && shares_damage(walk.path, checkpoint))
-            walk.status = replace_in(shard, walk.path, error);
-    TRY(walk.status);
-    return replace_in(shard, folder, error);
+    TRY(path_join(path, folder, FROZEN_SHARD, error));
+    if (manifest_frozen_shard(&checkpoint->manifest)->digest.checksum !=
+        shard->linked.digest.checksum)
+        return FAIL(error, STATUS_BAD_INPUT, "%s is damaged", path);
+    struct stat damaged;
+    if (stat(path, &damaged) == 0)
+        TRY(replace_all(shard, path, &damaged, error));
+    return replace(shard, path, error);
 }

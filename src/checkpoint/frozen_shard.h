@@ -18,8 +18,8 @@ static inline int64_t frozen_parameter_count(const Graph *graph) {
     return graph_parameter_count(graph, false) - graph_parameter_count(graph, true);
 }
 
-// Writes the file anew, without a name, on the disk of `folder`. If `expected` has any bytes, other
-// ones are refused.
+// Writes the file anew, on the disk of `folder` and if possible without a name. If `expected` has
+// any bytes, other ones are refused. The checkpoints that share the earlier file get the new one.
 Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *folder,
                           Digest expected, const Progress *progress, Error *error);
 
@@ -27,10 +27,12 @@ Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *f
 // written. Otherwise the shard holds none afterwards.
 Status frozen_shard_adopt(FrozenShard *shard, const Checkpoint *checkpoint, Error *error);
 
-// In the form of WeightSource.read.
-Status frozen_shard_read(void *shard, int32_t parameter, Range elements, float *out, Error *error);
+// In the form of WeightSource.read, for a FrozenShard.
+Status frozen_shard_read(void *context, int32_t parameter, Range elements, float *out,
+                         Error *error);
 
-// Puts the file into the checkpoint, and into all beside it that should have the same bytes.
+// Puts the file into a checkpoint that should have its bytes, and into all beside it that share the
+// damaged one.
 Status frozen_shard_replace(FrozenShard *shard, const Checkpoint *checkpoint, Error *error);
 
 const SavedFile *manifest_frozen_shard(const Manifest *manifest); // or NULL

@@ -23,25 +23,28 @@ static bool has(int32_t set, Change change) {
     return set >> change & 1;
 }
 
+static bool trains(const Engine *engine) {
+    return engine->purpose == PURPOSE_TRAIN || engine->purpose == PURPOSE_PLAN;
+}
+
 // Gives the changes that are still open. A resumed run must keep its parameters.
 static int32_t open_changes(const Engine *engine) {
     const Options *options = engine->options;
     const Tuning *tuning = &engine->model.tuning;
-    bool trains = engine->purpose == PURPOSE_TRAIN || engine->purpose == PURPOSE_PLAN;
-    bool is_fixed = trains && engine->model.stand_in.folder;
+    bool is_fixed = trains(engine) && engine->model.stand_in.folder;
     bool tried_offload =
         options->offload == AUTO ? engine_may_offload(engine) : options->offload == OFFLOAD_ALL;
     return !tried_offload << TO_OFFLOAD |
            (engine_precision(engine, options) == TYPE_FP32) << TO_BF16 |
-           (trains && options->state_precision == TYPE_FP32) << TO_BF16_STATE |
-           (trains && !is_fixed && tuning->rank == 0) << TO_LORA |
+           (trains(engine) && options->state_precision == TYPE_FP32) << TO_BF16_STATE |
+           (trains(engine) && !is_fixed && tuning->rank == 0) << TO_LORA |
            (!is_fixed && !tuning->quantizes) << TO_NF4;
 }
 
-static bool fits_with(const Engine *engine, int32_t set, int64_t length, WouldFit *would_fit) {
+static bool fits_with(const Engine *engine, int32_t set, int64_t length, WouldFit *would_fit,
+                      int64_t *offloaded) {
     Options options = *engine->options;
     Tuning tuning = engine->model.tuning;
-    bool trains = engine->purpose == PURPOSE_TRAIN || engine->purpose == PURPOSE_PLAN;
     if (has(set, TO_OFFLOAD))
         options.offload = OFFLOAD_ALL;
     if (has(set, TO_BF16))
@@ -51,12 +54,12 @@ static bool fits_with(const Engine *engine, int32_t set, int64_t length, WouldFi
     if (has(set, TO_LORA))
         tuning.alpha = (double)(options.lora_rank = tuning.rank = SUGGESTED_RANK);
     tuning.quantizes |= has(set, TO_NF4);
-    if (trains && tuning.quantizes && tuning.rank == 0 && tuning.freeze_count == 0)
+    if (trains(engine) && tuning.quantizes && tuning.rank == 0 && tuning.freeze_count == 0)
         return false;
     Graph graph;
     bool fits = model_build(&engine->model.source, model_files_dropout(&options), tuning, &graph,
                             &(ModelFacts){0}, IGNORED_ERROR) == STATUS_OK &&
-                would_fit(engine, &options, &graph, length);
+                would_fit(engine, &options, &graph, length, offloaded);
     graph_free(&graph);
     return fits;
 }
@@ -72,16 +75,19 @@ void advice_write(const Engine *engine, int64_t length, WouldFit *would_fit, cha
             enough[set] |= enough[set & ~(1 << change)];
         if (has(set, TO_BF16_STATE)) // which brings that precision with it
             enough[set] |= enough[(set & ~(1 << TO_BF16_STATE)) | 1 << TO_BF16];
-        if (enough[set] || (set & ~open) || !fits_with(engine, set, length, would_fit))
+        int64_t offloaded = 0;
+        if (enough[set] || (set & ~open) || !fits_with(engine, set, length, would_fit, &offloaded))
             continue;
         enough[set] = true;
         text_append(out, capacity, named ? ", or" : "It would fit with");
         for (Change change = 0; change < CHANGE_COUNT; change++)
             if (has(set, change))
                 text_append(out, capacity, " %s", changes[change].flag);
+        if (offloaded > 0)
+            text_append(out, capacity, " (offloading %s a rank)", text_bytes(offloaded).text);
         named |= set;
     }
-    const char *separator = ". Of these, ";
+    const char *separator = ". Note that ";
     for (Change change = 0; change < CHANGE_COUNT; change++) {
         if (!has(named, change))
             continue;

@@ -4,9 +4,10 @@
 
 #include "engine/engine.h"
 
-// Says whether the engine would have a plan with these options and this graph in place of its own.
+// Says whether the engine would have a plan with these options and this graph in place of its own,
+// and how many bytes a rank would offload.
 typedef bool WouldFit(const Engine *engine, const Options *options, const Graph *graph,
-                      int64_t length);
+                      int64_t length, int64_t *offloaded);
 
 // Writes a sentence with each least set of them that fits, and what they change; or "" if none
 // does. Not collective.

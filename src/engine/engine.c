@@ -121,9 +121,9 @@ static Status reserve(Engine *engine, Error *error) {
 }
 
 static Status load_model(Engine *engine, Error *error) {
-    TRY(engine_load(engine, weights_source(engine->model.weights), LOAD_ALL, error));
-    if (engine->purpose == PURPOSE_TRAIN)
+    if (engine->purpose == PURPOSE_TRAIN) // first, as the disk may lack room
         TRY(frozen_keep_from_model(engine, error));
+    TRY(engine_load(engine, weights_source(engine->model.weights), LOAD_ALL, error));
     model_files_close_weights(&engine->model);
     return STATUS_OK;
 }

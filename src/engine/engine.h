@@ -36,7 +36,7 @@ typedef struct {
     int64_t copy_bytes;   // of host memory, for a checkpoint that is written while training goes on
     int64_t unfit_copy_bytes;      // likewise, if such a copy was wanted and does not fit
     bool exceeds_limit;            // only for PURPOSE_PLAN, and only without --memory-limit
-    char advice[640];              // then, any options that would fit
+    char advice[768];              // then, any options that would fit
     bool offloads_to_memory;       // of the host, as to tmpfs or from a GPU
     int64_t rooms[ROOM_COUNT];     // what a rank's offload file may take
     char offload_folder[PATH_MAX]; // empty if there are no files to offload to

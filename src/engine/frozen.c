@@ -77,6 +77,7 @@ Status frozen_keep_from_checkpoint(Engine *engine, const Checkpoint *checkpoint,
 // The model as its files are now. Its graph may lack rows or classes that the run has added since.
 typedef struct {
     const Graph *graph; // the run's
+    Options options;
     ModelFiles files;
 } Start;
 
@@ -92,22 +93,30 @@ static Status read_start(void *context, int32_t index, Range elements, float *ou
     return FAIL(error, STATUS_BAD_INPUT, "its %s is missing or has another shape", wanted->name);
 }
 
+// Only an adapter's own embedding and head are frozen, so most adapters need not be there.
+static Status open_start(const Engine *engine, Start *start, Error *error) {
+    start->options = *engine->options;
+    if (start->options.adapter && !start->graph->adapter_has_tables)
+        start->options.adapter = start->options.lora_targets = NULL;
+    ModelFiles *files = &start->files;
+    TRY(model_files_open(files, &start->options, NULL, engine->world, engine->progress, error));
+    if (engine->model.classes.count > 0 && files->classes.count == 0)
+        TRY(world_agree(engine->world, model_files_set_classes(files, engine->model.classes, error),
+                        error));
+    return model_files_open_weights(files, false, error);
+}
+
 static Status write_from_start(Writing *writing, Start *start, Error *error) {
     Engine *engine = writing->engine;
-    const Options *options = engine->options;
-    const World *world = engine->world;
     WeightReader **weights = &start->files.weights;
-    WeightSource source = {read_start, start};
-    if (options_start_at_random(options)) {
-        TRY(world_agree(
-            world, weights_random(start->graph, (uint64_t)options->seed, weights, error), error));
-        source = weights_source(*weights);
-    } else {
-        TRY(model_files_open(&start->files, options, NULL, world, engine->progress, error));
-        TRY(model_files_open_weights(&start->files, false, error));
-    }
+    bool random = options_start_at_random(engine->options);
+    uint64_t seed = (uint64_t)engine->options->seed;
+    TRY(random
+            ? world_agree(engine->world, weights_random(start->graph, seed, weights, error), error)
+            : open_start(engine, start, error));
     engine->frozen.shard.type = weights_frozen_type(*weights);
-    return ON_RANK_0(world, write_shard(writing, source, error), error);
+    WeightSource source = random ? weights_source(*weights) : (WeightSource){read_start, start};
+    return ON_RANK_0(engine->world, write_shard(writing, source, error), error);
 }
 
 static Status write_again(Writing *writing, const char *damaged, Error *error) {
@@ -123,17 +132,18 @@ static Status write_again(Writing *writing, const char *damaged, Error *error) {
     return status;
 }
 
-Status frozen_store(Engine *engine, const char *folder, Error *error) {
-    const LinkedFile *linked = &engine->frozen.shard.linked;
+Status frozen_store(Engine *engine, const char *folder, FileCheck check, Error *error) {
+    LinkedFile *linked = &engine->frozen.shard.linked;
     if (frozen_parameter_count(&engine->model.graph) == 0)
         return STATUS_OK;
-    bool intact = linked_file_is_intact(linked);
+    bool intact = false;
+    TRY(world_agree(engine->world, linked_file_check(linked, check, &intact, error), error));
     TRY(world_broadcast(engine->world, 0, &intact, sizeof intact, error));
     if (intact)
         return STATUS_OK;
     if (linked->file.open)
         progress_note(engine->progress,
-                      "The checkpoints' " FROZEN_SHARD " has been changed, so it is written again");
+                      "The checkpoints' " FROZEN_SHARD " is damaged, so it is written again");
     Writing writing = {engine, folder, linked->digest};
     return engine->frozen.rounded ? write_again(&writing, "the checkpoints' " FROZEN_SHARD, error)
                                   : transfer_lend(engine, write_shard, &writing, error);
@@ -146,9 +156,14 @@ Status frozen_mend(Engine *engine, const Checkpoint *checkpoint, Error *error) {
     shard->graph = &engine->model.graph;
     Writing writing = {engine, checkpoint->folder,
                        manifest_frozen_shard(&checkpoint->manifest)->digest};
-    TRY(write_again(&writing, path, error));
+    TRY(engine->runtime ? frozen_store(engine, checkpoint->folder, CHECK_BYTES, error)
+                        : write_again(&writing, path, error));
     TRY(ON_RANK_0(engine->world, frozen_shard_replace(shard, checkpoint, error), error));
-    progress_note(engine->progress, "%s was damaged, and has been made again from %s", path,
-                  engine->options->model);
+    progress_note(engine->progress, "%s was damaged, and has been made again", path);
     return STATUS_OK;
+}
+
+Status frozen_check_and_mend(Engine *engine, Checkpoint *checkpoint, Error *error) {
+    Status status = checkpoint_check(checkpoint, engine->world, engine->progress, error);
+    return checkpoint->lacks_only_frozen ? frozen_mend(engine, checkpoint, error) : status;
 }

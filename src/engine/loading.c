@@ -90,14 +90,12 @@ Status engine_load(Engine *engine, WeightSource source, Loaded which, Error *err
     Status status = POOL_STATUS(&pool, error);
     for (int32_t i = 0; i < graph->parameters.count && status == STATUS_OK; i++) {
         const Parameter *parameter = &graph->parameters.items[i];
-        if (graph->parameter_groups.items[parameter->parameter_group].quantized)
-            status = load_quantized(&loading, i, error);
-        else if (which == LOAD_ALL || plan_unit_of(&engine->planning.plan, parameter)->frozen)
-            status = load_floats(&loading, i, error);
-        if (which == LOAD_ALL || frozen_parameter_count(graph) > 0 ||
-            engine->purpose != PURPOSE_TRAIN)
-            progress_advance(engine->progress, "Loading weights", PROGRESS_ITEMS, i + 1,
-                             graph->parameters.count);
+        if (which == LOAD_FROZEN && !plan_unit_of(&engine->planning.plan, parameter)->frozen)
+            continue;
+        bool quantized = graph->parameter_groups.items[parameter->parameter_group].quantized;
+        status = quantized ? load_quantized(&loading, i, error) : load_floats(&loading, i, error);
+        progress_advance(engine->progress, "Loading weights", PROGRESS_ITEMS, i + 1,
+                         graph->parameters.count);
     }
     pool_free(&pool);
     return world_agree(engine->world, status, error);

@@ -136,8 +136,11 @@ static Status open_config(void *context, bool lead, Error *error) {
         TRY(open_adapter(model, error));
     model->tuning = options_tuning(model->stand_in.trained ? model->stand_in.trained : options);
     model->tuning.objective = (Objective)options->objective;
-    if (options_given(options, "quantize"))
+    if (model->stand_in.trained && options_given(options, "quantize")) {
         model->tuning.quantizes = options->quantize == QUANTIZE_NF4;
+        if (model->tuning.rank == 0) // what its run had frozen no longer matters
+            model->tuning.freeze_count = 0;
+    }
     // Rows that are scored need its padding token, but a plan without data does not.
     bool pads = objective_scores(model->tuning.objective) && options->data.count > 0;
     bool needs_tokenizer =

@@ -214,7 +214,7 @@ static Status fit(Engine *engine, int64_t length, Error *error) {
 
 // The trial borrows all that the engine has, but for its plan.
 static bool would_fit(const Engine *engine, const Options *options, const Graph *graph,
-                      int64_t length) {
+                      int64_t length, int64_t *offloaded) {
     Engine *trial = malloc(sizeof *trial);
     if (!trial)
         return false;
@@ -224,6 +224,7 @@ static bool would_fit(const Engine *engine, const Options *options, const Graph 
     trial->planning.plan = (Plan){0};
     trial->planning.exceeds_limit = false;
     bool fits = fit(trial, length, IGNORED_ERROR) == STATUS_OK && !trial->planning.exceeds_limit;
+    *offloaded = trial->planning.plan.totals.offload_bytes;
     plan_free(&trial->planning.plan);
     free(trial);
     return fits;
@@ -232,7 +233,9 @@ static bool would_fit(const Engine *engine, const Options *options, const Graph 
 static Status fit_or_advise(Engine *engine, int64_t length, Error *error) {
     Planning *planning = &engine->planning;
     Status status = fit(engine, length, error);
-    if (status == STATUS_BAD_INPUT || (status == STATUS_OK && planning->exceeds_limit))
+    // Other refusals, such as that of a glob, begin with their option.
+    if (status == STATUS_OK ? planning->exceeds_limit
+                            : text_starts_with(error->message, "the plan "))
         advice_write(engine, length, would_fit, planning->advice, sizeof planning->advice);
     if (status == STATUS_OK || !*planning->advice)
         return status;

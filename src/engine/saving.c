@@ -47,7 +47,7 @@ Status engine_begin_save(Engine *engine, ShardedState state, const char *folder,
     char trimmed[PATH_MAX], parent[PATH_MAX];
     TRY(path_trim(trimmed, folder, error));
     path_parent(parent, trimmed);
-    Status status = frozen_store(engine, parent, error);
+    Status status = frozen_store(engine, parent, CHECK_IF_TOUCHED, error);
     if (status != STATUS_OK) {
         error_prefix(error, "cannot save %s", folder);
         return status;
@@ -116,6 +116,6 @@ Status engine_export(Engine *engine, const Checkpoint *checkpoint, ExportPlaces 
     if (checkpoint)
         return ON_RANK_0(engine->world, export_checkpoint(checkpoint, request, error), error);
     if (engine->frozen.rounded && (places.model || model->graph.adapter_has_tables))
-        TRY(frozen_store(engine, NULL, error));
+        TRY(frozen_store(engine, NULL, CHECK_BYTES, error));
     return transfer_lend(engine, export_from, &request, error);
 }

@@ -132,7 +132,7 @@ Status transfer_to_all(Engine *engine, StateKind kind, int32_t index, float *val
     const Parameter *parameter = &engine->model.graph.parameters.items[index];
     if (is_in_file(engine, index)) {
         Range all = {0, parameter_elements(parameter)};
-        TRY(frozen_store(engine, NULL, error));
+        TRY(frozen_store(engine, NULL, CHECK_IF_TOUCHED, error));
         TRY(ON_RANK_0(world, collect(engine, index, all, values, error), error));
         return world_broadcast(world, 0, values, float_bytes(all), error);
     }

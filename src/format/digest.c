@@ -20,15 +20,20 @@ static Status hash_blocks(const File *file, XXH3_state_t *state, char *block, Di
     return STATUS_OK;
 }
 
-Status digest_file(const char *path, Digest *digest, Error *error) {
-    File file;
-    TRY(file_open(&file, path, error));
+Status digest_open_file(const File *file, Digest *digest, Error *error) {
     XXH3_state_t *state = XXH3_createState();
     char *block = malloc(BLOCK_BYTES);
     Status status =
-        state && block ? hash_blocks(&file, state, block, digest, error) : FAIL_NO_MEMORY(error);
+        state && block ? hash_blocks(file, state, block, digest, error) : FAIL_NO_MEMORY(error);
     free(block);
     XXH3_freeState(state);
+    return status;
+}
+
+Status digest_file(const char *path, Digest *digest, Error *error) {
+    File file;
+    TRY(file_open(&file, path, error));
+    Status status = digest_open_file(&file, digest, error);
     file_close(&file);
     return status;
 }

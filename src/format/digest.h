@@ -8,6 +8,7 @@ typedef struct {
     uint64_t checksum;
 } Digest;
 
-// Both read the whole file, in bounded memory.
+// These read the whole file, in bounded memory.
+Status digest_open_file(const File *file, Digest *digest, Error *error);
 Status digest_file(const char *path, Digest *digest, Error *error);
 Status digest_listed(const char *folder, const char *name, Digest *digest, Error *error);

@@ -26,17 +26,24 @@ void linked_file_close(LinkedFile *linked) {
     *linked = (LinkedFile){0};
 }
 
-bool linked_file_is_intact(const LinkedFile *linked) {
+Status linked_file_check(LinkedFile *linked, FileCheck check, bool *intact, Error *error) {
     struct stat facts;
-    return linked->file.open && fstat(linked->file.descriptor, &facts) == 0 &&
-           facts.st_size == linked->digest.bytes &&
-           facts.st_mtim.tv_sec == linked->modified.tv_sec &&
-           facts.st_mtim.tv_nsec == linked->modified.tv_nsec;
+    *intact = linked->file.open && fstat(linked->file.descriptor, &facts) == 0 &&
+              facts.st_size == linked->digest.bytes;
+    if (!*intact || (check == CHECK_IF_TOUCHED && facts.st_mtim.tv_sec == linked->modified.tv_sec &&
+                     facts.st_mtim.tv_nsec == linked->modified.tv_nsec))
+        return STATUS_OK;
+    Digest found;
+    Status status = digest_open_file(&linked->file, &found, error);
+    *intact = status == STATUS_OK && found.checksum == linked->digest.checksum;
+    if (status != STATUS_NO_MEMORY)
+        linked->modified = *intact ? facts.st_mtim : (struct timespec){0};
+    return status == STATUS_NO_MEMORY ? status : STATUS_OK;
 }
 
-// The time stays that of the first name, so a change in between is still noticed.
 Status linked_file_link(LinkedFile *linked, const char *path, bool *made, Error *error) {
-    *made = linked_file_is_intact(linked) && file_link(&linked->file, path);
+    TRY(linked_file_check(linked, CHECK_IF_TOUCHED, made, error));
+    *made = *made && file_link(&linked->file, path);
     if (!*made)
         return STATUS_OK;
     TRY(file_sync(&linked->file, error));
@@ -56,7 +63,10 @@ Status linked_file_place(LinkedFile *linked, const char *path, Error *error) {
     File copy;
     TRY(file_create(&copy, path, error));
     Status status = file_append_range(&copy, &linked->file, 0, linked->digest.bytes, error);
-    if (status == STATUS_OK && !linked_file_is_intact(linked))
+    bool intact = false;
+    if (status == STATUS_OK)
+        status = linked_file_check(linked, CHECK_IF_TOUCHED, &intact, error);
+    if (status == STATUS_OK && !intact)
         status = FAIL(error, STATUS_FAILED, "%s has been changed", linked->file.path);
     TRY(file_finish(&copy, status, error));
     return linked_file_open(linked, path, linked->digest, error);

@@ -17,8 +17,13 @@ Status linked_file_take(LinkedFile *linked, File *file, Digest digest, Error *er
 Status linked_file_open(LinkedFile *linked, const char *path, Digest digest, Error *error);
 void linked_file_close(LinkedFile *linked);
 
-// Whether it holds a file that nobody has written to since, under any of its names.
-bool linked_file_is_intact(const LinkedFile *linked);
+typedef enum {
+    CHECK_IF_TOUCHED, // its bytes are read only if its time of modification has changed
+    CHECK_BYTES,
+} FileCheck;
+
+// Says whether it holds a file that still matches its digest.
+Status linked_file_check(LinkedFile *linked, FileCheck check, bool *intact, Error *error);
 
 // Gives the file one more name, durably. `made` is false if it cannot have that one, as on another
 // disk or on one without links.

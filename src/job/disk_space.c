@@ -75,16 +75,19 @@ static Status measure_need(const Job *job, const RunStart *start, Pool *pool, Ne
 }
 
 static Status check_free(const char *folder, double bytes, int64_t checkpoints, int64_t each,
-                         Error *error) {
+                         int64_t shared, Error *error) {
     double available = (double)disk_holding(folder).free_bytes;
     if (bytes <= available)
         return STATUS_OK;
+    char files[64] = "";
+    if (shared > 0)
+        text_append(files, sizeof files, ", %s of frozen weights", text_bytes(shared).text);
     return FAIL(error, STATUS_BAD_INPUT,
-                "%s has %s of free space, and needs %s for the model and %" PRId64
+                "%s has %s of free space, and needs %s for the model%s and %" PRId64
                 " checkpoint%s of %s; make room, choose another --out, or lower --keep (with "
                 "--save-every 0, none is saved)",
                 folder, text_bytes((int64_t)available).text,
-                text_bytes(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX).text, checkpoints,
+                text_bytes(bytes < 0x1p62 ? (int64_t)bytes : INT64_MAX).text, files, checkpoints,
                 checkpoints == 1 ? "" : "s", text_bytes(each).text);
 }
 
@@ -115,15 +118,16 @@ Status disk_space_check(Job *job, const RunStart *start, Error *error) {
     Status status = measure_need(job, start, &pool, &need, error);
     pool_free(&pool);
     TRY(status);
-    if (need.count > 0 || (job->engine.frozen.rounded && job->options->merge))
-        need.bytes += (double)(frozen_bytes(&job->engine, folder->checkpoints) + carried);
+    bool stores = need.count > 0 || (job->engine.frozen.rounded && job->options->merge);
+    int64_t shared = stores ? frozen_bytes(&job->engine, folder->checkpoints) + carried : 0;
+    need.bytes += (double)shared;
     double model = (double)graph_parameter_count(&job->engine.model.graph, false) *
                    (double)type_size(job->engine.export_type) * job->options->merge;
     model += (double)described;
     if (job->options->lora_rank > 0)
         model += (double)graph_parameter_count(&job->engine.model.graph, true) * sizeof(float);
     if (disk_holding(folder->out).device == disk_holding(folder->checkpoints).device)
-        return check_free(folder->out, need.bytes + model, need.count, need.each, error);
-    TRY(check_free(folder->checkpoints, need.bytes, need.count, need.each, error));
-    return check_free(folder->out, model, 0, need.each, error);
+        return check_free(folder->out, need.bytes + model, need.count, need.each, shared, error);
+    TRY(check_free(folder->checkpoints, need.bytes, need.count, need.each, shared, error));
+    return check_free(folder->out, model, 0, need.each, 0, error);
 }

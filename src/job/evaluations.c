@@ -91,7 +91,7 @@ static Status open_best(Job *job, const char *folder, int64_t step, Error *error
     Stamp stamp = manifest_stamp(&best->checkpoint.manifest);
     if (stamp.step != step || !author_may_delete(&author, stamp))
         return FAIL(error, STATUS_BAD_INPUT, "%s is another run's", folder);
-    return checkpoint_check(&best->checkpoint, job->world, job->progress, error);
+    return frozen_check_and_mend(&job->engine, &best->checkpoint, error);
 }
 
 // The best lies beside the checkpoint that is resumed, unless only that one was set aside.

@@ -21,6 +21,7 @@ static Status claim_folder(Job *job, Error *error) {
     TRY(run_folder_check_access(&job->folder, error));
     TRY(run_lock_take(&job->lock, options->out, job->progress, error));
     folder_sweep(options->out);
+    folder_sweep(job->folder.checkpoints);
     return STATUS_OK;
 }
 
@@ -130,8 +131,9 @@ static Status check_outputs(Job *job, Error *error) {
     job->saved_updates = job->engine.counters.updates;
     TRY(ON_RANK_0(world, disk_space_check(job, start, error), error));
     // The first save may be that of a stop, with seconds to spare.
+    const char *place = path_is_folder(job->folder.checkpoints) ? job->folder.checkpoints : NULL;
     if (job->options->save_every != 0)
-        TRY(frozen_store(&job->engine, NULL, error));
+        TRY(frozen_store(&job->engine, place, CHECK_IF_TOUCHED, error));
     return trace_open(&job->engine, error);
 }
 

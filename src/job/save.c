@@ -195,7 +195,7 @@ static Status write_model(Job *job, Error *error) {
     Checkpoint best;
     Status status = checkpoint_open(&best, job->world, folder, error);
     if (status == STATUS_OK)
-        status = checkpoint_check(&best, job->world, job->progress, error);
+        status = frozen_check_and_mend(&job->engine, &best, error);
     if (status == STATUS_OK)
         status = export_from(job, &best, error);
     else

@@ -295,11 +295,11 @@ Status options_for_export(Options *options, const Options *chosen, const char *m
     TRY(options_init(options, chosen->command, error));
     options->model = model;
     options->data = chosen->data;
+    options->steps = chosen->steps;
     options->eval_data = chosen->eval_data;
     options->eval_split = chosen->eval_split;
     options->eval_rows = chosen->eval_rows;
     options->objective = chosen->objective;
-    options->dpo_beta = chosen->dpo_beta;
     options->batch_size = chosen->batch_size;
     options->packing = chosen->packing;
     options->ranks = chosen->ranks;

@@ -338,13 +338,13 @@ int32_t options_note_changes(const Options *options, const Options *saved,
     return count + note_changes(unhashed_options, options, saved, progress);
 }
 
-// Checkpoints store the hash, so the lists keep their order. At a constant learning rate, a longer
-// run passes through the shorter one's weights.
 static bool is_used(const Option *option, const Options *options) {
     const void *field = option_field(option, options);
     return option->kind == VALUE_CHOICE ? *(const int64_t *)field > 0 : *(const double *)field > 0;
 }
 
+// Checkpoints store the hash, so the lists keep their order. At a constant learning rate, a longer
+// run passes through the shorter one's weights.
 uint64_t options_hash_training(const Options *options, uint64_t hash) {
     const char *const *const kinds[] = {state_options, loop_options, stated_options};
     for (int32_t kind = 0; kind < COUNT_OF(kinds); kind++)

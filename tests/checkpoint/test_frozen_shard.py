@@ -1,11 +1,12 @@
 """A run's checkpoints share one file of frozen weights, and each still stands alone."""
 
+import os
 import shutil
 
 import pytest
 import shardline
 import torch
-from harness import adapters, programs, runs
+from harness import adapters, preferences, programs, runs
 from harness.checkpoints import assert_same_tensors, read_manifest, read_state
 from harness.files import cut_off, flip_a_bit
 
@@ -81,6 +82,46 @@ def test_other_weights_mend_nothing_and_the_checkpoints_stay(job, models, out):
     assert runs.saved_steps(out) == [1, 2]
 
 
+def test_the_best_step_is_mended_from_the_runs_own_file(job, train, out, tmp_path):
+    other = runs.save_tokens(tmp_path / "other.npy", 1)
+    options = job | {"eval_data": other, "eval_every": 1, "keep_best": True}
+    options |= {"quantize": "nf4", "lr": 0.3, "steps": 12}
+    expected = train(**options)
+    losses = expected.column("eval_loss")
+    best = losses.index(min(losses)) + 1
+    assert best < 11
+    programs.train(out, **options, stop_after=11)
+    (runs.checkpoint(out, best) / FROZEN).unlink()
+    shutil.rmtree(job["model"])
+    programs.train(out, resume="auto")
+    assert runs.outcome(out) == runs.outcome(expected.folder)
+
+
+def test_mending_needs_no_adapter_that_the_run_began_from(job, train, out):
+    adapter = train(**job, lora_targets="down_proj").folder / "adapter"
+    programs.train(out, **job, adapter=adapter, stop_after=1)
+    shutil.rmtree(adapter)
+    cut_off(runs.checkpoint(out, 1) / FROZEN)
+    programs.train(out, resume="auto")
+    read_manifest(runs.checkpoint(out, 1))
+
+
+def test_a_frozen_score_head_is_mended_too(shared, out, tmp_path):
+    rows = preferences.write_rows(tmp_path / "rows.jsonl", preferences.labelled())
+    options = {"model": shared(preferences.make_model), "data": rows, "objective": "classify"}
+    programs.train(out, **options, freeze="score.*", steps=2, stop_after=1)
+    cut_off(runs.checkpoint(out, 1) / FROZEN)
+    programs.train(out, resume="auto")
+    read_manifest(runs.checkpoint(out, 1))
+
+
+def test_a_disk_without_room_for_it_is_refused_by_size(job, out):
+    out.mkdir()
+    train = [programs.SHARDLINE, "train", *programs.flags(job | {"out": out, "quantize": "nf4"})]
+    refusal = programs.in_own_mounts(f"mount -t tmpfs -o size=100k tmpfs {out}", *train, status=2)
+    assert "for the frozen weights as they came" in refusal.stderr
+
+
 def test_a_checkpoint_that_has_lost_its_link_is_passed_over(job, train, out):
     programs.train(out, **job, stop_after=3)
     expected = runs.outcome(train(**job).folder)
@@ -91,7 +132,7 @@ def test_a_checkpoint_that_has_lost_its_link_is_passed_over(job, train, out):
 
 
 @each_holding
-@pytest.mark.parametrize("mishap", ["removed", "overwritten"])
+@pytest.mark.parametrize("mishap", ["removed", "touched", "overwritten", "decayed"])
 def test_a_trainer_saves_and_exports_whatever_befell_its_last_checkpoint(
     holding, mishap, built_library, job, models, tmp_path
 ):
@@ -101,14 +142,20 @@ def test_a_trainer_saves_and_exports_whatever_befell_its_last_checkpoint(
         expected = read_state(first)
         if mishap == "removed":
             shutil.rmtree(first)
-            shutil.rmtree(job["model"].rename(tmp_path / "gone"))
         else:
-            flip_a_bit(first / FROZEN, at=-4)
+            facts = (first / FROZEN).stat()
+            if mishap != "touched":
+                flip_a_bit(first / FROZEN, at=-4)
+            later = 0 if mishap == "decayed" and holding else 10**9  # only an export reads it
+            os.utime(first / FROZEN, ns=(facts.st_atime_ns, facts.st_mtime_ns + later))
+        if mishap in ("removed", "touched"):
+            shutil.rmtree(job["model"])
         trainer.export(tmp_path / "model")
         trainer.save(second)
         trainer.save(third)
     assert_same_tensors(read_state(second), expected)
     assert (second / FROZEN).samefile(third / FROZEN)
+    assert mishap == "removed" or (first / FROZEN).samefile(third / FROZEN)
     for name, tensor in models.read_weights(tmp_path / "model").items():
         assert torch.equal(tensor, expected[f"weights/{name}"])
 

@@ -19,12 +19,12 @@ def options(tmp_path):
 
 
 def suggested(message):
-    found = re.search(r"It would fit with (.*)\. Of these, (.*)", message)
+    found = re.search(r"It would fit with (.*)\. Note that (.*)", message)
     if not found:
         return []
     for flag in re.findall(r"--\S+ \w+", found[1]):
         assert re.search(rf"{flag} [a-z]+s ", found[2])
-    return found[1].split(", or ")
+    return re.sub(r" \(offloading [^)]* a rank\)", "", found[1]).split(", or ")
 
 
 @pytest.mark.parametrize(
@@ -64,3 +64,9 @@ def test_a_resumed_run_is_offered_only_what_it_may_change(out, tmp_path):
     programs.train(out, **job)
     again = {"out": out, "resume": "auto", "offload": "none", "memory_limit": "130MiB"}
     assert suggested(programs.shardline("train", **again, status=2).stderr) == [OFFLOAD, STATE]
+
+
+def test_an_offload_is_named_with_its_size_and_other_refusals_get_no_advice(options):
+    refusal = programs.shardline("plan", **options, memory_limit="10GiB", status=2).stderr
+    assert re.search(r"--offload all \(offloading 1\d\.\d GiB a rank\)", refusal)
+    assert not suggested(programs.shardline("plan", **options, wrap="*lora*", status=2).stderr)

@@ -115,6 +115,15 @@ def test_only_frozen_layers_are_quantised(base, data, models, train):
     adapters.assert_trains_like(run, model, data)
     exported, original = models.read_weights(run.model), models.read_weights(base)
     assert all(torch.equal(exported[name], original[name]) for name in original if "mlp" in name)
+    rows = {"data": data, "seq_len": 15, "quantize": "nf4"}
+    saved = runs.checkpoint(run.folder, LOOP["steps"])
+    assert programs.evaluate(model=saved, **rows) == programs.evaluate(model=run.model, **rows)
+
+
+def test_a_run_on_random_tokens_evaluates_its_merged_model_too(base, data, train):
+    run = train(**LOOP, **QLORA, model=base, data="random", eval_data=data)
+    merged = programs.evaluate(model=run.model, data=data, seq_len=15)["loss"]
+    assert run.metrics[-1]["merged_eval_loss"] == pytest.approx(merged, abs=compare.LOSS_TOLERANCE)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -161,7 +170,7 @@ def test_other_objectives_train_as_on_the_dequantised_model(
     expected = train(**options, model=rounded)
     assert run.column("loss") == pytest.approx(expected.column("loss"), abs=compare.LOSS_TOLERANCE)
     if objective == "dpo":  # its references are the quantised model's
-        assert run.metrics[-1]["merged_eval_loss"] > 0
+        assert "merged_eval_loss" not in run.metrics[-1]
         return
     merged = programs.evaluate(model=run.model, data=data, objective=objective)["loss"]
     assert run.metrics[-1]["merged_eval_loss"] == pytest.approx(merged, abs=compare.LOSS_TOLERANCE)

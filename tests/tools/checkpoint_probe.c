@@ -24,7 +24,7 @@ static Status work(Job *job, SavedRun *saved, const char *from, const char *to, 
         TRY(job_step(job, &metrics, error));
     if (!trains)
         TRY(load(job, saved, from, error));
-    TRY(frozen_store(engine, NULL, error));
+    TRY(frozen_store(engine, NULL, CHECK_IF_TOUCHED, error));
     CheckpointRequest request = {
         .folder = to,
         .counters = engine->counters,
