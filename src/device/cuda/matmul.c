@@ -6,6 +6,7 @@
 #include "device/cuda/target.h"
 
 #include <cublasLt.h>
+#include <float.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -213,6 +214,14 @@ static void move_bias_into_output(CudaContext *context, Matmul *matmul) {
     matmul->accumulate = true;
 }
 
+// Given a beta of exactly 1, Hopper's kernels round a·b to c's type and add it in memory. With any
+// other they add in fp32 and round once. The next float above 1 changes no 16-bit value.
+static float beta_of(const Matmul *matmul) {
+    if (!matmul->accumulate)
+        return 0;
+    return matmul->c.type == TYPE_FP32 ? 1 : 1 + FLT_EPSILON;
+}
+
 static cublasStatus_t multiply(CudaContext *context, Matmul matmul, CudaBatch batch) {
     Matmuls *matmuls = context->matmuls;
     Recipe *recipe = NULL;
@@ -224,7 +233,7 @@ static cublasStatus_t multiply(CudaContext *context, Matmul matmul, CudaBatch ba
     }
     if (matmul.bias)
         TRY_LT(set_bias(recipe, matmul.bias));
-    float beta = matmul.accumulate ? 1 : 0;
+    float beta = beta_of(&matmul);
     void *c = matmul.c.data;
     // Without an algorithm cuBLASLt looks for one itself; without a workspace it splits no sum.
     bool chosen = recipe->has_algorithm;

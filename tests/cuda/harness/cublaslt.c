@@ -263,6 +263,14 @@ static float dot(const float *a, const float *b, int64_t count) {
     return (float)sum;
 }
 
+// Hopper's kernels for aligned matrices add in memory when beta is 1, so they round the product.
+static bool rounds_product(const Matmul *matmul) {
+    uint64_t bits = 0;
+    for (int i = A; i <= D; i++)
+        bits |= (uintptr_t)matmul->data[i] | (uint64_t)offset_of(&matmul->layouts[i], 0, 1);
+    return matmul->beta == 1 && matmul->data[C] == matmul->data[D] && bits % 16 == 0;
+}
+
 static bool multiply(void *argument) {
     const Matmul *matmul = argument;
     const Layout *layout = &matmul->layouts[D];
@@ -277,11 +285,17 @@ static bool multiply(void *argument) {
         float *b = unpack(matmul, B, matrix, matmul->operation.transposed[B]);
         float *c = matmul->beta != 0 ? unpack(matmul, C, matrix, false) : NULL;
         for (int64_t column = 0; column < (int64_t)layout->columns; column++) {
+            char *stored = matmul->data[D] + offset_of(layout, matrix, column);
             for (int64_t row = 0; row < rows; row++)
-                line[row] = matmul->alpha * dot(a + row * depth, b + column * depth, depth) +
-                            (c ? matmul->beta * c[column * rows + row] : 0) + bias[row];
-            floats_to_stored(matmul->data[D] + offset_of(layout, matrix, column), line,
-                             type_of(layout), rows);
+                line[row] =
+                    matmul->alpha * dot(a + row * depth, b + column * depth, depth) + bias[row];
+            if (rounds_product(matmul)) {
+                floats_to_stored(stored, line, type_of(layout), rows);
+                floats_from_stored(line, stored, type_of(layout), rows);
+            }
+            for (int64_t row = 0; c && row < rows; row++)
+                line[row] += matmul->beta * c[column * rows + row];
+            floats_to_stored(stored, line, type_of(layout), rows);
         }
         free(a);
         free(b);
