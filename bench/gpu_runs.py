@@ -175,10 +175,9 @@ def compare(results: list[float], expected: list[float], tolerance: float, what:
     return f"{what} {max(gaps):.0e}"
 
 
-def require_fused_attention(shell: Shell) -> None:
+def require_fused_attention(shell: Shell, excuses: tuple[str, ...] = ()) -> None:
     for line in shell.log.read_text(errors="replace").splitlines():
-        # The op tests have odd head sizes, and run in every type.
-        if "is tiled" in line and "head size" not in line and "in fp32" not in line:
+        if "is tiled" in line and not any(excuse in line for excuse in excuses):
             raise Failure(line.strip()[:300])
 
 

@@ -119,6 +119,7 @@ def fine_tune(
     lengths = draw_lengths(job.examples * steps, job.mean_length, job.length)
     options = [*options, *check.examples(lengths, job.length, steps), "--save-every=0"]
     options += ["--lora-rank=16", "--lora-targets=all-linear", "--merge=off"]
+    options += ["--lr=3e-3"]  # so that a few steps gain more than batches differ
     return lengths, check.records(shell, job.model, options, 1, prefix)
 
 

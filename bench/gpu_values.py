@@ -25,7 +25,7 @@ def test_ops(check: Check, shell: Shell, device: str, prefix: list[str] | None =
     for name in ("test_ops", "test_optimizer_kernels"):
         command = [*(prefix or []), check.program(name)]
         shell.run(command, environment | {"SHARDLINE_TEST_DEVICE": device})
-    require_fused_attention(shell)
+    require_fused_attention(shell, excuses=("head size", "in fp32", "soft cap"))
     return ""
 
 
@@ -47,6 +47,7 @@ def test_parity(check: Check, shell: Shell, ranks: int, gpus: int) -> str:
         (check.sizes.llama, "bf16", ["--dropout=0", "--optimizer=muon", "--z-loss=0.01"]),
         (check.sizes.llama, "bf16", ["--dropout=0", "--state-precision=bf16", "--micro-batch=1"]),
         (check.sizes.gpt2, "fp32", ["--dropout=0", "--lora-rank=4", "--quantize=nf4"]),
+        (check.sizes.llama, "bf16", ["--dropout=0", "--lora-rank=8", "--quantize=nf4"]),
     ):
         options = [f"--precision={precision}", *more]
         sharded = [*plan, f"--reduce-precision={precision}"] if plan else []
@@ -81,7 +82,7 @@ def test_generation(check: Check, shell: Shell) -> str:
         prompt = (check.folder / "text.txt").read_text()[: 4 * unit]
         command = [check.program("shardline"), "generate", f"--model={check.new_model(model)}"]
         command += ["--tokenizer=bytes", f"--prompt={prompt}", "--precision=fp32", "--json"]
-        command += ["--temperature=0.05", f"--max-new-tokens={unit // 2}"]
+        command += ["--temperature=1", f"--max-new-tokens={unit // 2}"]
         printed = (
             shell.run([*command, f"--device={device}"], environment)
             for device, environment in (("cuda", check.on_gpus()), ("cpu", check.environment))

@@ -35,14 +35,14 @@ def gpu_check(tmp_path_factory):
 
 def test_the_bundle_trains_on_two_ranks_generates_and_times(gpu_check):
     said = gpu_check(CUDA_STAND_IN, "gpu: two ranks", "generation", "tiny: Shardline", status=0)
-    assert "3 passed, 0 failed, 0 not run" in said
+    assert "4 passed, 0 failed, 0 not run" in said
     assert "tokens/s" in said
     assert "Nothing ran on a GPU" in said
 
 
 def test_the_bundle_times_a_packed_fine_tune(gpu_check):
     said = gpu_check(CUDA_STAND_IN, "packed LoRA", status=0)
-    assert "4 passed, 0 failed, 0 not run" in said
+    assert "5 passed, 0 failed, 0 not run" in said
     assert re.search(r"largest gap to cuDNN [1-9]e-", said)  # 0 would be tiles against tiles
     assert "attention" in said
 
@@ -50,6 +50,10 @@ def test_the_bundle_times_a_packed_fine_tune(gpu_check):
 def test_the_bundle_checks_fused_attention_and_nccl(gpu_check):
     stages = ["examples", "gpu: not deterministic", "gpu: dropout", "lengths", "NCCL on one rank"]
     assert "8 passed, 0 failed, 0 not run" in gpu_check(CUDA_STAND_IN, *stages, status=0)
+
+
+def test_the_bundle_checks_the_ops(gpu_check):
+    assert "1 passed, 0 failed, 0 not run" in gpu_check(CUDA_STAND_IN, "gpu: ops", status=0)
 
 
 def test_a_run_that_tiles_fails_its_stage(gpu_check, tmp_path):
@@ -118,6 +122,6 @@ def test_stages_go_on_after_a_failure_and_are_counted(gpu_check, tmp_path):
     said = gpu_check(
         tmp_path / "missing.so", "gpu: one rank", "racecheck", "tiny: Shardline", status=1
     )
-    assert "0 passed, 2 failed, 1 not run" in said
+    assert "0 passed, 3 failed, 1 not run" in said
     assert "missing.so" in said
     assert "tokens/s" not in said
