@@ -52,7 +52,7 @@ def test_the_peak_is_within_100_mib_of_the_plan(options, tmp_path, layout):
     assert run.column("peak_rss_bytes")[-1] == pytest.approx(peak, abs=40 * MIB)
 
 
-@pytest.mark.parametrize(("ranks", "limit_mib"), [(2, 450), (1, 200)])
+@pytest.mark.parametrize(("ranks", "limit_mib"), [(2, 450), (1, 210)])
 def test_the_peak_stays_under_the_limit(options, tmp_path, ranks, limit_mib):
     options |= {"ranks": ranks, "out": tmp_path / "run", "seq_len": 64, "steps": 1}
     assert programs.plan(**options)["memory_bytes"] > limit_mib * MIB

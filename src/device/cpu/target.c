@@ -37,18 +37,20 @@ static int64_t packed_by_layer(int32_t threads, DataType type, int64_t tokens, i
 
 static int64_t library_bytes(const Target *target, OpKind kind, const OpAttributes *attributes,
                              DataType type, int64_t tokens) {
-    // Each thread has a stack, and a heap with gaps. In fp32 the packed blocks have many sizes, and
-    // leave more of those.
-    int64_t bytes = target->threads * MIB * (type == TYPE_FP32 ? 7 : 1);
+    int64_t packed = 0;
     if (kind == OP_LINEAR)
-        bytes += packed_by_layer(target->threads, type, tokens, attributes->width,
+        packed = packed_by_layer(target->threads, type, tokens, attributes->width,
                                  attributes->out_width);
     else if (kind == OP_HEAD_LOGITS && op_logit_rows(attributes) > FEW_ROWS)
-        bytes +=
+        packed =
             packed_bytes(target->threads, type, op_logit_rows(attributes), attributes->vocabulary);
     else if (op_is_chunked_head(kind))
-        bytes += packed_by_layer(target->threads, type, head_chunk_tokens(attributes, tokens),
+        packed = packed_by_layer(target->threads, type, head_chunk_tokens(attributes, tokens),
                                  attributes->width, attributes->vocabulary);
+    // Each thread has a stack and a heap. In fp32 its packed blocks have many sizes, and leave
+    // gaps.
+    int64_t gaps = type == TYPE_FP32 ? size_min(2 * packed, 6 * MIB * target->threads) : 0;
+    int64_t bytes = target->threads * MIB + packed + gaps;
     return size_max(0, bytes - 16 * MIB); // overhead_bytes has room for that much
 }
 
