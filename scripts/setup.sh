@@ -91,8 +91,8 @@ PYTHON
 # conda-forge's PyTorch comes without the gigabytes of CUDA libraries that pip's brings.
 reference_from_conda() {
     command -v micromamba >/dev/null || return
-    local packages
-    mapfile -t packages < <(sed -E '/^(#|(datasets|tensorboard|trl)=)/d; s/^torch=/pytorch-cpu=/' \
+    local packages from_pip='bitsandbytes|datasets|trl'
+    mapfile -t packages < <(sed -E "/^(#|($from_pip|tensorboard)=)/d; s/^torch=/pytorch-cpu=/" \
         "$root/scripts/reference.txt")
     rm -rf "$reference"
     micromamba create -y -q -p "$reference" --override-channels -c conda-forge python=3.12 \
@@ -100,8 +100,8 @@ reference_from_conda() {
     # Its server's grpcio conflicts with this PyTorch. Its reader needs only absl-py and protobuf.
     micromamba install -y -q -p "$reference" --override-channels -c conda-forge --no-deps \
         "$(grep '^tensorboard=' "$root/scripts/reference.txt")" || return
-    # Its TRL is years old. The constraints keep pip from changing a pinned package.
-    mapfile -t packages < <(grep -E '^(datasets|trl)=' "$root/scripts/reference.txt")
+    # Its TRL and bitsandbytes are old. The constraints keep pip from changing a pinned package.
+    mapfile -t packages < <(grep -E "^($from_pip)=" "$root/scripts/reference.txt")
     "$reference/bin/python" -m pip install -q -c "$root/scripts/reference.txt" "${packages[@]}"
 }
 

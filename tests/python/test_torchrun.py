@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import torch
 from harness import programs, runs
 from harness.hosts import ADDRESSES
 from harness.jobs import background
@@ -220,6 +221,7 @@ with make() as unbroken:
 
 
 @pytest.mark.skipif(not CUDA_STAND_IN.exists(), reason="needs the headers of CUDA and NCCL")
+@pytest.mark.skipif(torch.version.cuda is not None, reason="this PyTorch loads the real NCCL")
 def test_ranks_on_pretend_gpus_match_the_cpu(tmp_path):
     """Only ranks that have different GPUs use NCCL, whose stand-in fails after a few steps."""
     text = """

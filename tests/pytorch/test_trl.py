@@ -102,10 +102,15 @@ def dpo(folder):
         assert trainer.ref_model is None or is_sharded(trainer.ref_model)
 
     args = arguments(folder, trl.DPOConfig, precompute_ref_log_probs=True)
-    assert_same_run(
+    trainers = (
         train(sharded(trl.DPOTrainer), llama(), args, data),
         train(trl.DPOTrainer, llama(), arguments(folder, trl.DPOConfig), data, ref_model=llama()),
     )
+    for (
+        trainer
+    ) in trainers:  # the first margins are 0 but for rounding, and this counts their signs
+        del trainer.state.log_history[0]["rewards/accuracies"]
+    assert_same_run(*trainers)
 
     runs = []
     for resume in (None, checkpoint(folder, 2)):
