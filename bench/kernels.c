@@ -87,8 +87,8 @@ static void time_update(const Bench *bench) {
     double squares = INFINITY, update = INFINITY;
     for (int i = 0; i < REPEATS; i++) {
         double start = thread_seconds();
-        bench->device->add_squares(bench->device, launch.gradient, launch.count, launch.settings,
-                                   &(ExactSum){{0}});
+        bench->device->add_squares(bench->device, launch.gradient, TYPE_FP32, launch.count,
+                                   launch.settings, &(ExactSum){{0}});
         double middle = thread_seconds();
         bench->device->update(bench->device, &launch);
         squares = fmin(squares, middle - start);
