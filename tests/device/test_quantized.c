@@ -2,15 +2,22 @@
 #include "device/ops/quantized.h"
 #include "support/check.h"
 
+#include <stdlib.h>
+
 enum { TOKENS = 3, WIDTH = 200, OUT_WIDTH = 150, PIECE = 64 };
+
+static float *element(Matrix matrix, int64_t row, int64_t column) {
+    if (!matrix.data)
+        abort();
+    return matrix_from(matrix, row, column).data;
+}
 
 // Marks each element of the weight by its parameter's first block and its own place there.
 static void fill(const Widening *part, const Nf4Block *blocks) {
-    float *to = part->to.data;
     for (int64_t row = 0; row < part->rows; row++)
         for (int64_t column = 0; column < part->columns; column++)
-            to[row * part->to.stride + column] = (float)((part->blocks - blocks) * NF4_BLOCK +
-                                                         part->first + row * part->stride + column);
+            *element(part->to, row, column) = (float)((part->blocks - blocks) * NF4_BLOCK +
+                                                      part->first + row * part->stride + column);
 }
 
 static void pieces_make_every_column_once_from_its_own_weights(void **state) {
@@ -33,15 +40,13 @@ static void pieces_make_every_column_once_from_its_own_weights(void **state) {
             assert_ptr_equal(matmul->bias, forward ? bias + made : NULL);
             for (int32_t i = 0; i < piece.part_count; i++)
                 fill(&piece.parts[i], blocks);
-            const float *b = matmul->b.data;
-            int64_t stride = matmul->b.stride;
             for (int64_t at = 0; at < matmul->depth * matmul->columns; at++) {
                 int64_t term = at / matmul->columns, column = at % matmul->columns;
                 int64_t out = forward ? made + column : term, in = forward ? term : made + column;
                 int part = (out >= first_rows[1]) + (out >= first_rows[2]);
-                assert_int_equal(
-                    b[matmul->b.transposed ? column * stride + term : term * stride + column],
-                    first_blocks[part] * NF4_BLOCK + (out - first_rows[part]) * WIDTH + in);
+                assert_int_equal(*element(matmul->b, term, column),
+                                 first_blocks[part] * NF4_BLOCK + (out - first_rows[part]) * WIDTH +
+                                     in);
             }
             made += matmul->columns;
         }

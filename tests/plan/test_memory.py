@@ -52,9 +52,15 @@ def test_the_peak_is_within_100_mib_of_the_plan(options, tmp_path, layout):
     assert run.column("peak_rss_bytes")[-1] == pytest.approx(peak, abs=40 * MIB)
 
 
-@pytest.mark.parametrize(("ranks", "limit_mib"), [(2, 450), (1, 210)])
-def test_the_peak_stays_under_the_limit(options, tmp_path, ranks, limit_mib):
-    options |= {"ranks": ranks, "out": tmp_path / "run", "seq_len": 64, "steps": 1}
+@pytest.mark.parametrize(("ranks", "threads", "limit_mib"), [(2, 1, 450), (1, 1, 200), (1, 2, 210)])
+def test_the_peak_stays_under_the_limit(options, tmp_path, ranks, threads, limit_mib):
+    options |= {
+        "ranks": ranks,
+        "threads": threads,
+        "out": tmp_path / "run",
+        "seq_len": 64,
+        "steps": 1,
+    }
     assert programs.plan(**options)["memory_bytes"] > limit_mib * MIB
     assert peak_bytes("train", **options, memory_limit=f"{limit_mib}MiB") < limit_mib * MIB
 

@@ -106,9 +106,8 @@ def dpo(folder):
         train(sharded(trl.DPOTrainer), llama(), args, data),
         train(trl.DPOTrainer, llama(), arguments(folder, trl.DPOConfig), data, ref_model=llama()),
     )
-    for (
-        trainer
-    ) in trainers:  # the first margins are 0 but for rounding, and this counts their signs
+    # The first margins are 0 but for rounding, and the accuracy counts their signs.
+    for trainer in trainers:
         del trainer.state.log_history[0]["rewards/accuracies"]
     assert_same_run(*trainers)
 

@@ -275,6 +275,7 @@ static bool multiply(void *argument) {
     const Matmul *matmul = argument;
     const Layout *layout = &matmul->layouts[D];
     int64_t rows = (int64_t)layout->rows, depth = matmul->depth;
+    bool rounds = rounds_product(matmul);
     float *bias = zeros(2 * (size_t)rows * sizeof(float)), *line = bias + rows;
     if (matmul->data[BIAS])
         floats_from_stored(bias, matmul->data[BIAS], type_of(layout), rows);
@@ -289,7 +290,7 @@ static bool multiply(void *argument) {
             for (int64_t row = 0; row < rows; row++)
                 line[row] =
                     matmul->alpha * dot(a + row * depth, b + column * depth, depth) + bias[row];
-            if (rounds_product(matmul)) {
+            if (rounds) {
                 floats_to_stored(stored, line, type_of(layout), rows);
                 floats_from_stored(line, stored, type_of(layout), rows);
             }
