@@ -87,6 +87,9 @@ def run_rank(rank: int, ranks: int, folder: str) -> None:
 
     run = partial(train, ranks=range(rank, rank + 1), device=device)
     gaps = dict.fromkeys(TOLERANCE, 0.0)
+    # Not last: gloo's thread aborts the process if it frees FSDP2's tensors while Python exits.
+    if backend == "nccl" or not gpus:  # FSDP2 needs a GPU for each rank
+        gaps["FSDP2 in fp32"] = gap(under_fsdp2(copy.deepcopy(start), device, run))
     for keywords in CASES:
         model = shard(copy.deepcopy(start), **keywords)
         run(model)
@@ -94,8 +97,6 @@ def run_rank(rank: int, ranks: int, folder: str) -> None:
         if not found <= TOLERANCE[precision]:
             raise SystemExit(f"with {keywords}, the weights' change is off by {found:.1e}")
         gaps[precision] = max(gaps[precision], found)
-    if backend == "nccl" or not gpus:  # FSDP2 needs a GPU for each rank
-        gaps["FSDP2 in fp32"] = gap(under_fsdp2(copy.deepcopy(start), device, run))
     distributed.destroy_process_group()
     if rank == 0:
         print("largest gaps:", ", ".join(f"{name} {each:.0e}" for name, each in gaps.items()))
