@@ -1,6 +1,6 @@
 """What QLoRA, state in bf16 and shared frozen weights save, and what they cost.
 
-    ./run --version && python bench/lean.py [--data TEXT] large speed state cards disk
+    bench/run lean [--data TEXT] large speed state cards disk
 
 `large` needs 27 GB in TMPDIR, `state` a text of about 11 MB, and `disk` the Hub.
 """
