@@ -12,14 +12,19 @@
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}"                            \
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
+#define QWEN3_5_PATTERN                                                                            \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}"                    \
+    "| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
 const char *const named_token_fields[NAMED_TOKENS] = {
     "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"};
 
-enum { GPT2, LLAMA, QWEN2, GEMMA, NEOX, COHERE };
+enum { GPT2, LLAMA, QWEN2, QWEN3_5, GEMMA, NEOX, COHERE };
 static const TokenizerClass known_classes[] = {
     [GPT2] = {"GPT2Tokenizer", {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT}, false},
     [LLAMA] = {"LlamaTokenizer", {"<s>", "</s>", "<unk>"}, true},
     [QWEN2] = {"Qwen2Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}, false},
+    [QWEN3_5] = {"Qwen3_5Tokenizer", {NULL, END_OF_TEXT, END_OF_TEXT, NULL, END_OF_TEXT}, false},
     [GEMMA] = {"GemmaTokenizer", {"<bos>", "<eos>", "<unk>", NULL, "<pad>", NULL, "<mask>"}, true},
     [NEOX] = {"GPTNeoXTokenizer",
               {END_OF_TEXT, END_OF_TEXT, END_OF_TEXT, NULL, "<|padding|>"},
@@ -35,16 +40,17 @@ static const struct {
     const char *model_type;
     int32_t class;
 } usual_classes[] = {
-    {"gpt2", GPT2},     {"qwen2", QWEN2},    {"qwen3", QWEN2},       {"gemma", GEMMA},
-    {"gemma2", GEMMA},  {"gemma3", GEMMA},   {"gemma3_text", GEMMA}, {"gpt_neox", NEOX},
-    {"cohere", COHERE}, {"cohere2", COHERE},
+    {"gpt2", GPT2},       {"qwen2", QWEN2},     {"qwen3", QWEN2},         {"gemma", GEMMA},
+    {"gemma2", GEMMA},    {"gemma3", GEMMA},    {"gemma3_text", GEMMA},   {"gpt_neox", NEOX},
+    {"cohere", COHERE},   {"cohere2", COHERE},  {"olmoe", NEOX},          {"qwen2_moe", QWEN2},
+    {"qwen3_moe", QWEN2}, {"qwen3_5", QWEN3_5}, {"qwen3_5_moe", QWEN3_5}, {"qwen3_5_text", QWEN3_5},
 };
 
 // The models that get the generic class, whichever is named.
 static const char *const generic_types[] = {
     "glm",       "glm4",       "granite", "granitemoe", "granitemoehybrid",
-    "ministral", "ministral3", "mistral", "mistral3",   "olmo2",
-    "olmo3",     "phi3",
+    "ministral", "ministral3", "mistral", "mistral3",   "mixtral",
+    "olmo2",     "olmo3",      "phi3",
 };
 
 static bool says(const json_t *object, const char *name, const char *text) {
@@ -123,9 +129,9 @@ static Steps steps_of(const json_t *tree, const char *part, const char *list_nam
     return (Steps){json_is_object(step), step, step};
 }
 
-static bool is_qwen2_split(const json_t *step) {
+static bool splits_by(const json_t *step, const char *pattern) {
     return says(step, "type", "Split") && says(step, "behavior", "Isolated") &&
-           says(json_object_get(step, "pattern"), "Regex", QWEN2_PATTERN);
+           says(json_object_get(step, "pattern"), "Regex", pattern);
 }
 
 // Gemma's class splits at spaces, which does nothing once they are replaced.
@@ -166,8 +172,9 @@ bool tokenizer_class_fits(const TokenizerClass *class, const json_t *tree, const
         return false;
     bool is_nfc = normalizers.count == 1 && says(normalizers.first, "type", "NFC");
     if (!is_on(splits.last, "use_regex", true))
-        return is_known(class, QWEN2) && is_nfc && splits.count == 2 &&
-               is_qwen2_split(splits.first);
+        return is_nfc && splits.count == 2 &&
+               ((is_known(class, QWEN2) && splits_by(splits.first, QWEN2_PATTERN)) ||
+                (is_known(class, QWEN3_5) && splits_by(splits.first, QWEN3_5_PATTERN)));
     if (is_known(class, COHERE))
         return is_nfc && splits.count == 2 && is_on(splits.first, "individual_digits", false);
     if (is_known(class, NEOX))
@@ -179,6 +186,6 @@ bool tokenizer_class_fits(const TokenizerClass *class, const json_t *tree, const
 bool tokenizer_class_garbles(const TokenizerClass *class, const json_t *tree) {
     if (says(steps_of(tree, "pre_tokenizer", "pretokenizers").last, "type", "ByteLevel"))
         return is_known(class, LLAMA) || is_known(class, GEMMA);
-    return is_known(class, GPT2) || is_known(class, QWEN2) || is_known(class, NEOX) ||
-           is_known(class, COHERE);
+    return is_known(class, GPT2) || is_known(class, QWEN2) || is_known(class, QWEN3_5) ||
+           is_known(class, NEOX) || is_known(class, COHERE);
 }

@@ -6,9 +6,9 @@
 #define BYTE_LEVEL_PATTERN                                                                         \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 #define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-#define LLAMA3_PATTERN(digits)                                                                     \
-    CONTRACTION "|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits                                           \
-                "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define LLAMA3_PATTERN(letter, marks, digits)                                                      \
+    CONTRACTION "|[^\\r\\n\\p{L}\\p{N}]?" letter "+|" digits "| ?[^\\s\\p{L}" marks                \
+                "\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
 #define CASED_PATTERN(ending, digits)                                                              \
@@ -18,10 +18,11 @@
 // None of these looks behind, and in each a word ends at a word break, whatever comes after it.
 static const char *const word_patterns[] = {
     BYTE_LEVEL_PATTERN,
-    LLAMA3_PATTERN("\\p{N}{1,3}"),
-    LLAMA3_PATTERN("\\p{N}"),
-    CASED_PATTERN("", "\\p{N}"),                   // Mistral's Tekken
-    CASED_PATTERN(CONTRACTION "?", "\\p{N}{1,3}"), // o200k
+    LLAMA3_PATTERN("\\p{L}", "", "\\p{N}{1,3}"),
+    LLAMA3_PATTERN("\\p{L}", "", "\\p{N}"),
+    LLAMA3_PATTERN("[\\p{L}\\p{M}]", "\\p{M}", "\\p{N}"), // Qwen3.5
+    CASED_PATTERN("", "\\p{N}"),                          // Mistral's Tekken
+    CASED_PATTERN(CONTRACTION "?", "\\p{N}{1,3}"),        // o200k
 };
 #define BREAK_AT_SPACE "(?<=\\S) "
 // An apostrophe may continue a word of o200k, and an underscore changes a number's DIGIT_GROUPS.

@@ -27,6 +27,7 @@ LLAMA3 = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN2 = LLAMA3.replace("{1,3}", "")
+QWEN3_5 = QWEN2.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 NEMO = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
@@ -245,6 +246,7 @@ FAMILIES = {
         continuing_subword_prefix="",
         end_of_word_suffix="",
     ),
+    "qwen3.5": partial(train_bytes, steps=[split(Regex(QWEN3_5)), byte_level(False)], nfc=True),
     "mistral-nemo": partial(
         train_bytes, steps=[split(Regex(NEMO)), byte_level(False)], bos=True, ignore_merges=True
     ),

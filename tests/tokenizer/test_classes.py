@@ -36,6 +36,9 @@ def job(tmp_path, words):
         ("gemma", "gemma3", "GemmaTokenizer", "GemmaTokenizer"),
         ("gemma", "gemma2", None, GENERIC),
         ("llama2", "gemma", "GemmaTokenizer", GENERIC),
+        ("qwen3.5", "qwen3_5", "Qwen3_5Tokenizer", "Qwen3_5Tokenizer"),
+        ("qwen3.5", "qwen3_5_moe", "Qwen2Tokenizer", GENERIC),
+        ("qwen2", "qwen3_moe", "Qwen2Tokenizer", "Qwen2Tokenizer"),
         ("neox", "gpt_neox", "GPTNeoXTokenizer", "GPTNeoXTokenizer"),
         ("gpt2", "gpt_neox", None, GENERIC),
         ("command-r", "cohere2", "CohereTokenizerFast", "CohereTokenizer"),
@@ -69,7 +72,10 @@ def test_a_class_that_would_drop_the_start_token_is_not_exported(tmp_path, out):
     ("kind", "model_type", "name"),
     [
         *(("olmo2", each, "GPT2Tokenizer") for each in ("olmo2", "olmo3", "granite", "glm4")),
-        *(("llama2", each, "LlamaTokenizer") for each in ("phi3", "ministral", "mistral3")),
+        *(
+            ("llama2", each, "LlamaTokenizer")
+            for each in ("phi3", "ministral", "mistral3", "mixtral")
+        ),
     ],
 )
 def test_a_class_that_the_model_overrules_does_not_come_back_without_it(
