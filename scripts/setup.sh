@@ -91,7 +91,7 @@ PYTHON
 # conda-forge's PyTorch comes without the gigabytes of CUDA libraries that pip's brings.
 reference_from_conda() {
     command -v micromamba >/dev/null || return
-    local packages from_pip='bitsandbytes|datasets|trl'
+    local packages from_pip='bitsandbytes|datasets|peft|trl'
     mapfile -t packages < <(sed -E "/^(#|($from_pip|tensorboard)=)/d; s/^torch=/pytorch-cpu=/" \
         "$root/scripts/reference.txt")
     rm -rf "$reference"
@@ -100,7 +100,7 @@ reference_from_conda() {
     # Its server's grpcio conflicts with this PyTorch. Its reader needs only absl-py and protobuf.
     micromamba install -y -q -p "$reference" --override-channels -c conda-forge --no-deps \
         "$(grep '^tensorboard=' "$root/scripts/reference.txt")" || return
-    # Its TRL and bitsandbytes are old. The constraints keep pip from changing a pinned package.
+    # Its TRL, PEFT and bitsandbytes are old. The constraints keep pip from changing a pinned package.
     mapfile -t packages < <(grep -E "^($from_pip)=" "$root/scripts/reference.txt")
     "$reference/bin/python" -m pip install -q -c "$root/scripts/reference.txt" "${packages[@]}"
 }
