@@ -184,6 +184,11 @@ SL_API sl_status sl_trainer_step_with_loss(sl_trainer *trainer, const sl_batch *
 SL_API sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const char **name,
                                       int64_t *rows, int64_t *columns, int *trainable);
 
+// Not collective. A parameter of experts, or a convolution's, has one more axis, which comes first.
+// This gives its size, or else 0. sl_trainer_parameter's `rows` is the product of the first two.
+SL_API sl_status sl_trainer_parameter_stack(const sl_trainer *trainer, int64_t index,
+                                            int64_t *stack);
+
 // Every rank receives the whole parameter, in fp32. `count` must be its number of elements.
 SL_API sl_status sl_trainer_read_parameter(sl_trainer *trainer, const char *name, float *values,
                                            int64_t count);

@@ -31,6 +31,7 @@ ARGUMENTS: dict[str, list[Any]] = {
     "sl_trainer_evaluate": [c_void_p, *ROWS, c_void_p, c_void_p],
     "sl_trainer_generate": [c_void_p, c_void_p, c_void_p],
     "sl_trainer_parameter": [c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_void_p],
+    "sl_trainer_parameter_stack": [c_void_p, c_int64, c_void_p],
     "sl_trainer_read_parameter": [c_void_p, c_char_p, c_void_p, c_int64],
     "sl_trainer_read_gradient": [c_void_p, c_char_p, c_void_p, c_int64],
     "sl_trainer_save": [c_void_p, c_char_p],

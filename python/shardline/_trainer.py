@@ -115,7 +115,10 @@ class Trainer:
             outputs = map(byref, (text, rows, columns, trainable))
             self._library.sl_trainer_parameter(self._handle, index, *outputs)
             name = (text.value or b"").decode()
-            self._shapes[name] = (rows.value, columns.value) if columns else (rows.value,)
+            slices = c_int64()
+            self._library.sl_trainer_parameter_stack(self._handle, index, byref(slices))
+            first = (slices.value, rows.value // slices.value) if slices else (rows.value,)
+            self._shapes[name] = (*first, columns.value) if columns else first
             self._trainable += [name] * trainable.value
 
     @property

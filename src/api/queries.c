@@ -83,6 +83,14 @@ sl_status sl_trainer_parameter(const sl_trainer *trainer, int64_t index, const c
     return call_end(&call, STATUS_OK);
 }
 
+sl_status sl_trainer_parameter_stack(const sl_trainer *trainer, int64_t index, int64_t *stack) {
+    Call call = call_begin();
+    Status status = check_index(trainer, index, &call);
+    if (status == STATUS_OK && stack)
+        *stack = trainer->engine.model.graph.parameters.items[index].stack;
+    return call_end(&call, status);
+}
+
 static Status find_parameter(const ModelFiles *model, const char *name, int32_t *index,
                              Error *error) {
     const Graph *graph = &model->graph;

@@ -9,6 +9,7 @@
 #include "checkpoint/frozen_shard.h"
 #include "checkpoint/references.h"
 #include "model/carried.h"
+#include "model/file_layout.h"
 #include "model/wrapper.h"
 
 #include <errno.h>
@@ -42,7 +43,8 @@ static bool is_shard(const char *name) {
 
 static bool is_usual_in_description(const char *name) {
     bool usual = strcmp(name, CONFIG_FILE) == 0 || strcmp(name, GENERATION_FILE) == 0 ||
-                 strcmp(name, REFERENCES_FILE) == 0 || strcmp(name, CARRIED_FILE) == 0;
+                 strcmp(name, REFERENCES_FILE) == 0 || strcmp(name, CARRIED_FILE) == 0 ||
+                 strcmp(name, LAYOUT_FILE) == 0;
     return usual || text_is_among(name, tokenizer_file_names) ||
            text_is_among(name, processor_file_names);
 }

@@ -13,14 +13,41 @@ const SavedFile *manifest_frozen_shard(const Manifest *manifest) {
     return manifest->shards.count > 0 && strcmp(first->name, FROZEN_SHARD) == 0 ? first : NULL;
 }
 
+static DataType type_of(const FrozenShard *shard, int32_t parameter) {
+    return shard->graph->parameters.items[parameter].is_precise ? TYPE_FP32 : shard->type;
+}
+
+// Gives where a frozen parameter begins, counted back from the file's end.
+static int64_t bytes_from(const FrozenShard *shard, int32_t parameter) {
+    const Graph *graph = shard->graph;
+    int64_t bytes = 0;
+    for (int32_t i = parameter; i < graph->parameters.count; i++)
+        if (parameter_is_frozen(graph, i))
+            bytes += parameter_elements(&graph->parameters.items[i]) * type_size(type_of(shard, i));
+    return bytes;
+}
+
+int64_t frozen_shard_bytes(const FrozenShard *shard) {
+    return bytes_from(shard, 0);
+}
+
+bool frozen_shard_fits(const FrozenShard *shard, DataType precision) {
+    for (int32_t i = 0; precision != TYPE_FP32 && i < shard->graph->parameters.count; i++)
+        if (parameter_is_frozen(shard->graph, i) && type_of(shard, i) != precision)
+            return false;
+    return true;
+}
+
 typedef struct {
     WeightSource source;
     Pool pool;
     ARRAY(NamedShape) tensors;
-    Ids parameters; // by tensor
+    Ids parameters;        // by tensor
+    ARRAY(DataType) types; // likewise
 } Listing;
 
-static Status list_tensors(Listing *listing, const Graph *graph, Error *error) {
+static Status list_tensors(Listing *listing, const FrozenShard *shard, Error *error) {
+    const Graph *graph = shard->graph;
     for (int32_t i = 0; i < graph->parameters.count; i++) {
         const Parameter *parameter = &graph->parameters.items[i];
         if (!parameter_is_frozen(graph, i))
@@ -30,6 +57,7 @@ static Status list_tensors(Listing *listing, const Graph *graph, Error *error) {
         ARRAY_PUSH(&listing->pool, &listing->tensors,
                    (NamedShape){name, {1, {parameter_elements(parameter)}}});
         ARRAY_PUSH(&listing->pool, &listing->parameters, i);
+        ARRAY_PUSH(&listing->pool, &listing->types, type_of(shard, i));
     }
     return POOL_STATUS(&listing->pool, error);
 }
@@ -75,7 +103,7 @@ static Status take_over(FrozenShard *shard, File *file, Digest digest, Error *er
 }
 
 static Status create_file(const FrozenShard *shard, const char *folder, File *file, Error *error) {
-    int64_t bytes = frozen_parameter_count(shard->graph) * type_size(shard->type);
+    int64_t bytes = frozen_shard_bytes(shard);
     int64_t available = disk_holding(folder).free_bytes;
     if (bytes > available)
         return FAIL(
@@ -93,12 +121,12 @@ Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *f
     Listing listing = {.source = source};
     File file = {0};
     Digest digest = {0};
-    Status status = list_tensors(&listing, shard->graph, error);
+    Status status = list_tensors(&listing, shard, error);
     if (status == STATUS_OK)
         status = create_file(shard, folder, &file, error);
     TensorStream stream = {.tensors = listing.tensors.items,
                            .count = listing.tensors.count,
-                           .type = shard->type,
+                           .types = listing.types.items,
                            .read = read_tensor,
                            .context = &listing,
                            .progress = progress,
@@ -117,37 +145,27 @@ Status frozen_shard_write(FrozenShard *shard, WeightSource source, const char *f
     return status;
 }
 
-// Gives where a frozen parameter begins, counted back from the file's end.
-static int64_t bytes_from(const FrozenShard *shard, int32_t parameter) {
-    const Graph *graph = shard->graph;
-    int64_t elements = 0;
-    for (int32_t i = parameter; i < graph->parameters.count; i++)
-        if (parameter_is_frozen(graph, i))
-            elements += parameter_elements(&graph->parameters.items[i]);
-    return elements * type_size(shard->type);
-}
-
 Status frozen_shard_read(void *context, int32_t parameter, Range elements, float *out,
                          Error *error) {
     enum { CHUNK = 16384 };
     const FrozenShard *shard = context;
     int64_t start = shard->linked.digest.bytes - bytes_from(shard, parameter);
-    int64_t size = type_size(shard->type);
+    DataType type = type_of(shard, parameter);
+    int64_t size = type_size(type);
     float stored[CHUNK];
     for (int64_t begin = elements.begin; begin < elements.end; begin += CHUNK) {
         int64_t count = size_min(CHUNK, elements.end - begin);
         TRY(file_read(&shard->linked.file, start + begin * size, stored, count * size, error));
-        floats_from_stored(out + (begin - elements.begin), stored, shard->type, count);
+        floats_from_stored(out + (begin - elements.begin), stored, type, count);
     }
     return STATUS_OK;
 }
 
-static bool is_laid_out_alike(const FrozenShard *shard, const Listing *listing,
-                              const TensorFiles *found, int64_t bytes) {
+static bool is_laid_out_alike(const Listing *listing, const TensorFiles *found, int64_t bytes) {
     bool alike = found->tensors.count == listing->tensors.count;
     for (int32_t i = listing->tensors.count - 1; alike && i >= 0; i--) {
         const StoredTensor *tensor = tensors_find(found, listing->tensors.items[i].name);
-        alike = tensor && tensor->readable && tensor->type == shard->type &&
+        alike = tensor && tensor->readable && tensor->type == listing->types.items[i] &&
                 shapes_are_equal(tensor->shape, listing->tensors.items[i].shape) &&
                 tensor->bytes.end == bytes;
         bytes = alike ? tensor->bytes.begin : bytes;
@@ -164,10 +182,10 @@ Status frozen_shard_adopt(FrozenShard *shard, const Checkpoint *checkpoint, Erro
     TRY(path_join(path, checkpoint->folder, saved->name, error));
     Listing listing = {0};
     TensorFiles found = {0};
-    Status status = list_tensors(&listing, shard->graph, error);
+    Status status = list_tensors(&listing, shard, error);
     if (status == STATUS_OK)
         status = tensors_open_file(&found, path, error);
-    if (status == STATUS_OK && is_laid_out_alike(shard, &listing, &found, saved->digest.bytes))
+    if (status == STATUS_OK && is_laid_out_alike(&listing, &found, saved->digest.bytes))
         status = linked_file_take(&shard->linked, &found.files.items[0], saved->digest, error);
     tensors_close(&found);
     pool_free(&listing.pool);

@@ -10,13 +10,18 @@
 // It holds no file when zeroed.
 typedef struct FrozenShard {
     const Graph *graph;
-    DataType type; // holds every frozen parameter exactly
+    DataType type; // holds every frozen parameter exactly but the precise ones, which are fp32
     LinkedFile linked;
 } FrozenShard;
 
 static inline int64_t frozen_parameter_count(const Graph *graph) {
     return graph_parameter_count(graph, false) - graph_parameter_count(graph, true);
 }
+
+int64_t frozen_shard_bytes(const FrozenShard *shard); // of its tensors
+
+// Says whether working weights of this type would hold every frozen parameter exactly.
+bool frozen_shard_fits(const FrozenShard *shard, DataType precision);
 
 // Writes the file anew, on the disk of `folder` and if possible without a name. If `expected` has
 // any bytes, other ones are refused. The checkpoints that share the earlier file get the new one.

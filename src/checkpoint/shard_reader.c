@@ -51,10 +51,11 @@ Status shard_reader_read(void *context, int32_t parameter, Range elements, float
                                    &saved_kinds[0], elements, out, error);
 }
 
-// A save gives all frozen parameters one type.
+// A save gives all frozen parameters one type, but the precise ones.
 Status shard_reader_frozen_type(ShardReader *reader, DataType *type, Error *error) {
     int32_t parameter = 0;
-    while (!parameter_is_frozen(reader->graph, parameter))
+    while (!parameter_is_frozen(reader->graph, parameter) ||
+           reader->graph->parameters.items[parameter].is_precise)
         if (++parameter == reader->graph->parameters.count)
             return STATUS_OK;
     float first = 0;

@@ -17,6 +17,7 @@ typedef struct {
     HeadMatrix parts[PART_COUNT], gradients[PART_COUNT];
     HeadMatrix y, dy;
     float *log_sums;
+    const void *sinks; // or NULL
 } AttentionOperands;
 
 static inline int64_t attention_part_heads(const OpAttributes *attributes, int32_t part) {
@@ -52,7 +53,8 @@ static inline AttentionOperands attention_operands(const OpLaunch *launch) {
         .gradients = {{NULL, 0}},
         .y = {(char *)(backward ? launch->inputs[4] : launch->outputs[0]), y_stride},
         .dy = {(char *)(backward ? launch->inputs[0] : NULL), y_stride},
-        .log_sums = (float *)(backward ? launch->inputs[5] : launch->outputs[1])};
+        .log_sums = (float *)(backward ? launch->inputs[5] : launch->outputs[1]),
+        .sinks = launch->inputs[backward ? 6 : 3]};
     if (launch->kind == OP_CACHED_ATTENTION)
         operands.log_sums = NULL;
     int64_t skipped = 0; // the bytes of a fused row that lie before the part

@@ -31,6 +31,22 @@ HOST_DEVICE static inline int64_t token_count(const OpLaunch *launch) {
     return (int64_t)launch->rows * launch->length;
 }
 
+// Says whether a slot is an example by itself, as each slot of padding is.
+HOST_DEVICE static inline bool is_alone(const OpLaunch *launch, int64_t token) {
+    return launch->slots[token].position == 0 &&
+           (token + 1 == token_count(launch) || launch->slots[token + 1].position == 0);
+}
+
+// The rows of a linear or a light op. An expert's ops have one for each of a token's choices.
+HOST_DEVICE static inline int64_t row_count(const OpLaunch *launch) {
+    return token_count(launch) * op_copies(&launch->attributes);
+}
+
+// The type of a light op's operands, and of a linear op's output.
+static inline DataType result_type(const OpLaunch *launch) {
+    return launch->attributes.fp32 ? TYPE_FP32 : launch->type;
+}
+
 // AdamW as in PyTorch, or plain SGD where there are no moments, on gradient · Clipping.factor.
 // State in bf16 is rounded stochastically. An element's result depends only on its values and its
 // noise, not on its place in the launch.

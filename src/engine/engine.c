@@ -114,6 +114,8 @@ static Status reserve(Engine *engine, Error *error) {
     int64_t slots = (int64_t)plan->options.micro_batch * plan->options.length;
     engine->values = POOL_NEW(&engine->pool, float, slots);
     Status status = engine->values ? health_open(engine, slots, error) : FAIL_NO_MEMORY(error);
+    if (status == STATUS_OK)
+        status = expert_sums_create(&engine->expert_sums, &plan->model, &engine->pool, error);
     TRY(world_agree(engine->world, status, error));
     TRY(hardware_open(&engine->hardware, engine->world, plan->target.threads, plan->shards,
                       &engine->device, &engine->communicator, error));

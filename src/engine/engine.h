@@ -8,6 +8,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/run_record.h"
+#include "engine/expert_load.h"
 #include "engine/frozen.h"
 #include "engine/hardware.h"
 #include "engine/health.h"
@@ -66,6 +67,7 @@ struct Engine {
     Runtime *runtime;
     Counters counters;
     Health health;
+    ExpertSums expert_sums;
     float *values; // one for each slot of a micro-batch
     Trace trace;
 
@@ -157,6 +159,7 @@ typedef struct {
     double accuracy;            // the share of the terms that are right, as LOSS_CORRECT counts
     double loss_scale;          // that this step used
     bool skipped;               // nothing changed: it was not finite, or had no targets
+    ExpertLoad experts;
 } StepOutcome;
 
 Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rate,

@@ -38,8 +38,7 @@ static void begin(Engine *engine, DataType type) {
     engine->frozen.shard.graph = graph;
     engine->frozen.shard.type = type;
     engine->frozen.rounded =
-        graph_quantized_count(graph) > 0 ||
-        (frozen_parameter_count(graph) > 0 && precision != TYPE_FP32 && precision != type);
+        graph_quantized_count(graph) > 0 || !frozen_shard_fits(&engine->frozen.shard, precision);
 }
 
 // Random weights can be drawn again at any time.

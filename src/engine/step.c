@@ -31,9 +31,13 @@ StepSettings step_settings(const Options *options, const Counters *counters, int
 }
 
 static Status accumulate(Engine *engine, const MicroBatches *rows, Error *error) {
+    expert_sums_clear(&engine->expert_sums);
     for (int32_t index = 0; index < rows->count; index++) {
         Batch batch = rows->fill(rows->context, index);
         TRY(runtime_micro_batch(engine->runtime, index, rows->count, &batch, error));
+        int64_t targets = count_targets(batch.slots, (int64_t)batch.rows * batch.length);
+        expert_sums_add(&engine->expert_sums, engine->runtime,
+                        (double)targets / (double)rows->targets);
         if (index == 0)
             health_keep_batch(&engine->health, &batch);
     }
@@ -57,13 +61,25 @@ Status engine_step(Engine *engine, const MicroBatches *rows, double learning_rat
     if (rows->targets > 0) {
         int64_t terms = rows->weighted ? 1 : rows->terms;
         StepSettings settings = step_settings(engine->options, counters, terms, learning_rate);
+        // A caller's own loss gets no auxiliary term.
+        const Op *balance =
+            rows->weighted ? NULL : graph_first_op(&engine->model.graph, OP_BALANCE);
+        if (balance)
+            settings.balance_scale = (float)(counters->scaler.scale / (double)rows->targets);
         runtime_begin_step(engine->runtime, &settings);
         TRY(in_step(engine, accumulate(engine, rows, error), error));
         if (rows->approve)
             TRY(rows->approve(rows->context, error));
         StepResult result;
         TRY(in_step(engine, runtime_end_step(engine->runtime, &result, error), error));
-        outcome->loss = result.sums[LOSS_TOTAL] / (double)terms;
+        Status status =
+            expert_sums_finish(&engine->expert_sums, engine->world, &outcome->experts, error);
+        TRY(in_step(engine, status, error));
+        outcome->experts.balances = balance;
+        outcome->loss = result.sums[LOSS_TOTAL] / (double)terms +
+                        (balance ? balance->attributes.scale * outcome->experts.aux_loss : 0);
+        if (!isfinite(outcome->loss))
+            outcome->experts.aux_loss = outcome->loss;
         outcome->accuracy = result.sums[LOSS_CORRECT] / (double)rows->terms;
         outcome->gradient_norm = result.gradient_norm;
         outcome->skipped = result.skipped;

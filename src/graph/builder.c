@@ -90,9 +90,12 @@ int32_t builder_parameter_group(Builder *builder, const char *name, const Parame
         Parameter parameter = {.name = full_name(builder, spec->name),
                                .rows = spec->rows,
                                .columns = spec->columns,
+                               .stack = spec->stack,
+                               .parts = spec->parts,
                                .initial = spec->initial,
                                .parameter_group = index,
-                               .offset = parameter_group.elements};
+                               .offset = parameter_group.elements,
+                               .is_precise = spec->is_precise};
         if (!has_size(builder, parameter.name, parameter.rows < 0 ? 0 : parameter.columns))
             return NONE;
         if (size_max(parameter.rows, parameter.columns) > MAX_WIDTH ||
@@ -106,7 +109,8 @@ int32_t builder_parameter_group(Builder *builder, const char *name, const Parame
         }
         builder->elements += parameter_elements(&parameter);
         parameter_group.elements += parameter_elements(&parameter);
-        parameter_group.columns = parameter.rows > 0 ? parameter.columns : 0;
+        parameter_group.columns = parameter.rows > 0 && !spec->is_filters ? parameter.columns : 0;
+        parameter_group.decays = parameter.rows > 0 || spec->decays;
         ARRAY_PUSH(&graph->pool, &graph->parameters, parameter);
     }
     TensorShape shape = {parameter_group.elements, ELEMENT_RUN, false};
@@ -134,6 +138,15 @@ void builder_output(Builder *builder, const char *name, int32_t tensor) {
                                "the output `%s` must be an op's, and be declared once", name);
 }
 
+static int32_t add_output(Builder *builder, const OperandRule *rule,
+                          const OpAttributes *attributes) {
+    TensorRole role = operand_is_state(rule->form) ? TENSOR_STATE
+                      : rule->is_report            ? TENSOR_OUTPUT
+                                                   : TENSOR_ACTIVATION;
+    return add_tensor(builder, (Tensor){full_name(builder, rule->name), role,
+                                        operand_shape(rule, attributes), NONE});
+}
+
 int32_t builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const int32_t *inputs,
                    int32_t input_count) {
     if (has_failed(builder))
@@ -150,11 +163,10 @@ int32_t builder_op(Builder *builder, OpKind kind, OpAttributes attributes, const
     for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
         const OperandRule *rule = &description->outputs[slot];
         op.outputs[slot] = NONE;
-        TensorRole role = rule->form == OPERAND_STATE ? TENSOR_STATE : TENSOR_ACTIVATION;
         if (operand_is_required(rule, &attributes))
-            op.outputs[slot] =
-                add_tensor(builder, (Tensor){full_name(builder, rule->name), role,
-                                             operand_shape(rule, &attributes), NONE});
+            op.outputs[slot] = add_output(builder, rule, &attributes);
+        else if (operand_is_state(rule->form)) // generation finds it after the first output
+            add_tensor(builder, (Tensor){full_name(builder, rule->name), .parameter_group = NONE});
     }
     ARRAY_PUSH(&graph->pool, &graph->ops, op);
     if (!has_failed(builder))

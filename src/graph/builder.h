@@ -26,6 +26,11 @@ typedef struct {
     int64_t rows;     // 0 for a vector
     int64_t columns;
     Initial initial;
+    int64_t stack;            // as in Parameter
+    const char *const *parts; // likewise
+    bool decays;              // though it is a vector
+    bool is_filters;          // a convolution's, which are no matrices
+    bool is_precise;          // as in Parameter
 } ParameterSpec;
 
 int32_t builder_parameter(Builder *builder, ParameterSpec parameter);

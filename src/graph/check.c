@@ -31,12 +31,12 @@ static Status check_operand(const Graph *graph, const Op *op, const char *side,
                             const OperandRule *rules, const int32_t *tensors, int32_t slot,
                             Error *error) {
     const OperandRule *rule = &rules[slot];
-    if (!rule->name || (rule->size == DIM_CHOSEN && op->attributes.chosen_count == 0) ||
-        (rule->size == DIM_ADDEND && op->attributes.total_width == 0))
+    TensorShape wanted = operand_shape(rule, &op->attributes);
+    if (!rule->name ||
+        (wanted.elements == 0 && (rule->presence == PRESENT_IF_SIZED || rule->size == DIM_CHOSEN)))
         return tensors[slot] == NONE
                    ? STATUS_OK
                    : FAIL(error, STATUS_FAILED, "its %s %d is one too many", side, slot + 1);
-    TensorShape wanted = operand_shape(rule, &op->attributes);
     if (wanted.elements < 0 ||
         (wanted.elements == 0 && rule->presence == PRESENT_ALWAYS && rule->size != DIM_KV))
         return FAIL(error, STATUS_FAILED, "its attributes give its %s `%s` no size", side,
@@ -55,7 +55,7 @@ static Status check_operand(const Graph *graph, const Op *op, const char *side,
         found.per_token != wanted.per_token)
         return FAIL(error, STATUS_FAILED, "its %s `%s` must have %s, but %s has %s", side,
                     rule->name, shape_text(wanted).text, tensor->name, shape_text(found).text);
-    if ((rule->form == OPERAND_STATE) != (tensor->role == TENSOR_STATE))
+    if (operand_is_state(rule->form) != (tensor->role == TENSOR_STATE))
         return FAIL(error, STATUS_FAILED, "its %s `%s` and %s must both be state, or neither", side,
                     rule->name, tensor->name);
     if (tensor->parameter_group == NONE)

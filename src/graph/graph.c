@@ -35,6 +35,13 @@ int32_t graph_block_of_matrices(const Graph *graph, int32_t parameter_group) {
     return module;
 }
 
+const Op *graph_first_op(const Graph *graph, OpKind kind) {
+    for (int32_t i = 0; i < graph->ops.count; i++)
+        if (graph->ops.items[i].kind == kind)
+            return &graph->ops.items[i];
+    return NULL;
+}
+
 int32_t graph_find(const Graph *graph, TensorRole role, const char *name) {
     for (int32_t i = 0; i < graph->tensors.count; i++) {
         const Tensor *tensor = &graph->tensors.items[i];
@@ -60,9 +67,10 @@ double graph_op_flops(const Op *op, int64_t length) {
 static uint64_t hash_rare_attributes(const OpAttributes *a, uint64_t hash) {
     const Rope *rope = &a->rope;
     const double values[] = {
-        a->adds_one,       a->cap,          rope->kind,         rope->unrotated,
-        rope->still_pairs, rope->amplitude, rope->query_growth, rope->interleaved,
-        op_is_quantized(a)};
+        a->adds_one,        a->cap,          rope->kind,         rope->unrotated,
+        rope->still_pairs,  rope->amplitude, rope->query_growth, rope->interleaved,
+        op_is_quantized(a), a->experts,      a->choices,         a->copies,
+        a->value_size,      a->renormalises};
     for (size_t i = 0; i < sizeof values / sizeof *values; i++)
         if (values[i] != 0)
             hash = XXH3_64bits_withSeed(&values[i], sizeof *values, hash + i);
@@ -74,11 +82,11 @@ static uint64_t hash_rare_attributes(const OpAttributes *a, uint64_t hash) {
 
 // Attributes are listed, because a struct's padding would make its bytes differ. The padding token
 // is left out: it changes only a gradient, and a run may have taken it from a tokenizer. The inputs
-// imply `separate_qkv` and `scores`, only devices set `first_token`, and only the planner
-// `total_width` and `sequences`.
+// imply `separate_qkv` and `scores`, only devices set `first_token` and `expert`, and only the
+// planner `total_width` and `sequences`.
 static uint64_t hash_op(const Op *op, uint64_t hash) {
     const OpAttributes *a = &op->attributes;
-    _Static_assert(sizeof *a == 200, "list the new attribute in hash_rare_attributes");
+    _Static_assert(sizeof *a == 224, "list the new attribute in hash_rare_attributes");
     // Stored hashes have 0 for a gate of SiLU.
     unsigned activation = op->kind == OP_GLU ? ACTIVATION_SILU - a->activation : a->activation;
     // clang-format off

@@ -28,8 +28,10 @@ typedef struct {
 } Tensor;
 
 typedef struct {
-    enum { INITIAL_CONSTANT, INITIAL_NORMAL, INITIAL_UNIFORM } kind;
-    float value; // the constant, the standard deviation, or the bound on either side of 0
+    enum { INITIAL_CONSTANT, INITIAL_NORMAL, INITIAL_UNIFORM, INITIAL_LOGARITHM } kind;
+    // The constant, the standard deviation, or the bound on either side of 0. A logarithm is that
+    // of a uniform number from 0.01 to this.
+    float value;
 } Initial;
 
 // One tensor of a model's files: what PyTorch calls a parameter.
@@ -37,19 +39,26 @@ typedef struct {
     const char *name; // as transformers' modules give it; see also Renaming
     int64_t rows;     // 0 for a vector
     int64_t columns;
+    int64_t stack; // unless 0, the rows or the vector are so many equal slices, along a first axis
+    // Files may have each expert's matrix as one tensor for each of these names, which divide its
+    // rows. The list is static, with NULL last; or it is NULL.
+    const char *const *parts;
     Initial initial;
     int32_t parameter_group;
     int64_t offset;  // of its first element within its parameter group
     bool in_adapter; // it is LoRA's, so the base model's files do not have it
     bool is_buffer;  // the files have it, but it is never trained
+    bool is_precise; // files may have it in fp32 among 16-bit ones, and it then stays so
 } Parameter;
 
-// How some parameters' names begin, and how they begin in the files that transformers saves.
+// How some parameters' names begin, and how they begin in the files that transformers saves. One
+// that begins with a dot is within the names.
 typedef struct {
     const char *name, *stored;
 } Renaming;
 
 // LoRA's branch beside a linear layer, which adds alpha / rank · B·A·dropout(x) to its output.
+// Beside a stack, A and B are stacks too.
 typedef struct {
     int32_t base, a, b; // parameters: the layer's weight, [rank, in] and [out, rank]
     bool inputs_first;  // the layer's weight is [in, out]
@@ -71,7 +80,8 @@ typedef struct {
     int32_t tensor;
     int32_t module;
     int64_t elements;
-    int64_t columns; // of its matrices, which weight decay applies to; 0 for biases and norms
+    int64_t columns; // of its matrices; 0 for vectors and filters
+    bool decays;     // as in transformers' Trainer, all do but biases and norms
     bool frozen;
     bool quantized;  // its tensor has each parameter's blocks of NF4 in turn
     bool transposed; // those are blocks of the parameter's transpose
@@ -121,14 +131,16 @@ void graph_free(Graph *graph);
 int64_t graph_parameter_count(const Graph *graph, bool trainable_only);
 int32_t graph_block_count(const Graph *graph);
 
-// Puts the frozen weights of the blocks' linear layers into NF4, but for adapters. One that is
-// [in, out] is transposed first, as transformers does for bitsandbytes.
+// Puts the frozen weights of the blocks' linear layers into NF4, but for adapters and routers. A
+// lone matrix that is [in, out] is transposed first, as transformers does for bitsandbytes.
 Status graph_quantize(Graph *graph, Error *error);
 int64_t graph_quantized_count(const Graph *graph); // of the parameters in NF4
 
 // Gives the block that holds a parameter group of matrices. It is NONE for vectors and outside
 // blocks.
 int32_t graph_block_of_matrices(const Graph *graph, int32_t parameter_group);
+
+const Op *graph_first_op(const Graph *graph, OpKind kind); // or NULL
 
 // The declared input or output of this name, or NONE.
 int32_t graph_find(const Graph *graph, TensorRole role, const char *name);
@@ -155,6 +167,15 @@ static inline int64_t parameter_elements(const Parameter *parameter) {
     return (parameter->rows ? parameter->rows : 1) * parameter->columns;
 }
 
+static inline int64_t parameter_slices(const Parameter *parameter) {
+    return parameter->stack ? parameter->stack : 1;
+}
+
+// Gives the rows of a matrix, or of each in a stack.
+static inline int64_t parameter_slice_rows(const Parameter *parameter) {
+    return parameter->rows / parameter_slices(parameter);
+}
+
 static inline bool parameter_is_frozen(const Graph *graph, int32_t parameter) {
     return graph->parameter_groups.items[graph->parameters.items[parameter].parameter_group].frozen;
 }
@@ -169,5 +190,5 @@ static inline int32_t graph_table_count(const Graph *graph) {
 }
 
 static inline int64_t adapter_rank(const Graph *graph, const Adapter *adapter) {
-    return graph->parameters.items[adapter->a].rows;
+    return parameter_slice_rows(&graph->parameters.items[adapter->a]);
 }

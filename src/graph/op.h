@@ -13,6 +13,7 @@ typedef enum {
     OP_EMBED_BACKWARD,
     // x·weight + bias. With `total_width`, it is `addend` plus scale·x·weight in the columns from
     // `column` on, as if OP_ADD had followed; the backward ops then read those columns of dy.
+    // With `experts`, weight and bias are stacks, and each expert's serve its own run of rows.
     OP_LINEAR,
     OP_LINEAR_BACKWARD,
     OP_LINEAR_WEIGHT_BACKWARD,
@@ -33,7 +34,8 @@ typedef enum {
     OP_ROPE,
     OP_ROPE_BACKWARD,
     // Without `separate_qkv`, k and v are absent, q is the fused qkv, and so it is with their
-    // gradients. A device lays out log_sums as it likes.
+    // gradients. A device lays out log_sums as it likes. A head's sink is one more logit in its
+    // softmax, which has no value.
     OP_ATTENTION,
     OP_ATTENTION_BACKWARD,
     // It adds each target's terms to the sums of `loss`; see LossSum. The gradients are those
@@ -57,6 +59,40 @@ typedef enum {
     OP_RESIDUAL_BACKWARD,
     OP_GROUP_QKV, // makes a fused qkv of a row in which each head has its query, key and value
     OP_GROUP_QKV_BACKWARD,
+    // It chooses each token's most probable experts, and sorts all those choices by expert. `ends`
+    // says where each expert's run of them ends, and `load` counts those that are not padding's.
+    OP_ROUTE,
+    OP_ROUTE_BACKWARD,
+    OP_DISPATCH, // copies each token to the rows of its choices
+    // The sum of a token's rows, each times its weight, plus sigmoid(gate)·shared. An absent weight
+    // or gate stands for a factor of 1.
+    OP_COMBINE,
+    OP_COMBINE_BACKWARD,
+    // Adds a layer's load, and then each expert's sum of probabilities, to earlier layers'.
+    OP_TALLY,
+    OP_TALLY_BACKWARD,
+    // A tally's auxiliary loss: experts · Σ (mean load · mean probability). The gradient is that of
+    // the loss times `scale`, the micro-batch's targets and StepSettings.balance_scale.
+    OP_BALANCE,
+    OP_SPLIT_GATES, // takes the gates out of a fused qkv, in which one follows each query head
+    OP_SPLIT_GATES_BACKWARD,
+    OP_GATE, // x·activation(gate), where that is SiLU or the sigmoid
+    OP_GATE_BACKWARD,
+    // SiLU of each column's causal convolution over `window` tokens of one example. A filter's last
+    // element is for the token itself. In generation, a slot goes on with the sequence that its
+    // `example` numbers, and a sequence's slots lie together and in order. Its state is its latest
+    // `window` inputs, the oldest first, and counts as zeros at position 0.
+    OP_CONVOLVE,
+    OP_CONVOLVE_BACKWARD,
+    // The gated delta rule. x has `kv_heads` queries and as many keys of `head_size`, and then
+    // `heads` values of `value_size`. Neighbouring values share a query and a key, which are
+    // divided
+    // by √(their squares' sum + 1e-6), and the query by √head_size. `gates` has each head's b, and
+    // then its a. A head's state S [head_size, value_size] is zeros before position 0, and then
+    //   S ← exp(-exp(log_rate)·softplus(a + bias))·S;  S ← S + sigmoid(b)·k·(v - Sᵀk)ᵀ;  out = Sᵀq
+    // Generation keeps S, with slots as for OP_CONVOLVE.
+    OP_DELTA_RULE,
+    OP_DELTA_RULE_BACKWARD,
     OP_KIND_COUNT
 } OpKind;
 
@@ -76,7 +112,13 @@ typedef enum {
     ACTIVATION_GELU_ERF,
     ACTIVATION_RELU,
     ACTIVATION_SILU,
+    ACTIVATION_SIGMOID, // for OP_GATE alone
+    // For OP_GLU alone, whose gates and ups then alternate. With the gate at most GLU_LIMIT, and up
+    // within ± that, it gives gate·sigmoid(1.702·gate)·(up + 1).
+    ACTIVATION_CLAMPED,
 } ActivationKind;
+
+enum { GLU_LIMIT = 7 };
 
 // device/rope.h has each kind's frequencies.
 typedef enum { ROPE_PLAIN, ROPE_LINEAR, ROPE_YARN, ROPE_LONG } RopeKind;
@@ -98,6 +140,13 @@ typedef struct {
 
 enum { NF4_MOST_PARTS = 3 }; // q, k and v
 
+enum { MAX_EXPERTS = 4096, MAX_CONVOLUTION = 8, MAX_DELTA_HEAD = 256 };
+
+// One of a token's choices, and its place among all that are sorted by expert and then by token.
+typedef struct {
+    int32_t expert, row;
+} Route;
+
 // A backward op has the attributes of its forward op.
 typedef struct {
     int64_t width, out_width;
@@ -105,7 +154,7 @@ typedef struct {
     bool has_padding_token;        // embedding: looking this one up gives its row no gradient
     int32_t padding_token;
     bool inputs_first; // linear: the weight is [in, out] (GPT-2), not [out, in]
-    bool fp32;         // add, scale: all operands are fp32
+    bool fp32;         // add, scale: all operands are fp32; linear: its output is
     bool separate_qkv; // attention: q, k and v are three tensors
     bool scores;       // head's values: they are logits, without the softmax
     bool adds_one;     // norms: they multiply by 1 + weight
@@ -127,9 +176,14 @@ typedef struct {
     int32_t chosen_count;
     int32_t first_token; // embedding: that of the table's first row. It passes over other tokens.
     int32_t sequences;   // in every op of a plan that generates, the most at once; otherwise 0
-    // linear: zeros, or the weight is [out, in] in NF4. These are then the rows of each parameter
-    // in it, whose blocks begin anew.
+    // linear: zeros, or the weight is in NF4. These are then the outputs of each parameter in it,
+    // whose blocks begin anew. Only a lone parameter may be [in, out], or a stack.
     int32_t nf4_rows[NF4_MOST_PARTS];
+    int32_t experts, choices; // of a router: all, and those of each token
+    int32_t copies;           // linear, glu, add, scale: a token has so many rows; 0 for 1
+    int32_t expert;           // linear in NF4: the one matrix of a stack that is used
+    int32_t value_size;       // delta rule
+    bool renormalises;        // route: a token's weights add up to 1
 } OpAttributes;
 
 enum { LAST_DROPOUT_SITE = 0xffff };
@@ -145,6 +199,9 @@ typedef enum {
     OPERAND_FIXED_FP32,
     OPERAND_SUM,
     OPERAND_STATE, // fixed, in the run's precision; an output that the op changes in place
+    OPERAND_FP32_STATE,
+    OPERAND_INDICES,       // per token, in int32
+    OPERAND_FIXED_INDICES, // in int32
 } OperandForm;
 
 // An operand's elements, in terms of its op's attributes.
@@ -171,9 +228,26 @@ typedef enum {
     DIM_Q,
     DIM_KV,
     DIM_CACHE,
+    DIM_EXPERTS,
+    DIM_TALLY,
+    DIM_CHOICES,
+    DIM_ROUTES,
+    DIM_CHOICE_ROWS, // [choices, width]
+    DIM_GATED_QKV,
+    DIM_FILTERS, // [width, window]
+    DIM_HISTORY, // [sequences, window, width]
+    DIM_DELTA_QKV,
+    DIM_DELTA_GATES,
+    DIM_DELTA_VALUES,
+    DIM_DELTA_STATE, // [sequences, heads, head_size, value_size]
 } OperandSize;
 
-typedef enum { PRESENT_ALWAYS, PRESENT_MAYBE, PRESENT_WITH_FIRST_OUTPUT } Presence;
+typedef enum {
+    PRESENT_ALWAYS,
+    PRESENT_MAYBE,
+    PRESENT_WITH_FIRST_OUTPUT,
+    PRESENT_IF_SIZED, // exactly when the attributes give it elements
+} Presence;
 
 // What an op requires of one input or output. It is zeroed for a slot that the op does not use.
 typedef struct {
@@ -181,6 +255,7 @@ typedef struct {
     OperandForm form;
     OperandSize size;
     Presence presence;
+    bool is_report; // an output that the host reads after each micro-batch of a step
 } OperandRule;
 
 // Where a backward op's input comes from, in terms of its forward op.
@@ -229,7 +304,12 @@ const OpDescription *op_describe(OpKind kind);
 TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attributes);
 
 static inline bool operand_is_required(const OperandRule *rule, const OpAttributes *attributes) {
-    return rule->presence == PRESENT_ALWAYS && operand_shape(rule, attributes).elements > 0;
+    return (rule->presence == PRESENT_ALWAYS || rule->presence == PRESENT_IF_SIZED) &&
+           operand_shape(rule, attributes).elements > 0;
+}
+
+static inline bool operand_is_state(OperandForm form) {
+    return form == OPERAND_STATE || form == OPERAND_FP32_STATE;
 }
 
 // These work by chunks of targets, so that logits never exist whole.
@@ -259,6 +339,16 @@ static inline bool op_is_quantized(const OpAttributes *attributes) {
 // The width of a linear op's output, and of its backward ops' dy.
 static inline int64_t op_total_width(const OpAttributes *attributes) {
     return attributes->total_width ? attributes->total_width : attributes->out_width;
+}
+
+HOST_DEVICE static inline int64_t op_copies(const OpAttributes *attributes) {
+    return attributes->copies ? attributes->copies : 1;
+}
+
+// The width of the delta rule's x.
+HOST_DEVICE static inline int64_t op_delta_width(const OpAttributes *attributes) {
+    return 2 * (int64_t)attributes->kv_heads * attributes->head_size +
+           (int64_t)attributes->heads * attributes->value_size;
 }
 
 static inline int64_t op_logit_rows(const OpAttributes *attributes) {

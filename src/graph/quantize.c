@@ -12,8 +12,8 @@ static Status list_parts(const Graph *graph, int32_t group, OpAttributes *attrib
         if (count == (attributes->inputs_first ? 1 : NF4_MOST_PARTS))
             return FAIL(error, STATUS_FAILED, "%s is fused with too many others to be quantised",
                         parameter->name);
-        attributes->nf4_rows[count++] =
-            (int32_t)(parameter_elements(parameter) / attributes->width);
+        attributes->nf4_rows[count++] = (int32_t)(parameter_elements(parameter) /
+                                                  parameter_slices(parameter) / attributes->width);
     }
     return STATUS_OK;
 }
@@ -27,7 +27,7 @@ static bool is_in_adapter(const Graph *graph, int32_t group) {
 
 Status graph_quantize(Graph *graph, Error *error) {
     for (Op *op = graph->ops.items; op < graph->ops.items + graph->ops.count; op++) {
-        if (op->kind != OP_LINEAR)
+        if (op->kind != OP_LINEAR || op->attributes.fp32)
             continue;
         int32_t index = graph_parameter_group_of(graph, op->inputs[1]);
         ParameterGroup *group = &graph->parameter_groups.items[index];
@@ -36,9 +36,11 @@ Status graph_quantize(Graph *graph, Error *error) {
             continue;
         TRY(list_parts(graph, index, &op->attributes, error));
         group->quantized = true;
-        group->transposed = op->attributes.inputs_first;
-        group->columns = op->attributes.width;
-        op->attributes.inputs_first = false;
+        if (op->attributes.inputs_first && !op->attributes.experts) {
+            group->transposed = true;
+            group->columns = op->attributes.width;
+            op->attributes.inputs_first = false;
+        }
         graph->tensors.items[group->tensor].shape =
             operand_shape(&op_describe(OP_LINEAR)->inputs[1], &op->attributes);
     }

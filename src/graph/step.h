@@ -24,6 +24,13 @@ typedef struct {
     const Slot *slots;    // in host memory
 } Batch;
 
+static inline int64_t count_targets(const Slot *slots, int64_t count) {
+    int64_t targets = 0;
+    for (const Slot *slot = slots; slot < slots + count; slot++)
+        targets += slot->target != NO_TARGET;
+    return targets;
+}
+
 // The host sets these before each step.
 typedef struct {
     uint64_t dropout_key;     // random_key(seed, RANDOM_DROPOUT, step)
@@ -32,6 +39,7 @@ typedef struct {
     float inverse_loss_scale; // 1 without loss scaling
     float clip;               // greatest gradient norm; 0 for none
     float z_loss;             // the weight of each target's squared log-sum-exp in the loss
+    float balance_scale;      // loss scale / the step's targets; 0 for no auxiliary loss
     float learning_rate;
     float decay_factor; // 1 - learning_rate · weight_decay
     float beta1, beta2;

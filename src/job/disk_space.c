@@ -104,7 +104,7 @@ static int64_t frozen_bytes(const Engine *engine, const char *folder) {
     struct stat facts;
     bool is_there = shard->linked.file.open && fstat(shard->linked.file.descriptor, &facts) == 0 &&
                     facts.st_dev == disk_holding(folder).device;
-    return is_there ? 0 : frozen_parameter_count(shard->graph) * type_size(shard->type);
+    return is_there ? 0 : frozen_shard_bytes(shard);
 }
 
 Status disk_space_check(Job *job, const RunStart *start, Error *error) {

@@ -9,7 +9,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 
 #define MERGE_ADVICE "merge the adapter with PEFT's merge_and_unload, and give that as --model"
 #define INDICES_FIELD "trainable_token_indices"
@@ -20,7 +19,7 @@
 static const char *const known_fields[] = {
     "peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias",
     "init_lora_weights", INDICES_FIELD, "base_model_name_or_path", "revision",
-    "modules_to_save",
+    "modules_to_save", "target_parameters",
     "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out",
     "inference_mode", "auto_mapping", "peft_version", "runtime_config", "ensure_weight_tying",
     "megatron_core", "qalora_group_size", "eva_config", "loftq_config", "corda_config", NULL};
@@ -118,6 +117,15 @@ static Status read_fields(AdapterFiles *adapter, json_t *config, const char *pat
         read_ids(adapter, &fields, table_named(module, strlen(module)), list);
     }
 
+    const json_t *stacks = json_object_get(config, "target_parameters");
+    for (size_t i = 0; i < json_array_size(stacks); i++) {
+        const char *name = json_string_value(json_array_get(stacks, i));
+        ARRAY_PUSH(&adapter->pool, &adapter->stacks,
+                   pool_copy_text(&adapter->pool, name ? name : ""));
+    }
+    const char *version = json_text(config, "peft_version");
+    adapter->is_of_peft_0_18 = version && text_starts_with(version, "0.18.");
+
     const char *base = field_text(&fields, "base_model_name_or_path", "");
     const char *revision = field_text(&fields, "revision", "");
     bool pinned = *revision && !path_exists(base);
@@ -189,6 +197,27 @@ static Status check_unused(const AdapterFiles *adapter, const StoredTensor *b, E
     return STATUS_OK;
 }
 
+// Gives the target of the adapter in this module. Of the experts' two stacks, only the config tells
+// which the outer adapter is on.
+static const char *target_of(AdapterFiles *adapter, const char *module, size_t length) {
+    bool is_inner = names_module(module, length, EXPERTS "." INNER_ADAPTER);
+    int size = (int)(length - (is_inner ? strlen("." INNER_ADAPTER) : 0));
+    if (!is_inner && !names_module(module, length, EXPERTS))
+        return pool_format(&adapter->pool, "%.*s", size, module);
+    const char *down = pool_format(&adapter->pool, "%.*s." DOWN_STACK, size, module);
+    for (int32_t i = 0; !is_inner && !adapter->pool.failed && i < adapter->stacks.count; i++)
+        if (names_module(down, strlen(down), adapter->stacks.items[i]))
+            return down;
+    return pool_format(&adapter->pool, "%.*s." GATE_UP_STACK, size, module);
+}
+
+// Says whether a module is a router, or one expert's own layer, as transformers 4 had them.
+static bool is_router_or_expert(const char *module, size_t length) {
+    const char *experts = strstr(module, "." EXPERTS ".");
+    return names_module(module, length, "gate") || names_module(module, length, "router") ||
+           (experts && strspn(experts + strlen("." EXPERTS "."), "0123456789") > 0);
+}
+
 static Status sort_tensor(AdapterFiles *adapter, const StoredTensor *tensor, Bytes *targets,
                           Error *error) {
     if (!tensor->readable)
@@ -205,11 +234,18 @@ static Status sort_tensor(AdapterFiles *adapter, const StoredTensor *tensor, Byt
         return refuse_tensor(
             adapter, tensor,
             "but --adapter takes LoRA only beside the blocks' linear layers; " MERGE_ADVICE, error);
+    } else if (is_router_or_expert(name, length)) {
+        return refuse_tensor(
+            adapter, tensor,
+            "but --adapter takes no LoRA on a router, or on one expert by itself; " MERGE_ADVICE,
+            error);
     } else if (wrapper_carries(name)) {
         return of_a > 0 ? STATUS_OK : check_unused(adapter, tensor, error);
     } else if (of_a > 0) {
+        const char *target = target_of(adapter, name, length);
+        TRY(POOL_STATUS(&adapter->pool, error));
         bytes_append(&adapter->pool, targets, ",", targets->count > 0);
-        bytes_append(&adapter->pool, targets, name, (int64_t)length);
+        bytes_append(&adapter->pool, targets, target, (int64_t)strlen(target));
     }
     return STATUS_OK;
 }
@@ -272,9 +308,34 @@ void adapter_close(AdapterFiles *adapter) {
 }
 
 const StoredTensor *adapter_find(const AdapterFiles *adapter, const Parameter *factor) {
-    char name[512];
-    snprintf(name, sizeof name, PEFT_PREFIX "%s", factor->name);
-    return tensors_find(&adapter->files, name);
+    return find_under_roots(&adapter->files, PEFT_PREFIX, factor->name);
+}
+
+bool adapter_is_stacked_b(const Parameter *parameter) {
+    return parameter->stack && text_ends_with(parameter->name, "." ADAPTER_B ".weight");
+}
+
+Shape adapter_stored_shape(const Parameter *parameter) {
+    if (adapter_is_stacked_b(parameter))
+        return (Shape){2, {parameter_slice_rows(parameter), parameter->columns * parameter->stack}};
+    return (Shape){2, {parameter->rows, parameter->columns}};
+}
+
+// Each stored run has one element of every expert.
+Status adapter_read_stacked_b(const TensorFiles *files, const StoredTensor *tensor,
+                              const Parameter *b, Range elements, float *out, Error *error) {
+    float runs[4 * MAX_EXPERTS];
+    int64_t size = tensor->elements / b->stack, together = COUNT_OF(runs) / b->stack;
+    for (int64_t first = 0; first < size; first += together) {
+        int64_t end = size_min(first + together, size);
+        TRY(tensors_read(files, tensor, (Range){first * b->stack, end * b->stack}, runs, error));
+        for (int64_t expert = elements.begin / size; expert * size < elements.end; expert++) {
+            Range part = range_intersect(elements, range_shift((Range){first, end}, expert * size));
+            for (int64_t at = part.begin; at < part.end; at++)
+                out[at - elements.begin] = runs[(at - expert * size - first) * b->stack + expert];
+        }
+    }
+    return STATUS_OK;
 }
 
 static Status check_shape(const AdapterFiles *adapter, const StoredTensor *tensor, int64_t rows,
@@ -317,16 +378,21 @@ static bool has_place(const AdapterFiles *adapter, const Graph *graph, const Sto
     for (int32_t table = 0; table < TABLE_COUNT; table++)
         if (tensor == adapter->tables[table].whole || tensor == adapter->tables[table].chosen)
             return true;
-    for (int32_t i = 0; i < graph->parameters.count; i++)
-        if (strcmp(tensor->name + strlen(PEFT_PREFIX), graph->parameters.items[i].name) == 0)
+    const char *name = tensor->name + strlen(PEFT_PREFIX);
+    const char *ending = name_below_root(name) ? name_below_root(name) : name;
+    for (int32_t i = 0; i < graph->parameters.count; i++) {
+        const Parameter *parameter = &graph->parameters.items[i];
+        if (text_ends_with(parameter->name, ending) && adapter_find(adapter, parameter) == tensor)
             return true;
-    return wrapper_carries(tensor->name + strlen(PEFT_PREFIX));
+    }
+    return wrapper_carries(name);
 }
 
 static Status check_factor(const AdapterFiles *adapter, const Parameter *factor, Error *error) {
     const StoredTensor *tensor = adapter_find(adapter, factor);
+    Shape shape = adapter_stored_shape(factor);
     if (tensor)
-        return check_shape(adapter, tensor, factor->rows, factor->columns, error);
+        return check_shape(adapter, tensor, shape.sizes[0], shape.sizes[1], error);
     return FAIL(error, STATUS_BAD_INPUT,
                 "--adapter %s has no tensor %s; leave out any --lora-targets, since an adapter "
                 "cannot gain layers",
@@ -341,6 +407,12 @@ Status adapter_check(const AdapterFiles *adapter, const Graph *graph, Error *err
                                  "adapter was trained on, and no --lora-targets or --freeze",
                                  error);
     for (int32_t i = 0; i < graph->adapters.count; i++) {
+        if (adapter->is_of_peft_0_18 &&
+            graph->parameters.items[graph->adapters.items[i].base].parts)
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--adapter %s is from PEFT 0.18, which took these experts' inputs for "
+                        "their outputs; with that version, " MERGE_ADVICE,
+                        adapter->folder);
         TRY(check_factor(adapter, &graph->parameters.items[graph->adapters.items[i].a], error));
         TRY(check_factor(adapter, &graph->parameters.items[graph->adapters.items[i].b], error));
     }

@@ -26,6 +26,8 @@ typedef struct {
     AdapterTable tables[TABLE_COUNT];
     const StoredTensor *score; // a whole score head, or NULL
     Names classes;             // of that head, if the folder names them
+    Names stacks;              // its "target_parameters"
+    bool is_of_peft_0_18;
 } AdapterFiles;
 
 // Reads the config and the tensors' names. Call adapter_close whatever the status.
@@ -37,6 +39,13 @@ void adapter_close(AdapterFiles *adapter);
 Status adapter_check(const AdapterFiles *adapter, const Graph *graph, Error *error);
 
 const StoredTensor *adapter_find(const AdapterFiles *adapter, const Parameter *factor); // A or B
+
+// PEFT has a stack of A as [experts · rank, in], and one of B as [out, rank · experts], in which
+// the experts alternate.
+Shape adapter_stored_shape(const Parameter *parameter);
+bool adapter_is_stacked_b(const Parameter *parameter);
+Status adapter_read_stacked_b(const TensorFiles *files, const StoredTensor *tensor,
+                              const Parameter *b, Range elements, float *out, Error *error);
 
 // Hashes the start of each tensor, to tell the adapter from another of its shape.
 Status adapter_fingerprint(const AdapterFiles *adapter, uint64_t *fingerprint, Error *error);

@@ -50,15 +50,14 @@ int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t
     return config_integer(config, name, fallback, 1, most);
 }
 
-static double read_real(Config *config, const char *name, double fallback, double low,
-                        double high) {
+double config_real(Config *config, const char *name, double fallback, double low, double high) {
     if (takes_default(config, name))
         config_settle(config, name, json_real(fallback));
     return field_real(&config->fields, name, fallback, low, high);
 }
 
 float config_dropout(Config *config, const char *name, double fallback) {
-    float rate = (float)read_real(config, name, fallback, 0, 1);
+    float rate = (float)config_real(config, name, fallback, 0, 1);
     if (rate >= 1)
         field_refuse(&config->fields, name, "a dropout rate must be less than 1");
     if (config->dropout < 0)
@@ -69,15 +68,15 @@ float config_dropout(Config *config, const char *name, double fallback) {
 }
 
 float config_epsilon(Config *config, const char *name, double fallback) {
-    return (float)read_real(config, name, fallback, FLT_MIN, 1);
+    return (float)config_real(config, name, fallback, FLT_MIN, 1);
 }
 
 float config_init_std(Config *config) {
-    return (float)read_real(config, "initializer_range", 0.02, 0, 100);
+    return (float)config_real(config, "initializer_range", 0.02, 0, 100);
 }
 
 double config_factor(Config *config, const char *name, double fallback) {
-    return read_real(config, name, fallback, 1e-9, 1e9);
+    return config_real(config, name, fallback, 1e-9, 1e9);
 }
 
 float config_cap(Config *config, const char *name, double fallback) {

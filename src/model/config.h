@@ -34,6 +34,7 @@ int32_t config_integer(Config *config, const char *name, int32_t fallback, int32
                        int32_t most);
 // Reads a whole number from 1 to `most`.
 int32_t config_count(Config *config, const char *name, int32_t fallback, int32_t most);
+double config_real(Config *config, const char *name, double fallback, double low, double high);
 float config_dropout(Config *config, const char *name, double fallback);
 float config_epsilon(Config *config, const char *name, double fallback);
 float config_init_std(Config *config);                                   // of initial weights

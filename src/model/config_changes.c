@@ -79,7 +79,8 @@ static Status prepare_rope(json_t *config, const RopeRules *rules, const char *n
     if (!rope_is_older_field(rules, name))
         return STATUS_OK;
     TRY(rope_respell(config, rules, error));
-    if (json_is_object(json_object_get(config, "rope_parameters")) || rules->usual)
+    bool is_newer = rules->usual && json_object_size(json_object_get(config, "rope_scaling")) == 0;
+    if (json_is_object(json_object_get(config, "rope_parameters")) || is_newer)
         return FAIL(error, STATUS_BAD_INPUT,
                     "this model's RoPE is in \"rope_parameters\"; set that, or a part of it");
     if (!json_object_get(config, "rope_scaling"))

@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "model/carried.h"
 #include "model/export_tokenizer.h"
+#include "model/file_layout.h"
 #include "model/score_head.h"
 #include "model/side_files.h"
 #include "model/wrapper.h"
@@ -101,6 +102,8 @@ static Status write_config(Description *description, Error *error) {
         return FAIL_NO_MEMORY(error);
     json_object_del(config, "_name_or_path");
     json_object_del(config, "transformers_weights"); // names the source's file of weights
+    if (family->reads_mxfp4)                         // exports are never quantised
+        json_object_del(config, "quantization_config");
     TRY(rope_respell(config, &family->rope, error));
     if (request->end_token.known)
         TRY(end_token_put_first(config, request->end_token.id, false, error));
@@ -114,6 +117,7 @@ static Status carry_over(const DescriptionRequest *request, Error *error) {
     for (const char *const *name = processor_file_names;
          wrapper_of(request->source->config) && *name; name++)
         TRY(side_file_copy(from, request->folder, *name, error));
+    TRY(layout_write(request->graph, from, request->folder, error));
     return carried_write(request->graph, from, request->folder, error);
 }
 

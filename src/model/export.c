@@ -5,6 +5,8 @@
 #include "model/carried.h"
 #include "model/export_adapter.h"
 #include "model/export_weights.h"
+#include "model/families/mixers.h"
+#include "model/file_layout.h"
 #include "model/score_head.h"
 
 static Status describe_within(StagedFolder *scratch, DescriptionRequest request,
@@ -26,6 +28,20 @@ Status export_describe(const DescriptionRequest *request, Snapshot *description,
     return status;
 }
 
+// A checkpoint's config keeps the experts' auxiliary loss on. In transformers that field also asks
+// every call for the routers' logits, and generate then fails on a batch.
+static Status turn_off_router_logits(const char *folder, Error *error) {
+    json_t *config = NULL;
+    TRY(json_read_if_present(folder, CONFIG_FILE, 64 * MIB, &config, error));
+    json_t *wrapped = json_object_get(config, "text_config"), *text = wrapped ? wrapped : config;
+    bool is_on = json_is_true(json_object_get(text, ROUTER_LOGITS_FIELD));
+    Status status = is_on ? json_put(text, ROUTER_LOGITS_FIELD, json_false(), error) : STATUS_OK;
+    if (is_on && status == STATUS_OK)
+        status = json_write_into(folder, CONFIG_FILE, config, error);
+    json_decref(config);
+    return status;
+}
+
 // With a config.json beside it, transformers would take an adapter's folder for a model's.
 static Status write_description(const Export *request, bool adapter, const char *folder,
                                 Error *error) {
@@ -34,10 +50,13 @@ static Status write_description(const Export *request, bool adapter, const char 
     for (int32_t index = 0; index < description->files.count; index++) {
         const SnapshotFile *file = &description->files.items[index];
         bool is_of_model = strcmp(file->name, CARRIED_FILE) == 0 ||
+                           strcmp(file->name, LAYOUT_FILE) == 0 ||
                            (strcmp(file->name, CONFIG_FILE) == 0 && !scores);
         if (!adapter || !is_of_model)
             TRY(snapshot_restore(description, file, folder, error));
     }
+    if (graph_first_op(request->graph, OP_ROUTE))
+        TRY(turn_off_router_logits(folder, error));
     if (scores)
         TRY(score_head_export_config(folder, adapter, error));
     return adapter ? adapter_write_config(request, folder, error) : STATUS_OK;

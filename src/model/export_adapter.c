@@ -13,6 +13,10 @@ static const char *base_name(const Graph *graph, int32_t adapter) {
     return graph->parameters.items[graph->adapters.items[adapter].base].name;
 }
 
+static bool is_on_stack(const Graph *graph, int32_t adapter) {
+    return graph->parameters.items[graph->adapters.items[adapter].base].stack > 0;
+}
+
 // Returns the ending of a name, such as ".q_proj.weight".
 static const char *last_two_parts(const char *name) {
     const char *dot = strrchr(name, '.') - 1;
@@ -21,8 +25,13 @@ static const char *last_two_parts(const char *name) {
     return dot;
 }
 
-// The modules that are only carried may have layers of the same name.
+// The modules that are only carried may have layers of the same name. And PEFT takes the names of
+// an MLP's layers for the experts' too.
 static bool all_are_adapted(const Graph *graph, const char *ending) {
+    static const char *const of_mlps[] = {".gate_proj.weight", ".up_proj.weight",
+                                          ".down_proj.weight", NULL};
+    if (graph_first_op(graph, OP_ROUTE) && text_is_among(ending, of_mlps))
+        return false;
     int32_t without = graph->carried.count;
     for (int32_t i = 0; i < graph->parameters.count; i++)
         without += text_ends_with(graph->parameters.items[i].name, ending);
@@ -43,6 +52,8 @@ static json_t *target_modules(const Graph *graph) {
     json_t *list = json_array();
     for (int32_t i = 0; i < graph->adapters.count; i++) {
         const char *name = base_name(graph, i);
+        if (is_on_stack(graph, i))
+            continue;
         const char *ending = last_two_parts(name);
         if (all_are_adapted(graph, ending)) {
             if (!is_first_adapted(graph, i, ending))
@@ -52,6 +63,17 @@ static json_t *target_modules(const Graph *graph) {
         list = json_with_item(list, json_stringn(name, strlen(name) - strlen(WEIGHT_ENDING)));
     }
     return list;
+}
+
+static json_t *with_target_parameters(json_t *config, const Graph *graph) {
+    json_t *list = json_array();
+    for (int32_t i = 0; i < graph->adapters.count; i++)
+        if (is_on_stack(graph, i))
+            list = json_with_item(list, json_string(base_name(graph, i)));
+    if (!list || json_array_size(list) > 0)
+        return json_with_member(config, "target_parameters", list);
+    json_decref(list);
+    return config;
 }
 
 // PEFT takes a list for the embedding and any tied head, and otherwise a list for each module.
@@ -95,10 +117,11 @@ Status adapter_write_config(const Export *request, const char *folder, Error *er
         "lora_alpha", alpha,
         "lora_dropout", first->dropout,
         "target_modules", target_modules(graph),
-        "fan_in_fan_out", first->inputs_first,
+        "fan_in_fan_out", first->inputs_first && !is_on_stack(graph, 0),
         "bias", "none",
         "inference_mode", true);
     // clang-format on
+    config = with_target_parameters(config, graph);
     if (scores)
         config = json_with_member(config, "modules_to_save", json_pack("[s]", SCORE_MODULE));
     if (graph->tables[TABLE_EMBEDDING].chosen != NONE || graph->tables[TABLE_HEAD].chosen != NONE)

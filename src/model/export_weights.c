@@ -4,6 +4,8 @@
 
 #include "base/pulse.h"
 #include "model/carried.h"
+#include "model/expert_files.h"
+#include "model/file_layout.h"
 #include "model/score_head.h"
 #include "model/weights.h"
 
@@ -12,15 +14,24 @@
 enum { MERGE_COLUMNS = 512 };
 static const int64_t DEFAULT_FILE_LIMIT = 5000000000;
 
+// Where a tensor's elements begin in a parameter, which is NONE for one that is carried.
+typedef struct {
+    int32_t parameter;
+    int64_t first;
+} Slice;
+
 typedef struct {
     const Export *request;
     Pool pool;
     ARRAY(NamedShape) tensors;
-    Ids parameters; // the graph's for each tensor, or NONE for one that is carried
+    ARRAY(Slice) slices;   // by tensor
+    ARRAY(DataType) types; // likewise
+    DataType type;         // of those that are listed next
+    json_t *layout;        // or NULL
     TensorFiles carried;
     const Adapter *adapter; // the one that is held, or NULL
     Pool factors;
-    float *a, *b; // [rank, in] and [rank, out]
+    float *a, *b; // [rank, in] and [rank, out], for each expert of a stack
 } Writer;
 
 static Status read_whole(Writer *writer, int32_t parameter, float **values, Error *error) {
@@ -46,9 +57,10 @@ static Status hold(Writer *writer, const Adapter *adapter, Error *error) {
     writer->b = POOL_NEW(&writer->factors, float, parameter_elements(shape));
     if (!writer->b)
         return FAIL_NO_MEMORY(error);
+    int64_t outputs = parameter_slice_rows(shape), rank = shape->columns;
     for (int64_t row = 0; row < shape->rows; row++)
-        for (int64_t column = 0; column < shape->columns; column++)
-            writer->b[column * shape->rows + row] = b[row * shape->columns + column];
+        for (int64_t k = 0; k < rank; k++)
+            writer->b[(row / outputs * rank + k) * outputs + row % outputs] = b[row * rank + k];
     writer->adapter = adapter;
     return STATUS_OK;
 }
@@ -60,15 +72,15 @@ static void add_update(const Writer *writer, Range elements, float *out) {
     const Parameter *base = &graph->parameters.items[adapter->base];
     const float *by_row = adapter->inputs_first ? writer->a : writer->b;
     const float *by_column = adapter->inputs_first ? writer->b : writer->a;
-    int64_t rank = adapter_rank(graph, adapter);
+    int64_t rank = adapter_rank(graph, adapter), rows = parameter_slice_rows(base);
     float scale = (float)(adapter->alpha / (double)rank);
     for (int64_t at = elements.begin; at < elements.end;) {
         int64_t row = at / base->columns, column = at % base->columns;
         int64_t count =
             size_min(size_min(base->columns - column, elements.end - at), MERGE_COLUMNS);
         float update[MERGE_COLUMNS] = {0};
-        for (int64_t k = 0; k < rank; k++) {
-            float factor = by_row[k * base->rows + row];
+        for (int64_t k = row / rows * rank; k < (row / rows + 1) * rank; k++) {
+            float factor = by_row[k * rows + row % rows];
             const float *terms = by_column + k * base->columns + column;
 #pragma omp simd
             for (int64_t i = 0; i < count; i++)
@@ -79,6 +91,15 @@ static void add_update(const Writer *writer, Range elements, float *out) {
         at += count;
     }
     pulse_beat();
+}
+
+// Gives elements of the held B, in the order of adapter_stored_shape.
+static void alternate_experts(const Writer *writer, Range elements, float *out) {
+    const Parameter *b = &writer->request->graph->parameters.items[writer->adapter->b];
+    int64_t experts = b->stack, rank = b->columns, outputs = parameter_slice_rows(b);
+    for (int64_t at = elements.begin; at < elements.end; at++)
+        out[at - elements.begin] =
+            writer->b[(at % experts * rank + at / experts % rank) * outputs + at / experts / rank];
 }
 
 static Status put_chosen_rows(const Export *request, const TokenTable *table, Range elements,
@@ -98,7 +119,8 @@ static Status put_chosen_rows(const Export *request, const TokenTable *table, Ra
 // Reads as Export.read does, with the parameter's chosen rows, or its adapter's scale·B·A.
 static Status read_merged(void *context, int32_t tensor, Range elements, float *out, Error *error) {
     Writer *writer = context;
-    int32_t parameter = writer->parameters.items[tensor];
+    int32_t parameter = writer->slices.items[tensor].parameter;
+    elements = range_shift(elements, writer->slices.items[tensor].first);
     const Export *request = writer->request;
     TRY(request->read(request->context, parameter, elements, out, error));
     for (int32_t kind = 0; kind < graph_table_count(request->graph); kind++)
@@ -106,34 +128,54 @@ static Status read_merged(void *context, int32_t tensor, Range elements, float *
             TRY(put_chosen_rows(request, &request->graph->tables[kind], elements, out, error));
     for (int32_t i = 0; i < request->graph->adapters.count; i++) {
         const Adapter *adapter = &request->graph->adapters.items[i];
-        if (adapter->base != parameter)
+        bool is_b = adapter->b == parameter &&
+                    adapter_is_stacked_b(&request->graph->parameters.items[parameter]);
+        if (adapter->base != parameter && !is_b)
             continue;
         if (adapter != writer->adapter)
             TRY(hold(writer, adapter, error));
-        add_update(writer, elements, out);
+        (is_b ? alternate_experts : add_update)(writer, elements, out);
     }
     return STATUS_OK;
 }
 
+static void list(Writer *writer, const char *prefix, const char *name, Shape shape, Slice slice) {
+    ARRAY_PUSH(&writer->pool, &writer->tensors,
+               (NamedShape){pool_format(&writer->pool, "%s%s", prefix, name), shape});
+    ARRAY_PUSH(&writer->pool, &writer->slices, slice);
+    ARRAY_PUSH(&writer->pool, &writer->types, writer->type);
+}
+
 // PEFT names a tensor after its module, whatever the model's own files call it.
-static void list_tensor(Writer *writer, int32_t index, bool adapter) {
+static void list_for_peft(Writer *writer, int32_t index) {
+    const Parameter *parameter = &writer->request->graph->parameters.items[index];
+    list(writer, PEFT_PREFIX, parameter->name, adapter_stored_shape(parameter), (Slice){index, 0});
+}
+
+// Where transformers saves whole stacks in place of parts, it keeps the modules' names too.
+static void list_parameter(Writer *writer, int32_t index) {
     const Graph *graph = writer->request->graph;
     const Parameter *parameter = &graph->parameters.items[index];
-    const char *name =
-        adapter ? pool_format(&writer->pool, PEFT_PREFIX "%s", parameter->name)
-                : pool_copy_text(&writer->pool, parameter_stored_name(graph, parameter->name).text);
-    ARRAY_PUSH(&writer->pool, &writer->tensors, (NamedShape){name, parameter_shape(parameter)});
-    ARRAY_PUSH(&writer->pool, &writer->parameters, index);
+    bool stacked = layout_has_stacks(writer->layout);
+    int32_t parts = stacked ? 0 : expert_part_count(parameter);
+    for (int32_t part = 0; part < parts; part++)
+        list(writer, "", expert_part_name(graph, parameter, part).text,
+             expert_part_shape(parameter),
+             (Slice){index, parameter_elements(parameter) / parts * part});
+    StoredName stored = parameter_stored_name(graph, parameter->name);
+    if (parts == 0)
+        list(writer, "", stacked ? parameter->name : stored.text, parameter_shape(parameter),
+             (Slice){index, 0});
 }
 
 // Where a table has chosen rows, PEFT knows the table itself by another name.
 static void list_table(Writer *writer, const TokenTable *table) {
     const Graph *graph = writer->request->graph;
     if (table->chosen != NONE)
-        list_tensor(writer, table->chosen, true);
+        list_for_peft(writer, table->chosen);
     if (!graph->adapter_has_tables)
         return;
-    list_tensor(writer, table->parameter, true);
+    list_for_peft(writer, table->parameter);
     if (table->chosen == NONE || writer->pool.failed)
         return;
     const char **name = &writer->tensors.items[writer->tensors.count - 1].name;
@@ -141,15 +183,23 @@ static void list_table(Writer *writer, const TokenTable *table) {
         pool_format(&writer->pool, "%.*s." CHOSEN_BASE, (int)(strrchr(*name, '.') - *name), *name);
 }
 
-// The description has put them in a file of their own, which loaders would not look for.
-static Status open_carried(Writer *writer, const char *folder, Error *error) {
+static Status remove_file(const char *path, Error *error) {
+    return unlink(path) == 0 ? STATUS_OK
+                             : FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", path);
+}
+
+// Two files of the description are for this writer alone, and mean nothing to loaders.
+static Status take_own_files(Writer *writer, const char *folder, Error *error) {
     char path[PATH_MAX];
+    TRY(path_join(path, folder, LAYOUT_FILE, error));
+    TRY(json_read_if_present(folder, LAYOUT_FILE, 64 * MIB, &writer->layout, error));
+    if (writer->layout)
+        TRY(remove_file(path, error));
     TRY(path_join(path, folder, CARRIED_FILE, error));
     if (!path_exists(path))
         return STATUS_OK;
     TRY(tensors_open_file(&writer->carried, path, error));
-    return unlink(path) == 0 ? STATUS_OK
-                             : FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", path);
+    return remove_file(path, error);
 }
 
 // Lists the carried tensors whose elements have this many bytes.
@@ -158,8 +208,7 @@ static void list_carried(Writer *writer, int64_t size) {
         const StoredTensor *tensor = &writer->carried.tensors.items[i];
         if (size_max(range_size(tensor->bytes) / size_max(tensor->elements, 1), 1) != size)
             continue;
-        ARRAY_PUSH(&writer->pool, &writer->tensors, (NamedShape){tensor->name, tensor->shape});
-        ARRAY_PUSH(&writer->pool, &writer->parameters, NONE);
+        list(writer, "", tensor->name, tensor->shape, (Slice){NONE, 0});
     }
 }
 
@@ -167,10 +216,13 @@ static void list_carried(Writer *writer, int64_t size) {
 static void list_model(Writer *writer) {
     const Graph *graph = writer->request->graph;
     for (int64_t size = sizeof(double); size > 0; size--) {
-        for (int32_t i = 0; size == type_size(writer->request->type) && i < graph->parameters.count;
-             i++)
-            if (!graph->parameters.items[i].in_adapter)
-                list_tensor(writer, i, false);
+        for (int32_t i = 0; i < graph->parameters.count; i++) {
+            const Parameter *parameter = &graph->parameters.items[i];
+            writer->type =
+                layout_has_in_fp32(writer->layout, parameter) ? TYPE_FP32 : writer->request->type;
+            if (!parameter->in_adapter && size == type_size(writer->type))
+                list_parameter(writer, i);
+        }
         list_carried(writer, size);
     }
 }
@@ -180,22 +232,22 @@ static void list_model(Writer *writer) {
 static Status write_listed(Writer *writer, bool adapter, const StagedFolder *staged, Error *error) {
     const Export *request = writer->request;
     const Graph *graph = request->graph;
-    TRY(open_carried(writer, staged->path, error));
+    TRY(take_own_files(writer, staged->path, error));
     if (!adapter)
         list_model(writer);
     for (int32_t i = 0; adapter && i < graph->adapters.count; i++) {
-        list_tensor(writer, graph->adapters.items[i].a, true);
-        list_tensor(writer, graph->adapters.items[i].b, true);
+        list_for_peft(writer, graph->adapters.items[i].a);
+        list_for_peft(writer, graph->adapters.items[i].b);
     }
     for (int32_t kind = 0; adapter && kind < graph_table_count(graph); kind++)
         list_table(writer, &graph->tables[kind]);
     if (adapter && score_head_parameter(graph) != NONE)
-        list_tensor(writer, score_head_parameter(graph), true);
+        list_for_peft(writer, score_head_parameter(graph));
     TRY(POOL_STATUS(&writer->pool, error));
     TensorStream stream = {
         .tensors = writer->tensors.items,
         .count = writer->tensors.count,
-        .type = adapter ? TYPE_FP32 : request->type,
+        .types = writer->types.items,
         .copied = &writer->carried,
         .read = read_merged,
         .context = writer,
@@ -212,9 +264,10 @@ static Status write_listed(Writer *writer, bool adapter, const StagedFolder *sta
 
 Status export_weights(const Export *request, bool adapter, const StagedFolder *staged,
                       Error *error) {
-    Writer writer = {.request = request};
+    Writer writer = {.request = request, .type = TYPE_FP32};
     Status status = write_listed(&writer, adapter, staged, error);
     tensors_close(&writer.carried);
+    json_decref(writer.layout);
     pool_free(&writer.factors);
     pool_free(&writer.pool);
     return status;

@@ -19,6 +19,13 @@ static const char GEMMA4_ROPE[] =
     "\"" FULL_ATTENTION "\": {\"rope_type\": \"proportional\", \"rope_theta\": 1000000.0, "
     "\"partial_rotary_factor\": 0.25}}";
 
+static const char GPT_OSS_ROPE[] =
+    "{\"rope_type\": \"yarn\", \"factor\": 32.0, \"beta_fast\": 32.0, \"beta_slow\": 1.0, "
+    "\"truncate\": false, \"original_max_position_embeddings\": 4096}";
+// The older spelling would lose the settings for images, which do not affect text.
+#define QWEN3_5_ROPE {1e4, .fraction = 0.25, .usual = "{\"rope_type\": \"default\"}"}
+#define QWEN3_5_TARGETS Q_AND_V ",in_proj_qkv"
+
 static const Family families[] = {
     {"cohere2", {CLASSES("Cohere2"), true}, cohere2_read, Q_AND_V, .rope = {1e4, .interleaved = true}},
     {"gemma", {CLASSES("Gemma"), false}, gemma_read, Q_AND_V, .rope = {.theta = 1e4}},
@@ -34,18 +41,28 @@ static const Family families[] = {
     {"gpt_neox", {CLASSES("GPTNeoX"), false}, gpt_neox_read, "query_key_value",
      .rope = {1e4, .fraction = 0.25, .theta_field = "rotary_emb_base",
               .fraction_field = "rotary_pct"}},
+    {"gpt_oss", {CLASSES("GptOss"), false}, gpt_oss_read, Q_AND_V,
+     .rope = {1.5e5, .usual = GPT_OSS_ROPE}, .reads_mxfp4 = true},
     {"granite", {CLASSES("Granite"), true}, granite_read, Q_AND_V, .rope = {.theta = 1e4}},
     {"llama", {CLASSES("Llama"), false}, llama_read, Q_AND_V, .rope = {.theta = 1e4}},
     {"ministral", {CLASSES("Ministral"), false}, mistral_read, Q_AND_V, .rope = {.theta = 1e4}},
     {"ministral3", {CLASSES("Ministral3"), false}, ministral3_read, Q_AND_V,
      .rope = {1e4, .usual = MINISTRAL3_ROPE, .grows_queries = true}},
     {"mistral", {CLASSES("Mistral"), false}, mistral_read, Q_AND_V, .rope = {.theta = 1e4}},
+    {"mixtral", {CLASSES("Mixtral"), false}, mixtral_read, Q_AND_V, .rope = {.theta = 1e6}},
     {"olmo2", {CLASSES("Olmo2"), false}, olmo2_read, Q_AND_V, .rope = {.theta = 1e4}},
     {"olmo3", {CLASSES("Olmo3"), false}, olmo3_read, Q_AND_V, .rope = {5e5, .sliding_theta = 5e5}},
+    {"olmoe", {CLASSES("Olmoe"), true}, olmoe_read, Q_AND_V, .rope = {.theta = 1e4}},
     {"phi3", {CLASSES("Phi3"), false}, phi3_read, "qkv_proj",
      .rope = {1e4, .fraction = 1, .longrope_length = 4096}},
     {"qwen2", {CLASSES("Qwen2"), false}, qwen2_read, Q_AND_V, .rope = {.theta = 1e4}},
+    {"qwen2_moe", {CLASSES("Qwen2Moe"), false}, qwen2_moe_read, Q_AND_V, .rope = {.theta = 1e4}},
     {"qwen3", {CLASSES("Qwen3"), false}, qwen3_read, Q_AND_V, .rope = {.theta = 1e4}},
+    {"qwen3_5_moe_text", {CLASSES("Qwen3_5Moe"), true}, qwen3_5_moe_read, QWEN3_5_TARGETS,
+     .rope = QWEN3_5_ROPE},
+    {"qwen3_5_text", {"Qwen3_5ForCausalLM", "Qwen3_5TextForSequenceClassification", false},
+     qwen3_5_read, QWEN3_5_TARGETS, .rope = QWEN3_5_ROPE},
+    {"qwen3_moe", {CLASSES("Qwen3Moe"), false}, qwen3_moe_read, Q_AND_V, .rope = {.theta = 1e4}},
     {"smollm3", {CLASSES("SmolLM3"), false}, smollm3_read, Q_AND_V, .rope = {.theta = 2e6}},
 };
 // clang-format on
@@ -53,7 +70,7 @@ static const Family families[] = {
 Status family_find(const Source *source, const Family **family, Error *error) {
     Fields fields = {.object = source->config, .file = source->config_name, .error = error};
     const char *type = field_text(&fields, "model_type", "");
-    char known[320] = "";
+    char known[400] = "";
     for (int32_t i = 0; i < COUNT_OF(families); i++) {
         *family = &families[i];
         if (strcmp(type, families[i].model_type) == 0)

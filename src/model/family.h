@@ -21,6 +21,7 @@ typedef struct {
     const char *lora_targets; // PEFT's default, or else the layers that make queries and values
     RopeRules rope;
     bool has_per_layer_config;
+    bool reads_mxfp4; // for its experts
 } Family;
 
 Status family_find(const Source *source, const Family **family, Error *error);

@@ -28,6 +28,11 @@ static void draw_block(Initial initial, RandomBlock bits, float values[BLOCK]) {
             values[i] = initial.value * (2 * unit_interval(bits.words[i]) - 1);
         return;
     }
+    if (initial.kind == INITIAL_LOGARITHM) {
+        for (int i = 0; i < BLOCK; i++)
+            values[i] = logf(0.01F + (initial.value - 0.01F) * unit_interval(bits.words[i]));
+        return;
+    }
     normal_pair(bits.words, initial.value, values);
     normal_pair(bits.words + 2, initial.value, values + 2);
 }

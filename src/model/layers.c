@@ -1,6 +1,7 @@
 // Builds each layer's module, parameters and op, and any adapter beside it.
 #include "model/layers.h"
 
+#include "base/size.h"
 #include "model/tuning.h"
 
 #include <math.h>
@@ -9,12 +10,13 @@
 static const Initial ZEROS = {INITIAL_CONSTANT, 0};
 
 int32_t layer_matrix(Builder *builder, int64_t rows, int64_t columns, float init_std) {
-    return builder_parameter(builder,
-                             (ParameterSpec){"weight", rows, columns, {INITIAL_NORMAL, init_std}});
+    return builder_parameter(
+        builder, (ParameterSpec){"weight", rows, columns, .initial = {INITIAL_NORMAL, init_std}});
 }
 
 int32_t layer_vector(Builder *builder, const char *name, int64_t width, float value) {
-    return builder_parameter(builder, (ParameterSpec){name, 0, width, {INITIAL_CONSTANT, value}});
+    return builder_parameter(builder,
+                             (ParameterSpec){name, 0, width, .initial = {INITIAL_CONSTANT, value}});
 }
 
 int32_t layer_buffer(Builder *builder, const char *name, float value) {
@@ -33,7 +35,7 @@ static void add_table(Builder *builder, TableKind kind, OpAttributes shape, floa
     if (ids.count > 0) {
         ids_append(&graph->pool, &table.ids, ids.items, ids.count);
         table.chosen = graph->parameters.count;
-        ParameterSpec rows = {CHOSEN_ROWS, ids.count, shape.width, ZEROS};
+        ParameterSpec rows = {CHOSEN_ROWS, ids.count, shape.width, .initial = ZEROS};
         if (builder_parameter(builder, rows) != NONE)
             graph->parameters.items[table.chosen].in_adapter = true;
     }
@@ -101,43 +103,55 @@ static ParameterName parameter_name(const Builder *builder, const char *layer, c
     return name;
 }
 
-static int32_t adapter_factor(Builder *builder, const char *name, int32_t x, int64_t out_width,
-                              Initial initial) {
-    OpAttributes shape = {.width = builder_width(builder, x), .out_width = out_width};
-    builder_enter(builder, MODULE_PLAIN, "%s", name);
-    int32_t weight =
-        builder_parameter(builder, (ParameterSpec){"weight", out_width, shape.width, initial});
-    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight);
-    builder_leave(builder);
-    return y;
-}
-
 // A layer's place in an output y, which other layers may share.
 typedef struct {
     int32_t weight; // its number among the graph's parameters
     bool inputs_first;
     int64_t column, out_width;
+    Routing routing;    // zeros but for a stack
+    const char *prefix; // of its adapter's names, or NULL
 } Placed;
+
+// The shape of a layer that reads x, and of an addition to it.
+static OpAttributes shape_on(const Builder *builder, int32_t x, int64_t out_width,
+                             Routing routing) {
+    return (OpAttributes){.width = builder_width(builder, x) / size_max(routing.choices, 1),
+                          .out_width = out_width,
+                          .experts = routing.experts,
+                          .copies = routing.choices};
+}
+
+static int32_t adapter_factor(Builder *builder, Placed layer, const char *name, int32_t x,
+                              int64_t out_width, Initial initial) {
+    OpAttributes shape = shape_on(builder, x, out_width, layer.routing);
+    builder_enter(builder, MODULE_PLAIN, "%s%s", layer.prefix ? layer.prefix : "", name);
+    int32_t weight =
+        builder_parameter(builder, (ParameterSpec){"weight", size_max(shape.experts, 1) * out_width,
+                                                   shape.width, initial, .stack = shape.experts});
+    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, NONE, NONE,
+                         shape.experts ? layer.routing.ends : NONE);
+    builder_leave(builder);
+    return y;
+}
 
 // Adds the output of a layer's adapter to y. The layer's module must be the current one.
 static int32_t adapt(Builder *builder, Placed layer, int32_t x, int32_t y) {
     const Tuning *tuning = builder->tuning;
-    int64_t width = builder_width(builder, x);
+    int64_t width = shape_on(builder, x, 0, layer.routing).width;
     if (tuning->dropout > 0) {
         OpAttributes dropout = {.width = width, .dropout = (float)tuning->dropout};
         x = BUILD_OP(builder, OP_DROPOUT, dropout, x);
     }
     Initial uniform = {INITIAL_UNIFORM, 1 / sqrtf((float)width)};
-    x = adapter_factor(builder, ADAPTER_A, x, tuning->rank, uniform);
-    x = adapter_factor(builder, ADAPTER_B, x, layer.out_width, ZEROS);
+    x = adapter_factor(builder, layer, ADAPTER_A, x, tuning->rank, uniform);
+    x = adapter_factor(builder, layer, ADAPTER_B, x, layer.out_width, ZEROS);
     builder_adapter(builder, (Adapter){.base = layer.weight,
                                        .inputs_first = layer.inputs_first,
                                        .alpha = tuning->alpha,
                                        .dropout = tuning->dropout});
-    OpAttributes add = {.width = builder_width(builder, y),
-                        .out_width = layer.out_width,
-                        .column = layer.column,
-                        .scale = (float)(tuning->alpha / (double)tuning->rank)};
+    OpAttributes add = shape_on(builder, y, layer.out_width, layer.routing);
+    add.column = layer.column;
+    add.scale = (float)(tuning->alpha / (double)tuning->rank);
     return BUILD_OP(builder, OP_ADD, add, y, x);
 }
 
@@ -149,7 +163,7 @@ int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_
                      Linear linear) {
     int64_t width = builder_width(builder, x);
     bool adapted = has_adapter(builder, name);
-    Placed placed = {builder->graph->parameters.count, linear.inputs_first, 0, out_width};
+    Placed placed = {builder->graph->parameters.count, linear.inputs_first, .out_width = out_width};
     builder_enter(builder, MODULE_PLAIN, "%s", name);
     int32_t weight = linear.inputs_first ? layer_matrix(builder, width, out_width, linear.init_std)
                                          : layer_matrix(builder, out_width, width, linear.init_std);
@@ -163,6 +177,44 @@ int32_t layer_linear(Builder *builder, const char *name, int32_t x, int64_t out_
     return y;
 }
 
+bool layer_stack_has_adapter(Builder *builder, StackedNames names) {
+    if (builder->status != STATUS_OK)
+        return false;
+    ParameterName name;
+    snprintf(name.text, sizeof name.text, "%s.%s",
+             builder->graph->modules.items[builder->module].name, names.name);
+    bool adapts = false;
+    builder->status =
+        tuning_adapts_stack(builder->tuning, name.text, names.parts, &adapts, builder->error);
+    return adapts;
+}
+
+int32_t layer_stacked_linear(Builder *builder, StackedNames names, int32_t x, int64_t out_width,
+                             Linear linear, Routing routing) {
+    OpAttributes shape = shape_on(builder, x, out_width, routing);
+    shape.inputs_first = linear.inputs_first;
+    Placed placed = {builder->graph->parameters.count,
+                     linear.inputs_first,
+                     0,
+                     out_width,
+                     routing,
+                     names.adapter};
+    char bias_name[64];
+    snprintf(bias_name, sizeof bias_name, "%s_bias", names.name);
+    ParameterSpec matrices = {names.name,
+                              routing.experts * (linear.inputs_first ? shape.width : out_width),
+                              linear.inputs_first ? out_width : shape.width,
+                              {INITIAL_NORMAL, linear.init_std},
+                              routing.experts,
+                              .parts = names.parts};
+    ParameterSpec biases = {bias_name, 0, routing.experts * out_width, ZEROS,
+                            .stack = routing.experts};
+    int32_t weight = builder_parameter(builder, matrices);
+    int32_t bias = linear.bias ? builder_parameter(builder, biases) : NONE;
+    int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, bias, NONE, routing.ends);
+    return layer_stack_has_adapter(builder, names) ? adapt(builder, placed, x, y) : y;
+}
+
 // Fuses the parts' weights if `width` is positive, and otherwise their biases.
 static int32_t fuse(Builder *builder, const char *name, const Projection *parts, int32_t count,
                     int64_t width, Initial initial) {
@@ -171,8 +223,9 @@ static int32_t fuse(Builder *builder, const char *name, const Projection *parts,
     ParameterSpec specs[MAX_PROJECTIONS] = {0};
     for (int32_t i = 0; i < count; i++) {
         snprintf(names[i], sizeof names[i], "%s.%s", parts[i].name, kind);
-        specs[i] = width > 0 ? (ParameterSpec){names[i], parts[i].out_width, width, initial}
-                             : (ParameterSpec){names[i], 0, parts[i].out_width, initial};
+        specs[i] = width > 0
+                       ? (ParameterSpec){names[i], parts[i].out_width, width, .initial = initial}
+                       : (ParameterSpec){names[i], 0, parts[i].out_width, .initial = initial};
     }
     char fused[64];
     snprintf(fused, sizeof fused, "%s.%s", name, kind);

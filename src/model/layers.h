@@ -58,6 +58,24 @@ enum { MAX_PROJECTIONS = 3 };
 int32_t layer_fused_linear(Builder *builder, const char *name, int32_t x, const Projection *parts,
                            int32_t count, Linear linear);
 
+// What all the layers of one block's experts share.
+typedef struct {
+    int32_t experts, choices;
+    int32_t ends; // OP_ROUTE's
+} Routing;
+
+typedef struct {
+    const char *name;         // of the weight; the bias has "_bias" after it
+    const char *const *parts; // as in Parameter
+    const char *adapter;      // what goes before an adapter's names: "" or ends with a dot
+} StackedNames;
+
+bool layer_stack_has_adapter(Builder *builder, StackedNames names);
+
+// Gives each of x's rows its expert's layer. The parameters lie in the current module.
+int32_t layer_stacked_linear(Builder *builder, StackedNames names, int32_t x, int64_t out_width,
+                             Linear linear, Routing routing);
+
 typedef struct {
     int64_t vocabulary;
     float init_std;

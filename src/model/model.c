@@ -9,7 +9,9 @@ static Fields fields_of(const Source *source, Error *error) {
 
 // transformers obeys these fields in a model of any family.
 static void forbid_other_models(Config *config, const Family *family) {
-    config_forbid(config, "quantization_config", "quantised models are");
+    const char *method = json_text(config_find(config, "quantization_config"), "quant_method");
+    if (!family->reads_mxfp4 || !method || strcmp(method, "mxfp4") != 0)
+        config_forbid(config, "quantization_config", "quantised models are");
     config_forbid(config, "add_cross_attention", "cross-attention is");
     config_forbid(config, "pruned_heads", "pruned heads are");
     if (!family->has_per_layer_config)
@@ -27,6 +29,7 @@ static Status build(const Source *source, Config *config, Tuning tuning, Graph *
     *config->facts = (ModelFacts){.padding_token = NONE};
     forbid_other_models(config, family);
     Builder builder = builder_start(graph, error);
+    tuning.has_usual_targets = !tuning.targets;
     if (!tuning.targets)
         tuning.targets = family->lora_targets;
     builder.tuning = &tuning;

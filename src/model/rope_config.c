@@ -338,9 +338,15 @@ void rope_check_spelling(Config *config) {
 }
 
 Status rope_check_used(const json_t *settings, Error *error) {
-    static const char *const common[] = {
-        "rope_type", "type", THETA, FRACTION, "llama_4_scaling_beta", "max_position_embeddings",
-        NULL};
+    static const char *const common[] = {"rope_type",
+                                         "type",
+                                         THETA,
+                                         FRACTION,
+                                         "llama_4_scaling_beta",
+                                         "max_position_embeddings",
+                                         "mrope_section",
+                                         "mrope_interleaved",
+                                         NULL};
     const char *name = type_of(settings), *key = NULL;
     // Under either of its older names, longrope has this list.
     const RopeType *type = find_type(name, json_object_get(settings, "long_factor"));

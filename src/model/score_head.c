@@ -87,12 +87,16 @@ Status score_head_restore_padding(json_t *config, int32_t *token, Error *error) 
     return first ? json_put(config, PADDING_FIELD, id_or_null(json_id(first)), error) : STATUS_OK;
 }
 
+// A wrapper's published config has no padding token that an argument could replace.
 static json_t *fields_for_adapter(const json_t *config) {
-    static const char *const names[] = {"id2label", "label2id", PADDING_FIELD};
+    static const char *const names[] = {"id2label", "label2id"};
     json_t *fields = json_object();
     for (int32_t i = 0; i < COUNT_OF(names); i++)
         fields = json_with_member(fields, names[i], json_incref(json_object_get(config, names[i])));
-    return fields;
+    json_t *padding = json_incref(json_object_get(config, PADDING_FIELD));
+    if (json_object_get(config, "text_config"))
+        return json_with_member(fields, "text_config", json_pack("{so}", PADDING_FIELD, padding));
+    return json_with_member(fields, PADDING_FIELD, padding);
 }
 
 Status score_head_export_config(const char *folder, bool adapter, Error *error) {

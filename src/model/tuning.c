@@ -3,8 +3,10 @@
 
 #include "base/text.h"
 #include "model/score_head.h"
+#include "model/wrapper.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <string.h>
 
 #define WEIGHT_ENDING ".weight"
@@ -29,16 +31,27 @@ static bool next_target(const char **list, LoraTarget *target) {
     return target->length > 0;
 }
 
-// As in PEFT, a target is a module's whole name, or what follows one of its dots.
+static bool is_all_linear(LoraTarget target) {
+    return target.length == strlen(ALL_LINEAR) && text_starts_with(target.text, ALL_LINEAR);
+}
+
+// As in PEFT, a target is the whole name of a module or a stack, or what follows one of its dots.
 static bool target_matches(LoraTarget target, const char *parameter) {
-    if (target.length == strlen(ALL_LINEAR) && text_starts_with(target.text, ALL_LINEAR))
+    if (is_all_linear(target))
         return true;
-    size_t module_length = strlen(parameter) - strlen(WEIGHT_ENDING);
-    if (!text_ends_with(parameter, WEIGHT_ENDING) || target.length > module_length)
+    const char *given = name_below_root(target.text);
+    bool is_whole = given && name_below_root(parameter);
+    if (is_whole) {
+        target = (LoraTarget){given, target.length - (size_t)(given - target.text)};
+        parameter = name_below_root(parameter);
+    }
+    size_t module_length =
+        strlen(parameter) - (text_ends_with(parameter, WEIGHT_ENDING) ? strlen(WEIGHT_ENDING) : 0);
+    if (target.length > module_length)
         return false;
     const char *start = parameter + (module_length - target.length);
     return memcmp(start, target.text, target.length) == 0 &&
-           (start == parameter || start[-1] == '.');
+           (start == parameter || (!is_whole && start[-1] == '.'));
 }
 
 bool tuning_adapts(const Tuning *tuning, const char *parameter) {
@@ -51,11 +64,48 @@ bool tuning_adapts(const Tuning *tuning, const char *parameter) {
     return false;
 }
 
+typedef struct {
+    char text[320];
+} PartName;
+
+// Gives the name that a part of a stack goes by in targets, such as "mlp.experts.up_proj".
+static PartName part_name(const char *stack, const char *part) {
+    PartName name;
+    snprintf(name.text, sizeof name.text, "%.*s.%s", (int)(strrchr(stack, '.') - stack), stack,
+             part);
+    return name;
+}
+
+Status tuning_adapts_stack(const Tuning *tuning, const char *parameter, const char *const *parts,
+                           bool *adapts, Error *error) {
+    int32_t count = 0, named = 0;
+    for (; parts && parts[count] && !tuning_freezes(tuning, parameter); count++)
+        named += tuning_adapts(tuning, part_name(parameter, parts[count]).text);
+    *adapts = tuning_adapts(tuning, parameter) || (named > 0 && named == count);
+    if (named > 0 && !*adapts)
+        return FAIL(error, STATUS_BAD_INPUT,
+                    "--lora-targets names only one of the experts' %s and %s, which are one "
+                    "parameter, " GATE_UP_STACK "; name both or neither",
+                    parts[0], parts[1]);
+    if (*adapts && tuning->dropout > 0)
+        return FAIL(
+            error, STATUS_BAD_INPUT,
+            "--lora-dropout cannot be used with LoRA on experts, as PEFT could not load "
+            "the adapter; give --lora-dropout 0, or --lora-targets without the experts, such "
+            "as q_proj,k_proj,v_proj,o_proj");
+    return STATUS_OK;
+}
+
+static bool target_names(LoraTarget target, const Parameter *base) {
+    bool names = target_matches(target, base->name);
+    for (const char *const *part = base->parts; part && *part; part++)
+        names |= target_matches(target, part_name(base->name, *part).text);
+    return names;
+}
+
 // Names the weight of the model's first linear layer, as an example for messages.
 static const char *example_weight(const Graph *graph) {
-    const Op *op = graph->ops.items;
-    while (op->kind != OP_LINEAR)
-        op++;
+    const Op *op = graph_first_op(graph, OP_LINEAR);
     const Parameter *parameter = graph->parameters.items;
     while (parameter->parameter_group != graph->tensors.items[op->inputs[1]].parameter_group)
         parameter++;
@@ -86,21 +136,36 @@ static Status check_glob(const char *glob, const Graph *graph, Error *error) {
 static Status check_target(LoraTarget target, const Tuning *tuning, const Graph *graph,
                            Error *error) {
     for (int32_t i = 0; i < graph->adapters.count; i++)
-        if (target_matches(target, graph->parameters.items[graph->adapters.items[i].base].name))
+        if (target_names(target, &graph->parameters.items[graph->adapters.items[i].base]))
             return STATUS_OK;
+    for (const Op *op = graph->ops.items; op < graph->ops.items + graph->ops.count; op++)
+        if (op->kind == OP_LINEAR && op->attributes.fp32 &&
+            target_matches(target, graph->modules.items[op->module].name) && !is_all_linear(target))
+            return FAIL(error, STATUS_BAD_INPUT,
+                        "--lora-targets: '%.*s' is a router, which takes no adapter; leave it out",
+                        (int)target.length, target.text);
     const char *example = example_weight(graph);
     return FAIL(error, STATUS_BAD_INPUT,
                 "--lora-targets: '%.*s' matches no linear layer in a block%s; give the ends of "
-                "names like '%.*s', or " ALL_LINEAR,
+                "names like '%.*s'%s, or " ALL_LINEAR,
                 (int)target.length, target.text,
                 tuning->freeze_count > 0 ? " that --freeze leaves to train" : "",
-                (int)(strlen(example) - strlen(WEIGHT_ENDING)), example);
+                (int)(strlen(example) - strlen(WEIGHT_ENDING)), example,
+                graph_first_op(graph, OP_ROUTE) ? " and '" EXPERTS "." GATE_UP_STACK "'" : "");
+}
+
+static bool has_layer(const Graph *graph, LoraTarget target) {
+    bool has = false;
+    for (int32_t i = 0; i < graph->parameters.count; i++)
+        has |= target_matches(target, graph->parameters.items[i].name);
+    return has;
 }
 
 static Status check_targets(const Tuning *tuning, const Graph *graph, Error *error) {
     const char *list = tuning->targets;
     for (LoraTarget target; next_target(&list, &target);)
-        TRY(check_target(target, tuning, graph, error));
+        if (!tuning->has_usual_targets || has_layer(graph, target))
+            TRY(check_target(target, tuning, graph, error));
     if (graph->adapters.count == 0)
         return FAIL(error, STATUS_BAD_INPUT, "--lora-targets names no layer; try " ALL_LINEAR);
     return STATUS_OK;

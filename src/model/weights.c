@@ -5,9 +5,11 @@
 #include "base/pulse.h"
 #include "base/text.h"
 #include "model/carried.h"
+#include "model/expert_files.h"
 #include "model/family.h"
 #include "model/initial.h"
 #include "model/score_head.h"
+#include "model/wrapper.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -24,6 +26,7 @@ struct WeightReader {
     WeightAdditions additions;
     TensorFiles files;
     const StoredTensor **stored; // by parameter, except adapters'; NULL for random weights
+    const SplitStack **splits;   // likewise; NULL for one that is a single tensor
     int32_t head;                // the parameter that lm_head reads; NONE if it is dropped
     int32_t optional;            // a score head that starts at random if the files lack it, or NONE
     const StoredTensor *head_copy; // the head's own tensor, if it is tied and stored all the same
@@ -40,27 +43,36 @@ static int32_t table_of(const Graph *graph, int32_t parameter) {
 
 StoredName parameter_stored_name(const Graph *graph, const char *name) {
     Renaming found = {"", ""};
-    for (const Renaming *renaming = graph->renamings; renaming && renaming->name; renaming++)
-        if (text_starts_with(name, renaming->name))
+    const char *place = name;
+    for (const Renaming *renaming = graph->renamings; renaming && renaming->name; renaming++) {
+        const char *at = strstr(name, renaming->name);
+        if (at && (at == name || *at == '.')) {
             found = *renaming;
+            place = at;
+        }
+    }
     StoredName stored;
-    snprintf(stored.text, sizeof stored.text, "%s%s", found.stored, name + strlen(found.name));
+    snprintf(stored.text, sizeof stored.text, "%.*s%s%s", (int)(place - name), name, found.stored,
+             place + strlen(found.name));
     return stored;
+}
+
+// A model saved without its head, as the original GPT-2 was, lacks the first part of each name.
+const StoredTensor *stored_find(const TensorFiles *files, const char *name) {
+    const StoredTensor *tensor = find_under_roots(files, "", name);
+    return tensor || !strchr(name, '.') ? tensor : tensors_find(files, strchr(name, '.') + 1);
 }
 
 static const StoredTensor *find_named(const WeightReader *reader, const char *name) {
     const StoredTensor *tensor =
-        tensors_find(&reader->files, parameter_stored_name(reader->graph, name).text);
-    return tensor ? tensor : tensors_find(&reader->files, name);
+        stored_find(&reader->files, parameter_stored_name(reader->graph, name).text);
+    return tensor ? tensor : stored_find(&reader->files, name);
 }
 
-// A model saved without its head, as the original GPT-2 was, lacks the first part of each name.
 // Of two tied tensors a file may hold either, or both.
 static const StoredTensor *find_stored(const WeightReader *reader, int32_t parameter) {
     const char *name = reader->graph->parameters.items[parameter].name;
     const StoredTensor *tensor = find_named(reader, name);
-    if (!tensor && strchr(name, '.'))
-        tensor = tensors_find(&reader->files, strchr(name, '.') + 1);
     if (!tensor && parameter == reader->head)
         tensor = find_named(reader, HEAD_NAME);
     return tensor;
@@ -80,7 +92,7 @@ static bool is_unread(const Graph *graph, const char *name) {
 static Status check_types(const TensorFiles *files, const Graph *graph, Error *error) {
     for (int32_t i = 0; i < files->tensors.count; i++) {
         const StoredTensor *tensor = &files->tensors.items[i];
-        if (!tensor->readable && !is_unread(graph, tensor->name))
+        if (!tensor->readable && !is_unread(graph, tensor->name) && !is_mxfp4_name(tensor->name))
             return FAIL(error, STATUS_BAD_INPUT,
                         "%s: tensor %s has type %s; only F32, BF16 and F16 can be trained, so use "
                         "a copy of the model in one of those, not a quantised one",
@@ -101,8 +113,22 @@ static ShapeText shape_text(Shape shape) {
 }
 
 Shape parameter_shape(const Parameter *parameter) {
+    int64_t stack = parameter->stack;
+    if (stack)
+        return parameter->rows ? (Shape){3, {stack, parameter->rows / stack, parameter->columns}}
+                               : (Shape){2, {stack, parameter->columns / stack}};
     return parameter->rows ? (Shape){2, {parameter->rows, parameter->columns}}
                            : (Shape){1, {parameter->columns}};
+}
+
+Status stored_check_shape(const TensorFiles *files, const StoredTensor *tensor, Shape wanted,
+                          Error *error) {
+    if (shapes_are_equal(tensor->shape, wanted))
+        return STATUS_OK;
+    return FAIL(error, STATUS_BAD_INPUT,
+                "%s: tensor %s has shape [%s], but config.json calls for [%s]",
+                tensors_path(files, tensor), tensor->name, shape_text(tensor->shape).text,
+                shape_text(wanted).text);
 }
 
 static Status check_shape(const WeightReader *reader, int32_t parameter, const StoredTensor *tensor,
@@ -110,12 +136,7 @@ static Status check_shape(const WeightReader *reader, int32_t parameter, const S
     Shape wanted = parameter_shape(&reader->graph->parameters.items[parameter]);
     if (table_of(reader->graph, parameter) != NONE && reader->additions.stored_vocabulary > 0)
         wanted.sizes[0] = reader->additions.stored_vocabulary;
-    if (shapes_are_equal(tensor->shape, wanted))
-        return STATUS_OK;
-    return FAIL(error, STATUS_BAD_INPUT,
-                "%s: tensor %s has shape [%s], but config.json calls for [%s]",
-                tensors_path(&reader->files, tensor), tensor->name, shape_text(tensor->shape).text,
-                shape_text(wanted).text);
+    return stored_check_shape(&reader->files, tensor, wanted, error);
 }
 
 // Returns the first tensor that no parameter uses, or NULL.
@@ -132,19 +153,25 @@ static Status match_tensors(WeightReader *reader, const char *folder, Error *err
     TensorFiles *files = &reader->files;
     const Graph *graph = reader->graph;
     reader->stored = POOL_NEW(&files->pool, const StoredTensor *, graph->parameters.count);
+    reader->splits = POOL_NEW(&files->pool, const SplitStack *, graph->parameters.count);
     bool *used = POOL_NEW(&files->pool, bool, files->tensors.count + 1);
-    if (!reader->stored || !used)
+    if (!reader->stored || !reader->splits || !used)
         return FAIL_NO_MEMORY(error);
     const char *missing = NULL;
     for (int32_t parameter = 0; parameter < graph->parameters.count; parameter++) {
-        if (graph->parameters.items[parameter].in_adapter)
+        const Parameter *wanted = &graph->parameters.items[parameter];
+        if (wanted->in_adapter)
             continue;
         const StoredTensor *tensor = reader->stored[parameter] = find_stored(reader, parameter);
-        if (tensor) {
+        if (!tensor && wanted->stack)
+            TRY(split_stack_find(files, graph, wanted, used, &reader->splits[parameter], error));
+        if (reader->splits[parameter]) {
+            reader->stored[parameter] = &reader->splits[parameter]->whole;
+        } else if (tensor) {
             TRY(check_shape(reader, parameter, tensor, error));
             used[tensor - files->tensors.items] = true;
         } else if (!missing && parameter != reader->optional) {
-            missing = graph->parameters.items[parameter].name;
+            missing = wanted->name;
         }
     }
     const StoredTensor *head = find_named(reader, HEAD_NAME);
@@ -173,11 +200,14 @@ typedef struct {
     const TensorFiles *files;
     const StoredTensor *tensor; // NULL for initial values
     const StoredTensor *copy;   // the same under a tied head's name, or NULL
+    const SplitStack *split;    // what `tensor` stands for, or NULL
+    const Parameter *stacked_b; // the parameter, if `tensor` is the B of an adapter on experts
 } Origin;
 
 static Origin origin_in_model(const WeightReader *reader, int32_t parameter) {
     return (Origin){&reader->files, reader->stored ? reader->stored[parameter] : NULL,
-                    parameter == reader->head ? reader->head_copy : NULL};
+                    parameter == reader->head ? reader->head_copy : NULL,
+                    .split = reader->splits ? reader->splits[parameter] : NULL};
 }
 
 static bool head_is_copy(const WeightReader *reader) {
@@ -191,12 +221,13 @@ static Origin origin_of(const WeightReader *reader, int32_t parameter) {
     const Parameter *shape = &graph->parameters.items[parameter];
     int32_t table = table_of(graph, parameter);
     if (adapter && shape->in_adapter)
-        return (Origin){&adapter->files, adapter_find(adapter, shape), NULL};
+        return (Origin){&adapter->files, adapter_find(adapter, shape),
+                        .stacked_b = adapter_is_stacked_b(shape) ? shape : NULL};
     if (adapter && adapter->score && parameter == score_head_parameter(graph))
-        return (Origin){&adapter->files, adapter->score, NULL};
+        return (Origin){&adapter->files, .tensor = adapter->score};
     if (adapter && table != NONE && adapter->tables[table].whole)
         return (Origin){&adapter->files, adapter->tables[table].whole,
-                        head_is_copy(reader) ? adapter->tables[TABLE_HEAD].whole : NULL};
+                        .copy = head_is_copy(reader) ? adapter->tables[TABLE_HEAD].whole : NULL};
     return origin_in_model(reader, parameter);
 }
 
@@ -218,7 +249,13 @@ static Status compare_copy(Origin origin, Range elements, const float *values, E
 }
 
 static Status read_stored(Origin origin, Range elements, float *out, Error *error) {
-    TRY(tensors_read(origin.files, origin.tensor, elements, out, error));
+    if (origin.split)
+        TRY(split_stack_read(origin.files, origin.split, elements, out, error));
+    else if (origin.stacked_b)
+        TRY(adapter_read_stacked_b(origin.files, origin.tensor, origin.stacked_b, elements, out,
+                                   error));
+    else
+        TRY(tensors_read(origin.files, origin.tensor, elements, out, error));
     for (int64_t i = 0; i < range_size(elements); i++)
         if (!isfinite(out[i]))
             return FAIL(error, STATUS_BAD_INPUT,
@@ -344,7 +381,7 @@ static Status read_chosen_row(const WeightReader *reader, TableKind kind, int32_
         if (adapter->tables[kind].ids.items[row] != id)
             continue;
         Origin origin = {&adapter->files, adapter->tables[kind].chosen,
-                         head_is_copy(reader) ? adapter->tables[TABLE_HEAD].chosen : NULL};
+                         .copy = head_is_copy(reader) ? adapter->tables[TABLE_HEAD].chosen : NULL};
         return read_stored(origin, range_shift(columns, row * width), out, error);
     }
     return read_plain(reader, table, range_shift(columns, id * width), out, error);
@@ -412,7 +449,7 @@ DataType weights_frozen_type(const WeightReader *reader) {
     const StoredTensor *previous = NULL;
     for (int32_t parameter = 0; reader->stored && parameter < graph->parameters.count;
          parameter++) {
-        if (!parameter_is_frozen(graph, parameter))
+        if (!parameter_is_frozen(graph, parameter) || graph->parameters.items[parameter].is_precise)
             continue;
         const StoredTensor *tensor = origin_of(reader, parameter).tensor;
         if (!tensor || (previous && tensor->type != previous->type))

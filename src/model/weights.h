@@ -41,7 +41,7 @@ Status weights_fingerprint(const WeightReader *reader, uint64_t *fingerprint, Er
 // Returns the type that most of the files' elements have, or fp32 for random weights.
 DataType weights_type(const WeightReader *reader);
 
-// Returns the narrowest type that holds every frozen parameter exactly.
+// Returns the narrowest type that holds every frozen parameter exactly, but the precise ones.
 DataType weights_frozen_type(const WeightReader *reader);
 
 void weights_close(WeightReader *reader); // NULL is allowed
@@ -52,3 +52,9 @@ typedef struct {
 
 StoredName parameter_stored_name(const Graph *graph, const char *name); // as transformers saves it
 Shape parameter_shape(const Parameter *parameter);                      // as files give it
+
+// Finds a tensor by its name in a whole model, in files that may be of a part or a wrapper of it.
+const StoredTensor *stored_find(const TensorFiles *files, const char *name);
+
+Status stored_check_shape(const TensorFiles *files, const StoredTensor *tensor, Shape wanted,
+                          Error *error);

@@ -3,8 +3,9 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "format/safetensors.h"
 #include "model/score_head.h"
+
+#include <stdio.h>
 
 #define TEXT "text_config"
 #define TIED "tie_word_embeddings"
@@ -33,6 +34,16 @@ static const Wrapper wrappers[] = {
      {"Mistral3ForConditionalGeneration", "Mistral3ForSequenceClassification", true},
      older_names,
      {"vision_tower.", "multi_modal_projector."}},
+    {"qwen3_5",
+     {"qwen3_5_text"},
+     {"Qwen3_5ForConditionalGeneration", "Qwen3_5ForSequenceClassification", false},
+     NULL,
+     {"visual."}},
+    {"qwen3_5_moe",
+     {"qwen3_5_moe_text"},
+     {"Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForSequenceClassification", true},
+     NULL,
+     {"visual."}},
 };
 
 // These describe the whole model, so a file has them only outside its text_config.
@@ -74,6 +85,28 @@ bool wrapper_carries(const char *module) {
             if (text_starts_with(within + 1, *other))
                 return true;
     return false;
+}
+
+static const char *const roots[] = {WRAPPED_ROOT ".", "model."};
+
+const char *name_below_root(const char *name) {
+    for (int32_t i = 0; i < COUNT_OF(roots); i++)
+        if (text_starts_with(name, roots[i]))
+            return name + strlen(roots[i]);
+    return NULL;
+}
+
+const StoredTensor *find_under_roots(const TensorFiles *files, const char *prefix,
+                                     const char *name) {
+    char whole[512];
+    snprintf(whole, sizeof whole, "%s%s", prefix, name);
+    const StoredTensor *tensor = tensors_find(files, whole);
+    const char *below = name_below_root(name);
+    for (int32_t i = 0; below && !tensor && i < COUNT_OF(roots); i++) {
+        snprintf(whole, sizeof whole, "%s%s%s", prefix, roots[i], below);
+        tensor = tensors_find(files, whole);
+    }
+    return tensor;
 }
 
 // Returns false if memory runs out.

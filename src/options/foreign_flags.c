@@ -144,10 +144,12 @@ static const ForeignFlag flags[] = {
     {"system_prompt", NULL, "give --system, with --chat", COMMAND_GENERATE},
     {"interactive|conversation", NULL, "give --chat, without --prompt", COMMAND_GENERATE},
 
+    {"router_aux_loss_coef", NO "|0.0", "give --set output_router_logits=true router_aux_loss_coef=X", 0},
+    {"lora_target_parameters", NO "|0.0", "name the experts' parameters in --lora-targets", 0},
     {"do_predict|bf16_full_eval|fp16_*|label_smoothing_factor|neftune_noise_alpha|optim_*|"
      "eval_delay|batch_eval_metrics|include_*|save_on_each_node|ignore_data_skip|debug|"
      "restore_callback_states_*|dataloader_drop_last|accelerator_config|parallelism_config|"
-     "dataset_kwargs|router_aux_loss_coef|lora_target_parameters|use_rslora|use_dora",
+     "dataset_kwargs|use_rslora|use_dora",
      NO "|0.0", NOT_BUILT, 0},
 };
 // clang-format on

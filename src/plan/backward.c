@@ -22,8 +22,9 @@ static void find_wanted(Derivation *derivation) {
         for (int32_t slot = 0; slot < OP_MAX_INPUTS; slot++)
             wanted |= is_wanted(derivation, op->inputs[slot]);
         for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
-            if (op->outputs[slot] != NONE)
-                derivation->wanted[op->outputs[slot]] = wanted;
+            int32_t output = op->outputs[slot];
+            if (output != NONE && graph->tensors.items[output].shape.type != ELEMENT_INT32)
+                derivation->wanted[output] = wanted;
         }
     }
 }

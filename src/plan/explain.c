@@ -122,8 +122,11 @@ static void print_round(const Plan *plan, int32_t index, FILE *out) {
     for (int32_t i = 0; i < round->matrices.count; i++) {
         const OwnedMatrix *matrix = &round->matrices.items[i];
         const Parameter *parameter = &plan->model.parameters.items[matrix->parameter];
-        fprintf(out, "        %s [%" PRId64 ", %" PRId64 "]: rank %d\n", parameter->name,
-                parameter->rows, parameter->columns, matrix->owner);
+        fprintf(out, "        %s [", parameter->name);
+        if (parameter->stack)
+            fprintf(out, "%" PRId64 ", ", parameter->stack);
+        fprintf(out, "%" PRId64 ", %" PRId64 "]: rank %d\n", parameter_slice_rows(parameter),
+                parameter->columns, matrix->owner);
     }
 }
 

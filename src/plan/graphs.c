@@ -28,9 +28,17 @@ static void fold_additions(const Graph *model, Op *ops, int32_t *readers) {
     }
 }
 
-// Marks those of the ops that `output` depends on.
-static void find_needed(const Op *all, int32_t count, int32_t output, bool *tensors, bool *ops) {
-    tensors[output] = true;
+static void mark_reports(const Graph *model, bool *tensors) {
+    for (const Op *op = model->ops.items; op < model->ops.items + model->ops.count; op++) {
+        for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++) {
+            if (op_describe(op->kind)->outputs[slot].is_report)
+                tensors[op->outputs[slot]] = true;
+        }
+    }
+}
+
+// Marks the ops that the marked tensors depend on, and their inputs.
+static void find_needed(const Op *all, int32_t count, bool *tensors, bool *ops) {
     for (int32_t index = count - 1; index >= 0; index--) {
         const Op *op = &all[index];
         for (int32_t slot = 0; slot < OP_MAX_OUTPUTS; slot++)
@@ -42,8 +50,10 @@ static void find_needed(const Op *all, int32_t count, int32_t output, bool *tens
     }
 }
 
-// Gives the part of the model that computes one output. It borrows the names and the parameters.
-static Status select_output(Plan *plan, const char *name, Graph **part, Error *error) {
+// Gives the part of the model that computes one output, and for training the reports. It borrows
+// the names and the parameters.
+static Status select_output(Plan *plan, const char *name, bool training, Graph **part,
+                            Error *error) {
     const Graph *model = &plan->model;
     int32_t output = graph_find(model, TENSOR_OUTPUT, name);
     if (output == NONE)
@@ -59,9 +69,17 @@ static Status select_output(Plan *plan, const char *name, Graph **part, Error *e
     int32_t *readers = POOL_NEW(pool, int32_t, model->tensors.count);
     TRY(POOL_STATUS(pool, error));
 
+    needed_tensors[output] = true;
+    if (training)
+        mark_reports(model, needed_tensors);
+    for (int32_t i = 0; i < model->tensors.count; i++) {
+        tensors[i] = model->tensors.items[i];
+        if (tensors[i].role == TENSOR_OUTPUT && !needed_tensors[i])
+            tensors[i].role = TENSOR_ACTIVATION;
+    }
     memcpy(ops, model->ops.items, (size_t)model->ops.count * sizeof *ops);
     fold_additions(model, ops, readers);
-    find_needed(ops, model->ops.count, output, needed_tensors, needed_ops);
+    find_needed(ops, model->ops.count, needed_tensors, needed_ops);
     int32_t count = 0;
     for (int32_t i = 0; i < model->ops.count; i++) {
         ops[count] = ops[i];
@@ -73,11 +91,6 @@ static Status select_output(Plan *plan, const char *name, Graph **part, Error *e
         modules[i].first_op = kept_before[modules[i].first_op];
         modules[i].end_op = kept_before[modules[i].end_op];
     }
-    for (int32_t i = 0; i < model->tensors.count; i++) {
-        tensors[i] = model->tensors.items[i];
-        if (tensors[i].role == TENSOR_OUTPUT && i != output)
-            tensors[i].role = TENSOR_ACTIVATION;
-    }
     *graph = *model;
     graph->pool = (Pool){0};
     graph->tensors.items = tensors;
@@ -87,13 +100,17 @@ static Status select_output(Plan *plan, const char *name, Graph **part, Error *e
     return STATUS_OK;
 }
 
-// Each attention's cache takes the place of its log_sums, so the tensors keep their numbers.
+// State is the tensor after an op's first output: attention's log_sums, or one that the builder has
+// set aside. So the tensors keep their numbers.
 static Status add_cache(Plan *plan, Graph *graph, Error *error) {
     for (Op *op = graph->ops.items; op < graph->ops.items + graph->ops.count; op++) {
         op->attributes.sequences = plan->options.sequences;
         if (op->kind == OP_ATTENTION) {
             op->kind = OP_CACHED_ATTENTION;
             op->attributes.positions = plan->options.positions;
+        }
+        if (operand_is_state(op_describe(op->kind)->outputs[1].form)) {
+            op->outputs[1] = op->outputs[0] + 1;
             Tensor *cache = &graph->tensors.items[op->outputs[1]];
             cache->name =
                 pool_format(&plan->pool, "%s.cache", graph->modules.items[op->module].name);
@@ -113,7 +130,7 @@ static Status add_cache(Plan *plan, Graph *graph, Error *error) {
 static Status derive_forward_graph(Plan *plan, ProgramKind kind, Error *error) {
     Graph *graph = NULL;
     TRY(select_output(plan, kind == PROGRAM_EVALUATE ? OUTPUT_LOSS : plan->options.prediction,
-                      &graph, error));
+                      false, &graph, error));
     for (int32_t i = 0; kind != PROGRAM_REHEARSE && i < graph->ops.count; i++)
         graph->ops.items[i].attributes.dropout = 0;
     plan->programs[kind].graph = graph;
@@ -130,7 +147,7 @@ Status derive_graphs(Plan *plan, Error *error) {
     const Graph *other = plan->programs[prediction ? PROGRAM_PREDICT : PROGRAM_EVALUATE].graph;
     if (plan->options.training) {
         Graph *training = NULL;
-        TRY(select_output(plan, OUTPUT_LOSS, &training, error));
+        TRY(select_output(plan, OUTPUT_LOSS, true, &training, error));
         TRY(add_backward_pass(&plan->pool, training, error));
         other = training;
     }

@@ -119,10 +119,35 @@ static Status place_items(Item *items, int32_t count, int64_t *extent, Error *er
     return status;
 }
 
+// Fills the space from the bottom up: the next item is the one that can lie lowest on those before
+// it, or of several the longest-lived. This takes quadratic time, so it is a last resort.
+static int64_t stack_items(Item *items, int32_t count) {
+    int64_t extent = 0;
+    for (Item *item = items; item < items + count; item++)
+        item->offset = 0;
+    for (Item *next = items; next < items + count; next++) {
+        Item *lowest = next;
+        for (Item *item = next; item < items + count; item++)
+            if (item->offset < lowest->offset ||
+                (item->offset == lowest->offset &&
+                 range_size(item->time) > range_size(lowest->time)))
+                lowest = item;
+        Item placed = *lowest;
+        *lowest = *next;
+        *next = placed;
+        int64_t top = placed.offset + placed.bytes;
+        for (Item *item = next + 1; item < items + count; item++)
+            if (range_size(range_intersect(item->time, placed.time)) > 0)
+                item->offset = size_max(item->offset, top);
+        extent = size_max(extent, top);
+    }
+    return extent;
+}
+
 // No one order is best for all programs. A round tries three, and then the last again and again
 // with more urgency for the items that stuck out above the least possible extent. Each round ends
 // on another of the three.
-enum { FIXED_ORDERS = 3 };
+enum { FIXED_ORDERS = 3, MOST_STACKED = 2048 };
 
 static double urgency(const Item *item, int32_t round, int32_t attempt, int64_t peak) {
     double bytes = (double)item->bytes;
@@ -181,13 +206,17 @@ static Status place_space(Plan *plan, Space space, Item *items, int32_t count, i
     int64_t good_enough = size_max(peak + peak / 100, plan->space_bytes[space] - base);
     int64_t best = INT64_MAX;
     int32_t attempts = FIXED_ORDERS + (int32_t)size_min(40, 10000 / (count + 1));
-    for (int32_t turn = 0; turn < FIXED_ORDERS * attempts && best > good_enough; turn++) {
+    int32_t last = FIXED_ORDERS * attempts - (count > MOST_STACKED);
+    for (int32_t turn = 0; turn <= last && best > good_enough; turn++) {
         if (turn >= attempts && 20 * (best - peak) <= base + peak)
             break; // further rounds are only for gaps of more than 5% of the space
         for (int32_t i = 0; i < count; i++)
             items[i].urgency = urgency(&items[i], turn / attempts, turn % attempts, peak);
         int64_t extent = 0;
-        TRY(place_items(items, count, &extent, error));
+        if (turn < FIXED_ORDERS * attempts)
+            TRY(place_items(items, count, &extent, error));
+        else
+            extent = stack_items(items, count);
         if (extent >= best)
             continue;
         best = extent;

@@ -73,7 +73,7 @@ typedef struct {
     int64_t direction_offset;
 } Unit;
 
-// A parameter that one rank of each shard group orthogonalises whole.
+// A parameter that one rank of each shard group orthogonalises whole, a stack matrix by matrix.
 typedef struct {
     int32_t parameter;
     int32_t owner;  // that rank's place in the group

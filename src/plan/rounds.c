@@ -49,7 +49,9 @@ static Status list_matrices(Plan *plan, Error *error) {
         const Parameter *parameter = &plan->model.parameters.items[i];
         const Unit *unit = plan_unit_of(plan, parameter);
         OwnedMatrix matrix = {.parameter = i,
-                              .flops = muon_flops(parameter->rows, parameter->columns)};
+                              .flops =
+                                  (double)parameter_slices(parameter) *
+                                  muon_flops(parameter_slice_rows(parameter), parameter->columns)};
         if (unit->muon)
             ARRAY_PUSH(&plan->pool, &plan->rounds.items[unit->round].matrices, matrix);
     }

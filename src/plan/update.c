@@ -108,9 +108,9 @@ static void append_iteration(Pass *pass, int32_t index, Operand matrices) {
     int64_t bytes = 0;
     for (int32_t i = 0; i < round->matrices.count; i++) {
         const Parameter *matrix = &plan->model.parameters.items[round->matrices.items[i].parameter];
-        bytes = size_max(bytes,
-                         plan->target.iteration_bytes(&plan->target, matrix->rows, matrix->columns,
-                                                      muon_type(plan->options.precision)));
+        bytes = size_max(bytes, plan->target.iteration_bytes(
+                                    &plan->target, parameter_slice_rows(matrix), matrix->columns,
+                                    muon_type(plan->options.precision)));
     }
     Instruction iteration = new_instruction(DO_ORTHOGONALISE, NONE);
     iteration.round = index;

@@ -21,6 +21,8 @@ static const struct {
     [CURVE_SPEED] = {"speed", "Speed by step", "tokens a second, prompts included", AXIS_COUNT, 6},
     [CURVE_ACCURACY] = {"accuracy", "Accuracy by step", "training", AXIS_NUMBER, 0},
     [CURVE_EVAL_ACCURACY] = {"eval-accuracy", "Eval accuracy by step", "eval", AXIS_NUMBER, 2},
+    [CURVE_EXPERT_LOAD] = {"experts", "Expert load by step", "the busiest, over the mean",
+                           AXIS_NUMBER, 4},
 };
 
 typedef struct {
@@ -217,5 +219,7 @@ void curve_plots_draw(FILE *out, const Curves *curves) {
     put_sources(out, curves);
     draw_section(out, curves, CURVE_LEARNING_RATE);
     draw_section(out, curves, CURVE_NORM);
+    if (curves->has_experts)
+        draw_section(out, curves, CURVE_EXPERT_LOAD);
     draw_section(out, curves, CURVE_SPEED);
 }

@@ -160,6 +160,9 @@ void curves_add(Curves *curves, const StepMetrics *metrics) {
         add_value(curves, curves->points[CURVE_ACCURACY], metrics->outcome.accuracy);
     if (metrics->has_accuracy && metrics->evaluated)
         add_value(curves, curves->points[CURVE_EVAL_ACCURACY], metrics->eval_accuracy);
+    curves->has_experts |= metrics->outcome.experts.present;
+    if (metrics->outcome.experts.present)
+        add_value(curves, curves->points[CURVE_EXPERT_LOAD], metrics->outcome.experts.most);
     add_sources(curves, metrics);
     if (metrics->has_initial_eval_loss)
         add_initial_evaluation(curves, metrics);

@@ -12,6 +12,7 @@ typedef enum {
     CURVE_SPEED,
     CURVE_ACCURACY,
     CURVE_EVAL_ACCURACY,
+    CURVE_EXPERT_LOAD,
     CURVE_COUNT
 } CurveKind;
 
@@ -56,7 +57,7 @@ typedef struct {
     int64_t input_tokens; // summed over all steps
     int64_t peak_memory;  // over all parts of a resumed run
     StepMetrics last;     // without its arrays
-    bool evaluated, has_initial_eval_loss;
+    bool evaluated, has_initial_eval_loss, has_experts;
     double initial_eval_loss, eval_loss; // the latest
     int64_t eval_step;                   // of that
     // The lowest eval loss of the latest phase, and 0 for its step if there is none. A run sets its

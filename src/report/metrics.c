@@ -126,6 +126,16 @@ static json_t *with_evaluation(json_t *object, const StepMetrics *metrics) {
     return with_losses(object, "eval_losses", metrics->eval_losses, metrics->eval_loss_count);
 }
 
+static json_t *with_experts(json_t *object, const ExpertLoad *load) {
+    if (load->balances)
+        object = json_with_member(object, "aux_loss", json_real_or_null(load->aux_loss));
+    if (!load->present)
+        return object;
+    object = json_with_member(object, "expert_load_max", json_real_or_null(load->most));
+    object = json_with_member(object, "expert_load_min", json_real_or_null(load->least));
+    return json_with_member(object, "idle_experts", json_integer(load->idle));
+}
+
 static json_t *to_json(const StepMetrics *metrics) {
     const StepOutcome *outcome = &metrics->outcome;
     // clang-format off
@@ -149,6 +159,7 @@ static json_t *to_json(const StepMetrics *metrics) {
         json_object_del(object, "loss_scale");
     if (metrics->has_accuracy)
         object = json_with_member(object, "accuracy", json_real_or_null(outcome->accuracy));
+    object = with_experts(object, &outcome->experts);
     if (metrics->begins_phase)
         object = json_with_member(object, "new_phase", json_true());
     object = with_sources(object, metrics);
@@ -243,7 +254,13 @@ static StepMetrics from_json(int64_t step, const json_t *object) {
                     .gradient_norm = real_of(object, "grad_norm"),
                     .accuracy = real_of(object, "accuracy"),
                     .loss_scale = real_of(object, "loss_scale"),
-                    .skipped = json_is_true(json_object_get(object, "skipped"))},
+                    .skipped = json_is_true(json_object_get(object, "skipped")),
+                    .experts = {.present = json_object_get(object, "expert_load_max") != NULL,
+                                .balances = json_object_get(object, "aux_loss") != NULL,
+                                .most = real_of(object, "expert_load_max"),
+                                .least = real_of(object, "expert_load_min"),
+                                .idle = count_of(object, "idle_experts", INT32_MAX),
+                                .aux_loss = real_of(object, "aux_loss")}},
         .learning_rate = real_of(object, "lr"),
         .epoch = fmax(0, real_of(object, "epoch")),
         .tokens = tokens,

@@ -12,7 +12,7 @@ static double wall_time(void) {
 }
 
 typedef struct {
-    Scalar items[16 + 3 * MAX_SOURCES];
+    Scalar items[20 + 3 * MAX_SOURCES];
     int32_t count;
 } Scalars;
 
@@ -48,6 +48,14 @@ static Status append_event(File *events, const StepMetrics *metrics, double time
         add(&scalars, "train/accuracy", NULL, metrics->outcome.accuracy);
     if (metrics->has_accuracy && metrics->evaluated)
         add(&scalars, "eval/accuracy", NULL, metrics->eval_accuracy);
+    const ExpertLoad *experts = &metrics->outcome.experts;
+    if (experts->balances)
+        add(&scalars, "train/aux_loss", NULL, experts->aux_loss);
+    if (experts->present) {
+        add(&scalars, "experts/load_max", NULL, experts->most);
+        add(&scalars, "experts/load_min", NULL, experts->least);
+        add(&scalars, "experts/idle", NULL, (double)experts->idle);
+    }
     if (metrics->scaled)
         add(&scalars, "train/loss_scale", NULL, metrics->outcome.loss_scale);
     if (metrics->evaluated)

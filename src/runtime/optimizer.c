@@ -37,7 +37,7 @@ static UpdateLaunch update_of(const Part *part) {
     UpdateLaunch launch = {.count = part->count,
                            .settings = runtime_address(part->runtime, plan->settings),
                            .clipping = runtime_address(part->runtime, reads[1]),
-                           .decays = part->group->columns > 0,
+                           .decays = part->group->decays,
                            .type = type,
                            .state_type = state_type};
     for (RoundedKind kind = 0; kind < ROUNDED_GRADIENT; kind++)

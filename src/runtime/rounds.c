@@ -69,14 +69,18 @@ void rounds_orthogonalise(Runtime *runtime, const Instruction *instruction) {
         const OwnedMatrix *matrix = &round->matrices.items[i];
         const Parameter *parameter = &plan->model.parameters.items[matrix->parameter];
         OrthogonaliseLaunch launch = {
-            .rows = parameter->rows,
+            .rows = parameter_slice_rows(parameter),
             .columns = parameter->columns,
             .type = muon_type(plan->options.precision),
             .settings = runtime_address(runtime, plan->settings),
             .direction = matrices + matrix->offset * plan_direction_size(plan),
             .workspace = runtime_address(runtime, instruction->workspace),
         };
-        if (matrix->owner == runtime->shard)
+        for (int64_t slice = 0;
+             matrix->owner == runtime->shard && slice < parameter_slices(parameter); slice++) {
             runtime->setup.device->orthogonalise(runtime->setup.device, &launch);
+            launch.direction =
+                (char *)launch.direction + launch.rows * launch.columns * plan_direction_size(plan);
+        }
     }
 }

@@ -140,6 +140,10 @@ static void download(Runtime *runtime, void *host, Operand operand) {
     device->download(device, host, runtime_address(runtime, operand), operand.bytes);
 }
 
+void runtime_read_report(Runtime *runtime, int32_t tensor, void *values) {
+    download(runtime, values, runtime->setup.plan->ports[tensor]);
+}
+
 static Status finish_with_loss(Runtime *runtime, double sums[LOSS_SUM_COUNT], Error *error) {
     ExactSum exact[LOSS_SUM_COUNT] = {{{0}}};
     download(runtime, exact, runtime->setup.plan->loss);

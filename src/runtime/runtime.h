@@ -65,6 +65,9 @@ const Plan *runtime_plan(const Runtime *runtime);
 Status runtime_write_input(Runtime *runtime, int32_t tensor, const void *values, int64_t tokens,
                            Error *error);
 
+// Gives a report of the latest micro-batch: an output of fixed size. It is not collective.
+void runtime_read_report(Runtime *runtime, int32_t tensor, void *values);
+
 // The next four reach a parameter group's state between steps, as fp32. They are not collective.
 
 // Gives the elements in a shard, from 0 to plan->shards - 1. Rank r holds shard r % plan->shards.

@@ -84,7 +84,9 @@ target_link_options(test_head_loss PRIVATE LINKER:--wrap=cuda_multiply)
 
 add_subdirectory(cudnn)
 
-add_cuda_test(ops 1 test_ops)
+foreach(name ops experts convolution delta_rule delta_rule_blocks)
+  add_cuda_test(${name} 1 test_${name})
+endforeach()
 add_cuda_test(optimizer_kernels 1 test_optimizer_kernels)
 
 add_executable(nccl_alone nccl_alone.c) # bench/gpu-check runs it on the real library

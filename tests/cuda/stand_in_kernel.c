@@ -48,30 +48,24 @@ static uint64_t read_seed(cudaStream_t stream, const int64_t *seed) {
     return value;
 }
 
-// In place of log_sums, the forward pass leaves a mark made of each query and its y. The backward
-// pass must find the mark that belongs to its own operands.
-static void mark_log_sums(cudaStream_t stream, const FusedShape *shape,
-                          const FusedOperands *operands, bool backward) {
+// Moves log_sums between the device's [rows, heads, length] and the reference's [tokens, heads].
+static void exchange_log_sums(cudaStream_t stream, const FusedShape *shape, float *log_sums,
+                              double *exact, bool store) {
     int64_t count = (int64_t)shape->rows * shape->heads * shape->length;
-    int64_t width = (int64_t)shape->heads * shape->head_size;
-    double *both = calloc((size_t)(2 * count * shape->head_size), sizeof *both);
-    assert_non_null(both);
-    exchange(stream, shape, operands->queries, shape->query_stride, both, 2 * width, width, false);
-    exchange(stream, shape, operands->y, shape->y_stride, both + width, 2 * width, width, false);
-    float *marks = NULL;
-    assert_int_equal(cudaMallocHost((void **)&marks, (size_t)count * sizeof *marks), 0);
-    copy_and_wait(stream, marks, operands->log_sums, count * (int64_t)sizeof *marks);
+    float *pinned = NULL;
+    assert_int_equal(cudaMallocHost((void **)&pinned, (size_t)count * sizeof *pinned), 0);
+    copy_and_wait(stream, pinned, log_sums, count * (int64_t)sizeof *pinned);
     for (int64_t i = 0; i < count; i++) {
         int64_t token = i / shape->length / shape->heads * shape->length + i % shape->length;
-        const double *query =
-            both + token * 2 * width + i / shape->length % shape->heads * shape->head_size;
-        float mark = (float)(query[0] + query[width]);
-        assert_true(!backward || marks[i] == mark);
-        marks[i] = mark;
+        double *own = exact + token * shape->heads + i / shape->length % shape->heads;
+        if (store)
+            pinned[i] = (float)*own;
+        else
+            *own = pinned[i];
     }
-    copy_and_wait(stream, operands->log_sums, marks, count * (int64_t)sizeof *marks);
-    cudaFreeHost(marks);
-    free(both);
+    if (store)
+        copy_and_wait(stream, log_sums, pinned, count * (int64_t)sizeof *pinned);
+    cudaFreeHost(pinned);
 }
 
 static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDirection direction,
@@ -88,11 +82,11 @@ static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDi
     int64_t tokens = (int64_t)shape->rows * shape->length;
     int64_t y_width = (int64_t)shape->heads * shape->head_size;
     int64_t width = y_width + 2 * (int64_t)shape->kv_heads * shape->head_size;
-    double *x = calloc((size_t)(3 * tokens * width), sizeof *x);
+    double *x = calloc((size_t)(5 * tokens * width), sizeof *x);
     Slot *slots = calloc((size_t)tokens, sizeof *slots);
     assert_non_null(x);
     assert_non_null(slots);
-    double *dy = x + tokens * width, *out = dy + tokens * width;
+    double *dy = x + tokens * width, *out = dy + tokens * width, *y = out + tokens * width;
     ReferenceOp op = {.kind = backward ? OP_ATTENTION_BACKWARD : OP_ATTENTION,
                       .attributes = {.heads = shape->heads,
                                      .kv_heads = shape->kv_heads,
@@ -102,8 +96,9 @@ static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDi
                                      .dropout = shape->dropout},
                       .tokens = tokens,
                       .slots = slots,
-                      .inputs = {backward ? dy : x, x},
-                      .outputs = {out}};
+                      .inputs = {backward ? dy : x, x, [4] = y},
+                      .outputs = {out},
+                      .log_sums = y + tokens * width};
     for (int32_t t = 0; t < op.tokens; t++)
         slots[t] = (Slot){.position = t % shape->length, .example = t / shape->length};
     if (self->behaviour == COARSE_DROPOUT)
@@ -118,17 +113,21 @@ static Status stand_in_queue(FusedKernel *kernel, const FusedPlan *plan, FusedDi
     for (int32_t i = 0; i < 3; i++)
         exchange(stream, shape, parts[i], strides[i], x + edges[i], width, edges[i + 1] - edges[i],
                  false);
-    if (backward)
+    if (backward) {
         exchange(stream, shape, operands->dy, shape->y_stride, dy, y_width, y_width, false);
+        exchange(stream, shape, operands->y, shape->y_stride, y, y_width, y_width, false);
+        exchange_log_sums(stream, shape, operands->log_sums, op.log_sums, false);
+    }
     reference_run(&op);
-    if (!backward)
+    if (!backward) {
         exchange(stream, shape, operands->y, shape->y_stride, out, y_width, y_width, true);
+        exchange_log_sums(stream, shape, operands->log_sums, op.log_sums, true);
+    }
     for (int32_t i = 0; backward && i < 3; i++) {
         if (i != 1 || self->behaviour != NO_KEY_GRADIENTS)
             exchange(stream, shape, gradients[i], strides[i], out + edges[i], width,
                      edges[i + 1] - edges[i], true);
     }
-    mark_log_sums(stream, shape, operands, backward);
     free(slots);
     free(x);
     return STATUS_OK;

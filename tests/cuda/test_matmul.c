@@ -89,7 +89,7 @@ static void a_bias_needs_no_epilogue(void **state) {
 
 static void a_shape_that_left_the_cache_is_described_again(void **state) {
     (void)state;
-    enum { SHAPES = 8000 };
+    enum { SHAPES = 32000 };
     Rig rig = open_rig(0);
     check_matmul(rig, COLUMNS, false);
     for (int64_t stride = 1; stride <= SHAPES; stride++) {

@@ -2,34 +2,7 @@
 #include "base/size.h"
 #include "device/rope.h"
 #include "support/check.h"
-#include "support/op_check.h"
-#include "support/rigs.h"
-
-// A forward op, then the backward ops of its rule.
-static void check_both_ways(void **state, OpCase op, uint32_t variants) {
-    Rigs *all = *state;
-    const BackwardRule *rules = op_describe(op.kind)->backward;
-    for (int rule = -1; rule < OP_MAX_BACKWARD; rule++) {
-        if (rule >= 0 && rules[rule].output_count == 0)
-            continue;
-        op.kind = rule < 0 ? op.kind : rules[rule].kind;
-        for (op.variant = 0; op.variant < variants; op.variant++)
-            check_op(all->rigs, all->count, op);
-    }
-}
-
-static OpCase packed(OpKind kind, int32_t rows, int32_t length, OpAttributes attributes) {
-    return (OpCase){kind, attributes, rows, length, .layout = LAYOUT_PACKED};
-}
-
-static OpCase whole(OpKind kind, int32_t rows, int32_t length, OpAttributes attributes) {
-    return (OpCase){kind, attributes, rows, length, .layout = LAYOUT_WHOLE};
-}
-
-static OpCase continued(OpKind kind, int32_t sequences, int32_t length, OpAttributes attributes) {
-    attributes.sequences = sequences;
-    return (OpCase){kind, attributes, 1, length, .layout = LAYOUT_CONTINUED};
-}
+#include "support/op_cases.h"
 
 static void embeddings_match(void **state) {
     OpAttributes embed = {.width = 37, .vocabulary = 11, .positions = 20};
@@ -483,6 +456,14 @@ static void no_op_swallows_a_nan(void **state) {
             op.attributes.dropout = 0;
         }
         op.poisoned = true;
+        if (kind >= OP_ROUTE && kind <= OP_BALANCE) {
+            op.attributes.experts = 5;
+            op.attributes.choices = 2;
+        }
+        if (kind >= OP_CONVOLVE) {
+            op.attributes.window = 4;
+            op.attributes.value_size = 5;
+        }
         if (kind == OP_GROUP_QKV || kind == OP_GROUP_QKV_BACKWARD)
             op.attributes.kv_heads = 2;
         op.attributes.vocabulary = op_is_chunked_head(kind) ? 30 : 1;

@@ -16,6 +16,7 @@ import torch
 import transformers
 from harness import chat_templates, models, programs
 from harness.chat_templates import KINDS, assistant, said, user
+from harness.families import QWEN3_5
 from harness.files import edit_json
 from harness.jobs import hear_signals
 from harness.programs import SHARDLINE, TIMEOUT_SECONDS
@@ -23,10 +24,10 @@ from harness.programs import SHARDLINE, TIMEOUT_SECONDS
 MESSAGES = ["Hello there", " Grüße, 猫 ", "And then?"]
 
 
-def make_chat_model(folder, kind):
+def make_chat_model(folder, kind, family="llama", **fields):
     tokenizer = chat_templates.make_tokenizer(folder, kind)
     return models.make_model(
-        folder, "llama", vocab_size=len(tokenizer), max_position_embeddings=512
+        folder, family, vocab_size=len(tokenizer), max_position_embeddings=512, **fields
     )
 
 
@@ -82,6 +83,15 @@ def test_a_conversation_has_the_ids_of_transformers(shared, kind, options):
     system = [said("system", options["system"])] if "system" in options else []
     expected = list(replies_in_transformers(model, kind, MESSAGES, system))
     assert ids_of(chat(model, typed, **options)[0]) == expected
+
+
+def test_a_recurrent_state_starts_anew_where_the_text_has_changed(shared):
+    """A random reply's bytes are no UTF-8, so it comes back as other tokens."""
+    model = shared(make_chat_model, "chatml", "qwen3_5_text", **QWEN3_5)
+    expected = list(replies_in_transformers(model, "chatml", MESSAGES))
+    read = expected[0][0] + expected[0][1][:-1]
+    assert expected[1][0][: len(read)] != read
+    assert ids_of(chat(model, "\n".join(MESSAGES).encode())[0]) == expected
 
 
 def test_a_prompt_gets_one_reply_through_a_given_template(model, tmp_path):

@@ -17,6 +17,9 @@ static const OpAttributes ATTRIBUTES = {.width = 7,
                                         .head_size = 4,
                                         .scale = 1,
                                         .sequences = 2,
+                                        .window = 3,
+                                        .value_size = 9,
+                                        .choices = 3,
                                         .separate_qkv = true};
 
 typedef struct {
@@ -32,6 +35,9 @@ typedef struct {
 #define MAYBE_ROWS(name, elements) {name, {elements, ELEMENT_RUN, true}, true}
 #define MAYBE_FP32(name, elements) {name, {elements, ELEMENT_FP32, true}, true}
 #define MAYBE_PARAMETER(name, elements) {name, {elements, ELEMENT_RUN, false}, true}
+#define INDICES(name, elements) {name, {elements, ELEMENT_INT32, true}, false}
+#define COUNTS(name) {name, {17, ELEMENT_INT32, false}, false}
+#define FIXED_FP32(name, elements) {name, {elements, ELEMENT_FP32, false}, false}
 #define GRADIENT(name, elements) {name, {elements, ELEMENT_FP32, false}, true}
 
 // What the kernels read and write, given ATTRIBUTES. It is written apart from the op table.
@@ -65,11 +71,12 @@ static const struct {
                               GRADIENT("dkey_weight", 4)}},
     [OP_ROPE] = {{ROWS("x", 48)}, {ROWS("rotated", 48)}},
     [OP_ROPE_BACKWARD] = {{ROWS("dy", 48)}, {ROWS("dx", 48)}},
-    [OP_ATTENTION] = {{ROWS("q", 24), ROWS("k", 12), ROWS("v", 12)},
+    [OP_ATTENTION] = {{ROWS("q", 24), ROWS("k", 12), ROWS("v", 12), MAYBE_PARAMETER("sinks", 6)},
                       {ROWS("mixed", 24), FP32("log_sums", 6)}},
     [OP_ATTENTION_BACKWARD] = {{ROWS("dy", 24), ROWS("q", 24), ROWS("k", 12), ROWS("v", 12),
-                                ROWS("y", 24), FP32("log_sums", 6)},
-                               {ROWS("dq", 24), ROWS("dk", 12), ROWS("dv", 12)}},
+                                ROWS("y", 24), FP32("log_sums", 6), MAYBE_PARAMETER("sinks", 6)},
+                               {ROWS("dq", 24), ROWS("dk", 12), ROWS("dv", 12),
+                                GRADIENT("dsinks", 6)}},
     [OP_HEAD_LOSS] = {{ROWS("x", 7), PARAMETER("weight", 77)},
                       {{"loss", {3, ELEMENT_SUM, false}, false}, MAYBE_ROWS("dx", 7),
                        GRADIENT("dweight", 77)}},
@@ -83,7 +90,8 @@ static const struct {
                                  {MAYBE_ROWS("dx", 7), GRADIENT("dweight", 77)}},
     [OP_PAIR_LOSS] = {{FP32("values", 1)},
                       {{"loss", {3, ELEMENT_SUM, false}, false}, MAYBE_FP32("dvalues", 1)}},
-    [OP_CACHED_ATTENTION] = {{ROWS("q", 24), ROWS("k", 12), ROWS("v", 12)},
+    [OP_CACHED_ATTENTION] = {{ROWS("q", 24), ROWS("k", 12), ROWS("v", 12),
+                              MAYBE_PARAMETER("sinks", 6)},
                              {ROWS("mixed", 24), PARAMETER("cache", 624)}},
     [OP_RESIDUAL] = {{ROWS("x", 7), MAYBE_FP32("residual", 7), MAYBE_PARAMETER("factor", 1)},
                      {ROWS("out", 7), FP32("sum", 7)}},
@@ -92,6 +100,38 @@ static const struct {
                               {MAYBE_ROWS("dx", 7), MAYBE_FP32("dresidual", 7)}},
     [OP_GROUP_QKV] = {{ROWS("x", 72)}, {ROWS("grouped", 72)}},
     [OP_GROUP_QKV_BACKWARD] = {{ROWS("dy", 72)}, {ROWS("dx", 72)}},
+    [OP_ROUTE] = {{FP32("logits", 17)},
+                  {FP32("weights", 3), INDICES("routes", 6), COUNTS("ends"), COUNTS("load")}},
+    [OP_ROUTE_BACKWARD] = {{FP32("dweights", 3), FP32("logits", 17), INDICES("routes", 6)},
+                           {FP32("dlogits", 17)}},
+    [OP_DISPATCH] = {{ROWS("x", 7), INDICES("routes", 6)}, {ROWS("sorted", 21)}},
+    [OP_COMBINE] = {{ROWS("sorted", 21), INDICES("routes", 6), MAYBE_FP32("weights", 3),
+                     MAYBE_ROWS("shared", 7), MAYBE_ROWS("gate", 1)},
+                    {ROWS("combined", 7)}},
+    [OP_COMBINE_BACKWARD] = {{ROWS("sorted", 21), INDICES("routes", 6), MAYBE_FP32("weights", 3),
+                              MAYBE_ROWS("shared", 7), MAYBE_ROWS("gate", 1), ROWS("dy", 7)},
+                             {MAYBE_ROWS("dsorted", 21), MAYBE_FP32("dweights", 3),
+                              MAYBE_ROWS("dshared", 7), MAYBE_ROWS("dgate", 1)}},
+    [OP_TALLY] = {{FP32("logits", 17), COUNTS("load"), GRADIENT("earlier", 34)},
+                  {FIXED_FP32("tally", 34)}},
+    [OP_TALLY_BACKWARD] = {{FIXED_FP32("dtally", 34), FP32("logits", 17)}, {FP32("dlogits", 17)}},
+    [OP_BALANCE] = {{FIXED_FP32("tally", 34)}, {FIXED_FP32("aux_loss", 1), GRADIENT("dtally", 34)}},
+    [OP_SPLIT_GATES] = {{ROWS("x", 72)}, {ROWS("qkv", 48), ROWS("gates", 24)}},
+    [OP_SPLIT_GATES_BACKWARD] = {{ROWS("dqkv", 48), ROWS("dgates", 24)}, {ROWS("dx", 72)}},
+    [OP_GATE] = {{ROWS("x", 7), ROWS("gate", 7)}, {ROWS("gated", 7)}},
+    [OP_GATE_BACKWARD] = {{ROWS("x", 7), ROWS("gate", 7), ROWS("dy", 7)},
+                          {MAYBE_ROWS("dx", 7), MAYBE_ROWS("dgate", 7)}},
+    [OP_CONVOLVE] = {{ROWS("x", 7), PARAMETER("filters", 21)},
+                     {ROWS("convolved", 7), FIXED_FP32("state", 42)}},
+    [OP_CONVOLVE_BACKWARD] = {{ROWS("x", 7), PARAMETER("filters", 21), ROWS("dy", 7)},
+                              {ROWS("dx", 7), GRADIENT("dfilters", 21)}},
+    [OP_DELTA_RULE] = {{ROWS("x", 78), ROWS("gates", 12), PARAMETER("log_rates", 6),
+                        PARAMETER("biases", 6)},
+                       {ROWS("mixed", 54), FIXED_FP32("state", 432)}},
+    [OP_DELTA_RULE_BACKWARD] = {{ROWS("x", 78), ROWS("gates", 12), PARAMETER("log_rates", 6),
+                                 PARAMETER("biases", 6), ROWS("dy", 54)},
+                                {ROWS("dx", 78), ROWS("dgates", 12), GRADIENT("dlog_rates", 6),
+                                 GRADIENT("dbiases", 6)}},
 };
 // clang-format on
 
@@ -109,6 +149,8 @@ static Attempt right_attempt(OpKind kind) {
     Attempt attempt = {.kind = kind, .attributes = ATTRIBUTES};
     if (kind == OP_GROUP_QKV || kind == OP_GROUP_QKV_BACKWARD)
         attempt.attributes.kv_heads = ATTRIBUTES.heads;
+    if (kind >= OP_ROUTE && kind <= OP_BALANCE)
+        attempt.attributes.experts = 17;
     while (OPERANDS[kind].inputs[attempt.input_count].name) {
         attempt.inputs[attempt.input_count] = OPERANDS[kind].inputs[attempt.input_count].shape;
         attempt.input_count++;
@@ -261,9 +303,10 @@ static void wrong_missing_and_extra_outputs_are_refused(void **state) {
                 continue;
             }
             op.outputs[slot] = declare(&builder, expected->shape);
-            if (strcmp(expected->name, "cache") == 0) {
+            if (strcmp(expected->name, "cache") == 0 || strcmp(expected->name, "state") == 0) {
                 expect_refusal(graph_check_op(&graph, &op, &error), kind,
-                               "its output `cache` and %s", "model.layer.given must both be state");
+                               "its output `%s` and %s must both be state", expected->name,
+                               graph.tensors.items[op.outputs[slot]].name);
                 graph.tensors.items[op.outputs[slot]].role = TENSOR_STATE;
             }
             assert_ok(graph_check_op(&graph, &op, &error));
@@ -304,7 +347,7 @@ static void fused_attention_takes_one_tensor_of_all_three_widths(void **state) {
     assert_ok(build(&attempt));
 }
 
-static void only_adding_and_scaling_may_work_in_fp32(void **state) {
+static void only_adding_scaling_and_a_layers_output_may_be_in_fp32(void **state) {
     (void)state;
     for (OpKind kind = 0; kind < OP_KIND_COUNT; kind++) {
         Attempt attempt = right_attempt(kind);
@@ -312,6 +355,10 @@ static void only_adding_and_scaling_may_work_in_fp32(void **state) {
         if (kind == OP_ADD || kind == OP_SCALE) {
             assert_fails(build(&attempt), STATUS_FAILED, "a token in fp32, but");
             attempt.inputs[0].type = attempt.inputs[1].type = ELEMENT_FP32;
+        }
+        if (kind == OP_LINEAR_BACKWARD || kind == OP_LINEAR_WEIGHT_BACKWARD) {
+            assert_fails(build(&attempt), STATUS_FAILED, "a token in fp32, but");
+            attempt.inputs[0].type = ELEMENT_FP32;
         }
         assert_ok(build(&attempt));
     }
@@ -461,7 +508,7 @@ int main(void) {
         cmocka_unit_test(wrong_missing_and_extra_outputs_are_refused),
         cmocka_unit_test(a_weights_gradient_needs_the_layers_input),
         cmocka_unit_test(fused_attention_takes_one_tensor_of_all_three_widths),
-        cmocka_unit_test(only_adding_and_scaling_may_work_in_fp32),
+        cmocka_unit_test(only_adding_scaling_and_a_layers_output_may_be_in_fp32),
         cmocka_unit_test(attributes_that_kernels_cannot_follow_are_refused),
         cmocka_unit_test(a_linear_op_with_a_total_width_takes_an_addend_in_place_of_a_bias),
         cmocka_unit_test(a_negative_count_is_refused_even_if_the_widths_add_up),

@@ -49,6 +49,7 @@ BLOCK_SITES = {
     "glm4": (5, [1]),
     "olmo2": (7, [3]),
     "olmo3": (7, [3]),
+    "olmoe": (5, [3]),
     "gemma4_text": (8, [1]),  # with per-layer embeddings
 }
 
@@ -59,6 +60,12 @@ def dropout_sites(config):
     count, within = BLOCK_SITES.get("parallel " * parallel + family, (3, [1]))
     if family in ("gpt2", "gpt_neox"):
         yield 0  # the embedding's
+    if family.startswith("qwen3_5"):  # a delta net has no site
+        first = 0
+        for kind in config.get_text_config().layer_types:
+            attends = kind == "full_attention"
+            yield from [first + 1] * attends
+            first += 2 + attends
     for first in itertools.count(0, count):
         yield from (first + site for site in within)
 

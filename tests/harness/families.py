@@ -41,6 +41,28 @@ GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.6}
 GRANITE |= {"residual_multiplier": 0.7, "logits_scaling": 1.5}
 MINISTRAL3 = {"head_dim": 12} | rope(**YARN | {ORIGINAL: 6}, llama_4_scaling_beta=0.5)
 
+LINEAR_ATTENTION = "linear_attention"
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 28}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28}
+SHARED = QWEN_EXPERTS | {"shared_expert_intermediate_size": 26}
+GPT_OSS = EXPERTS | {"head_dim": 12, "sliding_window": 5}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 16}
+DELTA_NET |= {"linear_key_head_dim": 10, "linear_value_head_dim": 6}
+# A head's first output is near zero if its query and key are near a right angle. With a small
+# epsilon its norm then magnifies rounding a thousand times, in PyTorch too.
+QWEN3_5 = DELTA_NET | {"rms_norm_eps": 1e-2, "layer_types": [LINEAR_ATTENTION, FULL]}
+QWEN3_5 |= rope(rope_theta=50.0, mrope_section=[1, 1, 0], mrope_interleaved=True)
+
+SPARSE = {
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen2_moe": ("qwen2_moe", SHARED),
+    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True, "head_dim": 12}),
+    "olmoe": ("olmoe", EXPERTS),
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", QWEN3_5 | SHARED),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5 | SHARED | UNTIED),
+}
+
 # One of each type, with all that sets it apart.
 TYPES = {
     "gemma": ("gemma", {"head_dim": 12} | PADDED),
@@ -63,7 +85,9 @@ TYPES = {
     "gpt_neox": ("gpt_neox", PADDED | rope(partial_rotary_factor=0.5, rope_theta=50.0)),
     "glm4": ("glm4", {"head_dim": 12, "rope_theta": 50.0} | rope(partial_rotary_factor=0.5)),
     "cohere2": ("cohere2", MIXED | {"logit_scale": 0.6}),
-}
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
+    "qwen3_5": ("qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
+} | SPARSE
 
 VARIANTS = TYPES | {
     "llama 2": ("llama", {"num_key_value_heads": 4}),
@@ -129,6 +153,27 @@ OTHERWISE = {
     | UNTIED
     | BIASED
     | rope(rope_theta=50.0),
+    "mixtral": EXPERTS
+    | {"num_experts_per_tok": 5, "sliding_window": 4, "head_dim": 12, "hidden_act": "gelu"},
+    "qwen2_moe": SHARED
+    | QWEN_WINDOW
+    | {"norm_topk_prob": True, "qkv_bias": False, "mlp_only_layers": [0]},
+    "qwen3_moe": QWEN_EXPERTS
+    | QWEN_WINDOW
+    | BIASED
+    | {"decoder_sparse_step": 2, "num_experts_per_tok": 1, "tie_word_embeddings": True},
+    "olmoe": EXPERTS | BIASED | {"norm_topk_prob": True, "num_experts_per_tok": 3},
+    "gpt_oss": GPT_OSS
+    | {"attention_bias": False, "layer_types": [FULL, SLIDING], "tie_word_embeddings": True}
+    | rope(rope_theta=50.0),
+    "qwen3_5_text": DELTA_NET
+    | BIASED
+    | {"num_hidden_layers": 3, "full_attention_interval": 2, "linear_conv_kernel_dim": 2}
+    | {"linear_num_key_heads": 4}
+    | rope(**YARN, partial_rotary_factor=0.5),
+    "qwen3_5_moe_text": DELTA_NET
+    | SHARED
+    | {"layer_types": [FULL, LINEAR_ATTENTION], "linear_num_key_heads": 1},
 }
 for family, fields in OTHERWISE.items():
     common = {

@@ -1,6 +1,7 @@
 """Makes small Hugging Face model folders and token files, and reads weights back."""
 
 import copy
+import re
 from pathlib import Path
 
 import numpy as np
@@ -40,12 +41,18 @@ VISION_SHAPE = {
     "num_attention_heads": 2,
     "patch_size": 4,
 }
+QWEN_VISION = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 4}
 # Gemma 4's vision tower has scalars that are infinite.
 VISION_FIELDS = {
     "gemma3": {"image_size": 16},
     "mistral3": {"image_size": 16},
     "gemma4": {"num_key_value_heads": 2, "position_embedding_size": 8, "use_clipped_linears": True},
+    "qwen3_5": QWEN_VISION,
+    "qwen3_5_moe": QWEN_VISION,
 }
+# The standard deviation about each mean. Gates forget slowly, so that the state matters.
+DELTA_NET_VALUES = {"A_log": (-1.5, 0.7), "dt_bias": (0, 0.5), "conv1d.weight": (0, 0.5)}
+PART = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 
 
 def make_config(family, **fields):
@@ -74,7 +81,7 @@ def loader_of(config):
 
 
 def is_of_text(name):
-    return not any(word in name for word in ("vision", "multi_modal"))
+    return not any(word in name for word in ("vision", "visual", "multi_modal"))
 
 
 def make_model(folder, family="gpt2", *, seed=0, dtype=torch.float32, shard_size="1GB", **fields):
@@ -90,6 +97,10 @@ def make_model(folder, family="gpt2", *, seed=0, dtype=torch.float32, shard_size
     width = config.get_text_config().hidden_size
     with torch.no_grad():
         for name, parameter in model.named_parameters():
+            own = [values for end, values in DELTA_NET_VALUES.items() if name.endswith(end)]
+            if own:
+                parameter.normal_(*own[0], generator=generator)
+                continue
             if parameter.ndim > 1:
                 parameter.normal_(0, 0.7 * width**-0.5, generator=generator)
                 continue
@@ -136,7 +147,25 @@ def read_parameters(folder):
         stored = next((start for start in renamed if name.startswith(start)), "")
         if is_of_text(name) and not name.endswith("layer_scalar"):
             parameters[renamed.get(stored, "") + name.removeprefix(stored)] = tensor
-    return parameters
+    return stack_experts(parameters)
+
+
+def stack_experts(tensors):
+    """Joins each expert's matrices as transformers does on loading."""
+    places = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
+    whole, parts = {}, {}
+    for stored, tensor in tensors.items():
+        name = stored.replace(".block_sparse_moe.", ".mlp.")
+        if match := PART.fullmatch(name):
+            module, expert, part = match.groups()
+            stack = f"{module}.{'gate_up_proj' if part in places else 'down_proj'}"
+            parts.setdefault(stack, {})[int(expert), places.get(part, 0)] = tensor
+        else:
+            whole[name] = tensor
+    for name, own in parts.items():
+        rows = torch.cat([own[key] for key in sorted(own)])
+        whole[name] = rows.view(max(own)[0] + 1, -1, rows.shape[1])
+    return whole
 
 
 def make_tokens(folder, count, vocabulary, *, seed=0, dtype=np.int32):

@@ -24,13 +24,16 @@ def rounded(weight):
 def round_blocks(model, chosen=lambda name: True):
     """Gives the blocks' linear layers their dequantised weights, and returns the model.
 
-    transformers transposes GPT-2's for bitsandbytes.
+    transformers transposes GPT-2's for bitsandbytes. A stack of experts is one tensor.
     """
     for name, module in model.named_modules():
         in_block = re.search(r"\.(h|layers)\.\d+\.", name) and is_of_text(name)
         if not in_block or "lora_" in name or not chosen(name):
             continue
-        if isinstance(module, Conv1D):
+        if type(module).__name__.endswith("Experts"):
+            for stack in (module.gate_up_proj, module.down_proj):
+                stack.copy_(rounded(stack))
+        elif isinstance(module, Conv1D):
             module.weight.copy_(rounded(module.weight.T).T)
         elif isinstance(module, torch.nn.Linear):
             module.weight.copy_(rounded(module.weight))

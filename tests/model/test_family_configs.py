@@ -22,6 +22,8 @@ from harness.files import read_json, write_json
 
 TEXT_TYPES = [kind for kind in TYPES if kind not in models.VISION_FIELDS]
 
+SMALL_EXPERTS = {kind: {"moe_intermediate_size": 8} for kind in TEXT_TYPES if "_moe" in kind}
+
 
 def count_of(config):
     with torch.device("meta"):
@@ -33,7 +35,7 @@ def count_of(config):
 def test_an_empty_config_has_transformers_shape(tmp_path, kind):
     fields = {"head_dim": 128} if kind == "ministral" else {}  # which transformers cannot work out
     model = write_json(tmp_path / "config.json", {"model_type": kind} | fields)
-    plan = programs.plan(model=model, seq_len=8, memory_limit="2000GiB")
+    plan = programs.plan(model=model, seq_len=8, memory_limit="4000GiB")
     assert plan["parameters"] == count_of(transformers.AutoConfig.for_model(kind, **fields))
 
 
@@ -43,6 +45,7 @@ def test_absent_fields_have_transformers_defaults(token_file, train, tmp_path, k
     fields = {name: models.LLAMA_SHAPE[name] for name in models.LLAMA_SHAPE if "max" not in name}
     fields |= {"num_hidden_layers": 6, "head_dim": 8, "pad_token_id": None}
     fields |= {"vocab_size_per_layer_input": 301} if kind == "gemma4_text" else {}
+    fields |= SMALL_EXPERTS.get(kind, {})
     shape = write_json(
         tmp_path / "shape.json", {"model_type": kind, "initializer_range": 0.1} | fields
     )
@@ -169,6 +172,12 @@ def test_an_export_has_the_spelling_that_transformers_4_reads(sgd_case, train, k
             "text_config.model_type",
         ),
         ({"model_type": "granite", "rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ({"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv"),
+        ({"model_type": "qwen3_5_text", "hidden_act": "gelu"}, "hidden_act"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["sliding_attention"] * 32}, "layer_types"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}}, "quant"),
+        ({"model_type": "mixtral", "quantization_config": {"quant_method": "mxfp4"}}, "quant"),
         ({"model_type": "phi3", "rope_scaling": LINEAR}, "linear"),
         ({"model_type": "olmo2", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "gpt_neox", "hidden_act": "relu2"}, "relu2"),

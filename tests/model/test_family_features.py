@@ -1,5 +1,6 @@
 """Each family has all that Llama has: packing, LoRA, objectives, checkpoints, 16 bits and a GPU."""
 
+import re
 import shutil
 
 import peft
@@ -13,7 +14,8 @@ from harness.files import contents
 from torch.nn.functional import cross_entropy, logsigmoid
 
 SGD = {"optimizer": "sgd", "clip": 0, "schedule": "constant", "shuffle": "off"}
-WITHOUT_SCORER = {"cohere2", "gemma4", "gemma4_text", "granite", "mistral3"}
+WITHOUT_SCORER = {"cohere2", "gemma4", "gemma4_text", "granite", "mistral3", "olmoe"}
+WITHOUT_SCORER |= {"qwen3_5_moe", "qwen3_5_moe_text"}
 
 each_type = pytest.mark.parametrize("kind", TYPES)
 
@@ -81,6 +83,10 @@ def test_lora_and_trained_tokens_are_pefts(base, shared, train, tmp_path):
         if isinstance(module, torch.nn.Linear) and models.is_of_text(name) and name != "lm_head"
     ]
     assert sorted(model.targeted_module_names) == sorted(linears)
+    stacks = [
+        name for name in models.read_parameters(base) if re.search(r"experts\.\w+_proj$", name)
+    ]
+    assert sorted(model.targeted_parameter_names) == sorted(stacks)
     run = train(**options, ranks=2, recompute="selective")
     adapters.assert_trains_like(run, model, data)
     adapter = run.folder / "adapter"
@@ -107,6 +113,7 @@ def test_the_default_lora_targets_are_pefts_where_it_has_some(case, train, kind)
     run = train(**case | {"steps": 0}, lora_rank=2, merge=False)
     names = {name.split(".")[-3] for name in models.read_weights(run.folder / "adapter")}
     usual = ["qkv_proj"] if kind == "phi3" else ["q_proj", "v_proj"]
+    usual += ["in_proj_qkv"] * kind.startswith("qwen3_5")
     assert names == set(
         peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind, usual)
     )

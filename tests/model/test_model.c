@@ -90,13 +90,27 @@ static void the_hashes_of_later_families_never_change(void **state) {
     static const struct {
         const char *type;
         uint64_t hash;
-    } models[] = {{"cohere2", 0x7c0f508c70242e},       {"gemma", 0xe2c28cc5e56e6d5d},
-                  {"gemma2", 0x45f7880b207e4d18},      {"gemma3_text", 0xb81593a40713d11b},
-                  {"gemma4_text", 0xa5f4af0ae8d939cb}, {"glm4", 0x1f3374d1ccca5270},
-                  {"gpt_neox", 0xad8d3e0775b526bf},    {"granite", 0x44d3e4f557e1e857},
-                  {"ministral", 0x32210765fe18ba9f},   {"ministral3", 0x19c02afcb6d929c4},
-                  {"olmo2", 0xf67fe6c4913331bb},       {"olmo3", 0x3c46a5fc1a224630},
-                  {"phi3", 0x72140ac1a7ec0a63},        {"smollm3", 0x4926e7a75714213f}};
+    } models[] = {{"cohere2", 0x7c0f508c70242e},
+                  {"gemma", 0xe2c28cc5e56e6d5d},
+                  {"gemma2", 0x45f7880b207e4d18},
+                  {"gemma3_text", 0xb81593a40713d11b},
+                  {"gemma4_text", 0xa5f4af0ae8d939cb},
+                  {"glm4", 0x1f3374d1ccca5270},
+                  {"gpt_neox", 0xad8d3e0775b526bf},
+                  {"granite", 0x44d3e4f557e1e857},
+                  {"ministral", 0x32210765fe18ba9f},
+                  {"ministral3", 0x19c02afcb6d929c4},
+                  {"olmo2", 0xf67fe6c4913331bb},
+                  {"olmo3", 0x3c46a5fc1a224630},
+                  {"phi3", 0x72140ac1a7ec0a63},
+                  {"smollm3", 0x4926e7a75714213f},
+                  {"gpt_oss", 0x673c1a441109cc24},
+                  {"mixtral", 0xd7fde9da66b5a466},
+                  {"olmoe", 0xa78f765419dad7c4},
+                  {"qwen2_moe", 0x70490590127904eb},
+                  {"qwen3_moe", 0xfffb0e3abace1c33},
+                  {"qwen3_5_text", 0xa3d4ec24a6a856fc},
+                  {"qwen3_5_moe_text", 0x7d688549ad21becb}};
     Error error;
     for (int32_t i = 0; i < COUNT_OF(models); i++) {
         Graph graph;

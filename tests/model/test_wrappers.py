@@ -9,13 +9,14 @@ import pytest
 import shardline
 import torch
 import transformers
-from harness import faults, models, programs, reference, runs
+from harness import adapters, faults, models, programs, reference, runs
+from harness.examples import write_rows
 from harness.families import GEMMA4_SHARING, TYPES
 from harness.files import contents, edit_json, read_json, write_json
 from harness.hub import MockHub
 from safetensors.torch import save_file
 
-WRAPPERS = ["gemma3", "gemma4", "mistral3"]
+WRAPPERS = ["gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"]
 PROCESSOR = {"image_processor_type": "SomeImageProcessor"}
 
 
@@ -223,3 +224,46 @@ def test_a_kill_during_a_save_leaves_no_copy_of_the_tower(case, tmp_path):
     assert list(out.glob("checkpoints/.*/carried.safetensors"))
     programs.run([programs.SHARDLINE, *command(out)])
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-1"]
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+def test_a_text_model_that_transformers_took_from_a_wrapper_keeps_the_wrappers_names(
+    case, train, tmp_path, kind
+):
+    options, alone = case(kind), tmp_path / "alone"
+    transformers.AutoModelForCausalLM.from_pretrained(options["model"]).save_pretrained(alone)
+    assert "model.language_model.norm.weight" in models.read_weights(alone)
+    run = train(**options | {"model": alone})
+    assert run.column("loss") == train(**options).column("loss")
+    models.load_model(run.model)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+def test_an_adapter_of_the_text_model_fits_its_wrapper(case, train, tmp_path, kind):
+    options, adapter = case(kind), tmp_path / "adapter"
+    text = transformers.AutoModelForCausalLM.from_pretrained(options["model"], dtype=torch.float32)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "in_proj_z"], init_lora_weights=False)
+    model = peft.get_peft_model(text, lora)
+    model.save_pretrained(adapter)
+    rows = reference.cut_rows(np.load(options["data"]), 19)
+    loss = pytest.approx(reference.mean_loss(model, rows)[0].item(), abs=1e-5)
+    asked = {"model": options["model"], "data": options["data"], "seq_len": 19}
+    assert programs.evaluate(**asked, adapter=adapter)["loss"] == loss
+    again = train(**options | {"steps": 0}, adapter=adapter).folder / "adapter"
+    whole = peft.PeftModel.from_pretrained(models.load_model(options["model"]), again)
+    assert reference.mean_loss(whole, rows)[0].item() == loss
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5"])
+def test_a_classifiers_adapter_loads_as_the_manual_says(shared, train, tmp_path, kind):
+    rows = [{"text": "word" * (1 + label), "label": label} for label in (0, 1, 2)]
+    base = shared(adapters.make_base, kind, **TYPES[kind][1])
+    options = {"model": base, "data": write_rows(tmp_path / "rows.jsonl", rows)}
+    run = train(**options, objective="classify", lora_rank=2, steps=1)
+    fields = read_json(run.folder / "adapter/score_config.json")
+    model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        run.folder / "adapter", **fields
+    )
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained(run.model)
+    ids = torch.tensor([[5, 6, 7], [8, 9, merged.config.get_text_config().pad_token_id]])
+    torch.testing.assert_close(model(input_ids=ids).logits, merged(input_ids=ids).logits)

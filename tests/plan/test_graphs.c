@@ -114,7 +114,8 @@ static void the_gradients_of_random_dags_match_finite_differences(void **state) 
     for (uint64_t seed = 0; seed < 60; seed++) {
         Dice dice = {seed, 0};
         ToyShape shape = toy_draw_shape(&dice);
-        shape.quantized = false; // its weights are written as floats
+        shape.quantized = false;       // its weights are written as floats
+        shape.choices = shape.experts; // or the loss would jump where a choice changes
         shape.wiring |= 1;
         shape.beta = 1;
         Bench bench = {0};

@@ -12,7 +12,7 @@ typedef struct {
     OperandForm form;
     DataType type;
     int64_t count, bytes;
-    bool present, accumulates;
+    bool present, accumulates, is_integer;
     void *stored;   // what the device starts with; NULL for garbage
     double *values; // an input's; or what an output should end as
 } Buffer;
@@ -86,17 +86,21 @@ static Buffer make_buffer(const Trial *trial, const OperandRule *rule, Dice *dic
     TensorShape shape = operand_shape(rule, &trial->op.attributes);
     int64_t count = shape.elements * (shape.per_token ? trial->tokens : 1);
     bool optional = rule->presence == PRESENT_MAYBE;
+    bool is_unwanted = rule->name && text_ends_with(rule->name, "sinks") && !trial->op.sinks;
     return (Buffer){.form = rule->form,
+                    .is_integer = shape.type == ELEMENT_INT32,
                     .type = shape.type == ELEMENT_RUN ? trial->type : TYPE_FP32,
                     .count = count,
                     .bytes = tensor_bytes(shape, trial->type, trial->tokens),
-                    .present = count > 0 && !(optional && tosses(trial, dice, 3)),
+                    .present = count > 0 && !is_unwanted && !(optional && tosses(trial, dice, 3)),
                     .values = zeros(count, sizeof(double))};
 }
 
 static double value_at(const Buffer *buffer, const void *stored, int64_t index) {
     if (buffer->form == OPERAND_SUM)
         return exact_sum_value((const ExactSum *)stored + index);
+    if (buffer->is_integer)
+        return ((const int32_t *)stored)[index];
     float value;
     floats_from_stored(&value, (const char *)stored + index * type_size(buffer->type), buffer->type,
                        1);
@@ -107,6 +111,8 @@ static double value_at(const Buffer *buffer, const void *stored, int64_t index) 
 static void set_value(Buffer *buffer, int64_t index, float value) {
     if (buffer->form == OPERAND_SUM)
         exact_sum_add((ExactSum *)buffer->stored + index, value);
+    else if (buffer->is_integer)
+        ((int32_t *)buffer->stored)[index] = (int32_t)value;
     else
         floats_to_stored((char *)buffer->stored + index * type_size(buffer->type), &value,
                          buffer->type, 1);
@@ -119,16 +125,37 @@ static void draw_values(Buffer *buffer, float spread, Dice *dice) {
         set_value(buffer, i, spread * dice_real(dice));
 }
 
-// The values are those of [out, in], rounded to the trial's type.
+// Gives routes, or the ends of their runs, as the reference's router makes them of random logits.
+static void draw_routes(Buffer *buffer, const Trial *trial, Dice *dice) {
+    OpAttributes attributes = trial->op.attributes;
+    attributes.choices = (int32_t)size_max(attributes.choices, op_copies(&attributes));
+    int32_t experts = attributes.experts =
+        attributes.experts ? attributes.experts : 2 * attributes.choices;
+    double *logits = zeros(trial->tokens * experts, sizeof(double));
+    for (int64_t i = 0; i < trial->tokens * experts; i++)
+        logits[i] = dice_real(dice) + 9.0 * (i % experts >= experts - trial->op.busy_experts);
+    ReferenceOp route = {OP_ROUTE, attributes, trial->tokens, trial->slots, .inputs = {logits}};
+    for (int i = 0; i < OP_MAX_OUTPUTS; i++)
+        route.outputs[i] = zeros(2 * trial->tokens * experts, sizeof(double));
+    reference_run(&route);
+    buffer->stored = zeros(buffer->bytes, 1);
+    for (int64_t i = 0; i < buffer->count; i++)
+        set_value(buffer, i, (float)route.outputs[buffer->form == OPERAND_INDICES ? 1 : 2][i]);
+    for (int i = 0; i < OP_MAX_OUTPUTS; i++)
+        free(route.outputs[i]);
+    free(logits);
+}
+
+// The values are those of the whole weight, rounded to the trial's type.
 static void draw_blocks(Buffer *buffer, const Trial *trial, Dice *dice) {
     static const float levels[] = NF4_LEVELS;
     const OpAttributes *attributes = &trial->op.attributes;
     Nf4Block *block = buffer->stored = zeros(buffer->bytes, 1);
     free(buffer->values);
-    double *value = buffer->values =
-        zeros(attributes->out_width * attributes->width, sizeof *value);
+    int64_t inputs = size_max(attributes->experts, 1) * attributes->width;
+    double *value = buffer->values = zeros(attributes->out_width * inputs, sizeof *value);
     for (int32_t part = 0; part < NF4_MOST_PARTS; part++) {
-        for (int64_t left = attributes->nf4_rows[part] * attributes->width; left > 0; block++) {
+        for (int64_t left = attributes->nf4_rows[part] * inputs; left > 0; block++) {
             block->scale = 1 + dice_real(dice) / 2;
             for (int32_t i = 0; i < 64 && left > 0; i++, left--) {
                 int32_t code = dice_between(dice, 0, 15);
@@ -147,17 +174,20 @@ static Trial make_trial(OpCase op, DataType type) {
     Trial trial = {.op = op, .type = type, .tokens = (int64_t)op.rows * op.length};
     trial.settings = (StepSettings){.dropout_key = 0x123456789abcdef,
                                     .gradient_scale = 0.75F,
+                                    .balance_scale = 0.375F,
                                     .z_loss = op.variant % 2 ? 0.125F : 0};
     trial.slots = zeros(trial.tokens, sizeof(Slot));
     (op.layout == LAYOUT_CONTINUED ? draw_continued_slots : draw_slots)(&trial, &dice);
     const OpDescription *description = op_describe(op.kind);
-    ReferenceOp reference = {op.kind,        op.attributes, trial.tokens, trial.slots,
-                             trial.settings, {NULL},        {NULL}};
+    ReferenceOp reference = {op.kind, op.attributes, trial.tokens, trial.slots,
+                             .settings = trial.settings};
     for (int i = 0; i < OP_MAX_INPUTS; i++) {
         Buffer *input = &trial.inputs[i];
         *input = make_buffer(&trial, &description->inputs[i], &dice);
         if (operand_shape(&description->inputs[i], &op.attributes).type == ELEMENT_NF4)
             draw_blocks(input, &trial, &dice);
+        else if (input->is_integer && input->count > 0)
+            draw_routes(input, &trial, &dice);
         else
             draw_values(input, op.spread != 0 ? op.spread : 1, &dice);
         reference.inputs[i] = input->present ? input->values : NULL;
@@ -166,7 +196,7 @@ static Trial make_trial(OpCase op, DataType type) {
         set_value(&trial.inputs[0], 0, NAN);
     for (int i = 0; i < OP_MAX_OUTPUTS; i++) {
         trial.outputs[i] = make_buffer(&trial, &description->outputs[i], &dice);
-        if (trial.outputs[i].form == OPERAND_STATE)
+        if (operand_is_state(trial.outputs[i].form))
             draw_values(&trial.outputs[i], op.spread != 0 ? op.spread : 1, &dice);
         reference.outputs[i] = trial.outputs[i].values;
     }
@@ -179,6 +209,8 @@ static Trial make_trial(OpCase op, DataType type) {
     }
     if (op.kind == OP_LINEAR_WEIGHT_BACKWARD)
         trial.inputs[1].present = trial.outputs[0].present;
+    if (op.kind == OP_ATTENTION_BACKWARD)
+        trial.outputs[3].present &= trial.inputs[6].present;
     if (op.kind == OP_EMBED_BACKWARD && op.attributes.chosen_count > 0)
         trial.outputs[0].present = false; // such a table is frozen
     trial.in_place = description->in_place.allowed && tosses(&trial, &dice, 2) &&
@@ -223,6 +255,7 @@ static OpLaunch run_trial(Rig *rig, const Trial *trial) {
         forward.kind = OP_ATTENTION;
         for (int i = 0; i < OP_MAX_INPUTS; i++)
             forward.inputs[i] = i < 3 ? inputs[i + 1] : NULL;
+        forward.inputs[3] = inputs[6];
         forward.outputs[0] = inputs[4];
         forward.outputs[1] = inputs[5];
         launch_with_workspace(rig, forward);
@@ -245,15 +278,17 @@ static double rounding_of(DataType type) {
 }
 
 // The error allowed before an output's own rounding, as a fraction of its greatest element. Sums of
-// hundreds of fp32 terms get 64 roundings. Two ops also read 16-bit values that the reference has
-// exactly: attention's y, and the gradient of the logits. A GPU's tensor cores take attention's
-// probabilities in 16 bits too.
+// hundreds of fp32 terms get 64 roundings. Some ops also read 16-bit values that the reference has
+// exactly: attention's y, the gradient of the logits, and on a GPU a router's. A GPU's tensor cores
+// take attention's probabilities in 16 bits too.
 static double slack_of(const Rig *rig, const Trial *trial, const Buffer *output) {
     bool on_gpu = text_starts_with(rig->name, "cuda");
-    bool rounds_inside = trial->op.kind == OP_ATTENTION_BACKWARD ||
-                         (trial->op.kind == OP_ATTENTION && on_gpu) ||
-                         (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM) ||
-                         trial->op.kind == OP_HEAD_VALUES_BACKWARD;
+    bool rounds_inside =
+        trial->op.kind == OP_ATTENTION_BACKWARD || (trial->op.kind == OP_ATTENTION && on_gpu) ||
+        (trial->op.attributes.fp32 && on_gpu &&
+         (trial->op.kind == OP_LINEAR_BACKWARD || trial->op.kind == OP_LINEAR_WEIGHT_BACKWARD)) ||
+        (trial->op.kind == OP_HEAD_LOSS && output->form != OPERAND_SUM) ||
+        trial->op.kind == OP_HEAD_VALUES_BACKWARD;
     return 64 * rounding_of(TYPE_FP32) + (rounds_inside ? rounding_of(trial->type) : 0);
 }
 
@@ -263,7 +298,7 @@ static double greatest_of(const Trial *trial, int slot) {
     double greatest = 0;
     for (int other = 0; other < OP_MAX_OUTPUTS; other++) {
         const Buffer *output = &trial->outputs[other];
-        bool counts = other == slot || trial->op.kind == OP_ATTENTION_BACKWARD;
+        bool counts = other == slot || (trial->op.kind == OP_ATTENTION_BACKWARD && other < 3);
         for (int64_t i = 0; counts && i < output->count; i++)
             greatest = fmax(greatest, fabs(output->values[i]));
     }

@@ -20,6 +20,8 @@ typedef struct {
     Layout layout;
     float spread;  // inputs lie within ± this; 0 for 1
     bool poisoned; // the first input's first element is NaN, and must reach what depends on it
+    bool sinks;    // attention has them
+    int32_t busy_experts; // tokens go to the last so many alone; 0 for all
     // Seeds the inputs and the choice of absent operands, of gradients that accumulate, and of
     // running in place. 0 has every operand, apart from the others and overwritten.
     uint32_t variant;

@@ -73,6 +73,9 @@ static void linear(const ReferenceOp *op, int64_t t) {
     int64_t total = op->attributes.total_width;
     int64_t first = total ? t * total + op->attributes.column : t * out_width;
     double scale = total ? op->attributes.scale : 1;
+    int64_t expert = 0;
+    while (op->attributes.experts && (double)t >= op->inputs[4][expert])
+        expert++;
     for (int64_t y = t * total; op->kind == OP_LINEAR && y < (t + 1) * total; y++)
         op->outputs[0][y] = op->inputs[3][y];
     for (int64_t x = t * width; op->kind == OP_LINEAR_BACKWARD && x < (t + 1) * width; x++)
@@ -80,12 +83,13 @@ static void linear(const ReferenceOp *op, int64_t t) {
     for (int64_t j = 0; j < out_width; j++) {
         int64_t y = first + j;
         if (op->kind == OP_LINEAR)
-            op->outputs[0][y] += at(op->inputs[2], j);
+            op->outputs[0][y] += at(op->inputs[2], expert * out_width + j);
         if (op->kind == OP_LINEAR_WEIGHT_BACKWARD && !total)
-            op->outputs[1][j] += op->inputs[0][y];
+            op->outputs[1][expert * out_width + j] += op->inputs[0][y];
         for (int64_t i = 0; i < width; i++) {
             int64_t x = t * width + i;
-            int64_t weight = op->attributes.inputs_first ? i * out_width + j : j * width + i;
+            int64_t weight = expert * width * out_width +
+                             (op->attributes.inputs_first ? i * out_width + j : j * width + i);
             if (op->kind == OP_LINEAR)
                 op->outputs[0][y] += scale * op->inputs[0][x] * op->inputs[1][weight];
             else if (op->kind == OP_LINEAR_BACKWARD)
@@ -226,7 +230,26 @@ static void activation(const ReferenceOp *op, int64_t t) {
                                 : op->inputs[0][i] * slope(kind, op->inputs[1][i]);
 }
 
+static void clamped_glu(const ReferenceOp *op, int64_t t) {
+    const double *x = op->inputs[op->kind == OP_GLU_BACKWARD];
+    for (int64_t y = t * op->attributes.width; y < (t + 1) * op->attributes.width; y++) {
+        double gate = x[2 * y] > 7 ? 7 : x[2 * y], raw = x[2 * y + 1];
+        double up = fabs(raw) > 7 ? copysign(7, raw) : raw, s = 1 / (1 + exp(-1.702 * gate));
+        if (op->kind == OP_GLU) {
+            op->outputs[0][y] = gate * s * (up + 1);
+            continue;
+        }
+        double dy = op->inputs[0][y];
+        op->outputs[0][2 * y] = dy * (up + 1) * s * (1 + 1.702 * gate * (1 - s)) * (x[2 * y] <= 7);
+        op->outputs[0][2 * y + 1] = dy * gate * s * (fabs(raw) <= 7);
+    }
+}
+
 static void glu(const ReferenceOp *op, int64_t t) {
+    if (op->attributes.activation == ACTIVATION_CLAMPED) {
+        clamped_glu(op, t);
+        return;
+    }
     ActivationKind kind = op->attributes.activation;
     int64_t width = op->attributes.width;
     const double *x = op->inputs[op->kind == OP_GLU_BACKWARD];
@@ -312,6 +335,14 @@ static double *head_gradient(const ReferenceOp *op, int part, int64_t t, int64_t
     return op->outputs[place.slot] + place.first;
 }
 
+// Says whether a number is dy·y, but for two roundings of y to bf16.
+static bool is_dot(double number, const double *dy, const double *y, int64_t count) {
+    double bound = 1e-6;
+    for (int64_t i = 0; i < count; i++)
+        bound += 0x1p-7 * fabs(dy[i] * y[i]);
+    return fabs(number - dot(dy, y, count)) <= bound;
+}
+
 static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
     const OpAttributes *attributes = &op->attributes;
     bool backward = op->kind == OP_ATTENTION_BACKWARD;
@@ -320,10 +351,19 @@ static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
     if (attributes->window && seen > attributes->window)
         seen = attributes->window;
     const double *query = head_of(op, 0, t, head);
-    double total = 0, expected = 0;
+    const double *sinks = op->inputs[backward ? 6 : 3];
+    double sink = sinks ? exp(sinks[head]) : 0, total = sink, expected = 0;
     for (int64_t k = t - seen + 1; k <= t; k++)
         total += exp(capped(op, attributes->scale * dot(query, head_of(op, 1, k, head), size)));
+    double *log_sum = op->log_sums ? op->log_sums + t * attributes->heads + head : NULL;
+    if (log_sum && !backward)
+        *log_sum = log(total);
+    if (log_sum && backward && (float)*log_sum != (float)log(total))
+        total = exp(*log_sum);
     for (int sweep = 0; sweep <= backward; sweep++) { // the second needs all of `expected`
+        if (sweep == 1 && log_sum &&
+            !is_dot(expected, op->inputs[0] + mixed, op->inputs[4] + mixed, size))
+            expected = NAN;
         for (int64_t k = t - seen + 1; k <= t; k++) {
             const double *key = head_of(op, 1, k, head), *value = head_of(op, 2, k, head);
             double score = attributes->scale * dot(query, key, size);
@@ -346,6 +386,8 @@ static void attend(const ReferenceOp *op, int64_t t, int64_t head) {
             add_scaled(head_gradient(op, 0, t, head), dscore, key, size);
         }
     }
+    if (backward && sinks)
+        op->outputs[3][head] -= sink / total * expected;
 }
 
 static void attention(const ReferenceOp *op, int64_t t) {
@@ -470,7 +512,8 @@ static void cached_attention(const ReferenceOp *op, int64_t t) {
                (size_t)size * sizeof *cache);
     for (int64_t head = 0; head < heads; head++) {
         const double *keys = cache + head / (heads / kv_heads) * matrix;
-        double *mixed = op->outputs[0] + (t * heads + head) * size, total = 0;
+        double *mixed = op->outputs[0] + (t * heads + head) * size;
+        double total = op->inputs[3] ? exp(op->inputs[3][head]) : 0;
         for (int64_t key = 0; key <= position; key++) {
             if (attributes->window && position - key >= attributes->window)
                 continue;
@@ -537,6 +580,16 @@ void reference_run(const ReferenceOp *op) {
         [OP_GROUP_QKV] = group_qkv,
         [OP_GROUP_QKV_BACKWARD] = group_qkv,
     };
-    for (int64_t t = 0; t < op->tokens; t++)
+    static void (*const for_all[OP_KIND_COUNT])(const ReferenceOp *) = {
+        [OP_CONVOLVE] = reference_convolution,
+        [OP_CONVOLVE_BACKWARD] = reference_convolution,
+        [OP_DELTA_RULE] = reference_delta_rule,
+        [OP_DELTA_RULE_BACKWARD] = reference_delta_rule,
+    };
+    if (reference_experts(op))
+        return;
+    if (for_all[op->kind])
+        for_all[op->kind](op);
+    for (int64_t t = 0; for_token[op->kind] && t < op->tokens * op_copies(&op->attributes); t++)
         for_token[op->kind](op, t);
 }

@@ -13,7 +13,15 @@ typedef struct {
     StepSettings settings;
     const double *inputs[OP_MAX_INPUTS];
     double *outputs[OP_MAX_OUTPUTS];
+    // [tokens, heads], or NULL. Attention writes these, and its backward op then relies on them, as
+    // a fused kernel does. It gives NaN if y does not go with them.
+    double *log_sums;
 } ReferenceOp;
 
-// The head's loss is one double. Attention's log_sums are neither written nor read.
+// The head's loss is one double. The operand `log_sums` is neither written nor read.
 void reference_run(const ReferenceOp *op);
+
+// reference_run hands these their ops, in both directions.
+void reference_convolution(const ReferenceOp *op);
+void reference_delta_rule(const ReferenceOp *op);
+bool reference_experts(const ReferenceOp *op); // returns false for an op that is not its own

@@ -4,17 +4,19 @@
 #include "support/toy.h"
 
 #include "device/cpu/cpu.h"
-#include "graph/builder.h"
+#include "model/families/mixers.h"
+#include "model/tuning.h"
 
 #include <math.h>
 
 static int32_t matrix(Builder *builder, int64_t rows, int64_t columns) {
-    return builder_parameter(builder,
-                             (ParameterSpec){"weight", rows, columns, {INITIAL_NORMAL, 0.3F}});
+    return builder_parameter(
+        builder, (ParameterSpec){"weight", rows, columns, .initial = {INITIAL_NORMAL, 0.3F}});
 }
 
 static int32_t vector(Builder *builder, const char *name, int64_t size, float value) {
-    return builder_parameter(builder, (ParameterSpec){name, 0, size, {INITIAL_CONSTANT, value}});
+    return builder_parameter(builder,
+                             (ParameterSpec){name, 0, size, .initial = {INITIAL_CONSTANT, value}});
 }
 
 static int32_t linear(Builder *builder, const ToyShape *shape, const char *name, int32_t x,
@@ -77,7 +79,17 @@ static OpAttributes heads_of(const ToyShape *shape) {
 static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
     OpAttributes heads = heads_of(shape);
     builder_enter(builder, MODULE_PLAIN, "attn");
-    int32_t qkv = linear(builder, shape, "qkv", x, op_qkv_width(&heads));
+    DeltaNet net = {shape->kv_heads, shape->heads, shape->head_size, 5, 3};
+    if (shape->hybrid)
+        x = delta_net_build(builder, &net, x, 1e-2F, (Linear){.init_std = 0.3F});
+    OpAttributes gate = {(int64_t)heads.heads * heads.head_size, .activation = ACTIVATION_SIGMOID};
+    int32_t qkv =
+        linear(builder, shape, "qkv", x, op_qkv_width(&heads) + (shape->hybrid ? gate.width : 0));
+    int32_t gates = NONE;
+    if (shape->hybrid) {
+        qkv = BUILD_OP(builder, OP_SPLIT_GATES, heads, qkv);
+        gates = builder_result(builder, 1);
+    }
     if (shape->adapter) {
         OpAttributes add = {
             .width = op_qkv_width(&heads), .out_width = 3, .column = 1, .scale = 0.5F};
@@ -93,20 +105,49 @@ static int32_t attention(Builder *builder, const ToyShape *shape, int32_t x) {
     }
     if (shape->llama)
         qkv = BUILD_OP(builder, OP_ROPE, heads, qkv);
-    x = BUILD_OP(builder, OP_ATTENTION, heads, qkv);
+    int32_t sinks = shape->experts ? vector(builder, "sinks", shape->heads, 0.5F) : NONE;
+    x = BUILD_OP(builder, OP_ATTENTION, heads, qkv, NONE, NONE, sinks);
+    if (shape->hybrid)
+        x = BUILD_OP(builder, OP_GATE, gate, x, gates);
     x = linear(builder, shape, "proj", x, shape->width);
     builder_leave(builder);
     return x;
 }
 
+static Experts experts_of(const ToyShape *shape) {
+    return (Experts){.count = shape->experts,
+                     .choices = shape->choices,
+                     .inner_width = 7,
+                     .activation = shape->llama ? ACTIVATION_SILU : ACTIVATION_CLAMPED,
+                     .renormalises = shape->tied,
+                     .linear = {shape->biases, !shape->llama, 0.3F},
+                     .router = "router",
+                     .aux_weight = shape->experts % 2 ? 0.5F : 0};
+}
+
+static int32_t latest_tally(const Graph *graph) {
+    int32_t tally = NONE;
+    for (const Op *op = graph->ops.items; op < graph->ops.items + graph->ops.count; op++)
+        tally = op->kind == OP_TALLY ? op->outputs[0] : tally;
+    return tally;
+}
+
+// With experts, the plain MLP is the shared one.
 static int32_t mlp(Builder *builder, const ToyShape *shape, int32_t x) {
     OpAttributes attributes = {.width = shape->hidden};
     if (shape->llama && !shape->exotic)
         attributes.activation = ACTIVATION_SILU;
     builder_enter(builder, MODULE_PLAIN, "mlp");
+    int32_t input = x;
     x = linear(builder, shape, "up", x, (int64_t)shape->hidden * (shape->llama ? 2 : 1));
     x = BUILD_OP(builder, shape->llama ? OP_GLU : OP_ACTIVATION, attributes, x);
     x = linear(builder, shape, "down", x, shape->width);
+    if (shape->experts) {
+        Experts experts = experts_of(shape);
+        SharedExpert shared = {x, linear(builder, shape, "shared_gate", input, 1)};
+        x = experts_build(builder, &experts, input, shared,
+                          &(int32_t){latest_tally(builder->graph)});
+    }
     builder_leave(builder);
     return x;
 }
@@ -295,13 +336,14 @@ static int32_t chosen_rows(Builder *builder, const ToyShape *shape, OpAttributes
         return NONE;
     table->chosen_ids = ids;
     table->chosen_count = COUNT_OF(ids);
-    return builder_parameter(
-        builder, (ParameterSpec){"chosen", COUNT_OF(ids), shape->width, {INITIAL_NORMAL, 0.2F}});
+    return builder_parameter(builder, (ParameterSpec){"chosen", COUNT_OF(ids), shape->width,
+                                                      .initial = {INITIAL_NORMAL, 0.2F}});
 }
 
 Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     Builder started = builder_start(graph, error);
     Builder *builder = &started;
+    builder->tuning = &(Tuning){0};
     OpAttributes tables = {
         .width = shape->width, .vocabulary = shape->vocabulary, .positions = TOY_POSITIONS};
     builder_enter(builder, MODULE_PLAIN, "positions");
@@ -313,6 +355,8 @@ Status toy_build(const ToyShape *shape, Graph *graph, Error *error) {
     int32_t x = BUILD_OP(builder, OP_EMBED, tables, table, positions, chosen);
     builder_leave(builder);
     x = shape->wiring ? random_dag(builder, shape, x, table) : decoder(builder, shape, x);
+    Experts experts = experts_of(shape);
+    experts_balance(builder, &experts, latest_tally(graph));
     builder_enter(builder, MODULE_TABLE, "head");
     table = shape->tied ? table : matrix(builder, shape->vocabulary, shape->width);
     chosen = shape->tied ? chosen : chosen_rows(builder, shape, &tables);
@@ -376,6 +420,9 @@ ToyShape toy_draw_shape(Dice *dice) {
     shape.objective = (Objective)((shape.width + shape.hidden) % 4); // classes are like tokens
     shape.exotic = (shape.vocabulary + shape.hidden) % 3 == 0;
     shape.quantized = shape.frozen && shape.width % 3 > 0;
+    shape.experts = shape.hidden % 3 == 0 ? 3 + shape.width % 4 : 0;
+    shape.choices = 2;
+    shape.hybrid = shape.vocabulary % 4 == 0;
     shape.beta = 0.05F; // a margin sums many targets, and their rounding
     return shape;
 }

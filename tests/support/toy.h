@@ -16,6 +16,8 @@ typedef struct {
     // 1 + w, scales, soft caps, a gate of GELU, partial RoPE of two lengths, a residual without a
     // norm, and where it can be, qkv by head
     bool exotic;
+    int32_t experts, choices; // routed, beside the MLP; attention then has sinks
+    bool hybrid;              // a delta net comes before attention, whose output is gated
     Objective objective;
     float beta; // of a loss of pairs
     float dropout;

@@ -172,9 +172,9 @@ static void launch_job(const Cpu *cpu, const void *argument, Worker *worker) {
 
 // Workers divide the tokens of an op without matmuls, so for one token a team would only wait.
 static void cpu_launch(Device *device, const OpLaunch *launch) {
-    bool is_alone = launch->attributes.sequences && token_count(launch) == 1 &&
-                    !op_describe(launch->kind)->flops && launch->kind != OP_HEAD_LOGITS;
-    run_on_threads(device, is_alone ? 1 : ((Cpu *)device)->threads, launch_job, launch);
+    bool needs_no_team = launch->attributes.sequences && token_count(launch) == 1 &&
+                         !op_describe(launch->kind)->flops && launch->kind != OP_HEAD_LOGITS;
+    run_on_threads(device, needs_no_team ? 1 : ((Cpu *)device)->threads, launch_job, launch);
 }
 
 typedef struct {

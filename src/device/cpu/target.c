@@ -38,7 +38,10 @@ static int64_t packed_by_layer(int32_t threads, DataType type, int64_t tokens, i
 static int64_t library_bytes(const Target *target, OpKind kind, const OpAttributes *attributes,
                              DataType type, int64_t tokens) {
     int64_t packed = 0;
-    if (kind == OP_LINEAR)
+    if (kind == OP_LINEAR && attributes->experts) // each thread may have an expert to itself
+        packed = target->threads *
+                 packed_by_layer(1, type, tokens, attributes->width, attributes->out_width);
+    else if (kind == OP_LINEAR)
         packed = packed_by_layer(target->threads, type, tokens, attributes->width,
                                  attributes->out_width);
     else if (kind == OP_HEAD_LOGITS && op_logit_rows(attributes) > FEW_ROWS)

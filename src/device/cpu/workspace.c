@@ -1,6 +1,7 @@
 // The size of each kernel's workspace. A kernel carves out the pieces that are named here.
 #include "device/cpu/workspace.h"
 
+#include "device/cpu/delta_workspace.h"
 #include "device/ops/orthogonalise.h"
 #include "device/ops/quantized.h"
 
@@ -137,6 +138,12 @@ Workspace workspace_of(OpKind kind, const OpAttributes *attributes, DataType typ
             generation_floats(type, op_logit_rows(attributes), attributes->vocabulary, width));
     case OP_CACHED_ATTENTION:
         return of_cached_attention(attributes);
+    case OP_TALLY: // each token's odds
+        return of_floats(2 * tokens, 0);
+    case OP_DELTA_RULE:
+    case OP_DELTA_RULE_BACKWARD:
+        return of_floats(delta_shared_floats(kind, attributes, rows, length),
+                         delta_scratch_floats(kind, attributes, length));
     default:
         return of_floats(0, 0);
     }

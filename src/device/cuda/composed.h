@@ -7,6 +7,8 @@
 // Runs OP_ATTENTION or its backward op. log_sums are natural logarithms, [rows, heads, length].
 void cuda_tiled_attention(CudaContext *context, const OpLaunch *launch);
 
+void cuda_linear(CudaContext *context, const OpLaunch *launch); // and its backward ops
+
 void cuda_head_loss(CudaContext *context, const OpLaunch *launch);
 
 // Does what Device.orthogonalise does, in a workspace of iteration_bytes.

@@ -21,6 +21,7 @@ typedef struct FusedAttention FusedAttention;
 
 typedef struct {
     cudaStream_t stream;
+    struct Device *device; // whose context this is
     Matmuls *matmuls;
     FusedAttention *fused_attention; // NULL where attention is always tiled
     CudaFailure failure;

@@ -134,8 +134,7 @@ static const FusedPieces *pieces_for(CudaContext *context, const OpLaunch *launc
     return verdict->fused ? &verdict->pieces : NULL;
 }
 
-// Says whether the launch can go to the kernel as it lies.
-static bool has_full_rows(const OpLaunch *launch) {
+bool fused_attention_takes_rows(const OpLaunch *launch) {
     for (int64_t end = launch->length; end <= token_count(launch); end += launch->length) {
         if (launch->host_slots[end - 1].position != launch->length - 1)
             return false;
@@ -193,7 +192,7 @@ bool fused_attention_launch(CudaContext *context, const OpLaunch *launch) {
         return false;
     Error error;
     Status status;
-    if (has_full_rows(launch)) {
+    if (fused_attention_takes_rows(launch)) {
         const FusedPieces *pieces = pieces_for(context, launch);
         if (!pieces)
             return false;

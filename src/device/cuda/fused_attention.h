@@ -21,3 +21,6 @@ void fused_attention_destroy(FusedAttention *fused); // NULL is allowed
 // replay and its backward op get the same answer. The first launch of a shape builds kernels and
 // may wait for the stream.
 bool fused_attention_launch(CudaContext *context, const OpLaunch *launch);
+
+// Says whether a launch would go to the kernel as it lies, and not in buckets.
+bool fused_attention_takes_rows(const OpLaunch *launch);

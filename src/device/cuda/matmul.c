@@ -10,7 +10,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { CACHE_SETS = 256, CACHE_WAYS = 8, FAST_ALIGNMENT = 16 };
+enum { CACHE_SETS = 1024, CACHE_WAYS = 8, FAST_ALIGNMENT = 16 };
 enum { A, B, C, MATRIX_COUNT }; // as cuBLASLt names them
 
 // Every field is 64 bits wide, so keys have no padding and can be compared as bytes.
@@ -178,8 +178,8 @@ static uint64_t hash_of(const Key *key) {
     return hash >> 32;
 }
 
-// The cache is bounded because data of varying length brings ever new shapes. The heuristic does
-// not time anything, so a recipe that is written again comes out the same.
+// The cache is bounded because experts, and data of varying length, bring ever new shapes. The
+// heuristic does not time anything, so a recipe that is written again comes out the same.
 static cublasStatus_t find_recipe(Matmuls *matmuls, const Matmul *matmul, CudaBatch batch,
                                   Recipe **recipe) {
     Key key = key_of(matmul, batch);
@@ -225,6 +225,8 @@ static float beta_of(const Matmul *matmul) {
 static cublasStatus_t multiply(CudaContext *context, Matmul matmul, CudaBatch batch) {
     Matmuls *matmuls = context->matmuls;
     Recipe *recipe = NULL;
+    if (matmul.bias && matmul.c.type != matmul.b.type) // the epilogue's bias has c's type
+        move_bias_into_output(context, &matmul);
     TRY_LT(find_recipe(matmuls, &matmul, batch, &recipe));
     recipe->last_use = ++matmuls->uses;
     if (matmul.bias && !adds_bias_exactly(recipe)) {

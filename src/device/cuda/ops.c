@@ -1,4 +1,5 @@
 // Hands each op to its own kernel, to the code that composes it of several, or to its shared body.
+#include "device/attention.h"
 #include "device/cuda/composed.h"
 #include "device/cuda/fused_attention.h"
 #include "device/cuda/gpu.h"
@@ -8,33 +9,11 @@
 #include <stdio.h>
 
 static void attention(CudaContext *context, const OpLaunch *launch) {
-    if (!fused_attention_launch(context, launch))
+    bool fused = fused_attention_launch(context, launch);
+    if (!fused)
         cuda_tiled_attention(context, launch);
-}
-
-// cuBLASLt's own epilogue for dbias cannot accumulate.
-static void linear(CudaContext *context, const OpLaunch *launch) {
-    if (launch->kind == OP_LINEAR_WEIGHT_BACKWARD && launch->outputs[1]) {
-        cuda_bias_gradient(context->stream, launch);
-        cuda_check(context, cudaGetLastError(), "launch a bias's gradient");
-    }
-    AddendCopy copy = linear_addend_copy(launch);
-    if (copy.to.data) {
-        cuda_cast(context->stream, copy.to, copy.from, token_count(launch), copy.width, false);
-        cuda_check(context, cudaGetLastError(), "launch a copy on the GPU");
-    }
-    if (!linear_widens(launch->kind, &launch->attributes)) {
-        cuda_multiply(context, linear_matmul(launch));
-        return;
-    }
-    int64_t columns = cuda_widened_columns(launch->kind, &launch->attributes);
-    for (QuantizedPiece piece = {0};
-         quantized_next_piece(launch, columns, launch->workspace, &piece);) {
-        for (int32_t i = 0; i < piece.part_count; i++)
-            cuda_widen_nf4(context->stream, &piece.parts[i]);
-        cuda_check(context, cudaGetLastError(), "launch the widening of NF4");
-        cuda_multiply(context, piece.matmul);
-    }
+    if (attention_operands(launch).sinks)
+        cuda_sinks(context->stream, launch, fused && !fused_attention_takes_rows(launch));
 }
 
 static void embed(cudaStream_t stream, const OpLaunch *launch) {
@@ -70,9 +49,9 @@ static const struct {
 } ops[OP_KIND_COUNT] = {
     [OP_EMBED] = {.kernel = embed},
     [OP_EMBED_BACKWARD] = {.kernel = embed},
-    [OP_LINEAR] = {.composed = linear},
-    [OP_LINEAR_BACKWARD] = {.composed = linear},
-    [OP_LINEAR_WEIGHT_BACKWARD] = {.composed = linear},
+    [OP_LINEAR] = {.composed = cuda_linear},
+    [OP_LINEAR_BACKWARD] = {.composed = cuda_linear},
+    [OP_LINEAR_WEIGHT_BACKWARD] = {.composed = cuda_linear},
     [OP_NORM] = {.kernel = cuda_norm},
     [OP_NORM_BACKWARD] = {.kernel = cuda_norm_backward},
     [OP_QK_NORM] = {.kernel = cuda_qk_norm},
@@ -87,6 +66,16 @@ static const struct {
     [OP_HEAD_VALUES] = {.composed = cuda_head_loss},
     [OP_HEAD_VALUES_BACKWARD] = {.composed = cuda_head_loss},
     [OP_PAIR_LOSS] = {.kernel = cuda_pair_loss},
+    [OP_ROUTE] = {.kernel = cuda_routing},
+    [OP_ROUTE_BACKWARD] = {.kernel = cuda_routing},
+    [OP_TALLY] = {.kernel = cuda_routing},
+    [OP_TALLY_BACKWARD] = {.kernel = cuda_routing},
+    [OP_BALANCE] = {.kernel = cuda_routing},
+    [OP_COMBINE_BACKWARD] = {.kernel = cuda_combine_backward},
+    [OP_CONVOLVE] = {.kernel = cuda_convolve},
+    [OP_CONVOLVE_BACKWARD] = {.kernel = cuda_convolve},
+    [OP_DELTA_RULE] = {.kernel = cuda_delta_rule},
+    [OP_DELTA_RULE_BACKWARD] = {.kernel = cuda_delta_rule},
 };
 
 static void check_launch(CudaContext *context, const char *name) {
@@ -154,6 +143,7 @@ static void orthogonalise(Device *device, const OrthogonaliseLaunch *launch) {
 }
 
 Status gpu_open_ops(Gpu *gpu, const GpuSetup *setup, Error *error) {
+    gpu->context.device = &gpu->device;
     gpu->device.launch = launch_op;
     gpu->device.add_squares = add_squares;
     gpu->device.decide_clipping = decide_clipping;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/size.h"
+#include "device/cuda/delta_scratch.h"
 #include "device/ops/quantized.h"
 #include "graph/step.h"
 #include "graph/target.h"
@@ -22,6 +23,14 @@ static inline int64_t cuda_column_parts(int64_t tokens) {
 // A linear op with a weight in NF4 makes this many columns at a time: all, below 13B parameters.
 static inline int64_t cuda_widened_columns(OpKind kind, const OpAttributes *attributes) {
     return quantized_piece_columns(kind, attributes, 128 * MIB, 2048);
+}
+
+// The backward ops of a linear op with an output in fp32 begin their workspace with a rounded dy.
+static inline int64_t cuda_rounded_dy_bytes(const OpAttributes *attributes, DataType type,
+                                            int64_t tokens) {
+    bool rounds = attributes->fp32 && type != TYPE_FP32;
+    return rounds ? round_up(tokens * attributes->out_width * type_size(type), BUFFER_ALIGNMENT)
+                  : 0;
 }
 
 // The head works on this many tokens at a time. Each chunk reads and writes all of dweight, which a
@@ -106,11 +115,14 @@ static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attrib
     case OP_LINEAR:
     case OP_LINEAR_BACKWARD:
         if (!op_is_quantized(attributes))
-            return 0;
+            return kind == OP_LINEAR ? 0 : cuda_rounded_dy_bytes(attributes, type, tokens);
         return quantized_piece_bytes(kind, attributes, type,
                                      cuda_widened_columns(kind, attributes));
     case OP_LINEAR_WEIGHT_BACKWARD:
-        return 4 * cuda_column_parts(tokens) * attributes->out_width;
+        return cuda_rounded_dy_bytes(attributes, type, tokens) +
+               4 * cuda_column_parts(tokens) * attributes->out_width;
+    case OP_TALLY: // each token's odds
+        return 4 * tokens * 2;
     case OP_NORM_BACKWARD:
         return 4 * cuda_norm_parts(tokens) * 2 * attributes->width;
     case OP_QK_NORM_BACKWARD:
@@ -125,6 +137,11 @@ static inline int64_t cuda_scratch_bytes(OpKind kind, const OpAttributes *attrib
         return cuda_head_scratch(attributes, type, tokens).end;
     case OP_HEAD_LOGITS:
         return op_logit_rows(attributes) * attributes->width * type_size(type);
+    case OP_CONVOLVE_BACKWARD:
+        return 4 * cuda_column_parts(tokens) * attributes->width * attributes->window;
+    case OP_DELTA_RULE:
+    case OP_DELTA_RULE_BACKWARD:
+        return cuda_delta_scratch_bytes(kind, attributes, rows, length);
     default:
         return 0;
     }

@@ -23,12 +23,6 @@ typedef struct {
     float query_factor;
 } Rotation;
 
-// Undoes `zip`, as shuffling often enough does.
-INLINE void unzip(Vector *a, Vector *b) {
-    for (int turn = 1; turn < LANES; turn *= 2)
-        zip(a, b);
-}
-
 // The span's columns are pairs. The backward op is the same rotation the other way round.
 INLINE void rope_head(Span span, int64_t head, Rotation rotation) {
     const OpAttributes *attributes = &span.launch->attributes;

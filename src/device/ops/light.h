@@ -2,7 +2,7 @@
 // bodies, they need the definitions that span.h lists.
 #pragma once
 
-#include "device/ops/cast.h"
+#include "device/ops/experts.h"
 
 INLINE void embed(Span span) {
     const OpLaunch *launch = span.launch;
@@ -103,12 +103,69 @@ INLINE void gate_ups(Span span, ActivationKind kind, bool backward) {
     }
 }
 
+// Gates and ups alternate. As in PyTorch, an element at its limit still has a gradient.
+INLINE void gate_clamped_ups(Span span, bool backward) {
+    const float limit = GLU_LIMIT, sharpness = 1.702F;
+    int64_t width = span.launch->attributes.width;
+    Row dy = input_row(span, 0, width), x = input_row(span, backward, 2 * width);
+    Row result = output_row(span, 0, backward ? 2 * width : width);
+    for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES) {
+        Vector input = load(x, 2 * i), up = load(x, 2 * i + LANES);
+        unzip(&input, &up);
+        Vector over = unit_step(input - limit), input_passes = 1.0F - over;
+        Vector above = unit_step(up - limit), below = unit_step(-limit - up);
+        Vector up_passes = 1.0F - above - below;
+        input = input * input_passes + over * limit;
+        up = up * up_passes + (above - below) * limit + 1.0F;
+        Gate gate = gate_of(input * sharpness, ACTIVATION_SILU);
+        if (!backward) {
+            store(result, i, input * gate.value * up);
+            continue;
+        }
+        Vector gradient = load(dy, i);
+        Vector dinput = gradient * up * derivative(input * sharpness, gate) * input_passes;
+        Vector dup = gradient * input * gate.value * up_passes;
+        zip(&dinput, &dup);
+        store(result, 2 * i, dinput);
+        store(result, 2 * i + LANES, dup);
+    }
+}
+
 INLINE void glu(Span span) {
-    BY_ACTIVATION(gate_ups, span, false);
+    if (span.launch->attributes.activation == ACTIVATION_CLAMPED)
+        gate_clamped_ups(span, false);
+    else
+        BY_ACTIVATION(gate_ups, span, false);
 }
 
 INLINE void glu_backward(Span span) {
-    BY_ACTIVATION(gate_ups, span, true);
+    if (span.launch->attributes.activation == ACTIVATION_CLAMPED)
+        gate_clamped_ups(span, true);
+    else
+        BY_ACTIVATION(gate_ups, span, true);
+}
+
+INLINE void apply_gate(Span span, bool backward) {
+    int64_t width = span.launch->attributes.width;
+    bool is_silu = span.launch->attributes.activation == ACTIVATION_SILU;
+    Row x = input_row(span, 0, width), gates = input_row(span, 1, width);
+    Row dy = input_row(span, 2, width);
+    Row result = output_row(span, 0, width), dgates = output_row(span, 1, width);
+    for (int64_t i = span.columns.begin; i < span.columns.end; i += LANES) {
+        Vector value = load(x, i), input = load(gates, i), factor = backward ? load(dy, i) : value;
+        Gate gate = gate_of(input, ACTIVATION_SILU);
+        store(result, i, factor * (is_silu ? input * gate.value : gate.value));
+        if (backward)
+            store(dgates, i, factor * value * (is_silu ? derivative(input, gate) : gate.slope));
+    }
+}
+
+INLINE void gate_forward(Span span) {
+    apply_gate(span, false);
+}
+
+INLINE void gate_backward(Span span) {
+    apply_gate(span, true);
 }
 
 // Both directions have a row in the run's precision and one in fp32 on either side.
@@ -149,6 +206,25 @@ INLINE void group_qkv(Span span) {
             copy_columns(row_part(y, backward ? by_head : by_part, size),
                          row_part(x, backward ? by_part : by_head, size), span.columns);
         }
+    }
+}
+
+// The span's columns are those of each head. The backward op copies the other way.
+INLINE void split_gates(Span span) {
+    const OpLaunch *launch = span.launch;
+    int64_t heads = launch->attributes.heads, size = launch->attributes.head_size;
+    int64_t width = op_qkv_width(&launch->attributes), gate_width = heads * size;
+    bool backward = launch->kind == OP_SPLIT_GATES_BACKWARD;
+    Row whole =
+        backward ? output_row(span, 0, width + gate_width) : input_row(span, 0, width + gate_width);
+    Row qkv = backward ? input_row(span, 0, width) : output_row(span, 0, width);
+    Row gates = backward ? input_row(span, 1, gate_width) : output_row(span, 1, gate_width);
+    for (int64_t head = 0; head * size < whole.width; head++) {
+        bool is_paired = head < 2 * heads;
+        Row joined = row_part(whole, head * size, size);
+        Row apart = row_part(is_paired && head % 2 ? gates : qkv,
+                             (is_paired ? head / 2 : head - heads) * size, size);
+        copy_columns(backward ? joined : apart, backward ? apart : joined, span.columns);
     }
 }
 
@@ -197,6 +273,12 @@ INLINE void drop_out(Span span) {
     X(OP_RESIDUAL_BACKWARD, add_residual_backward)                                                 \
     X(OP_GROUP_QKV, group_qkv)                                                                     \
     X(OP_GROUP_QKV_BACKWARD, group_qkv)                                                            \
+    X(OP_SPLIT_GATES, split_gates)                                                                 \
+    X(OP_SPLIT_GATES_BACKWARD, split_gates)                                                        \
+    X(OP_GATE, gate_forward)                                                                       \
+    X(OP_GATE_BACKWARD, gate_backward)                                                             \
+    X(OP_DISPATCH, dispatch)                                                                       \
+    X(OP_COMBINE, combine)                                                                         \
     X(OP_ADD, add)                                                                                 \
     X(OP_SCALE, scale_columns)                                                                     \
     X(OP_DROPOUT, drop_out)

@@ -24,7 +24,7 @@ static Matmul gradient_of_b(Matmul forward, Matrix dc, Matrix db, bool accumulat
 // The columns that a linear op makes, in its output or in that output's gradient.
 static Matrix own_columns(const OpLaunch *launch, const void *y) {
     const OpAttributes *attributes = &launch->attributes;
-    return matrix_from(matrix_of(y, launch->type, op_total_width(attributes)), 0,
+    return matrix_from(matrix_of(y, result_type(launch), op_total_width(attributes)), 0,
                        attributes->total_width ? attributes->column : 0);
 }
 
@@ -111,6 +111,37 @@ AddendCopy linear_addend_copy(const OpLaunch *launch) {
     int64_t width = forward ? launch->attributes.total_width : launch->attributes.width;
     return (AddendCopy){matrix_of(to, launch->type, width), matrix_of(from, launch->type, width),
                         width};
+}
+
+// Gives the start of an expert's part of an operand: its rows, or its matrix of a stack.
+static void *part_of(const OpLaunch *own, const OperandRule *rule, const void *data, int64_t row) {
+    TensorShape shape = operand_shape(rule, &own->attributes);
+    if (!data || shape.type == ELEMENT_NF4) // an expert may begin within a block
+        return (void *)data;
+    return (char *)data +
+           (shape.per_token ? row : own->attributes.expert) * tensor_bytes(shape, own->type, 1);
+}
+
+OpLaunch expert_launch(const OpLaunch *launch, const int32_t *ends, int32_t expert) {
+    const OpDescription *description = op_describe(launch->kind);
+    int32_t first = expert > 0 ? ends[expert - 1] : 0;
+    OpLaunch own = *launch;
+    own.attributes.experts = own.attributes.copies = 0;
+    own.attributes.expert = expert;
+    own.rows = 1;
+    own.length = ends[expert] - first;
+    for (int32_t slot = 0; slot < 4; slot++)
+        own.inputs[slot] = part_of(&own, &description->inputs[slot], launch->inputs[slot], first);
+    for (int32_t slot = 0; slot < 2; slot++)
+        own.outputs[slot] =
+            part_of(&own, &description->outputs[slot], launch->outputs[slot], first);
+    return own;
+}
+
+int64_t idle_expert_bytes(const OpLaunch *expert, int32_t slot) {
+    const OperandRule *rule = &op_describe(expert->kind)->outputs[slot];
+    bool clears = expert->outputs[slot] && !expert->accumulate[slot];
+    return clears ? tensor_bytes(operand_shape(rule, &expert->attributes), expert->type, 0) : 0;
 }
 
 static HeadMatmuls matmuls_of_rows(const OpLaunch *launch, const HeadChunk *chunk, Range entries,

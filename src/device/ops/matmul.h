@@ -51,6 +51,14 @@ typedef struct {
 
 AddendCopy linear_addend_copy(const OpLaunch *launch);
 
+// Gives one expert's part of a linear op, as a plain layer on one row of `length` tokens, which may
+// be 0. `ends` is the op's input of that name, in host memory.
+OpLaunch expert_launch(const OpLaunch *launch, const int32_t *ends, int32_t expert);
+
+// An expert without rows must still clear its gradients. This gives the bytes to clear in an
+// output.
+int64_t idle_expert_bytes(const OpLaunch *expert, int32_t slot);
+
 // The tokens that the head works on at a time. Each has a row in every matrix.
 typedef struct {
     int64_t count;

@@ -72,14 +72,10 @@ INLINE Row output_row(Span span, int slot, int64_t width) {
     return row_of(span.launch->outputs[slot], span.type, width, span.token);
 }
 
-// The type of a light op's operands.
-static inline DataType light_op_type(const OpLaunch *launch) {
-    return launch->attributes.fp32 ? TYPE_FP32 : launch->type;
-}
-
 // How many columns of each token a light op's spans must cover.
 static inline int64_t light_op_columns(const OpLaunch *launch) {
-    if (launch->kind == OP_GROUP_QKV || launch->kind == OP_GROUP_QKV_BACKWARD)
+    if (launch->kind == OP_GROUP_QKV || launch->kind == OP_GROUP_QKV_BACKWARD ||
+        launch->kind == OP_SPLIT_GATES || launch->kind == OP_SPLIT_GATES_BACKWARD)
         return launch->attributes.head_size;
     bool adds_in_place = launch->kind == OP_ADD && launch->outputs[0] == launch->inputs[0];
     return launch->kind == OP_SCALE || adds_in_place ? launch->attributes.out_width

@@ -192,12 +192,15 @@ static void resize(const Generator *generator, Sequence *text, int32_t count) {
     text->ids.count = count;
 }
 
-// The last id is always read again, since its logits are gone.
+// The last id is always read again, since its logits are gone. A recurrent state cannot go back, so
+// it serves only a text that goes on from all that it has read.
 void generator_set(Generator *generator, int32_t sequence, Ids ids) {
     Sequence *text = &generator->sequences[sequence];
     int32_t kept = 0;
     while (kept < text->cached && kept + 1 < ids.count && text->ids.items[kept] == ids.items[kept])
         kept++;
+    if (kept < text->cached && graph_first_op(&generator->plan.model, OP_DELTA_RULE))
+        kept = 0;
     for (int32_t i = kept; i < ids.count; i++)
         text->ids.items[i] = ids.items[i];
     *text = (Sequence){text->ids, kept, .waits = ids.count > 0};

@@ -12,6 +12,8 @@ typedef struct {
     int32_t layer;
     int32_t keys[LAYER_TYPE_COUNT], values[LAYER_TYPE_COUNT]; // the latest that are separate
     int32_t layer_inputs;                                     // [layers, layer_input_width]
+    int32_t gates;                                            // of the latest attention's output
+    int32_t tally;                                            // of the experts so far, or NONE
 } Stack;
 
 static Linear linear(const Decoder *model, bool bias) {
@@ -31,10 +33,10 @@ static int32_t head_weight(const Stack *stack, const char *name, int32_t size) {
 }
 
 // Makes queries, keys and values by one matmul, as one tensor.
-static int32_t fused_heads(const Stack *stack, OpAttributes heads, int32_t x) {
+static int32_t fused_heads(Stack *stack, OpAttributes heads, int32_t x) {
     Builder *builder = stack->builder;
     const Decoder *model = stack->model;
-    int64_t query_width = (int64_t)heads.heads * heads.head_size;
+    int64_t query_width = (int64_t)heads.heads * heads.head_size * (model->gated ? 2 : 1);
     int64_t kv_width = (int64_t)heads.kv_heads * heads.head_size;
     Projection qkv[] = {{"q_proj", query_width}, {"k_proj", kv_width}, {"v_proj", kv_width}};
     Linear kind = linear(model, model->qkv_bias);
@@ -42,6 +44,10 @@ static int32_t fused_heads(const Stack *stack, OpAttributes heads, int32_t x) {
                          : layer_fused_linear(builder, "qkv_proj", x, qkv, COUNT_OF(qkv), kind);
     if (model->qkv_by_head)
         x = BUILD_OP(builder, OP_GROUP_QKV, heads, x);
+    if (model->gated) {
+        x = BUILD_OP(builder, OP_SPLIT_GATES, heads, x);
+        stack->gates = builder_result(builder, 1);
+    }
     if (model->head_norm == HEAD_NORM_EACH) {
         int32_t query_weight = head_weight(stack, "q_norm.weight", heads.head_size);
         int32_t key_weight = head_weight(stack, "k_norm.weight", heads.head_size);
@@ -114,27 +120,58 @@ static int32_t attention(Stack *stack, int32_t x) {
     heads.cap = model->attention_cap;
     heads.window = type == LAYER_SLIDING ? model->window : 0;
     heads.dropout = model->attention_dropout;
-    x = BUILD_OP(builder, OP_ATTENTION, heads, x, stack->keys[type], stack->values[type]);
+    ParameterSpec each = {
+        "sinks", 0, heads.heads, {INITIAL_NORMAL, model->init_std}, .decays = true};
+    int32_t sinks = model->sinks ? builder_parameter(builder, each) : NONE;
+    x = BUILD_OP(builder, OP_ATTENTION, heads, x, stack->keys[type], stack->values[type], sinks);
+    OpAttributes sigmoid = {builder_width(builder, x), .activation = ACTIVATION_SIGMOID};
+    if (model->gated)
+        x = BUILD_OP(builder, OP_GATE, sigmoid, x, stack->gates);
     x = layer_linear(builder, model->names.output, x, model->width,
                      linear(model, model->output_bias));
     builder_leave(builder);
     return x;
 }
 
-static int32_t mlp(const Stack *stack, int32_t x) {
+static int32_t delta_net(const Stack *stack, int32_t x) {
+    const Decoder *model = stack->model;
+    builder_enter(stack->builder, MODULE_PLAIN, "linear_attn");
+    x = delta_net_build(stack->builder, &model->delta_net, x, model->norm.epsilon,
+                        linear(model, false));
+    builder_leave(stack->builder);
+    return x;
+}
+
+static int32_t dense_mlp(const Stack *stack, const char *name, int64_t inner, int32_t x) {
     Builder *builder = stack->builder;
     const Decoder *model = stack->model;
-    int64_t inner = shares_keys(stack) ? model->sharing_inner_width : model->inner_width;
     Projection gate_up[] = {{"gate_proj", inner}, {"up_proj", inner}};
     OpAttributes activation = {.width = inner, .activation = model->activation};
     Linear kind = linear(model, model->mlp_bias);
 
-    builder_enter(builder, MODULE_PLAIN, "mlp");
+    builder_enter(builder, MODULE_PLAIN, "%s", name);
     x = model->names.up
             ? layer_linear(builder, model->names.up, x, model->ungated ? inner : 2 * inner, kind)
             : layer_fused_linear(builder, "gate_up_proj", x, gate_up, COUNT_OF(gate_up), kind);
     x = BUILD_OP(builder, model->ungated ? OP_ACTIVATION : OP_GLU, activation, x);
     x = layer_linear(builder, model->names.down, x, model->width, kind);
+    builder_leave(builder);
+    return x;
+}
+
+static int32_t mlp(Stack *stack, int32_t x) {
+    Builder *builder = stack->builder;
+    const Decoder *model = stack->model;
+    if (!model->sparse[stack->layer])
+        return dense_mlp(stack, "mlp",
+                         shares_keys(stack) ? model->sharing_inner_width : model->inner_width, x);
+    SharedExpert shared = {NONE, NONE};
+    builder_enter(builder, MODULE_PLAIN, "mlp");
+    if (model->experts.shared_width > 0) {
+        shared.y = dense_mlp(stack, "shared_expert", model->experts.shared_width, x);
+        shared.gate = layer_linear(builder, "shared_expert_gate", x, 1, linear(model, false));
+    }
+    x = experts_build(builder, &model->experts, x, shared, &stack->tally);
     builder_leave(builder);
     return x;
 }
@@ -197,7 +234,8 @@ static Hidden block(Stack *stack, Hidden x) {
     builder_enter(builder, MODULE_BLOCK, "layers.%d", stack->layer);
 
     x = branch_input(stack, names->before_attention, x);
-    int32_t attended = attention(stack, x.h);
+    int32_t attended =
+        model->recurrent[stack->layer] ? delta_net(stack, x.h) : attention(stack, x.h);
     if (model->parallel && names->before_mlp)
         x = branch_input(stack, names->before_mlp, (Hidden){NONE, .residual = x.residual});
     Hidden sum = branch_output(stack, names->after_attention, attended, x.residual);
@@ -221,12 +259,14 @@ static Hidden block(Stack *stack, Hidden x) {
 }
 
 void decoder_graph(Builder *builder, const Decoder *model) {
-    Stack stack = {builder, model, .keys = {NONE, NONE}, .values = {NONE, NONE}};
+    Stack stack = {builder, model, .keys = {NONE, NONE}, .values = {NONE, NONE}, .tally = NONE};
     OpAttributes table = {.width = model->width,
                           .vocabulary = model->facts.vocabulary,
                           .has_padding_token = model->padding_token != NONE,
                           .padding_token = model->padding_token};
     builder->graph->renamings = model->names.renamings;
+    if (model->names.carried)
+        builder_carry(builder, model->names.carried);
 
     builder_enter(builder, MODULE_PLAIN, "%s", model->names.root);
     Hidden x = {layer_embedding(builder, model->names.embedding, table, model->init_std, NONE),
@@ -237,6 +277,7 @@ void decoder_graph(Builder *builder, const Decoder *model) {
         x = block(&stack, x);
     x = layer_norm(builder, model->names.final_norm, x, model->norm);
     builder_leave(builder);
+    experts_balance(builder, &model->experts, stack.tally);
     layer_head(builder, x.h,
                (Head){model->facts.vocabulary, model->init_std, model->facts.tied,
                       model->logit_scale, model->logit_cap});

@@ -1,8 +1,8 @@
 // The one decoder that serves every family but GPT-2. A family describes it by filling this in.
 #pragma once
 
+#include "model/families/mixers.h"
 #include "model/family.h"
-#include "model/layers.h"
 
 // The modules' names in transformers. They also say which modules there are: one that may be NULL
 // is then left out.
@@ -15,6 +15,7 @@ typedef struct {
     // The norms on either side of each branch, inside the residual. Each may be NULL.
     const char *before_attention, *after_attention, *before_mlp, *after_mlp;
     const Renaming *renamings; // as in Graph
+    const char *carried;       // a module in the files that is never read, as in Graph; or NULL
 } DecoderNames;
 
 typedef enum { LAYER_FULL, LAYER_SLIDING, LAYER_TYPE_COUNT } LayerType;
@@ -51,6 +52,14 @@ struct Decoder {
     bool qkv_bias, output_bias;
     bool qkv_by_head;       // in `names.qkv`, each head has its query, key and value in turn
     int32_t sharing_layers; // the last so many read the latest keys and values of their type
+    bool gated;             // q_proj also makes a gate for each head's output
+    bool sinks;
+
+    bool recurrent[MAX_LAYERS]; // the layers with the delta net in place of attention
+    DeltaNet delta_net;
+
+    bool sparse[MAX_LAYERS]; // the layers with experts in place of the MLP
+    Experts experts;
 
     int32_t inner_width, sharing_inner_width; // the second is that of the sharing layers
     ActivationKind activation;

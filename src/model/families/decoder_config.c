@@ -54,8 +54,11 @@ void decoder_read(Config *config, Defaults defaults, Decoder *model) {
     model->padding_token = config_token(config, "pad_token_id", defaults.padding_token);
     model->layers = read_size(config, "num_hidden_layers", defaults.layers, 32, MAX_LAYERS);
     model->width = read_size(config, "hidden_size", defaults.width, 4096, MAX_SIZE);
-    model->inner_width =
-        read_size(config, "intermediate_size", defaults.inner_width, 11008, MAX_SIZE);
+    if (defaults.lacks_inner_width)
+        config_ignore(config, "intermediate_size");
+    else
+        model->inner_width =
+            read_size(config, "intermediate_size", defaults.inner_width, 11008, MAX_SIZE);
     model->heads = read_size(config, "num_attention_heads", defaults.heads, 32, MAX_HEADS);
     model->by_type[LAYER_FULL] = model->by_type[LAYER_SLIDING] =
         read_heads(config, &defaults, model);

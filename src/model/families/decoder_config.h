@@ -8,6 +8,7 @@
 typedef struct {
     int32_t vocabulary, positions, layers, width, inner_width, heads;
     int32_t kv_heads, head_size;                 // 0 to work them out from the other fields
+    bool lacks_inner_width;                      // no layer has a plain MLP
     bool has_plain_heads;                        // those two have no fields
     int32_t bos_token, eos_token, padding_token; // these are always given, as an id or NONE
     bool tied;
@@ -41,3 +42,5 @@ FamilyReader llama_read, mistral_read, ministral3_read, qwen2_read, qwen3_read, 
 FamilyReader smollm3_read;
 FamilyReader gemma_read, gemma2_read, gemma3_read, gemma4_read;
 FamilyReader phi3_read, glm4_read, olmo2_read, olmo3_read, gpt_neox_read, cohere2_read;
+FamilyReader mixtral_read, qwen2_moe_read, qwen3_moe_read, olmoe_read, gpt_oss_read;
+FamilyReader qwen3_5_read, qwen3_5_moe_read;

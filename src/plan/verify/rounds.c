@@ -110,8 +110,8 @@ static Status check_orthogonalise(Walk *walk, const Instruction *instruction) {
     for (int32_t i = 0; i < round->matrices.count; i++) {
         const Parameter *matrix = &plan->model.parameters.items[round->matrices.items[i].parameter];
         if (instruction->workspace.bytes <
-            plan->target.iteration_bytes(&plan->target, matrix->rows, matrix->columns,
-                                         muon_type(plan->options.precision)))
+            plan->target.iteration_bytes(&plan->target, parameter_slice_rows(matrix),
+                                         matrix->columns, muon_type(plan->options.precision)))
             return walk_refuse(walk, "has too small a workspace for %s", matrix->name);
     }
     TRY(read_settings(walk));

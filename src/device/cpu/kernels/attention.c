@@ -226,9 +226,14 @@ static void forward_queries(const Head *head, Range range) {
     float *rest = head->scratch;
     float *queries = read_block(head, operands->parts[PART_QUERIES], range, true, &rest);
     float *mixed = carve_cleared_block(head, &rest), *scores = carve_tile(&rest);
-    Softmax softmax = {.total = {0}};
-    for (int64_t i = 0; i < TILE_QUERIES; i++)
-        softmax.greatest[i] = -FLT_MAX; // finite, since a tile may hide all its keys from a query
+    Softmax softmax;
+    // A sink is a first key. Without one, a tile may hide all its keys from a query, so the start
+    // must be finite.
+    float sink = sink_of(head->launch, operands, head->index) * (float)M_LOG2E;
+    for (int64_t i = 0; i < TILE_QUERIES; i++) {
+        softmax.greatest[i] = operands->sinks ? sink : -FLT_MAX;
+        softmax.total[i] = operands->sinks ? 1 : 0;
+    }
     for (Tile tile = first_tile(head, range); range_size(tile.keys) > 0; tile = next_tile(tile)) {
         score_tile(head, tile, scores, head->keys, queries);
         cap_and_mask_tile(head, tile, scores);
@@ -408,6 +413,24 @@ void ISA(attention)(const OpLaunch *launch, Worker *worker) {
     }
 }
 
+// A sink has no value, so its logit's gradient is its probability times -dy·y.
+static void sink_backward(const OpLaunch *launch, const AttentionOperands *operands, int64_t head) {
+    int64_t size = launch->attributes.head_size, heads = launch->attributes.heads;
+    float sink = sink_of(launch, operands, head) * (float)M_LOG2E;
+    float *dsink = (float *)launch->outputs[3] + head;
+    double sum = launch->accumulate[3] ? *dsink : 0;
+    for (int64_t t = 0; t < token_count(launch); t++) {
+        Row y = row_of(operands->y.data, launch->type, size, t * heads + head);
+        Row dy = row_of(operands->dy.data, launch->type, size, t * heads + head);
+        Vector products = splat(0);
+        for (int64_t j = 0; j < size; j += LANES)
+            products = multiply_add(load(dy, j), load(y, j), products);
+        sum -=
+            exp2f(sink - operands->log_sums[head * token_count(launch) + t]) * lane_sum(products);
+    }
+    *dsink = (float)sum;
+}
+
 // A key's or value's gradient is the sum over the query heads that share it.
 void ISA(attention_backward)(const OpLaunch *launch, Worker *worker) {
     ISA(attention)(launch, worker);
@@ -416,7 +439,9 @@ void ISA(attention_backward)(const OpLaunch *launch, Worker *worker) {
     int64_t size = attributes->head_size, kv_heads = attributes->kv_heads;
     int64_t group = attributes->heads / kv_heads;
     AttentionOperands operands = attention_operands(launch);
-    Range tokens = own_tokens(launch, worker);
+    Range tokens = own_tokens(launch, worker), heads = own_part(worker, attributes->heads, 1);
+    for (int64_t head = heads.begin; launch->outputs[3] && head < heads.end; head++)
+        sink_backward(launch, &operands, head);
     for (int64_t index = 0; index < 2 * kv_heads; index++) {
         int64_t first_head = index % kv_heads * group;
         bool of_values = index >= kv_heads;

@@ -18,8 +18,8 @@ static void extend_cache(const OpLaunch *launch, const AttentionOperands *operan
 }
 
 // The row must have room for whole vectors.
-static void softmax(float *scores, int64_t count) {
-    Vector most = splat(-INFINITY), total = splat(0);
+static void softmax(float *scores, int64_t count, float sink) {
+    Vector most = splat(sink), total = splat(0);
     for (int64_t i = count; i < round_up(count, LANES); i++)
         scores[i] = -INFINITY;
     for (int64_t i = 0; i < count; i += LANES)
@@ -32,7 +32,7 @@ static void softmax(float *scores, int64_t count) {
         vector_put(scores + i, power);
         total += power;
     }
-    float factor = 1 / lane_sum(total);
+    float factor = 1 / (lane_sum(total) + expf(sink - greatest));
     for (int64_t i = 0; i < count; i += LANES)
         vector_put(scores + i, vector_at(scores + i) * factor);
 }
@@ -70,7 +70,7 @@ static void attend_token(const OpLaunch *launch, const AttentionOperands *operan
     ISA(multiply_few)(&score, (Range){0, keys}, rest, worker->pairs_bf16);
     for (int64_t i = 0; i < rows; i++) {
         soft_cap_all(scores + i * weights.stride, keys, attributes->cap);
-        softmax(scores + i * weights.stride, keys);
+        softmax(scores + i * weights.stride, keys, sink_of(launch, operands, heads.begin + i));
     }
     Matmul mix = {rows,
                   size,

@@ -13,6 +13,8 @@ Kernel ISA(light), ISA(rope), ISA(embed), ISA(linear);
 Kernel ISA(head), ISA(head_logits), ISA(pair_loss);
 Kernel ISA(norm), ISA(norm_backward), ISA(qk_norm), ISA(qk_norm_backward);
 Kernel ISA(attention), ISA(attention_backward), ISA(cached_attention);
+Kernel ISA(routing), ISA(combine_backward);
+Kernel ISA(convolve), ISA(delta_rule); // and their backward ops
 
 void ISA(add_squares)(const void *gradient, DataType type, int64_t count, float scale,
                       ExactSum *sum, const Worker *worker);
@@ -76,6 +78,13 @@ static inline Matrix cached_head(const OpLaunch *launch, int64_t sequence, Atten
     int64_t offset = cache_offset(&launch->attributes, sequence, part, kv_head);
     return matrix_from(matrix_of(launch->outputs[1], launch->type, launch->attributes.head_size), 0,
                        offset);
+}
+
+// Gives a head's sink, or -∞ without sinks.
+static inline float sink_of(const OpLaunch *launch, const AttentionOperands *operands,
+                            int64_t head) {
+    return operands->sinks ? first_element(row_of(operands->sinks, launch->type, 1, head))
+                           : -INFINITY;
 }
 
 // Takes the next piece of a workspace.

@@ -6,8 +6,8 @@
 #include "device/ops/light.h"
 
 void ISA(light)(const OpLaunch *launch, Worker *worker) {
-    Range tokens = own_tokens(launch, worker);
-    Span span = {launch, light_op_type(launch), tokens.begin, {0, light_op_columns(launch)}};
+    Range tokens = own_part(worker, row_count(launch), 1);
+    Span span = {launch, result_type(launch), tokens.begin, {0, light_op_columns(launch)}};
 #define RUN(op, body)                                                                              \
     if (launch->kind == (op))                                                                      \
         for (; span.token < tokens.end; span.token++)                                              \

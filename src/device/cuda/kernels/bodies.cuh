@@ -122,6 +122,7 @@ template <int LANES> struct Bodies {
         return x * dropout_factors<LANES>(*mask->launch, mask->token, 0, column);
     }
 
+#include "device/ops/convolution.h"
 #include "device/ops/heads.h"
 #include "device/ops/light.h"
 #include "device/ops/update.h"

@@ -43,15 +43,10 @@ template <bool Filling> void start_copy(cudaStream_t stream, const BucketCopy *c
                   extent(threads_for(copy->matrices[0].width / WIDE, MOST_THREADS)), *copy);
 }
 
-__device__ bool is_alone(const OpLaunch &launch, int64_t token) {
-    return launch.slots[token].position == 0 &&
-           (token + 1 == token_count(&launch) || launch.slots[token + 1].position == 0);
-}
-
 // The one key gets all the weight, so y is the value, and the query and the key do not matter.
 template <typename P> __global__ void lone_kernel(OpLaunch launch, LoneOperands operands) {
     int64_t token = blockIdx.x;
-    if (!is_alone(launch, token))
+    if (!is_alone(&launch, token))
         return;
     const OpAttributes &attributes = launch.attributes;
     int64_t size = attributes.head_size, sharers = attributes.heads / attributes.kv_heads;

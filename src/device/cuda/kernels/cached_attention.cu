@@ -49,6 +49,10 @@ __global__ void __launch_bounds__(BLOCK)
     int64_t column = (int64_t{blockIdx.z} * lanes + thread % lanes) * P::size;
 
     float greatest = -INFINITY, sum = 0; // the sum is of this thread's keys
+    if (launch.inputs[3]) {              // the sink is a first key, without a value
+        greatest = Packs<typename P::Element, 1>::load(launch.inputs[3], head)[0];
+        sum = thread == 0 ? 1 : 0;
+    }
     typename P::Values mixed = {};
     for (int64_t first = first_visible_key(&attributes, slot.position); first <= slot.position;
          first += BLOCK) {

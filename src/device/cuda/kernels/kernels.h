@@ -22,6 +22,14 @@ void cuda_cached_attention(cudaStream_t stream, const OpLaunch *launch);
 void cuda_qk_norm(cudaStream_t stream, const OpLaunch *launch);
 void cuda_qk_norm_backward(cudaStream_t stream, const OpLaunch *launch);
 void cuda_pair_loss(cudaStream_t stream, const OpLaunch *launch);
+void cuda_routing(cudaStream_t stream, const OpLaunch *launch); // any op of device/ops/routing.h
+void cuda_combine_backward(cudaStream_t stream, const OpLaunch *launch);
+void cuda_convolve(cudaStream_t stream, const OpLaunch *launch);   // and its backward op
+void cuda_delta_rule(cudaStream_t stream, const OpLaunch *launch); // likewise
+
+// Follows attention that has passed over its sinks, in either direction. Buckets lay log_sums out
+// as [tokens, heads], and the other paths as [rows, heads, length].
+void cuda_sinks(cudaStream_t stream, const OpLaunch *launch, bool in_buckets);
 
 // Makes the dbias of an OP_LINEAR_WEIGHT_BACKWARD. It uses the start of the workspace.
 void cuda_bias_gradient(cudaStream_t stream, const OpLaunch *launch);

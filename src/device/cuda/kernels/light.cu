@@ -7,7 +7,7 @@ namespace {
 // Each op gets a kernel of its own, so that it takes only the registers that its body needs.
 template <typename P, OpKind Kind> __global__ void light_kernel(OpLaunch launch, int64_t columns) {
     Place place = place_in_rows_of<P::size>(columns);
-    if (place.row >= token_count(&launch))
+    if (place.row >= row_count(&launch))
         return;
 #define RUN(op, body)                                                                              \
     if constexpr (Kind == (op))                                                                    \
@@ -16,7 +16,7 @@ template <typename P, OpKind Kind> __global__ void light_kernel(OpLaunch launch,
 }
 
 template <typename P> void start_light(cudaStream_t stream, const OpLaunch *launch) {
-    int64_t columns = light_op_columns(launch), threads = token_count(launch) * columns / P::size;
+    int64_t columns = light_op_columns(launch), threads = row_count(launch) * columns / P::size;
 #define START(op, body)                                                                            \
     if (launch->kind == (op))                                                                      \
         launch_threads(stream, light_kernel<P, op>, threads, *launch, columns);
@@ -80,7 +80,7 @@ void cuda_light(cudaStream_t stream, const OpLaunch *launch) {
     const OpAttributes &attributes = launch->attributes;
     bool wide = allow_wide(
         launch, {attributes.width, attributes.out_width, attributes.column, attributes.head_size});
-    with_packs(light_op_type(launch), wide,
+    with_packs(result_type(launch), wide,
                [&](auto packs) { start_light<decltype(packs)>(stream, launch); });
 }
 
