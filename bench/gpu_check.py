@@ -18,7 +18,7 @@ from pathlib import Path
 import gpu_speed as speed
 import gpu_values as values
 from gpu_machine import Failure, NotRun, Shell, find_gpus, peak_teraflops, unpack
-from gpu_runs import REAL, TINY, Check, Sizes, Workload
+from gpu_runs import REAL, SPARSE_AND_HYBRID, TINY, Check, Sizes, Workload
 
 HERE = Path(__file__).resolve().parent
 ROUND_SECONDS = 465  # leaves time to unpack, and to stop stages
@@ -47,8 +47,10 @@ def list_stages(sizes: Sizes, two_gpus: bool) -> list[Stage]:
     chief, *others = sizes.workloads
     parity, torch_parity = values.test_parity, values.test_pytorch_parity
     long_examples, dropout = values.test_long_examples, values.test_dropout
+    on_gpu = partial(values.test_ops, device="cuda")
+    other_ops = values.EXPERT_OPS + values.DELTA_NET_OPS
     stages = [
-        Stage("gpu: ops", 140, partial(values.test_ops, device="cuda")),
+        Stage("gpu: ops", 140, on_gpu),
         Stage("gpu: packed examples", 55, values.test_examples),
         tuning("cuDNN"),
         timing(chief, "Shardline"),
@@ -59,6 +61,13 @@ def list_stages(sizes: Sizes, two_gpus: bool) -> list[Stage]:
     if two_gpus:
         stages.append(Stage("gpu: two GPUs, NCCL", 40, partial(parity, ranks=2, gpus=2)))
     stages += [
+        Stage("gpu: expert ops", 40, partial(on_gpu, programs=values.EXPERT_OPS)),
+        Stage("gpu: delta net ops", 40, partial(on_gpu, programs=values.DELTA_NET_OPS)),
+        *(
+            Stage(f"gpu: family {kind}", 60, partial(values.test_family, kind=kind))
+            for kind in reversed(SPARSE_AND_HYBRID)
+        ),
+        *(timing(workload, "Shardline") for workload in sizes.sparse_and_hybrid),
         Stage("gpu: lengths and prompts", 60, values.test_lengths),
         Stage("gpu: generation", 30, values.test_generation),
         Stage("gpu: not deterministic", 40, partial(long_examples, deterministic="off")),
@@ -70,7 +79,10 @@ def list_stages(sizes: Sizes, two_gpus: bool) -> list[Stage]:
         Stage("gpu: one rank", 40, partial(parity, ranks=1, gpus=1)),
         Stage("gpu: two ranks sharing it", 40, partial(parity, ranks=2, gpus=1)),
         Stage("sanitizer: memcheck", 240, values.test_memory),
-        Stage("sanitizer: racecheck", 45, values.test_races),
+        Stage(
+            "sanitizer: experts and delta net", 120, partial(values.test_memory, programs=other_ops)
+        ),
+        Stage("sanitizer: racecheck", 75, values.test_races),
         Stage("torch: one rank", 60, partial(torch_parity, ranks=1, gpus=1)),
         Stage("gpu: padded examples", 55, partial(values.test_examples, packing="off")),
         # Some of cuDNN's kernels have only rates that are sixteenths.

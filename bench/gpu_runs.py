@@ -10,6 +10,7 @@ from typing import Any
 
 from gpu_examples import write_examples
 from gpu_machine import Failure, NotRun, Shell
+from sparse import EXPERTS_400M, QWEN3_5
 
 WITHOUT_CUDNN = ["env", "SHARDLINE_CUDNN=off"]
 
@@ -33,6 +34,35 @@ def llama(layers: int, width: int, heads: int, kv_heads: int, vocabulary: int) -
         "max_position_embeddings": 32768,
         "tie_word_embeddings": True,
     }
+
+
+SPARSE_AND_HYBRID = (
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "olmoe",
+    "gpt_oss",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+)
+
+
+def sparse_or_hybrid(kind: str, dense: Config) -> Config:
+    """A model of this type with a Llama's sizes. Any experts have an auxiliary loss."""
+    width = dense["hidden_size"]
+    size = width // dense["num_attention_heads"]
+    model = dense | {"model_type": kind, "head_dim": size, "intermediate_size": width}
+    if kind != "qwen3_5_text":
+        model |= {"num_experts": 8, "num_experts_per_tok": 2, "output_router_logits": True}
+    if "_moe" in kind:
+        model |= {"moe_intermediate_size": width // 2}
+    if kind in ("qwen2_moe", "qwen3_5_moe_text"):
+        model |= {"shared_expert_intermediate_size": width}
+    if kind.startswith("qwen3_5"):
+        model |= {"full_attention_interval": 2, "linear_num_key_heads": 1}
+        model |= {"linear_num_value_heads": 2}
+        model |= {"linear_key_head_dim": 2 * size, "linear_value_head_dim": 2 * size}
+    return model
 
 
 @dataclass(frozen=True)
@@ -66,6 +96,7 @@ class Sizes:
     long_rows: Workload
     timed_steps: int
     fine_tune: FineTune
+    sparse_and_hybrid: list[Workload]
 
 
 GPT2_MEDIUM = gpt2(24, 1024, 16, 50257)
@@ -83,6 +114,7 @@ REAL = Sizes(
     Workload("Llama 1B at 4,096", LLAMA_1B, 2, 4096),
     10,
     FineTune(LLAMA_1B, 64, 400, 4096),
+    [Workload("32 experts", EXPERTS_400M, 16, 1024), Workload("Qwen3.5", QWEN3_5, 4, 4096)],
 )
 TINY_LLAMA = llama(2, 16, 2, 1, 257)
 TINY = Sizes(
@@ -93,6 +125,7 @@ TINY = Sizes(
     Workload("tiny at 16", TINY_LLAMA, 1, 16),
     1,
     FineTune(TINY_LLAMA, 4, 6, 16),
+    [Workload("hybrid", sparse_or_hybrid("qwen3_5_moe_text", TINY_LLAMA), 2, 8)],
 )
 
 # Relative, on losses and gradient norms. fp32 differs only in the order of its sums. In bf16

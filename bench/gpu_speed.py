@@ -39,7 +39,7 @@ TRAINERS = turns.TRAINERS | {BEST_RIVAL: turns.pytorch("fsdp2", "--compile", "--
 
 
 def flops_per_token(model: Config, length: int) -> float:
-    """Matmuls of the forward and backward passes: attention's causal half, no recomputation."""
+    """A dense model's matmuls, forward and backward: attention's causal half, no recomputation."""
     if model["model_type"] == "gpt2":
         layers, width = model["n_layer"], model["n_embd"]
         block = 12 * width * width
@@ -153,12 +153,13 @@ def trace_fine_tune(check: Check, shell: Shell) -> str:
 def print_timings(check: Check) -> None:
     peak = check.peak
     print(f"\n{'bf16':58}{'tokens/s':>10}{'of peak':>9}{'GPU GiB':>9}{'Shardline is':>14}")
-    for workload in (*check.sizes.workloads, check.sizes.long_rows):
-        flops = flops_per_token(workload.model, workload.length)
+    dense = (*check.sizes.workloads, check.sizes.long_rows)
+    for workload in (*dense, *check.sizes.sparse_and_hybrid):
+        flops = flops_per_token(workload.model, workload.length) if workload in dense else None
         ours = check.timings.get((workload.name, "Shardline"))
         for (name, trainer), (speed, memory) in check.timings.items():
             if name == workload.name:
-                fraction = f"{speed * flops / (peak * 1e12):.1%}" if peak else "?"
+                fraction = f"{speed * flops / (peak * 1e12):.1%}" if peak and flops else "?"
                 used = f"{memory / 2**30:.1f}" if memory and check.gpus else "?"
                 ratio = f"{ours[0] / speed:.2f}x" if ours and trainer != "Shardline" else ""
                 print(f"{f'{name}: {trainer}':58}{speed:10.0f}{fraction:>9}{used:>9}{ratio:>14}")

@@ -14,15 +14,25 @@ from gpu_runs import (
     compare,
     pytorch_environment,
     require_fused_attention,
+    sparse_or_hybrid,
 )
 
 MPIEXEC_OPTIONS = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 UNEVEN_ATTENTION = {"initializer_range": 0.05}  # so that it is far from uniform
+DENSE_OPS = ("test_ops", "test_optimizer_kernels")
+EXPERT_OPS = ("test_experts",)
+DELTA_NET_OPS = ("test_convolution", "test_delta_rule", "test_delta_rule_blocks")
 
 
-def test_ops(check: Check, shell: Shell, device: str, prefix: list[str] | None = None) -> str:
+def test_ops(
+    check: Check,
+    shell: Shell,
+    device: str,
+    programs: tuple[str, ...] = DENSE_OPS,
+    prefix: list[str] | None = None,
+) -> str:
     environment = check.on_gpus() if device == "cuda" else check.environment
-    for name in ("test_ops", "test_optimizer_kernels"):
+    for name in programs:
         command = [*(prefix or []), check.program(name)]
         shell.run(command, environment | {"SHARDLINE_TEST_DEVICE": device})
     require_fused_attention(shell, excuses=("head size", "in fp32", "soft cap"))
@@ -75,10 +85,16 @@ def test_lengths(check: Check, shell: Shell) -> str:
 
 
 def test_generation(check: Check, shell: Shell) -> str:
+    windowed = {"model_type": "mistral", "sliding_window": 3 * check.sizes.length}
+    return compare_samples(
+        check, shell, check.sizes.gpt2, check.sizes.llama | windowed | UNEVEN_ATTENTION
+    )
+
+
+def compare_samples(check: Check, shell: Shell, *models: Config) -> str:
     """Against the CPU in fp32. Samples, unlike greedy tokens of a new model, are not all alike."""
     unit, found = check.sizes.length, []
-    windowed = {"model_type": "mistral", "sliding_window": 3 * unit} | UNEVEN_ATTENTION
-    for model in (check.sizes.gpt2, check.sizes.llama | windowed):
+    for model in models:
         prompt = (check.folder / "text.txt").read_text()[: 4 * unit]
         command = [check.program("shardline"), "generate", f"--model={check.new_model(model)}"]
         command += ["--tokenizer=bytes", f"--prompt={prompt}", "--precision=fp32", "--json"]
@@ -98,6 +114,22 @@ def packed_examples(check: Check) -> list[str]:
     unit = check.sizes.length
     lengths = [2, 3, *draw_lengths(6 if check.stand_in else 94, 2 * unit, 8 * unit)]
     return [*check.examples(lengths, 8 * unit, 4), "--micro-batch=4"]
+
+
+def test_family(check: Check, shell: Shell, kind: str) -> str:
+    """Packed examples against the CPU, and to the bit under recomputation; then samples."""
+    model, gaps = sparse_or_hybrid(kind, check.sizes.llama), []
+    nf4 = ["--lora-rank=4", "--lora-targets=all-linear", "--quantize=nf4"]
+    for precision, more in (("fp32", []), ("fp32", nf4), ("bf16", [])):
+        options = [*packed_examples(check), f"--precision={precision}", "--steps=2", *more]
+        results, expected = (
+            check.train(shell, model, [*options, "--recompute=none"], gpus, []) for gpus in (1, 0)
+        )
+        gaps.append(compare(results, expected, TOLERANCE[precision], "NF4" if more else precision))
+    recomputed = check.train(shell, model, [*options, "--recompute=reentrant"], 1, [])
+    compare(recomputed, results, 0, "recomputed")
+    require_fused_attention(shell, excuses=("in fp32",))
+    return f"largest gaps: {', '.join(gaps)}; {compare_samples(check, shell, model)}"
 
 
 def test_dropout(check: Check, shell: Shell, rate: float, packed: bool) -> str:
@@ -171,13 +203,13 @@ def sanitizer(tool: str, *options: str) -> list[str]:
     return [find_tool("compute-sanitizer"), f"--tool={tool}", "--error-exitcode=9", *options]
 
 
-def test_memory(check: Check, shell: Shell) -> str:
+def test_memory(check: Check, shell: Shell, programs: tuple[str, ...] = DENSE_OPS) -> str:
     """Each operand is an allocation, with a gap after it. The harness guards those by itself."""
     prefix = ["env", "SHARDLINE_TEST_APART=1"]
     if not check.stand_in:
         # cuDNN and cuBLASLt probe the driver with calls that may fail. Ours are checked anyway.
         prefix += sanitizer("memcheck", "--padding=4096", "--report-api-errors=no")
-    return test_ops(check, shell, "cuda", prefix)
+    return test_ops(check, shell, "cuda", programs, prefix)
 
 
 def test_races(check: Check, shell: Shell) -> str:
@@ -189,5 +221,6 @@ def test_races(check: Check, shell: Shell) -> str:
     options = ["--precision=fp32", "--steps=1"]
     check.train(shell, check.sizes.gpt2, options, 1, prefix)
     prompts = check.examples(draw_lengths(8, 100, 200), 200, 1, True)
-    check.train(shell, check.sizes.llama, prompts + options, 1, prefix)
+    for model in (check.sizes.llama, sparse_or_hybrid("qwen3_5_moe_text", check.sizes.llama)):
+        check.train(shell, model, prompts + options, 1, prefix)
     return ""

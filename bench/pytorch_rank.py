@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{name}", required=True)
     parser.add_argument("--compile", action="store_true", help="each block, and the loss")
     parser.add_argument("--chunked-loss", action="store_true", help="never hold all the logits")
+    parser.add_argument("--experts", help="transformers' experts_implementation")
     parser.add_argument("--sharder", choices=["fsdp2", "shardline", "none"], required=True)
     return parser.parse_args()
 
@@ -38,6 +39,8 @@ def build_model(arguments: argparse.Namespace) -> Any:
     models: Any = transformers.AutoModelForCausalLM
     with torch.device(arguments.device):
         model = models.from_config(config, dtype=torch.float32, attn_implementation="sdpa")
+    if arguments.experts:
+        model.set_experts_implementation(arguments.experts)
     if arguments.recompute != "none":
         model.gradient_checkpointing_enable({"use_reentrant": arguments.recompute == "reentrant"})
     if arguments.lora_rank:

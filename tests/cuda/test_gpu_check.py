@@ -56,6 +56,15 @@ def test_the_bundle_checks_the_ops(gpu_check):
     assert "1 passed, 0 failed, 0 not run" in gpu_check(CUDA_STAND_IN, "gpu: ops", status=0)
 
 
+def test_the_bundle_checks_experts_and_the_delta_net(gpu_check):
+    stages = ["expert ops", "delta net ops", "hybrid: Shardline"]
+    assert "3 passed, 0 failed, 0 not run" in gpu_check(CUDA_STAND_IN, *stages, status=0)
+
+
+def test_the_bundle_checks_each_sparse_and_hybrid_family(gpu_check):
+    assert "7 passed, 0 failed, 0 not run" in gpu_check(CUDA_STAND_IN, "gpu: family", status=0)
+
+
 def test_a_run_that_tiles_fails_its_stage(gpu_check, tmp_path):
     """The module looks for cuDNN's beside itself."""
     alone = shutil.copy(CUDA_STAND_IN, tmp_path)
