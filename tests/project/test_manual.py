@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from harness import programs, tokenizer_kinds
 from harness.examples import write_rows
+from harness.families import QWEN_EXPERTS
 from harness.jobs import MPIEXEC_ALLOWANCES
 from harness.programs import ROOT, SHARDLINE, run
 
@@ -97,9 +98,9 @@ def assert_words_parse(commands, words, text):
             pytest.fail(f"{text}\n{complaints[0]}")
 
 
-def make_model(models, folder, family):
+def make_model(models, folder, family, **fields):
     folder.mkdir(parents=True)
-    models.make_model(folder, family, vocab_size=400, max_position_embeddings=1024)
+    models.make_model(folder, family, vocab_size=400, max_position_embeddings=1024, **fields)
     tokenizer_kinds.train_bytes(folder, [tokenizer_kinds.byte_level()], text="to be " * 9, size=300)
     tokenizer = models.transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_end|>"]})
@@ -138,6 +139,7 @@ def stand_ins(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     for name, family in (("gpt2", "gpt2"), ("distilgpt2", "gpt2"), (CHAT_MODEL, "llama")):
         make_model(models, folder / name, family)
+    make_model(models, folder / "Qwen/Qwen3-30B-A3B", "qwen3_moe", **QWEN_EXPERTS)
     make_data(folder)
     shutil.copytree(ROOT / "examples", folder / "examples")
     (folder / "bin").mkdir()
