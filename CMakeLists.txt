@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 project(shardline VERSION 0.1.0 LANGUAGES C
-        DESCRIPTION "Trains GPT-2 and Llama models, sharded over processes")
+        DESCRIPTION "Trains language models, sharded over processes")
 
 option(SHARDLINE_TESTS "Build the C tests" OFF)
 option(SHARDLINE_CUDA "Build the CUDA module if nvcc is found" ON)

@@ -1,4 +1,4 @@
-// Shardline: trains GPT-2 and Llama models, sharded over processes, on batches that you supply.
+// Shardline: trains language models, sharded over processes, on batches that you supply.
 //
 //     sl_options *options;
 //     sl_trainer *trainer;

@@ -1,4 +1,4 @@
-"""Trains GPT-2 and Llama models, sharded over processes, on batches that you supply.
+"""Trains language models, sharded over processes, on batches that you supply.
 
 with shardline.Trainer(model="gpt2", sharding="full") as trainer:
     for batch in loader:

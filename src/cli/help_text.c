@@ -33,7 +33,7 @@ const char *const help_examples[EXAMPLE_COUNT] = {
     "shardline eval  --model run/model --data eval.txt",
 };
 
-const char help_purpose[] = "trains GPT-2 and Llama models, sharded over many processes";
+const char help_purpose[] = "trains language models, sharded over many processes";
 
 const char help_spelling[] =
     "`_` may stand for `-` in a name, and `--name=value` for `--name value`. Choices ignore letter "
