@@ -36,9 +36,9 @@ static bool is_unset(const json_t *value) {
 
 static const char *const tasks[] = {"CAUSAL_LM", "SEQ_CLS", NULL};
 
-// PEFT lists both names, whichever of them the model has.
+// PEFT lists all these names, whichever of them the model has.
 static bool lists_only_score_heads(const json_t *modules) {
-    static const char *const heads[] = {SCORE_MODULE, "classifier", NULL};
+    static const char *const heads[] = {SCORE_MODULE, "classifier", "pre_classifier", NULL};
     for (size_t i = 0; i < json_array_size(modules); i++) {
         const char *name = json_string_value(json_array_get(modules, i));
         if (!name || !text_is_among(name, heads))

@@ -114,9 +114,10 @@ def test_the_default_lora_targets_are_pefts_where_it_has_some(case, train, kind)
     names = {name.split(".")[-3] for name in models.read_weights(run.folder / "adapter")}
     usual = ["qkv_proj"] if kind == "phi3" else ["q_proj", "v_proj"]
     usual += ["in_proj_qkv"] * kind.startswith("qwen3_5")
-    assert names == set(
-        peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind, usual)
-    )
+    wanted = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(kind, usual)
+    if isinstance(wanted, str):  # a pattern, which ends in a choice of names
+        wanted = wanted.rpartition("(")[2].rstrip(")").split("|")
+    assert names == set(wanted)
 
 
 def sides_of(row):
