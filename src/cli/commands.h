@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cli/display.h"
-#include "engine/datasets.h"
 #include "engine/engine.h"
+#include "engine/feeding/datasets.h"
 
 enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2, EXIT_STOPPED = 75 };
 

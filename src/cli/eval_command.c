@@ -1,7 +1,7 @@
 // The eval command: a model's loss on --data.
 #include "cli/commands.h"
 #include "cli/words.h"
-#include "engine/feed.h"
+#include "engine/feeding/feed.h"
 
 #include <math.h>
 

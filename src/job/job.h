@@ -8,7 +8,7 @@
 #include "base/size.h"
 #include "base/task.h"
 #include "checkpoint/state_copy.h"
-#include "engine/feed.h"
+#include "engine/feeding/feed.h"
 #include "job/run_folder.h"
 #include "job/run_lock.h"
 #include "job/schedule.h"

@@ -2,7 +2,7 @@
 #include "engine/generation/dialogue.h"
 
 #include "data/cache/chats.h"
-#include "engine/chat_template.h"
+#include "engine/feeding/chat_template.h"
 
 #include <time.h>
 

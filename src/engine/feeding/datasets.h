@@ -4,7 +4,7 @@
 
 #include "data/mixture.h"
 #include "data/read/data_files.h"
-#include "engine/data_sources.h"
+#include "engine/feeding/data_sources.h"
 
 // Set `model`, and the next six members if they apply, and zero the rest.
 typedef struct {

@@ -1,6 +1,6 @@
 // Rank 0 settles each revision's commit and downloads its files. Then the first rank of each other
 // host fetches what its cache lacks of that commit, and the rest only look in the cache.
-#include "engine/data_sources.h"
+#include "engine/feeding/data_sources.h"
 
 #include "data/find/hub_files.h"
 #include "engine/ranks.h"

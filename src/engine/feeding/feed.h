@@ -2,8 +2,8 @@
 #pragma once
 
 #include "data/loader.h"
-#include "engine/datasets.h"
 #include "engine/engine.h"
+#include "engine/feeding/datasets.h"
 
 #include <stdatomic.h>
 

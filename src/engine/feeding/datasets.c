@@ -1,8 +1,8 @@
 // Has the ranks prepare the data together, and checks that all have the same.
-#include "engine/datasets.h"
+#include "engine/feeding/datasets.h"
 
 #include "base/size.h"
-#include "engine/chat_template.h"
+#include "engine/feeding/chat_template.h"
 #include "engine/machine.h"
 #include "engine/ranks.h"
 

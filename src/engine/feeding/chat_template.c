@@ -1,5 +1,5 @@
 // The file is decoded as data is, so a byte-order mark or UTF-16 makes no difference.
-#include "engine/chat_template.h"
+#include "engine/feeding/chat_template.h"
 
 #include "base/size.h"
 #include "base/text.h"

@@ -1,6 +1,6 @@
 // A rank that cannot read its rows goes on with padding until the ranks next compare statuses, so
 // that none is left waiting, and together they can still save.
-#include "engine/feed.h"
+#include "engine/feeding/feed.h"
 
 #include "data/first_rows.h"
 #include "data/references.h"
