@@ -57,8 +57,7 @@ static const char *fault_of_linear(const OpAttributes *attributes) {
     if (op_is_quantized(attributes) &&
         (quantized_rows != attributes->out_width || (is_lone && attributes->nf4_rows[1])))
         return "its `nf4_rows` must add up to the `out_width` rows of its weight";
-    if (attributes->experts > MAX_EXPERTS ||
-        op_copies(attributes) > size_max(attributes->experts, 1))
+    if (attributes->experts > MAX_EXPERTS || op_copies(attributes) > op_matrices(attributes))
         return "its `copies` must each go to another of at most 4096 `experts`";
     if (attributes->fp32 && (attributes->total_width || is_lone || quantized_rows > 0))
         return "an output in fp32 must be a plain layer's";
@@ -415,8 +414,8 @@ const OpDescription *op_describe(OpKind kind) {
 static TensorShape quantized_shape(const OpAttributes *attributes) {
     TensorShape shape = {0, ELEMENT_NF4, false};
     for (int32_t i = 0; i < NF4_MOST_PARTS; i++)
-        shape.elements += nf4_block_count(size_max(attributes->experts, 1) *
-                                          attributes->nf4_rows[i] * attributes->width);
+        shape.elements +=
+            nf4_block_count(op_matrices(attributes) * attributes->nf4_rows[i] * attributes->width);
     return shape;
 }
 
@@ -424,7 +423,7 @@ TensorShape operand_shape(const OperandRule *rule, const OpAttributes *attribute
     if (rule->form == OPERAND_PARAMETER && rule->size == DIM_MATRIX && op_is_quantized(attributes))
         return quantized_shape(attributes);
     int64_t width = attributes->width, head = attributes->head_size;
-    int64_t stack = size_max(attributes->experts, 1), sequences = attributes->sequences;
+    int64_t stack = op_matrices(attributes), sequences = attributes->sequences;
     int64_t values = (int64_t)attributes->heads * attributes->value_size;
     bool separate = attributes->separate_qkv;
     const int64_t sizes[] = {

@@ -86,9 +86,8 @@ typedef enum {
     OP_CONVOLVE_BACKWARD,
     // The gated delta rule. x has `kv_heads` queries and as many keys of `head_size`, and then
     // `heads` values of `value_size`. Neighbouring values share a query and a key, which are
-    // divided
-    // by √(their squares' sum + 1e-6), and the query by √head_size. `gates` has each head's b, and
-    // then its a. A head's state S [head_size, value_size] is zeros before position 0, and then
+    // divided by √(their squares' sum + 1e-6), and the query by √head_size. `gates` has each head's
+    // b, then its a. A head's state S [head_size, value_size] is zeros before position 0, and then
     //   S ← exp(-exp(log_rate)·softplus(a + bias))·S;  S ← S + sigmoid(b)·k·(v - Sᵀk)ᵀ;  out = Sᵀq
     // Generation keeps S, with slots as for OP_CONVOLVE.
     OP_DELTA_RULE,
@@ -343,6 +342,11 @@ static inline int64_t op_total_width(const OpAttributes *attributes) {
 
 HOST_DEVICE static inline int64_t op_copies(const OpAttributes *attributes) {
     return attributes->copies ? attributes->copies : 1;
+}
+
+// The matrices in a linear op's weight.
+static inline int64_t op_matrices(const OpAttributes *attributes) {
+    return attributes->experts ? attributes->experts : 1;
 }
 
 // The width of the delta rule's x.

@@ -2,14 +2,13 @@
 // time, and adds B·A to each range of the parameter that they adapt.
 #include "model/export_weights.h"
 
+#include "base/listing.h"
 #include "base/pulse.h"
 #include "model/carried.h"
 #include "model/expert_files.h"
 #include "model/file_layout.h"
 #include "model/score_head.h"
 #include "model/weights.h"
-
-#include <unistd.h>
 
 enum { MERGE_COLUMNS = 512 };
 static const int64_t DEFAULT_FILE_LIMIT = 5000000000;
@@ -26,7 +25,6 @@ typedef struct {
     ARRAY(NamedShape) tensors;
     ARRAY(Slice) slices;   // by tensor
     ARRAY(DataType) types; // likewise
-    DataType type;         // of those that are listed next
     json_t *layout;        // or NULL
     TensorFiles carried;
     const Adapter *adapter; // the one that is held, or NULL
@@ -139,32 +137,34 @@ static Status read_merged(void *context, int32_t tensor, Range elements, float *
     return STATUS_OK;
 }
 
-static void list(Writer *writer, const char *prefix, const char *name, Shape shape, Slice slice) {
+static void list(Writer *writer, const char *prefix, const char *name, Shape shape, DataType type,
+                 Slice slice) {
     ARRAY_PUSH(&writer->pool, &writer->tensors,
                (NamedShape){pool_format(&writer->pool, "%s%s", prefix, name), shape});
     ARRAY_PUSH(&writer->pool, &writer->slices, slice);
-    ARRAY_PUSH(&writer->pool, &writer->types, writer->type);
+    ARRAY_PUSH(&writer->pool, &writer->types, type);
 }
 
 // PEFT names a tensor after its module, whatever the model's own files call it.
 static void list_for_peft(Writer *writer, int32_t index) {
     const Parameter *parameter = &writer->request->graph->parameters.items[index];
-    list(writer, PEFT_PREFIX, parameter->name, adapter_stored_shape(parameter), (Slice){index, 0});
+    list(writer, PEFT_PREFIX, parameter->name, adapter_stored_shape(parameter), TYPE_FP32,
+         (Slice){index, 0});
 }
 
 // Where transformers saves whole stacks in place of parts, it keeps the modules' names too.
-static void list_parameter(Writer *writer, int32_t index) {
+static void list_parameter(Writer *writer, int32_t index, DataType type) {
     const Graph *graph = writer->request->graph;
     const Parameter *parameter = &graph->parameters.items[index];
     bool stacked = layout_has_stacks(writer->layout);
     int32_t parts = stacked ? 0 : expert_part_count(parameter);
     for (int32_t part = 0; part < parts; part++)
         list(writer, "", expert_part_name(graph, parameter, part).text,
-             expert_part_shape(parameter),
+             expert_part_shape(parameter), type,
              (Slice){index, parameter_elements(parameter) / parts * part});
     StoredName stored = parameter_stored_name(graph, parameter->name);
     if (parts == 0)
-        list(writer, "", stacked ? parameter->name : stored.text, parameter_shape(parameter),
+        list(writer, "", stacked ? parameter->name : stored.text, parameter_shape(parameter), type,
              (Slice){index, 0});
 }
 
@@ -183,23 +183,16 @@ static void list_table(Writer *writer, const TokenTable *table) {
         pool_format(&writer->pool, "%.*s." CHOSEN_BASE, (int)(strrchr(*name, '.') - *name), *name);
 }
 
-static Status remove_file(const char *path, Error *error) {
-    return unlink(path) == 0 ? STATUS_OK
-                             : FAIL_ERRNO(error, STATUS_FAILED, "cannot remove %s", path);
-}
-
 // Two files of the description are for this writer alone, and mean nothing to loaders.
 static Status take_own_files(Writer *writer, const char *folder, Error *error) {
     char path[PATH_MAX];
-    TRY(path_join(path, folder, LAYOUT_FILE, error));
     TRY(json_read_if_present(folder, LAYOUT_FILE, 64 * MIB, &writer->layout, error));
-    if (writer->layout)
-        TRY(remove_file(path, error));
+    TRY(listed_file_remove(folder, LAYOUT_FILE, error));
     TRY(path_join(path, folder, CARRIED_FILE, error));
     if (!path_exists(path))
         return STATUS_OK;
     TRY(tensors_open_file(&writer->carried, path, error));
-    return remove_file(path, error);
+    return listed_file_remove(folder, CARRIED_FILE, error);
 }
 
 // Lists the carried tensors whose elements have this many bytes.
@@ -208,7 +201,7 @@ static void list_carried(Writer *writer, int64_t size) {
         const StoredTensor *tensor = &writer->carried.tensors.items[i];
         if (size_max(range_size(tensor->bytes) / size_max(tensor->elements, 1), 1) != size)
             continue;
-        list(writer, "", tensor->name, tensor->shape, (Slice){NONE, 0});
+        list(writer, "", tensor->name, tensor->shape, tensor->type, (Slice){NONE, 0});
     }
 }
 
@@ -218,10 +211,10 @@ static void list_model(Writer *writer) {
     for (int64_t size = sizeof(double); size > 0; size--) {
         for (int32_t i = 0; i < graph->parameters.count; i++) {
             const Parameter *parameter = &graph->parameters.items[i];
-            writer->type =
+            DataType type =
                 layout_has_in_fp32(writer->layout, parameter) ? TYPE_FP32 : writer->request->type;
-            if (!parameter->in_adapter && size == type_size(writer->type))
-                list_parameter(writer, i);
+            if (!parameter->in_adapter && size == type_size(type))
+                list_parameter(writer, i, type);
         }
         list_carried(writer, size);
     }
@@ -264,7 +257,7 @@ static Status write_listed(Writer *writer, bool adapter, const StagedFolder *sta
 
 Status export_weights(const Export *request, bool adapter, const StagedFolder *staged,
                       Error *error) {
-    Writer writer = {.request = request, .type = TYPE_FP32};
+    Writer writer = {.request = request};
     Status status = write_listed(&writer, adapter, staged, error);
     tensors_close(&writer.carried);
     json_decref(writer.layout);

@@ -1,8 +1,8 @@
 // Looks for whole stacks of experts, and for precise parameters in fp32.
 #include "model/file_layout.h"
 
-#include "model/expert_files.h"
 #include "model/side_files.h"
+#include "model/weights.h"
 
 #define STACKS "stacked_experts"
 #define IN_FP32 "fp32"

@@ -1,7 +1,6 @@
 // Builds each layer's module, parameters and op, and any adapter beside it.
 #include "model/layers.h"
 
-#include "base/size.h"
 #include "model/tuning.h"
 
 #include <math.h>
@@ -115,10 +114,10 @@ typedef struct {
 // The shape of a layer that reads x, and of an addition to it.
 static OpAttributes shape_on(const Builder *builder, int32_t x, int64_t out_width,
                              Routing routing) {
-    return (OpAttributes){.width = builder_width(builder, x) / size_max(routing.choices, 1),
-                          .out_width = out_width,
-                          .experts = routing.experts,
-                          .copies = routing.choices};
+    OpAttributes shape = {
+        .out_width = out_width, .experts = routing.experts, .copies = routing.choices};
+    shape.width = builder_width(builder, x) / op_copies(&shape);
+    return shape;
 }
 
 static int32_t adapter_factor(Builder *builder, Placed layer, const char *name, int32_t x,
@@ -126,7 +125,7 @@ static int32_t adapter_factor(Builder *builder, Placed layer, const char *name, 
     OpAttributes shape = shape_on(builder, x, out_width, layer.routing);
     builder_enter(builder, MODULE_PLAIN, "%s%s", layer.prefix ? layer.prefix : "", name);
     int32_t weight =
-        builder_parameter(builder, (ParameterSpec){"weight", size_max(shape.experts, 1) * out_width,
+        builder_parameter(builder, (ParameterSpec){"weight", op_matrices(&shape) * out_width,
                                                    shape.width, initial, .stack = shape.experts});
     int32_t y = BUILD_OP(builder, OP_LINEAR, shape, x, weight, NONE, NONE,
                          shape.experts ? layer.routing.ends : NONE);

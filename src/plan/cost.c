@@ -103,9 +103,8 @@ static InstructionWork find_work(const Plan *plan, const Program *program,
         work.flops =
             fullness * options->micro_batch * options->length * graph_op_flops(op, options->length);
         if (op_is_quantized(&op->attributes) && work.flops > 0) // it is widened, and read again
-            work.bytes +=
-                2.0 * (double)(size_max(op->attributes.experts, 1) * op->attributes.width *
-                               op->attributes.out_width * type_size(options->precision));
+            work.bytes += 2.0 * (double)(op_matrices(&op->attributes) * op->attributes.width *
+                                         op->attributes.out_width * type_size(options->precision));
     }
     if (instruction->opcode == DO_ORTHOGONALISE)
         work.flops = plan->rounds.items[instruction->round].flops;

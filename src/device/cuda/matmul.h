@@ -7,8 +7,8 @@
 // Queues a matmul on the context's stream. Its workspace is the device's, not the op's. The same
 // shapes and alignments always get the same algorithm, so a matmul that is run again rounds alike.
 //
-// a and b have one type. c has that type, or fp32. Sizes are at least 1. It is
-// much faster if the matrices and their strides are aligned to 16 bytes.
+// a and b have one type. c has that type, or fp32. Sizes are at least 1. It is much faster if the
+// matrices and their strides are aligned to 16 bytes.
 void cuda_multiply(CudaContext *context, Matmul matmul);
 
 // Several matmuls of one shape, without a bias. Their results must not overlap.

@@ -45,6 +45,12 @@ INLINE Row earlier_input(Span span, int window, int back, bool generates) {
                   span.token - back);
 }
 
+INLINE void find_inputs(Row *inputs, Span span, int window, bool generates) {
+    UNROLL_TAPS
+    for (int back = 0; back < MAX_CONVOLUTION; back++)
+        inputs[back] = earlier_input(span, window, back, generates);
+}
+
 INLINE Vector filter_inputs(const Row *inputs, int64_t column, const Tap *taps, int window) {
     Vector sum = splat(0);
     UNROLL_TAPS
@@ -57,9 +63,7 @@ INLINE Vector filter_inputs(const Row *inputs, int64_t column, const Tap *taps, 
 // `taps` is [the span's vectors, window].
 INLINE void convolve(Span span, const Tap *taps, int window, bool generates) {
     Row inputs[MAX_CONVOLUTION], y = output_row(span, 0, span.launch->attributes.width);
-    UNROLL_TAPS
-    for (int back = 0; back < MAX_CONVOLUTION; back++)
-        inputs[back] = earlier_input(span, window, back, generates);
+    find_inputs(inputs, span, window, generates);
     int64_t count = span.columns.end - span.columns.begin;
     for (int64_t done = 0; done < count; done += LANES, taps += window) {
         int64_t i = span.columns.begin + done;
@@ -73,9 +77,7 @@ INLINE void convolve(Span span, const Tap *taps, int window, bool generates) {
 INLINE void convolve_backward(Span span, Tap *taps, int window, bool owned) {
     int64_t width = span.launch->attributes.width;
     Row inputs[MAX_CONVOLUTION], dy = input_row(span, 2, width), dx = output_row(span, 0, width);
-    UNROLL_TAPS
-    for (int back = 0; back < MAX_CONVOLUTION; back++)
-        inputs[back] = earlier_input(span, window, back, false);
+    find_inputs(inputs, span, window, false);
     int64_t count = span.columns.end - span.columns.begin;
     for (int64_t done = 0; done < count; done += LANES, taps += window) {
         int64_t i = span.columns.begin + done;

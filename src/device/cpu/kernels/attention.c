@@ -422,11 +422,7 @@ static void sink_backward(const OpLaunch *launch, const AttentionOperands *opera
     for (int64_t t = 0; t < token_count(launch); t++) {
         Row y = row_of(operands->y.data, launch->type, size, t * heads + head);
         Row dy = row_of(operands->dy.data, launch->type, size, t * heads + head);
-        Vector products = splat(0);
-        for (int64_t j = 0; j < size; j += LANES)
-            products = multiply_add(load(dy, j), load(y, j), products);
-        sum -=
-            exp2f(sink - operands->log_sums[head * token_count(launch) + t]) * lane_sum(products);
+        sum -= exp2f(sink - operands->log_sums[head * token_count(launch) + t]) * row_dot(dy, y);
     }
     *dsink = (float)sum;
 }

@@ -247,10 +247,8 @@ void ISA(delta_backward_lone)(DeltaTask *task, float *shared, Range slots) {
             const float *query = floats_at(task->queries, i), *key = floats_at(task->keys, i);
             Row dy = mixed_row(task, launch->inputs[4], head, t);
             Row value = part_row(task, launch->inputs[0], PART_VALUES, head, t);
-            Vector sum = splat(0);
-            for (int64_t j = 0; j < dy.width; j += LANES)
-                sum = multiply_add(load(dy, j), load(value, j), sum);
-            float product = dot(query, key, task->size), dproduct = task->betas[i] * lane_sum(sum);
+            float product = dot(query, key, task->size);
+            float dproduct = task->betas[i] * row_dot(dy, value);
             copy_scaled(part_row(task, launch->outputs[0], PART_VALUES, head, t), dy,
                         task->betas[i] * product);
             add_scaled(floats_at(d.queries, i), key, dproduct, task->size);

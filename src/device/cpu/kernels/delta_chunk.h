@@ -87,11 +87,7 @@ INLINE int64_t gate_index(const DeltaTask *task, int64_t head, int64_t token) {
 }
 
 INLINE float input_element(const DeltaTask *task, int slot, int64_t index) {
-    DataType type = task->launch->type;
-    const char *place = (const char *)task->launch->inputs[slot] + index * type_size(type);
-    if (type == TYPE_FP32)
-        return *(const float *)place;
-    return widen((Halves){*(const uint16_t *)place}, type)[0];
+    return first_element(row_of(task->launch->inputs[slot], task->launch->type, 1, index));
 }
 
 INLINE float logistic(float x) {

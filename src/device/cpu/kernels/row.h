@@ -56,6 +56,13 @@ INLINE void row_add(Row to, Row from) {
     add_columns(to, from, (Range){0, to.width});
 }
 
+INLINE float row_dot(Row a, Row b) {
+    Vector sum = splat(0);
+    for (int64_t i = 0; i < a.width; i += LANES)
+        sum = multiply_add(load(a, i), load(b, i), sum);
+    return lane_sum(sum);
+}
+
 INLINE void row_clear(Row row) {
     if (row.data)
         memset(row.data, 0, (size_t)(row.width * type_size(row.type)));
